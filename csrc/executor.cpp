@@ -1,0 +1,3 @@
+#include "module.h"
+
+int graphtap::add_executor(PyObject*) { return 0; }

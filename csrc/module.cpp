@@ -1,0 +1,13 @@
+#include "module.h"
+
+PyMODINIT_FUNC PyInit__C() {
+  using namespace graphtap;
+  static PyModuleDef definition = {
+      PyModuleDef_HEAD_INIT, "graphtap._C", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+  Ref module = Ref::steal(PyModule_Create(&definition));
+  if (!module) return nullptr;
+  for (auto add : {add_executor}) {
+    if (add(module.get()) < 0) return nullptr;
+  }
+  return module.release();
+}

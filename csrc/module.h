@@ -1,0 +1,44 @@
+// What the parts of the extension share: an owning reference, and each part's entry point.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <utility>
+
+namespace graphtap {
+
+// Owns one reference. Null means that a Python exception is set, unless a comment says otherwise.
+class Ref {
+ public:
+  Ref() = default;
+  Ref(const Ref& other) : object_(Py_XNewRef(other.object_)) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+
+  static Ref steal(PyObject* object) { return Ref(object); }
+  static Ref borrow(PyObject* object) { return Ref(Py_XNewRef(object)); }
+
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+  explicit operator bool() const { return object_ != nullptr; }
+
+ private:
+  explicit Ref(PyObject* object) : object_(object) {}
+  PyObject* object_ = nullptr;
+};
+
+// A function of any calling convention, as PyMethodDef wants it.
+template <typename Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+// Each adds its functions and types to the module, and returns -1 with an exception set on failure.
+int add_executor(PyObject* module);
+
+}  // namespace graphtap

@@ -1,0 +1,14 @@
+"""Builds the C++ extension, against Python.h alone: no torch is needed at build time."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+extension = Extension(
+    "graphtap._C",
+    sources=sorted(glob("csrc/*.cpp")),
+    depends=sorted(glob("csrc/*.h")),
+    extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"],
+    language="c++",
+)
+setup(ext_modules=[extension])

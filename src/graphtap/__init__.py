@@ -1,0 +1,1 @@
+"""Capture the graph of any PyTorch program by running it."""

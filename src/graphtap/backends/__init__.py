@@ -1,0 +1,1 @@
+"""Backends turn a graph of ATen ops into a callable."""

@@ -1,0 +1,13 @@
+"""Errors and warnings. Each says where it happened, why, and what to do about it."""
+
+
+class GraphtapError(Exception):
+    """The base of every error that graphtap raises on its own account."""
+
+    def __init__(self, cause: str, *, place: object = None, remedy: str = "") -> None:
+        super().__init__((f"{place}: " if place else "") + cause + (f". {remedy}" if remedy else ""))
+        self.cause, self.place, self.remedy = cause, place, remedy
+
+
+class GraphtapWarning(UserWarning):
+    """Something is slower or less complete than it could be. Results are still right."""
