@@ -38,7 +38,17 @@ PyCFunction as_method(Function* function) {
   return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
 }
 
+// Stands for nothing, where None would be a value: an absent key, an empty stack slot. Borrowed.
+inline PyObject* missing() {
+  static PyObject* const marker = PyObject_CallNoArgs(reinterpret_cast<PyObject*>(&PyBaseObject_Type));
+  return marker;
+}
+
 // Each adds its functions and types to the module, and returns -1 with an exception set on failure.
 int add_executor(PyObject* module);
+int add_frames(PyObject* module);
+int add_getters(PyObject* module);
+int add_routine(PyObject* module);
+int add_watcher(PyObject* module);
 
 }  // namespace graphtap

@@ -11,3 +11,15 @@ class GraphtapError(Exception):
 
 class GraphtapWarning(UserWarning):
     """Something is slower or less complete than it could be. Results are still right."""
+
+
+class UnknownNameError(GraphtapError, LookupError):
+    """No node or module has that name."""
+
+
+class CheckFailedError(GraphtapError):
+    """A value that the program depended on is not what it was when the graph was recorded."""
+
+
+class NotReplayableError(GraphtapError):
+    """The program does something that cannot be repeated without running it."""

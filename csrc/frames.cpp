@@ -1,0 +1,94 @@
+#include "frames.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+
+namespace graphtap {
+namespace {
+
+int users = 0;
+bool installed = false;  // as the interpreter's evaluator, or somewhere behind another tool's
+cpython::Evaluator previous = nullptr;
+
+thread_local PyObject* interceptor = nullptr;
+thread_local bool deciding = false;
+
+// Under a hook each Python call takes C stack, which the recursion limit does not account for.
+const char* stack_floor() {
+  constexpr size_t kMargin = 512 << 10;
+  void* lowest = nullptr;
+  size_t size = 0;
+#ifdef __APPLE__
+  size = pthread_get_stacksize_np(pthread_self());
+  lowest = static_cast<char*>(pthread_get_stackaddr_np(pthread_self())) - size;
+#else
+  pthread_attr_t attributes;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return nullptr;
+  pthread_attr_getstack(&attributes, &lowest, &size);
+  pthread_attr_destroy(&attributes);
+#endif
+  return static_cast<char*>(lowest) + std::min(kMargin, size / 4);
+}
+
+// The interceptor gets the function and its arguments, and answers None or a callable to run instead.
+PyObject* evaluate_intercepted(PyThreadState* thread, cpython::Frame* frame) {
+  Ref callback = Ref::borrow(interceptor), arguments = cpython::arguments_of(frame);
+  if (!arguments) return nullptr;
+  deciding = true;
+  Ref stand_in =
+      Ref::steal(PyObject_CallFunctionObjArgs(callback.get(), cpython::function_of(frame), arguments.get(), nullptr));
+  deciding = false;
+  if (!stand_in) return nullptr;
+  if (stand_in.get() != Py_None) return PyObject_CallNoArgs(stand_in.get());
+  arguments = {};
+  return evaluate_watched(thread, frame, 0);
+}
+
+PyObject* evaluate(PyThreadState* thread, cpython::Frame* frame, int throwing) {
+  thread_local const char* floor = stack_floor();
+  if (static_cast<const char*>(__builtin_frame_address(0)) < floor && !throwing) {
+    PyErr_SetString(PyExc_RecursionError, "maximum recursion depth exceeded: the C stack is nearly full");
+    // A generator has to be told, or it would stay marked as running.
+    return cpython::is_resuming(frame) ? evaluate_plainly(thread, frame, 1) : nullptr;
+  }
+  if (deciding) return evaluate_plainly(thread, frame, throwing);
+  bool is_new_call = !throwing && !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & CO_OPTIMIZED;
+  return interceptor && is_new_call ? evaluate_intercepted(thread, frame) : evaluate_watched(thread, frame, throwing);
+}
+
+PyObject* set_interceptor(PyObject*, PyObject* callback) {
+  PyObject* before = std::exchange(interceptor, callback == Py_None ? nullptr : Py_NewRef(callback));
+  if (interceptor) retain_hook();
+  if (before) release_hook();
+  return before ? before : Py_NewRef(Py_None);
+}
+
+}  // namespace
+
+void retain_hook() {
+  ++users;
+  cpython::Evaluator current = cpython::evaluator();
+  if (current == evaluate || (installed && current != cpython::default_evaluator())) return;
+  previous = current;
+  installed = true;
+  cpython::set_evaluator(evaluate);
+}
+
+void release_hook() {
+  // If Dynamo's hook went in on top of ours, it will put ours back, so ours has to stay usable.
+  if (--users > 0 || cpython::evaluator() != evaluate) return;
+  cpython::set_evaluator(previous);
+  installed = false;
+}
+
+PyObject* evaluate_plainly(PyThreadState* thread, cpython::Frame* frame, int throwing) {
+  return previous(thread, frame, throwing);
+}
+
+int add_frames(PyObject* module) {
+  static PyMethodDef functions[] = {{"set_interceptor", set_interceptor, METH_O, nullptr}, {}};
+  return PyModule_AddFunctions(module, functions);
+}
+
+}  // namespace graphtap

@@ -1,0 +1,37 @@
+// The PEP 523 hook, and the two things that it serves: interceptors, which replace frames, and watchers.
+#pragma once
+
+#include "cpython.h"
+
+namespace graphtap {
+
+class Watcher;
+
+// The hook is per interpreter, so it stays installed while any thread has a use for it.
+void retain_hook();
+void release_hook();
+
+// Runs a frame as if our hook were not there.
+PyObject* evaluate_plainly(PyThreadState* thread, cpython::Frame* frame, int throwing);
+
+// Runs a frame, telling this thread's watcher, if there is one.
+PyObject* evaluate_watched(PyThreadState* thread, cpython::Frame* frame, int throwing);
+
+// Keeps the current exception aside, so that Python can be called meanwhile. A newer one wins.
+class SavedError {
+ public:
+  SavedError() { PyErr_Fetch(&type_, &value_, &traceback_); }
+  SavedError(const SavedError&) = delete;
+  ~SavedError() {
+    if (!PyErr_Occurred()) {
+      PyErr_Restore(type_, value_, traceback_);
+      return;
+    }
+    for (PyObject* part : {type_, value_, traceback_}) Py_XDECREF(part);
+  }
+
+ private:
+  PyObject *type_, *value_, *traceback_;
+};
+
+}  // namespace graphtap

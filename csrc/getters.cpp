@@ -1,0 +1,82 @@
+// Reads that run none of the user's Python, for guards. Each gives MISSING where there is nothing to read, and
+// accepts any object, since a guard may meet one of another type than it was made for.
+#include <algorithm>
+#include <vector>
+
+#include "cpython.h"
+
+namespace graphtap {
+namespace {
+
+PyObject* or_missing(PyObject* borrowed) {
+  return borrowed ? Py_NewRef(borrowed) : PyErr_Occurred() ? nullptr : Py_NewRef(missing());
+}
+
+PyObject* wrong_arguments() { return PyErr_Format(PyExc_TypeError, "wrong arguments for a getter"); }
+
+PyObject* item(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return wrong_arguments();
+  return or_missing(PyDict_Check(args[0]) ? PyDict_GetItemWithError(args[0], args[1]) : nullptr);
+}
+
+PyObject* type_attribute(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2 || !PyType_Check(args[0]) || !PyUnicode_Check(args[1])) return wrong_arguments();
+  return or_missing(cpython::lookup(reinterpret_cast<PyTypeObject*>(args[0]), args[1]));
+}
+
+PyObject* type_attributes(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2 || !PyType_Check(args[0]) || !PyTuple_Check(args[1])) return wrong_arguments();
+  Ref found = Ref::steal(PyTuple_New(PyTuple_GET_SIZE(args[1])));
+  for (Py_ssize_t i = 0; found && i < PyTuple_GET_SIZE(args[1]); ++i) {
+    auto* type = reinterpret_cast<PyTypeObject*>(args[0]);
+    PyTuple_SET_ITEM(found.get(), i, or_missing(cpython::lookup(type, PyTuple_GET_ITEM(args[1], i))));
+  }
+  return found.release();
+}
+
+PyObject* instance_dict(PyObject*, PyObject* object) {
+  bool has_one = cpython::has_instance_dict(Py_TYPE(object)) && !PyType_Check(object);
+  return has_one ? PyObject_GenericGetDict(object, nullptr) : Py_NewRef(missing());
+}
+
+PyObject* cell_contents(PyObject*, PyObject* cell) {
+  return or_missing(PyCell_Check(cell) ? PyCell_GET(cell) : nullptr);
+}
+
+// distinct(pinned ids, *objects): whether no object is there twice, or has its id in the set.
+PyObject* distinct(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count < 1 || !PyAnySet_Check(args[0])) return wrong_arguments();
+  std::vector<PyObject*> objects(args + 1, args + count);
+  std::sort(objects.begin(), objects.end());
+  if (std::adjacent_find(objects.begin(), objects.end()) != objects.end()) Py_RETURN_FALSE;
+  for (PyObject* object : objects) {
+    Ref id = Ref::steal(PyLong_FromVoidPtr(object));
+    int found = id ? PySet_Contains(args[0], id.get()) : -1;
+    if (found) return found < 0 ? nullptr : Py_NewRef(Py_False);
+  }
+  Py_RETURN_TRUE;
+}
+
+PyObject* make_tuple(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  PyObject* tuple = PyTuple_New(count);
+  for (Py_ssize_t i = 0; tuple && i < count; ++i) PyTuple_SET_ITEM(tuple, i, Py_NewRef(args[i]));
+  return tuple;
+}
+
+}  // namespace
+
+int add_getters(PyObject* module) {
+  static PyMethodDef functions[] = {
+      {"item", as_method(item), METH_FASTCALL, nullptr},
+      {"type_attribute", as_method(type_attribute), METH_FASTCALL, nullptr},
+      {"type_attributes", as_method(type_attributes), METH_FASTCALL, nullptr},
+      {"instance_dict", instance_dict, METH_O, nullptr},
+      {"cell_contents", cell_contents, METH_O, nullptr},
+      {"distinct", as_method(distinct), METH_FASTCALL, nullptr},
+      {"make_tuple", as_method(make_tuple), METH_FASTCALL, nullptr},
+      {},
+  };
+  return PyModule_AddObjectRef(module, "MISSING", missing()) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+}
+
+}  // namespace graphtap

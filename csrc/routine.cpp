@@ -1,0 +1,217 @@
+// A straight-line list of calls over registers, some of which must give an expected value. Guards, plans and
+// effects are all run by it, so that a replay enters no Python frame. See replay/routine.py.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cpython.h"
+
+namespace graphtap {
+namespace {
+
+// Whether a program could not tell the two apart. Numbers, text and tuples count by value, the rest by identity.
+int same(PyObject* a, PyObject* b) {
+  if (a == b) return 1;
+  if (Py_TYPE(a) != Py_TYPE(b)) return 0;
+  if (PyFloat_Check(a)) {
+    double x = PyFloat_AS_DOUBLE(a), y = PyFloat_AS_DOUBLE(b);
+    return std::memcmp(&x, &y, sizeof x) == 0;
+  }
+  if (PyTuple_Check(a)) {
+    int result = PyTuple_GET_SIZE(a) == PyTuple_GET_SIZE(b);
+    for (Py_ssize_t i = 0; result == 1 && i < PyTuple_GET_SIZE(a); ++i) {
+      result = same(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i));
+    }
+    return result;
+  }
+  bool is_value = PyLong_CheckExact(a) || PyUnicode_CheckExact(a) ||
+                  (!PyObject_IS_GC(a) && Py_TYPE(a)->tp_hash != PyObject_HashNotImplemented);
+  return is_value ? PyObject_RichCompareBool(a, b, Py_EQ) : 0;
+}
+
+struct Step {
+  PyObject* function;  // borrowed, like all that steps refer to: Routine::source owns them
+  PyObject* keywords;  // or null
+  PyObject* expected;  // or null
+  PyObject* watched;   // or null. While this dict or type is unchanged, the next `covers` steps still hold
+  uint64_t version;
+  int covers;
+  int result;                  // a register, or -1
+  int first, count, released;  // in Routine::operands: `count` arguments, then `released` registers to clear
+};
+
+// An operand is a register, or the complement of a constant's index.
+struct Routine {
+  PyObject_HEAD vectorcallfunc vectorcall;
+  PyObject* source;
+  PyObject* constants;
+  PyObject* on_failure;
+  std::vector<Step> steps;
+  std::vector<int> operands;
+  int inputs, registers, widest, result;
+};
+
+class Run {
+ public:
+  explicit Run(Routine& routine) : routine_(routine) {
+    size_t size = routine.registers + routine.widest + 1;
+    if (size > std::size(small_)) large_.resize(size);
+    registers_ = large_.empty() ? small_ : large_.data();
+    std::fill_n(registers_, routine.registers, nullptr);
+    arguments_ = registers_ + routine.registers + 1;
+  }
+  ~Run() {
+    for (int i = 0; i < routine_.registers; ++i) Py_XDECREF(registers_[i]);
+  }
+
+  PyObject* operator()(PyObject* const* inputs) {
+    for (int i = 0; i < routine_.inputs; ++i) registers_[i] = Py_NewRef(inputs[i]);
+    Step* begin = routine_.steps.data();
+    Step* failed = run(begin, begin + routine_.steps.size());
+    return failed ? fail(failed - begin) : Py_NewRef(operand(routine_.result));
+  }
+
+ private:
+  PyObject* operand(int index) const {
+    return index >= 0 ? registers_[index] : PyTuple_GET_ITEM(routine_.constants, ~index);
+  }
+
+  // The first step that raises or gives something unexpected, if any.
+  Step* run(Step* step, Step* end) {
+    for (; step < end; step += 1 + step->covers) {
+      if (!step->watched) {
+        if (!call(*step)) return step;
+      } else if (uint64_t now = cpython::version_of(step->watched); !now || now != step->version) {
+        if (Step* failed = run(step + 1, step + 1 + step->covers)) return failed;
+        step->version = now;
+      }
+    }
+    return nullptr;
+  }
+
+  bool call(const Step& step) {
+    const int* operands = routine_.operands.data() + step.first;
+    for (int i = 0; i < step.count; ++i) arguments_[i] = operand(operands[i]);
+    size_t positional = step.count - (step.keywords ? PyTuple_GET_SIZE(step.keywords) : 0);
+    Ref result = Ref::steal(
+        PyObject_Vectorcall(step.function, arguments_, positional | PY_VECTORCALL_ARGUMENTS_OFFSET, step.keywords));
+    if (!result || (step.expected && same(result.get(), step.expected) != 1)) return false;
+    if (step.result >= 0) Py_XSETREF(registers_[step.result], result.release());
+    for (int i = 0; i < step.released; ++i) Py_CLEAR(registers_[operands[step.count + i]]);
+    return true;
+  }
+
+  // What on_failure(index, exception or None, registers) returns is the routine's result.
+  PyObject* fail(Py_ssize_t index) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    Ref owned[] = {Ref::steal(type), Ref::steal(value), Ref::steal(traceback)};
+    if (traceback) PyException_SetTraceback(value, traceback);
+    Ref registers = Ref::steal(PyList_New(routine_.registers));
+    if (!registers) return nullptr;
+    for (int i = 0; i < routine_.registers; ++i) {
+      PyList_SET_ITEM(registers.get(), i, Py_NewRef(registers_[i] ? registers_[i] : missing()));
+    }
+    return PyObject_CallFunction(routine_.on_failure, "nOO", index, value ? value : Py_None, registers.get());
+  }
+
+  Routine& routine_;
+  PyObject* small_[128];
+  std::vector<PyObject*> large_;
+  PyObject **registers_, **arguments_;
+};
+
+PyObject* call_routine(PyObject* self, PyObject* const* args, size_t flags, PyObject* keywords) {
+  auto& routine = *reinterpret_cast<Routine*>(self);
+  if (keywords || PyVectorcall_NARGS(flags) != routine.inputs) {
+    return PyErr_Format(PyExc_TypeError, "this routine takes %d positional arguments", routine.inputs);
+  }
+  return Run(routine)(args);
+}
+
+bool append_operands(Routine& routine, PyObject* indices) {
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(indices); ++i) {
+    routine.operands.push_back(PyLong_AsLong(PyTuple_GET_ITEM(indices, i)));
+  }
+  return !PyErr_Occurred();
+}
+
+// A row is (function, operands, keywords, result, released, (expected,) or ()), or (watched, covers).
+bool append_step(Routine& routine, PyObject* row) {
+  Step& step = routine.steps.emplace_back();
+  if (PyTuple_Size(row) == 2) return PyArg_ParseTuple(row, "Oi", &step.watched, &step.covers);
+  PyObject *operands, *released, *expected;
+  if (!PyArg_ParseTuple(row, "OO!O!iO!O!", &step.function, &PyTuple_Type, &operands, &PyTuple_Type, &step.keywords,
+                        &step.result, &PyTuple_Type, &released, &PyTuple_Type, &expected))
+    return false;
+  if (PyTuple_GET_SIZE(step.keywords) == 0) step.keywords = nullptr;
+  if (PyTuple_GET_SIZE(expected)) step.expected = PyTuple_GET_ITEM(expected, 0);
+  step.first = routine.operands.size();
+  step.count = PyTuple_GET_SIZE(operands);
+  step.released = PyTuple_GET_SIZE(released);
+  routine.widest = std::max(routine.widest, step.count);
+  return append_operands(routine, operands) && append_operands(routine, released);
+}
+
+PyObject* new_routine(PyTypeObject* type, PyObject* args, PyObject*) {
+  Ref self = Ref::steal(type->tp_alloc(type, 0));
+  if (!self) return nullptr;
+  auto& routine = *reinterpret_cast<Routine*>(self.get());
+  new (&routine.steps) std::vector<Step>;
+  new (&routine.operands) std::vector<int>;
+  routine.vectorcall = call_routine;
+  routine.source = Py_NewRef(args);
+  PyObject* rows;
+  if (!PyArg_ParseTuple(args, "O!O!iiiO", &PyTuple_Type, &rows, &PyTuple_Type, &routine.constants, &routine.inputs,
+                        &routine.registers, &routine.result, &routine.on_failure))
+    return nullptr;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(rows); ++i) {
+    if (!append_step(routine, PyTuple_GET_ITEM(rows, i))) return nullptr;
+  }
+  return self.release();
+}
+
+int traverse_routine(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  Py_VISIT(reinterpret_cast<Routine*>(self)->source);
+  return 0;
+}
+
+void delete_routine(PyObject* self) {
+  auto& routine = *reinterpret_cast<Routine*>(self);
+  PyObject_GC_UnTrack(self);
+  routine.steps.~vector();
+  routine.operands.~vector();
+  Py_CLEAR(routine.source);
+  PyTypeObject* type = Py_TYPE(self);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+PyObject* same_function(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "same() takes two arguments");
+  int result = same(args[0], args[1]);
+  return result < 0 ? nullptr : PyBool_FromLong(result);
+}
+
+}  // namespace
+
+int add_routine(PyObject* module) {
+  static PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, sizeof(PyObject), READONLY, nullptr}, {}};
+  static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_routine)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(delete_routine)},
+                                {Py_tp_traverse, reinterpret_cast<void*>(traverse_routine)},
+                                {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                {Py_tp_members, members},
+                                {}};
+  static PyType_Spec spec = {
+      "graphtap._C.Routine", sizeof(Routine), 0,
+      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE, slots};
+  static PyMethodDef functions[] = {{"same", as_method(same_function), METH_FASTCALL, nullptr}, {}};
+  Ref type = Ref::steal(PyType_FromSpec(&spec));
+  if (!type || PyModule_AddObjectRef(module, "Routine", type.get()) < 0) return -1;
+  return PyModule_AddFunctions(module, functions);
+}
+
+}  // namespace graphtap

@@ -1,0 +1,67 @@
+"""Capturing, and the graph that users get: the IR's, with the ways to show, save and question it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from graphtap import formats
+from graphtap import graph as ir
+from graphtap.errors import GraphtapWarning
+from graphtap.graph.evaluator import evaluate
+from graphtap.recorder import Recorder, record_call, recording
+
+
+class Graph(ir.Graph):
+    """What a program did to tensors, in order."""
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Make the recorded calls again, on one tensor for each of `inputs`."""
+        return evaluate(self, *inputs)
+
+    def save(self, path: str | os.PathLike[str], **options: Any) -> Any:
+        """Write the graph in the format that the suffix names. An existing file is replaced only on success."""
+        return formats.save(self, path, **options)
+
+
+def capture(
+    program: Callable[..., Any],
+    args: Any = (),
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic: Any = None,
+    values: bool = False,
+) -> Graph:
+    """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
+    graph = Graph()
+    record_call(Recorder(graph, values=values), program, as_arguments(program, args), kwargs or {})
+    return graph
+
+
+def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:
+    if not callable(program):
+        raise TypeError(f"expected a module or a function to run, not {type(program).__name__}")
+    if isinstance(args, dict):
+        raise TypeError("args is a dict. Pass it as kwargs=, or as (args,) if the program takes a dict.")
+    return tuple(args) if type(args) in (tuple, list) else (args,)
+
+
+class record:
+    """`with record() as graph:` puts all that the block does to tensors in `graph`."""
+
+    def __init__(self, *, values: bool = False) -> None:
+        self._values = values
+
+    def __enter__(self) -> Graph:
+        graph = Graph()
+        self._recorder = Recorder(graph, values=self._values)
+        self._recording = recording(self._recorder)
+        self._recording.__enter__()
+        return graph
+
+    def __exit__(self, *_: object) -> None:
+        self._recording.__exit__()
+        if error := self._recorder.error:
+            warnings.warn(f"graphtap stopped recording after an error of its own: {error!r}", GraphtapWarning, 2)

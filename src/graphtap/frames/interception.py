@@ -1,0 +1,117 @@
+"""A frame hook whose callback is ordinary Python."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+from graphtap import _C
+from graphtap.errors import GraphtapError
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A call that is about to start."""
+
+    _function: FunctionType
+    _arguments: tuple[Any, ...] = field(repr=False)
+
+    @property
+    def f_code(self) -> CodeType:
+        return self._function.__code__
+
+    @property
+    def f_globals(self) -> dict[str, Any]:
+        return self._function.__globals__
+
+    @property
+    def f_locals(self) -> dict[str, Any]:
+        """A copy of the arguments and free variables."""
+        free = zip(self.f_code.co_freevars, map(_C.cell_contents, self._function.__closure__ or ()))
+        return dict(zip(self.f_code.co_varnames, self._arguments)) | {k: v for k, v in free if v is not _C.MISSING}
+
+
+Callback = Callable[[Frame], CodeType | Callable[..., Any] | None]
+
+
+class intercept:
+    """While entered, `callback` is asked about each Python function that this thread calls.
+
+    It answers None to let the call go on, or a code object or callable to run in its place with
+    the same arguments. When nested, the innermost callback is asked first, and the next if it declines.
+    """
+
+    def __init__(self, callback: Callback) -> None:
+        if not callable(callback):
+            raise TypeError(f"intercept() takes a function of one frame, not {type(callback).__name__}")
+        self._callback = callback
+
+    def __enter__(self) -> None:
+        _thread.callbacks.append(self._callback)
+        _C.set_interceptor(_decide)
+
+    def __exit__(self, *_: object) -> None:
+        # Generators that hold an intercept() open may leave in any order.
+        callbacks = _thread.callbacks
+        del callbacks[max(i for i, callback in enumerate(callbacks) if callback is self._callback)]
+        if not callbacks:
+            _C.set_interceptor(None)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.callbacks: list[Callback] = []
+        self.exempt: list[CodeType] = []
+
+
+_thread = _PerThread()
+
+
+def _decide(function: FunctionType, arguments: tuple[Any, ...]) -> Any:
+    code, exempt = function.__code__, _thread.exempt
+    if function.__globals__ is globals():
+        return None
+    if any(code is other for other in exempt):
+        exempt.remove(code)
+        return None
+    frame = Frame(function, arguments)
+    for callback in reversed(_thread.callbacks):
+        if (answer := callback(frame)) is not None:
+            stand_in = _with_code(function, answer) if isinstance(answer, CodeType) else answer
+            if not callable(stand_in):
+                cause = f"the frame callback returned {type(answer).__name__} for {function.__qualname__}"
+                raise TypeError(f"{cause}. Return None, a code object or a callable.")
+            own = [stand_in.__code__] if isinstance(stand_in, FunctionType) and stand_in.__code__ is not code else []
+            return partial(_stand_in, stand_in, [code, *own], *as_call(code, arguments))
+    return None
+
+
+def _stand_in(function: Any, exempt: list[CodeType], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Neither the stand-in's own frame is offered, nor its first call of what it replaces: they would never end."""
+    outer, _thread.exempt = _thread.exempt, exempt
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.exempt = outer
+
+
+def _with_code(function: FunctionType, code: CodeType) -> FunctionType:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    if absent := [name for name in code.co_freevars if name not in cells]:
+        cause = f"the replacement code needs the free variables {absent}, which {function.__qualname__} does not have"
+        raise GraphtapError(cause, place=f"{code.co_filename}:{code.co_firstlineno}", remedy="Return a callable.")
+    return FunctionType(code, function.__globals__, closure=tuple(cells[name] for name in code.co_freevars))
+
+
+def as_call(code: CodeType, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The args and kwargs that give a frame of `code` these arguments."""
+    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    args, kwargs = arguments[:positional], dict(zip(code.co_varnames[positional:named], arguments[positional:named]))
+    if code.co_flags & inspect.CO_VARARGS:
+        args += arguments[named]
+    return args, kwargs | arguments[-1] if code.co_flags & inspect.CO_VARKEYWORDS else kwargs

@@ -1,0 +1,93 @@
+"""Events about the frames and instructions that this thread runs. csrc/watcher.cpp delivers them."""
+
+import enum
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from functools import cache
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from graphtap import _C
+from graphtap.frames import cpython
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# What `Listener.classify` may ask for.
+FRAMES = 1  # `enter` is called
+INSTRUCTIONS = 2  # the instruction handlers are called
+MUTES = 4  # no events come from this frame or beneath it
+USERS = 8  # it is the user's code, for `user_position` and `take_intruder`
+
+
+class Listener(Protocol):
+    """Besides these, a listener has a method `on_NAME` for each instruction in `cpython.INSTRUCTIONS` that it wants.
+
+    A handler returns None; or True, if it need not hear of the same read of the same object again; or a
+    function, which is given the instruction's result and returns None or an object to put in its place.
+    """
+
+    def classify(self, code: CodeType) -> int:
+        """Asked once about each code object."""
+
+    def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
+        """`arguments` is None when a generator resumes. The answer is given the result, or MISSING on an exception."""
+
+    def raised(self, error: BaseException) -> None:
+        """An exception is passing through a frame whose instructions are watched."""
+
+    def fail(self, error: Exception) -> None:
+        """One of the listener's methods raised. The program goes on, and instruction events stop."""
+
+
+def start(listener: Listener) -> None:
+    rows = cpython.INSTRUCTIONS.items()
+    _C.start_watching(
+        listener, {op: (getattr(listener, name), *shape) for op, (name, *shape) in rows if hasattr(listener, name)}
+    )
+
+
+def running_frame() -> FrameType:
+    """The innermost frame that is not ours."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame
+
+
+class Origin(enum.Enum):
+    GRAPHTAP = enum.auto()
+    TORCH = enum.auto()
+    PYTHON = enum.auto()
+    USER = enum.auto()
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@cache
+def origin(filename: str) -> Origin:
+    if filename.startswith(_PACKAGE):
+        return Origin.GRAPHTAP
+    if filename.startswith(_TORCH):
+        return Origin.TORCH
+    is_standard = filename.startswith(("<frozen ", _STANDARD_LIBRARY)) and "-packages" + os.sep not in filename
+    return Origin.PYTHON if is_standard else Origin.USER
+
+
+_muting: set[CodeType] = set()
+
+
+def mutes(function: F) -> F:
+    """Marks a function of ours that the watched program's calls arrive in."""
+    _muting.add(function.__code__)
+    return function
+
+
+def is_muting(code: CodeType) -> bool:
+    return code in _muting

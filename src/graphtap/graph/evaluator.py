@@ -1,0 +1,102 @@
+"""What a graph means: make its calls again, in order."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from graphtap.errors import CheckFailedError, GraphtapError, GraphtapWarning
+from graphtap.graph.ir import Graph, Node, Value
+from graphtap.graph.modes import Mode, switched
+from graphtap.graph.targets import expect
+from graphtap.graph.trees import map_tree, put_together
+
+Environment = dict[Value, Any]
+
+
+def evaluate(graph: Graph, *inputs: Any) -> Any:
+    """Run a graph on one tensor for each of `graph.inputs`."""
+    if len(inputs) != len(graph.inputs):
+        names = ", ".join(value.name for value in graph.inputs)
+        raise GraphtapError(f"the graph takes {len(graph.inputs)} inputs ({names}), but got {len(inputs)}")
+    warn_of_escapes(graph)
+    env = graph.tensors | dict(zip(graph.inputs, inputs))
+    run(graph.nodes, env, graph.mode, keep=graph.nodes[-1].inputs if graph.nodes else ())
+    return put_together(substitute(graph.output, env))
+
+
+def warn_of_escapes(graph: Graph) -> None:
+    if places := dict.fromkeys(str(node.source) for node in graph.nodes if "escape" in node.marks):
+        cause = f"memory left graphtap's sight at {', '.join(list(places)[:5])}"
+        warnings.warn(f"{cause}: what was done to it there is not in the graph", GraphtapWarning, stacklevel=3)
+
+
+def run(nodes: Sequence[Node], env: Environment, mode: Mode, keep: Iterable[Value] | None = None) -> None:
+    """Add the nodes' values to `env`. Given `keep`, every other value is dropped after its last use."""
+    calls = list(flatten(nodes))
+    dead = last_uses(calls, keep) if keep is not None else {}
+    for node in calls:
+        if node.mode == mode:
+            run_node(node, env)
+        else:
+            with switched(mode, node.mode):
+                run_node(node, env)
+        for value in dead.get(node, ()):
+            env.pop(value, None)
+
+
+def flatten(nodes: Iterable[Node]) -> Iterable[Node]:
+    """The calls to make. A node whose inner values are read later gives way to its inner nodes."""
+    for node in nodes:
+        if "unpacked" in node.marks:
+            yield from flatten(node.inner)
+        elif node.target is not None and "failed" not in node.marks:
+            yield node
+
+
+def run_node(node: Node, env: Environment) -> None:
+    args, kwargs = substitute((node.args, node.kwargs), env)
+    try:
+        result = callable_of(node)(*args, **kwargs)
+    except CheckFailedError as error:
+        raise CheckFailedError(error.cause, place=error.place or node.source, remedy=error.remedy) from None
+    bind(node.result, result, env)
+
+
+def callable_of(node: Node) -> Any:
+    return node.target.apply if node.kind == "function" else node.target
+
+
+def substitute(tree: Any, env: Environment) -> Any:
+    return map_tree(lambda leaf: _look_up(leaf, env) if type(leaf) is Value else leaf, tree)
+
+
+def _look_up(value: Value, env: Environment) -> Any:
+    if value in env:
+        return env[value]
+    if value.same in env:
+        return env[value.same]
+    cause = f"there is no tensor for {value!r}"
+    raise GraphtapError(cause, place=value.node.source, remedy="A saved graph runs only if saved with weights=True.")
+
+
+def bind(template: Any, result: Any, env: Environment) -> None:
+    if type(template) is Value:
+        env[template] = result
+    elif isinstance(template, (tuple, list)):
+        expect(len(result), len(template))
+        for part, item in zip(template, result):
+            bind(part, item, env)
+    elif type(template) is dict:
+        for key, part in template.items():
+            bind(part, result[key], env)
+
+
+def last_uses(nodes: Sequence[Node], keep: Iterable[Value]) -> dict[Node, list[Value]]:
+    """For each node, the values that nothing after it needs."""
+    needed = {alias for value in keep for alias in (value, value.same)}
+    dead: dict[Node, list[Value]] = {}
+    for node in reversed(nodes):
+        used = [*node.outputs, *(alias for value in node.inputs for alias in (value, value.same) if alias)]
+        dead[node] = [value for value in dict.fromkeys(used) if value not in needed]
+        needed.update(used)
+    return dead

@@ -1,0 +1,24 @@
+"""The targets of nodes that stand for no call of the user's."""
+
+from typing import Any
+
+from torch import Tensor
+
+from graphtap.errors import CheckFailedError
+
+
+def expect(value: Any, expected: Any) -> None:
+    """The target of every check node. Floats are compared as text, which tells -0.0 from 0.0 and NaN from nothing."""
+    if type(value) is not type(expected) or repr(value) != repr(expected):
+        cause = f"the program depended on a value that was {expected!r:.60} when recorded, and is now {value!r:.60}"
+        raise CheckFailedError(cause, remedy="Capture it again on these inputs.")
+
+
+def set_data(tensor: Tensor, data: Tensor) -> Tensor:
+    """`tensor.data = data`, after which the tensor is another value."""
+    tensor.data = data
+    return tensor
+
+
+def unseen(event: str) -> None:
+    """Marks something that does nothing to the tensors in the graph: a wait for a device, work for another thread."""

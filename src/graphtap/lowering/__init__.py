@@ -1,0 +1,1 @@
+"""Turns calls into pure ATen graphs."""

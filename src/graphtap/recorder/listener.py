@@ -1,0 +1,213 @@
+"""What the recorder learns from Python frames: modules, functions, autograd.Functions and phases."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphtap import _C
+from graphtap.frames import watch
+from graphtap.frames.watch import Origin
+from graphtap.graph import Node, Scope, Value
+from graphtap.graph.targets import unseen
+from graphtap.graph.trees import leaves, map_tree
+from graphtap.recorder.calls import Calls
+from graphtap.recorder.recorder import Open
+from graphtap.recorder.scopes import is_scope
+
+Leave = Callable[[Any], None] | None
+
+# These skip their fused kernels when a function mode is on, so they are not told of ours.
+_FAST_PATHS = {
+    cls.forward.__code__ for cls in (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+}
+_DEVICE_MODULES = ("torch.cuda", "torch.cpu", "torch.xpu", "torch.mps", "torch.accelerator")
+_DEVICE_EVENTS = (
+    "synchronize set_stream Stream.synchronize Stream.wait_stream Stream.wait_event Event.record Event.wait "
+    "Event.synchronize"
+).split()
+# By where the function is and what it is called, the method of FrameListener that hears of its calls.
+_LANDMARKS = {
+    (Origin.TORCH, "Module._call_impl"): "_module",
+    (Origin.TORCH, "Function.apply"): "_function",
+    (Origin.TORCH, "Optimizer.profile_hook_step.<locals>.wrapper"): "_optimizer",
+    (Origin.TORCH, "Optimizer.zero_grad"): "_optimizer",
+    **{(Origin.TORCH, name): "_device_event" for name in _DEVICE_EVENTS},
+    (Origin.PYTHON, "Thread.start"): "_other_thread",
+    (Origin.PYTHON, "ThreadPoolExecutor.submit"): "_other_thread",
+    (Origin.PYTHON, "Queue.put"): "_hand_over",
+}
+
+
+class FrameListener:
+    def __init__(self, calls: Calls) -> None:
+        self._calls, self._recorder, self._scopes = calls, calls.recorder, calls.recorder.scopes
+        self._handlers: dict[int, Callable[[FunctionType, tuple[Any, ...]], Leave]] = {}
+
+    def classify(self, code: CodeType) -> int:
+        where = watch.origin(code.co_filename)
+        if where is Origin.GRAPHTAP:
+            return watch.MUTES * watch.is_muting(code)
+        handler = _LANDMARKS.get((where, code.co_qualname))
+        if where is Origin.USER and is_scope(code):
+            handler = "_python_function"
+        if handler:
+            self._handlers[id(code)] = getattr(self, handler)
+        is_fast_path = where is Origin.TORCH and code.co_name == "forward" and code in _FAST_PATHS
+        return watch.FRAMES * bool(handler) | watch.USERS * (where is Origin.USER) | watch.INSTRUCTIONS * is_fast_path
+
+    def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Leave:
+        handler = self._handlers.get(id(function.__code__))
+        if handler is None or arguments is None or self._recorder.stopped:
+            return None
+        return handler(function, arguments)
+
+    def raised(self, error: BaseException) -> None:
+        pass
+
+    def fail(self, error: Exception) -> None:
+        self._recorder.stop(error)
+
+    def on_call(self, count: int, method: Any, function: Any, *args: Any) -> None:
+        if function is torch._C._has_torch_function and self.is_asking_about_fast_path():
+            _C.replace_operand(count, self._has_other_torch_function)
+
+    @staticmethod
+    def is_asking_about_fast_path() -> bool:
+        return watch.running_frame().f_code in _FAST_PATHS
+
+    @watch.mutes
+    def _has_other_torch_function(self, things: Any) -> bool:
+        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        try:
+            return any(not isinstance(mode, Calls) for mode in modes) or torch._C._has_torch_function(things)
+        finally:
+            for mode in reversed(modes):
+                torch._C._push_on_torch_function_stack(mode)
+
+    def _python_function(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        scopes = self._scopes
+        if (
+            scopes.current is None
+            and arguments
+            and isinstance(arguments[0], nn.Module)
+            and scopes.is_whole(arguments[0])
+        ):
+            scopes.path_of(arguments[0])  # a method such as generate(): its model names the modules inside
+        scopes.current = Scope("function", function.__qualname__, scopes.current, source=scopes.source())
+        return partial(self._leave_scope, scopes.current.parent)
+
+    def _leave_scope(self, parent: Scope | None, result: Any) -> None:
+        self._scopes.current = parent
+
+    def _module(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        scopes, (module, args, kwargs) = self._scopes, arguments
+        path = scopes.path_of(module)
+        scope = Scope("module", path, scopes.current, type(module).__name__, scopes.source())
+        if not module._modules:
+            scope.call = Node(path, "op", module, *self._calls.safely(self._known, (args, kwargs), otherwise=((), {})))
+        leave = partial(self._leave_module, scope, scopes.prefix)
+        scopes.current, scopes.prefix = scope, f"{path}." if path else ""
+        return leave
+
+    def _known(self, tree: Any) -> Any:
+        """The tree with Values in place of tensors, and MISSING in place of those that nothing has used yet."""
+
+        def known(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return self._recorder.followed.get(id(leaf)) or (leaf if isinstance(leaf, _PLAIN) else _C.MISSING)
+            entry = self._recorder.tracker.entry(leaf)
+            return entry.value if entry else _C.MISSING
+
+        return map_tree(known, tree)
+
+    def _leave_module(self, scope: Scope, prefix: str, result: Any) -> None:
+        self._scopes.current, self._scopes.prefix = scope.parent, prefix
+        if result is not _C.MISSING:
+            self._calls.safely(self._finish_module, scope, result)
+
+    def _finish_module(self, scope: Scope, result: Any) -> None:
+        if call := scope.call:
+            call.result = self._known(result)
+            call.outputs = tuple(leaves(call.result, Value))
+            last = call.outputs[0].node if call.outputs else None
+            if (
+                scope.name
+                and last
+                and last.target is not None
+                and _is_within(last.scope, scope)
+                and not self._recorder.open
+            ):
+                last.name = self._scopes.unique(scope.name)
+        self._recorder.observer.returned(scope.name, result)
+
+    def _function(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        cls, args, kwargs = arguments
+        opened = None if self._calls.busy else self._calls.safely(self._recorder.begin, "function", cls, args, kwargs)
+        return partial(self._calls.safely, self._leave_function, opened) if opened else None
+
+    def _leave_function(self, opened: Open, result: Any) -> None:
+        if result is _C.MISSING:
+            self._recorder.abort(opened)
+        else:
+            self._recorder.finish(result)
+
+    def _optimizer(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        optimizer = arguments[0][0] if type(arguments[0]) is tuple else arguments[0]
+        before, self._scopes.phase = self._scopes.phase, "optimizer"
+        self._calls.safely(self._name_state, optimizer)
+
+        def leave(result: Any) -> None:
+            self._scopes.phase = before
+            self._calls.safely(self._label_state, optimizer)
+
+        return leave
+
+    def _state_of(self, optimizer: Any) -> list[tuple[Tensor, str]]:
+        return [
+            (tensor, f"{self._scopes.state_name(parameter) or 'parameter'}.{key}")
+            for parameter, state in optimizer.state.items()
+            if isinstance(state, dict)
+            for key, tensor in state.items()
+            if isinstance(tensor, Tensor)
+        ]
+
+    def _name_state(self, optimizer: Any) -> None:
+        for tensor, name in self._state_of(optimizer):
+            self._scopes.add_state(tensor, name)
+
+    def _label_state(self, optimizer: Any) -> None:
+        for tensor, name in self._state_of(optimizer):
+            if (entry := self._recorder.tracker.entry(tensor)) and entry.value.node.target is not None:
+                entry.value.label = name
+
+    def _device_event(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        if function.__module__.startswith(_DEVICE_MODULES):
+            self._calls.safely(self._note, function, "irreversible")
+        return None
+
+    def _other_thread(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        self._recorder.has_escaped = True
+        self._calls.safely(self._note, function, "escape")
+        return None
+
+    def _hand_over(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        return self._other_thread(function, arguments) if leaves(arguments, Tensor) else None
+
+    def _note(self, function: FunctionType, mark: Any) -> None:
+        self._recorder.begin("op", unseen, (f"{function.__module__}.{function.__qualname__}",), {}, function.__name__)
+        self._recorder.finish(None, ["opaque", mark])
+
+
+_PLAIN = (type(None), int, float, str, torch.dtype, torch.device)
+
+
+def _is_within(scope: Scope | None, outer: Scope) -> bool:
+    while scope and scope is not outer:
+        scope = scope.parent
+    return scope is outer

@@ -1,0 +1,80 @@
+"""Which Value each live tensor is. It holds no tensor, so activations die when they would in eager."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from graphtap.graph import Node, Stats, Value
+
+
+@dataclass(slots=True)
+class Memory:
+    storage: ref[Any] | None
+    first: Value
+    writer: Node | None = None
+
+
+@dataclass(slots=True)
+class Entry:
+    tensor: ref[Tensor]
+    value: Value
+    memory: Memory
+    writer: Node | None  # the memory's latest writer when `value` was made
+
+
+class Tracker:
+    # Dead entries stay until their id comes round again, which keeps both tables about as large as the peak.
+
+    def __init__(self, with_stats: bool) -> None:
+        self._entries: dict[int, Entry] = {}
+        self._memories: dict[int, Memory] = {}
+        self._with_stats = with_stats
+
+    def entry(self, tensor: Tensor) -> Entry | None:
+        entry = self._entries.get(id(tensor))
+        return entry if entry is not None and entry.tensor() is tensor else None
+
+    def define(self, tensor: Tensor, node: Node) -> Value:
+        """From now on `tensor` is a new value, made by `node`."""
+        value = Value(node, (), None, tensor.dtype, tensor.device, tensor.requires_grad)
+        if not tensor.is_nested:
+            value.shape = tuple(tensor.shape)
+            value.strides = tensor.stride() if tensor.layout is torch.strided else None
+        earlier = self.entry(tensor)
+        if earlier:
+            value.same = earlier.value.same or earlier.value
+        memory = self._memory(tensor, value) or (earlier.memory if earlier else Memory(None, value))
+        if memory.first is not value:
+            value.base = memory.first
+        self._entries[id(tensor)] = Entry(ref(tensor), value, memory, memory.writer)
+        return value
+
+    def measure(self, tensor: Tensor) -> None:
+        if self._with_stats and (entry := self.entry(tensor)):
+            entry.value.stats = _statistics(tensor)
+
+    def _memory(self, tensor: Tensor, value: Value) -> Memory | None:
+        if value.strides is None or not torch._C._has_storage(tensor):
+            return None
+        storage = torch._C.TensorBase.untyped_storage(tensor)
+        memory = self._memories.get(id(storage))
+        if memory is None or memory.storage is None or memory.storage() is not storage:
+            memory = self._memories[id(storage)] = Memory(ref(storage), value)
+        return memory
+
+
+def _statistics(tensor: Tensor) -> Stats | None:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    if not is_plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized or not torch._C._has_storage(tensor):
+        return None
+    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.no_grad():
+        numbers = (tensor.abs() if tensor.is_complex() else tensor).to("cpu", torch.float64)
+        counts = [int(test(numbers).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)]
+        finite = numbers[numbers.isfinite()] if any(counts) else numbers
+        if not finite.numel():
+            return Stats(None, None, None, None, *counts)
+        low, high, mean, spread = map(float, (finite.min(), finite.max(), finite.mean(), finite.std(correction=0)))
+    return Stats(low, high, mean, spread, *counts)
