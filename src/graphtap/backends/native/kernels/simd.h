@@ -98,9 +98,24 @@ GT_INLINE Vec fma(Vec a, Vec b, Vec c) {
 // How many lanes are in use when `left` floats remain.
 GT_INLINE int lanes_for(int64_t left) { return static_cast<int>(most(0, least(left, kLanes))); }
 
+// a > b ? a : b and a < b ? a : b, so b if either is a NaN. Left to itself the compiler takes two slower instructions.
+#if GT_AVX512 && defined(__clang__)
+GT_INLINE Vec higher(Vec a, Vec b) { return __builtin_ia32_maxps512(a, b, 4); }
+GT_INLINE Vec lower(Vec a, Vec b) { return __builtin_ia32_minps512(a, b, 4); }
+#elif GT_AVX512
+GT_INLINE Vec higher(Vec a, Vec b) { return __builtin_ia32_maxps512_mask(a, b, a, -1, 4); }
+GT_INLINE Vec lower(Vec a, Vec b) { return __builtin_ia32_minps512_mask(a, b, a, -1, 4); }
+#elif GT_AVX2
+GT_INLINE Vec higher(Vec a, Vec b) { return __builtin_ia32_maxps256(a, b); }
+GT_INLINE Vec lower(Vec a, Vec b) { return __builtin_ia32_minps256(a, b); }
+#else
+GT_INLINE Vec higher(Vec a, Vec b) { return a > b ? a : b; }
+GT_INLINE Vec lower(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
 // As torch.maximum and torch.minimum: a NaN on either side wins.
-GT_INLINE Vec maximum(Vec a, Vec b) { return ((a > b) | (a != a)) ? a : b; }
-GT_INLINE Vec minimum(Vec a, Vec b) { return ((a < b) | (a != a)) ? a : b; }
+GT_INLINE Vec maximum(Vec a, Vec b) { return a == a ? higher(a, b) : a; }
+GT_INLINE Vec minimum(Vec a, Vec b) { return a == a ? lower(a, b) : a; }
 
 // Lane i of the result is lane Pick::at(i) of a followed by b.
 template <class Pick, int... I>
