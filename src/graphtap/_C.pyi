@@ -47,3 +47,30 @@ class Routine:
         /,
     ) -> None: ...
     def __call__(self, *inputs: object) -> Any: ...
+
+# executor.cpp
+def connect_executor(
+    library: str,
+    tensor_type: type,
+    autocast_enabled: Callable[[], bool],
+    without_autocast: Callable[..., Any],
+    weak_reference: Callable[[Any], Any],
+    sample: object,
+    implementation: int,
+    /,
+) -> bool: ...
+
+class Plan:
+    source: str
+    def __init__(
+        self,
+        instructions: list[tuple[str, list[int], str]],
+        words: list[int],
+        statics: tuple[Any, ...],
+        inputs: int,
+        temporaries: int,
+        calls_aten: bool,
+        fallback: Callable[..., Any] | None,
+    ) -> None: ...
+    def __call__(self, *inputs: object) -> tuple[Any, ...]: ...
+    def profile(self, *inputs: object) -> list[tuple[str, float]]: ...

@@ -1,0 +1,75 @@
+// The native backend's executor: runs a flat list of instructions over a call's words and objects.
+//
+// A word is an int64_t: a size, an address, or a double's bits. An operand that names an object holds its index, and
+// in its two lowest bits its table. graphtap/backends/native/assembly.py writes the instructions.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "module.h"
+
+namespace graphtap::executor {
+
+// Operands in order: w is a word, o an object, n a plain number. The first receives the result, if there is one.
+enum class Op {
+  kFold,            // o function, o inputs...: fills the table of constants, again if one of those inputs has changed
+  kPointer,         // w, o
+  kMutablePointer,  // w, o
+  kSize,            // w, o, n dimension
+  kStride,          // w, o, n dimension
+  kInt,             // w, o
+  kFloat,           // w, o
+  kAdd,             // w, w, w
+  kMul,             // w, w, w
+  kDiv,             // w, w, w: rounds down
+  kMax,             // w, w, w
+  kArena,           // w, w bytes
+  kApart,           // (w address, w bytes, n written)...: falls back if written memory overlaps any other
+  kBox,             // o, w
+  kList,            // o, o...
+  kTuple,           // o, o...
+  kItem,            // o, o sequence, n index
+  kCall,            // o, o function, o keywords, o arguments...
+  kConform,         // o tensor, o repair or None to fall back, o dtype, w sizes..., w strides...
+  kFree,            // o...
+  kKernel,          // w function, w work, (w, w)... whose sums are its arguments
+  kReturn,          // o...
+};
+
+enum Table { kInputs, kStatics, kConstants, kTemporaries };
+
+struct Instruction {
+  Op op;
+  std::span<const int32_t> operands;
+};
+
+// Runs kernel instructions, on up to `threads` threads, and says whether all data was good. Needs no GIL.
+// Adds each one's time to `seconds`, unless that is null.
+bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, double* seconds);
+
+// Finds the OpenMP runtime that torch uses. Without one, kernels run on the calling thread.
+void connect_thread_pool(void* torch_library);
+
+double now();
+
+// Memory for one call's temporaries, from a pool that all plans share. Needs the GIL.
+class Arena {
+ public:
+  Arena() = default;
+  Arena(const Arena&) = delete;
+  ~Arena();
+  void* reserve(size_t bytes);  // null if there is no memory
+  static void release_idle();
+
+ private:
+  struct Memory {
+    void* start = nullptr;
+    size_t bytes = 0;
+  };
+  static inline std::vector<Memory> idle_;
+  Memory memory_;
+};
+
+}  // namespace graphtap::executor

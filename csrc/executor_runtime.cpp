@@ -1,0 +1,132 @@
+// Threads and memory for the executor. A run of kernels is one parallel region, with spinning barriers inside.
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+
+#include "executor.h"
+
+namespace graphtap::executor {
+namespace {
+
+// In floating-point operations: the least that is worth a thread in a region, and the least that is worth a region.
+constexpr int64_t kWorkPerThread = 60'000, kWorkPerRegion = 600'000;
+constexpr int kSpinsBeforeYield = 400;
+constexpr size_t kHugePage = 2 << 20;
+
+using Kernel = int(const int64_t* arguments, int thread, int threads);
+
+void (*start_region)(void (*)(void*), void*, unsigned, unsigned);
+int (*this_thread)();
+int (*team_size)();
+std::atomic<bool> pool_started;
+
+int threads_for(const Instruction& kernel, const int64_t* words, int threads) {
+  return static_cast<int>(std::clamp<int64_t>(words[kernel.operands[1]] / kWorkPerThread, 1, threads));
+}
+
+struct Run {
+  std::span<const Instruction> kernels;
+  const int64_t* words;
+  double* seconds;
+  alignas(64) std::atomic<bool> bad = false;
+  alignas(64) std::atomic<int64_t> arrivals = 0;
+
+  void wait_for(int64_t count) {
+    arrivals.fetch_add(1, std::memory_order_acq_rel);
+    for (int spins = 0; arrivals.load(std::memory_order_acquire) < count; ++spins) {
+      if (spins > kSpinsBeforeYield) sched_yield();
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+
+  void call(const Instruction& kernel, int thread, int threads) {
+    const auto pairs = kernel.operands.subspan(2);
+    auto* arguments = static_cast<int64_t*>(__builtin_alloca(pairs.size() / 2 * sizeof(int64_t)));
+    for (size_t i = 0; i < pairs.size(); i += 2) arguments[i / 2] = words[pairs[i]] + words[pairs[i + 1]];
+    if (reinterpret_cast<Kernel*>(words[kernel.operands[0]])(arguments, thread, threads)) bad = true;
+  }
+
+  // After bad data the threads skip the kernels but still meet at each barrier, so that none waits for ever.
+  void work(int thread, int threads) {
+    int64_t expected = 0;
+    double last = seconds ? now() : 0;
+    int busy = threads_for(kernels[0], words, threads);
+    for (size_t i = 0; i < kernels.size(); ++i) {
+      if (thread < busy && !bad.load(std::memory_order_relaxed)) call(kernels[i], thread, busy);
+      const bool more = i + 1 < kernels.size();
+      const int next = more ? threads_for(kernels[i + 1], words, threads) : 1;
+      if ((more || seconds) && std::max(busy, next) > 1) wait_for(expected += threads);
+      busy = next;
+      if (seconds && thread == 0) {
+        const double start = std::exchange(last, now());
+        seconds[i] += last - start;
+      }
+    }
+  }
+};
+
+}  // namespace
+
+double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+void connect_thread_pool(void* torch_library) {
+  this_thread = reinterpret_cast<decltype(this_thread)>(dlsym(torch_library, "omp_get_thread_num"));
+  team_size = reinterpret_cast<decltype(team_size)>(dlsym(torch_library, "omp_get_num_threads"));
+  if (!this_thread || !team_size) return;
+  start_region = reinterpret_cast<decltype(start_region)>(dlsym(torch_library, "GOMP_parallel"));
+  // The pool's threads do not survive a fork, and the child would wait for them.
+  pthread_atfork(nullptr, nullptr, [] {
+    if (pool_started) start_region = nullptr;
+  });
+}
+
+bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, double* seconds) {
+  Run run{kernels, words, seconds};
+  int64_t shared_work = 0;
+  for (size_t i = 0; threads > 1 && i < kernels.size() && shared_work < kWorkPerRegion; ++i) {
+    if (threads_for(kernels[i], words, threads) > 1) shared_work += words[kernels[i].operands[1]];
+  }
+  if (!start_region || shared_work < kWorkPerRegion) {
+    run.work(0, 1);
+  } else {
+    pool_started.store(true, std::memory_order_relaxed);
+    start_region([](void* data) { static_cast<Run*>(data)->work(this_thread(), team_size()); }, &run, threads, 0);
+  }
+  return !run.bad;
+}
+
+void* Arena::reserve(size_t bytes) {
+  if (!idle_.empty()) {
+    memory_ = idle_.back();
+    idle_.pop_back();
+  }
+  if (memory_.start && memory_.bytes >= bytes) return memory_.start;
+  std::free(memory_.start);
+  // With room to grow, since sizes that vary tend to rise a little on every call.
+  const size_t alignment = bytes >= kHugePage / 4 ? kHugePage : 4096;
+  const size_t rounded = (bytes + bytes / 8 + alignment) / alignment * alignment;
+  memory_ = {std::aligned_alloc(alignment, rounded), rounded};
+#ifdef MADV_HUGEPAGE
+  if (memory_.start && alignment == kHugePage) madvise(memory_.start, rounded, MADV_HUGEPAGE);
+#endif
+  return memory_.start;
+}
+
+Arena::~Arena() {
+  if (memory_.start) idle_.push_back(memory_);
+}
+
+void Arena::release_idle() {
+  for (const Memory& memory : idle_) std::free(memory.start);
+  idle_.clear();
+}
+
+}  // namespace graphtap::executor

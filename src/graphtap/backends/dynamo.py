@@ -1,0 +1,31 @@
+"""The native backend under Dynamo: `torch.compile(model, backend="graphtap")`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.fx
+
+
+def backend(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    from torch._dynamo.backends.common import aot_autograd
+
+    compiler = aot_autograd(fw_compiler=_compile, bw_compiler=_compile, keep_inference_input_mutations=True)
+    compiled: Callable[..., Any] = compiler(module, example_inputs)
+    return compiled
+
+
+def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    from .native.planner import build_plan
+
+    # Nothing guards a backward graph's inputs, which a hook on saved tensors may have laid out anew.
+    plan = build_plan(module, check_inputs=True)
+
+    def run(inputs: list[Any]) -> Any:
+        taken = tuple(inputs)
+        inputs.clear()
+        return plan(*taken)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

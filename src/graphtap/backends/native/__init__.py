@@ -1,0 +1,20 @@
+"""The native backend: runs a graph of ATen ops as a flat plan of fused C++ kernels. See docs/native.md."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch.fx
+
+
+def compile_graph(
+    module: torch.fx.GraphModule, example_inputs: Sequence[object], *, frozen: Collection[int] = ()
+) -> Callable[..., tuple[Any, ...]]:
+    """A plan that computes the graph's outputs from inputs with the metadata that its placeholders record.
+
+    `frozen` has the positions of inputs that never change without their version counter or their memory moving.
+    """
+    from .planner import build_plan
+
+    return build_plan(module, frozenset(frozen))

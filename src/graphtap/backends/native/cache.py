@@ -1,0 +1,103 @@
+"""Compiled libraries on disk. Whatever is wrong with the folder costs time, never correctness.
+
+An entry is named by a hash of all that went into it, holds that name, and ends in a checksum. It appears by renaming,
+so processes need no lock. A library that holds several kernels is an entry for each, by hard links.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+import stat
+import sys
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+SIZE_LIMIT = 512 << 20
+ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was killed
+CHECKSUM_SIZE = 32
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("GRAPHTAP_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute() / "kernels"
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)).absolute() / "graphtap" / "kernels"
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _is_safe_parent(status: os.stat_result) -> bool:
+    """In a sticky folder such as /tmp, others cannot replace what is ours."""
+    others = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid != os.getegid() else 0)
+    return status.st_uid in (0, os.geteuid()) and bool(status.st_mode & stat.S_ISVTX or not status.st_mode & others)
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._verified: dict[int, bytes] = {}
+        self.path: Path | None = None
+        with contextlib.suppress(OSError):
+            path = folder().resolve()
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if _is_private(path.stat()) and all(_is_safe_parent(parent.stat()) for parent in path.parents):
+                self.path = path
+
+    def find(self, key: str) -> Path | None:
+        if self.path is None:
+            return None
+        entry = self.path / f"{key}.so"
+        try:
+            status = entry.lstat()
+            if status.st_ino not in self._verified:
+                content = entry.read_bytes() if stat.S_ISREG(status.st_mode) and _is_private(status) else b""
+                if hashlib.sha256(content[:-CHECKSUM_SIZE]).digest() != content[-CHECKSUM_SIZE:]:
+                    return None
+                self._verified[status.st_ino] = content
+                with contextlib.suppress(OSError):
+                    os.utime(entry)
+        except OSError:
+            return None
+        return entry if key.encode() in self._verified[status.st_ino] else None
+
+    def add(self, library: Path, keys: Iterable[str]) -> None:
+        if self.path is None:
+            return
+        content = library.read_bytes()
+        first, link = (self.path / f"{uuid.uuid4().hex}.partial" for _ in range(2))
+        with contextlib.suppress(OSError):
+            try:
+                with open(os.open(first, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb") as file:
+                    file.write(content + hashlib.sha256(content).digest())
+                for key in keys:
+                    _link(first, link)
+                    link.replace(self.path / f"{key}.so")
+            finally:
+                first.unlink(missing_ok=True)
+                link.unlink(missing_ok=True)
+
+    def trim(self) -> None:
+        """Removes the entries that have gone unused longest, until the rest are within the limit."""
+        if self.path is None:
+            return
+        with contextlib.suppress(OSError):
+            entries = [(entry.lstat(), entry) for entry in self.path.iterdir() if entry.suffix in (".so", ".partial")]
+            total = 0.0
+            for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+                total += status.st_size / max(status.st_nlink, 1)
+                abandoned = time.time() - status.st_mtime > ABANDONED_AFTER
+                if abandoned if entry.suffix == ".partial" else total > SIZE_LIMIT:
+                    entry.unlink(missing_ok=True)
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)

@@ -1,0 +1,209 @@
+"""What a loop computes for one element: a tree of typed operations whose leaves are views and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from .sizes import Polynomial, Size
+from .values import Buffer, Object, Unsupported, View
+
+# The dtypes that kernels handle, by their names in kernels/vector.h.
+TYPE_NAMES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bfloat16: "BFloat16",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+    torch.bool: "bool",
+}
+NUMBER_TYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+# Element i of this buffer is i, so that a view of it is any linear function of the position.
+POSITIONS = Buffer("position", torch.int64, (), ())
+
+
+class Operation(NamedTuple):
+    code: str
+    kinds: str  # what its operands may be: f float32, d float64, i integer, b bool
+    cost: int = 1
+    compares: bool = False
+
+
+OPERATIONS = {
+    "add": Operation("{} + {}", "fdi"),
+    "sub": Operation("{} - {}", "fdi"),
+    "mul": Operation("{} * {}", "fdi"),
+    "div": Operation("{} / {}", "fd", 6),
+    "neg": Operation("-{}", "fdi"),
+    "fma": Operation("multiply_add({}, {}, {})", "fdi"),
+    "and": Operation("{} & {}", "ib"),
+    "or": Operation("{} | {}", "ib"),
+    "xor": Operation("{} ^ {}", "ib"),
+    "not": Operation("~{}", "ib"),
+    "lt": Operation("to_mask({} < {})", "fdi", compares=True),
+    "le": Operation("to_mask({} <= {})", "fdi", compares=True),
+    "eq": Operation("to_mask({} == {})", "fdib", compares=True),
+    "ne": Operation("to_mask({} != {})", "fdib", compares=True),
+    "abs": Operation("absolute({})", "fdi"),
+    "max": Operation("larger({}, {})", "fdi", 2),
+    "min": Operation("smaller({}, {})", "fdi", 2),
+    # These give the first operand unless the second is beyond it, as clamp does.
+    "at_least": Operation("at_least({}, {})", "fdi"),
+    "at_most": Operation("at_most({}, {})", "fdi"),
+    "floor_divide": Operation("floor_divide({}, {}, lanes, bad)", "i", 100),
+    "trunc_divide": Operation("trunc_divide({}, {}, lanes, bad)", "i", 100),
+    "sqrt": Operation("square_root({})", "fd", 8),
+    "round": Operation("round_even({})", "fd", 4),
+    **{name: Operation(f"on_floats<gt::{name}>({{}})", "f", 20) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    **{name: Operation(f"on_floats<gt::{name}>({{}})", "f", 30) for name in ("erf", "sin", "cos")},
+}
+
+
+def computed_as(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in TYPE_NAMES:
+        raise Unsupported
+    return torch.float32 if dtype is torch.bfloat16 else dtype
+
+
+def _kind(dtype: torch.dtype) -> str:
+    return {torch.float32: "f", torch.float64: "d", torch.bool: "b"}.get(dtype, "i")
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
+    return lambda a, b: apply(op, b, a) if swapped else apply(op, a, b)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Expr:
+    op: str  # a key of OPERATIONS, or load, gather, number, cast, round_bfloat16 or where
+    dtype: torch.dtype
+    args: tuple[Any, ...]
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    eq, ne = _operator("eq"), _operator("ne")
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __invert__(self) -> Expr:
+        return apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise Unsupported  # a rule branches on a number that is known only at run time
+
+    def walk(self, seen: set[Expr] | None = None) -> Iterator[Expr]:
+        seen = set() if seen is None else seen
+        if self not in seen:
+            seen.add(self)
+            for arg in self.args:
+                if isinstance(arg, Expr):
+                    yield from arg.walk(seen)
+            yield self
+
+    @property
+    def views(self) -> Sequence[View]:
+        """Those that this node reads itself."""
+        if self.op == "gather":
+            return [self.args[0], *(index.view for index in self.args[1:])]
+        return self.args if self.op == "load" else ()
+
+    @property
+    def cost(self) -> int:
+        return OPERATIONS[self.op].cost if self.op in OPERATIONS else int(self.op != "number")
+
+    @property
+    def can_fail(self) -> bool:
+        divides = self.op in ("floor_divide", "trunc_divide")
+        return self.op == "gather" or (divides and not literal(self.args[1]))
+
+
+Operand: TypeAlias = Expr | View | Object | Size | float
+
+
+class Index(NamedTuple):
+    """Moves a gather's address by `stride` times each element of `view`, which must lie in [lowest, size)."""
+
+    view: View
+    stride: Size
+    size: Size
+    lowest: Size = 0  # -size where negative indices count from the end
+
+
+def literal(expr: Expr) -> float | None:
+    return expr.args[0] if expr.op == "number" and isinstance(expr.args[0], int | float) else None
+
+
+def _fits(value: float, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point:
+        return not torch.finfo(dtype).max < abs(value) < torch.inf
+    return dtype is torch.bool or torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
+def cast(value: Operand, dtype: torch.dtype) -> Expr:
+    """The value as an element of that dtype. A bfloat16 is held as the float32 that equals it."""
+    target = computed_as(dtype)
+    if isinstance(value, View) and value.buffer.fill is not None and value.dtype is dtype:
+        value = value.buffer.fill  # type: ignore[assignment]
+    if isinstance(value, View):
+        if value.dtype is dtype:
+            return Expr("load", target, (value,))
+        value = cast(value, value.dtype)
+    if isinstance(value, Expr):
+        expr = value if value.dtype is target else Expr("cast", target, (value,))
+    elif isinstance(value, int | float) and _fits(value, dtype):
+        expr = Expr("number", target, (value,))
+    elif isinstance(value, Polynomial) or (isinstance(value, Object) and value.kind in NUMBER_TYPES):
+        is_float = isinstance(value, Object) and value.kind is float
+        if not dtype.is_floating_point and (is_float or dtype is not torch.int64):
+            raise Unsupported  # whether it fits, and so whether eager raises, is known only at run time
+        expr = Expr("number", target, (value,))
+    else:
+        raise Unsupported
+    return Expr("round_bfloat16", target, (expr,)) if dtype is torch.bfloat16 else expr
+
+
+def load(view: View) -> Expr:
+    return cast(view, view.dtype)
+
+
+def _alike(operands: Sequence[Operand]) -> list[Expr]:
+    dtype = computed_as(next(x.dtype for x in operands if isinstance(x, Expr | View)))
+    return [cast(x, dtype) for x in operands]
+
+
+def apply(op: str, *operands: Operand) -> Expr:
+    """Numbers take the type of the first operand that has one."""
+    args, operation = _alike(operands), OPERATIONS[op]
+    if _kind(args[0].dtype) not in operation.kinds:
+        raise Unsupported
+    return Expr(op, torch.bool if operation.compares else args[0].dtype, tuple(args))
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Expr:
+    first, second = _alike((a, b))
+    return Expr("where", first.dtype, (cast(condition, torch.bool), first, second))
+
+
+def position(shape: Sequence[Size], dim: int) -> Expr:
+    """Each element's index along one dimension."""
+    return load(View(POSITIONS, tuple(shape), tuple(int(d == dim) for d in range(len(shape)))))
+
+
+def gather(table: View, *indices: Index) -> Expr:
+    """`table` has the result's shape, and says which element each would be if every index were zero."""
+    if any(index.view.dtype not in (torch.int64, torch.int32) for index in indices):
+        raise Unsupported
+    return Expr("gather", computed_as(table.dtype), (table, *indices))

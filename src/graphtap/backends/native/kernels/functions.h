@@ -1,0 +1,194 @@
+// Arithmetic on vectors, with eager's results for NaN, infinities and zeros, and within about two units in the last
+// place elsewhere. The polynomials are minimax fits on the stated intervals.
+#pragma once
+
+#include "vector.h"
+
+namespace gt {
+
+// Applies a function of full vectors of floats to one that may be half as wide.
+template <Vec (*function)(Vec), class V>
+GT_INLINE V on_floats(V v) {
+  Vec full{};
+  __builtin_memcpy(&full, &v, sizeof(V));
+  return bits_as<V>(function(full));
+}
+
+template <class V>
+GT_INLINE V multiply_add(V a, V b, V c) {
+  if constexpr (kSame<V, Vec>)
+    return fma(a, b, c);
+  else
+    return a * b + c;
+}
+
+template <class V>
+GT_INLINE V absolute(V x) {
+  using Bits = decltype(x == x);
+  if constexpr (kFloating<Element<V>>)
+    return (V)((Bits)x & ~(Bits)(-V{}));
+  else
+    return x < 0 ? -x : x;
+}
+
+// The magnitude, which is not negative, with the other's sign.
+template <class V>
+GT_INLINE V signed_as(V magnitude, V other) {
+  using Bits = decltype(other == other);
+  return (V)((Bits)magnitude | ((Bits)other & (Bits)(-V{})));
+}
+
+// A NaN in x is kept, and one in the bound ignored.
+template <class V>
+GT_INLINE V at_least(V x, V bound) {
+  if constexpr (kSame<V, Vec>) return higher(bound, x);
+  return bound > x ? bound : x;
+}
+template <class V>
+GT_INLINE V at_most(V x, V bound) {
+  if constexpr (kSame<V, Vec>) return lower(bound, x);
+  return bound < x ? bound : x;
+}
+
+// A NaN on either side wins.
+template <class V>
+GT_INLINE V larger(V a, V b) {
+  return b != b ? b : at_least(a, b);
+}
+template <class V>
+GT_INLINE V smaller(V a, V b) {
+  return b != b ? b : at_most(a, b);
+}
+
+template <class V>
+GT_INLINE V square_root(V x) {
+#if GT_AVX512 && !defined(__clang__)
+  if constexpr (kSame<V, Vec>) return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
+  if constexpr (kSame<V, Vector<double, 8>>) return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4);
+#endif
+#if GT_AVX512 || GT_AVX2
+  if constexpr (kSame<V, Vector<float, 8>>) return __builtin_ia32_sqrtps256(x);
+  if constexpr (kSame<V, Vector<double, 4>>) return __builtin_ia32_sqrtpd256(x);
+#endif
+  GT_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) {
+    x[lane] = sizeof(x[0]) == 4 ? __builtin_sqrtf(x[lane]) : __builtin_sqrt(x[lane]);
+  }
+  return x;
+}
+
+template <class V>
+GT_INLINE V round_even(V x) {
+  constexpr Element<V> kWhole = sizeof(x[0]) == 4 ? 0x1p23 : 0x1p52;  // from here on there are no fractions
+  const V size = absolute(x);
+  return size < kWhole ? signed_as(size + kWhole - kWhole, x) : x;
+}
+
+template <class V>
+GT_INLINE V trunc_divide(V a, V b, int lanes, bool& bad) {
+  for (int lane = 0; lane < lanes; ++lane) {
+    bad |= b[lane] == 0;
+    a[lane] = b[lane] == 0 ? 0 : b[lane] == -1 ? -a[lane] : a[lane] / b[lane];
+  }
+  return a;
+}
+
+template <class V>
+GT_INLINE V floor_divide(V a, V b, int lanes, bool& bad) {
+  const V quotient = trunc_divide(a, b, lanes, bad);
+  return ((quotient * b != a) & ((a < 0) != (b < 0))) ? quotient - 1 : quotient;
+}
+
+// From the highest power down.
+template <class... Rest>
+GT_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
+  Vec sum = splat(first);
+  ((sum = fma(sum, x, splat(rest))), ...);
+  return sum;
+}
+
+constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f, kRounder = 0x1.8p23f;
+
+// e^x = 2^n (1 + fraction). The low bits of `rounded` hold n.
+struct Exponential {
+  Vec rounded, n, fraction;
+  GT_INLINE explicit Exponential(Vec x) {
+    rounded = fma(x, splat(1.44269504f), splat(kRounder));
+    n = rounded - kRounder;
+    const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));  // within ±ln(2)/2
+    const Vec rest = polynomial(r, 0.00138825097f, 0.00836658012f, 0.0416672006f, 0.166665435f, 0.49999997f);
+    fraction = fma(r * r, rest, r);
+  }
+  // For |x| < 87.
+  GT_INLINE Vec minus_one() const {
+    const Vec power = (Vec)(((IVec)rounded << 23) + (127 << 23));
+    return fma(power, fraction, power - 1);
+  }
+};
+
+GT_INLINE Vec exp(Vec x) {
+  const Exponential e(at_most(at_least(x, splat(-104)), splat(89)));
+#if GT_AVX512 && !defined(__clang__)
+  return __builtin_ia32_scalefps512_mask(e.fraction + 1, e.n, Vec{}, -1, 4);
+#else
+  // In two factors, since 2^n itself may be out of range.
+  const IVec n = (IVec)e.rounded - (IVec)splat(kRounder), half = n >> 1;
+  return (e.fraction + 1) * (Vec)((half + 127) << 23) * (Vec)((n - half + 127) << 23);
+#endif
+}
+
+GT_INLINE Vec expm1(Vec x) {
+  const Vec small = Exponential(at_least(x, splat(-30))).minus_one();
+  return x > 30 ? exp(x) : x == 0 ? x : small;
+}
+
+GT_INLINE Vec tanh(Vec x) {
+  const Vec t = Exponential(at_most(absolute(x + x), splat(20))).minus_one();
+  return signed_as(t / (t + 2), x);
+}
+
+GT_INLINE Vec erf(Vec x) {
+  const Vec a = at_most(absolute(x), splat(4));
+  const Vec log_erfc = a * polynomial(a, -4.07081279e-05f, 0.000381002144f, -0.00125175097f, -0.000205709832f,
+                                      0.0193217117f, -0.102814406f, -0.636616468f, -1.12837923f);
+  return signed_as(absolute(Exponential(log_erfc).minus_one()), x);
+}
+
+GT_INLINE Vec log(Vec x) {
+  const IVec subnormal = x < 0x1p-126f;
+  const IVec bits = (IVec)(subnormal ? x * 0x1p24f : x);
+  const IVec exponent = (bits - (IVec)splat(0.707106781f)) >> 23;
+  const Vec f = (Vec)(bits - (exponent << 23)) - 1;  // 1 + f lies within [sqrt(1/2), sqrt(2))
+  const Vec n = each_as<float>(exponent - (subnormal & 24));
+  const Vec rest = polynomial(f, -0.0762210861f, 0.129046902f, -0.132429764f, 0.141817793f, -0.166090772f, 0.200019762f,
+                              -0.250015825f, 0.333333254f, -0.499999881f);
+  const Vec result = fma(n, splat(kLn2High), fma(f * f, rest, n * kLn2Low) + f);
+  const Vec special = x == 0 ? splat(-kInfinity) : x < 0 ? splat(__builtin_nanf("")) : x;
+  return x > 0 ? (x < kInfinity ? result : special) : special;
+}
+
+GT_INLINE Vec log1p(Vec x) {
+  const Vec u = 1 + x;
+  const Vec lost = absolute(u - 2) < 2 ? (x - (u - 1)) / u : Vec{};  // by rounding u
+  return u == 1 ? x : log(u) + lost;
+}
+
+// sin(x + quarters * pi / 2). In double, the reduction to ±pi/2 is exact enough up to kLargeAngle.
+constexpr float kLargeAngle = 1e6f;
+template <int quarters>
+GT_INLINE Vec sine(Vec x) {
+  if (any(absolute(x) > kLargeAngle)) {
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+    return x;
+  }
+  const auto wide = each_as<double>(x);
+  const auto turns = wide * 0.318309886183790672 + 0.5 * quarters + 0x1.8p52 - 0x1.8p52;
+  const auto k = turns - 0.5 * quarters;
+  const Vec r = each_as<float>(wide - k * 0x1.921fb54p1 - k * 0x1.10b4611a62633p-29), z = r * r;
+  const Vec rest = polynomial(z, -2.39073614e-08f, 2.75265188e-06f, -0.000198408918f, 0.00833333097f, -0.166666672f);
+  const Vec result = (Vec)((IVec)fma(r * z, rest, r) ^ (each_as<int32_t>(turns) << 31));
+  return x == 0 ? (quarters ? splat(1) : x) : at_most(at_least(result, splat(-1)), splat(1));
+}
+GT_INLINE Vec sin(Vec x) { return sine<0>(x); }
+GT_INLINE Vec cos(Vec x) { return sine<1>(x); }
+
+}  // namespace gt

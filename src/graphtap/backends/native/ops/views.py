@@ -1,0 +1,117 @@
+"""Ops that cost nothing: views become strides, copies are put off until a layout needs one, and fills are numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..builder import Builder, lowering
+from ..sizes import Size, hint, is_nonnegative, maximum, minimum
+from ..values import Object, Unsupported, View
+
+aten = torch.ops.aten
+
+
+def axis(dim: int, rank: int) -> int:
+    if not isinstance(dim, int):
+        raise Unsupported
+    return dim % max(rank, 1)
+
+
+def from_start(index: Size | Object | None, length: Size) -> Size:
+    """The index, counted from the start even if it is negative."""
+    if isinstance(index, Object):
+        raise Unsupported
+    if index is None or is_nonnegative(index):
+        return index or 0
+    return index + length * minimum(maximum(-index, 0), 1)
+
+
+def slice_start(start: Size | Object | None, length: Size) -> Size:
+    return maximum(from_start(start, length), 0)
+
+
+@lowering(aten.alias.default, aten.detach.default, aten.lift_fresh.default, aten.lift_fresh_copy.default, free=True)
+@lowering(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, free=True)
+def same(b: Builder, x: View, **_: Any) -> View:
+    return x
+
+
+@lowering(aten.view.default, aten._unsafe_view.default, aten.view_copy.default, aten._reshape_alias.default, free=True)
+@lowering(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default, free=True)
+def reshape(b: Builder, x: View, *_: Any, **__: Any) -> View:
+    return b.reshape(x, b.meta().shape)
+
+
+@lowering(aten.expand.default, aten.expand_copy.default, free=True)
+def expand(b: Builder, x: View, *_: Any, **__: Any) -> View:
+    return x.expand(b.meta().shape)
+
+
+@lowering(aten.permute.default, aten.permute_copy.default, free=True)
+def permute(b: Builder, x: View, dims: Sequence[int]) -> View:
+    return x.permute([axis(dim, x.ndim) for dim in dims])
+
+
+@lowering(aten.transpose.int, aten.t.default, aten.transpose_copy.int, aten.t_copy.default, free=True)
+def transpose(b: Builder, x: View, dim0: int = 0, dim1: int = -1) -> View:
+    first, second = axis(dim0, x.ndim), axis(dim1, x.ndim)
+    return x.permute([{first: second, second: first}.get(dim, dim) for dim in range(x.ndim)])
+
+
+@lowering(aten.slice.Tensor, aten.slice_copy.Tensor, free=True)
+def slice_(b: Builder, x: View, dim: int = 0, start: Size | None = None, end: Any = None, step: Size = 1) -> View:
+    dim = axis(dim, x.ndim)
+    if isinstance(step, Object):
+        raise Unsupported
+    length = b.meta().shape[dim]
+    return x.narrow(dim, slice_start(start, x.shape[dim]) if length != 0 else 0, length, step)
+
+
+@lowering(aten.select.int, aten.select_copy.int, free=True)
+def select(b: Builder, x: View, dim: int, index: Size) -> View:
+    dim = axis(dim, x.ndim)
+    return x.narrow(dim, from_start(index, x.shape[dim]), 1).squeeze(dim)
+
+
+@lowering(aten.unbind.int, free=True)
+def unbind(b: Builder, x: View, dim: int = 0) -> list[View]:
+    return [select(b, x, dim, index) for index in range(hint(x.shape[dim]))]
+
+
+@lowering(aten.split.Tensor, aten.split_with_sizes.default, free=True)
+@lowering(aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default, free=True)
+def split(b: Builder, x: View, sizes: Any, dim: int = 0) -> list[View]:
+    dim, parts = axis(dim, x.ndim), []
+    start: Size = 0
+    for index in range(len(b.node.meta["val"])):
+        parts.append(x.narrow(dim, start, b.meta(index).shape[dim]))
+        start += parts[-1].shape[dim]
+    return parts
+
+
+def _filled(b: Builder, value: Any, options: dict[str, Any]) -> View:
+    if options.get("pin_memory"):
+        raise Unsupported
+    return b.full(b.meta().shape, value, b.meta().dtype)
+
+
+@lowering(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default, free=True)
+@lowering(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, free=True)
+def zeros(b: Builder, *_: Any, **options: Any) -> View:
+    return _filled(b, 0, options)
+
+
+@lowering(aten.ones.default, aten.ones_like.default, aten.new_ones.default, free=True)
+def ones(b: Builder, *_: Any, **options: Any) -> View:
+    return _filled(b, 1, options)
+
+
+@lowering(aten.full.default, aten.full_like.default, aten.new_full.default, free=True)
+@lowering(aten.fill.Scalar, aten.scalar_tensor.default, free=True)
+def full(b: Builder, *args: Any, **options: Any) -> View:
+    if "fill_value" in options:
+        raise Unsupported
+    return _filled(b, args[-1], options)

@@ -1,0 +1,95 @@
+"""The backend's stages, in order."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from graphtap import _C
+from graphtap.errors import GraphtapWarning
+
+from . import ops, schemas, toolchain  # noqa: F401  (importing ops fills the table of lowerings)
+from .assembly import Assembler
+from .codegen import Kernel, library_kernel, loop_kernel
+from .fusion import fuse
+from .steps import Call, Library, Loop, Program, places
+from .translate import translate, translate_plainly
+
+
+def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_inputs: bool = False) -> _C.Plan:
+    """With `check_inputs`, the plan leaves a call to ATen if an input's layout is not its placeholder's."""
+    if _connect() and schemas.is_functional(module.graph) and toolchain.is_available():
+        try:
+            return _native_plan(module, frozen, check_inputs)
+        except toolchain.CompilerError as error:
+            toolchain.give_up(error)
+        except Exception as error:
+            message = f"The native backend failed on a graph, which runs on ATen instead: {error!r}. Please report this"
+            warnings.warn(message, GraphtapWarning, stacklevel=2)
+    return _plain_plan(module)
+
+
+def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: bool) -> _C.Plan:
+    program = translate(module, frozen)
+    steps = _generate(program)
+    kernels = [step for step in steps if isinstance(step, Kernel)]
+    addresses = toolchain.load({kernel.body: kernel.headers for kernel in kernels})
+    plain = functools.cache(lambda: _plain_plan(module))
+    plan = Assembler(program, steps, addresses).plan(lambda *inputs: plain()(*inputs), check_inputs=check_inputs)
+    plan.source = "\n\n".join(toolchain.function_source(f"kernel_{n}", body) for n, body in enumerate(addresses))
+    return plan
+
+
+def _plain_plan(module: GraphModule) -> _C.Plan:
+    program = translate_plainly(module)
+    plan = Assembler(program, [step for step in program.steps if isinstance(step, Call)], {}).plan(None)
+    plan.source = ""
+    return plan
+
+
+def _generate(program: Program) -> list[Call | Kernel]:
+    steps = fuse(program.steps)
+    readers = Counter(places(program.outputs))
+    for step in steps:
+        readers.update(set(step.reads))
+    generated: list[Call | Kernel] = []
+    for step in steps:
+        stored: Any = {x for x in step.writes if x.input is not None or readers[x] > (x in step.reads)}
+        if isinstance(step, Loop):
+            generated.append(loop_kernel(step, stored))
+        elif isinstance(step, Library):
+            generated.append(library_kernel(step, stored))
+        elif isinstance(step, Call):
+            generated.append(step)
+    return generated
+
+
+def _without_autocast(plan: Callable[..., Any], *inputs: Any) -> Any:
+    """The graph already holds whatever casts autocast made."""
+    with torch._C._DisableAutocast():
+        return plan(*inputs)
+
+
+@functools.cache
+def _connect() -> bool:
+    """Hands the executor what it needs of torch, and says whether it can read tensors' memory."""
+    sample = torch.empty(1, device="cpu")
+    connected = _C.connect_executor(
+        torch._C.__file__,
+        torch._C.TensorBase,
+        torch._C._is_any_autocast_enabled,
+        _without_autocast,
+        torch._C._WeakTensorRef,  # type: ignore[attr-defined]
+        sample,
+        sample._cdata,
+    )
+    if not connected:
+        message = f"The native backend cannot read the tensors of torch {torch.__version__}, so graphs run on ATen"
+        warnings.warn(message, GraphtapWarning, stacklevel=2)
+    return connected
