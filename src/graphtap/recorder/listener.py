@@ -16,6 +16,7 @@ from graphtap.frames.watch import Origin
 from graphtap.graph import Node, Scope, Value
 from graphtap.graph.targets import unseen
 from graphtap.graph.trees import leaves, map_tree
+from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.recorder import Open
 from graphtap.recorder.scopes import is_scope
@@ -41,6 +42,7 @@ _LANDMARKS = {
     (Origin.PYTHON, "Thread.start"): "_other_thread",
     (Origin.PYTHON, "ThreadPoolExecutor.submit"): "_other_thread",
     (Origin.PYTHON, "Queue.put"): "_hand_over",
+    (Origin.PYTHON, "ExtensionFileLoader.exec_module"): "_import",
 }
 
 
@@ -198,6 +200,9 @@ class FrameListener:
 
     def _hand_over(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
         return self._other_thread(function, arguments) if leaves(arguments, Tensor) else None
+
+    def _import(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+        return lambda _: extensions.imported(arguments[0].path)
 
     def _note(self, function: FunctionType, mark: Any) -> None:
         self._recorder.begin("op", unseen, (f"{function.__module__}.{function.__qualname__}",), {}, function.__name__)
