@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torch.fx import GraphModule
+
 from graphtap import formats
 from graphtap import graph as ir
 from graphtap.errors import GraphtapWarning
@@ -24,6 +26,12 @@ class Graph(ir.Graph):
     def save(self, path: str | os.PathLike[str], **options: Any) -> Any:
         """Write the graph in the format that the suffix names. An existing file is replaced only on success."""
         return formats.save(self, path, **options)
+
+    def to_fx(self, level: str = "call") -> GraphModule:
+        """A module that makes the recorded calls. Level "module" keeps leaf modules whole; "aten" lowers to ops."""
+        from graphtap.formats.fx import to_fx
+
+        return to_fx(self, level)
 
 
 def capture(

@@ -13,6 +13,7 @@ import torch
 if TYPE_CHECKING:
     from graphtap.graph.ir import Node
 
+_SCRIPTS: Any = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 _TORCH_NAMESPACES = {
     "torch._C._nn": "torch.nn.functional",
     "torch._C._linalg": "torch.linalg",
@@ -27,6 +28,8 @@ def short_name(target: Any) -> str:
     """`linear` for F.linear, `setitem` for Tensor.__setitem__, `addmm` for aten.addmm.default."""
     if isinstance(target, torch._ops.OpOverload):
         target = target.overloadpacket
+    if isinstance(target, _SCRIPTS):
+        return str(target.name)
     name = str(getattr(target, "__name__", None) or type(target).__name__)
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name.strip("<>")
 
@@ -35,6 +38,8 @@ def full_name(target: Any) -> str:
     """`torch.nn.functional.linear`, `Tensor.view`, `aten.addmm.default`, `my_ops.affine`."""
     if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(target)
+    if isinstance(target, _SCRIPTS):
+        return f"script.{target.name}"
     if getattr(target, "__module__", None) == "graphtap.graph.targets":
         return f"graphtap.{target.__name__}"
     if not hasattr(target, "__name__"):
@@ -103,6 +108,8 @@ def _candidates(node: Node) -> Iterator[list[str]]:
         yield _names_of(forward_parameters(target), len(node.args))
     elif isinstance(target, torch._ops.OpOverload):
         yield _schema_names(target)
+    elif isinstance(target, _SCRIPTS):
+        yield [argument.name for argument in target.schema.arguments][isinstance(target, torch._C.ScriptMethod) :]
     elif target is not None:
         try:
             yield _names_of(list(inspect.signature(target).parameters.values()), len(node.args))

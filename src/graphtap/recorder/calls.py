@@ -26,6 +26,7 @@ _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 _unobserved = torch._C.DisableTorchFunction  # neither modes nor subclasses hear of what we ask of tensors
 _LONGEST_FOLLOWED_LIST = 64
+_VISIBLE = (Tensor, dict, int, float, complex, str, type(None))  # any other object from an extension may hide a tensor
 
 
 class Calls(TorchFunctionMode):
@@ -108,7 +109,10 @@ class Calls(TorchFunctionMode):
     def _marks(self, opened: Open, target: Any, result: Any) -> set[Mark]:
         node, marks = opened.node, set[Mark]()
         if node.kind == "extension":
-            return {"opaque", "irreversible"}
+            keeps = getattr(target, "__name__", None) == "__init__" or not all(
+                isinstance(leaf, _VISIBLE) for leaf in _flat(result)
+            )
+            return {"opaque", "irreversible", "escape"} if keeps else {"opaque", "irreversible"}
         if target in ops.ESCAPES:
             self.recorder.has_escaped = True
             marks.add("escape")

@@ -14,6 +14,7 @@ from graphtap import _C
 from graphtap.frames import watch
 from graphtap.frames.watch import Origin
 from graphtap.graph import Node, Scope, Value
+from graphtap.graph.modes import current_mode
 from graphtap.graph.targets import unseen
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.recorder import extensions
@@ -113,7 +114,8 @@ class FrameListener:
         scope = Scope("module", path, scopes.current, type(module).__name__, scopes.source())
         if not module._modules:
             scope.call = Node(path, "op", module, *self._calls.safely(self._known, (args, kwargs), otherwise=((), {})))
-        leave = partial(self._leave_module, scope, scopes.prefix)
+            scope.call.phase, scope.call.mode = scopes.phase, current_mode()
+        leave = partial(self._leave_module, scope, scopes.prefix, len(self._recorder.graph.nodes))
         scopes.current, scopes.prefix = scope, f"{path}." if path else ""
         return leave
 
@@ -128,8 +130,10 @@ class FrameListener:
 
         return map_tree(known, tree)
 
-    def _leave_module(self, scope: Scope, prefix: str, result: Any) -> None:
+    def _leave_module(self, scope: Scope, prefix: str, first: int, result: Any) -> None:
         self._scopes.current, self._scopes.prefix = scope.parent, prefix
+        if scope.call and result is not _C.MISSING:
+            scope.call.inner = tuple(node for node in self._recorder.graph.nodes[first:] if node.target is not None)
         if result is not _C.MISSING:
             self._calls.safely(self._finish_module, scope, result)
 

@@ -1,0 +1,52 @@
+"""Calls with each leaf module's ops gathered back into one call of that module."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from graphtap import _C
+from graphtap.graph.evaluator import flatten
+from graphtap.graph.ir import Node, Value
+from graphtap.graph.trees import map_tree
+
+
+def by_layer(nodes: Sequence[Node], needed: Iterable[Value]) -> list[Node]:
+    """The calls to make, where one whose target is a module stands for that module's own.
+
+    A module stays as its ops wherever calling it would not give all that is `needed` afterwards.
+    """
+    later, calls = set(needed), list[Node]()
+    groups = groupby((node for node in nodes if node.target is not None), _module_call)
+    for call, group in reversed([(call, list(group)) for call, group in groups]):
+        chosen = [call] if call and _stands_for(call, group, later) else list(flatten(group))
+        later.update(value for node in chosen for value in node.inputs)
+        calls += reversed(chosen)
+    return calls[::-1]
+
+
+def _module_call(node: Node) -> Node | None:
+    call, scope = None, node.scope
+    while scope:
+        call, scope = scope.call or call, scope.parent
+    return call if call and call.phase == node.phase else None
+
+
+def _stands_for(call: Node, group: list[Node], later: set[Value]) -> bool:
+    made = {value for node in group for part in (node, *node.walk()) for value in part.outputs}
+    lost = [value for value in made & later if value not in call.outputs and (not value.same or value.same in made)]
+    is_whole = bool(call.inner) and set(group).issuperset(filter(_touches_tensors, call.inner))
+    is_known = not any(leaf is _C.MISSING for leaf in _leaves((call.args, call.kwargs, call.result)))
+    # A plain result would be taken on trust, once the checks that it rests on were gone.
+    is_trusted = any(node.kind == "check" for node in call.inner) and any(
+        leaf is not None and type(leaf) is not Value for leaf in _leaves(call.result)
+    )
+    return is_whole and is_known and not lost and not is_trusted
+
+
+def _touches_tensors(node: Node) -> bool:
+    return node.target is not None and bool(node.writes or any(value.is_tensor for value in node.outputs))
+
+
+def _leaves(tree: object) -> list[object]:
+    found: list[object] = []
+    map_tree(found.append, tree)
+    return found

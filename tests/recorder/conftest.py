@@ -1,0 +1,51 @@
+"""Builds the extensions under test, once for each version of their source."""
+
+import hashlib
+import importlib
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import nanobind
+import pytest
+import torch
+
+SOURCES = Path(__file__).parent / "extensions"
+TORCH = Path(torch.__file__).parent
+NANOBIND = Path(nanobind.__file__).parent
+NANOBIND_PATHS = [f"-I{NANOBIND / part}" for part in ("include", "src", "ext/robin_map/include")]
+COMMANDS = {
+    "plain_ops": ["cc", SOURCES / "plain_ops.c"],
+    "pybind11_ops": ["c++", "-std=c++17", f"-I{TORCH / 'include'}", SOURCES / "bound_ops.cpp"],
+    "nanobind_ops": ["c++", "-std=c++17", "-DNANOBIND", *NANOBIND_PATHS, SOURCES / "bound_ops.cpp"],
+}
+SHARED = ["-shared", "-fPIC", "-fvisibility=hidden", f"-I{sysconfig.get_path('include')}"]
+LINK_TORCH = [f"-L{TORCH / 'lib'}", "-Wl,--no-as-needed", "-lc10"]
+
+
+@pytest.fixture(scope="session")
+def built():
+    """The folder that holds the extensions. It is on sys.path."""
+    versions = [source.read_text() for source in sorted(SOURCES.iterdir())], sys.version, nanobind.__version__
+    key = hashlib.sha256(repr((versions, torch.__version__)).encode()).hexdigest()[:16]
+    folder = Path(__file__).parents[2] / "build" / f"test-extensions-{key}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, command in COMMANDS.items():
+        if not (library := folder / f"{name}.so").exists():
+            scratch = library.with_suffix(f".{os.getpid()}")
+            subprocess.run([*command, *SHARED, *LINK_TORCH, "-o", scratch], check=True)
+            scratch.replace(library)
+    sys.path.insert(0, str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plain_ops(built):
+    return importlib.import_module("plain_ops")
+
+
+@pytest.fixture(scope="session", params=["pybind11_ops", "nanobind_ops"])
+def bound_ops(request, built):
+    return importlib.import_module(request.param)
