@@ -1,0 +1,160 @@
+"""Fake tensors that say what each node of a lowered graph gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from graphtap.graph.trees import map_tree
+
+aten = torch.ops.aten
+
+_META = torch.device("meta")
+_AS_META = {
+    aten._unsafe_view.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+# Given a contiguous first argument, these return its like.
+_LIKE_SELF = frozenset(
+    "index_put index_copy index_add index_fill scatter scatter_add scatter_reduce masked_fill masked_scatter fill zero "
+    "tril triu addmm addmv baddbmm bernoulli uniform normal_functional exponential random".split()
+)
+_BOOLEAN = frozenset("eq ne lt le gt ge logical_and logical_or logical_xor logical_not".split())
+
+
+class Layouts:
+    """Asks torch's meta functions."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self.mode = mode
+
+    def empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> Tensor:
+        with self.mode:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def like(self, tensor: Tensor) -> Tensor:
+        return self.empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+        with self.mode, enable_python_dispatcher():
+            return op(*args, **kwargs)
+
+    view = infer
+    instead_of_write = infer
+
+
+class StaticLayouts(Layouts):
+    """Where sizes are fixed, nearly every answer is known without them. They are slow, and import Dynamo."""
+
+    def __init__(self) -> None:
+        super().__init__(_DormantMode())
+        self._metas: dict[int, tuple[Tensor, torch.device, Tensor]] = {}
+
+    def empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> Tensor:
+        return self._fake(torch.empty_strided(shape, strides, dtype=dtype, device=_META), device)
+
+    def _fake(self, meta: Tensor, device: torch.device) -> Tensor:
+        fake = FakeTensor(self.mode, meta, device)
+        self._metas[id(fake)] = meta, device, fake
+        return fake
+
+    def view(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if id(args[0]) not in self._metas:
+            return self.infer(op, args, kwargs)
+        meta, device, _ = self._metas[id(args[0])]
+        return map_tree(lambda part: self._fake(part, device), _AS_META.get(op, op)(meta, *args[1:], **kwargs))
+
+    def instead_of_write(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name = op.overloadpacket.__name__
+        if isinstance(args[0], Tensor):
+            return self._predict(name, args[0]) if self._is_plain(op, name, args) else self.infer(op, args, kwargs)
+        rows = [[a[i] if isinstance(a, (list, tuple)) else a for a in args] for i in range(len(args[0]))]
+        if all(self._is_plain(op, name, row) for row in rows):
+            return [self._predict(name, row[0]) for row in rows]
+        return self.infer(op, args, kwargs)
+
+    @staticmethod
+    def _is_plain(op: Any, name: str, args: Sequence[Any]) -> bool:
+        first = args[0]
+        if name in ("copy", "fill", "zero") or (name in _LIKE_SELF and first.is_contiguous()):
+            return True
+        if name in _LIKE_SELF or not (torch.Tag.pointwise in op.tags or name.startswith("_foreach_")):
+            return False
+        others = [other for other in args[1:] if isinstance(other, Tensor)]
+        return (name not in _BOOLEAN or first.dtype is torch.bool) and all(_yields_to(o, first) for o in others)
+
+    def _predict(self, name: str, first: Tensor) -> Tensor:
+        strides = first.stride() if name == "copy" else _dense_strides(first)
+        return self.empty(first.shape, strides, first.dtype, first.device)
+
+
+class _DormantMode(FakeTensorMode):
+    """A fake mode that sets itself up, and so imports Dynamo, only if something is run under it."""
+
+    allow_meta = _allow_unsafe_data_ptr_access = static_shapes = True
+    in_kernel_invocation = propagate_real_tensors = False
+    shape_env = None
+
+    def __init__(self) -> None:
+        self._is_awake = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self.__dict__.get("_is_awake", True):
+            raise AttributeError(name)
+        self._is_awake = True
+        super().__init__()
+        return getattr(self, name)
+
+
+def _yields_to(other: Tensor, first: Tensor) -> bool:
+    """Whether type promotion gives the dtype of `first`."""
+    if other.dtype is first.dtype:
+        return True
+    is_weaker = not other.is_floating_point() or (other.dim() == 0 and first.dim() > 0)
+    return first.is_floating_point() and not other.is_complex() and is_weaker
+
+
+def _dense_strides(tensor: Tensor) -> list[int]:
+    """Strides with no gaps, in the order of the tensor's own."""
+    strides, step = list(tensor.stride()), 1
+    for dim in sorted(range(tensor.dim()), key=tensor.stride):
+        if tensor.shape[dim] > 1:
+            strides[dim], step = step, step * tensor.shape[dim]
+    return strides
+
+
+def same_layout(a: Tensor, b: Tensor) -> bool:
+    """Of two tensors of one shape. The stride of a dimension of size 1 means nothing."""
+    return a.dtype is b.dtype and all(x == y or size == 1 for size, x, y in zip(a.shape, a.stride(), b.stride()))
+
+
+def repeats_elements(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def may_clash(a: Tensor, b: Tensor) -> bool:
+    """Whether two views of one memory share elements other than place for place."""
+    first, second = ((*t.shape, *t.stride(), t.storage_offset()) for t in (a, b))
+    if a.dtype is not b.dtype:
+        return True
+    if first == second:
+        return False
+    if not all(type(number) is int for number in first + second):
+        return not _are_apart(a, b)
+    marks = torch.zeros(max(_end(a), _end(b)), dtype=torch.bool, device="cpu")
+    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+
+
+def _are_apart(a: Tensor, b: Tensor) -> bool:
+    return bool(_end(a) <= b.storage_offset() or _end(b) <= a.storage_offset())
+
+
+def _end(tensor: Tensor) -> Any:
+    return tensor.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))

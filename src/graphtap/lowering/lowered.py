@@ -1,0 +1,93 @@
+"""A segment as a pure ATen graph, with what it takes to call that graph in the segment's place."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphtap.graph import Value
+from graphtap.lowering.calls import calls_in, is_symbolic
+from graphtap.lowering.layouts import StaticLayouts
+from graphtap.lowering.segment import Segment
+from graphtap.lowering.static import StaticLowering
+from graphtap.lowering.writes import LoweringError
+
+
+@dataclass(eq=False)
+class Lowered:
+    """Each node of `module` has `val` in its meta, and the `call`, `module` and `source` that it comes from."""
+
+    module: fx.GraphModule
+    examples: list[Any]  # for the module's placeholders
+    sources: list[int | None]  # for each placeholder, its position among the segment's inputs
+    code: str | None = None  # of the linked function, if one is needed
+    _namespace: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def link(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """From the segment's inputs to its outputs, or to None where `module` does not hold for them."""
+        if self.code is None:
+            return compiled
+        namespace = self._namespace | {"plan": compiled, "without_autocast": torch._C._DisableAutocast}
+        exec(compile(self.code, "<graphtap segment>", "exec"), namespace)
+        linked: Callable[..., Any] = namespace.pop("linked")
+        return linked
+
+
+def lower(segment: Segment, examples: Sequence[Any]) -> Lowered:
+    """`examples` has an object for each of the segment's inputs. Only the result's `examples` refers to them."""
+    for value, example in zip(segment.inputs, examples, strict=True):
+        if value.is_tensor and not _is_ordinary(example):
+            raise LoweringError(f"{value.name} is not an ordinary strided tensor")
+    with _undisturbed():
+        lowering = _lowering_for(segment, examples)
+        lowering.run()
+        module = lowering.builder.finish([lowering.slot_of(value) for value in segment.outputs if value.is_tensor])
+        lowering.finish()
+    prologue = lowering.prologue
+    given = [lowering.arguments[node] for node in module.graph.find_nodes(op="placeholder")]
+    positions = {code: i for i, code in enumerate(prologue.parameters)}
+    written = [positions[lowering.arguments[node].code] for node in lowering.builder.written()]
+    _refuse_aliases(segment.inputs, examples, written)
+    results = [None if value.is_tensor else prologue.code(lowering.look_up(value)) for value in segment.outputs]
+    # The casts are in the graph already, and ops inside a call that autocast left alone must stay so.
+    code = prologue.source([number.code for number in given], results, bool(segment.mode.autocast))
+    sources = [positions.get(number.code) for number in given]
+    return Lowered(module, [number.example for number in given], sources, code, prologue.namespace)
+
+
+def _lowering_for(segment: Segment, examples: Sequence[Any]) -> StaticLowering:
+    varies = any(value.is_tensor and value.varies for value in segment.inputs)
+    if not varies and not any(map(is_symbolic, calls_in(segment.nodes))):
+        return StaticLowering(segment, examples, StaticLayouts())
+    from graphtap.lowering.symbolic import SymbolicLowering  # it imports sympy and Dynamo
+
+    return SymbolicLowering(segment, examples)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+
+
+def _refuse_aliases(inputs: list[Value], examples: Sequence[Any], written: list[int]) -> None:
+    """The graph takes its inputs to be apart, so a write to one would not show in another."""
+    if not written:
+        return
+    objects = {value.same or value: example for value, example in zip(inputs, examples) if value.is_tensor}
+    owners = Counter(tensor.untyped_storage()._cdata for tensor in objects.values())
+    for i in written:
+        if owners[examples[i].untyped_storage()._cdata] > 1:
+            raise LoweringError(f"{inputs[i].name} is written, and shares its memory with another input")

@@ -1,0 +1,163 @@
+"""Lowers calls whose sizes are fixed, straight from the ops that they ran."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from graphtap.errors import CheckFailedError, GraphtapError
+from graphtap.graph import Node, Value
+from graphtap.graph.trees import leaves, map_tree
+from graphtap.lowering import scalars
+from graphtap.lowering.builder import Builder, Slot
+from graphtap.lowering.calls import calls_in, is_about_numbers, ops_of
+from graphtap.lowering.layouts import Layouts
+from graphtap.lowering.numbers import Number, Prologue
+from graphtap.lowering.segment import Segment
+from graphtap.lowering.writes import LoweringError, rule_of
+
+
+class StaticLowering:
+    def __init__(self, segment: Segment, examples: Sequence[Any], layouts: Layouts) -> None:
+        self.segment, self.layouts = segment, layouts
+        self.builder = Builder(layouts, self.operand)
+        self.prologue = Prologue(len(examples))
+        self.arguments: dict[fx.Node, Number] = {}  # what each placeholder is given
+        self.env: dict[Value, Any] = {}  # a tensor is kept under the first value of its object
+        self._placeholders: dict[str, fx.Node] = {}
+        for value, example, code in zip(segment.inputs, examples, self.prologue.parameters):
+            given = Number(example, code)
+            if value.is_tensor:
+                slot = self.builder.input(value.name, self.describe(value, given))
+                self.arguments[slot.node] = given
+                self.env.setdefault(value.same or value, self.admit(slot))
+            else:
+                self.env[value] = given
+
+    def describe(self, value: Value, given: Number) -> Tensor:
+        """The fake tensor for an input."""
+        example = given.example
+        if (example.shape, example.dtype, example.device) != (value.shape, value.dtype, value.device) or any(
+            size > 1 and now != then for size, now, then in zip(value.shape, example.stride(), value.strides or ())
+        ):
+            raise LoweringError(f"{value.name} is not laid out as it was when recorded")
+        return self.layouts.like(example)
+
+    def admit(self, slot: Slot) -> Any:
+        """What `env` holds for an input tensor."""
+        return slot
+
+    def slot_of(self, value: Value) -> Slot:
+        slot: Slot = self.look_up(value)
+        return slot
+
+    def look_up(self, leaf: Any) -> Any:
+        return self.env[leaf.same or leaf] if type(leaf) is Value else leaf
+
+    def operand(self, number: Any) -> fx.Node:
+        """The placeholder for a number or a generator."""
+        if type(number) is not Number:
+            raise LoweringError(f"an op takes a {type(number).__name__}")
+        if number.code not in self._placeholders:
+            self.prologue.pin_type(number)
+            name = "generator" if isinstance(number.example, torch.Generator) else "number"
+            node = self.builder.placeholder(name, number.example if number.symbolic is None else number.symbolic)
+            self._placeholders[number.code], self.arguments[node] = node, number
+        return self._placeholders[number.code]
+
+    def run(self) -> None:
+        for call in calls_in(self.segment.nodes):
+            top = call.outputs[0].node if call.outputs else call
+            self.builder.origin = {"call": top.name, "module": call.module, "source": call.source}
+            try:
+                if call.kind == "check":
+                    self.check(call)
+                elif is_about_numbers(call):
+                    self.compute(call)
+                else:
+                    self.call(call)
+            except GraphtapError as error:
+                raise type(error)(error.cause, place=error.place or call.source, remedy=error.remedy) from None
+            except Exception as error:  # eager would raise too, or torch has no meta function for an op
+                cause = f"{call.name} cannot be lowered: {type(error).__name__}: {error}"
+                raise LoweringError(cause, place=call.source) from error
+
+    # Numbers
+
+    def check(self, call: Node) -> None:
+        number, expected = map_tree(self.look_up, call.args)
+        try:
+            call.target(example_of(number), expected)
+        except CheckFailedError as error:
+            raise CheckFailedError(error.cause, place=call.source, remedy=error.remedy) from None
+        if type(number) is Number:
+            self.pin(number)
+
+    def pin(self, number: Number) -> None:
+        self.prologue.pin(number)
+
+    def compute(self, call: Node) -> None:
+        args, kwargs = map_tree(self.look_up, (call.args, call.kwargs))
+        result = call.target(*map_tree(example_of, args), **map_tree(example_of, kwargs))
+        if not leaves((args, kwargs), Number):
+            self.bind(call.result, result)
+        elif type(call.result) is Value:
+            self.env[call.result] = self.prologue.call(call.target, args, kwargs, result)
+        else:
+            whole = self.prologue.call(call.target, args, kwargs, result)
+            self.bind(call.result, [Number(item, f"{whole.code}[{i}]") for i, item in enumerate(result)])
+
+    def bind(self, template: Any, result: Any) -> None:
+        if type(template) is Value:
+            self.env[template.same or template] = result
+        elif isinstance(template, (tuple, list)):
+            if len(template) != len(result):
+                raise CheckFailedError(f"a call gave {len(template)} results when recorded, and now {len(result)}")
+            for part, item in zip(template, result):
+                self.bind(part, item)
+
+    # Tensors
+
+    def call(self, call: Node) -> None:
+        ops = ops_of(call)
+        for op, (target, args, kwargs) in zip(ops, self._with_values(call, ops)):
+            if op.kind == "constant":
+                self.env[op.result] = self.segment.literals[op.result]
+                continue
+            args, kwargs = map_tree(self.look_up, args), map_tree(self.look_up, kwargs) if kwargs else kwargs
+            if rule_of(target).kind == "view" and op.outputs and op.outputs[0].same:  # it handed its input back
+                continue
+            slots = self.builder.add(target, args, kwargs, partial(map_tree, self._fake, op.result))
+            for value, slot in zip(op.result if isinstance(op.result, (tuple, list)) else [op.result], slots):
+                if type(value) is Value:
+                    self.env[value.same or value] = slot
+
+    def _with_values(self, call: Node, ops: Sequence[Node]) -> list[scalars.Call]:
+        """Each op, with the call's numbers and generator as Values."""
+        calls = [(op.target, op.args, op.kwargs) for op in ops]
+        others = [value for value in call.inputs if not value.is_tensor] if call.inner else []
+        if not others:
+            return calls
+        if not (numbers := scalars.numbers_of(call)):
+            return list(map_tree(lambda leaf: others[0] if isinstance(leaf, torch.Generator) else leaf, calls))
+        if any(type(example_of(self.look_up(number))) is not type(number.sample) for number in numbers):
+            raise LoweringError("a number is not of the type that it had when recorded")
+        if (placed := scalars.with_numbers(call)) is None:
+            raise LoweringError(f"{call.name} does more with a number than pass it on")
+        return placed
+
+    def _fake(self, leaf: Any) -> Any:
+        if type(leaf) is not Value:
+            return leaf
+        return self.layouts.empty(leaf.shape, leaf.strides or (), leaf.dtype, leaf.device)
+
+    def finish(self) -> None:
+        """Add the conditions that have come up along the way to the prologue."""
+
+
+def example_of(leaf: Any) -> Any:
+    return leaf.example if type(leaf) is Number else leaf

@@ -1,0 +1,310 @@
+"""Lowers calls whose sizes vary, by making them again on fake tensors with symbolic sizes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch import SymBool, SymFloat, SymInt, Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy import functions
+from torch.utils._sympy.printers import PythonPrinter
+
+from graphtap.graph import Mode, Node, Value
+from graphtap.graph.modes import switched
+from graphtap.graph.trees import leaves, map_tree
+from graphtap.lowering import scalars
+from graphtap.lowering.builder import Slot
+from graphtap.lowering.layouts import Layouts
+from graphtap.lowering.numbers import Number
+from graphtap.lowering.segment import Segment
+from graphtap.lowering.static import StaticLowering, example_of
+from graphtap.lowering.writes import LoweringError, rule_of
+
+aten = torch.ops.aten
+
+_SYMBOLIC = (SymInt, SymFloat, SymBool)
+# On ints, these mean for symbols exactly what they mean in Python. Any other arithmetic is left to the prologue.
+_ON_INTS: dict[Any, Any] = {
+    **{f: f for name in "add sub mul floordiv mod neg eq ne lt le gt ge".split() for f in [getattr(operator, name)]},
+    **{getattr(operator, f"i{name}"): getattr(operator, name) for name in "add sub mul floordiv mod".split()},
+    **dict.fromkeys([int, operator.index, operator.pos, math.floor, math.ceil], lambda n: n),
+    **dict.fromkeys([bool, operator.truth], lambda n: n != 0),
+    operator.not_: lambda n: n == 0,
+    min: lambda *numbers: reduce(torch.sym_min, numbers),
+    max: lambda *numbers: reduce(torch.sym_max, numbers),
+    type: lambda n: int,
+}
+_DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
+_IN_GRAPH: dict[Any, Any] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Pow: operator.pow,
+    functions.PowByNatural: operator.pow,
+    functions.FloorDiv: operator.floordiv,
+    functions.CleanDiv: operator.floordiv,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    functions.Max: torch.sym_max,
+    functions.Min: torch.sym_min,
+}
+
+
+class _Trace(TorchDispatchMode):
+    """Runs ops on fake tensors, and keeps each with its result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[tuple[Any, Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with enable_python_dispatcher():
+            result = func(*args, **kwargs)
+        if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            self.ops.append((aten.lift_fresh_copy.default, (_clone(args[0]),), {}, result))
+        elif func.namespace != "prim" and (result is None or leaves(result, Tensor)):
+            self.ops.append((func, args, kwargs, result))
+        return result
+
+
+def _clone(literal: Tensor) -> Tensor:
+    with torch._C._DisableTorchDispatch():
+        return literal.clone()
+
+
+class SymbolicLowering(StaticLowering):
+    """`env` holds the fake tensors that the calls are made on. The builder has fakes of its own."""
+
+    def __init__(self, segment: Segment, examples: Sequence[Any]) -> None:
+        self.shapes = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False)
+        self._slots: dict[int, tuple[Slot, Tensor]] = {}
+        self._named: dict[tuple[str, int], SymInt] = {}
+        self._nodes: dict[sympy.Expr, fx.Node] = {}
+        self._sizes: dict[sympy.Expr, tuple[fx.Node, int]] = {}
+        self._printer = PythonPrinter()
+        super().__init__(segment, examples, Layouts(self.mode))
+        self.prologue.namespace.update(SYMPY_INTERP, math=math, torch=torch)
+
+    # Inputs
+
+    def describe(self, value: Value, given: Number) -> Tensor:
+        example = given.example
+        if not value.varies:
+            return super().describe(value, given).requires_grad_(value.requires_grad)
+        dims = value.dims or ("",) * example.dim()
+        shape = [self._size(size, name) for size, name in zip(example.shape, dims, strict=True)]
+        strides = self._strides(shape, example)
+        self._unpack(f"{given.code}.shape", shape)
+        self._unpack(f"{given.code}.stride()", strides)
+        return self.layouts.empty(shape, strides, example.dtype, example.device).requires_grad_(value.requires_grad)
+
+    def _size(self, size: int, name: str | None) -> Any:
+        if name is None or size < 2:  # broadcasting and contiguity treat 0 and 1 specially
+            return size
+        if not name or (name, size) not in self._named:
+            self._named[name, size] = self._symbol(size, is_size=True)
+        return self._named[name, size]
+
+    def _strides(self, shape: list[Any], example: Tensor) -> list[Any]:
+        """In terms of the sizes where dimensions follow each other without gaps, and else symbols of their own."""
+        strides: list[Any] = list(example.stride())
+        expected: dict[int, Any] = {0: 0, 1: 1}
+        for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], example.shape[dim] != 1)):
+            stride = example.stride(dim)
+            if stride not in expected:
+                expected[stride] = self._symbol(stride, is_size=True)
+            strides[dim] = expected[stride]
+            expected.setdefault(stride * example.shape[dim], strides[dim] * shape[dim])
+        return strides
+
+    def _symbol(self, example: Any, *, is_size: bool = False) -> Any:
+        source = ConstantSource(f"number{len(self.shapes.source_to_var)}")
+        if is_size:
+            symbol = self.shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+        else:
+            symbol = self.shapes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
+        create = self.shapes.create_symintnode if type(example) is int else self.shapes.create_symfloatnode
+        return create(symbol, hint=example)
+
+    def _unpack(self, code: str, numbers: list[Any]) -> None:
+        """Give the symbols that first appear here their values, and require the other numbers to be as they say."""
+        names = [str(n.node._expr) if isinstance(n, SymInt) and n.node._expr.is_Symbol else "" for n in numbers]
+        fresh = [name for name in dict.fromkeys(names) if name and name not in self.prologue.namespace]
+        if fresh:
+            self.prologue.lines.append(f"numbers = {code}")
+            code = "numbers"
+        for name in fresh:
+            self.prologue.namespace[name] = None
+            self.prologue.lines.append(f"{name} = numbers[{names.index(name)}]")
+            self.prologue.require(f"{name} > 1")
+        self.prologue.lines.append(f"if {code} != ({''.join(f'{self._print(n)}, ' for n in numbers)}): return None")
+
+    def _print(self, number: Any) -> str:
+        return f"({self._printer.doprint(number.node._expr)})" if isinstance(number, _SYMBOLIC) else repr(number)
+
+    def admit(self, slot: Slot) -> Any:
+        val = slot.node.meta["val"]
+        for dim, size in enumerate(val.shape):
+            if isinstance(size, SymInt):
+                self._sizes.setdefault(size.node._expr, (slot.node, dim))
+        fake = self.layouts.like(val).requires_grad_(val.requires_grad)  # matmul picks its route by this
+        val.requires_grad_(False)
+        self._slots[id(fake)] = slot, fake
+        return fake
+
+    def slot_of(self, value: Value) -> Slot:
+        return self._slots[id(self.look_up(value))][0]
+
+    # Numbers
+
+    def _number(self, result: Any) -> Any:
+        if not isinstance(result, _SYMBOLIC):
+            return result
+        if not result.node.expr.free_symbols:
+            return _hint(result)
+        return Number(_hint(result), self._print(result), result)
+
+    def _as_symbolic(self, leaf: Any) -> Any:
+        """What a call gets for a number. One that is no expression of the sizes gets a symbol of its own."""
+        if type(leaf) is not Number:
+            return leaf
+        if isinstance(leaf.example, torch.Generator):
+            return leaf.example
+        if type(leaf.example) not in (int, float) or not math.isfinite(leaf.example):
+            self.pin(leaf)
+            return leaf.example
+        if leaf.symbolic is None:
+            self.prologue.pin_type(leaf)
+            leaf.symbolic = self._symbol(leaf.example)
+            self.prologue.lines.append(f"{leaf.symbolic.node._expr} = {leaf.code}")
+        return leaf.symbolic
+
+    def pin(self, number: Number) -> None:
+        if isinstance(number.symbolic, SymBool):
+            bool(number.symbolic)
+        elif isinstance(number.symbolic, SymInt):
+            int(number.symbolic)
+        else:
+            super().pin(number)
+
+    def compute(self, call: Node) -> None:
+        args, kwargs = map_tree(self.look_up, (call.args, call.kwargs))
+        if leaves((args, kwargs), Tensor):
+            with self.mode:
+                result = call.target(*map_tree(self._as_symbolic, args), **kwargs)
+            self._bind_answer(call.result, map_tree(self._number, result))
+        elif call.target in _ON_INTS and not kwargs and args and all(type(example_of(arg)) is int for arg in args):
+            symbols = [self._as_symbolic(arg) for arg in args]
+            if call.target in _DIVISIONS and not symbols[1] != 0:
+                raise ZeroDivisionError
+            self.env[call.result] = self._number(_ON_INTS[call.target](*symbols))
+        else:
+            super().compute(call)
+
+    def _bind_answer(self, template: Any, answer: Any) -> None:
+        if type(template) is Value and isinstance(answer, tuple) and leaves(answer, Number):  # all strides at once
+            answer = Number(map_tree(example_of, answer), self.prologue.code(answer))
+        self.bind(template, answer)
+
+    def operand(self, number: Any) -> fx.Node | Any:
+        if not isinstance(number, _SYMBOLIC):
+            return super().operand(number)
+        if isinstance(number, SymBool):
+            return bool(number)
+        return self._expression(number.node.expr, number)
+
+    def _expression(self, expr: sympy.Expr, val: Any = None) -> Any:
+        """A node that computes `expr` from the sizes of inputs where it can, and else a placeholder."""
+        if expr.is_Integer or expr.is_Float:
+            return int(expr) if expr.is_Integer else float(expr)
+        if expr not in self._nodes:
+            val = self.shapes.create_symintnode(expr, hint=None) if val is None else val
+            if expr in self._sizes:
+                node = self.builder.node(aten.sym_size.int, self._sizes[expr], {}, val)
+            elif type(expr) in _IN_GRAPH and isinstance(val, SymInt) and all(part.is_integer for part in expr.args):
+                *rest, last = expr.args
+                parts = self._expression(expr.func(*rest) if len(rest) > 1 else rest[0]), self._expression(last)
+                node = self.builder.node(_IN_GRAPH[type(expr)], parts, {}, val)
+            else:
+                node = super().operand(Number(_hint(val), f"({self._printer.doprint(expr)})", val))
+            self._nodes[expr] = node
+        return self._nodes[expr]
+
+    def finish(self) -> None:
+        asserts = [check for checks in self.shapes.deferred_runtime_asserts.values() for check in checks]
+        for guard in (*self.shapes.guards, *asserts):
+            self.prologue.require(self._printer.doprint(guard.expr))
+
+    # Tensors
+
+    def call(self, call: Node) -> None:
+        args, kwargs = map_tree(self.look_up, (call.args, call.kwargs))
+        numbers = leaves((args, kwargs), Number)
+        # Floats that a pointwise call only passes on stay out of torch's sight: some of its ops would pin them.
+        is_plain = any(type(number.example) is float and number.symbolic is None for number in numbers)
+        placed = scalars.with_numbers(call) if is_plain and call.inner and scalars.is_pointwise(call) else None
+        ops, result = self._trace(call, *map_tree(example_of if placed else self._as_symbolic, (args, kwargs)))
+        if placed and [op[0] for op in ops] != [op[0] for op in placed]:
+            raise LoweringError(f"{call.name} does more with a number than pass it on")
+        generators = [number for number in numbers if isinstance(number.example, torch.Generator)]
+        for i, (op, *operands, outcome) in enumerate(ops):
+            operands = map_tree(lambda leaf: self._as_operand(leaf, generators), operands)
+            self._add(op, *(self._place(operands, placed[i][1:]) if placed else operands), outcome)
+        self.bind(call.result, result)
+
+    def _trace(self, call: Node, args: Any, kwargs: Any) -> tuple[list[tuple[Any, Any, Any, Any]], Any]:
+        """The C++ of composite ops is what eager runs, so it comes first. Some of it cannot take symbols."""
+        would_pin = any("upsample" in op.name for op in call.inner)
+        for dispatcher in (nullcontext, enable_python_dispatcher)[would_pin:]:
+            trace = _Trace()
+            try:
+                with switched(Mode(), Mode(autocast=call.mode.autocast)), self.mode, dispatcher(), trace:
+                    return trace.ops, call.target(*args, **kwargs)
+            except RuntimeError:
+                if dispatcher is not nullcontext or any(rule_of(op[0]).kind == "layout" for op in trace.ops):
+                    raise
+        raise AssertionError("unreachable")
+
+    def _as_operand(self, leaf: Any, generators: list[Number]) -> Any:
+        if isinstance(leaf, FakeTensor):
+            return self._slots[id(leaf)][0]
+        return generators[0] if generators and isinstance(leaf, torch.Generator) else leaf
+
+    def _place(self, traced: Any, placed: Any) -> Any:
+        """`traced`, with the numbers that `placed` has."""
+        if type(placed) is Value:
+            return traced if placed.is_tensor else self.look_up(placed)
+        if isinstance(placed, dict):
+            return traced | {key: self._place(traced.get(key), item) for key, item in placed.items()}
+        if isinstance(placed, (tuple, list)):
+            return type(placed)(self._place(*pair) for pair in zip([*traced, *[None] * len(placed)], placed))
+        return placed
+
+    def _add(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        def fresh(leaf: Any) -> Any:
+            return self.layouts.like(leaf) if isinstance(leaf, Tensor) else leaf
+
+        if rule_of(op).kind == "self" and torch.Tag.nondeterministic_seeded in op.tags and not result.is_contiguous():
+            raise LoweringError(f"{op} draws into a tensor that is not contiguous")
+        if rule_of(op).kind == "view" and self._slots.get(id(result), [None])[0] is args[0]:
+            return
+        slots = self.builder.add(op, tuple(args), kwargs, lambda: map_tree(fresh, result))
+        for fake, slot in zip(result if isinstance(result, (tuple, list)) else [result], slots):
+            if isinstance(fake, Tensor):
+                self._slots[id(fake)] = slot, fake
+
+
+def _hint(number: Any) -> Any:
+    return number.node.pytype(number.node.hint)

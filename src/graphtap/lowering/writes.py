@@ -1,0 +1,74 @@
+"""For each ATen op that writes, the op that computes the same without writing."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from graphtap.errors import GraphtapError
+
+aten = torch.ops.aten
+
+# Views whose schemas do not say so.
+_HIDDEN_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
+_RESHAPED_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "detach_", "as_strided_"}
+_RENAMED = {aten.transpose_.default: aten.transpose.int, aten.normal_.default: aten.normal_functional.default}
+
+
+class LoweringError(GraphtapError):
+    """A pure ATen graph would not do what these calls do."""
+
+
+class Rule(NamedTuple):
+    """`self`, `out` and `layout` say what the op writes: its first argument, its out= ones, or sizes and strides."""
+
+    kind: Literal["pure", "view", "self", "out", "layout", "batch_norm", "unknown"]
+    pure: Any = None
+
+
+@cache
+def rule_of(op: Any) -> Rule:
+    if not isinstance(op, OpOverload):
+        return Rule("unknown")
+    if op is aten.native_batch_norm.default:
+        return Rule("batch_norm")
+    written = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if not written:
+        return Rule("view" if op.is_view or op in _HIDDEN_VIEWS else "pure", op)
+    name = op.overloadpacket.__name__
+    if all(argument.kwarg_only for argument in written):
+        pure = _twin(op, name, len(written))
+        return Rule("out", pure) if pure else Rule("unknown")
+    pure = _RENAMED.get(op) or _twin(op, f"__{name[3:]}" if name.startswith("__i") else name[:-1], 1)
+    if pure is None or [argument.name for argument in written] != [op._schema.arguments[0].name]:
+        return Rule("unknown")
+    if torch.Tag.inplace_view in op.tags:
+        return Rule("layout", pure) if name in _RESHAPED_IN_PLACE else Rule("unknown")
+    return Rule("self", pure)
+
+
+def _twin(op: OpOverload[Any, Any], name: str, results: int) -> Any:
+    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    wanted = _operands(op)
+    for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+        is_pure = torch._C._dispatch_has_kernel(twin.name()) and not twin._schema.is_mutable
+        if is_pure and _operands(twin) == wanted and len(twin._schema.returns) == results:
+            return twin
+    return None
+
+
+def _operands(op: OpOverload[Any, Any]) -> list[tuple[str, str]]:
+    return [(a.name if a.kwarg_only else "", str(a.type)) for a in op._schema.arguments if not a.is_out]
+
+
+def out_names(op: OpOverload[Any, Any]) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def with_defaults(op: OpOverload[Any, Any], pure: OpOverload[Any, Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Arguments of `op` as `pure` needs them: `bernoulli_` has a default that `bernoulli` lacks."""
+    rest = list(zip(op._schema.arguments, pure._schema.arguments))[len(args) :]
+    return (*args, *(ours.default_value for ours, its in rest if not (its.kwarg_only or its.has_default_value())))
