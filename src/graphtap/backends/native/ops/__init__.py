@@ -1,3 +1,3 @@
 """The lowerings of ATen's ops. Importing a module enters its own in the table."""
 
-from . import indexing, losses, norms, pieces, pointwise, reductions, views  # noqa: F401
+from . import attention, convolution, indexing, losses, matmul, norms, pieces, pointwise, pooling, reductions, views  # noqa: F401

@@ -1,0 +1,170 @@
+#include "gemm.h"
+
+#include "gemm_dot.h"
+
+namespace gt {
+namespace {
+
+constexpr int64_t kPanel = 64;             // columns that are finished together
+constexpr int64_t kMaxDepth = 512;         // a panel this deep, the next one and...
+constexpr int64_t kLhsFloats = 96 * 1024;  // ...this much of A stay in a core's L2 cache
+constexpr int64_t kEpilogueRows = 24;
+constexpr int64_t kFewRows = 32;
+
+// Copies B[ks, cols] to strips.
+GT_NOINLINE Strips pack(float* to, const Rhs& b, Range ks, Range cols) {
+  const int64_t depth = ks.size(), width = cols.size();
+  const Strips strips = {to, kStrip, (depth | 1) * kStrip};
+  const float* from = b.data + ks.begin * b.k_stride + cols.begin * b.col_stride;
+  const auto target = [&](int64_t col) { return const_cast<float*>(strips.at(col)); };
+  if (b.k_stride == 1 && b.col_stride != 1) {
+    for (int64_t col = 0; col < width; col += kStrip) {
+      copy_transposed(target(col), kStrip, from + col * b.col_stride, b.col_stride, least(kStrip, width - col), depth,
+                      true);
+    }
+    return strips;
+  }
+  const int64_t whole = b.col_stride == 1 ? width & -kStrip : 0, k_stride = b.k_stride;
+  for (int64_t k = 0; k < depth; ++k, from += k_stride) {
+    float* strip = to + k * kStrip;
+    for (int64_t col = 0; col < whole; col += kStrip, strip += strips.strip_stride) copy(strip, from + col, kStrip);
+    for (int64_t col = whole; col < width; col += kLanes) {
+      store(target(col) + k * kStrip, gather(from + col * b.col_stride, b.col_stride, lanes_for(width - col)));
+    }
+  }
+  return strips;
+}
+
+Strips packed_from(const Product& p, int64_t k, int64_t col) {
+  const Strips whole = {p.b.data + k * kStrip, kStrip, p.depth * kStrip};
+  return {whole.at(col), whole.step, whole.strip_stride};
+}
+
+// The size of the blocks of B, and whether they are read where they lie.
+struct Blocking {
+  int64_t depth, width;
+  bool in_place;
+};
+
+Blocking choose_blocking(const Product& p, int64_t rows, int64_t cols) {
+  const bool by_rows = !p.b.packed && p.b.col_stride == 1;
+  // Nothing hides the wait for the first block, so blocks are small where there is little else to do.
+  const bool shallow = rows > kTileRows && rows <= kFewRows && p.depth * cols > kColdFloats;
+  if (!by_rows) return {even_block(p.depth, shallow ? 128 : kMaxDepth, kLanes), kPanel, p.b.packed};
+  if (p.b.k_stride <= 2 * kPanel) return {even_block(p.depth, kMaxDepth), kPanel, true};
+  // Memory is fast only in long runs, so the less each weight is used, the wider and shallower the blocks.
+  if (rows <= kTileRows)
+    return {even_block(p.depth, p.depth * cols > kColdFloats ? 8 : 64), even_block(cols, 4096, kPanel), true};
+  if (rows <= 128) return {even_block(p.depth, 128), even_block(cols, 256, kPanel), false};
+  return {even_block(p.depth, kMaxDepth), kPanel, false};
+}
+
+// Multiplies rows of A, which fit the cache, by one block of B after another, fetching each during the one before.
+void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Range cols, const int64_t* offsets,
+                     const Epilogue& epilogue) {
+  const Range all = {0, p.depth};
+  // The processor foresees a single pass by itself.
+  const bool single_pass = blocking.in_place && rows.size() <= kTileRows;
+  const bool streams = !single_pass && (p.depth * cols.size() > kColdFloats || rows.size() > kFewRows);
+  const int64_t row_step = even_block(rows.size(), kEpilogueRows, kTileRows);
+  for (int64_t k = 0; k < p.depth; k += blocking.depth) {
+    const Range ks = all.piece(k, blocking.depth);
+    const Broadcast a = p.a.k_offsets
+                            ? Broadcast{p.a.data, p.a.row_stride, p.a.row_offsets, p.a.k_offsets + k}
+                            : Broadcast{p.a.data + k * p.a.k_stride, p.a.row_stride, p.a.row_offsets, offsets};
+    for (int64_t col = cols.begin; col < cols.end; col += blocking.width) {
+      const Range part = cols.piece(col, blocking.width);
+      Block block = {
+          a, strips_of(p, blocking.in_place, ks, part), p.c + col, p.c_stride, ks.size(), p.accumulate || k > 0};
+      if (streams) {
+        const int64_t calls = ceil_div(rows.size(), kTileRows) * ceil_div(part.size(), kTileVectors * kLanes) *
+                              ceil_div(ks.size(), kPrefetchPeriod);
+        block.ahead = part.end < cols.end ? prefetcher(p, ks, cols.piece(part.end, blocking.width), calls)
+                                          : prefetcher(p, all.piece(ks.end, blocking.depth),
+                                                       cols.piece(cols.begin, blocking.width), calls);
+      }
+      for (int64_t row = rows.begin; row < rows.end; row += row_step) {
+        multiply(block, rows.piece(row, row_step), part.size());
+        if (ks.end == p.depth) epilogue(p.c, p.c_stride, rows.piece(row, row_step), part);
+      }
+    }
+  }
+}
+
+bool suits_dots(const Product& p, int64_t rows, int64_t cols) {
+  const bool along_k = !p.b.packed && p.b.k_stride == 1 && p.a.k_stride == 1 && !p.a.row_offsets && !p.a.k_offsets;
+  // Sums across lanes need depth to pay for them, and the rows of A are read so often that they must stay in L1.
+  const bool few_rows = rows <= least(kFewRows, 2 + p.depth / 12) && (rows <= 8 || rows * p.depth <= 8192);
+  return along_k && !p.accumulate && (few_rows || cols <= kDotCols);
+}
+
+}  // namespace
+
+Prefetcher prefetcher(const Product& p, Range ks, Range cols, int64_t calls) {
+  const Rhs& b = p.b;
+  if (ks.empty() || cols.empty()) return {};
+  if (b.packed) {
+    const float* start = packed_from(p, ks.begin, cols.begin).data;
+    return {start, ceil_div(cols.size(), kStrip), ks.size() * kStrip, p.depth * kStrip, calls};
+  }
+  const float* start = b.data + ks.begin * b.k_stride + cols.begin * b.col_stride;
+  if (b.col_stride == 1) return {start, ks.size(), cols.size(), b.k_stride, calls};
+  if (b.k_stride == 1) return {start, cols.size(), ks.size(), b.col_stride, calls};
+  return {};
+}
+
+Strips strips_of(const Product& p, bool in_place, Range ks, Range cols) {
+  const Rhs& b = p.b;
+  if (b.packed) return packed_from(p, ks.begin, cols.begin);
+  if (in_place && cols.size() % kLanes == 0) {
+    return {b.data + ks.begin * b.k_stride + cols.begin, b.k_stride, kStrip};
+  }
+  return pack(scratch(kPackedSlot, (ks.size() + 1) * round_up(cols.size(), kStrip)), b, ks, cols);
+}
+
+void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue) {
+  if (rows.empty() || cols.empty()) return;
+  if (p.depth == 0) {
+    for (int64_t row = rows.begin; row < rows.end && !p.accumulate; ++row) {
+      fill(p.c + row * p.c_stride + cols.begin, 0, cols.size());
+    }
+    return epilogue(p.c, p.c_stride, rows, cols);
+  }
+  if (suits_dots(p, rows.size(), cols.size())) {
+    multiply_dots({p.a.data, p.b.data, p.c, p.a.row_stride, p.b.col_stride, p.c_stride, p.depth}, rows, cols);
+    return epilogue(p.c, p.c_stride, rows, cols);
+  }
+  const Blocking blocking = choose_blocking(p, rows.size(), cols.size());
+  int64_t offsets[kMaxDepth];
+  if (!p.a.k_offsets) strided_offsets(offsets, blocking.depth, p.a.k_stride);
+  const int64_t row_step = even_block(rows.size(), kLhsFloats / most(blocking.depth, 128), kTileRows);
+  for (int64_t row = rows.begin; row < rows.end; row += row_step) {
+    multiply_blocks(p, blocking, rows.piece(row, row_step), cols, offsets, epilogue);
+  }
+}
+
+Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads, int64_t weight_cost,
+                   int64_t input_cost) {
+  if (threads == 1) return {{0, units}, {0, cols}};
+  int across = 1;
+  double best = kInfinity;
+  for (int n = 1; n <= threads; ++n) {
+    if (threads % n) continue;
+    const double cost = static_cast<double>(ceil_div(units, threads / n) * unit_rows + weight_cost) *
+                        (ceil_div(ceil_div(cols, kStrip), n) * kStrip + input_cost);
+    if (cost < best) best = cost, across = n;
+  }
+  return {share(units, thread / across, threads / across), share(cols, thread % across, across, kStrip)};
+}
+
+void gemm(const Gemm& g, const Epilogue& epilogue, int thread, int threads) {
+  for_items(g.batches, thread, threads, [&](int64_t batch, int part, int parts) {
+    Product p = {g.a, g.b, g.c + batch * g.m * g.n, g.n, g.k};
+    p.a.data += batch * g.a_batch_stride;
+    p.b.data += batch * g.b_batch_stride;
+    const Portion own = share_grid(g.m, 1, g.n, part, parts);
+    compute(p, own.rows, own.cols, epilogue.from(batch * g.m, 0));
+  });
+}
+
+}  // namespace gt

@@ -1,0 +1,64 @@
+#include "work.h"
+
+#include <stdlib.h>
+
+namespace gt {
+namespace {
+
+struct Scratch {
+  void* data[kSlots] = {};
+  int64_t bytes[kSlots] = {};
+  ~Scratch() {
+    for (void* buffer : data) free(buffer);
+  }
+};
+
+}  // namespace
+
+void* scratch_bytes(Slot slot, int64_t bytes) {
+  static thread_local Scratch own;
+  if (bytes > own.bytes[slot]) {
+    free(own.data[slot]);
+    own.bytes[slot] = round_up(bytes, 4096);
+    own.data[slot] = aligned_alloc(4096, own.bytes[slot]);
+    if (!own.data[slot]) abort();
+  }
+  return own.data[slot];
+}
+
+void copy_transposed(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows, int64_t cols,
+                     bool padded) {
+  for (int64_t i = 0; i < rows; i += kLanes) {
+    const int height = lanes_for(rows - i);
+    for (int64_t j = 0; j < cols; j += kLanes) {
+      const int width = lanes_for(cols - j);
+      const float* source = from + i * from_stride + j;
+      float* target = to + j * to_stride + i;
+      Vec v[kLanes];
+      if (height == kLanes && width == kLanes) {
+        GT_UNROLL for (int r = 0; r < kLanes; ++r, source += from_stride) v[r] = load(source);
+        transpose(v);
+        GT_UNROLL for (int r = 0; r < kLanes; ++r, target += to_stride) store(target, v[r]);
+      } else {
+        for (int r = 0; r < kLanes; ++r) v[r] = r < height ? load(source + r * from_stride, width) : Vec{};
+        transpose(v);
+        for (int r = 0; r < width; ++r) store(target + r * to_stride, v[r], padded ? kLanes : height);
+      }
+    }
+  }
+}
+
+void copy_matrix(float* to, int64_t to_stride, Matrix from, int64_t rows, int64_t cols, bool padded) {
+  if (from.row_stride == 1 && from.col_stride != 1) {
+    return copy_transposed(to, to_stride, from.data, from.col_stride, cols, rows, padded);
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; col += kLanes) {
+      const int lanes = lanes_for(cols - col);
+      store(to + row * to_stride + col, gather(from.from(row, col).data, from.col_stride, lanes),
+            padded ? kLanes : lanes);
+    }
+  }
+}
+
+}  // namespace gt

@@ -1,0 +1,81 @@
+"""Scaled dot-product attention and its gradients, on kernels/attention.h."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..builder import Builder, lowering
+from ..sizes import Shape, Size, hint, is_static
+from ..values import Unsupported, View
+from .matmul import require_floats
+from .windows import fields
+
+aten = torch.ops.aten
+
+# With the heads inside the positions, joining them afterwards copies nothing.
+HEADS_INSIDE = (0, 2, 1, 3)
+
+
+def _new(b: Builder, shape: Shape) -> View:
+    return b.empty(shape, torch.float32, HEADS_INSIDE)
+
+
+def _heads(**tensors: View | None) -> tuple[str, dict[str, Any]]:
+    """Code for a gt::Heads for each, and its arguments. The tensor itself is the one named `<name>0`."""
+    parts = [("{}", {}) if x is None else fields(name, (x, *x.strides)) for name, x in tensors.items()]
+    return ", ".join(code for code, _ in parts), {name: x for _, named in parts for name, x in named.items()}
+
+
+def _attention(
+    q: View, k: View, v: View, mask: View | None, out: View, lse: View | None, dropout: Any, causal: Any, scale: Any
+) -> tuple[str, dict[str, Any]]:
+    """Code for a gt::Attention, and its arguments."""
+    require_floats(q, k, v, mask)
+    (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    if scale is None and is_static(size):
+        scale = hint(size) ** -0.5
+    if dropout != 0 or not isinstance(causal, bool) or not isinstance(scale, int | float) or scale <= 0:
+        raise Unsupported
+    if [hint(n) for n in k.shape] != [hint(n) for n in v.shape] or hint(k.shape[0]) != hint(batch):
+        raise Unsupported
+    mask = mask and mask.expand((batch, heads, queries, keys))
+    tensors, arguments = _heads(q=q, k=k, v=v, mask=mask, out=out, lse=lse)
+    sizes, more = fields("size", (batch, heads, kv_heads, queries, keys, size))
+    code = f"{{{tensors}, {sizes[1:-1]}, float($scale), {str(causal).lower()}}}"
+    return code, arguments | more | {"scale": float(scale)}
+
+
+def _work(q: View, k: View) -> Size:
+    batch, heads, queries, size = q.shape
+    return 4 * batch * heads * (queries + 16) * (k.shape[2] + 16) * size
+
+
+@lowering(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def attention(
+    b: Builder, q: View, k: View, v: View, dropout_p: float = 0.0, is_causal: bool = False, *,
+    attn_mask: View | None = None, scale: float | None = None,
+) -> list[View | None]:  # fmt: skip
+    require_floats(q)
+    out, lse = _new(b, q.shape), _new(b, (*q.shape[:3], 1)) if b.uses(1) else None
+    code, arguments = _attention(q, k, v, attn_mask, out, lse, dropout_p, is_causal, scale)
+    outputs = ("out0", "lse0") if lse else ("out0",)
+    b.library("attention.h", f"gt::attend({code}, thread, threads);", work=_work(q, k), outputs=outputs, **arguments)
+    return [out, lse and lse.squeeze(3)]
+
+
+@lowering(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def attention_backward(
+    b: Builder, gradient: View, q: View, k: View, v: View, out: View, lse: View, dropout_p: float, is_causal: bool, *,
+    attn_mask: View | None = None, scale: float | None = None,
+) -> list[View]:  # fmt: skip
+    require_floats(gradient, out, lse)
+    code, arguments = _attention(q, k, v, attn_mask, out, lse.unsqueeze(3), dropout_p, is_causal, scale)
+    results = {"dq": _new(b, q.shape), "dk": _new(b, k.shape), "dv": _new(b, v.shape)}
+    gradients, more = _heads(dout=gradient, **results)
+    b.library(
+        "attention.h", f"gt::attend_backward({code}, {{{gradients}}}, thread, threads);",
+        work=2 * _work(q, k), outputs=[f"{name}0" for name in results], **arguments, **more,
+    )  # fmt: skip
+    return list(results.values())

@@ -1,0 +1,107 @@
+"""Matrix products, on kernels/gemm.h."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..builder import Builder, lowering
+from ..expressions import load
+from ..sizes import Size, hint, is_static
+from ..values import Unsupported, View
+
+aten = torch.ops.aten
+
+STRIP = 16  # kStrip in kernels/gemm_tile.h
+# Up to this many rows, a weight that lies along k is read as fast as a packed one.
+ROWS_WITHOUT_PACKING = 4
+
+GEMM = (
+    "gt::gemm({{{{$a, $a_row, $a_k}}, {{$b, $b_k, $b_col, {packed}}}, $out, $m, $n, $k, $batches, $a_batch, $b_batch}},"
+    " gt::Epilogue($epilogue), thread, threads);"
+)
+
+
+def require_floats(*tensors: Any) -> None:
+    if not all(isinstance(x, View) and x.dtype is torch.float32 for x in tensors if x is not None):
+        raise Unsupported
+
+
+def _strips(weight: torch.Tensor) -> torch.Tensor:
+    *groups, depth, columns = weight.shape
+    whole, rest = divmod(columns, STRIP)
+    strips = weight.new_empty(*groups, whole + bool(rest), depth, STRIP)
+    strips[..., :whole, :, :] = weight[..., : whole * STRIP].unflatten(-1, (whole, STRIP)).transpose(-2, -3)
+    if rest:
+        strips[..., whole, :, :] = torch.nn.functional.pad(weight[..., whole * STRIP :], (0, STRIP - rest))
+    return strips
+
+
+def packed(b: Builder, weight: View) -> View:
+    """A constant [..., k, n] as the kernels like it best: in strips of columns, [..., strip, k, column]."""
+    if ("packed", weight) not in b.memo:
+        *groups, depth, columns = weight.shape
+        b.memo["packed", weight] = b.fold(
+            _strips, weight, shape=(*groups, (columns + STRIP - 1) // STRIP, depth, STRIP)
+        )
+    strips: View = b.memo["packed", weight]
+    return strips
+
+
+def _worth_packing(rows: Size, weight: View) -> bool:
+    few_rows = is_static(rows) and hint(rows) <= ROWS_WITHOUT_PACKING
+    along_k = weight.strides[1] == 1 and (few_rows or hint(weight.shape[2]) <= ROWS_WITHOUT_PACKING)
+    return weight.is_constant and weight.shape[0] == 1 and not along_k
+
+
+def _product(b: Builder, x: View, weight: View) -> View:
+    """Of [batches, m, k] and [batches, k, n]."""
+    require_floats(x, weight)
+    (batches, m, k), n = x.shape, weight.shape[2]
+    out = b.empty((batches, m, n), torch.float32)
+    if weight.strides[0] == 0 and (rows := x.reshape((1, batches * m, k))):
+        x, weight, batches, m = rows, weight.narrow(0, 0, 1), 1, batches * m
+    pack = _worth_packing(m, weight)
+    (a_batch, a_row, a_k), (b_batch, b_k, b_col) = x.strides, weight.strides
+    b.library(
+        "gemm.h", GEMM.format(packed=str(pack).lower()),
+        # Reading a weight takes about as long as multiplying it by four rows.
+        work=2 * batches * (m + 4) * n * k, result=b.reshape(out, (batches * m, n)),
+        a=x, b=packed(b, weight) if pack else weight, out=out, m=m, n=n, k=k, batches=batches,
+        a_batch=a_batch, a_row=a_row, a_k=a_k, b_batch=b_batch, b_k=b_k, b_col=b_col,
+    )  # fmt: skip
+    return out
+
+
+@lowering(aten.bmm.default)
+def bmm(b: Builder, x: View, weight: View) -> View:
+    return _product(b, x, weight)
+
+
+@lowering(aten.mm.default)
+def mm(b: Builder, x: View, weight: View) -> View:
+    require_floats(x, weight)
+    return _product(b, x.unsqueeze(0), weight.unsqueeze(0)).squeeze(0)
+
+
+@lowering(aten.mv.default)
+def mv(b: Builder, matrix: View, vector: View) -> View:
+    require_floats(matrix, vector)
+    return mm(b, vector.unsqueeze(0), matrix.permute((1, 0))).squeeze(0)
+
+
+ADDED: dict[Any, Any] = {aten.addmm.default: mm, aten.baddbmm.default: bmm, aten.addmv.default: mv}
+
+
+@lowering(*ADDED)
+def add_product(b: Builder, bias: View, x: View, weight: View, *, beta: Any = 1, alpha: Any = 1) -> View:
+    require_floats(bias)
+    # With a factor of 0, whether a NaN on that side shows is up to the BLAS for alpha, and it never does for beta.
+    if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
+        raise Unsupported
+    product = load(ADDED[b.node.target](b, x, weight))
+    total = product if alpha == 1 else product * alpha
+    if beta != 0:
+        total = total + (load(bias) if beta == 1 else load(bias) * beta)
+    return b.pointwise(total)

@@ -1,0 +1,81 @@
+"""Max and average pooling of images, on kernels/pool.h."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..builder import Builder, lowering
+from ..sizes import Size, hint
+from ..values import CHANNELS_LAST, Unsupported, View
+from .matmul import require_floats
+from .windows import Window, adjacent_channels, as_matrix, geometry, new_image, pair, window
+
+aten = torch.ops.aten
+
+# The kernels put channels in the lanes of a vector. With fewer, ATen is faster.
+MIN_CHANNELS = 4
+
+
+def _check(x: View) -> None:
+    require_floats(x)
+    if x.ndim != 4 or hint(x.shape[1]) < MIN_CHANNELS:
+        raise Unsupported
+
+
+def _work(out: View, window: Window) -> Size:
+    return 8 * out.numel * window.y.taps * window.x.taps
+
+
+@lowering(aten.max_pool2d_with_indices.default)
+def max_pool(
+    b: Builder, x: View, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> list[View | None]:
+    _check(x)
+    out = new_image(b, b.meta(0).shape)
+    slid = window(pair(size), stride or size, padding, dilation, out.shape[2:])
+    shapes, arguments = geometry(adjacent_channels(b, x), slid)
+    if not b.uses(1):
+        code = f"gt::max_pool({shapes}, $out, gt::Epilogue($epilogue), thread, threads);"
+        b.library("pool.h", code, work=_work(out, slid), result=as_matrix(b, out), out=out, **arguments)
+        return [out, None]
+    indices = new_image(b, out.shape, torch.int64)
+    code = f"gt::max_pool_with_indices({shapes}, $out, $indices, thread, threads);"
+    b.library("pool.h", code, work=_work(out, slid), outputs=("out", "indices"), out=out, indices=indices, **arguments)
+    return [out, indices]
+
+
+@lowering(aten.max_pool2d_with_indices_backward.default)
+def max_pool_backward(
+    b: Builder, gradient: View, x: View, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool,
+    indices: View,
+) -> View:  # fmt: skip
+    _check(x)
+    require_floats(gradient)
+    out = new_image(b, x.shape)
+    batch, channels, height, width = x.shape
+    code = "gt::max_pool_gradient($gradient, $indices, $out, $batch, $channels, $pooled, $pixels, thread, threads);"
+    b.library(
+        "pool.h", code, work=16 * out.numel,
+        gradient=b.dense(gradient, CHANNELS_LAST), indices=b.dense(indices, CHANNELS_LAST), out=out,
+        batch=batch, channels=channels, pixels=height * width, pooled=gradient.shape[2] * gradient.shape[3],
+    )  # fmt: skip
+    return out
+
+
+@lowering(aten.avg_pool2d.default)
+def avg_pool(
+    b: Builder, x: View, size: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False,
+    count_include_pad: bool = True, divisor_override: int | None = None,
+) -> View:  # fmt: skip
+    _check(x)
+    out = new_image(b, b.meta().shape)
+    slid = window(pair(size), stride or size, padding, 1, out.shape[2:])
+    shapes, arguments = geometry(adjacent_channels(b, x), slid)
+    b.library(
+        "pool.h", f"gt::avg_pool({shapes}, $count_padding, $divisor, $out, gt::Epilogue($epilogue), thread, threads);",
+        work=_work(out, slid), result=as_matrix(b, out), out=out, count_padding=int(count_include_pad),
+        divisor=divisor_override or 0, **arguments,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,67 @@
+"""The arguments that convolution and pooling kernels share: kernels/image.h from this side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..builder import Builder
+from ..sizes import Shape, Size
+from ..values import CHANNELS_LAST, Unsupported, View
+
+
+class Axis(NamedTuple):
+    taps: Size
+    stride: int
+    padding: int  # in front; the number of outputs implies the rest
+    dilation: int
+    outputs: Size
+
+
+class Window(NamedTuple):
+    y: Axis
+    x: Axis
+
+
+def pair(values: Any) -> tuple[int, int]:
+    """An op's argument for both directions, which may be given once."""
+    given = list(values) if isinstance(values, Sequence) else [values]
+    if not all(isinstance(value, int) for value in given):
+        raise Unsupported
+    return given[0], given[-1]
+
+
+def window(taps: Shape, stride: Any, padding: Any, dilation: Any, outputs: Shape) -> Window:
+    return Window(*map(Axis, taps, pair(stride), pair(padding), pair(dilation), outputs))
+
+
+def fields(prefix: str, values: Sequence[View | Size]) -> tuple[str, dict[str, Any]]:
+    """A braced list of the values for a kernel's code, and the arguments that it names."""
+    arguments = {f"{prefix}{index}": value for index, value in enumerate(values)}
+    return "{" + ", ".join(f"${name}" for name in arguments) + "}", arguments
+
+
+def geometry(image: View, window: Window) -> tuple[str, dict[str, Any]]:
+    """Code for a gt::Image followed by a gt::Window, and its arguments."""
+    (image_code, a), (y_code, y), (x_code, x) = (
+        fields("image", (image, *image.shape, *image.strides)),
+        fields("y", window.y),
+        fields("x", window.x),
+    )
+    return f"{image_code}, {{{y_code}, {x_code}}}", a | y | x
+
+
+def adjacent_channels(b: Builder, image: View) -> View:
+    return image if image.strides[1] == 1 else b.dense(image, CHANNELS_LAST)
+
+
+def new_image(b: Builder, shape: Shape, dtype: torch.dtype = torch.float32) -> View:
+    return b.empty(shape, dtype, CHANNELS_LAST)
+
+
+def as_matrix(b: Builder, image: View) -> View:
+    """A row for each pixel."""
+    batch, channels, height, width = image.shape
+    return b.reshape(image.permute(CHANNELS_LAST), (batch * height * width, channels))

@@ -1,0 +1,128 @@
+from functools import partial
+
+import pytest
+import torch
+from native.kernel_checks import channels_last, check, check_sizes, every_isa, random, seeded  # noqa: F401
+from torch.nn import functional
+
+# The image's shape, the weight's, and the options.
+IMAGES = {
+    "stem": ((2, 3, 37, 30), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "patches": ((1, 3, 32, 48), (40, 3, 16, 16), {"stride": 16}),
+    "pointwise": ((2, 24, 9, 7), (70, 24, 1, 1), {}),
+    "pointwise, strided": ((2, 24, 9, 7), (33, 24, 1, 1), {"stride": 2}),
+    "pointwise, padded": ((1, 8, 3, 3), (5, 8, 1, 1), {"padding": 2}),
+    "one pixel": ((1, 64, 1, 1), (16, 64, 3, 3), {"padding": 1}),
+    "one channel": ((3, 1, 12, 12), (1, 1, 5, 5), {"padding": 2}),
+    "uneven": ((3, 10, 21, 40), (17, 10, 2, 5), {"stride": (3, 1), "padding": (1, 4), "dilation": (2, 3)}),
+    "deep": ((1, 256, 6, 5), (40, 256, 3, 3), {"stride": 2, "padding": 1}),
+    "large": ((2, 5, 50, 47), (9, 5, 3, 3), {"padding": 1}),
+    "groups": ((2, 18, 11, 11), (57, 6, 3, 3), {"groups": 3, "padding": 1}),
+    "winograd": ((2, 16, 30, 23), (37, 16, 3, 3), {"padding": 1}),
+    "winograd, deep": ((1, 144, 7, 7), (48, 144, 3, 3), {"padding": 1}),
+    "winograd, many blocks": ((1, 208, 24, 22), (16, 208, 3, 3), {"padding": (0, 3)}),
+    "depthwise": ((2, 37, 20, 13), (37, 1, 3, 3), {"groups": 37, "padding": 1}),
+    "depthwise, strided": ((1, 32, 15, 14), (32, 1, 3, 3), {"groups": 32, "padding": 1, "stride": 2}),
+    "depthwise, tiny": ((1, 5, 1, 2), (5, 1, 3, 3), {"groups": 5, "padding": 3}),
+    "depthwise, wide": ((2, 21, 19, 22), (21, 1, 5, 7), {"groups": 21, "padding": (2, 7), "dilation": (1, 2)}),
+}
+SIGNALS = {
+    "signal": ((2, 20, 300), (33, 20, 3), {"padding": 1, "stride": 2}),
+    "waveform": ((2, 1, 1000), (24, 1, 10), {"stride": 5}),
+    "stereo": ((2, 2, 100), (8, 2, 9), {"padding": 4}),
+    "depthwise signal": ((2, 20, 50), (20, 1, 4), {"groups": 20, "padding": 3}),
+}
+
+
+def layer(weight, options):
+    return partial(functional.conv2d if len(weight) == 4 else functional.conv1d, **options)
+
+
+@every_isa
+@pytest.mark.parametrize("freeze", [False, True])
+def test_convolutions(isa, freeze):
+    cases = {}
+    for name, (image, weight, options) in (IMAGES | SIGNALS).items():
+        if len(image) == 4:
+            cases[name, "channels last"] = (layer(weight, options), channels_last(*image), random(*weight))
+        if image[1] < 8 or isa == "avx512":
+            cases[name] = (layer(weight, options), random(*image), random(*weight))
+    check(cases, isa=isa, freeze=freeze)
+
+
+def block(x, weight, bias, mean, variance, *, groups):
+    y = functional.conv2d(functional.pad(x, (2, 0, 0, 2)), weight, bias, groups=groups)
+    return (functional.batch_norm(y, mean, variance) + x).clamp(0, 6)
+
+
+@pytest.mark.parametrize("channels, groups", [(32, 1), (24, 1), (32, 2), (24, 24)])
+def test_a_padded_block_is_one_step(channels, groups):
+    weights = random(channels, channels // groups, 3, 3) / 8, random(channels), random(channels), random(channels).exp()
+    plan = check({"block": (partial(block, groups=groups), channels_last(2, channels, 18, 17), *weights)}, freeze=True)
+    assert len(str(plan).splitlines()[:-1]) == 1
+
+
+def test_pads():
+    def padded(pads, value=0.0):
+        convolve = functional.conv2d if len(pads) > 2 else functional.conv1d
+        return lambda x, weight: convolve(functional.pad(x, pads, value=value), weight, padding=1)
+
+    cases = {
+        "signal": (padded((3, 1)), random(2, 4, 9), random(5, 4, 3)),
+        "across only": (padded((3, 1, 0, 0)), random(2, 4, 9, 9), random(5, 4, 3, 3)),
+        "not zeros": (padded((1, 1, 1, 1), 2.0), random(2, 4, 9, 9), random(5, 4, 3, 3)),
+        "cropped": (padded((-1, 2, 1, -2)), random(2, 4, 9, 9), random(5, 4, 3, 3)),
+        "channels": (padded((0, 0, 1, 0, 1, 0)), random(2, 3, 9, 9), random(5, 4, 3, 3)),
+    }
+    check(cases, native=False)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_nan_and_infinity_reach_only_their_windows(freeze):
+    cases = {}
+    for name in ("stem", "winograd", "depthwise", "depthwise, wide"):
+        image, weight, options = IMAGES[name]
+        x = channels_last(*image)
+        x[0, 0, 0, 0], x[0, 1, 9, 6], x[1, 2, -1, -1] = torch.inf, torch.nan, -torch.inf
+        cases[name] = (layer(weight, options), x, random(*weight))
+    check(cases, freeze=freeze)
+
+
+def gradients(gradient, x, weight, *, wanted, stride=1, padding=0, dilation=1):
+    options = ([n] * (x.ndim - 2) if isinstance(n, int) else n for n in (stride, padding, dilation))
+    found = torch.ops.aten.convolution_backward(gradient, x, weight, weight.shape[:1], *options, False, [0], 1, wanted)
+    return [result for result, asked in zip(found, wanted) if asked]
+
+
+@every_isa
+def test_gradients(isa):
+    cases = {}
+    for name, (image, weight, options) in (IMAGES | SIGNALS).items():
+        if "groups" not in options and (isa == "avx512" or name in ("stem", "winograd", "large")):
+            x, w = random(*image), random(*weight)
+            of_input = "stride" not in options and name not in ("pointwise, padded", "winograd, many blocks")
+            function = partial(gradients, wanted=[of_input, True, isa == "avx512"], **options)
+            cases[name] = (function, random(*layer(weight, options)(x, w).shape), x, w)
+    check(cases, isa=isa)
+
+
+def test_the_rest_is_left_to_aten():
+    strided = partial(gradients, wanted=[True, True, True], stride=2)
+    cases = {
+        "transposed": (functional.conv_transpose2d, random(1, 4, 5, 5), random(4, 3, 3, 3)),
+        "volume": (functional.conv3d, random(1, 4, 5, 5, 5), random(3, 4, 3, 3, 3)),
+        "small groups": (partial(functional.conv2d, groups=4), random(1, 4, 5, 5), random(8, 1, 3, 3)),
+        "no images": (functional.conv2d, random(0, 4, 5, 5), random(8, 4, 3, 3)),
+        "strided gradient": (strided, random(1, 8, 2, 2), random(1, 4, 5, 5), random(8, 4, 3, 3)),
+    }
+    check(cases, native=False)
+
+
+def test_sizes_vary():
+    def network(x, stem, plain, depthwise):
+        x = functional.conv2d(functional.conv2d(x, stem, stride=2, padding=2), plain, padding=1)
+        return functional.conv2d(x, depthwise, padding=1, groups=32)
+
+    weights = torch.randn(16, 3, 5, 5), torch.randn(32, 16, 3, 3), torch.randn(32, 1, 3, 3)
+    sizes = [(2, 21, 26), (4, 4, 3), (3, 64, 37)]
+    check_sizes(network, lambda n, *area: (torch.randn(n, 3, *area), *weights), sizes, frozen=(1, 2, 3))
