@@ -1,0 +1,156 @@
+"""torch's own samples of its ops, and of their gradients, through the backend: `make ops`."""
+
+import contextlib
+import itertools
+import os
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from graphtap.backends.native import ops  # noqa: F401
+from graphtap.backends.native.builder import LOWERINGS
+from native.plans import assert_same, compile_strictly, copies, trace
+
+pytestmark = pytest.mark.slow
+
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8, torch.bool]
+TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-4}, torch.bfloat16: {"rtol": 0.03, "atol": 0.06}}
+SAMPLES = int(os.environ.get("SAMPLES", "12"))  # for each op and dtype, spread over all that torch has
+UNDEFINED_VALUES = ("empty", "new_empty", "resize")
+
+
+def op_infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db if not op.name.startswith(UNDEFINED_VALUES)}
+
+
+class Targets(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.add(func)
+        return func(*args, **kwargs or {})
+
+
+def as_function(op, sample):
+    """The sample as a function of its tensors, and those."""
+    items, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [i for i, item in enumerate(items) if isinstance(item, torch.Tensor)]
+
+    def function(*tensors):
+        given = dict(zip(places, tensors))
+        first, args, kwargs = tree_unflatten([given.get(i, item) for i, item in enumerate(items)], structure)
+        return [x for x in tree_leaves(op(first, *args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+    return function, [items[i].detach() for i in places]
+
+
+def with_gradients(function):
+    def gradients(*tensors):
+        with torch.enable_grad():
+            leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+            outputs = [y for y in function(*leaves) if y.requires_grad]
+            seeds = [torch.arange(y.numel(), dtype=y.dtype).sin().view(y.shape) for y in outputs]
+            found = torch.autograd.grad(outputs, [x for x in leaves if x.requires_grad], seeds, allow_unused=True)
+        return [x for x in found if x is not None]
+
+    return gradients
+
+
+def is_lowered(function, tensors):
+    """Whether eager runs the sample, with no random numbers and with some op that the backend has a lowering for."""
+    with contextlib.suppress(Exception), Targets() as targets:
+        function(*tensors)
+        if any(torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.__name__ for op in targets.seen):
+            return False
+        return (
+            any(op in LOWERINGS and not LOWERINGS[op].free for op in targets.seen) or targets.seen <= LOWERINGS.keys()
+        )
+    return False
+
+
+def cases(op, dtype):
+    samples = list(itertools.islice(op.sample_inputs("cpu", dtype), 200))
+    wanted = SAMPLES if dtype is torch.float32 else SAMPLES // 4
+    for index, sample in enumerate(samples[:: max(len(samples) // max(wanted, 1), 1)]):
+        if all(x.layout is torch.strided for x in as_function(op, sample)[1]):
+            function, tensors = as_function(op, sample.noncontiguous() if index % 3 == 2 else sample)
+            yield function, tensors, sample
+            if dtype is torch.float32 and op.supports_autograd and index % 2 == 0:
+                yield with_gradients(function), tensors, sample
+
+
+def graph_of(function, tensors):
+    """None for what torch cannot trace."""
+    with contextlib.suppress(Exception):
+        module = make_fx(function, _error_on_data_dependent_ops=False)(*copies(tensors))
+        return trace(module, tensors)
+    return None
+
+
+def joined(modules):
+    """One graph of many, so that the compiler runs once."""
+    graph, root, outputs = torch.fx.Graph(), {}, []
+    inputs = [{node: graph.node_copy(node) for node in m.graph.find_nodes(op="placeholder")} for m in modules]
+    for index, (module, values) in enumerate(zip(modules, inputs)):
+        outputs += graph.graph_copy(module.graph, values)
+        for node in module.graph.find_nodes(op="get_attr"):
+            values[node].target = f"constant{index}{node.target}"
+            root[values[node].target] = getattr(module, node.target)
+    graph.output(tuple(outputs))
+    for node in graph.find_nodes(op="placeholder"):
+        node.target = node.name
+    return torch.fx.GraphModule(root, graph)
+
+
+def differences(op):
+    torch.manual_seed(0)
+    dtypes = [dtype for dtype in DTYPES if op.supports_dtype(dtype, "cpu")]
+    if not dtypes or not any(is_lowered(*case[:2]) for case in itertools.islice(cases(op, dtypes[0]), 6)):
+        return
+    found = [case for dtype in dtypes for case in cases(op, dtype) if is_lowered(*case[:2])]
+    traced = [(module, *case) for case in found if (module := graph_of(*case[:2]))]
+    traced = [
+        case for case in traced if not case[0].graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    ]
+    inputs = [x for _, _, tensors, _ in traced for x in tensors]
+    results = iter(compile_strictly(joined([case[0] for case in traced]), inputs)(*copies(inputs)))
+    for module, _, tensors, sample in traced:
+        for expected in module(*copies(tensors)):
+            try:
+                assert_same(next(results), expected, **TOLERANCES.get(expected.dtype, {}))
+            except AssertionError as error:
+                yield f"{op.full_name}: {sample.summary()}: {error}"
+
+
+def test_samples_give_eagers_results(subtests):
+    only = os.environ.get("OPS", "").split()
+    for name, op in op_infos().items():
+        if name in only or not only:
+            with subtests.test(name):
+                assert list(differences(op))[:3] == []
+
+
+def bad_data_cases(op):
+    """Error samples that torch can trace with fake tensors, so that only running them shows the error."""
+    for error in op.error_inputs("cpu") if op.error_inputs_func else ():
+        with contextlib.suppress(Exception):
+            function, tensors = as_function(op, error.sample_input)
+            yield trace(function, tensors, "fake"), tensors
+
+
+def test_error_samples_raise_eagers_errors(subtests):
+    for name, op in op_infos().items():
+        for module, tensors in bad_data_cases(op):
+            try:
+                module(*copies(tensors))
+            except Exception as expected:
+                if "out of" in str(expected).lower() and "index" in str(expected).lower():
+                    with subtests.test(name), pytest.raises(type(expected)):
+                        compile_strictly(module, tensors)(*tensors)
