@@ -17,6 +17,9 @@ namespace {
 // In floating-point operations: the least that is worth a thread in a region, and the least that is worth a region.
 constexpr int64_t kWorkPerThread = 60'000, kWorkPerRegion = 600'000;
 constexpr int kSpinsBeforeYield = 400;
+// A region that loses this many seconds, and more than its threads gained, has met a busy machine, where a thread
+// waits a whole time slice for another. Plans then run on one thread, for some times as long as was lost.
+constexpr double kStall = 1e-3, kPauseFactor = 8, kLongestPause = 0.25;
 constexpr size_t kHugePage = 2 << 20;
 
 using Kernel = int(const int64_t* arguments, int thread, int threads);
@@ -25,6 +28,7 @@ void (*start_region)(void (*)(void*), void*, unsigned, unsigned);
 int (*this_thread)();
 int (*team_size)();
 std::atomic<bool> pool_started;
+std::atomic<double> paused_until;
 
 int threads_for(const Instruction& kernel, const int64_t* words, int threads) {
   return static_cast<int>(std::clamp<int64_t>(words[kernel.operands[1]] / kWorkPerThread, 1, threads));
@@ -34,17 +38,23 @@ struct Run {
   std::span<const Instruction> kernels;
   const int64_t* words;
   double* seconds;
+  double busy_seconds = 0;  // of the calling thread
   alignas(64) std::atomic<bool> bad = false;
   alignas(64) std::atomic<int64_t> arrivals = 0;
 
-  void wait_for(int64_t count) {
+  // Returns the seconds that it waited, if that was long.
+  double wait_for(int64_t count) {
     arrivals.fetch_add(1, std::memory_order_acq_rel);
-    for (int spins = 0; arrivals.load(std::memory_order_acquire) < count; ++spins) {
-      if (spins > kSpinsBeforeYield) sched_yield();
+    const auto all_here = [&] { return arrivals.load(std::memory_order_acquire) >= count; };
+    for (int spins = 0; spins < kSpinsBeforeYield; ++spins) {
+      if (all_here()) return 0;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #endif
     }
+    const double start = now();
+    while (!all_here()) sched_yield();
+    return now() - start;
   }
 
   void call(const Instruction& kernel, int thread, int threads) {
@@ -55,7 +65,9 @@ struct Run {
   }
 
   // After bad data the threads skip the kernels but still meet at each barrier, so that none waits for ever.
-  void work(int thread, int threads) {
+  // Returns the seconds spent in long waits.
+  double work(int thread, int threads) {
+    double waited = 0;
     int64_t expected = 0;
     double last = seconds ? now() : 0;
     int busy = threads_for(kernels[0], words, threads);
@@ -63,13 +75,28 @@ struct Run {
       if (thread < busy && !bad.load(std::memory_order_relaxed)) call(kernels[i], thread, busy);
       const bool more = i + 1 < kernels.size();
       const int next = more ? threads_for(kernels[i + 1], words, threads) : 1;
-      if ((more || seconds) && std::max(busy, next) > 1) wait_for(expected += threads);
+      if ((more || seconds) && std::max(busy, next) > 1) waited += wait_for(expected += threads);
       busy = next;
       if (seconds && thread == 0) {
         const double start = std::exchange(last, now());
         seconds[i] += last - start;
       }
     }
+    return waited;
+  }
+
+  void work_together(int threads) {
+    pool_started.store(true, std::memory_order_relaxed);
+    const auto member = [](void* data) {
+      auto& run = *static_cast<Run*>(data);
+      const int thread = this_thread();
+      const double start = now(), waited = run.work(thread, team_size());
+      if (thread == 0) run.busy_seconds = now() - start - waited;
+    };
+    const double start = now();
+    start_region(member, this, threads, 0);
+    const double end = now(), lost = end - start - busy_seconds * threads;
+    if (lost > kStall) paused_until = end + std::min(lost * kPauseFactor, kLongestPause);
   }
 };
 
@@ -94,11 +121,10 @@ bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int
   for (size_t i = 0; threads > 1 && i < kernels.size() && shared_work < kWorkPerRegion; ++i) {
     if (threads_for(kernels[i], words, threads) > 1) shared_work += words[kernels[i].operands[1]];
   }
-  if (!start_region || shared_work < kWorkPerRegion) {
-    run.work(0, 1);
+  if (start_region && shared_work >= kWorkPerRegion && now() >= paused_until) {
+    run.work_together(threads);
   } else {
-    pool_started.store(true, std::memory_order_relaxed);
-    start_region([](void* data) { static_cast<Run*>(data)->work(this_thread(), team_size()); }, &run, threads, 0);
+    run.work(0, 1);
   }
   return !run.bad;
 }
