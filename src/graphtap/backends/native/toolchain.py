@@ -140,9 +140,10 @@ def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
     if not kernels:
         return {}
     command = _command(_compiler(), instruction_set())
-    keys = {body: _hash(command[-1], body, headers) for body, headers in kernels.items()}
     files = _files(*sorted({header for headers in kernels.values() for header in headers}))
     units = {name: _hash(command[-1], name) for name in files if name.endswith(".cpp")}
+    # Kernels share a library, which loads only if the units that any of them calls are loaded.
+    keys = {body: _hash(command[-1], body, headers, *units) for body, headers in kernels.items()}
     with _lock:
         if not _addresses.keys() >= {*units.values(), *keys.values()}:
             _provide(command, units, keys, kernels)
