@@ -8,7 +8,7 @@ from torch.nn import functional
 # Every height and width of a tile, and sizes on both sides of each choice between paths and blocks.
 SHAPES = [
     *((m, n, 19) for m, n in zip(range(1, 8), (1, 3, 17, 33, 49, 64, 70))),
-    *((1, 1, 1), (9, 2, 1), (1, 400, 333), (3, 130, 70), (7, 95, 600), (16, 384, 390), (31, 50, 1100)),
+    *((1, 1, 1), (9, 2, 1), (1, 400, 333), (3, 130, 70), (5, 700, 403), (7, 95, 600), (16, 384, 390), (31, 50, 1100)),
     *((64, 600, 300), (197, 81, 40), (450, 20, 530), (300, 3, 64)),
 ]
 

@@ -73,7 +73,7 @@ void convolve(const Conv& conv, Range pixels, Range cols, const Epilogue& epilog
   if (cols.empty()) return;
   const int64_t channels = conv.in.channels / conv.groups, filters = conv.filters / conv.groups;
   const int64_t inputs_per_pixel = conv.in.channels * conv.window.y.stride * conv.window.x.stride;
-  const int64_t limit = most(most(96, least(1024, kWindowFloats / inputs_per_pixel)), conv.window.x.outputs);
+  const int64_t limit = most(most(96, least(1024, kWindowFloats / most(inputs_per_pixel, 1))), conv.window.x.outputs);
   const int64_t step = even_block(pixels.size(), limit, kTileRows);
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += step) {
     const Range part = pixels.piece(pixel, step);

@@ -1,6 +1,7 @@
 #include "gemm.h"
 
 #include "gemm_dot.h"
+#include "gemm_row.h"
 
 namespace gt {
 namespace {
@@ -48,14 +49,15 @@ struct Blocking {
 
 Blocking choose_blocking(const Product& p, int64_t rows, int64_t cols) {
   const bool by_rows = !p.b.packed && p.b.col_stride == 1;
+  // With small weights it is A and C that cost traffic, so their rows are read and written whole.
+  if (rows > 8 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth) return {p.depth, cols, p.b.packed};
   // Nothing hides the wait for the first block, so blocks are small where there is little else to do.
   const bool shallow = rows > kTileRows && rows <= kFewRows && p.depth * cols > kColdFloats;
   if (!by_rows) return {even_block(p.depth, shallow ? 128 : kMaxDepth, kLanes), kPanel, p.b.packed};
   if (p.b.k_stride <= 2 * kPanel) return {even_block(p.depth, kMaxDepth), kPanel, true};
   // Memory is fast only in long runs, so the less each weight is used, the wider and shallower the blocks.
-  if (rows <= kTileRows)
-    return {even_block(p.depth, p.depth * cols > kColdFloats ? 8 : 64), even_block(cols, 4096, kPanel), true};
-  if (rows <= 128) return {even_block(p.depth, 128), even_block(cols, 256, kPanel), false};
+  if (rows <= kTileRows) return {even_block(p.depth, 64), cols, true};
+  if (rows <= 128) return {even_block(p.depth, 128), even_block(cols, 128, kPanel), false};
   return {even_block(p.depth, kMaxDepth), kPanel, false};
 }
 
@@ -63,6 +65,10 @@ Blocking choose_blocking(const Product& p, int64_t rows, int64_t cols) {
 void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Range cols, const int64_t* offsets,
                      const Epilogue& epilogue) {
   const Range all = {0, p.depth};
+  // A last strip is not left on its own.
+  const auto panel = [&](int64_t col) {
+    return cols.piece(col, blocking.width + (cols.end - col <= blocking.width + kStrip) * kStrip);
+  };
   // The processor foresees a single pass by itself.
   const bool single_pass = blocking.in_place && rows.size() <= kTileRows;
   const bool streams = !single_pass && (p.depth * cols.size() > kColdFloats || rows.size() > kFewRows);
@@ -72,16 +78,14 @@ void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Ran
     const Broadcast a = p.a.k_offsets
                             ? Broadcast{p.a.data, p.a.row_stride, p.a.row_offsets, p.a.k_offsets + k}
                             : Broadcast{p.a.data + k * p.a.k_stride, p.a.row_stride, p.a.row_offsets, offsets};
-    for (int64_t col = cols.begin; col < cols.end; col += blocking.width) {
-      const Range part = cols.piece(col, blocking.width);
+    for (Range part = panel(cols.begin); !part.empty(); part = panel(part.end)) {
       Block block = {
-          a, strips_of(p, blocking.in_place, ks, part), p.c + col, p.c_stride, ks.size(), p.accumulate || k > 0};
+          a, strips_of(p, blocking.in_place, ks, part), p.c + part.begin, p.c_stride, ks.size(), p.accumulate || k > 0};
       if (streams) {
         const int64_t calls = ceil_div(rows.size(), kTileRows) * ceil_div(part.size(), kTileVectors * kLanes) *
                               ceil_div(ks.size(), kPrefetchPeriod);
-        block.ahead = part.end < cols.end ? prefetcher(p, ks, cols.piece(part.end, blocking.width), calls)
-                                          : prefetcher(p, all.piece(ks.end, blocking.depth),
-                                                       cols.piece(cols.begin, blocking.width), calls);
+        block.ahead = part.end < cols.end ? prefetcher(p, ks, panel(part.end), calls)
+                                          : prefetcher(p, all.piece(ks.end, blocking.depth), panel(cols.begin), calls);
       }
       for (int64_t row = rows.begin; row < rows.end; row += row_step) {
         multiply(block, rows.piece(row, row_step), part.size());
@@ -93,9 +97,36 @@ void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Ran
 
 bool suits_dots(const Product& p, int64_t rows, int64_t cols) {
   const bool along_k = !p.b.packed && p.b.k_stride == 1 && p.a.k_stride == 1 && !p.a.row_offsets && !p.a.k_offsets;
-  // Sums across lanes need depth to pay for them, and the rows of A are read so often that they must stay in L1.
-  const bool few_rows = rows <= least(kFewRows, 2 + p.depth / 12) && (rows <= 8 || rows * p.depth <= 8192);
-  return along_k && !p.accumulate && (few_rows || cols <= kDotCols);
+  // Sums across lanes need depth to pay for them.
+  return along_k && (rows <= least(kFewRows, 2 + p.depth / 12) || cols <= kDotCols);
+}
+
+void compute_dots(const Product& p, Range rows, Range cols) {
+  // The rows of A are read so often that they must stay in L1.
+  const int64_t limit = rows.size() > kDotRows && cols.size() > kDotCols ? 6144 / rows.size() : p.depth;
+  const int64_t step = even_block(p.depth, most(limit, 384), kLanes);
+  for (int64_t k = 0; k < p.depth; k += step) {
+    multiply_dots({p.a.data + k, p.b.data + k, p.c, p.a.row_stride, p.b.col_stride, p.c_stride,
+                   least(step, p.depth - k), p.accumulate || k > 0},
+                  rows, cols);
+  }
+}
+
+// Computes the columns that the kernels for very few rows are faster at, and returns the rest.
+Range compute_thin(const Product& p, Range rows, Range cols) {
+  if (p.b.packed || p.accumulate || p.a.k_stride != 1 || p.a.row_offsets || p.a.k_offsets) return cols;
+  const Matrix a = {p.a.data + rows.begin * p.a.row_stride, p.a.row_stride, 1};
+  const Matrix w = {p.b.data + cols.begin * p.b.col_stride, p.b.k_stride, p.b.col_stride};
+  float* const c = p.c + rows.begin * p.c_stride + cols.begin;
+  const bool cold = p.depth * cols.size() > kColdFloats;
+  if (rows.size() == 1 && w.row_stride == 1 && !cold) {
+    row_by_columns(c, a.data, w.data, w.col_stride, p.depth, cols.size() & -kLanes);
+    return {cols.begin + (cols.size() & -kLanes), cols.end};
+  }
+  if (w.col_stride != 1 || !cold || cols.size() <= 2 * kPanel) return cols;
+  for (int64_t row = 0; row < rows.size(); ++row) fill(c + row * p.c_stride, 0, cols.size());
+  rows_by_rows(c, p.c_stride, a, w, rows.size(), p.depth, cols.size());
+  return {cols.end, cols.end};
 }
 
 }  // namespace
@@ -123,7 +154,13 @@ Strips strips_of(const Product& p, bool in_place, Range ks, Range cols) {
 }
 
 void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue) {
-  if (rows.empty() || cols.empty()) return;
+  if (rows.empty()) return;
+  if (rows.size() <= kTileRows) {
+    const Range rest = compute_thin(p, rows, cols);
+    epilogue(p.c, p.c_stride, rows, {cols.begin, rest.begin});
+    cols = rest;
+  }
+  if (cols.empty()) return;
   if (p.depth == 0) {
     for (int64_t row = rows.begin; row < rows.end && !p.accumulate; ++row) {
       fill(p.c + row * p.c_stride + cols.begin, 0, cols.size());
@@ -131,7 +168,7 @@ void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue)
     return epilogue(p.c, p.c_stride, rows, cols);
   }
   if (suits_dots(p, rows.size(), cols.size())) {
-    multiply_dots({p.a.data, p.b.data, p.c, p.a.row_stride, p.b.col_stride, p.c_stride, p.depth}, rows, cols);
+    compute_dots(p, rows, cols);
     return epilogue(p.c, p.c_stride, rows, cols);
   }
   const Blocking blocking = choose_blocking(p, rows.size(), cols.size());

@@ -44,7 +44,7 @@ struct Portion {
 // its columns and all the inputs of its rows, which costs as much as `weight_cost` more rows and `input_cost` more
 // columns would.
 Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads, int64_t weight_cost = 16,
-                   int64_t input_cost = 16);
+                   int64_t input_cost = 64);
 
 // C[batch] = A[batch] B[batch], with C dense.
 struct Gemm {

@@ -8,10 +8,13 @@ namespace gt {
 constexpr int kDotRows = kRegisters == 32 ? 4 : 2, kDotCols = 4;
 constexpr int64_t kLead = 4096;  // how many floats ahead the weights are fetched
 
+typedef float Four __attribute__((vector_size(4 * kDotCols), aligned(4), may_alias));
+
 struct Dots {
   const float *a, *w;
   float* c;
   int64_t a_stride, w_stride, c_stride, depth;
+  bool accumulate;
   Prefetcher ahead = {};
 };
 
@@ -54,10 +57,12 @@ GT_INLINE void dot_tile(Dots& dots, int64_t row, int64_t col, int cols) {
   GT_UNROLL for (int i = 0; i < Rows * kDotCols; i += kGroup) store(results + i, sum_first<kGroup>(sum + i));
   GT_UNROLL for (int r = 0; r < Rows; ++r) {
     float* c = dots.c + (row + r) * dots.c_stride + col;
+    const float* found = results + r * kDotCols;
     if (cols == kDotCols) {
-      __builtin_memcpy(c, results + r * kDotCols, sizeof(float) * kDotCols);
+      Four &to = *reinterpret_cast<Four*>(c), four = *reinterpret_cast<const Four*>(found);
+      to = dots.accumulate ? to + four : four;
     } else {
-      store(c, load(results + r * kDotCols), cols);
+      for (int j = 0; j < cols; ++j) c[j] = dots.accumulate ? c[j] + found[j] : found[j];
     }
   }
 }
@@ -65,7 +70,7 @@ GT_INLINE void dot_tile(Dots& dots, int64_t row, int64_t col, int cols) {
 GT_NOINLINE inline void multiply_dots(Dots dots, Range rows, Range cols) {
   const int64_t calls = ceil_div(rows.size(), kDotRows) * ceil_div(dots.depth, 8 * kLanes);
   const int64_t lead = kDotCols * ceil_div(kLead, dots.depth * kDotCols);
-  const bool streams = cols.size() * dots.depth > kColdFloats;
+  const bool streams = cols.size() * dots.w_stride > kColdFloats;
   const Prefetcher pattern(nullptr, kDotCols, dots.depth, dots.w_stride, calls);
   for (int64_t col = cols.begin; col < cols.end; col += kDotCols) {
     const int width = least(kDotCols, cols.end - col);

@@ -56,12 +56,13 @@ constexpr const TileFunction* kTiles[] = {kTilesOfWidth<1>, kTilesOfWidth<2>, kT
 }  // namespace
 
 void multiply(Block& block, Range rows, int64_t cols) {
-  // Tiles of near-equal height, because one or two rows alone cannot keep the FMA units busy.
+  // Tiles of near-equal height and width, because one row or vector alone cannot keep the FMA units busy.
   const uint32_t count = rows.size(), tiles = (count + kTileRows - 1) / kTileRows;
   const uint32_t height = count / tiles, taller = count % tiles;
-  for (int64_t col = 0; col < cols; col += kTileVectors * kLanes) {
-    const int width = least(cols - col, kTileVectors * kLanes), vectors = ceil_div(width, kLanes);
-    const int last_lanes = width - (vectors - 1) * kLanes;
+  for (int64_t col = 0, vectors; col < cols; col += vectors * kLanes) {
+    const int64_t left = ceil_div(cols - col, kLanes);
+    vectors = kTileVectors > 2 && left == kTileVectors + 1 ? kTileVectors - 1 : least(left, kTileVectors);
+    const int last_lanes = lanes_for(cols - col - (vectors - 1) * kLanes);
     const TileFunction* of_height = kTiles[vectors - 1];
     if (taller) of_height[height](block, rows.begin, taller, col, last_lanes);
     of_height[height - 1](block, rows.begin + taller * (height + 1), tiles - taller, col, last_lanes);

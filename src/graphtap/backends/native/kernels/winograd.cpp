@@ -219,7 +219,7 @@ void winograd_conv(const Conv& conv, const Epilogue& epilogue, int thread, int t
   const int64_t count = conv.in.batch * down * across, channels = conv.in.channels;
   // The transforms do not pay where the tiles are mostly empty.
   if (conv.pixels() < 6 * count + 8) return gt::conv(conv, epilogue, thread, threads);
-  const Portion own = share_grid(ceil_div(count, kGroup), kGroup, conv.filters, thread, threads, 4, 32);
+  const Portion own = share_grid(ceil_div(count, kGroup), kGroup, conv.filters, thread, threads, 4, 8);
   const Range all = Range{0, count}.piece(own.rows.begin * kGroup, own.rows.size() * kGroup);
   if (all.empty() || own.cols.empty()) return;
   const int64_t step = round_up(even_block(all.size(), most(16, kInputFloats / (kIn * kIn * channels))), kGroup);

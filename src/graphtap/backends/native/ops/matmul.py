@@ -8,14 +8,13 @@ import torch
 
 from ..builder import Builder, lowering
 from ..expressions import load
-from ..sizes import Size, hint, is_static
+from ..sizes import hint
 from ..values import Unsupported, View
 
 aten = torch.ops.aten
 
 STRIP = 16  # kStrip in kernels/gemm_tile.h
-# Up to this many rows, a weight that lies along k is read as fast as a packed one.
-ROWS_WITHOUT_PACKING = 4
+FEW_COLUMNS = 4  # kDotCols in kernels/gemm_dot.h: a strip would be mostly padding
 
 GEMM = (
     "gt::gemm({{{{$a, $a_row, $a_k}}, {{$b, $b_k, $b_col, {packed}}}, $out, $m, $n, $k, $batches, $a_batch, $b_batch}},"
@@ -49,10 +48,9 @@ def packed(b: Builder, weight: View) -> View:
     return strips
 
 
-def _worth_packing(rows: Size, weight: View) -> bool:
-    few_rows = is_static(rows) and hint(rows) <= ROWS_WITHOUT_PACKING
-    along_k = weight.strides[1] == 1 and (few_rows or hint(weight.shape[2]) <= ROWS_WITHOUT_PACKING)
-    return weight.is_constant and weight.shape[0] == 1 and not along_k
+def _worth_packing(weight: View) -> bool:
+    narrow = weight.strides[1] == 1 and hint(weight.shape[2]) <= FEW_COLUMNS
+    return weight.is_constant and weight.shape[0] == 1 and not narrow
 
 
 def _product(b: Builder, x: View, weight: View) -> View:
@@ -62,7 +60,7 @@ def _product(b: Builder, x: View, weight: View) -> View:
     out = b.empty((batches, m, n), torch.float32)
     if weight.strides[0] == 0 and (rows := x.reshape((1, batches * m, k))):
         x, weight, batches, m = rows, weight.narrow(0, 0, 1), 1, batches * m
-    pack = _worth_packing(m, weight)
+    pack = _worth_packing(weight)
     (a_batch, a_row, a_k), (b_batch, b_k, b_col) = x.strides, weight.strides
     b.library(
         "gemm.h", GEMM.format(packed=str(pack).lower()),
