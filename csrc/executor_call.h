@@ -76,11 +76,8 @@ class Call {
       case Op::kFold:
         return fold(object(x[0]), x.subspan(1));
       case Op::kPointer:
-      case Op::kMutablePointer: {
-        const auto get = instruction.op == Op::kPointer ? torch.const_pointer : torch.mutable_pointer;
-        const Torch::Handle handle = torch.handle(object(x[1]));
-        return unless(!handle || get(handle, reinterpret_cast<void**>(&w[x[0]])));
-      }
+      case Op::kMutablePointer:
+        return unless(!torch.address(object(x[1]), instruction.op != Op::kPointer, reinterpret_cast<void**>(&w[x[0]])));
       case Op::kSize:
       case Op::kStride: {
         const auto get = instruction.op == Op::kSize ? torch.sizes : torch.strides;

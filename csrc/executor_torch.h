@@ -12,6 +12,7 @@ struct Torch {
   int (*const_pointer)(Handle, void**);
   int (*mutable_pointer)(Handle, void**);
   int (*rank)(Handle, int64_t*);
+  int (*count)(Handle, int64_t*);
   int (*sizes)(Handle, int64_t**);
   int (*strides)(Handle, int64_t**);
   int (*thread_count)(uint32_t*);
@@ -25,6 +26,14 @@ struct Torch {
   Handle handle(PyObject* object) const {
     const bool is_tensor = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
     return is_tensor ? reinterpret_cast<char*>(object) + handle_offset : nullptr;
+  }
+
+  // False for what has no memory to read, such as a tensor that stands for zeros.
+  bool address(PyObject* object, bool to_write, void** data) const {
+    const Handle tensor = handle(object);
+    int64_t elements;
+    if (!tensor || (to_write ? mutable_pointer : const_pointer)(tensor, data)) return false;
+    return *data || (!count(tensor, &elements) && elements == 0);
   }
 
   // Whether tensors can be read. A handle is the address of a pointer to the tensor's implementation, so that of a
@@ -41,7 +50,7 @@ struct Torch {
     }
     return find(grad_enabled, "aoti_torch_grad_mode_is_enabled") &&
            find(enable_grad, "aoti_torch_grad_mode_set_enabled") && find(const_pointer, "torch_get_const_data_ptr") &&
-           find(mutable_pointer, "torch_get_mutable_data_ptr") && find(rank, "aoti_torch_get_dim") &&
+           find(mutable_pointer, "torch_get_mutable_data_ptr") && find(rank, "aoti_torch_get_dim") && find(count, "aoti_torch_get_numel") &&
            find(sizes, "aoti_torch_get_sizes") && find(strides, "aoti_torch_get_strides") &&
            find(thread_count, "torch_get_num_threads") && handle_offset < size;
   }

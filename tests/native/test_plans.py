@@ -57,6 +57,22 @@ def test_steps_are_fused(name):
     check(plan, function, *inputs)
 
 
+LARGE = {
+    "all": lambda x: x.sum(),
+    "columns": lambda x: x.flatten(0, 2).var(0),
+    "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "batch norm, channels last": lambda x: F.batch_norm(x.permute(0, 3, 1, 2), None, None, training=True),
+    "group norm, channels last": lambda x: F.group_norm(x.permute(0, 3, 1, 2), 10, x[0, 0, 0], x[1, 0, 0]),
+    "costly values in three passes": lambda x: (x.tanh() / 3).softmax(-1).log().softmax(-1) + x.tanh(),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_reductions(name):
+    x = torch.randn(4, 6, 45, 40)
+    check(plan_for(LARGE[name], x), LARGE[name], x, rtol=1e-4, atol=1e-4)
+
+
 def test_outputs_are_fresh_and_views_are_views():
     def function(x):
         y = x + 1
@@ -130,7 +146,19 @@ def swap(a, b, c):
     return old
 
 
-@pytest.mark.parametrize("function", [update, swap])
+def set_parts(table, queue, row):
+    table[3, 2:5] = row[0, :3]
+    queue.copy_(torch.cat([queue[1:], row[:1]]))
+    return row + 1
+
+
+def test_only_what_changes_is_written():
+    table, row = torch.randn(20, 20), torch.randn(20)
+    plan = plan_for(lambda table, row: (table[3].copy_(row), None)[1], table, row)
+    assert steps(plan) == ["arg0_1[20, 20] = pointwise(arg1_1)"]
+
+
+@pytest.mark.parametrize("function", [update, swap, set_parts])
 def test_inputs_are_written_back(function):
     inputs = [torch.randn(20, 20) for _ in range(3)]
     plan = plan_for(function, *inputs)
@@ -200,6 +228,7 @@ ON_ATEN = {
     "half": lambda x: (x.half() * 2).t().float() + 1,
     "strided": lambda x: (x + 1).t().contiguous().as_strided((2, 2), (1, 2), 1) * 2,
     "windows": lambda x: (x * 2).unfold(1, 2, 1),
+    "zeros without memory": lambda x: torch._efficientzerotensor((4, 6)) + x,
     "empty": lambda x: (x[:0] + 1, x[:0].sum(0), torch.cat([x[:0], x]), x.new_zeros(0, 2)),
     "several results": lambda x: [y + 1 for y in (x * 2).sort()],
 }

@@ -12,6 +12,7 @@ from torch.fx import Node
 from . import folding
 from .expressions import POSITIONS, Expr, cast, load
 from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order, product
+from .stages import in_stages
 from .steps import Library, Loop, Statement, Step
 from .symbols import Symbols
 from .values import Buffer, Object, Recipe, Unsupported, View, leaves
@@ -20,8 +21,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A constant may have this many elements, or as many as it was made from.
 FOLDING_LIMIT = 1 << 20
-# A reduction of this many elements to too few results for the threads to share goes in two stages.
-TWO_STAGE_SIZE, TWO_STAGE_PARTS = 1 << 16, 8
 
 
 class Lowering(NamedTuple):
@@ -152,29 +151,9 @@ class Builder:
         if not dims:
             return self.pointwise(expr + 0 if op == "add" else expr, shape=shape)
         output = self.empty([1 if dim in dims else n for dim, n in enumerate(shape)], expr.dtype, order)
-        statement = Statement.of(output, expr, shape, op)
-        loop = Loop(shape, tuple(dim in dims for dim in range(len(shape))), [statement]).simplified(order)
-        self.steps += self._in_stages(loop, hint(shape[dims[0]]) if is_static(shape[dims[0]]) else 0)
+        reduced = tuple(dim in dims for dim in range(len(shape)))
+        self.steps += in_stages(Loop(shape, reduced, [Statement.of(output, expr, shape, op)]).simplified(order))
         return output
-
-    def _in_stages(self, loop: Loop, outermost: int) -> list[Loop]:
-        results = hint(product(n for n, reduced in zip(loop.shape, loop.reduced) if not reduced))
-        shares = results if loop.reduced[-1] else results // 16
-        parts = max(n for n in range(1, TWO_STAGE_PARTS + 1) if outermost % n == 0)
-        if not outermost or parts == 1 or shares >= TWO_STAGE_PARTS or hint(product(loop.shape)) < TWO_STAGE_SIZE:
-            return [loop]
-        dim, (whole,) = loop.reduced.index(True), loop.statements
-        length = loop.shape[dim] // parts
-        shape = (parts, *loop.shape[:dim], length, *loop.shape[dim + 1 :])
-        first = loop.reindexed(shape, (False, *loop.reduced), lambda strides: (strides[dim] * length, *strides))
-        kept = tuple(1 if reduced else n for n, reduced in zip(shape, first.reduced))
-        partial = self.empty(kept, whole.output.dtype)
-        first.statements[0].output = partial.expand(shape)
-        output = View(whole.output.buffer, kept, (0, *whole.output.strides))
-        last = Loop(
-            kept, (True,) + (False,) * len(loop.shape), [Statement.of(output, load(partial), kept, whole.reduction)]
-        )
-        return [first.simplified(range(len(shape))), last.simplified(range(len(shape)))]
 
     def copy(self, view: View, strides: Sequence[Size]) -> View:
         """A new tensor with exactly these strides. It is never a constant."""

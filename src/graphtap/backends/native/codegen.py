@@ -97,11 +97,13 @@ class _Body:
         self.known: dict[tuple[int, Any], _Value] = {}  # by pass, or -1 for what holds in all
         self.results: dict[Statement, tuple[int, _Value]] = {}
         self.homes: dict[Statement, View] = {}  # where later passes find what an earlier one computed
+        self.last_reads: dict[Statement, int] = {}
         self.has_wide_types = False
         self.work = 0
 
     def emit(self) -> None:
-        for self.current in range(len(self.before) - 1):
+        for sweep in range(len(self.before) - 1):
+            self.current = sweep
             for statement in (s for s in self.loop.statements if self.passes[s] == self.current):
                 if statement.reduction:
                     self._reduce(statement)
@@ -117,8 +119,9 @@ class _Body:
             return value
         if value is not None and (statement in self.homes or self._recompute_cost(statement) > RECOMPUTE_LIMIT):
             if statement not in self.homes:
-                self.homes[statement] = self._spare_output(statement) or statement.output
+                self.homes[statement] = self._spare_output(statement, when) or statement.output
                 self.store(self.homes[statement], value, when)
+            self.last_reads[statement] = self.current
             return self._read(self.homes[statement])
         value = self._evaluate(statement.expr, statement, {})
         if statement.output.dtype is torch.bfloat16:
@@ -134,12 +137,14 @@ class _Body:
                 cost += self._recompute_cost(producer, budget - cost) - 1
         return cost
 
-    def _spare_output(self, statement: Statement) -> View | None:
-        """An output that only the last pass writes, and so can hold something else until then, in the cache."""
+    def _spare_output(self, statement: Statement, when: int) -> View | None:
+        """An output that only the last pass writes, and so can hold something else from pass `when` on."""
         for other in self.stored:
             last = self.passes[other] == max(self.passes.values()) and not other.reduction
             alike = (other.output.dtype, other.output.strides) == (statement.output.dtype, statement.output.strides)
-            if last and alike and other.output not in self.homes.values():
+            guests = [guest for guest, home in self.homes.items() if home == other.output]
+            if last and alike and all(self.last_reads.get(guest, when + 1) <= when for guest in guests):
+                self.homes = {guest: home for guest, home in self.homes.items() if guest not in guests}
                 return other.output
         return None
 

@@ -13,11 +13,11 @@ from torch.fx import GraphModule, Node, map_arg
 
 from . import schemas
 from .builder import LOWERINGS, Builder
-from .expressions import cast
 from .sizes import Polynomial, hint
-from .steps import Call, Commit, Program, places, without_dead_steps
+from .steps import Call, Program, places, without_dead_steps
 from .symbols import Symbols
 from .values import Buffer, Object, Recipe, Unsupported, View, leaves, map_leaves
+from .writing import write_back
 
 aten = torch.ops.aten
 
@@ -94,7 +94,7 @@ class _Translator:
             if node.op != "output" and not schemas.is_write_back(node):
                 self.value(node)
         outputs = self._outputs()
-        self._write_back()
+        write_back(self.b, {node: map_arg(node.args[:2], self.value) for node in self.write_backs})
         steps = without_dead_steps([*self.early, *self.b.steps], outputs)
         return Program([self.b.values[node] for node in self.placeholders], self.symbols.sources, steps, outputs)
 
@@ -275,23 +275,6 @@ class _Translator:
         copy = self.b.copy(value, eager.strides)
         self.claimed.add(copy.buffer)
         return copy
-
-    def _write_back(self) -> None:
-        targets = {node: self.value(schemas.operand(node)) for node in self.write_backs}
-        sources = {node: map_arg(node.args[1], self.value) for node in self.write_backs}
-        written = set(places(list(targets.values())))
-        for node, source in sources.items():
-            self.b.node = node
-            if isinstance(source, View) and source.buffer in written:
-                sources[node] = self.b.copy(source, self.b.empty(source.shape, source.dtype).strides)
-        if targets:
-            self.b.steps.append(Commit())
-        for node, target in targets.items():
-            source = sources[node]
-            if isinstance(target, View) and isinstance(source, View) and target.is_dense:
-                self.b.store(target, cast(source, target.dtype))
-            else:
-                self.b.steps.append(Call(torch.Tensor.copy_, (target, source), {}, None, True, places(target)))
 
 
 def _place(value: Any) -> Any:

@@ -51,6 +51,7 @@ class Buffer:
     frozen: bool = False  # depends on frozen inputs
     fill: complex | None = None  # the value of every element, where that is known
     borrowed: bool = False  # made by ATen as a view of another tensor
+    pieces: tuple[int, Sequence[View]] | None = None  # a dimension, and what it is the concatenation of along that
 
     @property
     def view(self) -> View:

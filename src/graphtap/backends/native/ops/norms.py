@@ -163,7 +163,23 @@ def batch_norm_backward(b: Builder, grad: View, x: View, weight: Any, *rest: Any
 def group_norm(b: Builder, x: View, weight: Any, bias: Any, batch: Size, channels: Size, area: Size, *rest: Any) -> Any:
     groups, eps = rest
     grouped = b.reshape(x, (batch, groups, channels // groups, area))
-    value, mean, scale, _ = _standardised(b, grouped, (2, 3), eps)
     weight, bias = (t and b.reshape(t, (groups, channels // groups, 1)) for t in (weight, bias))
+    if grouped.strides[2] == 1 and area != 1:
+        value, mean, scale = _standardised_by_channel(b, grouped, eps)
+    else:
+        value, mean, scale, _ = _standardised(b, grouped, (2, 3), eps)
     result = b.pointwise(_affine(value, weight, bias), x.dtype, grouped.shape)
     return b.reshape(result, x.shape), *_statistics(b, grouped, (2, 3), mean, scale)
+
+
+def _standardised_by_channel(b: Builder, x: View, eps: Any) -> tuple[Expr, View, View]:
+    """With channels last a group is too short for a vector, so each pass over x sees only values per channel."""
+
+    def group_mean(terms: Expr) -> Expr:
+        sums = b.reduce("add", terms, [3], x.shape)
+        return total(b, load(sums), sums, [2]) / count(x, (2, 3))
+
+    mean = b.pointwise(group_mean(load(x)), shape=kept(x, [3]))
+    distance = load(x) - mean
+    scale = b.pointwise(1 / sqrt(group_mean(distance * distance) + eps), shape=mean.shape)
+    return distance * scale, mean.narrow(2, 0, 1), scale.narrow(2, 0, 1)

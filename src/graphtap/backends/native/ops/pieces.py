@@ -27,6 +27,8 @@ def _joined(b: Builder, pieces: Sequence[View], dim: int) -> View:
     if len(pieces) == 1 and pieces[0].dtype is b.meta().dtype:
         return pieces[0]
     out = _whole(b, pieces)
+    if all(piece.dtype is out.dtype for piece in pieces):
+        out.buffer.pieces = (dim, pieces)
     start: Size = 0
     for piece in pieces:
         b.store(out.narrow(dim, start, piece.shape[dim]), cast(piece, out.dtype))

@@ -99,6 +99,7 @@ def _filled(b: Builder, value: Any, options: dict[str, Any]) -> View:
 
 
 @lowering(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default, free=True)
+@lowering(aten._efficientzerotensor.default, aten.empty_strided.default, aten.new_empty_strided.default, free=True)
 @lowering(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, free=True)
 def zeros(b: Builder, *_: Any, **options: Any) -> View:
     return _filled(b, 0, options)
