@@ -46,11 +46,15 @@ struct Instruction {
 };
 
 // Runs kernel instructions, on up to `threads` threads, and says whether all data was good. Needs no GIL.
-// Adds each one's time to `seconds`, unless that is null.
-bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, double* seconds);
+// A kernel gets a thread for each `grain` of its work. Adds each one's time to `seconds`, unless that is null.
+bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, int64_t grain,
+                 double* seconds);
 
 // Finds the OpenMP runtime that torch uses. Without one, kernels run on the calling thread.
 void connect_thread_pool(void* torch_library);
+
+// False for a while after threads have had to wait for a core.
+bool threads_are_worthwhile();
 
 double now();
 

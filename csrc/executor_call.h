@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 
+#include "executor_sharing.h"
 #include "executor_torch.h"
 
 namespace graphtap::executor {
@@ -14,6 +16,7 @@ struct Program {
   std::vector<int64_t> words;
   Py_ssize_t inputs = 0, temporaries = 0;
   bool calls_aten = false;
+  std::map<std::pair<const Instruction*, int>, GrainTrials> trials;  // by run, and by the logarithm of its work
   std::vector<Stamp> stamps;
   Ref constants;  // a tuple; null until the first call
 };
@@ -136,11 +139,21 @@ class Call {
   }
 
   Outcome launch(std::span<const Instruction> kernels, double* seconds) {
+    int64_t work = 0;
+    for (const Instruction& kernel : kernels) work += words_[kernel.operands[1]];
     uint32_t threads = 1;
-    torch.thread_count(&threads);
+    if (work >= kLeastSharedRun && threads_are_worthwhile()) torch.thread_count(&threads);
+    GrainTrials* trials = nullptr;
+    if (threads > 1 && work <= kLargestTimedRun) {
+      trials = &program_.trials[{kernels.data(), std::bit_width(static_cast<uint64_t>(work))}];
+    }
+    const int64_t grain = trials ? trials->grain() : kGrains[0];
     PyThreadState* state = PyEval_SaveThread();
-    const bool good = run_kernels(kernels, words_.data(), threads, seconds);
+    const double start = trials ? now() : 0;
+    const bool good = run_kernels(kernels, words_.data(), threads, grain, seconds);
+    const double end = trials ? now() : 0;
     PyEval_RestoreThread(state);
+    if (trials && !seconds) trials->record((end - start) / work);
     return unless(!good);
   }
 

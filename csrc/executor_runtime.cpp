@@ -14,8 +14,6 @@
 namespace graphtap::executor {
 namespace {
 
-// In floating-point operations: the least that is worth a thread in a region, and the least that is worth a region.
-constexpr int64_t kWorkPerThread = 60'000, kWorkPerRegion = 600'000;
 constexpr int kSpinsBeforeYield = 400;
 // A region that loses this many seconds, and more than its threads gained, has met a busy machine, where a thread
 // waits a whole time slice for another. Plans then run on one thread, for some times as long as was lost.
@@ -30,17 +28,18 @@ int (*team_size)();
 std::atomic<bool> pool_started;
 std::atomic<double> paused_until;
 
-int threads_for(const Instruction& kernel, const int64_t* words, int threads) {
-  return static_cast<int>(std::clamp<int64_t>(words[kernel.operands[1]] / kWorkPerThread, 1, threads));
-}
-
 struct Run {
   std::span<const Instruction> kernels;
   const int64_t* words;
+  int64_t grain;
   double* seconds;
   double busy_seconds = 0;  // of the calling thread
   alignas(64) std::atomic<bool> bad = false;
   alignas(64) std::atomic<int64_t> arrivals = 0;
+
+  int threads_for(const Instruction& kernel, int threads) const {
+    return threads == 1 ? 1 : static_cast<int>(std::clamp<int64_t>(words[kernel.operands[1]] / grain, 1, threads));
+  }
 
   // Returns the seconds that it waited, if that was long.
   double wait_for(int64_t count) {
@@ -70,11 +69,11 @@ struct Run {
     double waited = 0;
     int64_t expected = 0;
     double last = seconds ? now() : 0;
-    int busy = threads_for(kernels[0], words, threads);
+    int busy = threads_for(kernels[0], threads);
     for (size_t i = 0; i < kernels.size(); ++i) {
       if (thread < busy && !bad.load(std::memory_order_relaxed)) call(kernels[i], thread, busy);
       const bool more = i + 1 < kernels.size();
-      const int next = more ? threads_for(kernels[i + 1], words, threads) : 1;
+      const int next = more ? threads_for(kernels[i + 1], threads) : 1;
       if ((more || seconds) && std::max(busy, next) > 1) waited += wait_for(expected += threads);
       busy = next;
       if (seconds && thread == 0) {
@@ -104,6 +103,8 @@ struct Run {
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+bool threads_are_worthwhile() { return start_region && now() >= paused_until; }
+
 void connect_thread_pool(void* torch_library) {
   this_thread = reinterpret_cast<decltype(this_thread)>(dlsym(torch_library, "omp_get_thread_num"));
   team_size = reinterpret_cast<decltype(team_size)>(dlsym(torch_library, "omp_get_num_threads"));
@@ -115,13 +116,11 @@ void connect_thread_pool(void* torch_library) {
   });
 }
 
-bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, double* seconds) {
-  Run run{kernels, words, seconds};
-  int64_t shared_work = 0;
-  for (size_t i = 0; threads > 1 && i < kernels.size() && shared_work < kWorkPerRegion; ++i) {
-    if (threads_for(kernels[i], words, threads) > 1) shared_work += words[kernels[i].operands[1]];
-  }
-  if (start_region && shared_work >= kWorkPerRegion && now() >= paused_until) {
+bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, int64_t grain,
+                 double* seconds) {
+  Run run{kernels, words, grain, seconds};
+  const auto is_shared = [&](const Instruction& kernel) { return run.threads_for(kernel, threads) > 1; };
+  if (threads > 1 && std::ranges::any_of(kernels, is_shared)) {
     run.work_together(threads);
   } else {
     run.work(0, 1);

@@ -50,9 +50,10 @@ struct Torch {
     }
     return find(grad_enabled, "aoti_torch_grad_mode_is_enabled") &&
            find(enable_grad, "aoti_torch_grad_mode_set_enabled") && find(const_pointer, "torch_get_const_data_ptr") &&
-           find(mutable_pointer, "torch_get_mutable_data_ptr") && find(rank, "aoti_torch_get_dim") && find(count, "aoti_torch_get_numel") &&
-           find(sizes, "aoti_torch_get_sizes") && find(strides, "aoti_torch_get_strides") &&
-           find(thread_count, "torch_get_num_threads") && handle_offset < size;
+           find(mutable_pointer, "torch_get_mutable_data_ptr") && find(rank, "aoti_torch_get_dim") &&
+           find(count, "aoti_torch_get_numel") && find(sizes, "aoti_torch_get_sizes") &&
+           find(strides, "aoti_torch_get_strides") && find(thread_count, "torch_get_num_threads") &&
+           handle_offset < size;
   }
 };
 

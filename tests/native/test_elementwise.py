@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-
 from native.plans import assert_same, aten_calls, check, plan_for
 
 INF, NAN = math.inf, math.nan

@@ -6,13 +6,13 @@ import os
 
 import pytest
 import torch
+from native.plans import assert_same, compile_strictly, copies, trace
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from graphtap.backends.native import ops  # noqa: F401
 from graphtap.backends.native.builder import LOWERINGS
-from native.plans import assert_same, compile_strictly, copies, trace
 
 pytestmark = pytest.mark.slow
 

@@ -8,11 +8,11 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+import workloads
+from native.plans import assert_same, aten_calls, check, compile_strictly, plan_for, steps, trace
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import workloads
 from graphtap.errors import GraphtapError
-from native.plans import assert_same, aten_calls, check, compile_strictly, plan_for, steps, trace
 
 aten = torch.ops.aten
 
@@ -346,3 +346,28 @@ def test_listing_source_and_profile():
     assert [step for step, seconds in plan.profile(x) if seconds > 0] == str(plan).splitlines()
     with pytest.raises(TypeError, match="takes 1 inputs, not 2"):
         plan(x, x)
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    def function(x, w, image, filters):
+        heads = (x @ w.t()).view(1, -1, 4, 48).transpose(1, 2)
+        features = F.max_pool2d(F.conv2d(image, filters, padding=1), 2)
+        return (
+            x[:1] @ w.t(),
+            x.t() @ x,
+            F.scaled_dot_product_attention(heads, heads, heads),
+            features,
+            x.sum(),
+            x.sum(0),
+        )
+
+    inputs = torch.randn(700, 1200), torch.randn(192, 1200), torch.randn(1, 32, 60, 60), torch.randn(48, 32, 3, 3)
+    before, results = torch.get_num_threads(), []
+    for plan in (plan_for(function, *inputs), plan_for(function, *inputs, frozen=[1, 3])):
+        try:
+            for threads in (1, 2, 3):
+                torch.set_num_threads(threads)
+                results.append(plan(*inputs))
+        finally:
+            torch.set_num_threads(before)
+        torch.testing.assert_close(results[-2:], [results[-3]] * 2, rtol=0, atol=0)

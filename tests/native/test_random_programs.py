@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-
 from native.plans import check, compile_strictly, plan_for, trace
 
 SIZES = [(4, 6, 20), (3, 17, 32), (2, 5, 7), (16, 48, 96)]

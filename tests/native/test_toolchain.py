@@ -6,10 +6,10 @@ import warnings
 
 import pytest
 import torch
+from native.plans import aten_calls, check, trace
 
 from graphtap.backends.native import cache, compile_graph, toolchain
 from graphtap.errors import GraphtapWarning
-from native.plans import aten_calls, check, trace
 
 X = torch.arange(5.0)
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from . import folding
 from .expressions import POSITIONS, Expr, cast, load
-from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order, product
+from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order
 from .stages import in_stages
 from .steps import Library, Loop, Statement, Step
 from .symbols import Symbols

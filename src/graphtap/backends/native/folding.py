@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import mmap
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,7 +13,11 @@ from typing import Any
 import torch
 
 from .expressions import POSITIONS, Expr, literal
+from .memory import ALIGNMENT
+from .sizes import hint
 from .values import Buffer, Recipe, View, leaves, map_leaves
+
+HUGE_PAGE = 2 << 20
 
 # The operations of an expression that can be folded, which are enough for a norm's scale and shift.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -49,14 +56,34 @@ def evaluator(expr: Expr, views: Sequence[View], output: View) -> Callable[..., 
     return function
 
 
-def conform(tensor: torch.Tensor, shape: Any, strides: Any, *, fresh: bool = False) -> torch.Tensor:
+def conform(tensor: torch.Tensor, shape: Any, strides: Any) -> torch.Tensor:
     """The tensor with exactly these strides."""
-    if not fresh and all(n == 1 or ours == theirs for n, ours, theirs in zip(shape, tensor.stride(), strides)):
+    if all(n == 1 or ours == theirs for n, ours, theirs in zip(shape, tensor.stride(), strides)):
         return tensor.as_strided(shape, strides)
-    result = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    result[distinct].copy_(tensor[distinct])
-    return result
+    return _fill(torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device), tensor)
+
+
+def _fill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    distinct = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    target[distinct].copy_(source[distinct])
+    return target
+
+
+def _allocate(buffers: Sequence[Buffer]) -> dict[Buffer | Recipe, torch.Tensor]:
+    """Side by side, and if they are large on huge pages, from which weights stream faster."""
+    sizes = [hint(x.view.span) * x.dtype.itemsize for x in buffers]
+    *starts, total = itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+    memory = _huge_pages(total) if total >= HUGE_PAGE // 2 else torch.empty(total, dtype=torch.uint8, device="cpu")
+    parts = (memory[start : start + size].view(x.dtype) for x, start, size in zip(buffers, starts, sizes))
+    return {x: part.as_strided(x.shape, x.strides) for x, part in zip(buffers, parts)}  # type: ignore[arg-type]
+
+
+def _huge_pages(size: int) -> torch.Tensor:
+    pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = torch.frombuffer(pages, dtype=torch.uint8)
+    return memory[-memory.data_ptr() % HUGE_PAGE :]
 
 
 def _ingredients(item: Buffer | Recipe) -> list[Buffer | Recipe]:
@@ -84,19 +111,17 @@ class Folding:
 
     def __call__(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         """The constants, none of which keeps an input alive."""
-        uses = Counter([*self.targets, *(item for items in self.order.values() for item in items)])
+        uses = Counter(item for items in self.order.values() for item in items)
         values: dict[Buffer | Recipe, Any] = {}
         with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+            results = _allocate(self.targets)
             for item, ingredients in self.order.items():
-                values[item] = self._compute(item, values, inputs)
+                value = self._compute(item, values, inputs)
+                values[item] = _fill(results[item], value) if item in results else value
                 uses.subtract(ingredients)
                 for spent in {x for x in ingredients if not uses[x]}:
                     del values[spent]
-            theirs = {inputs[position].untyped_storage()._cdata for position in self.inputs}
-            return tuple(
-                conform(values[x], x.shape, x.strides, fresh=values[x].untyped_storage()._cdata in theirs)
-                for x in self.targets
-            )
+        return tuple(results.values())
 
     @staticmethod
     def _compute(item: Buffer | Recipe, values: dict[Buffer | Recipe, Any], inputs: Sequence[Any]) -> Any:

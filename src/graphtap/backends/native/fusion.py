@@ -124,7 +124,7 @@ def _join_epilogue(producer: Step, consumer: Loop) -> Library | None:
     if joined is None or any(buffer is not matrix.buffer and buffer in consumer.reads for buffer in _side(producer)):
         return None
     epilogue = _as_matrix(joined, matrix)
-    return epilogue and replace(producer, epilogue=epilogue)
+    return replace(producer, epilogue=epilogue) if epilogue else None
 
 
 def _side(library: Library) -> list[Buffer]:

@@ -16,7 +16,7 @@ UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.un
 # These update their running statistics without saying so.
 BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 # Tagged as random, but they draw nothing without dropout: the position of that argument.
-DROPOUT_ARGUMENT = {aten._scaled_dot_product_flash_attention_for_cpu.default: 3}
+DROPOUT_ARGUMENT: dict[Any, int] = {aten._scaled_dot_product_flash_attention_for_cpu.default: 3}
 
 
 @functools.cache
@@ -64,7 +64,7 @@ def is_pure(node: Node) -> bool:
     """Whether it may be dropped, repeated, merged with its like, or run ahead of time."""
     position = DROPOUT_ARGUMENT.get(node.target)
     if position is not None:
-        return (node.args[position] if len(node.args) > position else node.kwargs.get("dropout_p", 0)) == 0
+        return not (node.args[position] if len(node.args) > position else node.kwargs.get("dropout_p"))
     return _is_pure(node.target)
 
 

@@ -47,6 +47,7 @@ class Symbols:
         self.sources: dict[Size, tuple[str, int, int]] = {}
         self._known: dict[Any, Size | None] = {}
         tensors = [(i, x) for i, x in enumerate(examples) if isinstance(x, torch.Tensor) and is_plain(x)]
+        found: list[tuple[Any, tuple[str, int, int]]]
         found = [(n, ("size", i, dim)) for i, x in tensors for dim, n in enumerate(x.shape)]
         found += [(n, ("stride", i, dim)) for i, x in tensors for dim, n in enumerate(x.stride())]
         found += [(x, ("int", i, 0)) for i, x in enumerate(examples) if isinstance(x, torch.SymInt)]

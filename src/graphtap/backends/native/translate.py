@@ -127,6 +127,7 @@ class _Translator:
             size = self.symbols.size(example)  # type: ignore[arg-type]
             if size is not None:
                 return size
+        args: Any
         args, kwargs = map_arg((node.args, node.kwargs), self.value)
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]

@@ -172,7 +172,7 @@ LOGIC = {
     "ge.Tensor ge.Scalar": Rule(lambda a, b: a >= b, 2, "promoted"),
     "isnan": Rule(lambda x: x.ne(x), 1, "promoted"),
     "isinf": Rule(lambda x: apply("abs", x).eq(math.inf), 1, "promoted"),
-    "isneginf": Rule(lambda x: x.eq(-math.inf), 1, "promoted"),
+    "isneginf": Rule(lambda x: x <= -math.inf, 1, "promoted"),
     "bitwise_and.Tensor bitwise_and.Scalar logical_and": Rule(lambda a, b: a & b, 2),
     "bitwise_or.Tensor bitwise_or.Scalar logical_or": Rule(lambda a, b: a | b, 2),
     "bitwise_xor.Tensor bitwise_xor.Scalar logical_xor": Rule(lambda a, b: a ^ b, 2),
