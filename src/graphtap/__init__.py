@@ -1,7 +1,8 @@
 """Capture the graph of any PyTorch program by running it."""
 
 from graphtap import backends, frames
-from graphtap.api import Graph, capture, record
+from graphtap.analysis.extract import extract
+from graphtap.api import Graph, capture, load, record
 from graphtap.errors import GraphtapError, GraphtapWarning
 
-__all__ = ["Graph", "GraphtapError", "GraphtapWarning", "backends", "capture", "frames", "record"]
+__all__ = ["Graph", "GraphtapError", "GraphtapWarning", "backends", "capture", "extract", "frames", "load", "record"]

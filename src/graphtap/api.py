@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule
@@ -45,6 +46,15 @@ def capture(
     """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
     graph = Graph()
     record_call(Recorder(graph, values=values), program, as_arguments(program, args), kwargs or {})
+    return graph
+
+
+def load(path: str | os.PathLike[str], *, bind: Mapping[str, Any] | None = None) -> Graph:
+    """Read a graph that was saved as .json. `bind` supplies, by name, what is not torch's: extensions, Functions."""
+    from graphtap.formats.json.reader import read
+
+    graph = Graph()
+    read(graph, Path(path).expanduser(), bind or {})
     return graph
 
 

@@ -127,7 +127,9 @@ class _Trial:
 
 
 def _is_lowerable(node: Node) -> bool:
-    return node.kind != "check" and "opaque" not in node.marks
+    from graphtap.lowering import can_lower
+
+    return can_lower(node) and any(value.is_tensor for value in (*node.outputs, *node.writes))
 
 
 def _copied(env: dict[Value, Any]) -> dict[Value, Any]:

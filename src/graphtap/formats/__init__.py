@@ -13,6 +13,7 @@ from graphtap.graph import Graph
 # where `path` is in a scratch folder, and what it returns is what `save` returns.
 _WRITERS: dict[str, str] = {
     # Structure
+    ".json": "json.writer:write",
     # Pictures
     # Runtimes
 }

@@ -29,19 +29,18 @@ def to_fx(graph: Graph, level: str) -> fx.GraphModule:
         raise GraphtapError(f"there is no level {level!r}", remedy=f"Use one of {', '.join(map(repr, LEVELS))}.")
     if not graph.complete:
         raise GraphtapError("recording stopped early, so the graph is not the whole program")
+    evaluator.require_bound(graph)
     evaluator.warn_of_escapes(graph)
     needed = trees.leaves(graph.output, Value)
     builder = Builder(graph.mode, graph.tensors)
     builder.take(graph.inputs)
     if level == "aten":
-        _add_lowered(builder, graph, needed)
+        from graphtap.formats.fx_aten import add_lowered
+
+        add_lowered(builder, graph, needed)
     else:
         builder.add(by_layer(graph.nodes, needed) if level == "module" else list(evaluator.flatten(graph.nodes)))
     return builder.finish(graph.output, graph.name)
-
-
-def _add_lowered(builder: Builder, graph: Graph, needed: list[Value]) -> None:
-    raise NotImplementedError
 
 
 class Builder:
@@ -65,15 +64,15 @@ class Builder:
     def add(self, calls: Sequence[Node]) -> None:
         for call in calls:  # first, so that no parameter takes its module's path
             if isinstance(call.target, nn.Module):
-                self._path(call.target, call.name or "module")
+                self.path(call.target, call.name or "module")
         for call in calls:
-            self._switch(call.mode)
+            self.switch(call.mode)
             node = self._call(call, *self.argument((call.args, call.kwargs)))
             node.meta["graphtap"] = call
             self.bind(call.result, node)
 
     def finish(self, output: Any, name: str) -> fx.GraphModule:
-        self._switch(self._outer)
+        self.switch(self._outer)
         self.graph.output(self.argument(output))
         return fx.GraphModule(self._attributes, self.graph, _identifier(name or "Graph"))
 
@@ -96,7 +95,7 @@ class Builder:
             return function(rebuild, self.argument((tree.cls, tree.attributes, tree.entries)))
         if isinstance(tree, tuple):
             return function(trees.make_tuple, self.argument((kind, *tree)))
-        return self._attribute(trees.put_together(tree), short_name(tree))
+        return self.attribute(trees.put_together(tree), short_name(tree))
 
     def bind(self, template: Any, node: fx.Node) -> None:
         if type(template) is Value:
@@ -111,7 +110,7 @@ class Builder:
     def _look_up(self, value: Value) -> Any:
         value = value.same if value not in self.env and value.same else value
         if value not in self.env:
-            self.env[value] = self._attribute(evaluator.substitute(value, self._tensors), value.name)  # type: ignore[arg-type]
+            self.env[value] = self.attribute(evaluator.substitute(value, self._tensors), value.name)  # type: ignore[arg-type]
         return self.env[value]
 
     def _call(self, call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
@@ -125,10 +124,10 @@ class Builder:
                 return create("call_method", method, args, kwargs, name)
             if _has_usable_name(target):
                 return create("call_function", target, args, kwargs, name)
-        held = self._attribute(evaluator.callable_of(call), short_name(target))
+        held = self.attribute(evaluator.callable_of(call), short_name(target))
         return create("call_function", call_with, (held, args, kwargs), name=name)
 
-    def _switch(self, mode: Mode) -> None:
+    def switch(self, mode: Mode) -> None:
         if mode == self._mode:
             return
         if self._switches is None:
@@ -137,10 +136,10 @@ class Builder:
         self.graph.call_function(switch, (self._switches, tuple(self._outer), tuple(mode)))
         self._mode = mode
 
-    def _attribute(self, thing: Any, name: str) -> fx.Node:
-        return self.graph.create_node("get_attr", self._path(thing, name))
+    def attribute(self, thing: Any, name: str) -> fx.Node:
+        return self.graph.create_node("get_attr", self.path(thing, name))
 
-    def _path(self, thing: Any, name: str) -> str:
+    def path(self, thing: Any, name: str) -> str:
         """The name itself, unless that would put it on top of, or inside, something else."""
         if id(thing) not in self._paths:
             parts = [re.sub(r"\W", "_", part, flags=re.ASCII) or "_" for part in name.split(".")]

@@ -66,38 +66,43 @@ class intercept:
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.callbacks: list[Callback] = []
-        self.exempt: list[CodeType] = []
+        self.starting: CodeType | None = None  # of the stand-in that is about to run
+        self.replaced: frozenset[int] = frozenset()  # the ids of the code whose stand-ins are running
 
 
 _thread = _PerThread()
 
 
 def _decide(function: FunctionType, arguments: tuple[Any, ...]) -> Any:
-    code, exempt = function.__code__, _thread.exempt
+    code, replaced = function.__code__, _thread.replaced
     if function.__globals__ is globals():
         return None
-    if any(code is other for other in exempt):
-        exempt.remove(code)
+    if code is _thread.starting:
+        _thread.starting = None
         return None
+    if id(code) in replaced:  # its stand-in calls it. The calls that it makes in turn are offered again.
+        return partial(_stand_in, function, replaced - {id(code)}, *as_call(code, arguments))
     frame = Frame(function, arguments)
     for callback in reversed(_thread.callbacks):
-        if (answer := callback(frame)) is not None:
-            stand_in = _with_code(function, answer) if isinstance(answer, CodeType) else answer
-            if not callable(stand_in):
-                cause = f"the frame callback returned {type(answer).__name__} for {function.__qualname__}"
-                raise TypeError(f"{cause}. Return None, a code object or a callable.")
-            own = [stand_in.__code__] if isinstance(stand_in, FunctionType) and stand_in.__code__ is not code else []
-            return partial(_stand_in, stand_in, [code, *own], *as_call(code, arguments))
+        answer = callback(frame)
+        if isinstance(answer, CodeType):
+            return partial(_stand_in, _with_code(function, answer), replaced, *as_call(code, arguments))
+        if callable(answer):
+            return partial(_stand_in, answer, replaced | {id(code)}, *as_call(code, arguments))
+        if answer is not None:
+            cause = f"the frame callback returned {type(answer).__name__} for {function.__qualname__}"
+            raise TypeError(f"{cause}. Return None, a code object or a callable.")
     return None
 
 
-def _stand_in(function: Any, exempt: list[CodeType], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Neither the stand-in's own frame is offered, nor its first call of what it replaces: they would never end."""
-    outer, _thread.exempt = _thread.exempt, exempt
+def _stand_in(function: Any, replaced: frozenset[int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Neither the stand-in's own frame is offered, nor its calls of what it replaces: they would never end."""
+    outer = _thread.replaced
+    _thread.starting, _thread.replaced = getattr(function, "__code__", None), replaced
     try:
         return function(*args, **kwargs)
     finally:
-        _thread.exempt = outer
+        _thread.starting, _thread.replaced = None, outer
 
 
 def _with_code(function: FunctionType, code: CodeType) -> FunctionType:

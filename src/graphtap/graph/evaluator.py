@@ -7,8 +7,8 @@ from typing import Any
 from graphtap.errors import CheckFailedError, GraphtapError, GraphtapWarning
 from graphtap.graph.ir import Graph, Node, Value
 from graphtap.graph.modes import Mode, switched
-from graphtap.graph.targets import expect
-from graphtap.graph.trees import map_tree, put_together
+from graphtap.graph.targets import Unbound, expect
+from graphtap.graph.trees import leaves, map_tree, put_together
 
 Environment = dict[Value, Any]
 
@@ -18,10 +18,19 @@ def evaluate(graph: Graph, *inputs: Any) -> Any:
     if len(inputs) != len(graph.inputs):
         names = ", ".join(value.name for value in graph.inputs)
         raise GraphtapError(f"the graph takes {len(graph.inputs)} inputs ({names}), but got {len(inputs)}")
+    require_bound(graph)
     warn_of_escapes(graph)
     env = graph.tensors | dict(zip(graph.inputs, inputs))
     run(graph.nodes, env, graph.mode, keep=graph.nodes[-1].inputs if graph.nodes else ())
     return put_together(substitute(graph.output, env))
+
+
+def require_bound(graph: Graph) -> None:
+    """Only a loaded graph, which has no program, can lack something."""
+    for node in flatten(graph.nodes) if graph.program is None else ():
+        for unbound in leaves((node.target, node.args, node.kwargs), Unbound):
+            remedy = f"Supply it with graphtap.load(path, bind={{{unbound.key!r}: ...}})."
+            raise GraphtapError(f"the file only describes {unbound.key!r}", place=node.source, remedy=remedy)
 
 
 def warn_of_escapes(graph: Graph) -> None:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from graphtap.graph.targets import Unbound
+
 if TYPE_CHECKING:
     from graphtap.graph.ir import Node
 
@@ -40,6 +42,8 @@ def full_name(target: Any) -> str:
         return str(target)
     if isinstance(target, _SCRIPTS):
         return f"script.{target.name}"
+    if isinstance(target, Unbound):
+        return target.name
     if getattr(target, "__module__", None) == "graphtap.graph.targets":
         return f"graphtap.{target.__name__}"
     if not hasattr(target, "__name__"):
@@ -66,7 +70,7 @@ def bind(node: Node) -> dict[str, Any]:
     """A node's arguments by name. A Function's include its defaults."""
     names = positional_names(node)
     named = dict(zip(names, node.args)) | node.kwargs
-    if node.kind == "function" and node.names is None:
+    if node.kind == "function":
         parameters = forward_parameters(node.target)
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         return {p.name: (defaults | named)[p.name] for p in parameters if p.name in defaults | named} | named
@@ -92,6 +96,8 @@ def _spread(names: list[str], rest: str, count: int) -> tuple[str, ...]:
 
 def forward_parameters(cls: Any) -> list[inspect.Parameter]:
     """Those of an autograd.Function's forward, less `ctx`."""
+    if isinstance(cls, Unbound):
+        return cls.parameters
     try:
         parameters = list(inspect.signature(cls.forward).parameters.values())
     except ValueError:  # compiled, with no signature kept
@@ -117,7 +123,8 @@ def _candidates(node: Node) -> Iterator[list[str]]:
             packet = None if node.kind == "extension" else getattr(torch.ops.aten, short_name(target), None)
             if isinstance(packet, torch._ops.OpOverloadPacket):
                 yield from (_schema_names(getattr(packet, overload)) for overload in packet.overloads())
-            yield from _documented_names(target)
+            is_method = isinstance(target, types.MethodDescriptorType)  # whose docstring leaves `self` out
+            yield from (["self"] * is_method + names for names in _documented_names(target))
 
 
 def _names_of(parameters: list[inspect.Parameter], count: int) -> list[str]:

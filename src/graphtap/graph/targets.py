@@ -1,10 +1,30 @@
 """The targets of nodes that stand for no call of the user's."""
 
+from dataclasses import dataclass, field
+from inspect import Parameter
 from typing import Any
 
 from torch import Tensor
 
 from graphtap.errors import CheckFailedError
+
+
+@dataclass(eq=False, repr=False)
+class Unbound:
+    """In a loaded graph, a function, class or object of which the file has only a description."""
+
+    key: str
+    name: str
+    short: str
+    text: str = ""
+    parameters: list[Parameter] = field(default_factory=list)  # of a Function's forward
+
+    @property
+    def __name__(self) -> str:
+        return self.short
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 def expect(value: Any, expected: Any) -> None:

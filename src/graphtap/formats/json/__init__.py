@@ -1,0 +1,17 @@
+"""The saved form of a graph. docs/format.md is its specification, and what version 1 says never changes."""
+
+from pathlib import Path
+
+FORMAT = "graphtap"
+VERSION = 1
+MAX_BYTES = 1 << 30
+MAX_DEPTH = 100  # of a literal, and of nodes within nodes
+
+
+class MalformedError(Exception):
+    """What is wrong with a part of a file. The reader adds where."""
+
+
+def weights_beside(path: Path) -> Path:
+    """Not plain `model.safetensors`, which may well be the user's checkpoint."""
+    return path.with_suffix(".weights.safetensors")

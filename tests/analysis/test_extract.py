@@ -1,0 +1,79 @@
+import pytest
+import torch
+from specimens import Reverse, assert_same, build, example
+from torch import nn
+
+import graphtap
+from graphtap.errors import UnknownNameError
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True))
+        self.head = nn.Linear(4, 4)
+
+    def forward(self, x):
+        y = self.head(self.head(self.body(x)))
+        return y.sin() if x.sum() > 0 else y.cos()
+
+
+def test_modules_containers_repeats_inputs_and_the_result():
+    net, x = Net(), torch.ones(3, 4)
+    values = graphtap.extract(net, ["x", "body", "head", "head_1", "head.weight", "sin", "output"])(x)
+    body = net.body(x)
+    twice = net.head(net.head(body))
+    expected = [x, body, net.head(body), twice, net.head.weight, twice.sin(), twice.sin()]
+    assert_same(list(values.values()), expected)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_value_is_given_as_it_was_before_it_was_overwritten(mode):
+    net, x = Net(), example()
+    with mode():
+        before = graphtap.extract(net, "body.0")(x)["body.0"]
+        assert_same(before, net.body[0](x))
+    assert before.min() < 0
+
+
+def test_gradients_reach_the_parameters_even_from_an_overwritten_value():
+    net, x = Net(), example()
+    extractor = graphtap.extract(net, ["body.0"])
+    assert list(extractor.parameters()) == list(net.parameters())
+    weight = net.body[0].weight
+    assert_same(*(torch.autograd.grad(y.sum(), weight) for y in (extractor(x)["body.0"], net.body[0](x))))
+
+
+def test_one_value_has_a_gradient_with_respect_to_another():
+    net = Net()
+    values = graphtap.extract(net, ["head", "head_1"])(example())
+    (gradient,) = torch.autograd.grad(values["head_1"].sum(), values["head"])
+    torch.testing.assert_close(gradient, net.head.weight.sum(0).expand(3, 4))
+
+
+def test_control_flow_is_followed_on_each_call():
+    net = Net()
+    extractor = graphtap.extract(net, ["output"])
+    for x in (torch.ones(3, 4), -torch.ones(5, 4)):
+        assert_same(extractor(x=x)["output"], net(x))
+
+
+def test_a_function_and_a_module_with_several_results():
+    x = example().requires_grad_()
+    value = graphtap.extract(lambda x: Reverse.apply(x, 2.0).exp(), ["Reverse"])(x)["Reverse"]
+    assert_same(torch.autograd.grad(value.sum(), x)[0], torch.full((3, 4), -2.0))
+    model = build("recurrent")
+    assert_same(graphtap.extract(model, ["lstm"])(x)["lstm"], model.lstm(x))
+
+
+def test_every_name_in_the_graph_can_be_asked_for():
+    for name in ("writes", "data", "branch", "functional", "tied", "recurrent"):
+        names = [node.name for node in graphtap.capture(build(name), example()).nodes]
+        assert list(graphtap.extract(build(name), names)(example())) == names
+
+
+def test_an_unknown_name_suggests_the_nearest():
+    with pytest.raises(UnknownNameError, match="'haed'. Did you mean 'head'"):
+        graphtap.extract(Net(), ["haed"])(example())
+    with pytest.raises(TypeError, match="names of nodes"):
+        graphtap.extract(Net(), [0])
