@@ -23,6 +23,10 @@ IMAGES = {
     "winograd, many blocks": ((1, 208, 24, 22), (16, 208, 3, 3), {"padding": (0, 3)}),
     "depthwise": ((2, 37, 20, 13), (37, 1, 3, 3), {"groups": 37, "padding": 1}),
     "depthwise, strided": ((1, 32, 15, 14), (32, 1, 3, 3), {"groups": 32, "padding": 1, "stride": 2}),
+    "depthwise, 5": ((1, 17, 9, 16), (17, 1, 5, 5), {"groups": 17, "padding": 2}),
+    "depthwise, 5, strided": ((1, 17, 9, 33), (17, 1, 5, 5), {"groups": 17, "stride": 2}),
+    "depthwise, 7": ((1, 8, 9, 15), (8, 1, 2, 7), {"groups": 8, "padding": (4, 3), "dilation": (3, 1)}),
+    "two filters a channel": ((1, 9, 8, 8), (18, 1, 3, 3), {"groups": 9}),
     "depthwise, tiny": ((1, 5, 1, 2), (5, 1, 3, 3), {"groups": 5, "padding": 3}),
     "depthwise, wide": ((2, 21, 19, 22), (21, 1, 5, 7), {"groups": 21, "padding": (2, 7), "dilation": (1, 2)}),
 }
@@ -111,7 +115,7 @@ def test_the_rest_is_left_to_aten():
     cases = {
         "transposed": (functional.conv_transpose2d, random(1, 4, 5, 5), random(4, 3, 3, 3)),
         "volume": (functional.conv3d, random(1, 4, 5, 5, 5), random(3, 4, 3, 3, 3)),
-        "small groups": (partial(functional.conv2d, groups=4), random(1, 4, 5, 5), random(8, 1, 3, 3)),
+        "blur": (partial(functional.conv2d, groups=3), random(1, 3, 50, 50), random(3, 1, 3, 3)),
         "no images": (functional.conv2d, random(0, 4, 5, 5), random(8, 4, 3, 3)),
         "strided gradient": (strided, random(1, 8, 2, 2), random(1, 4, 5, 5), random(8, 4, 3, 3)),
     }

@@ -17,63 +17,72 @@ struct WeightedSum {
   Vec result(Vec sum, const Run&, int, int64_t) const { return sum; }
 };
 
-// Three rows of the input, in one vector of channels. A row outside the image is zeros with no step.
-struct ThreeRows {
-  const float* data[3];
-  int64_t step[3];
+constexpr int kPixels = 7;  // with as many weights and one input, they fit any target's registers
+
+// Adjacent outputs of one row, and the inputs under them.
+struct Patch {
+  const float *corner, *weights;  // at the first of the window's rows that is inside the image
+  float* out;
+  int64_t rows, row_stride, pixel_stride, tap_stride, channels;
+  uint32_t inside;  // a bit for each column
+  int pixels;
 };
 
-// One row of outputs for one vector of channels. Weights and the last columns of the input stay in registers.
-template <int Stride, class... Partial>
-GT_INLINE void slide_3x3(ThreeRows rows, int64_t c, const Image& in, const Axis& x, WeightedSum taps, float* out,
-                         Partial... lanes) {
-  Vec weights[3][3], seen[3][3];
-  GT_UNROLL for (int tap = 0; tap < 9; ++tap) weights[tap % 3][tap / 3] =
-      load(taps.weights + tap * taps.tap_stride + c);
-  int64_t column = -x.padding;
-  const uint64_t width = in.width;
-  GT_UNROLL for (int i = 0; i < 3; ++i) rows.data[i] += c + column * rows.step[i];
-  const auto next_column = [&](Vec* to) __attribute__((always_inline)) {
-    const bool inside = __builtin_expect(static_cast<uint64_t>(column++) < width, true);
-    GT_UNROLL for (int i = 0; i < 3; ++i) to[i] = inside ? load(rows.data[i], lanes...) : Vec{};
-    GT_UNROLL for (int i = 0; i < 3; ++i) rows.data[i] += rows.step[i];
-  };
-  GT_UNROLL for (int j = Stride; j < 3; ++j) next_column(seen[j]);
-  const int64_t channels = in.channels;
-  out += c;
-  for (int64_t left = x.outputs; left > 0; --left, out += channels) {
-    Vec sums[3];
-    GT_UNROLL for (int j = 0; j < 3; ++j) {
-      if (j + Stride < 3) {
-        GT_UNROLL for (int i = 0; i < 3; ++i) seen[j][i] = seen[(j + Stride) % 3][i];
-      } else {
-        next_column(seen[j]);
+// Loads each input once for all the outputs that it is under.
+template <int Taps, int Stride>
+GT_NOINLINE void convolve_patch(const Patch& __restrict patch) {
+  for (int64_t c = 0; c < patch.channels; c += kLanes) {
+    const int lanes = lanes_for(patch.channels - c);
+    const float* weight = patch.weights + c;
+    Vec sums[kPixels] = {};
+    for (int64_t row = 0; row < patch.rows; ++row) {
+      Vec weights[Taps];
+      GT_UNROLL for (int j = 0; j < Taps; ++j, weight += patch.tap_stride) weights[j] = in_register(load(weight));
+      const float* from = patch.corner + row * patch.row_stride + c;
+      GT_UNROLL for (int column = 0; column < (kPixels - 1) * Stride + Taps; ++column, from += patch.pixel_stride) {
+        if (__builtin_expect(!(patch.inside >> column & 1), false)) continue;
+        const Vec x = load(from, lanes);
+        GT_UNROLL for (int p = 0; p < kPixels; ++p) {
+          const int tap = column - p * Stride;
+          if (tap >= 0 && tap < Taps) sums[p] = fma(x, weights[tap], sums[p]);
+        }
       }
-      sums[j] = fma(seen[j][2], weights[j][2], fma(seen[j][1], weights[j][1], seen[j][0] * weights[j][0]));
     }
-    store(out, sums[0] + sums[1] + sums[2], lanes...);
+    float* to = patch.out + c;
+    GT_UNROLL for (int p = 0; p < kPixels; ++p, to += patch.channels) {
+      if (p < patch.pixels) store(to, sums[p], lanes);
+    }
   }
 }
 
-template <int Stride>
-GT_NOINLINE void depthwise_3x3(const Image& in, const Window& window, WeightedSum taps, float* out,
-                               const Epilogue& epilogue, Range rows) {
-  float* const zeros = scratch(kInputSlot, in.channels);
-  fill(zeros, 0, in.channels);
-  Position at(rows.begin, window.y.outputs, 1);
+using PatchFunction = void (*)(const Patch&);
+
+PatchFunction patch_function(const Axis& x) {
+  constexpr PatchFunction kFunctions[3][2] = {
+      {convolve_patch<3, 1>, convolve_patch<3, 2>},
+      {convolve_patch<5, 1>, convolve_patch<5, 2>},
+      {convolve_patch<7, 1>, nullptr},
+  };
+  const bool listed = (x.taps == 3 || x.taps == 5 || x.taps == 7) && x.stride <= 2 && x.dilation == 1;
+  return listed ? kFunctions[x.taps / 2 - 1][x.stride - 1] : nullptr;
+}
+
+uint32_t bits_below(int64_t count) { return (1u << most(0, least(count, 31))) - 1; }
+
+void convolve_rows(PatchFunction function, const Image& in, const Window& window, WeightedSum taps, float* out,
+                   const Epilogue& epilogue, Range rows) {
+  const Axis &y = window.y, &x = window.x;
+  Position at(rows.begin, y.outputs, 1);
   for (int64_t row = rows.begin; row < rows.end; ++row, at.advance()) {
-    ThreeRows three;
-    for (int i = 0; i < 3; ++i) {
-      const int64_t y = window.y.input(at.y, i);
-      const bool inside = y >= 0 && y < in.height;
-      three.data[i] = inside ? in.data + at.image * in.batch_stride + y * in.row_stride : zeros;
-      three.step[i] = inside ? in.pixel_stride : 0;
+    const Range ys = y.taps_inside(at.y, in.height), pixels = {row * x.outputs, (row + 1) * x.outputs};
+    const float* const inputs = in.data + at.image * in.batch_stride + y.input(at.y, ys.begin) * in.row_stride;
+    for (int64_t first = 0; first < x.outputs; first += kPixels) {
+      const int64_t column = x.input(first), count = least(kPixels, x.outputs - first);
+      function({inputs + column * in.pixel_stride, taps.weights + ys.begin * x.taps * taps.tap_stride,
+                out + (pixels.begin + first) * in.channels, ys.size(), y.dilation * in.row_stride, in.pixel_stride,
+                taps.tap_stride, in.channels, bits_below(in.width - column) & ~bits_below(-column),
+                static_cast<int>(count)});
     }
-    const Range pixels = {row * window.x.outputs, (row + 1) * window.x.outputs};
-    float* const to = out + pixels.begin * in.channels;
-    int64_t c = 0;
-    for (; c + kLanes <= in.channels; c += kLanes) slide_3x3<Stride>(three, c, in, window.x, taps, to);
-    if (c < in.channels) slide_3x3<Stride>(three, c, in, window.x, taps, to, static_cast<int>(in.channels - c));
     epilogue(out, in.channels, pixels, {0, in.channels});
   }
 }
@@ -86,12 +95,9 @@ void depthwise_conv(const Image& in, const Window& window, const float* weights,
   float* const by_tap = scratch(kWeightSlot, taps * stride);
   copy_transposed(by_tap, stride, weights, taps, in.channels, taps, true);
   const WeightedSum sum = {by_tap, stride};
-  const Axis& x = window.x;
-  if (window.y.taps != 3 || x.taps != 3 || x.dilation != 1 || x.stride > 2) {
-    return slide(in, window, out, sum, epilogue, thread, threads);
-  }
-  const Range rows = share(in.batch * window.y.outputs, thread, threads);
-  (x.stride == 1 ? depthwise_3x3<1> : depthwise_3x3<2>)(in, window, sum, out, epilogue, rows);
+  const PatchFunction function = patch_function(window.x);
+  if (!function) return slide(in, window, out, sum, epilogue, thread, threads);
+  convolve_rows(function, in, window, sum, out, epilogue, share(in.batch * window.y.outputs, thread, threads));
 }
 
 }  // namespace gt

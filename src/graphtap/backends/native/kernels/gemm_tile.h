@@ -13,14 +13,6 @@ constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 // Packed weights are strips of this many columns, [strip][k][column], on every target.
 constexpr int kStrip = 16;
 
-// Keeps the compiler from loading v again for each use, which would make loads the bottleneck.
-GT_INLINE Vec in_register(Vec v) {
-#if GT_AVX512 || GT_AVX2
-  asm("" : "+v"(v));
-#endif
-  return v;
-}
-
 // Walks over the memory that the next block will need, a little at a time, while this block is computed.
 class Prefetcher {
  public:

@@ -56,6 +56,14 @@ GT_INLINE void fill(float* to, float value, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, splat(value), lanes_for(count - i));
 }
 
+// Keeps the compiler from loading v again for each use, which would make loads the bottleneck.
+GT_INLINE Vec in_register(Vec v) {
+#if GT_AVX512 || GT_AVX2
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // `lanes` floats that lie `stride` apart.
 GT_INLINE Vec gather(const float* p, int64_t stride, int lanes) {
   if (stride == 1) return load(p, lanes);

@@ -17,10 +17,10 @@ from .windows import Axis, Window, adjacent_channels, as_matrix, geometry, new_i
 
 aten = torch.ops.aten
 
-# With fewer channels, as in a photograph, an image is read in whatever layout it has.
+# With fewer channels, as in a photograph, an image is read in whatever layout it has. With fewer filters as well,
+# vectors would be mostly empty, and ATen is faster.
 FEW_CHANNELS = 8
-# Smaller groups leave most of a vector empty, and ATen is faster.
-MIN_GROUP_FILTERS = 8
+SMALL_IMAGE = 1 << 12  # for which calling ATen costs more than that
 WINOGRAD_MIN_FILTERS = 16
 # The gradient of small weights is summed in this many parts, so that threads can share the pixels.
 GRADIENT_PARTS, SMALL_WEIGHTS = 8, 1 << 15
@@ -91,10 +91,10 @@ def _depthwise(b: Builder, x: View, weight: View, window: Window) -> View:
 
 def _convolve(b: Builder, x: View, weight: View, groups: int, window: Window) -> View:
     filters = weight.shape[0]
+    if max(hint(filters), hint(x.shape[1])) < FEW_CHANNELS and hint(x.numel) > SMALL_IMAGE:
+        raise Unsupported
     if groups > 1 and x.shape[1] == groups == filters:
         return _depthwise(b, x, weight, window)
-    if groups > 1 and hint(filters) < groups * MIN_GROUP_FILTERS:
-        raise Unsupported
     by_group = b.reshape(b.dense(weight), (groups, filters // groups, product(weight.shape[1:])))
     weights = packed(b, by_group.permute((0, 2, 1))) if by_group.is_constant else by_group
     return _dense(b, x, weights, by_group.is_constant, filters, groups, window)

@@ -15,6 +15,8 @@ aten = torch.ops.aten
 
 STRIP = 16  # kStrip in kernels/gemm_tile.h
 FEW_COLUMNS = 4  # kDotCols in kernels/gemm_dot.h: a strip would be mostly padding
+# ATen is quicker to get through very many tiny products.
+MANY_BATCHES, TINY_PRODUCT = 64, 100
 
 GEMM = (
     "gt::gemm({{{{$a, $a_row, $a_k}}, {{$b, $b_k, $b_col, {packed}}}, $out, $m, $n, $k, $batches, $a_batch, $b_batch}},"
@@ -57,6 +59,8 @@ def _product(b: Builder, x: View, weight: View) -> View:
     """Of [batches, m, k] and [batches, k, n]."""
     require_floats(x, weight)
     (batches, m, k), n = x.shape, weight.shape[2]
+    if hint(batches) > MANY_BATCHES and hint(m * n * k) < TINY_PRODUCT:
+        raise Unsupported
     out = b.empty((batches, m, n), torch.float32)
     if weight.strides[0] == 0 and (rows := x.reshape((1, batches * m, k))):
         x, weight, batches, m = rows, weight.narrow(0, 0, 1), 1, batches * m

@@ -7,20 +7,17 @@ from typing import Any
 import torch
 
 from ..builder import Builder, lowering
-from ..sizes import Size, hint
+from ..sizes import Size
 from ..values import CHANNELS_LAST, Unsupported, View
 from .matmul import require_floats
 from .windows import Window, adjacent_channels, as_matrix, geometry, new_image, pair, window
 
 aten = torch.ops.aten
 
-# The kernels put channels in the lanes of a vector. With fewer, ATen is faster.
-MIN_CHANNELS = 4
-
 
 def _check(x: View) -> None:
     require_floats(x)
-    if x.ndim != 4 or hint(x.shape[1]) < MIN_CHANNELS:
+    if x.ndim != 4:
         raise Unsupported
 
 

@@ -54,7 +54,7 @@ def geometry(image: View, window: Window) -> tuple[str, dict[str, Any]]:
 
 
 def adjacent_channels(b: Builder, image: View) -> View:
-    return image if image.strides[1] == 1 else b.dense(image, CHANNELS_LAST)
+    return image if image.strides[1] == 1 or image.shape[1] == 1 else b.dense(image, CHANNELS_LAST)
 
 
 def new_image(b: Builder, shape: Shape, dtype: torch.dtype = torch.float32) -> View:
