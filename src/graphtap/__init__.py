@@ -4,5 +4,17 @@ from graphtap import backends, frames
 from graphtap.analysis.extract import extract
 from graphtap.api import Graph, capture, load, record
 from graphtap.errors import GraphtapError, GraphtapWarning
+from graphtap.formats.export import register_export
 
-__all__ = ["Graph", "GraphtapError", "GraphtapWarning", "backends", "capture", "extract", "frames", "load", "record"]
+__all__ = [
+    "Graph",
+    "GraphtapError",
+    "GraphtapWarning",
+    "backends",
+    "capture",
+    "extract",
+    "frames",
+    "load",
+    "record",
+    "register_export",
+]

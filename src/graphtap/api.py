@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from graphtap import formats
@@ -33,6 +34,12 @@ class Graph(ir.Graph):
         from graphtap.formats.fx import to_fx
 
         return to_fx(self, level)
+
+    def to_exported_program(self) -> ExportedProgram:
+        """What `save` puts in a .pt2 file."""
+        from graphtap.formats.export.pipeline import to_exported_program
+
+        return to_exported_program(self)
 
 
 def capture(

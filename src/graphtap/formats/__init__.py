@@ -16,6 +16,9 @@ _WRITERS: dict[str, str] = {
     ".json": "json.writer:write",
     # Pictures
     # Runtimes
+    ".pt2": "export.pt2:save",
+    ".onnx": "export.onnx:save",
+    ".mlpackage": "export.coreml:save",
 }
 
 

@@ -1,0 +1,115 @@
+"""What a file takes for granted that the program does not, and what cannot be taken for granted at all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from graphtap.formats.export import extensions, naming
+from graphtap.formats.export.hooks import hook_of
+from graphtap.formats.export.interface import Interface
+from graphtap.formats.export.report import ExportError
+from graphtap.formats.export.tracing import Dialect, Tracer
+from graphtap.graph import Graph, Node, Value, Varies
+from graphtap.graph.signatures import full_name
+
+
+def inlined_calls(nodes: Iterable[Node], format: str) -> Iterator[Node]:
+    """The calls that reach the file as they were recorded."""
+    for node in nodes:
+        if not hook_of(node, format):
+            yield node
+            yield from inlined_calls(node.inner if node.kind == "function" else (), format)
+
+
+def of_graph(interface: Interface, dialect: Dialect) -> list[str]:
+    """Raises if the file would be wrong for nearly every input."""
+    calls = list(inlined_calls(interface.graph.nodes, dialect.name))
+    _refuse_escapes(calls)
+    found = list(extensions.probe(interface, [node for node in calls if node.kind == "extension"], dialect))
+    follows_sizes = any(any(value.dims) for value in interface.inputs.values())
+    from_data = _from_data(calls)
+    for node in calls:
+        if node.kind == "check" and node.args[0] in from_data:
+            then = "whatever the inputs hold" if dialect.is_pure else "and raises where the program would take another"
+            found.append(f"{node.source}: a value was {node.args[1]!r:.60} here. The file takes that path, {then}")
+        elif "escape" in node.marks:
+            found.append(f"{node.source}: what is done to a tensor's memory after {node.name} is not in the file")
+        elif not follows_sizes and _is_sized_by_data(node):
+            found.append(f"{node.source}: {node.name} has a size that depends on data. Python that reads it is fixed")
+        elif node.kind == "input" and not node.outputs[0].is_tensor:
+            found.append(f"{node.name} is {node.outputs[0].sample!r:.60}, as in the example")
+    if dialect.is_pure:
+        state = [value.name for value in interface.written if value.node.kind != "input"]
+        if state:
+            listed = ", ".join(state[:5]) + (f" and {len(state) - 5} more" if len(state) > 5 else "")
+            found.append(f"the program changes {listed}. Each run starts from the saved values, and outputs the new")
+    return list(dict.fromkeys(found))
+
+
+def _from_data(calls: list[Node]) -> set[Value]:
+    """Numbers that come of what tensors hold. An extension's results vary freely, but not once it is inlined."""
+    found: set[Value] = set()
+    for node in calls:
+        is_read = any(value.is_tensor for value in node.inputs) and "opaque" in node.marks
+        if is_read or _is_sized_by_data(node) or not found.isdisjoint(node.inputs):
+            found.update(
+                value
+                for value in node.outputs
+                if value.varies >= Varies.WITH_DATA and (not value.is_tensor or node.kind != "extension")
+            )
+    return found
+
+
+def _is_sized_by_data(node: Node) -> bool:
+    is_first = all(value.varies < Varies.WITH_DATA for value in node.inputs)
+    return is_first and any(
+        v.is_tensor and v.strides is not None and v.varies is Varies.WITH_DATA for v in node.outputs
+    )
+
+
+def _refuse_escapes(calls: list[Node]) -> None:
+    """A tensor that comes back from numpy, after another went out, would be saved as a constant."""
+    left = next((node for node in calls if "escape" in node.marks and node.inputs), None)
+    used = {value for node in calls for value in node.inputs}
+    for node in calls:
+        is_back = not used.isdisjoint(node.outputs) and any(value.is_tensor for value in node.outputs)
+        if left and "escape" in node.marks and is_back:
+            cause = f"this tensor may come of what was done, unseen, after {full_name(left.target)} at {left.source}"
+            remedy = "Do that work in torch, or put it in an autograd.Function and use graphtap.register_export."
+            raise ExportError(cause, place=node.source, remedy=remedy)
+
+
+def of_sizes(tracer: Tracer, exported: ExportedProgram) -> list[str]:
+    """Conditions on dynamic dimensions that their ranges do not tell."""
+    names = naming.dimension_names(tracer.interface, exported)
+    symbols = {size: type(size)(name) for size, name in names.items() if size.is_Symbol}
+    found = []
+    for node, holds in tracer.conditions:
+        if not isinstance(holds, bool) and not statically_known_true(holds) and holds.node.has_hint():
+            found.append(f"{node.source}: the file holds only where {holds.node.expr.xreplace(symbols)}")
+    inputs = zip(tracer.interface.inputs.values(), naming.input_sizes(exported))
+    fixed = {
+        name: size for value, sizes in inputs for name, size in zip(value.dims, sizes) if name and type(size) is int
+    }
+    if fixed:
+        found.append("the program, or torch, fixes " + ", ".join(f"{name} at {size}" for name, size in fixed.items()))
+    return list(dict.fromkeys(found))
+
+
+def random_memory(graph: Graph) -> dict[Value, Node]:
+    """For the first value on each memory that depends on random numbers, a call that draws them."""
+    drawn: dict[Value, Node] = {}
+    for node in graph.nodes:
+        sources = [drawn[root] for value in node.inputs if (root := value.base or value) in drawn]
+        if source := node if "random" in node.marks else next(iter(sources), None):
+            made = [value for call in (node, *node.walk()) for value in call.outputs if not value.base]
+            drawn |= {value.base or value: source for value in (*node.writes, *made)}
+    return drawn
+
+
+def random_outputs(interface: Interface) -> dict[str, Node]:
+    drawn = random_memory(interface.graph)
+    return {name: drawn[root] for name, value in interface.outputs.items() if (root := value.base or value) in drawn}

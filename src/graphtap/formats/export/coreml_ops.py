@@ -1,0 +1,116 @@
+"""Brings an exported program down to the ops that coremltools converts rightly."""
+
+from __future__ import annotations
+
+import math
+import re
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from graphtap.formats.export import decompositions, naming, rewrites
+from graphtap.formats.export.interface import identifiers
+from graphtap.formats.export.report import ExportError
+from graphtap.formats.export.tracing import first_line
+
+aten = torch.ops.aten
+
+_LIBRARY = torch.library.Library("graphtap", "FRAGMENT")
+_LIBRARY.define("output(Tensor x) -> Tensor")
+OUTPUT = torch.ops.graphtap.output.default
+torch.library.register_fake(OUTPUT, torch.empty_like, lib=_LIBRARY)
+
+# coremltools would rename an input or output that has one of these names.
+RESERVED = "any bool program func tensor list dict tuple true false string bf16 fp16 fp32 fp64 state self".split()
+_NO_OPS = (aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
+_POOLS = [getattr(aten, f"{kind}_pool{rank}d").default for kind in ("max", "avg") for rank in (1, 2, 3)]
+# coremltools has these, but converts them wrongly, or only in part.
+_BY_PARTS = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
+
+
+def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """coremltools takes dropout out."""
+    if not training or p == 0:
+        return x
+    scale = (torch.rand_like(x) >= p).to(x.dtype) * (1 / (1 - p) if p < 1 else 0)
+    return x.mul_(scale) if inplace else x * scale
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Spelt out, since Core ML's own has no scale, and does not give 0 for a row that is wholly masked."""
+    scores = (query * (scale or 1 / math.sqrt(query.shape[-1]))) @ key.transpose(-1, -2)
+    if is_causal:
+        attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    elif attn_mask.dtype is torch.bool:
+        weights = scores.masked_fill(~attn_mask, -math.inf).softmax(-1).masked_fill(~attn_mask, 0)
+    else:
+        weights = (scores + attn_mask).softmax(-1).masked_fill(attn_mask == -math.inf, 0)
+    return _dropout(weights, dropout_p) @ value
+
+
+CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: _dropout}
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.scaled_dot_product_attention.default: _attention}
+
+
+def _is_known(op: Any) -> bool:
+    from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
+    from coremltools.converters.mil.frontend.torch.utils import sanitize_op_kind
+
+    return _TORCH_OPS_REGISTRY.get_func(sanitize_op_kind(op.__name__)) is not None
+
+
+def prepare(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> ExportedProgram:
+    defaults = torch.export.default_decompositions().materialize()
+    table = {op: parts for op, parts in defaults.items() if not _is_known(op) or op.overloadpacket in _BY_PARTS}
+    exported = exported.run_decompositions(table | decompositions.TABLE | _DECOMPOSITIONS)
+    graph = exported.graph
+    for op in reversed(graph.nodes):
+        if op.target in _NO_OPS:
+            op.replace_all_uses_with(op.args[0])
+        if op.target in _POOLS:  # coremltools does not know that the stride defaults to the kernel's size
+            op.args = (*op.args[:2], (op.args[2:3] or [[]])[0] or op.args[1], *op.args[3:])
+        if op.op == "call_function" and not op.users:
+            graph.erase_node(op)
+    _rename(exported, inputs, outputs)
+    return exported
+
+
+def _rename(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> None:
+    """Core ML names ops, inputs and outputs as the fx nodes are named."""
+    signature, ops = exported.graph_signature, list(exported.graph.nodes)[:-1]
+    names = dict(zip(map(str, signature.user_inputs), inputs)) | dict(zip(map(str, signature.user_outputs), outputs))
+    rest = [op for op in ops if op.name not in names]
+    wanted = [f"{naming.about(op).get('call', '')}_{op.name}".lstrip("_").lower() for op in rest]
+    names |= dict(zip((op.name for op in rest), identifiers(wanted, names.values())))
+    for op in ops:
+        op.name = names[op.name]
+    for spec in (*signature.input_specs, *signature.output_specs):
+        spec.arg.name = names[spec.arg.name]
+
+
+def blame(exported: ExportedProgram, error: BaseException) -> ExportError:
+    """The node that coremltools was at is in its frames."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    names = [getattr(f.f_locals.get("node"), "name", None) for f in frames if f.f_code.co_name == "convert_single_node"]
+    names += re.findall(r"Unsupported fx node (\w+)", str(error))
+    op = next((op for op in exported.graph.nodes if op.name in names), None)
+    cause = f"coremltools cannot convert {op.target if op else 'the graph'}: {first_line(error)}"
+    remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
+    return ExportError(cause, place=op and naming.about(op).get("source"), remedy=remedy)

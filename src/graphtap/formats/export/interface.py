@@ -1,0 +1,76 @@
+"""What an exported file takes, holds and gives."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap.formats.export.report import ExportError
+from graphtap.graph import Graph, Value
+from graphtap.graph.targets import set_data
+from graphtap.graph.trees import named_leaves
+
+
+class Interface:
+    """A graph's tensors by their names in the file."""
+
+    def __init__(self, graph: Graph) -> None:
+        if not graph.complete or graph.output is None:
+            remedy = "Export what graphtap.capture(program, args) gives for a program that returns tensors."
+            raise ExportError("the graph has no result", remedy=remedy)
+        self.graph = graph
+        self.inputs = {value.name: value for value in graph.inputs if value.is_tensor}
+        state = [node.outputs[0] for node in graph.nodes if node.kind in ("parameter", "constant")]
+        self.state = [value for value in state if value.is_tensor]
+        for value in (*self.inputs.values(), *self.state):
+            if value not in graph.tensors:
+                raise ExportError(f"there is no tensor for {value.name}", remedy="Save the graph with weights=True.")
+        self.keys: dict[Value, str] = {}  # in the file's state dict, once it is traced
+        self.paths = dict(named_leaves(graph.output, Value))
+        self.results = {self._result_name(path): path for path in self.paths}
+        changed = [value for node in graph.nodes for value in node.writes]
+        changed += [node.args[0] for node in graph.nodes if node.target is set_data]
+        roots = {value.base or value for value in changed}
+        self.written = [value for value in (*self.inputs.values(), *self.state) if (value.base or value) in roots]
+        self.outputs = {name: self.paths[path] for name, path in self.results.items()}
+        self.outputs |= {f"updated.{value.name}": value for value in self.written}
+        if not self.outputs:
+            raise ExportError("the program returns no tensor and changes none", remedy="Have it return its results.")
+
+    def _result_name(self, path: str) -> str:
+        is_free = path[:1].isalpha() and path not in self.inputs
+        return path if is_free else f"output.{path}".rstrip(".")
+
+    def examples(self) -> list[Tensor]:
+        return [self.graph.tensors[value].detach().clone() for value in self.inputs.values()]
+
+    def fresh_state(self) -> dict[Value, Tensor]:
+        """The weights, with copies of those that the program changes."""
+        tensors = {value: self.graph.tensors[value].detach() for value in self.state}
+        return {value: tensor.clone() if value in self.written else tensor for value, tensor in tensors.items()}
+
+
+def identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str]:
+    """Distinct Python names, as near to these as may be."""
+    taken, chosen = set(reserved), []
+    for name in names:
+        name = re.sub(r"\W+", "_", name, flags=re.ASCII)
+        name = f"_{name}" if not name or name[0].isdigit() else name
+        while name in taken or keyword.iskeyword(name):
+            name += "_"
+        taken.add(name)
+        chosen.append(name)
+    return chosen
+
+
+def as_tensor(result: Any) -> Tensor:
+    """A number among a program's results leaves as a tensor."""
+    if isinstance(result, Tensor):
+        return result
+    is_float = isinstance(result, float | torch.SymFloat)
+    return torch.scalar_tensor(result, dtype=torch.float32 if is_float else torch.int64)

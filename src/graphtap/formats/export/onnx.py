@@ -1,0 +1,116 @@
+"""ONNX, by way of torch.onnx, run by onnxruntime."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from graphtap.formats.export import decompositions, naming, standins
+from graphtap.formats.export.hooks import Lowering
+from graphtap.formats.export.interface import Interface
+from graphtap.formats.export.pipeline import Format, export
+from graphtap.formats.export.report import ExportError, ExportReport
+from graphtap.formats.export.tracing import first_line
+from graphtap.formats.export.verification import NotRunnableError, Runner
+from graphtap.graph import Graph, Node
+from graphtap.graph.signatures import short_name
+from graphtap.graph.trees import leaves
+
+DOMAIN = "graphtap"
+LARGEST_SINGLE_FILE = 1536 << 20  # bytes of weights; protobuf stops at 2 GiB
+
+
+def save(graph: Graph, path: Path, **options: Any) -> ExportReport:
+    return export(Onnx(), graph, path, **options)
+
+
+class Onnx(Format):
+    name, title, suffix, runtime = "onnx", "ONNX", ".onnx", "onnxruntime"
+    packages = ("onnx", "onnxscript", "onnxruntime")
+    is_pure = True
+
+    def __init__(self) -> None:
+        self._stand_ins: list[standins.StandIn] = []
+
+    def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
+        self._stand_ins.append(stand_in := standins.StandIn(node, lowering, arguments))
+        if callable(lowering):
+            return stand_in.trace()
+        tensors = leaves(arguments, Tensor)
+        attributes = {name: scalar for name, scalar in arguments.items() if naming.is_scalar(scalar)}
+        dtypes: list[Any] = [value.dtype for value in node.outputs]
+        name = f"{DOMAIN}::{short_name(node.target)}"
+        shapes = stand_in.shapes(tensors)
+        return list(
+            torch.onnx.ops.symbolic_multi_out(name, tensors, attributes, dtypes=dtypes, shapes=shapes, version=1)
+        )
+
+    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+        dimensions = {str(size): name for size, name in naming.dimension_names(interface, exported).items()}
+        try:
+            program = torch.onnx.export(
+                exported.run_decompositions(decompositions.TABLE),
+                input_names=report.inputs,
+                output_names=report.outputs,
+                custom_translation_table={standins.OP: _lower_stand_in},
+                verbose=False,
+            )
+        except Exception as error:
+            raise _blame(exported, error) from error
+        assert program is not None
+        model = program.model
+        _name_dimensions(model.graph, dimensions)
+        model.metadata_props.update(naming.metadata(interface, report.assumptions))
+        size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+        program.save(path, external_data=size > LARGEST_SINGLE_FILE)
+
+    def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
+        import onnx
+        import onnxruntime
+
+        if custom := [short_name(each.node.target) for each in self._stand_ins if not callable(each.lowering)]:
+            onnx.checker.check_model(path)
+            raise NotRunnableError(f"onnxruntime has no kernel for the custom op {DOMAIN}::{custom[0]}")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            feeds = {name: tensor.numpy(force=True) for name, tensor in zip(report.inputs, inputs)}
+            return [torch.as_tensor(result) for result in session.run(report.outputs, feeds)]
+
+        return run
+
+
+def _lower_stand_in(tensors: Sequence[Any], number: int) -> list[Any]:
+    stand_in = standins.numbered(number)
+    assert callable(stand_in.lowering)
+    results = stand_in.lowering(**stand_in.arguments_with(list(tensors)))
+    return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+def _name_dimensions(graph: Any, names: dict[str, str]) -> None:
+    def rename(text: str) -> str:
+        return names.get(text) or re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), text)
+
+    for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
+        if names and value.shape is not None and not value.shape.is_static():
+            value.shape = type(value.shape)([d if type(d) is int else d.value and rename(d.value) for d in value.shape])
+
+
+def _blame(exported: ExportedProgram, error: BaseException) -> ExportError:
+    """torch.onnx names the op that it failed on, and graphtap knows its line."""
+    texts, link = "", error.__cause__
+    while link:
+        texts, link = texts + str(link), link.__cause__
+    named = re.findall(r"target=torch\.ops\.([\w.]+)", texts)
+    places = [naming.about(op).get("source") for op in exported.graph.nodes if str(op.target) in named[:1]]
+    remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
+    cause = f"torch.onnx cannot convert {named[0] if named else 'the graph'}: {first_line(error)}"
+    return ExportError(cause, place=next(filter(None, places), None), remedy=remedy)

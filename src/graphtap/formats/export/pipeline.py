@@ -1,0 +1,167 @@
+"""The steps of every export: trace, convert, write, load and compare."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch.export import ExportedProgram
+
+from graphtap.errors import GraphtapWarning
+from graphtap.formats.export import assumptions, naming, reference
+from graphtap.formats.export.interface import Interface
+from graphtap.formats.export.report import ExportError, ExportReport
+from graphtap.formats.export.tracing import Dialect, Tracer, first_line
+from graphtap.formats.export.verification import NotRunnableError, Runner, Verifier, resized_case
+from graphtap.graph import Graph, Value
+
+TOLERANCE = 1e-4
+HALF_TOLERANCE = 5e-2
+
+
+class Format(Dialect):
+    title = ""
+    suffix = ""
+    runtime = ""
+    packages: ClassVar[tuple[str, ...]] = ()  # which the extra of its name installs
+    is_half = False
+
+    def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
+        """As the file can spell them."""
+        return inputs, outputs
+
+    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+        raise NotImplementedError
+
+    def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
+        """Raises NotRunnableError, now or when it is run, if the file is sound but cannot be run here."""
+        raise NotImplementedError
+
+
+def export(
+    format: Format,
+    graph: Graph,
+    path: Path,
+    *,
+    check_inputs: list[Any] | None = None,
+    tolerance: float | None = None,
+    progress: Callable[[str], object] | None = None,
+) -> ExportReport:
+    tell = progress or (lambda step: None)
+    if missing := [name for name in format.packages if not importlib.util.find_spec(name)]:
+        remedy = f"Install it with: pip install 'graphtap[{format.name}]'"
+        raise ExportError(f"exporting to {format.title} needs {', '.join(missing)}", remedy=remedy)
+    if not isinstance(check_inputs, list | None):
+        raise TypeError("check_inputs takes a list, with a tuple of arguments for each check")
+    interface = Interface(graph)
+    cases = [reference.case_of(interface, "the example inputs", interface.examples())]
+    cases += [reference.user_case(interface, f"check_inputs[{i}]", given) for i, given in enumerate(check_inputs or [])]
+    tell("Tracing")
+    exported, report = _trace(interface, format)
+    if report.dimensions:
+        if resized := resized_case(interface, exported):
+            cases.append(resized)
+        else:
+            report.not_compared.append("no second size was found that the program takes; pass one in check_inputs")
+    tell(f"Converting to {format.title}")
+    _write(format, exported, interface, report, path)
+    tell(f"Verifying with {format.runtime}")
+    tolerance = _tolerance(graph, format) if tolerance is None else tolerance
+    try:
+        with _quietly():
+            run = _load(format, path, interface, report)
+            Verifier(interface, report, tolerance, not format.is_pure).compare(
+                run, cases, partial(_watching, format, interface)
+            )
+        report.runtime = format.runtime
+    except NotRunnableError as reason:
+        report.not_compared.append(f"the file loads, but {reason}")
+    _warn([*report.assumptions, *(f"not compared: {reason}" for reason in report.not_compared)])
+    return report
+
+
+def to_exported_program(graph: Graph) -> ExportedProgram:
+    exported, report = _trace(Interface(graph), Format())
+    _warn(report.assumptions, depth=4)
+    return exported
+
+
+def _trace(interface: Interface, format: Format) -> tuple[ExportedProgram, ExportReport]:
+    with _quietly():
+        assumed = assumptions.of_graph(interface, format)
+        tracer = Tracer(interface, format)
+        try:
+            exported = tracer.export()
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ExportError(f"torch.export refused the graph, with {first_line(error)}") from error
+    report = ExportReport(*format.names(list(interface.inputs), list(interface.outputs)))
+    report.assumptions = assumed + assumptions.of_sizes(tracer, exported)
+    names = naming.dimension_names(interface, exported)
+    report.dimensions = {name: naming.bounds(exported, size) for size, name in names.items()}
+    return exported, report
+
+
+def _write(format: Format, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+    try:
+        with _quietly(), torch.random.fork_rng(), torch.inference_mode(False):
+            format.write(exported, interface, report, path)
+    except (ExportError, OSError):
+        raise
+    except Exception as error:
+        raise ExportError(f"converting to {format.title} failed, with {first_line(error)}") from error
+
+
+def _load(format: Format, path: Path, interface: Interface, report: ExportReport) -> Runner:
+    try:
+        return format.load(path, interface, report)
+    except NotRunnableError:
+        raise
+    except Exception as error:
+        raise ExportError(f"the {format.title} file does not load: {first_line(error)}") from error
+
+
+def _watching(format: Format, interface: Interface, values: Sequence[Value]) -> Runner:
+    """Runs a file like the real one, whose outputs are these values."""
+    exported = Tracer(interface, format, values).export()
+    report = ExportReport(*format.names(list(interface.inputs), [f"watched{i}" for i in range(len(values))]))
+
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, f"watched{format.suffix}")
+            _write(format, exported, interface, report, path)
+            return format.load(path, interface, report)(inputs)
+
+    return run
+
+
+def _tolerance(graph: Graph, format: Format) -> float:
+    dtypes = {value.dtype for node in graph.nodes for value in node.outputs}
+    return HALF_TOLERANCE if format.is_half or dtypes & {torch.float16, torch.bfloat16} else TOLERANCE
+
+
+def _warn(messages: list[str], depth: int = 6) -> None:
+    for message in messages:
+        warnings.warn(message, GraphtapWarning, stacklevel=depth)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The converters log advice about their own internals, and draw progress bars."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

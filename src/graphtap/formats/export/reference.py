@@ -1,0 +1,164 @@
+"""Runs the captured program, or its graph, again, and leaves the user's state as it was."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphtap.formats.export.interface import Interface, as_tensor
+from graphtap.formats.export.report import ExportError
+from graphtap.graph import Node, Value, evaluator
+from graphtap.graph.modes import current_mode, switched
+from graphtap.graph.trees import map_tree, named_leaves, put_together, take_apart
+from graphtap.recorder.session import name_arguments
+
+SEED = 0
+
+
+@dataclass
+class Case:
+    """One set of inputs: the file's, and the program's arguments taken apart."""
+
+    name: str
+    tensors: list[Tensor]
+    arguments: dict[str, Any]
+
+
+def case_of(interface: Interface, name: str, tensors: list[Tensor]) -> Case:
+    known = dict(zip(interface.inputs.values(), tensors))
+
+    def actual(leaf: Any) -> Any:
+        return known.get(leaf, interface.graph.tensors.get(leaf, leaf.sample)) if type(leaf) is Value else leaf
+
+    return Case(name, tensors, map_tree(actual, interface.graph.arguments))
+
+
+def user_case(interface: Interface, name: str, given: Any) -> Case:
+    """From a tuple of arguments, a dict of keyword arguments, or a lone argument."""
+    args, kwargs = (
+        (given, {}) if type(given) in (tuple, list) else ((), given) if type(given) is dict else ((given,), {})
+    )
+    program = interface.graph.program
+    named = name_arguments(program, args, kwargs) if program else dict(zip(interface.graph.arguments, args)) | kwargs
+    arguments = {key: take_apart(argument) for key, argument in named.items()}
+    tensors = dict(named_leaves(arguments, Tensor))
+    for path, value in interface.inputs.items():
+        if path not in tensors:
+            raise ExportError(f"{name} has no tensor for {path}", remedy="Give each as a tuple of arguments.")
+        tensor, dims = tensors[path], value.dims or [None] * len(value.shape)
+        fits = all(dim or now == then for dim, now, then in zip(dims, tensor.shape, value.shape))
+        if not fits or (tensor.dim(), tensor.dtype) != (len(value.shape), value.dtype):
+            cause = f"{path} in {name} is {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(value.shape)}"
+            raise ExportError(cause, remedy="For other sizes, capture with dynamic=.")
+    return Case(name, [tensors[path].detach() for path in interface.inputs], arguments)
+
+
+@contextmanager
+def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
+    """Afterwards the RNG, the tensors that the graph writes and the attributes of modules are as they were."""
+    graph = interface.graph
+    tensors = [(t, t.detach(), t.detach().clone()) for v in interface.written for t in [graph.tensors[v]]]
+    generators = {g: g.get_state() for node in graph.nodes if "random" in node.marks for g in generators_of(node)}
+    contents: dict[int, tuple[Any, Any]] = {}
+
+    def remember(module: nn.Module, args: Any = ()) -> None:
+        if id(vars(module)) not in contents:
+            for attributes in map(vars, module.modules()):
+                containers = [
+                    attributes,
+                    *(item for item in attributes.values() if isinstance(item, list | dict | set)),
+                ]
+                for container in containers:
+                    contents.setdefault(id(container), (container, copy.copy(container)))
+
+    if isinstance(owner := getattr(graph.program, "__self__", graph.program), nn.Module):
+        remember(owner)
+    try:
+        with torch.random.fork_rng(), nn.modules.module.register_module_forward_pre_hook(remember):
+            torch.manual_seed(seed)
+            yield
+    finally:
+        for container, before in contents.values():
+            if type(container).__module__ in ("builtins", "collections"):
+                container.clear()
+                container.extend(before) if isinstance(container, list) else container.update(before)
+        for generator, state in generators.items():
+            generator.set_state(state)
+        for tensor, memory, before in tensors:
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.data = memory.copy_(before)
+
+
+def generators_of(node: Node) -> list[torch.Generator]:
+    given = [leaf.sample if type(leaf) is Value else leaf for leaf in (*node.args, *node.kwargs.values())]
+    return [leaf for leaf in given if isinstance(leaf, torch.Generator)]
+
+
+def run_program(interface: Interface, case: Case, seed: int = SEED) -> list[Tensor]:
+    """What the program gives for each of the interface's outputs."""
+    graph, copies = interface.graph, dict[int, Tensor]()
+    assert graph.program is not None
+
+    def copied(leaf: Any) -> Any:
+        return copies.setdefault(id(leaf), leaf.detach().clone()) if isinstance(leaf, Tensor) else leaf
+
+    arguments = map_tree(copied, case.arguments)
+    given, kwargs, args = dict(named_leaves(arguments, Tensor)), put_together(arguments), []
+    for name in name_arguments(graph.program, (None,) * len(kwargs), {}):
+        if name not in kwargs:
+            break
+        args.append(kwargs.pop(name))
+    with undisturbed(interface, seed), switched(current_mode(), graph.mode):
+        result = take_apart(graph.program(*args, **kwargs))
+        found = {path: leaf for kind in (Tensor, int, float) for path, leaf in named_leaves(result, kind)}
+        if missing := [path for path in interface.paths if path not in found]:
+            raise ExportError(f"on {case.name} the program's result has no {missing[0] or 'tensor'}")
+        written = [given[v.name] if v.node.kind == "input" else graph.tensors[v] for v in interface.written]
+        return [as_tensor(t).detach().clone() for t in (*(found[path] for path in interface.paths), *written)]
+
+
+def run_graph(interface: Interface, case: Case, seed: int = SEED, wanted: Sequence[Value] = ()) -> list[Tensor]:
+    """What the recorded calls give for the interface's outputs, or for `wanted` at the moment that each is made."""
+    kept = dict.fromkeys(wanted)
+    for node, env in _steps(interface, case.tensors, seed):
+        kept |= {value: env[value].detach().clone() for value in (node.outputs if node else ()) if value in kept}
+    outputs = kept.values() if wanted else evaluator.substitute(list(interface.outputs.values()), env)
+    return [as_tensor(output).detach() for output in outputs]
+
+
+def arguments_of(interface: Interface, calls: Sequence[Node]) -> dict[Node, Any]:
+    """What each of these calls is given for the example inputs, as far as sizes and types go."""
+    found = {}
+    for _, env in _steps(interface, interface.examples(), SEED, inside=calls):
+        found = env
+    return {call: map_tree(_detached, evaluator.substitute((call.args, call.kwargs), found)) for call in calls}
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
+
+
+def _steps(
+    interface: Interface, inputs: list[Tensor], seed: int, inside: Sequence[Node] = ()
+) -> Iterator[tuple[Node | None, dict[Value, Any]]]:
+    """Make the calls one by one, and enter the Functions that hold one of `inside`."""
+    graph = interface.graph
+    env = {node.outputs[0]: node.outputs[0].sample for node in graph.nodes[:-1] if node.target is None}
+    env |= graph.tensors | interface.fresh_state() | {v: t.clone() for v, t in zip(interface.inputs.values(), inputs)}
+
+    def calls(nodes: Sequence[Node]) -> Iterator[Node]:
+        for node in evaluator.flatten(nodes):
+            yield from calls(node.inner) if set(inside) & set(node.walk()) else [node]
+
+    with undisturbed(interface, seed), warnings.catch_warnings(action="ignore"):
+        yield None, env
+        for node in calls(graph.nodes):
+            evaluator.run([node], env, current_mode())
+            yield node, env

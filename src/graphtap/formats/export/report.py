@@ -1,0 +1,35 @@
+"""What an export tells its caller."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from graphtap.errors import GraphtapError
+
+
+class ExportError(GraphtapError):
+    """No file was written, since it could not be made or did not do what the program does."""
+
+
+@dataclass(repr=False)
+class ExportReport:
+    """What a file takes and gives, how it was verified, and what it takes for granted."""
+
+    inputs: list[str]
+    outputs: list[str]
+    dimensions: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # least and greatest size, by name
+    runtime: str = ""  # what ran the file; empty if it was only loaded
+    runs: int = 0  # on how many sets of inputs it was compared
+    error: float | None = None  # the largest, as a fraction of its output's largest magnitude
+    not_compared: list[str] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        lines = [f"inputs: {', '.join(self.inputs) or 'none'}", f"outputs: {', '.join(self.outputs)}"]
+        for name, (least, greatest) in self.dimensions.items():
+            lines.append(f"dimension {name}: {least} " + ("or more" if greatest is None else f"to {greatest}"))
+        if self.error is not None:
+            sets = "1 set" if self.runs == 1 else f"{self.runs} sets"
+            lines.append(f"verified by {self.runtime} on {sets} of inputs: largest error {self.error:.1e}")
+        lines += [f"not compared: {reason}" for reason in self.not_compared]
+        return "\n".join([*lines, *(f"assumed: {assumption}" for assumption in self.assumptions)])

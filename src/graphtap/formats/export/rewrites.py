@@ -1,0 +1,152 @@
+"""Calls that `torch.export` or the converters cannot take, each with one that gives the same."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphtap.graph.targets import set_data
+
+aten = torch.ops.aten
+
+
+class Padded(NamedTuple):
+    """Stands for the nested tensor that nn.TransformerEncoder makes of a padded batch."""
+
+    values: Tensor
+    padding: Tensor
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, *args: Any, enable_gqa: bool = False, **kwargs: Any
+) -> Tensor:
+    if enable_gqa and key.shape[-3] != query.shape[-3]:
+        key, value = (_repeat_heads(tensor, query.shape[-3]) for tensor in (key, value))
+    if query.dim() == 3:  # ONNX wants a dimension for heads
+        return F.scaled_dot_product_attention(query[None], key[None], value[None], *args, **kwargs)[0]
+    return F.scaled_dot_product_attention(query, key, value, *args, **kwargs)
+
+
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    *batch, own, length, width = tensor.shape
+    return tensor.unsqueeze(-3).expand(*batch, own, heads // own, length, width).reshape(*batch, heads, length, width)
+
+
+def _flash_attention(q: Tensor, k: Tensor, v: Tensor, p: float = 0, is_causal: bool = False, **kwargs: Any) -> Any:
+    return _attention(q, k, v, dropout_p=p, is_causal=is_causal, enable_gqa=True, **kwargs), None
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, width // heads)).transpose(1, 2)
+        for x, weight, bias in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+    )
+    scores = (q / math.sqrt(width // heads)) @ k.transpose(-1, -2)
+    if mask is not None:  # the fused kernel takes any number but 0 to mean "hidden"
+        hidden = mask if mask.dtype is torch.bool else mask != 0
+        scores = scores.masked_fill(hidden[:, None, None] if mask_type == 1 else hidden, -math.inf)
+    weights = scores.softmax(-1)
+    result = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return result, (weights.mean(1) if average else weights) if need_weights else None
+
+
+def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
+    projections, (use_gelu, norm_first, eps), norms, layers = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    if isinstance(x, Padded):
+        return x._replace(values=_encoder_layer(x.values, width, heads, *rest[:15], x.padding, 1))
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *layers[:2])), *layers[2:])
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x
+
+
+def _attribute(tensor: Tensor, name: str) -> Any:
+    return tensor.detach() if name == "data" else getattr(tensor, name)
+
+
+def _bool(number: Any) -> Any:
+    return number if isinstance(number, bool | torch.SymBool) else number != 0
+
+
+def _type(number: Any) -> type:
+    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(number), type(number))
+
+
+def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *numbers: reduce(pick, numbers if len(numbers) > 1 else numbers[0])
+
+
+CALLS: dict[Any, Callable[..., Any]] = {
+    F.scaled_dot_product_attention: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _flash_attention,
+    torch._native_multi_head_attention: _multi_head_attention,
+    torch._transformer_encoder_layer_fwd: _encoder_layer,
+    torch._nested_tensor_from_mask: lambda x, mask, mask_check=True: Padded(x, ~mask),
+    Tensor.to_padded_tensor: lambda x, fill, size=None: x.values.masked_fill(x.padding[..., None], fill),
+    Tensor.requires_grad_: lambda tensor, *args, **kwargs: tensor,
+    aten.lift_fresh_copy.default: torch.clone,
+    set_data: lambda tensor, data: tensor.copy_(data) if tensor.shape == data.shape else data,
+    getattr: _attribute,
+}
+
+# Python's own would turn a symbolic number into the example's.
+ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
+    int: torch.sym_int,
+    float: torch.sym_float,
+    min: _extreme(torch.sym_min),
+    max: _extreme(torch.sym_max),
+    math.sqrt: torch.sym_sqrt,
+    operator.index: lambda number: number,
+    operator.not_: lambda number: torch.sym_not(_bool(number)),
+    operator.truth: _bool,
+    bool: _bool,
+    type: _type,
+}
+
+# Calls that bring a tensor's contents into Python. Each row gives the tensor that holds the answer.
+READS: dict[Any, Callable[..., Tensor]] = {
+    **dict.fromkeys([Tensor.item, aten._local_scalar_dense.default], lambda x: x.reshape(())),
+    **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], lambda x: x.reshape(()).bool()),
+    **dict.fromkeys([Tensor.__int__, Tensor.__index__], lambda x: x.reshape(()).long()),
+    **dict.fromkeys([torch.equal, Tensor.equal], lambda x, y: (x == y).all() if x.shape == y.shape else _no()),
+    **dict.fromkeys([torch.allclose, Tensor.allclose], lambda *args, **kwargs: torch.isclose(*args, **kwargs).all()),
+    Tensor.__float__: lambda x: x.reshape(()).double(),
+    Tensor.__contains__: lambda x, item: (x == item).any(),
+    Tensor.tolist: lambda x: x,
+    torch._nested_tensor_from_mask_left_aligned: lambda x, mask: (mask[:, :-1] | ~mask[:, 1:]).all(),
+}
+
+
+def _no() -> Tensor:
+    return torch.zeros((), dtype=torch.bool)

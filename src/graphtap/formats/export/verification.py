@@ -1,0 +1,188 @@
+"""Compares a file with the program that it was made from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from graphtap.errors import CheckFailedError
+from graphtap.formats.export import assumptions, naming, reference
+from graphtap.formats.export.interface import Interface
+from graphtap.formats.export.reference import Case
+from graphtap.formats.export.report import ExportError, ExportReport
+from graphtap.formats.export.tracing import first_line
+from graphtap.graph import Node, Value
+from graphtap.graph.evaluator import flatten
+from graphtap.graph.signatures import full_name
+
+Runner = Callable[[list[Tensor]], list[Tensor]]
+
+_OTHER_SIZES: list[Callable[[int, int], int]] = [
+    lambda size, i: size + 1 + i,  # each dimension moves by another amount, in case two were wrongly tied
+    lambda size, i: size + 1,
+    lambda size, i: size * 2,
+    lambda size, i: size - 1,
+    lambda size, i: size // 2,
+]
+
+
+def error_of(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, as a fraction of the largest finite magnitude expected. Integers must be equal."""
+    if actual.shape != expected.shape and not (actual.numel() == 1 and expected.dim() == 0):
+        return math.inf
+    wide = torch.complex128 if expected.is_complex() else torch.float64
+    got, wanted = actual.detach().to("cpu", wide).flatten(), expected.to("cpu", wide).flatten()
+    same = (got == wanted) | (got.isnan() & wanted.isnan())
+    if same.all():
+        return 0.0
+    if not (expected.is_floating_point() or expected.is_complex()) or not wanted[~same].isfinite().all():
+        return math.inf
+    scale = float(wanted[wanted.isfinite()].abs().max()) or 1.0
+    return float((got - wanted)[~same].abs().nan_to_num(math.inf, math.inf).max()) / scale
+
+
+def resized_case(interface: Interface, exported: ExportedProgram) -> Case | None:
+    """The examples, repeated or cut to other sizes that both the file and the graph allow."""
+    shapes = naming.input_sizes(exported)
+    examples = interface.examples()
+    symbols = {
+        size: example.shape[dim]
+        for shape, example in zip(shapes, examples)
+        for dim, size in enumerate(shape)
+        if getattr(size, "is_Symbol", False)
+    }
+
+    def fits(sizes: dict[Any, int]) -> Case | None:
+        limits = {symbol: naming.bounds(exported, symbol) for symbol in sizes}
+        if not all(low <= sizes[symbol] <= (high or math.inf) for symbol, (low, high) in limits.items()):
+            return None
+        try:
+            tensors = [_resized(example, shape, sizes) for example, shape in zip(examples, shapes)]
+            case = reference.case_of(interface, f"inputs of sizes {[list(t.shape) for t in tensors]}", tensors)
+            reference.run_graph(interface, case)
+        except (CheckFailedError, RuntimeError, IndexError, ValueError, TypeError):
+            return None
+        return case
+
+    for change in _OTHER_SIZES:
+        if case := fits({symbol: change(size, i) for i, (symbol, size) in enumerate(symbols.items())}):
+            return case
+    best = None  # no one change suits all, so each dimension gets its own
+    for symbol, size in list(symbols.items()):
+        for change in _OTHER_SIZES[1:]:
+            if case := fits(symbols | {symbol: change(size, 0)}):
+                best, symbols[symbol] = case, change(size, 0)
+                break
+    return best
+
+
+def _resized(tensor: Tensor, shape: Sequence[Any], sizes: dict[Any, int]) -> Tensor:
+    for dim, size in enumerate(shape[: tensor.dim()]):
+        if type(size) is not int:
+            tensor = tensor.index_select(dim, torch.arange(int(size.xreplace(sizes))) % tensor.shape[dim])
+    return tensor
+
+
+class Verifier:
+    def __init__(self, interface: Interface, report: ExportReport, tolerance: float, shares_rng: bool) -> None:
+        self.interface, self.report, self.tolerance = interface, report, tolerance
+        graph = interface.graph
+        draws = [node for node in graph.nodes if "random" in node.marks]
+        is_seeded = shares_rng and not any(map(reference.generators_of, draws))
+        self.random = {} if is_seeded else assumptions.random_outputs(interface)
+        # Running a training step again would step the user's optimizer.
+        trains = any(node.phase != "forward" for node in graph.nodes)
+        self._reference = reference.run_graph if trains or graph.program is None else reference.run_program
+
+    def compare(self, run: Runner, cases: list[Case], watch: Callable[[Sequence[Value]], Runner]) -> None:
+        """`watch` makes a file whose outputs are the given values."""
+        names = list(self.interface.outputs)
+        for case in cases:
+            expected = self._expected(case, is_example=case is cases[0])
+            actual = self._run(run, case)
+            errors = {
+                n: error_of(a, e) for n, a, e in zip(names, actual, expected, strict=True) if n not in self.random
+            }
+            if errors:
+                worst = max(errors, key=errors.__getitem__)
+                if errors[worst] > self.tolerance:
+                    raise self._mismatch(case, worst, errors[worst], watch)
+                self.report.error = max(self.report.error or 0.0, errors[worst])
+                self.report.runs += 1
+        if self.random:
+            self._require_randomness(run, cases[0])
+            self.report.not_compared += [f"{name} is random, by {node.source}" for name, node in self.random.items()]
+
+    def _run(self, run: Runner, case: Case, seed: int = reference.SEED) -> list[Tensor]:
+        try:
+            with torch.random.fork_rng():
+                torch.manual_seed(seed)
+                return run([tensor.clone() for tensor in case.tensors])
+        except (ExportError, NotRunnableError):
+            raise
+        except Exception as error:
+            raise ExportError(f"the file failed on {case.name}, with {first_line(error)}") from error
+
+    def _expected(self, case: Case, *, is_example: bool) -> list[Tensor]:
+        expected = self._reference(self.interface, case)
+        has_escapes = any("escape" in node.marks for node in self.interface.graph.nodes)
+        if is_example and self._reference is reference.run_program and not has_escapes:
+            recorded = reference.run_graph(self.interface, case)
+            if any(error_of(a, b) > self.tolerance for a, b in zip(recorded, expected)):
+                self._reference, expected = reference.run_graph, recorded
+                self.report.assumptions.append(
+                    "the program no longer does what it did when captured, so it has state in Python. "
+                    "The file keeps to the captured run, and was compared with that"
+                )
+        return expected
+
+    def _require_randomness(self, run: Runner, case: Case) -> None:
+        """Converters like to drop dropout. Where the program gives something new each time, so must the file."""
+        ours = [reference.run_graph(self.interface, case, seed) for seed in range(4)]
+        theirs = [self._run(run, case, seed) for seed in range(4)]
+        for i, name in enumerate(self.interface.outputs):
+            varies = all(error_of(ours[a][i], ours[b][i]) for a in range(4) for b in range(a))
+            if name in self.random and varies and not any(error_of(other[i], theirs[0][i]) for other in theirs):
+                node = self.random[name]
+                remedy = "Call model.eval() before capturing, or pass the random numbers in."
+                raise ExportError(
+                    f"{full_name(node.target)} is not random in the file", place=node.source, remedy=remedy
+                )
+
+    def _mismatch(self, case: Case, output: str, error: float, watch: Any) -> ExportError:
+        cause = f"on {case.name}, {output} differs from the program's by {error:.1e} of its scale"
+        remedy = f"Nothing was written. The limit is {self.tolerance:.0e}; tolerance= changes it."
+        try:
+            node = self._first_difference(case, watch)
+        except CheckFailedError as failure:
+            return ExportError(f"{cause}: {failure.cause}", place=failure.place, remedy=failure.remedy)
+        except Exception:  # a file with every value as an output may be more than the format can take
+            node = None
+        if node is None:
+            return ExportError(cause, remedy=remedy)
+        where = f"the first node that differs is {node.name} ({full_name(node.target)})"
+        return ExportError(f"{where}: {cause}", place=node.source, remedy=remedy)
+
+    def _first_difference(self, case: Case, watch: Callable[[Sequence[Value]], Runner]) -> Node | None:
+        values = list(self._comparable())
+        expected = reference.run_graph(self.interface, case, wanted=values)
+        actual = self._run(watch(values), case)
+        return next((v.node for v, a, e in zip(values, actual, expected) if error_of(a, e) > self.tolerance), None)
+
+    def _comparable(self) -> Iterator[Value]:
+        drawn = assumptions.random_memory(self.interface.graph) if self.random else {}
+        for node in flatten(self.interface.graph.nodes):
+            is_unwritten = "empty" in full_name(node.target)
+            for value in node.outputs:
+                is_plain = value.is_tensor and value.strides is not None and all(value.shape)
+                if is_plain and not is_unwritten and (value.base or value) not in drawn:
+                    yield value
+
+
+class NotRunnableError(Exception):
+    """The file loads, but nothing here can run it."""
