@@ -31,9 +31,17 @@ const char* stack_floor() {
   return static_cast<char*>(lowest) + std::min(kMargin, size / 4);
 }
 
-// The interceptor gets the function and its arguments, and answers None or a callable to run instead.
+// The interceptor is a callback, or a pair: a callback, and a dict of the ids of code objects to leave alone.
+// The callback gets the function and its arguments, and answers None or a callable to run instead.
 PyObject* evaluate_intercepted(PyThreadState* thread, cpython::Frame* frame) {
-  Ref callback = Ref::borrow(interceptor), arguments = cpython::arguments_of(frame);
+  Ref callback = Ref::borrow(interceptor);
+  if (PyTuple_CheckExact(interceptor)) {
+    Ref id = Ref::steal(PyLong_FromVoidPtr(cpython::code_of(frame)));
+    int is_ignored = id ? PyDict_Contains(PyTuple_GET_ITEM(interceptor, 1), id.get()) : -1;
+    if (is_ignored) return is_ignored < 0 ? nullptr : evaluate_watched(thread, frame, 0);
+    callback = Ref::borrow(PyTuple_GET_ITEM(interceptor, 0));
+  }
+  Ref arguments = cpython::arguments_of(frame);
   if (!arguments) return nullptr;
   deciding = true;
   Ref stand_in =

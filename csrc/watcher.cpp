@@ -45,8 +45,8 @@ thread_local Watcher* watcher = nullptr;
 class Watcher {
  public:
   Ref listener, intruder;
+  Ref tagged;  // a dict whose keys are the ids of the numbers and strings that are not plain
   std::array<Handler, 256> handlers;
-  std::unordered_map<PyObject*, Ref> tagged;
   Watcher* outer = nullptr;
   bool muted = false, suspicious = false, deaf = false;
 
@@ -225,9 +225,15 @@ class Watcher {
     for (PyObject* operand : operands) {
       if (!operand || operand == Py_None || PyBool_Check(operand)) continue;
       bool is_value = PyLong_CheckExact(operand) || PyFloat_CheckExact(operand) || PyUnicode_CheckExact(operand);
-      if (!is_value || tagged.contains(operand)) return false;
+      if (!is_value || is_tagged(operand)) return false;
     }
     return true;
+  }
+
+  bool is_tagged(PyObject* object) const {
+    if (PyDict_GET_SIZE(tagged.get()) == 0) return false;
+    Ref id = Ref::steal(PyLong_FromVoidPtr(object));
+    return !id || PyDict_Contains(tagged.get(), id.get());
   }
 
   using Key = std::tuple<PyObject*, PyObject*, PyObject*>;
@@ -252,8 +258,8 @@ Watcher* required_watcher() {
 }
 
 PyObject* start_watching(PyObject*, PyObject* args) {
-  PyObject *listener, *table, *opcode, *row;
-  if (!PyArg_ParseTuple(args, "OO!", &listener, &PyDict_Type, &table)) return nullptr;
+  PyObject *listener, *table, *tagged, *opcode, *row;
+  if (!PyArg_ParseTuple(args, "OO!O!", &listener, &PyDict_Type, &table, &PyDict_Type, &tagged)) return nullptr;
   auto fresh = std::make_unique<Watcher>();
   for (Py_ssize_t position = 0; PyDict_Next(table, &position, &opcode, &row);) {
     Handler& h = fresh->handlers[PyLong_AsLong(opcode) & 255];
@@ -263,6 +269,7 @@ PyObject* start_watching(PyObject*, PyObject* args) {
     h.function = Ref::borrow(function);
   }
   fresh->listener = Ref::borrow(listener);
+  fresh->tagged = Ref::borrow(tagged);
   fresh->outer = watcher;
   watcher = fresh.release();
   retain_hook();
@@ -333,13 +340,10 @@ PyObject* peek(PyObject*, PyObject* args) {
   return Py_NewRef(cpython::slot_of(frame, cpython::code_of(frame)->co_nlocalsplus + depth));
 }
 
-PyObject* tag(PyObject*, PyObject* value) {
-  if (!required_watcher()) return nullptr;
-  Ref copy = PyLong_CheckExact(value)    ? cpython::copy_int(value)
-             : PyFloat_CheckExact(value) ? Ref::steal(PyFloat_FromDouble(PyFloat_AS_DOUBLE(value)))
-                                         : Ref::borrow(value);
-  if (copy) watcher->tagged[copy.get()] = copy;
-  return copy.release();
+// An equal number that is no other object.
+PyObject* copy_number(PyObject*, PyObject* number) {
+  if (PyLong_CheckExact(number)) return cpython::copy_int(number).release();
+  return PyFloat_CheckExact(number) ? PyFloat_FromDouble(PyFloat_AS_DOUBLE(number)) : Py_NewRef(number);
 }
 
 }  // namespace
@@ -357,7 +361,7 @@ int add_watcher(PyObject* module) {
       {"user_position", user_position, METH_NOARGS, nullptr},
       {"replace_operand", replace_operand, METH_VARARGS, nullptr},
       {"peek", peek, METH_VARARGS, nullptr},
-      {"tag", tag, METH_O, nullptr},
+      {"copy_number", copy_number, METH_O, nullptr},
       {},
   };
   return PyModule_AddFunctions(module, functions);

@@ -3,18 +3,25 @@
 from graphtap import backends, frames
 from graphtap.analysis.extract import extract
 from graphtap.api import Graph, capture, load, record
-from graphtap.errors import GraphtapError, GraphtapWarning
+from graphtap.errors import GraphtapError, GraphtapWarning, NotReplayableError
 from graphtap.formats.export import register_export
+from graphtap.monitor.declared import eager, pure
+from graphtap.replay import compile, explain
 
 __all__ = [
     "Graph",
     "GraphtapError",
     "GraphtapWarning",
+    "NotReplayableError",
     "backends",
     "capture",
+    "compile",
+    "eager",
+    "explain",
     "extract",
     "frames",
     "load",
+    "pure",
     "record",
     "register_export",
 ]

@@ -15,6 +15,8 @@ from graphtap import formats
 from graphtap import graph as ir
 from graphtap.errors import GraphtapWarning
 from graphtap.graph.evaluator import evaluate
+from graphtap.monitor import Hints
+from graphtap.monitor.session import capture_dynamic
 from graphtap.recorder import Recorder, record_call, recording
 
 
@@ -52,7 +54,11 @@ def capture(
 ) -> Graph:
     """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
     graph = Graph()
-    record_call(Recorder(graph, values=values), program, as_arguments(program, args), kwargs or {})
+    call = Recorder(graph, values=values), program, as_arguments(program, args), kwargs or {}
+    if dynamic is None or dynamic is False:
+        record_call(*call)
+    else:
+        capture_dynamic(*call, Hints(dynamic))
     return graph
 
 

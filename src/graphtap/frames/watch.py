@@ -43,19 +43,25 @@ class Listener(Protocol):
         """One of the listener's methods raised. The program goes on, and instruction events stop."""
 
 
-def start(listener: Listener) -> None:
+def start(listener: Listener, tagged: dict[int, Any]) -> None:
+    """`tagged` has the ids of the numbers and strings whose every use the listener wants to hear of."""
     rows = cpython.INSTRUCTIONS.items()
-    _C.start_watching(
-        listener, {op: (getattr(listener, name), *shape) for op, (name, *shape) in rows if hasattr(listener, name)}
-    )
+    handlers = {op: (getattr(listener, name), *shape) for op, (name, *shape) in rows if hasattr(listener, name)}
+    _C.start_watching(listener, handlers, tagged)
 
 
 def running_frame() -> FrameType:
     """The innermost frame that is not ours."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return frame
+    here = sys._getframe()
+    return caller_of(here) or here
+
+
+def caller_of(frame: FrameType) -> FrameType | None:
+    """The frame that would have called this one if we were not there."""
+    caller = frame.f_back
+    while caller and caller.f_code.co_filename.startswith(_PACKAGE):
+        caller = caller.f_back
+    return caller
 
 
 class Origin(enum.Enum):
@@ -91,3 +97,8 @@ def mutes(function: F) -> F:
 
 def is_muting(code: CodeType) -> bool:
     return code in _muting
+
+
+def relay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The one function of ours that the monitor watches, so that it sees this call as it sees the program's."""
+    return function(*args, **kwargs)

@@ -75,6 +75,16 @@ class Calls(TorchFunctionMode):
             self.busy = False
         return self.safely(self._finish, opened, target, args, result, otherwise=result)
 
+    def call_sealed(self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords) -> Any:
+        """Record a call of the user's function as one node, to be made again whatever is inside."""
+        opened = self.safely(self.recorder.begin, "op", function, args, kwargs)
+        if opened:
+            opened.reads_data, opened.node.marks = True, frozenset(["opaque"])
+            self.safely(self.recorder.observer.arguments, args, kwargs)
+        with _unobserved(), torch._C._DisableTorchDispatch():
+            result = function(*args, **kwargs)
+        return self.safely(self._finish, opened, function, args, result, otherwise=result)
+
     def _begin(self, kind: Kind, target: Any, args: _Arguments, kwargs: _Keywords) -> Open:
         self.recorder.observer.arguments(args, kwargs)
         if type(target) is types.MethodWrapperType:  # a property's __get__ or __set__
@@ -195,12 +205,9 @@ class Calls(TorchFunctionMode):
                     recorder.observer.outside(tensor)
                 if entry := recorder.tracker.entry(tensor):
                     varies = max(varies, entry.value.varies)
-        if (
-            varies < (Varies.FREELY if func in ops.TYPE_QUERIES else Varies.WITH_INPUTS)
-            or not recorder.observer.follows
-        ):
+        if varies < (Varies.FREELY if func in ops.TYPE_QUERIES else Varies.WITH_INPUTS):
             return result
-        if func in ops.SIZE_QUERIES and not args[0].is_nested:
+        if func in ops.SIZE_QUERIES and recorder.observer.follows and not args[0].is_nested:
             sizes = self._followed_sizes(args[0])
             if func is Tensor.__len__:
                 value = recorder.followed.get(id(sizes[0]))
@@ -242,6 +249,7 @@ class Calls(TorchFunctionMode):
             torch._C._pop_torch_function_stack()
             scopes.phase = before
             self.safely(self._label_gradients)
+            self.safely(self.recorder.observer.differentiated)
 
     def _label_gradients(self) -> None:
         for value, tensor in self.recorder.graph.tensors.items():

@@ -49,6 +49,8 @@ _READS_METADATA = (
 )
 
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+_DATA_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_SIZED_BY_DATA = ("_pack_padded_sequence", "_padded_dense_to_jagged_forward")  # though torch has not tagged them
 _DROPOUT_ARGUMENT = "dropout_p"
 
 
@@ -79,7 +81,7 @@ def describe(op: Any) -> Op:
         and not any(map(op.has_kernel_for_dispatch_key, kernels)),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_pointwise=torch.Tag.pointwise in op.tags or name.startswith("_foreach_"),
-        reads_data=torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags,
+        reads_data=not _DATA_TAGS.isdisjoint(op.tags) or name in _SIZED_BY_DATA,
         is_silent=op.namespace in ("profiler", "prim"),
     )
 

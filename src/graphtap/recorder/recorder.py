@@ -54,6 +54,9 @@ class Observer:
     def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The program is about to run the autograd engine."""
 
+    def differentiated(self) -> None:
+        """It has."""
+
     def unexplained(self, cause: str) -> None:
         """Something happened that the graph does not capture."""
 
@@ -248,7 +251,7 @@ class Recorder:
         node = opened.node
         inputs = node.inputs
         varies = max([value.varies for value in inputs if value.is_tensor], default=Varies.NEVER)
-        numbers = [value.varies for value in inputs if not value.is_tensor and type(value.sample) in _LITERALS]
+        numbers = [value.varies for value in inputs if not value.is_tensor and value.sample is not None]
         if numbers and not _is_pointwise(node):
             varies = max(varies, *numbers)
         if opened.reads_data:

@@ -75,7 +75,7 @@ class recording:
             stack.enter_context(extensions.tapped(self._calls))
             stack.enter_context(modes_on(self._calls))
             self._stack = stack.pop_all()
-        watch.start(FrameListener(self._calls))
+        watch.start(FrameListener(self._calls), {})
 
     def __exit__(self, *_: object) -> None:
         _C.stop_watching()

@@ -1,0 +1,254 @@
+"""Works out what a call really runs: Python that we will see, a row of the table, torch, or something unknown."""
+
+from __future__ import annotations
+
+import functools
+import os
+import types
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from graphtap import _C
+from graphtap._C import MISSING
+from graphtap.frames import watch
+from graphtap.frames.watch import Origin
+from graphtap.graph.signatures import full_name
+from graphtap.monitor import builtins, kinds, libraries
+from graphtap.monitor.builtins import ROWS, Call, Row
+from graphtap.monitor.declared import Declared
+from graphtap.monitor.numbers import Pending
+from graphtap.recorder.extensions import is_extension
+
+if TYPE_CHECKING:
+    from graphtap.monitor.monitor import Monitor
+
+_NUMPY = os.path.dirname(np.__file__) + os.sep
+# Python that is not watched, because it only fills caches of its own or leads straight to the recorder.
+_SEALED = {
+    Origin.TORCH: ("/torch/overrides.py", "/torch/_ops.py", "/torch/autograd/profiler.py"),
+    Origin.PYTHON: ("abc>", "/abc.py", "/typing.py", "._bootstrap>", "._bootstrap_external>", "/re/__init__.py"),
+}
+_NOT_SEALED = ("cast", "wrapped")
+_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_GETTERS = ("_get_", "get_", "is_", "_is_", "_has_", "_cuda_get", "_cuda_is", "_accelerator_", "_jit_is", "_mps_is")
+
+
+class Wrapper:
+    """A callable of ours. While a program is being watched, it only calls `__wrapped__`."""
+
+    __slots__ = ()
+    __wrapped__: Any
+
+
+def is_sealed(code: CodeType) -> bool:
+    return _is_sealed_file(code.co_filename) and code.co_name not in _NOT_SEALED
+
+
+@functools.cache
+def _is_sealed_file(file: str) -> bool:
+    is_listed = file.replace(os.sep, "/").endswith(_SEALED.get(watch.origin(file), ()))
+    return (is_listed and "collections" not in file) or file.startswith(_NUMPY)
+
+
+def dispatch(monitor: Monitor, call: Call) -> Pending:
+    function = call.function
+    kind = type(function)
+    if kind is types.FunctionType:
+        return _python(monitor, call)
+    if kind is types.MethodType:
+        return dispatch(monitor, call._replace(function=function.__func__, args=(function.__self__, *call.args)))
+    if kind is types.BuiltinFunctionType and (found := ROWS.get(function)):
+        return found(monitor, call)
+    if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
+        return _native(monitor, _unbound(call))
+    if kind in _DESCRIPTORS:
+        return _native(monitor, call)
+    if kind is Declared:
+        return function.row(monitor, call)
+    if issubclass(kind, Wrapper):
+        monitor.attributes.load_natively(function, "__wrapped__")
+        return dispatch(monitor, call._replace(function=function.__wrapped__, depth=None))
+    method = _C.type_attribute(monitor.world.know_type(function), "__call__")
+    if kinds.is_python(method) or method is MISSING:
+        return None
+    if issubclass(kind, type):
+        return _constructor(monitor, call)
+    return _callable_object(monitor, call, method)
+
+
+def _python(monitor: Monitor, call: Call) -> Pending:
+    function = call.function
+    if found := ROWS.get(function):
+        return found(monitor, call)
+    code = function.__code__
+    if _is_sealed_file(code.co_filename) and code.co_name not in _NOT_SEALED:
+        if code.co_filename.startswith(_NUMPY):
+            libraries.numpy_call(monitor, call)
+        elif watch.origin(code.co_filename) is Origin.PYTHON:
+            builtins.pure(monitor, call)
+    elif watch.origin(code.co_filename) is Origin.GRAPHTAP:
+        monitor.world.refuse(f"the program calls graphtap's {function.__name__}")
+    return None
+
+
+def _unbound(call: Call) -> Call:
+    """A call of a bound C method, as a call of its descriptor."""
+    function = call.function
+    owner = function.__self__
+    if owner is None or isinstance(owner, types.ModuleType):
+        return call
+    for cls in (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__):
+        found = vars(cls).get(function.__name__)
+        if found is function:  # __new__, which takes the class as an argument
+            return call
+        is_for_instances = isinstance(owner, type) and cls in owner.__mro__ and not isinstance(owner, cls)
+        if type(found) is types.ClassMethodDescriptorType or (type(found) in _DESCRIPTORS and not is_for_instances):
+            return call._replace(function=found, args=(owner, *call.args))
+    return call
+
+
+def _row_of(function: Any) -> Row | None:
+    if type(function) in _DESCRIPTORS:
+        owner = function.__objclass__
+    elif function.__name__ == "__new__":
+        owner = function.__self__
+    else:
+        return ROWS.get(function)
+    return ROWS.get((owner, function.__name__)) or ROWS.get((owner, None)) or _inherited_row(owner, function.__name__)
+
+
+def _inherited_row(owner: type, name: str) -> Row | None:
+    if issubclass(owner, BaseException):
+        return ROWS.get((BaseException, name))
+    return builtins.pure if issubclass(owner, np.generic | np.dtype) else None
+
+
+def _native(monitor: Monitor, call: Call) -> Pending:
+    function = call.function
+    if found := _row_of(function):
+        return found(monitor, call)
+    owner = getattr(function, "__objclass__", None) or function.__self__
+    home = str(getattr(function, "__module__", None) or getattr(owner, "__module__", None) or "")
+    if is_extension(function):
+        return _extension(monitor, call)
+    if home.startswith("numpy.random") and isinstance(owner, type):
+        return libraries.draws(monitor, call)
+    if home.startswith("numpy"):
+        return libraries.numpy_call(monitor, call)
+    if home.startswith("torch"):
+        if function.__name__.startswith(_GETTERS) and not call.kwargs and kinds.is_plain(call.args):
+            return builtins.getter(monitor, call)
+        return _torch(monitor, call)
+    return _unknown(monitor, call)
+
+
+def _torch(monitor: Monitor, call: Call) -> Pending:
+    """Right, if the recorder hears of it."""
+    if call.function.__name__ == "run_backward":
+        return None
+    answers = monitor.tensors.answers
+
+    def verify(_: Any = None) -> None:
+        monitor.on_raise = None
+        if monitor.tensors.answers == answers:
+            _unknown(monitor, call)
+
+    monitor.on_raise = verify
+    return verify
+
+
+def _extension(monitor: Monitor, call: Call) -> Pending:
+    calls, function = monitor.calls, call.function
+    if not monitor.world.strict:  # a capture has tapped it
+        return None
+    if not monitor.world.hold_fast(function) and not isinstance(function, torch._C.ScriptMethod):
+        return _unknown(monitor, call)
+    monitor.replace(call, lambda *args, **kwargs: calls.call("extension", function, function, args, kwargs))
+    return _torch(monitor, call)
+
+
+def _unknown(monitor: Monitor, call: Call) -> Pending:
+    monitor.world.refuse(
+        f"the program calls {full_name(call.function)}, and graphtap cannot see what that reads or changes",
+        "If its result depends only on its arguments, say so with graphtap.pure.",
+    )
+    # Only the graph is wanted. Whatever numbers that code gets hold of must stay what they are.
+    builtins.pure(monitor, call)
+    monitor.tensors.follows = False
+    return lambda _: setattr(monitor.tensors, "follows", True)
+
+
+def _constructor(monitor: Monitor, call: Call) -> Pending:
+    cls = call.function
+    monitor.world.know_class(cls)
+    if found := ROWS.get(cls):
+        return found(monitor, call)
+    new, init = _C.type_attributes(cls, ("__new__", "__init__"))
+    base = kinds.native_base(cls)
+    if base is object or issubclass(base, BaseException) or type(new) is staticmethod:
+        if issubclass(base, BaseException) and not kinds.is_python(init):
+            monitor.on_use(0, *(value for value in call.values if kinds.is_plain(value)))
+        return None
+    if base in ROWS and base is not torch.Tensor:
+        is_filled_by_python = kinds.is_python(init) and not issubclass(base, tuple | frozenset | int | float | str)
+        return (
+            None
+            if is_filled_by_python
+            else ROWS[base](monitor, call._replace(function=base if base not in (int, float, str) else repr))
+        )
+    if issubclass(base, tuple):
+        return ROWS[tuple](monitor, call)
+    return builtins.pure(monitor, call) if issubclass(base, np.generic) else _unknown(monitor, call)
+
+
+def _callable_object(monitor: Monitor, call: Call, method: Any) -> Pending:
+    function = call.function
+    if isinstance(function, functools.partial):
+        for name in ("func", "args", "keywords"):
+            monitor.attributes.load_natively(function, name)
+        monitor.containers.scan(function.keywords)
+        return dispatch(monitor, Call(function.func, (*function.args, *call.args), function.keywords | call.kwargs))
+    if type(function) is staticmethod:
+        return dispatch(monitor, call._replace(function=function.__func__))
+    if is_extension(function):
+        return _extension(monitor, call)
+    owner = getattr(function, "__self__", None)
+    if str(getattr(function, "__module__", "")).startswith("numpy.random") and call.args:
+        is_method = isinstance(call.args[0], np.random.Generator | np.random.RandomState)
+        return libraries.draws(monitor, call) if is_method else _unknown(monitor, call)
+    if type(method) in _DESCRIPTORS and owner is None and (found := _row_of(method)):
+        return found(monitor, call._replace(function=method, args=(function, *call.args)))
+    return _unknown(monitor, call)
+
+
+def allow_callback(monitor: Monitor, function: Any) -> None:
+    """C code is about to call `function` with arguments that we will not see, though `use` has been through them."""
+    while isinstance(function, types.MethodType | functools.partial):
+        if isinstance(function, functools.partial):
+            for name in ("func", "args", "keywords"):
+                monitor.attributes.load_natively(function, name)
+            monitor.on_use(0, function.args, function.keywords)
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    if function is None:
+        return
+    method = function if kinds.is_python(function) else _C.type_attribute(monitor.world.know_type(function), "__call__")
+    if kinds.is_python(method) and function not in ROWS:
+        monitor.containers.inspected.add(id(method.__code__))
+        return
+    if isinstance(function, type):
+        monitor.world.know_class(function)
+        found = ROWS.get(function) or (builtins.pure if kinds.native_base(function) is object else None)
+    elif isinstance(function, (types.BuiltinFunctionType, types.MethodWrapperType, *_DESCRIPTORS)):
+        call = Call(function, (), {}) if type(function) in _DESCRIPTORS else _unbound(Call(function, (), {}))
+        monitor.on_use(0, *call.args)
+        is_op = getattr(call.function, "__objclass__", None) is torch._C.TensorBase or hasattr(
+            torch._C._VariableFunctions, function.__name__
+        )
+        found = _row_of(call.function) or (builtins.pure if is_op else None)
+    else:
+        found = _row_of(method) if type(method) in _DESCRIPTORS else None
+    if found not in builtins.WITHOUT_EFFECTS:
+        monitor.world.refuse(f"C code calls {full_name(function)} on the program's behalf")

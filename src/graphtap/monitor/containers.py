@@ -1,0 +1,339 @@
+"""Reads and writes of dicts, lists, sets and cells, and what C code may read when it is handed an object."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import types
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from graphtap import _C
+from graphtap._C import MISSING
+from graphtap.monitor import kinds
+from graphtap.monitor.kinds import CONTAINERS, PLAIN
+from graphtap.monitor.numbers import Pending
+from graphtap.monitor.world import Old, World
+
+_BASES = (collections.OrderedDict, *CONTAINERS)
+_SIZE, _TRUTH, _CONTENTS = object(), object(), object()
+LARGEST_ARRAY = 1 << 24  # bytes; a guard compares them all
+
+
+def base_of(container: Any) -> Any:
+    """The builtin type whose methods reach the container's contents without running the user's."""
+    return next(base for base in _BASES if isinstance(container, base))
+
+
+def contents(container: Any) -> tuple[Any, ...]:
+    return tuple(base_of(container).__iter__(container))
+
+
+def refill(container: Any, items: list[Any]) -> None:
+    base = base_of(container)
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, item in items:
+            base.__setitem__(container, key, item)
+    else:
+        (base.update if base is set else base.extend)(container, items)
+
+
+def items_of(container: Any) -> list[Any]:
+    base = base_of(container)
+    return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+
+
+def array_state(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.strides, array.tobytes()
+
+
+class Containers:
+    def __init__(self, world: World) -> None:
+        self._world, self._numbers = world, world.numbers
+        self.inspected: set[int] = set()  # ids of code objects whose results C code looks into
+        self.addresses: set[int] = set()  # what id() returned for objects that change between calls
+
+    # Reads
+
+    def item(self, mapping: dict[Any, Any], key: Any, path: str | None = None) -> Any:
+        """Read `mapping[key]`, giving MISSING if it is absent."""
+        found = _C.item(mapping, key)
+        old = self._world.find(mapping)
+        if old is None or old.whole or key in old.known:
+            return found
+        operand = key if type(key) is str else self._key(key)
+        if operand is MISSING:
+            self.whole(mapping)
+            return found
+        old.known.add(key)
+        return self._load_entry(old, key, operand, found, path)
+
+    def _key(self, key: Any) -> Any:
+        if type(key) is int and key in self.addresses:
+            self._world.refuse("the program keys lasting state on id()")
+        return self._world.operand(key)
+
+    def _load_entry(self, old: Old, key: Any, operand: Any, found: Any, path: str | None = None) -> Any:
+        world = self._world
+        if path is None:
+            known = world.old.get(id(key))
+            path = f"{old.path}[{known.path if known else repr(key)}]"
+        if world.hints.varying and _C.item(old.thing, key) is found:
+            tagged = world.load_number(_C.item, (old.operand, operand), found, path)
+            if tagged is not None:
+                dict.__setitem__(old.thing, key, tagged)  # an equal number, so that every route finds the tag
+                return tagged
+        watch = old.thing if old.operand is old.thing and operand is key else None
+        world.load(_C.item, (old.operand, operand), found, path, old.pins, watch)
+        return found
+
+    def element(self, sequence: Any, index: Any) -> None:
+        old = self._world.find(sequence)
+        if old is None or old.whole:
+            return
+        is_simple = type(sequence) is list and type(index) is int and -len(sequence) <= index < len(sequence)
+        if not is_simple or old.before is not None:
+            self.whole(sequence)
+        elif index not in old.known:
+            old.known.add(index)
+            self._load_element(old, index)
+
+    def _load_element(self, old: Old, index: int) -> None:
+        args, path, found = (old.operand, index), f"{old.path}[{index}]", old.thing[index]
+        if id(found) in self._numbers.followed:  # read already, by an index from the other end
+            self._numbers.pin(found)
+        tagged = self._world.load_number(list.__getitem__, args, found, path)
+        if tagged is None:
+            self._world.load(list.__getitem__, args, found, path, old.pins)
+        else:
+            old.thing[index] = tagged
+
+    def size(self, container: Any, only_truth: bool = False) -> Pending:
+        old = self._world.find(container)
+        if old is None or old.whole:
+            return None
+        if old.before is not None:
+            self.whole(container)
+            return None
+        measure, path = base_of(container).__len__, f"len({old.path})"
+        size = measure(container)
+        watch = container if old.is_pinned and isinstance(container, dict) else None
+        if only_truth and size and type(container) in _BASES:
+            if _TRUTH not in old.known:
+                old.known.add(_TRUTH)
+                self._world.guard(bool, (old.operand,), True, f"bool({old.path})", watch)
+        elif not only_truth and (tagged := self._world.load_number(measure, (old.operand,), size, path)) is not None:
+            return lambda _: tagged
+        elif _SIZE not in old.known:
+            old.known.add(_SIZE)
+            self._world.guard(measure, (old.operand,), size, path, watch)
+        return None
+
+    def member(self, container: Any, key: Any) -> None:
+        """`key in container`, for a dict or a set. A dict's value is not read."""
+        old = self._world.find(container)
+        if old is None or old.whole or key in old.known:
+            return
+        operand = self._key(key)
+        if operand is MISSING or (old.before is not None and not isinstance(container, dict)):
+            self.whole(container)
+        elif self._world.first_time((id(container), key)):
+            test = base_of(container).__contains__
+            watch = container if old.is_pinned and operand is key and isinstance(container, dict) else None
+            self._world.guard(test, (old.operand, operand), test(container, key), f"{key!r} in {old.path}", watch)
+
+    def whole(self, container: Any) -> None:
+        """Everything that the container held before the call may matter."""
+        world = self._world
+        old = world.find(container)
+        if old is None or old.whole:
+            return
+        old.whole = True
+        items = items_of(container) if old.before is None else old.before
+        is_dict = isinstance(container, dict)
+        keys = tuple([key for key, _ in items] if is_dict else items)
+        read = tuple if type(container) in _BASES else contents
+        path = f"list({old.path})" if is_dict else old.path
+        if type(container) is list and old.before is None and (old.known or old.path in world.hints.varying):
+            world.guard(len, (old.operand,), len(keys), f"len({path})")
+            for index in range(len(keys)):
+                if index not in old.known and index - len(keys) not in old.known:
+                    self._load_element(old, index)
+        elif kinds.is_plain(keys):
+            for key in keys:
+                self._numbers.pin(key)
+            # No version changes when an OrderedDict's order does.
+            can_watch = old.is_pinned and is_dict and not (keys and isinstance(container, collections.OrderedDict))
+            world.guard(read, (old.operand,), keys, path, container if can_watch else None)
+        else:
+            world.load_items(world.guard(read, (old.operand,), path=path), keys, path, old.pins)
+        for key, found in items if is_dict else ():
+            if key not in old.known:
+                self._load_entry(old, key, world.operand(key), found)
+
+    def cell(self, cell: types.CellType) -> bool:
+        old = self._world.find(cell)
+        if old and not old.whole:
+            old.whole, found = True, _C.cell_contents(cell)
+            tagged = self._world.load_number(_C.cell_contents, (old.operand,), found, old.path)
+            if tagged is None:
+                self._world.load(_C.cell_contents, (old.operand,), found, old.path, old.pins)
+            else:
+                cell.cell_contents = tagged
+        return old is not None
+
+    # What C code reads
+
+    def scan(self, thing: Any) -> None:
+        """C code is about to go through `thing`, without looking into its items."""
+        kind = type(thing)
+        if kind in PLAIN:
+            self._numbers.pin(thing)
+        elif issubclass(kind, CONTAINERS):
+            self._world.know_type(thing)
+            self.whole(thing)
+        elif kind is types.MappingProxyType:
+            self.scan(self.behind(thing))
+        elif kind is np.ndarray:
+            self.array(thing)
+        elif not issubclass(kind, tuple | Tensor):
+            self.opaque(thing)
+
+    def use(self, thing: Any, seen: set[int] | None = None) -> None:
+        """C code is about to compare, hash, print or compute with `thing`, to any depth."""
+        kind = type(thing)
+        if kind in PLAIN:
+            self._numbers.pin(thing)
+            return
+        if issubclass(kind, Tensor):  # the recorder hears of it
+            return
+        seen = seen or set()
+        if id(thing) in seen:
+            return
+        seen.add(id(thing))
+        self.scan(thing)
+        for part in self._parts(thing):
+            self.use(part, seen)
+
+    def _parts(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kinds.is_mutable_type(kind):
+            for method in _C.type_attributes(kind, ("__iter__", "__next__", "__getitem__")):
+                if kinds.is_python(method):
+                    self.inspected.add(id(method.__code__))
+        if issubclass(kind, dict):
+            return [part for pair in items_of(thing) for part in pair]
+        if issubclass(kind, CONTAINERS):
+            return items_of(thing)
+        if issubclass(kind, tuple):
+            return tuple.__iter__(thing)
+        if kind is types.GeneratorType:
+            self.inspected.add(id(thing.gi_code))
+        elif kind is slice or kind is types.MappingProxyType or _is_native_view(kind):
+            return [part for part in gc.get_referents(thing) if not callable(part)]
+        return ()
+
+    def opaque(self, thing: Any) -> None:
+        """An object that is no container. If its state is in C, it has to be one that this call made."""
+        kind = self._world.know_type(thing)
+        if kinds.is_plain(thing) or issubclass(kind, kinds.GLOBAL):
+            return
+        old = self._world.find(thing) if not callable(thing) else self._world.old.get(id(thing))
+        base = kinds.native_base(kind)
+        if old and base not in (object, str, int, float, Exception) and not callable(thing):
+            if base is types.SimpleNamespace:
+                self.use(self.namespace(thing))
+            elif not issubclass(base, kinds.TRANSPARENT):
+                self._world.refuse(f"{old.path} is a {kind.__name__}, whose state graphtap cannot see")
+        if old and base in (str, int, float):
+            self._world.hold_fast(thing)
+
+    def behind(self, proxy: Any) -> Any:
+        """The mapping that a mappingproxy shows."""
+        (mapping,) = gc.get_referents(proxy)
+        if id(proxy) in self._world.old:
+            self._world.hold_fast(proxy)
+            self._world.pin(mapping, self._world.old[id(proxy)].path)
+        return mapping
+
+    def namespace(self, thing: Any) -> Any:
+        """The thing's `__dict__`, or MISSING."""
+        world = self._world
+        space = _C.instance_dict(thing)
+        old = world.old.get(id(thing))
+        if old and space is not MISSING and _CONTENTS not in old.known:
+            old.known.add(_CONTENTS)
+            if old.is_pinned and isinstance(thing, types.ModuleType):
+                world.pin(space, old.path)
+            else:
+                world.load(_C.instance_dict, (old.operand,), space, f"vars({old.path})", old.pins)
+        return space
+
+    def array(self, array: np.ndarray[Any, Any]) -> None:
+        old = self._world.find(array)
+        if old and not old.whole:
+            old.whole = True
+            if array.nbytes > LARGEST_ARRAY or array.dtype.hasobject:
+                self._world.refuse(f"{old.path} is a numpy array that is too large to guard", "Make it a tensor.")
+            self._world.guard(array_state, (old.operand,), array_state(array), old.path)
+            self.must_not_change(array)
+
+    def must_not_change(self, array: np.ndarray[Any, Any]) -> None:
+        before = array_state(array)
+
+        def verify() -> None:
+            if array_state(array) != before:
+                self._world.refuse("the program writes to a numpy array whose memory is shared", "Write to a tensor.")
+
+        self._world.at_end.append(verify)
+
+    # Writes
+
+    def writing(self, container: Any) -> Old | None:
+        old = self._world.find(container)
+        if old and old.before is None:
+            old.before = items_of(container)
+        return old
+
+    def store(self, mapping: dict[Any, Any], key: Any, item: Any) -> None:
+        if old := self.writing(mapping):
+            if type(key) is not str and self._key(key) is MISSING:
+                self.whole(mapping)
+            old.known.add(key)
+            self._world.effect(base_of(mapping).__setitem__, mapping, key, item)
+
+    def delete(self, mapping: dict[Any, Any], key: Any) -> None:
+        self.member(mapping, key)
+        if dict.__contains__(mapping, key) and (old := self.writing(mapping)):
+            old.known.add(key)
+            self._world.effect(base_of(mapping).__delitem__, mapping, key)
+
+    def append(self, method: Any, container: Any, *args: Any) -> None:
+        """A change that does not depend on what the container holds."""
+        if self.writing(container):
+            self._world.effect(method, container, *args)
+
+    def rewrite(self, container: Any) -> Pending:
+        """Any other change: all is read before it, and all is written after."""
+        if self._world.find(container) is None:
+            return None
+        self.whole(container)
+        self.writing(container)
+        return lambda _: self._world.effect(refill, container, items_of(container))
+
+    def store_cell(self, cell: types.CellType, item: Any) -> None:
+        if old := self._world.find(cell):
+            old.whole, old.before = True, ()
+            if item is MISSING:
+                self._world.effect(delattr, cell, "cell_contents")
+            else:
+                self._world.effect(setattr, cell, "cell_contents", item)
+
+
+def _is_native_view(kind: type) -> bool:
+    """Iterators and dict views, which hand out the items of what they refer to."""
+    is_view = kind.__name__.endswith(("_keys", "_values", "_items"))
+    return not kinds.is_mutable_type(kind) and (is_view or hasattr(kind, "__next__"))

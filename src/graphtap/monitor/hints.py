@@ -1,0 +1,60 @@
+"""Which sizes, numbers and objects to treat as varying: what the user said, and what earlier calls showed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphtap.errors import GraphtapError
+
+Dims = tuple[str | None, ...]
+
+
+@dataclass
+class Hints:
+    dynamic: Any = None  # None, a bool, or for each argument the names of its dimensions
+    varying: set[str] = field(default_factory=set)  # paths of numbers and objects that were seen to change
+    sizes: dict[str, set[int]] = field(default_factory=dict)  # for a tensor's path, the dimensions that did
+    fixed_sizes: bool = False  # the program cannot be replayed unless its sizes are fixed
+
+    def __post_init__(self) -> None:
+        if self.dynamic is None or isinstance(self.dynamic, bool):
+            return
+        remedy = "Give True, False, None, or names by argument, such as {'x': ['batch', None]} or {'x': {0: 'batch'}}."
+        if not isinstance(self.dynamic, Mapping) or not all(map(_is_naming, self.dynamic.values())):
+            raise GraphtapError(f"dynamic={self.dynamic!r} is not understood", remedy=remedy)
+
+    def check_names(self, arguments: Sequence[str]) -> None:
+        for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
+            if path.partition(".")[0] not in arguments:
+                cause = f"dynamic= names {path!r}, but the arguments are {', '.join(arguments) or 'none'}"
+                raise GraphtapError(cause, remedy="Use one of their names.")
+
+    def follows(self, path: str, is_argument: bool) -> bool:
+        """Whether the number at `path` is an input rather than a constant."""
+        return self.dynamic is not False and (path in self.varying or (is_argument and self.dynamic is True))
+
+    def dims(self, path: str, rank: int, is_argument: bool) -> Dims:
+        """A name for each dimension of the tensor at `path` that may change, or () if none does."""
+        if self.dynamic is False or self.fixed_sizes:
+            return ()
+        name = dotted(path)
+        free = range(rank) if is_argument and self.dynamic is True else self.sizes.get(path, ())
+        names = {dim: f"{name.replace('.', '_')}_{dim}" for dim in free}
+        if isinstance(self.dynamic, Mapping) and (given := self.dynamic.get(name)) is not None:
+            for dim, label in given.items() if isinstance(given, Mapping) else enumerate(given):
+                if not -rank <= dim < rank:
+                    raise GraphtapError(f"dynamic= names dimension {dim} of {name}, which has only {rank}")
+                if label:
+                    names[dim % rank] = label
+        return tuple(map(names.get, range(rank))) if any(dim < rank for dim in names) else ()
+
+
+def dotted(path: str) -> str:
+    """`cache.layers[0].keys` as a graph names it: `cache.layers.0.keys`."""
+    return path.replace("['", ".").replace("']", "").replace("[", ".").replace("]", "")
+
+
+def _is_naming(names: Any) -> bool:
+    if isinstance(names, Mapping):
+        return all(type(dim) is int and isinstance(name, str | None) for dim, name in names.items())
+    return isinstance(names, list | tuple) and all(isinstance(name, str | None) for name in names)

@@ -1,0 +1,95 @@
+"""The kinds of Python object, as far as guarding them goes."""
+
+import collections
+import enum
+import re
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+# Immutable, with nothing mutable inside: guarded by value, and never looked into.
+_PLAIN: tuple[type, ...] = (
+    np.generic,
+    np.dtype,
+    torch._ops.OperatorBase,
+    torch._ops.OpOverloadPacket,
+    torch._ops._OpNamespace,
+)
+PLAIN: set[type] = {
+    *(type(None), bool, int, float, complex, str, bytes, range, object, type(...), type(NotImplemented)),
+    *(types.CodeType, types.GenericAlias, types.UnionType, re.Pattern, re.Match, np.ufunc),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+}
+# There is one of each in a process, so wherever they are found, they are guarded by identity.
+GLOBAL = (type, types.ModuleType, enum.Enum)
+CONTAINERS = (dict, list, set, collections.deque, frozenset)
+# Immutable, with these attributes inside.
+PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinFunctionType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    property: ("fget", "fset", "fdel"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+}
+# C types whose state is all in attributes, or in what their known methods read.
+TRANSPARENT = (types.FunctionType, types.SimpleNamespace, types.CellType, weakref.ref, torch.Generator, *PARTS, *GLOBAL)
+
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
+
+_BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or".split()
+# What CPython looks up on a type by itself, with no instruction that names it.
+SLOTS = tuple(
+    f"__{name}__"
+    for name in (
+        *"new init del call getattribute getattr setattr delattr get set delete class hash eq ne lt le gt ge".split(),
+        *"bool len iter next reversed contains getitem setitem delitem missing class_getitem enter exit".split(),
+        *"str repr format int float index complex neg pos abs invert round trunc floor ceil length_hint".split(),
+        *"instancecheck subclasscheck torch_function torch_dispatch".split(),
+        *(prefix + name for name in _BINARY for prefix in ("", "r", "i")),
+    )
+)
+
+
+def is_plain(thing: Any) -> bool:
+    kind = type(thing)
+    if kind in PLAIN:
+        return True
+    if kind is tuple or kind is torch.Size:
+        return all(map(is_plain, thing))
+    if issubclass(kind, _PLAIN) or kind.__module__ == "typing":
+        PLAIN.add(kind)
+        return True
+    return False
+
+
+def is_mutable_type(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def native_base(cls: type) -> type:
+    """The nearest base that no class statement made. Such a class has no `__new__` of its own in C."""
+    return next(base for base in cls.__mro__ if not is_mutable_type(base) or _has_native_new(base))
+
+
+def _has_native_new(cls: type) -> bool:
+    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def is_python(attribute: Any) -> bool:
+    """Whether a method found on a type runs in frames that we see."""
+    return type(attribute) is types.FunctionType
+
+
+def is_free_function(thing: Any) -> bool:
+    """A builtin that is bound to nothing that a program could change."""
+    if type(thing) is not types.BuiltinFunctionType:
+        return False
+    return thing.__self__ is None or isinstance(thing.__self__, types.ModuleType) or thing.__module__ is not None

@@ -1,0 +1,395 @@
+"""Hears of each frame and instruction, and works out what it reads, writes and calls."""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from graphtap import _C
+from graphtap._C import MISSING
+from graphtap.frames import cpython, watch
+from graphtap.frames.watch import Origin
+from graphtap.monitor import callees, kinds
+from graphtap.monitor.attributes import Attributes
+from graphtap.monitor.builtins import Call
+from graphtap.monitor.containers import Containers
+from graphtap.monitor.kinds import CONTAINERS, PLAIN
+from graphtap.monitor.numbers import Pending
+from graphtap.monitor.tensors import Tensors
+from graphtap.monitor.world import World
+from graphtap.recorder.calls import Calls
+from graphtap.recorder.listener import FrameListener
+
+_SYMBOLS = dict(
+    zip(
+        "+ - * / // % ** @ & | ^ << >>".split(),
+        "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift".split(),
+    )
+)
+_BINARY = [
+    (getattr(operator, _SYMBOLS[symbol.rstrip("=")]), symbol.endswith("=")) for symbol in cpython.BINARY_OPERATORS
+]
+_RELATIONS = dict(
+    zip("< <= == != > >=".split(), (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge))
+)
+_COMPARISONS = [_RELATIONS[symbol] for symbol in cpython.COMPARISONS]
+# C code acts on what these return.
+_CONSUMED = frozenset(
+    f"__{name}__"
+    for name in "len length_hint index int float complex bool hash str repr format contains eq ne lt le gt ge".split()
+)
+_GONE_THROUGH = frozenset(["__iter__", "__reversed__", "keys"])
+_FUNCTION = object()
+
+
+class Monitor:
+    def __init__(self, world: World, calls: Calls, root: types.FrameType) -> None:
+        self.world, self.calls, self.numbers = world, calls, world.numbers
+        self.containers = Containers(world)
+        self.attributes = Attributes(world, self.containers)
+        self.tensors = Tensors(world, self.containers, self.attributes, root)
+        self.failures: dict[Any, type] = {}
+        self.must_not_raise: str | None = None  # what is running, if its failure cannot be replayed
+        self.on_raise: Callable[[], None] | None = None
+        self._frames = FrameListener(calls)
+        self._keywords: tuple[str, ...] = ()
+
+    # Frames
+
+    def classify(self, code: CodeType) -> int:
+        interest = self._frames.classify(code)
+        if watch.origin(code.co_filename) is Origin.GRAPHTAP:
+            return watch.INSTRUCTIONS if code is watch.relay.__code__ else interest
+        return watch.MUTES if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
+
+    def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
+        if self.world.recorder.stopped:
+            return None
+        code = function.__code__
+        if arguments is not None:
+            self._know_function(function)
+            if code.co_name == "__init__" and arguments and id(arguments[0]) not in self.world.old:
+                self.born(arguments[0])
+        leave = self._frames.enter(function, arguments)
+        if code.co_name in _CONSUMED or id(code) in self.containers.inspected:
+            return _both(self.containers.use, leave)
+        return _both(self.containers.scan, leave) if code.co_name in _GONE_THROUGH else leave
+
+    def _know_function(self, function: FunctionType) -> None:
+        world = self.world
+        old = world.find(function)
+        if old is None or _FUNCTION in old.known:
+            return
+        old.known.add(_FUNCTION)
+        code, name, operand = function.__code__, function.__qualname__, old.operand
+        world.guard(getattr, (operand, "__code__"), code, f"{name}.__code__")
+        if code.co_argcount:
+            world.load(getattr, (operand, "__defaults__"), function.__defaults__, f"{name}.__defaults__", old.pins)
+        if code.co_kwonlyargcount:
+            world.load(
+                getattr, (operand, "__kwdefaults__"), function.__kwdefaults__, f"{name}.__kwdefaults__", old.pins
+            )
+            if function.__kwdefaults__:
+                self.containers.whole(function.__kwdefaults__)
+        if not old.is_pinned:
+            world.guard(getattr, (operand, "__globals__"), function.__globals__, f"{name}.__globals__")
+        world.pin(function.__globals__, "globals()")
+        cells = world.guard(getattr, (operand, "__closure__")) if function.__closure__ and not old.is_pinned else None
+        for index, (variable, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
+            if cells:
+                world.load(operator.getitem, (cells, index), cell, variable, False)
+            else:
+                world.pin(cell, variable)
+
+    def raised(self, error: BaseException) -> None:
+        if node := self.tensors.last_failure:
+            self.tensors.last_failure, self.failures[node] = None, type(error)
+        self.tensors.claimed = None
+        if self.must_not_raise:
+            self.world.refuse(f"{self.must_not_raise} raised {type(error).__name__}")
+        if isinstance(error, RecursionError | MemoryError | ImportError):
+            self.world.refuse(f"the program meets a {type(error).__name__}")
+        if check := self.on_raise:
+            self.on_raise = None
+            check()
+
+    def fail(self, error: Exception) -> None:
+        self.world.recorder.stop(error)
+
+    # Variables and attributes
+
+    def on_load_global(self, name: str, space: dict[str, Any]) -> bool:
+        if self.containers.item(space, name, name) is MISSING:
+            self.world.pin(vars(builtins), "builtins")
+            self.containers.item(vars(builtins), name, name)
+        return True
+
+    def on_store_global(self, name: str, item: Any) -> None:
+        self.containers.store(watch.running_frame().f_globals, name, item)
+
+    def on_delete_global(self, name: str) -> None:
+        self.containers.delete(watch.running_frame().f_globals, name)
+
+    def on_load_cell(self, cell: types.CellType) -> bool | None:
+        return self.containers.cell(cell) or None
+
+    def on_store_cell(self, cell: types.CellType, item: Any) -> None:
+        self.containers.store_cell(cell, item)
+
+    def on_delete_cell(self, cell: types.CellType) -> None:
+        self.containers.cell(cell)
+        self.containers.store_cell(cell, MISSING)
+
+    def on_load_attribute(self, name: str, thing: Any) -> bool | None:
+        self.attributes.load(thing, name)
+        return id(thing) in self.world.old or None
+
+    def on_store_attribute(self, name: str, item: Any, thing: Any) -> None:
+        self.attributes.store(thing, name, item)
+
+    def on_delete_attribute(self, name: str, thing: Any) -> None:
+        self.attributes.store(thing, name, MISSING)
+
+    def on_import(self, name: str, level: int, names: Any) -> Pending:
+        def imported(module: Any) -> None:
+            self.world.pin(sys.modules, "sys.modules")
+            self.world.pin(module, name)
+            self.containers.item(sys.modules, getattr(module, "__name__", name))
+
+        return imported
+
+    # Items
+
+    def _is_native(self, thing: Any, method: str) -> bool:
+        """Whether C code, other than torch's, is about to act on `thing`."""
+        kind = self.world.know_type(thing)
+        return not issubclass(kind, Tensor) and not kinds.is_python(_C.type_attribute(kind, method))
+
+    def on_load_item(self, _: int, container: Any, key: Any) -> Pending:
+        return self.load_item_natively(container, key) if self._is_native(container, "__getitem__") else None
+
+    def load_item_natively(self, container: Any, key: Any) -> Pending:
+        self.containers.use(key)
+        if isinstance(container, dict):
+            if self.containers.item(container, key) is MISSING and isinstance(container, collections.defaultdict):
+                self.attributes.load(container, "default_factory")
+                self.will_call_back(container.default_factory)
+                self.containers.writing(container)
+                return lambda made: self.containers.store(container, key, made)
+        elif isinstance(container, list):
+            self.containers.element(container, key)
+        elif type(container) is types.MappingProxyType:
+            return self.on_load_item(0, self.containers.behind(container), key)
+        elif isinstance(container, type):
+            self.world.know_class(container)
+        else:
+            self.containers.scan(container)
+        return None
+
+    def on_store_item(self, _: int, item: Any, container: Any, key: Any) -> Pending:
+        return self.store_item_natively(container, key, item) if self._is_native(container, "__setitem__") else None
+
+    def on_delete_item(self, _: int, container: Any, key: Any) -> Pending:
+        return self.store_item_natively(container, key, MISSING) if self._is_native(container, "__delitem__") else None
+
+    def store_item_natively(self, container: Any, key: Any, item: Any) -> Pending:
+        self.containers.use(key)
+        if isinstance(container, dict):
+            return (
+                self.containers.delete(container, key)
+                if item is MISSING
+                else self.containers.store(container, key, item)
+            )
+        if isinstance(container, CONTAINERS):
+            if type(key) is slice:
+                self.containers.scan(item)
+            return self.containers.rewrite(container)
+        return self.on_use(0, container, item)
+
+    def on_contains(self, _: int, key: Any, container: Any) -> Pending:
+        if not self._is_native(container, "__contains__"):
+            return None
+        if type(container) is types.MappingProxyType:
+            container = self.containers.behind(container)
+        if isinstance(container, dict | set):
+            self.containers.use(key)
+            return self.containers.member(container, key)
+        if isinstance(container, list):
+            self.containers.scan(container)
+        if self.numbers.among((key, container)):
+            return self.numbers.compute(operator.contains, (container, key))
+        return self.on_use(0, key, container)
+
+    def on_iterate(self, _: int, thing: Any) -> None:
+        self.containers.scan(thing)
+
+    def on_use(self, _: int, *things: Any) -> None:
+        for thing in things:
+            self.containers.use(thing)
+
+    def on_build_dict(self, _: int, *pairs: Any) -> None:
+        self.on_use(0, *pairs[::2])
+
+    def uses_keys(self, mapping: Any) -> None:
+        self.on_use(0, *dict.keys(mapping))
+
+    def reads_pairs(self, pairs: Any) -> None:
+        """C code takes `pairs` apart for keys and values."""
+        if isinstance(pairs, list | tuple):
+            self.containers.scan(pairs)
+            for pair in pairs:
+                self.containers.scan(pair)
+        else:
+            if hasattr(type(pairs), "keys"):
+                self.attributes.load(pairs, "keys")
+            self.containers.scan(pairs)
+
+    def on_match_class(self, count: int, subject: Any, cls: Any, names: tuple[str, ...]) -> None:
+        self.call(Call(isinstance, (subject, cls), {}))
+        self.attributes.load(cls, "__match_args__")
+        for name in (*getattr(cls, "__match_args__", ())[:count], *names):
+            self.attributes.load(subject, name)
+
+    # Operators
+
+    def on_truth(self, _: int, thing: Any) -> bool | None:
+        kind = self.world.know_type(thing)
+        if kind in PLAIN:
+            if id(thing) in self.numbers.followed:
+                self.numbers.compute(bool, (thing,))
+        elif issubclass(kind, CONTAINERS):
+            self.containers.size(thing, only_truth=True)
+            return id(thing) in self.world.old or None
+        elif hasattr(kind, "__len__") or hasattr(kind, "__bool__"):
+            self.containers.scan(thing)
+        return None
+
+    def on_identity(self, _: int, left: Any, right: Any) -> None:
+        if type(left) is type(right) is int:  # CPython shares small ints, but not with our tagged ones
+            for depth, number in enumerate((right, left)):
+                if left is not right and id(number) in self.numbers.followed:
+                    self.numbers.pin(number)
+                    _C.replace_operand(depth, number + 0)
+
+    def on_compare(self, relation: int, left: Any, right: Any) -> Pending:
+        if isinstance(left, Tensor) or isinstance(right, Tensor):
+            return self._with_tensor(left, right)
+        for side in (left, right):
+            if type(side) is list:
+                self.containers.scan(side)
+        if self.numbers.among((left, right)):
+            return self.numbers.compute(_COMPARISONS[relation], (left, right))
+        return self.on_use(0, left, right)
+
+    def _with_tensor(self, left: Any, right: Any) -> None:
+        """The recorder hears of it, unless the other side is one that acts first, like a list or an array."""
+        for side in (left, right):
+            if not isinstance(side, int | float | Tensor) or (side is left and isinstance(side, np.generic)):
+                self.containers.use(side)
+            elif type(side) not in PLAIN:
+                self.world.know_type(side)
+
+    def on_binary(self, index: int, left: Any, right: Any) -> Pending:
+        function, in_place = _BINARY[index]
+        if isinstance(left, CONTAINERS) and in_place and self._is_native(left, "__iadd__"):
+            (self.containers.scan if isinstance(left, list) else self.containers.use)(right)
+            return self.containers.rewrite(left)
+        if isinstance(left, Tensor) or isinstance(right, Tensor):
+            return self._with_tensor(left, right)
+        if isinstance(left, list | tuple | dict) or (
+            isinstance(right, list | tuple) and not isinstance(left, str | bytes | np.ndarray | np.generic)
+        ):
+            if not isinstance(right, np.ndarray | np.generic):
+                self.containers.scan(left)
+                return self.containers.scan(right)
+        elif self.numbers.among((left, right)):
+            return self.numbers.compute(function, (left, right), function is operator.pow)
+        return self.on_use(0, left, right)
+
+    def on_negative(self, _: int, thing: Any) -> Pending:
+        return self.numbers.compute(operator.neg, (thing,)) if self.numbers.among(thing) else self.on_use(0, thing)
+
+    def on_format(self, flags: int, thing: Any, spec: str = "") -> Pending:
+        if type(thing) in PLAIN and not flags & 3 and self.numbers.among((thing, spec)):
+            return self.numbers.compute(format, (thing, spec))
+        if flags & 3 and isinstance(thing, Tensor):  # the text may be cut or copied before we see it
+            return self.containers.use if flags & 3 == 3 or spec else None
+        return self.on_use(0, thing, spec)
+
+    def on_join(self, _: int, *parts: str) -> Pending:
+        return self.numbers.compute("".join, (parts,)) if self.numbers.among(parts) else None
+
+    def on_with(self, _: int, manager: Any) -> Pending:
+        if self._is_native(manager, "__enter__"):
+            return self.call(Call(_C.type_attribute(type(manager), "__enter__"), (manager,), {}))
+        return None
+
+    def on_unsupported(self, _: int) -> None:
+        self.world.refuse("the program defines a class, runs a module's body, or awaits")
+
+    # Calls
+
+    def on_keywords(self, names: tuple[str, ...]) -> None:
+        self._keywords = names
+
+    def on_call(self, count: int, method: Any, function: Any, *args: Any) -> Pending:
+        kwargs = {}
+        if names := self._keywords:
+            self._keywords, kwargs, args = (), dict(zip(names, args[-len(names) :])), args[: -len(names)]
+        if method is not MISSING:
+            return self.call(Call(method, (function, *args), kwargs, count + 1))
+        self._frames.on_call(count, method, function)
+        return self.call(Call(function, args, kwargs, count))
+
+    def on_call_unpacked(self, _: int, function: Any, args: Any, kwargs: Any = None) -> Pending:
+        depth = 1 if kwargs is None else 2
+        self.containers.scan(args)
+        if type(args) is list:
+            args = tuple(args)
+        elif type(args) is not tuple:  # we must not run an iterator, so the call waits until CPython has
+            _C.replace_operand(depth, functools.partial(watch.relay, function))
+            return None
+        return self.call(Call(function, args, kwargs or {}, depth))
+
+    def call(self, call: Call) -> Pending:
+        self.must_not_raise = None
+        return callees.dispatch(self, call)
+
+    def replace(self, call: Call, stand_in: Callable[..., Any]) -> None:
+        """Have the program call `stand_in`, unwatched, with the arguments that are on the stack."""
+        if call.depth is None:
+            self.world.refuse(f"{call.function.__name__} is called through a wrapper written in C")
+        else:
+            _C.replace_operand(call.depth, functools.partial(_muted, stand_in))
+
+    def will_call_back(self, function: Any) -> None:
+        callees.allow_callback(self, function)
+
+    def born(self, thing: Any) -> None:
+        self.world.born[id(thing)] = thing
+
+
+@watch.mutes
+def _muted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _both(inspect: Callable[[Any], None], leave: Callable[[Any], None] | None) -> Callable[[Any], None]:
+    if leave is None:
+        return inspect
+
+    def both(result: Any) -> None:
+        leave(result)
+        inspect(result)
+
+    return both

@@ -1,0 +1,76 @@
+"""Numbers that vary between calls. Each is a real int or float that we know by its identity.
+
+Arithmetic on one becomes a node of the graph, a comparison becomes a check, and any other use
+pins it: a check that it has this very value.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphtap import _C
+from graphtap.graph import Value
+from graphtap.graph.trees import leaves
+from graphtap.monitor import kinds
+from graphtap.recorder import Recorder
+
+Pending = Callable[[Any], Any] | None
+
+
+class Numbers:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.followed = recorder.followed
+        self._alive: list[Any] = []  # so that no other object gets one of their ids
+
+    def tag(self, value: Value) -> Any:
+        """An object that stands for `value` and nothing else, or None if there cannot be one."""
+        sample = value.sample
+        is_own_object = isinstance(sample, np.number) or (type(sample) is str and len(sample) > 1)
+        if type(sample) not in (int, float) and not is_own_object:
+            return None
+        tagged = sample[:1] + sample[1:] if type(sample) is str else _C.copy_number(sample)
+        self._alive.append(tagged)
+        self.followed[id(tagged)] = value
+        return tagged
+
+    def pin(self, thing: Any) -> None:
+        if value := self.followed.pop(id(thing), None):
+            self._recorder.check(value)
+
+    def among(self, tree: Any) -> bool:
+        """Whether `tree` holds a followed number, and only plain values otherwise."""
+        if not self.followed:
+            return False
+        found = _flat(tree, 0)
+        return any(id(leaf) in self.followed for leaf in found) and all(map(kinds.is_plain, found))
+
+    def compute(self, function: Callable[..., Any], args: tuple[Any, ...], type_varies: bool = False) -> Pending:
+        """The program is about to compute `function(*args)`. Gives it a followed result in place of its own."""
+        try:
+            result = function(*args)
+        except Exception:
+            result = _C.MISSING  # and so will the program's
+        if result is _C.MISSING or not kinds.is_plain(result):
+            for leaf in _flat(args, 0):
+                self.pin(leaf)
+            return None
+        tagged = self.result(self._recorder.compute(function, args, result), type_varies)
+        return None if tagged is None else lambda _: tagged
+
+    def result(self, value: Value, type_varies: bool = False) -> Any:
+        """Follow a value, or check it if it cannot be followed."""
+        tagged = self.tag(value) if type(value) is Value else None
+        if tagged is None:
+            for part in leaves(value, Value):
+                self._recorder.check(part)
+        elif type_varies:
+            self._recorder.check(self._recorder.compute(type, (value,), type(value.sample)))
+        return tagged
+
+
+def _flat(tree: Any, depth: int) -> list[Any]:
+    if type(tree) is list or (isinstance(tree, tuple) and depth < 8):
+        return [leaf for item in tree for leaf in _flat(item, depth + 1)] if depth < 8 else [tree]
+    return [tree]

@@ -1,0 +1,184 @@
+"""Steps that make again the objects which a call returns or leaves behind."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphtap import _C
+from graphtap._C import MISSING
+from graphtap.graph import Node
+from graphtap.graph.trees import make_tuple
+from graphtap.monitor import kinds
+from graphtap.monitor.attributes import field_of
+from graphtap.monitor.containers import Containers, items_of, refill
+from graphtap.monitor.steps import Step
+from graphtap.monitor.tensors import Tensors
+from graphtap.monitor.world import World
+
+_FILLED = (dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict)
+_FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__name__", "__doc__", "__module__")
+_REMEDY = "Return or store tensors, plain values, and containers or objects of them."
+
+
+def finished(thing: Any, *_: Any) -> Any:
+    """The thing, once the steps that fill it have run."""
+    return thing
+
+
+class Spent(torch.autograd.Function):
+    """Gives a tensor the look of one whose backward has been run."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, held: list[Tensor]) -> Tensor:
+        return held[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError("Trying to backward through the graph a second time: the compiled step has run backward.")
+
+
+def spent(tensor: Tensor) -> Any:
+    with torch.enable_grad():
+        return Spent.apply(torch.empty(0, requires_grad=True), [tensor])
+
+
+class Rebuilder:
+    def __init__(self, world: World, containers: Containers, tensors: Tensors) -> None:
+        self._world, self._containers, self._tensors = world, containers, tensors
+        self._built: dict[int, Any] = {}
+        self.objects: dict[int, Any] = {}  # the mutable ones, for the audit
+
+    @functools.cached_property
+    def _shared(self) -> set[int]:
+        """Where the old arrays are, on whose memory a tensor could be."""
+        return {old.thing.ctypes.data for old in self._world.old.values() if type(old.thing) is np.ndarray}
+
+    def operand(self, thing: Any) -> Any:
+        world = self._world
+        if value := world.numbers.followed.get(id(thing)):
+            return world.recorder.operands((thing,), {})[0][0] if value.sample is not None else world.sources[value]
+        if old := world.old.get(id(thing)):
+            return old.operand
+        if type(thing) is int and thing in self._containers.addresses:
+            world.refuse("the program keeps the id() of an object that each call makes anew", _REMEDY)
+        if type(thing) in kinds.PLAIN or isinstance(thing, kinds.GLOBAL) or kinds.is_free_function(thing):
+            return thing
+        if id(thing) not in self._built:
+            self._built[id(thing)] = self._build(thing)
+        return self._built[id(thing)]
+
+    def _all(self, things: Any) -> tuple[Any, ...]:
+        return tuple(map(self.operand, things))
+
+    def _build(self, thing: Any) -> Any:
+        kind = type(thing)
+        if isinstance(thing, Tensor):
+            return self._tensor(thing)
+        if isinstance(thing, tuple):
+            items = self._all(tuple.__iter__(thing))
+            if kind is tuple:
+                return Step(_C.make_tuple, items)
+            return self._with_attributes(thing, Step(make_tuple, (kind, *items)))
+        if kinds.is_plain(thing):
+            return thing
+        if kind is slice or kind is types.MethodType:
+            return Step(kind, self._all(getattr(thing, part) for part in kinds.PARTS[kind]))
+        if kind is frozenset:
+            return Step(frozenset, (Step(_C.make_tuple, self._all(thing)),))
+        self.objects[id(thing)] = thing
+        if kind is np.ndarray and thing.base is None and not thing.dtype.hasobject:
+            return Step(np.copy, (thing.copy("K"),))
+        if kind is functools.partial:
+            return Step(
+                kind, self._all((thing.func, *thing.args, *thing.keywords.values())), keywords=tuple(thing.keywords)
+            )
+        if kind is types.FunctionType:
+            return self._function(thing)
+        if kind is types.CellType:
+            return self._cell(thing)
+        return self._instance(thing)
+
+    def _tensor(self, tensor: Tensor) -> Any:
+        world = self._world
+        value = world.recorder.operands((tensor,), {})[0][0]
+        if value.strides is not None and tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._shared:
+            world.refuse("the program returns or keeps a tensor on a numpy array's memory", "Clone it.")
+        if not (self._tensors.differentiates and tensor.requires_grad):
+            return self._with_attributes(tensor, value)
+        if self._tensors.keeps_graph or tensor.is_leaf or value.node not in self._differentiated:
+            world.refuse("a tensor that still needs autograd outlives a call that runs backward", "Detach it.")
+        return self._with_attributes(tensor, Step(spent, (value,)))
+
+    @functools.cached_property
+    def _differentiated(self) -> set[Node | None]:
+        nodes = self._world.recorder.graph.nodes
+        reached = {node.forward for node in nodes if node.forward}
+        for node in nodes:  # some, like a sum of two losses, run no op in backward
+            if node.phase == "forward" and any(value.node in reached for value in node.inputs):
+                reached.add(node)
+        return {None, *reached}
+
+    def _cell(self, cell: types.CellType) -> Step:
+        shell = self._built[id(cell)] = Step(types.CellType)
+        held = _C.cell_contents(cell)
+        return (
+            shell
+            if held is MISSING
+            else Step(finished, (shell, Step(setattr, (shell, "cell_contents", self.operand(held)))))
+        )
+
+    def _function(self, function: types.FunctionType) -> Any:
+        # The cells are made empty first, since one of them may hold the function.
+        cells = function.__closure__ or ()
+        fresh = [cell for cell in cells if id(cell) not in self._world.old and id(cell) not in self._built]
+        self._built.update({id(cell): Step(types.CellType) for cell in fresh})
+        closure = Step(_C.make_tuple, self._all(cells))
+        shell = self._built[id(function)] = Step(
+            types.FunctionType, (function.__code__, function.__globals__, None, None, closure)
+        )
+        fills = [Step(setattr, (shell, name, self.operand(getattr(function, name)))) for name in _FUNCTION_FIELDS]
+        for cell in fresh:
+            if (held := _C.cell_contents(cell)) is not MISSING:
+                fills.append(Step(setattr, (self._built[id(cell)], "cell_contents", self.operand(held))))
+        return self._with_attributes(function, shell, fills)
+
+    def _instance(self, thing: Any) -> Any:
+        kind = type(thing)
+        base: Any = kinds.native_base(kind)
+        if base not in (object, types.SimpleNamespace, *_FILLED) or hasattr(kind, "__del__"):
+            self._world.refuse(f"a {kind.__name__} that the program made outlives the call", _REMEDY)
+        self._world.know_class(kind)
+        shell = self._built[id(thing)] = Step(base.__new__, (kind,))
+        fills = []
+        if base is collections.deque:
+            fills.append(Step(base.__init__, (shell, (), thing.maxlen)))
+        if base is collections.defaultdict:
+            fills.append(Step(setattr, (shell, "default_factory", self.operand(thing.default_factory))))
+        if issubclass(base, dict):
+            fills += [Step(base.__setitem__, (shell, *self._all(pair))) for pair in items_of(thing)]
+        elif base in _FILLED:
+            fills.append(
+                Step(list.extend if base is list else refill, (shell, Step(_C.make_tuple, self._all(items_of(thing)))))
+            )
+        for cls in kind.__mro__:
+            for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+                if type(slot) is types.MemberDescriptorType and (held := field_of(slot, thing)) is not MISSING:
+                    fills.append(Step(slot.__set__, (shell, self.operand(held))))
+        return self._with_attributes(thing, shell, fills)
+
+    def _with_attributes(self, thing: Any, shell: Any, fills: Any = ()) -> Any:
+        self._built[id(thing)] = shell
+        space = _C.instance_dict(thing)
+        if space is not MISSING and id(space) in self._world.old:
+            fills = [*fills, Step(object.__setattr__, (shell, "__dict__", self.operand(space)))]
+        elif space is not MISSING and space:
+            own = self._built[id(space)] = Step(_C.instance_dict, (shell,))
+            fills = [*fills, *(Step(dict.__setitem__, (own, *self._all(pair))) for pair in space.items())]
+        return Step(finished, (shell, *fills)) if fills else shell

@@ -1,0 +1,188 @@
+"""Runs a program once under the recorder and the monitor."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap import _C
+from graphtap.errors import NotReplayableError
+from graphtap.frames import watch
+from graphtap.graph import Graph, Varies
+from graphtap.monitor import audit, kinds, settings
+from graphtap.monitor.hints import Hints
+from graphtap.monitor.libraries import WarmingUpError
+from graphtap.monitor.monitor import Monitor
+from graphtap.monitor.rebuild import Rebuilder
+from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
+from graphtap.monitor.world import World
+from graphtap.recorder import Recorder, extensions, session
+from graphtap.recorder.calls import Calls
+
+_Program = Callable[..., Any]
+
+
+@dataclass
+class Observation:
+    """A call's result and, if it can be replayed, its recording. With neither that nor a refusal, try the next call."""
+
+    result: Any
+    recording: Recording | None = None
+    refusal: NotReplayableError | None = None
+
+
+def observe(
+    program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints, pin: bool = True
+) -> Observation:
+    """Run the program. If it is not pinned, another function with the same code may take its place at replay."""
+    recorder = Recorder(Graph())
+    world = World(recorder, hints, strict=True)
+    calls = Calls(recorder)
+    monitor = _monitor(world, calls)
+    session.declare_program(recorder, program)
+    names = session.name_arguments(program, args, kwargs)
+    hints.check_names(list(names))
+    settings.guard_settings(world)
+    if pin:
+        world.pin(program, "self" if isinstance(program, torch.nn.Module) else recorder.graph.name)
+    else:
+        world.adopt(program, PROGRAM, recorder.graph.name, pins=False)
+    args, kwargs = _adopt_arguments(world, list(names), args, kwargs)
+    del names
+    held = [_run(monitor, program, args, kwargs)]
+    try:
+        if recorder.stopped:
+            raise recorder.error or NotReplayableError("the program makes too many calls")
+        recording = _conclude(monitor, held)
+    except WarmingUpError:
+        return Observation(held[0])
+    except Exception as error:
+        return Observation(held[0], refusal=_as_refusal(error))
+    finally:
+        _let_go(monitor)
+    return Observation(held[0], recording)
+
+
+def _monitor(world: World, calls: Calls) -> Monitor:
+    monitor = Monitor(world, calls, sys._getframe(1))
+    world.recorder.observer = monitor.tensors
+    return monitor
+
+
+def _as_refusal(error: Exception) -> NotReplayableError:
+    """With no traceback, which would keep the call's objects alive."""
+    if isinstance(error, NotReplayableError):
+        return NotReplayableError(error.cause, place=error.place, remedy=error.remedy)
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    where = f" in {last.tb_frame.f_code.co_qualname}" if last else ""
+    return NotReplayableError(
+        f"graphtap failed to follow the program, with {error!r}{where}", remedy="Please report this."
+    )
+
+
+def _let_go(monitor: Monitor) -> None:
+    """These refer to each other, and the call's objects should not have to wait for the garbage collector."""
+    for part in (
+        monitor.tensors,
+        monitor.attributes,
+        monitor.containers,
+        monitor.world.recorder,
+        monitor.world,
+        monitor,
+    ):
+        vars(part).clear()
+
+
+def _adopt_arguments(world: World, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    world.guard(len, (ARGS,), len(args), "the number of positional arguments")
+    world.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
+
+    def adopt(function: Any, source: tuple[Any, ...], argument: Any, name: str) -> Any:
+        tagged = world.load_number(function, source, argument, name, is_argument=world.strict)
+        if tagged is None:
+            world.load(function, source, argument, name, pins=False)
+        return argument if tagged is None else tagged
+
+    args = tuple(adopt(operator.getitem, (ARGS, i), arg, name) for i, (name, arg) in enumerate(zip(names, args)))
+    return args, {name: adopt(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
+
+
+def _run(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with session.modes_on(monitor.calls):
+        settings.ignore_stance(monitor.world)
+        watch.start(monitor, monitor.numbers.followed)
+        try:
+            return watch.relay(program, *args, **kwargs)
+        finally:
+            _C.stop_watching()
+
+
+def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
+    world, tensors = monitor.world, monitor.tensors
+    graph = world.recorder.graph
+    while world.at_end:
+        world.at_end.pop()()
+    builder = Rebuilder(world, monitor.containers, tensors)
+    effects = [
+        Effect(after, replace(step, args=tuple(map(builder.operand, step.args)))) for after, step in world.effects
+    ]
+    result = builder.operand(held[0])
+    world.touched |= builder.objects
+    builder.objects.clear()
+    holders = [
+        held,
+        *(step.args for _, step in world.effects),
+        *(old.before for old in world.old.values() if old.before),
+    ]
+    if (found := audit.stranger(world, world.touched, holders)) is not None:
+        name = getattr(found, "__qualname__", None) or f"a {type(found).__name__}"
+        world.refuse(f"the program reaches {name} by a way that graphtap cannot follow")
+    _guard_distinct(world)
+    tensors.guard_all()
+    for value, tensor in list(graph.tensors.items()):
+        if old := world.old.get(id(tensor)):
+            world.sources[value] = old.operand
+            del graph.tensors[value]
+    graph.program = None
+    return Recording(
+        *(graph, world.guards, tensors.types, world.sources, effects, result),
+        *(tensors.generators, tensors.contexts, monitor.failures, tensors.differentiates),
+    )
+
+
+def _guard_distinct(world: World) -> None:
+    """Objects that were different must stay so: a write to one would show in the other."""
+    fleeting = (Tensor, tuple, frozenset, *kinds.PARTS)
+    loose = [old for old in world.old.values() if not old.is_pinned and not isinstance(old.thing, fleeting)]
+    if loose:
+        classes = {type(old.thing) for old in loose}
+        pinned = [old.thing for old in world.old.values() if old.is_pinned and type(old.thing) in classes]
+        step = world.guard(_C.distinct, (frozenset(map(id, pinned)), *(old.operand for old in loose)), True)
+        step.path = "which objects are the same"
+
+
+def capture_dynamic(
+    recorder: Recorder, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints
+) -> None:
+    """`recorder.record_call`, with the sizes of inputs followed through the program's Python."""
+    world = World(recorder, hints, strict=False)
+    calls = Calls(recorder)
+    monitor = _monitor(world, calls)
+    session.declare_program(recorder, program)
+    arguments = session.name_arguments(program, args, kwargs)
+    hints.check_names(list(arguments))
+    session.declare_arguments(recorder, arguments)
+    for value in recorder.graph.inputs:
+        value.dims = hints.dims(value.name, len(value.shape), is_argument=True)
+        value.varies = Varies(bool(value.dims))
+    with extensions.tapped(calls):
+        result = _run(monitor, program, args, kwargs)
+    session.declare_result(recorder, result)

@@ -1,0 +1,95 @@
+"""State that only torch's C++ reads, and that every trace therefore guards."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from graphtap import _C
+from graphtap.monitor.world import World
+
+_Getter = tuple[Callable[..., Any], tuple[Any, ...]]
+
+# A program is run as it is while any of these is on: each has to see, or changes, what every op does.
+_INTERFERENCE: dict[str, _Getter] = {
+    "a torch function mode, such as a default device,": (torch._C._len_torch_function_stack, ()),
+    "a torch dispatch mode": (torch._C._len_torch_dispatch_stack, ()),
+    "a torch.func transform": (torch._C._are_functorch_transforms_active, ()),
+    "torch.jit.trace": (torch._C._is_tracing, ()),
+    "a saved-tensor hook": (torch._C._autograd._top_saved_tensors_default_hooks, (True,)),  # type: ignore[attr-defined]
+    "anomaly detection": (torch.is_anomaly_enabled, ()),
+}
+_SETTINGS: dict[str, _Getter] = {
+    "torch.is_grad_enabled()": (torch.is_grad_enabled, ()),
+    "torch.is_inference_mode_enabled()": (torch.is_inference_mode_enabled, ()),
+    "autocast": (torch._C._is_any_autocast_enabled, ()),
+    "torch.get_default_dtype()": (torch.get_default_dtype, ()),
+    "torch.are_deterministic_algorithms_enabled()": (torch._C._get_deterministic_algorithms, ()),
+    "torch.backends.mkldnn.enabled": (torch._C._get_mkldnn_enabled, ()),
+    "torch.backends.cuda.flash_sdp_enabled()": (torch._C._get_flash_sdp_enabled, ()),
+    "torch.backends.cuda.math_sdp_enabled()": (torch._C._get_math_sdp_enabled, ()),
+    "torch function overrides": (torch._C._is_torch_function_enabled, ()),
+}
+_DEVICE_SETTINGS: dict[str, _Getter] = {
+    "torch.backends.cudnn.enabled": (torch._C._get_cudnn_enabled, ()),
+    "torch.backends.cuda.mem_efficient_sdp_enabled()": (torch._C._get_mem_efficient_sdp_enabled, ()),
+    "torch.backends.cuda.cudnn_sdp_enabled()": (torch._C._get_cudnn_sdp_enabled, ()),
+}
+_AUTOCAST: dict[str, _Getter] = {
+    "torch.is_autocast_cache_enabled()": (torch.is_autocast_cache_enabled, ()),
+    **{
+        f"torch.{getter.__name__}({device!r})": (getter, (device,))
+        for device in ("cpu", "cuda", "mps", "xpu")
+        for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype)
+    },
+}
+
+
+def interference() -> str | None:
+    """What is on that rules replay out, if anything."""
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    return next((name for name, (getter, args) in _INTERFERENCE.items() if getter(*args)), None)
+
+
+def guard_settings(world: World) -> None:
+    """Called before our own modes are on."""
+    world.guard(_C.item, (vars(forward_ad), "_current_level"), -1, "forward-mode differentiation", vars(forward_ad))
+    for name, (getter, args) in _INTERFERENCE.items():
+        world.guard(getter, args, getter(*args), name)
+    _guard(world, _SETTINGS)
+    if torch._C._is_any_autocast_enabled():
+        guard_autocast(world)
+
+
+def ignore_stance(world: World) -> None:
+    """While we record, torch.compile is told to stand aside. What it reads of that is ours, and not the user's state."""
+    if module := sys.modules.get("torch._dynamo.eval_frame"):
+        world.pin(vars(module), "globals()")
+        world.old[id(vars(module))].known.add("_stance")
+        world.pin(module._stance, "the stance of torch.compile")
+
+
+def guard_autocast(world: World) -> None:
+    if world.first_time("autocast"):
+        _guard(world, _AUTOCAST)
+
+
+def guard_devices(world: World) -> None:
+    if world.first_time("devices"):
+        _guard(world, _DEVICE_SETTINGS)
+
+
+def _guard(world: World, getters: dict[str, _Getter]) -> None:
+    before = {name: getter(*args) for name, (getter, args) in getters.items()}
+    for name, (getter, args) in getters.items():
+        world.guard(getter, args, before[name], name)
+
+    def verify() -> None:
+        for name, (getter, args) in getters.items():
+            if getter(*args) != before[name]:
+                world.refuse(f"the program leaves {name} changed", "Switch it with a `with` block.")
+
+    world.at_end.append(verify)

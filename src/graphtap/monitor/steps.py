@@ -1,0 +1,79 @@
+"""What the monitor produces. Guards, effects and the building of results are all lists of one thing: the Step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from graphtap.frames import cpython
+from graphtap.graph import Graph, Node, Source, Value
+
+ANYTHING: Any = object()
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Step:
+    """A call to make at replay. An argument is a constant, a graph Value, or an earlier Step, meaning its result."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    expected: Any = ANYTHING  # any other result is a miss
+    path: str = ""  # what is read, as the user would write it
+    watch: dict[Any, Any] | type | None = None  # while this is unchanged, so is the result
+    position: tuple[CodeType, int] | None = None
+    keywords: tuple[str, ...] = ()  # name the last arguments
+
+    @property
+    def source(self) -> Source | None:
+        return source_at(self.position)
+
+    def __repr__(self) -> str:
+        return self.path or f"<{getattr(self.function, '__name__', 'step')}>"
+
+
+def source_at(position: tuple[CodeType, int] | None) -> Source | None:
+    return Source(position[0].co_filename, *cpython.position(*position)) if position else None
+
+
+def _given() -> None:
+    """Stands for what the caller passes."""
+
+
+PROGRAM, ARGS, KWARGS = (Step(_given, path=name) for name in ("program", "args", "kwargs"))
+
+
+class TensorType(NamedTuple):
+    """What is guarded about a tensor. None stands for any size."""
+
+    path: str
+    cls: type
+    shape: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+class Effect(NamedTuple):
+    after: int  # how many of the graph's nodes had run
+    step: Step
+
+
+@dataclass(eq=False)
+class Recording:
+    """All that it takes to repeat a call without running it."""
+
+    graph: Graph
+    guards: list[Step]
+    tensor_types: dict[Step, TensorType]  # of the tensors that the last guards check together
+    sources: dict[Value, Any]  # where each outside value is found: a Step, or the object itself
+    effects: list[Effect]
+    result: Any
+    generators: list[Any] = field(default_factory=list)  # Python's and numpy's, as operands
+    contexts: dict[Node, dict[str, Any]] = field(default_factory=dict)  # what each Function's forward set on ctx
+    failures: dict[Node, type] = field(default_factory=dict)  # calls that raised, and were caught
+    differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it

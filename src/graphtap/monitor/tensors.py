@@ -1,0 +1,252 @@
+"""The monitor's side of the recorder: outside tensors, numbers that leave tensors, backward, and commit points."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphtap import _C
+from graphtap.frames import cpython, watch
+from graphtap.graph import Node, Value, Varies
+from graphtap.graph.trees import leaves, map_tree
+from graphtap.monitor import kinds, settings
+from graphtap.monitor.attributes import Attributes
+from graphtap.monitor.containers import Containers
+from graphtap.monitor.hints import dotted
+from graphtap.monitor.steps import Step, TensorType
+from graphtap.monitor.world import World
+from graphtap.recorder import Observer, ops
+
+# Blocks that only put a setting back, which replay does too when it fails.
+_HARMLESS_BLOCKS = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Tensors(Observer):
+    def __init__(self, world: World, containers: Containers, attributes: Attributes, root: FrameType) -> None:
+        self._world, self._containers, self._attributes, self._root = world, containers, attributes, root
+        self._recorder = world.recorder
+        self.follows = True
+        self.types: dict[Step, TensorType] = {}
+        self.generators: list[Any] = []
+        self.contexts: dict[Node, dict[str, Any]] = {}
+        self.answers = 0
+        self.claimed: Any = None  # a tensor whose int(), float() or len() the program is about to get
+        self.converted: Any = None  # and the followed number for it
+        self.last_failure: Node | None = None
+        self.commit: Node | None = None
+        self.differentiates = False
+        self.keeps_graph = False
+        self._held: dict[Step, Tensor] = {}
+        self._leaves: list[tuple[Tensor, Tensor | None]] = []
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for argument in (*args, *kwargs.values()):
+            if type(argument) not in kinds.PLAIN and not isinstance(argument, Tensor):
+                self._argument(argument)
+
+    def _argument(self, thing: Any) -> None:
+        world = self._world
+        if isinstance(thing, list | tuple | dict):
+            self._containers.scan(thing)
+            self.arguments(tuple(thing.values() if isinstance(thing, dict) else thing), {})
+        elif isinstance(thing, slice):
+            self.arguments((thing.start, thing.stop, thing.step), {})
+        elif isinstance(thing, np.ndarray):
+            self._containers.array(thing)
+            self._containers.must_not_change(thing)
+        elif isinstance(thing, torch.Generator) and (old := world.old.get(id(thing))):
+            if id(thing) not in world.numbers.followed:
+                value = world.numbers.followed[id(thing)] = self._recorder.declare(None, "input", old.path)
+                world.sources[value] = old.operand
+                self.generators.append(old.operand)
+        elif not (kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)):
+            world.refuse(f"a {type(thing).__name__} is passed to torch")
+
+    def _is_same_number(self, thing: Any) -> bool:
+        """Subclasses of numbers and strings are what they are, once they are the same objects."""
+        return isinstance(thing, int | float | str) and self._world.hold_fast(thing)
+
+    def outside(self, tensor: Tensor) -> None:
+        world = self._world
+        old = world.old.get(id(tensor))
+        if old is None:
+            world.refuse(f"a tensor of shape {list(tensor.shape)} comes from somewhere that graphtap cannot see")
+            return
+        if old.operand in self.types or not world.strict:
+            return
+        kind = type(tensor)
+        if tensor.is_nested or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or _overrides_calls(kind):
+            world.refuse(
+                f"{old.path} is a {'nested tensor' if tensor.is_nested else kind.__name__}, with rules of its own"
+            )
+        if not tensor.is_cpu:
+            settings.guard_devices(world)
+        is_odd = tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+        is_state = isinstance(tensor, nn.Parameter) or self._recorder.scopes.state_name(tensor) is not None
+        is_argument = not is_state and not _is_pinned_state(old.operand)
+        dims = () if is_odd else world.hints.dims(old.path, tensor.dim(), is_argument)
+        shape = tuple(None if name else size for name, size in zip(dims, tensor.shape)) or tuple(tensor.shape)
+        strides = (None,) * tensor.dim() if dims or tensor.layout is not torch.strided else tensor.stride()
+        self.types[old.operand] = TensorType(
+            old.path, kind, shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
+        )
+        self._held[old.operand] = tensor
+        if dims:  # whether reshape copies must not change
+            world.guard(Tensor.is_contiguous, (old.operand,), tensor.is_contiguous(), f"{old.path}.is_contiguous()")
+        if dims or is_odd or is_argument:
+            value = self._recorder.declare(tensor, "input", dotted(old.path))
+            value.dims, value.varies = dims, Varies.WITH_DATA if is_odd else Varies(bool(dims))
+            world.sources[value] = old.operand
+
+    def answered(self, target: Any) -> None:
+        self.answers += 1
+
+    def unexplained(self, cause: str) -> None:
+        self._world.refuse(cause)
+
+    def follow(self, value: Value, target: Any) -> Any:
+        if target not in ops.CONVERSIONS:
+            return self._world.numbers.tag(value) if self.follows else None
+        if self.claimed is None:
+            return None
+        self.claimed, self.converted = None, self._world.numbers.tag(value)
+        return self.converted
+
+    def recorded(self, node: Node, result: Any) -> None:
+        recorder = self._recorder
+        if node.kind == "function":
+            self._finish_function(node)
+        if recorder.open and recorder.open[-1].node.kind != "function":
+            return
+        if result is _C.MISSING:
+            self.answers, self.last_failure = self.answers + 1, node
+        if node.writes and node.mode.grad and any(_joins_outside_history(value, node) for value in node.writes):
+            node.marks |= {"irreversible"}
+        if "irreversible" in node.marks:
+            self.commit = self.commit or node
+        if self.commit:
+            self._check_nothing_can_intervene(node)
+
+    def _finish_function(self, node: Node) -> None:
+        state = self._attributes.contexts.pop(node, {})
+        self.contexts[node] = self._recorder.operands((), map_tree(self._constant, state))[1]
+
+    def _constant(self, leaf: Any) -> Any:
+        if not (isinstance(leaf, Tensor) or self._world.hold_fast(leaf)):
+            self._world.refuse(f"an autograd.Function keeps a {type(leaf).__name__} on its ctx")
+        return leaf
+
+    def _check_nothing_can_intervene(self, node: Node) -> None:
+        """After a commit point the program cannot be run again, so nothing there may depend on catching an error."""
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._root:
+            if watch.origin(frame.f_code.co_filename) is watch.Origin.USER:
+                for block in cpython.open_blocks(frame):
+                    if not isinstance(getattr(block, "__self__", None), _HARMLESS_BLOCKS):
+                        assert self.commit
+                        self._world.refuse(
+                            f"a try or with block is open after {self.commit.name}, which cannot be undone"
+                        )
+            frame = frame.f_back
+
+    # Backward
+
+    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        world = self._world
+        self.arguments(args, kwargs)
+        self.differentiates = True
+        self.keeps_graph |= bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+        if not world.strict:
+            return
+        # Autograd saved sizes and scalars as they were, and backward's ops hold them as constants.
+        for node in list(self._recorder.graph.nodes):
+            if any(value.requires_grad for value in node.outputs):
+                for call in (node, *node.walk()):
+                    for value in call.inputs:
+                        if not value.is_tensor and value.sample is not None and world.first_time(value):
+                            self._recorder.check(value)
+        for step, tensor in list(self._held.items()):
+            if tensor.requires_grad:
+                self._guard_leaf(step, tensor)
+
+    def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
+        world = self._world
+        if not tensor.is_leaf or any(getattr(tensor, name) for name in _HOOKS):
+            world.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
+        if world.first_time(("leaf", step)):
+            world.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
+            for name in _HOOKS:
+                world.guard(operator.not_, (world.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
+        self._attributes.gradient(tensor)
+        self._leaves.append((tensor, tensor.grad))
+
+    def differentiated(self) -> None:
+        for tensor, before in self._leaves:
+            if tensor.grad is not before:
+                self._attributes.set_gradient(tensor, tensor.grad)
+        self._leaves.clear()
+        self.answers += 1
+
+    # The end
+
+    def guard_all(self) -> None:
+        """Called once our modes are off, since torch's guard remembers the dispatch keys in force."""
+        world, tensors = self._world, list(self._held.values())
+        for (step, kind), tensor in zip(self.types.items(), tensors):
+            sizes = zip(kind.shape + kind.strides, (*tensor.shape, *(tensor.stride() if any(kind.strides) else ())))
+            is_same = tensor.dim() == len(kind.shape) and all(size in (None, now) for size, now in sizes)
+            if not is_same or (tensor.dtype, tensor.device, tensor.requires_grad) != kind[4:]:
+                world.refuse(f"the program changes the shape, type or requires_grad of {step.path}")
+        if tensors:
+            guard = torch._C._dynamo.guards.TensorGuards(
+                *tensors,
+                dynamic_dims_sizes=[list(kind.shape) for kind in self.types.values()],
+                dynamic_dims_strides=[list(kind.strides) for kind in self.types.values()],
+            )
+            world.guard(guard.check, tuple(self.types), True, "tensors")
+        every = [old for old in world.old.values() if isinstance(old.thing, Tensor)]
+        unused = [old for old in every if old.operand not in self.types]
+        for old in unused:
+            world.guard(type, (old.operand,), type(old.thing), f"type({old.path})")
+        if unused and len(every) > 1:
+            world.guard(_C.distinct, (frozenset(), *(old.operand for old in every)), True, "which tensors are the same")
+        if any(_is_outside(value) for node in self._recorder.graph.nodes for value in node.writes):
+            self._guard_overlap()
+
+    def _guard_overlap(self) -> None:
+        """Which tensors share memory matters as soon as one of them is written."""
+        world, first = self._world, dict[int, Step]()
+        path = "which tensors share memory"
+        for step, tensor in self._held.items():
+            if (entry := self._recorder.tracker.entry(tensor)) and entry.value.strides is not None:
+                memory = id((entry.value.same or entry.value).base or entry.value.same or entry.value)
+                storage = world.guard(Tensor.untyped_storage, (step,))
+                if first.setdefault(memory, storage) is not storage:
+                    world.guard(operator.is_, (storage, first[memory]), True, path)
+        world.guard(_C.distinct, (frozenset(), *first.values()), True, path)
+
+
+def _overrides_calls(kind: type) -> bool:
+    return kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl  # type: ignore[attr-defined]
+
+
+def _is_pinned_state(step: Step) -> bool:
+    """Whether a tensor is read straight from a pinned object, rather than reached from an argument."""
+    while step.args and isinstance(inner := next((arg for arg in step.args if type(arg) is Step), None), Step):
+        step = inner
+    return bool(step.args)
+
+
+def _is_outside(value: Value) -> bool:
+    return (value.base or value).node.target is None
+
+
+def _joins_outside_history(written: Value, node: Node) -> bool:
+    return _is_outside(written) and any(value.requires_grad for value in (*node.inputs, *leaves(node.result, Value)))

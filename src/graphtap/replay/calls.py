@@ -1,0 +1,182 @@
+"""Steps that make a graph's calls again, one by one, through autograd. They do what the evaluator does, from C."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphtap import _C
+from graphtap.errors import CheckFailedError
+from graphtap.graph import Mode, Node, Value
+from graphtap.graph.evaluator import flatten
+from graphtap.graph.trees import leaves, make_tuple
+from graphtap.lowering import Segment
+from graphtap.monitor import Recording, Step
+from graphtap.replay.journal import Journal
+from graphtap.replay.routine import assemble
+
+
+def placeholder(name: str = "") -> Step:
+    return Step(placeholder, path=name)
+
+
+class Emitter:
+    """Collects the steps of one routine, whose first input is a Journal."""
+
+    def __init__(self, recording: Recording, ambient: Mode) -> None:
+        self.recording, self.ambient = recording, ambient
+        self.journal = placeholder("journal")
+        self.steps: list[Step] = []
+        self.bindings: dict[Value, Any] = dict(recording.graph.tensors)
+        self.nodes: dict[Step, Node] = {}  # whose failure each step's is
+        self._mode = ambient
+
+    def add(self, function: Callable[..., Any], *args: Any, **options: Any) -> Step:
+        self.steps.append(step := Step(function, args, **options))
+        return step
+
+    def bind(self, value: Value, operand: Any) -> None:
+        self.bindings[value] = operand
+        self.bindings.setdefault(value.same or value, operand)
+
+    def mode_of(self, node: Node) -> Mode:
+        return node.mode._replace(grad=False) if self.recording.differentiates else node.mode
+
+    def switch(self, mode: Mode) -> None:
+        if mode != self._mode:
+            self._mode = mode
+            self.add(Journal.switch, self.journal, self.ambient, mode)
+
+    def calls(self, nodes: Iterable[Node]) -> None:
+        for outer in nodes:
+            for node in [outer] if "failed" in outer.marks else flatten([outer]):
+                first = len(self.steps)
+                self._call(node)
+                self.nodes.update(dict.fromkeys(self.steps[first:], node))
+
+    def _call(self, node: Node) -> None:
+        if node.kind == "check":
+            value, expected = node.args
+            if type(expected) is list:  # which the routine would compare by identity
+                value, expected = Step(repr, (value,)), repr(expected)
+            self.add(operator.getitem, Step(_C.make_tuple, (value,)), 0, expected=expected)
+            return
+        if any(value.is_tensor for value in (*node.inputs, *node.outputs)):
+            self.switch(self.mode_of(node))
+        args = [*map(self.operand, node.args), *map(self.operand, node.kwargs.values())]
+        if "failed" in node.marks:
+            function = node.target.apply if node.kind == "function" else node.target
+            self.add(
+                _raised_by, function, *args, keywords=tuple(node.kwargs), expected=self.recording.failures.get(node)
+            )
+        elif node.kind == "function":
+            self._bind_result(node.result, self._function(node))
+        else:
+            self._bind_result(node.result, self.add(node.target, *args, keywords=tuple(node.kwargs)))
+
+    def operand(self, tree: Any) -> Any:
+        kind = type(tree)
+        if kind is np.ndarray:
+            return Step(np.copy, (tree,))
+        if kind is Value or not leaves(tree, Value):
+            return tree
+        if kind is slice:
+            return Step(slice, tuple(map(self.operand, (tree.start, tree.stop, tree.step))))
+        if kind is dict:
+            return Step(dict, (self.operand(tuple(tree.items())),))
+        items = tuple(map(self.operand, tree))
+        if kind is list:
+            return Step(list, (Step(_C.make_tuple, items),))
+        return Step(_C.make_tuple, items) if kind is tuple else Step(make_tuple, (kind, *items))
+
+    def _bind_result(self, template: Any, step: Step) -> None:
+        if type(template) is Value:
+            self.bind(template, step)
+        elif isinstance(template, tuple | list | dict):
+            self.add(len, step, expected=len(template))
+            for key, part in template.items() if isinstance(template, dict) else enumerate(template):
+                self._bind_result(part, self.add(operator.getitem, step, key))
+
+    def _function(self, node: Node) -> Step:
+        """Applies a subclass that has the Function's own backward, and a forward made of its recorded calls."""
+        context = self.recording.contexts[node]
+        inner = [call for call in node.inner if call.target is not None]
+        made = {value for call in node.walk() for value in call.outputs}
+        used = [*Segment.of(inner, (), node.mode, {}).inputs, *leaves(context, Value), *node.outputs]
+        given = list(
+            dict.fromkeys(
+                value.same if value in node.outputs and value not in made else value
+                for value in used
+                if value not in made
+            )
+        )
+        inside = inner[0].mode if inner else node.mode
+        forward = routine_of(self.recording, inner, given, (node.result, context), inside._replace(grad=False))
+        takes_context = node.target.setup_context is torch.autograd.Function.setup_context
+        arguments = node.args if takes_context and not node.kwargs else tuple(node.arguments.values())
+        return self.add(
+            partial(_apply, _replayed(node.target), forward),
+            Step(_C.make_tuple, tuple(given)),
+            *map(self.operand, arguments),
+        )
+
+
+def routine_of(
+    recording: Recording, nodes: Sequence[Node], inputs: Sequence[Any], result: Any, mode: Mode
+) -> Callable[..., Any]:
+    """A function from `inputs` to the tree `result`. It raises CheckFailedError when a check fails."""
+    emitter = Emitter(recording, mode)
+    parameters = [placeholder() for _ in inputs]
+    for value, parameter in zip(inputs, parameters):
+        emitter.bind(value, parameter)
+    emitter.calls(nodes)
+    emitter.switch(mode)
+
+    def fail(step: Step, error: BaseException | None, read: Any) -> Any:
+        node = emitter.nodes.get(step)
+        raise error or CheckFailedError("a value is not what it was", place=node and node.source)
+
+    routine = assemble([emitter.journal, *parameters], emitter.steps, emitter.operand(result), fail, emitter.bindings)
+
+    def run(*args: Any) -> Any:
+        journal = Journal()
+        try:
+            return routine(journal, *args)
+        finally:
+            journal.leave_mode()
+
+    return run
+
+
+def _raised_by(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return type(error)
+    return _C.MISSING
+
+
+_thread = threading.local()  # carries the work to forward, whose arguments must be just those of the original
+
+
+def _apply(cls: Any, forward: Callable[..., Any], given: tuple[Any, ...], *arguments: Any) -> Any:
+    _thread.forward = partial(forward, *given)
+    return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+
+
+def _forward(ctx: Any, *_: Any) -> Any:
+    result, context = vars(_thread).pop("forward")()
+    for name, item in context.items():
+        setattr(ctx, name, item)
+    return result
+
+
+def _replayed(cls: Any) -> Any:
+    members = {"forward": staticmethod(_forward), "setup_context": staticmethod(torch.autograd.Function.setup_context)}
+    return type(cls)(cls.__name__, (cls,), members | {"__module__": cls.__module__})

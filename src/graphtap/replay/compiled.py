@@ -1,0 +1,137 @@
+"""What `compile` returns."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from types import MethodType
+from typing import Any, TypeVar, cast, overload
+from weakref import WeakValueDictionary
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from graphtap import _C, backends
+from graphtap.monitor.callees import Wrapper
+from graphtap.replay.inner import InnerFrames
+from graphtap.replay.site import Site
+from graphtap.replay.stages import Options
+
+Program = TypeVar("Program", bound=Callable[..., Any])
+
+
+class Compiled(Wrapper):
+    """Calls `__wrapped__`, or replays it."""
+
+    __slots__ = ()
+    _graphtap: tuple[Site, InnerFrames]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or _C.is_watching():  # whoever is recording wants the program itself
+            return self.__wrapped__(*args, **kwargs)
+        return self._graphtap[0](self.__wrapped__, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap[0].options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Traces are not copied: the copy makes its own."""
+        return _restore, (self.__wrapped__, asdict(self._graphtap[0].options))
+
+
+class CompiledFunction(Compiled):
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None or not inspect.isfunction(self.__wrapped__) else MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        found: Any = sys.modules.get(self.__module__)
+        for part in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, part, None)
+        return self.__qualname__ if found is self else super().__reduce_ex__(protocol)  # used as a decorator
+
+    def __repr__(self) -> str:
+        return f"graphtap.compile({self.__wrapped__!r})"
+
+
+_module_classes: WeakValueDictionary[type, type] = WeakValueDictionary()
+
+
+def _twin(module: nn.Module) -> Any:
+    """A module with the very `__dict__` of the original, so that whatever is done to one is done to both."""
+    base = type(module)
+    if (cls := _module_classes.get(base)) is None:
+        members = {"__slots__": ("__wrapped__", "_graphtap"), "__module__": base.__module__, "__doc__": base.__doc__}
+        members |= {"__qualname__": base.__qualname__, "__signature__": _SignatureOfOriginal()}  # type: ignore[dict-item]
+        cls = _module_classes[base] = type(base)(base.__name__, (Compiled, base), members)  # type: ignore[misc]
+    twin: Any = object.__new__(cls)
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    return twin
+
+
+class _SignatureOfOriginal:
+    def __get__(self, instance: Any, owner: type) -> inspect.Signature:
+        return inspect.signature(owner.__bases__[1] if instance is None else instance.__wrapped__)
+
+
+def _compile(program: Any, options: Options) -> Any:
+    while isinstance(program, Compiled):
+        program = program.__wrapped__
+    if isinstance(program, nn.Module):
+        fast = _twin(program)
+    else:
+        fast = functools.update_wrapper(CompiledFunction(), program, updated=())
+    site, inner = Site(options), InnerFrames(options)
+    site.fallback = inner.run
+    if _is_set("GRAPHTAP_DISABLE"):
+        site.disable()
+    object.__setattr__(fast, "__wrapped__", program)
+    object.__setattr__(fast, "_graphtap", (site, inner))
+    return fast
+
+
+def _restore(program: Any, options: dict[str, Any]) -> Any:
+    return _compile(program, Options(**options))
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+@overload
+def compile(program: Program, /, **options: Any) -> Program: ...
+@overload
+def compile(**options: Any) -> Callable[[Program], Program]: ...
+def compile(  # type: ignore[misc]
+    program: Any = None,
+    /,
+    *,
+    backend: Any = "native",
+    freeze: bool = False,
+    dynamic: Any = None,
+    fullgraph: bool = False,
+    level: str = "aten",
+) -> Any:
+    """A module, function or method that behaves as `program` does, and replays it without its Python where it can.
+
+    backend: "native", "reference", or a function (GraphModule, example_inputs) -> callable.
+    freeze: a promise that weights change only in ways that move their `_version`, so that they can be packed.
+    dynamic: None leaves open the sizes and numbers that are seen to change; True, those of all arguments;
+        False, none. A dict names dimensions by argument: {"x": ["batch", None]}.
+    fullgraph: raise NotReplayableError rather than run anything as Python.
+    level: "module" keeps leaf modules whole in the graphs that a backend gets.
+    """
+    options = Options(backends.resolve(backend, level), freeze, dynamic, fullgraph, level, _is_set("GRAPHTAP_VERIFY"))
+    if program is None:
+        return cast(Any, functools.partial(_compile, options=options))
+    if not callable(program) or isinstance(program, type):
+        what = f"the class {program.__name__}" if isinstance(program, type) else f"a {type(program).__name__}"
+        raise TypeError(f"graphtap.compile takes a module or a function, not {what}")
+    return _compile(program, options)

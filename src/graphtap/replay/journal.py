@@ -1,0 +1,67 @@
+"""What a replay has changed so far, so that it can be undone and the program itself can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap.graph import Mode
+from graphtap.graph.modes import switched
+
+
+class Journal:
+    __slots__ = ("_mode", "_undo")
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], Any]] = []
+        self._mode: AbstractContextManager[None] | None = None
+
+    def save_tensors(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            version = None if tensor.is_inference() else tensor._version
+            self._undo.append(partial(_restore, tensor, tensor.detach().clone(), version))
+
+    def save_generators(self, *generators: Any) -> None:
+        """torch's, Python's and numpy's, and for a device, its default one."""
+        for generator in generators:
+            if isinstance(generator, torch.device):
+                module = torch.get_device_module(generator)
+                self._undo.append(partial(module.set_rng_state, module.get_rng_state(generator), generator))
+            elif hasattr(generator, "getstate"):
+                self._undo.append(partial(generator.setstate, generator.getstate()))
+            elif hasattr(generator, "get_state"):
+                self._undo.append(partial(generator.set_state, generator.get_state()))
+            else:
+                self._undo.append(partial(setattr, generator.bit_generator, "state", generator.bit_generator.state))
+
+    def switch(self, ambient: Mode, mode: Mode) -> None:
+        self.leave_mode()
+        if mode != ambient:
+            self._mode = switched(ambient, mode)
+            self._mode.__enter__()
+
+    def leave_mode(self) -> None:
+        if mode := self._mode:
+            self._mode = None
+            mode.__exit__(None, None, None)
+
+    def undo(self) -> None:
+        self.leave_mode()
+        while self._undo:
+            self._undo.pop()()
+
+
+def _restore(tensor: Tensor, saved: Tensor, version: int | None) -> None:
+    with torch.inference_mode(version is None):
+        target = tensor.detach()
+        for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
+            if stride == 0 and target.size(dim) > 1:  # copy_ refuses to write an element twice
+                target, saved = target.narrow(dim, 0, 1), saved.narrow(dim, 0, 1)
+        target.copy_(saved)
+    if version is not None:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))

@@ -1,0 +1,141 @@
+"""Why a call missed: which guards failed, in the user's terms, and what that says will vary again."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap import _C
+from graphtap.graph import Source
+from graphtap.graph.printer import show_leaf
+from graphtap.monitor import Hints, Recording, Step, kinds
+from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
+
+_REGISTRIES = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+_FOLLOWED = "It is an input from now on."
+_EACH_VALUE = "Each value gets a trace of its own."
+
+
+@dataclass(frozen=True)
+class Miss:
+    what: str
+    source: Source | None = None
+    advice: str = ""
+
+
+@dataclass
+class _Change:
+    step: Step
+    before: Any
+    now: Any
+
+
+def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -> Miss | None:
+    """Compare a call with the nearest of these recordings, and note in `hints` all that has changed."""
+    surveys = [changes for recording in recordings if (changes := _survey(recording, call))]
+    if not surveys:
+        return None
+    changes = min(surveys, key=lambda found: (sum(not _can_generalise(change) for change in found), len(found)))
+    advice = [_learn(change, hints) for change in changes]
+    first = changes[0]
+    more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
+    return Miss(
+        f"{readable(first.step.path)}: {_show(first.before)} -> {_show(first.now)}{more}", first.step.source, advice[0]
+    )
+
+
+def readable(path: str) -> str:
+    return _REGISTRIES.sub(r".\1", path)
+
+
+def _survey(recording: Recording, call: tuple[Any, ...]) -> list[_Change]:
+    """Run the guards, going on past those that fail."""
+    held: dict[Step, Any] = dict(zip((PROGRAM, ARGS, KWARGS), call))
+    changes: list[_Change] = []
+    for step in recording.guards:
+        if step.path == "tensors":
+            changes += _tensor_changes(recording, held)
+        if not all(arg in held for arg in step.args if type(arg) is Step):
+            continue
+        if step.path.endswith(" is cached") and not step.function(*step.args):  # going on would fill the cache
+            return [*changes, _Change(step, True, False)]
+        try:
+            now = held[step] = step.function(*(held[arg] if type(arg) is Step else arg for arg in step.args))
+            is_same = step.expected is ANYTHING or _C.same(now, step.expected)
+        except Exception:
+            now, is_same = _C.MISSING, False
+        if not is_same and not (step.path == "tensors" and changes):
+            changes.append(_Change(step, step.expected, now))
+            if step.function is type and type(step.args[0]) is Step:
+                del held[step.args[0]]
+    return changes
+
+
+def _tensor_changes(recording: Recording, held: dict[Step, Any]) -> list[_Change]:
+    changes = []
+    for step, before in recording.tensor_types.items():
+        now = tensor = held.get(step, before)
+        if isinstance(tensor, Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
+            shape, strides = (
+                _masked(*pair) for pair in ((tensor.shape, before.shape), (tensor.stride(), before.strides))
+            )
+            now = TensorType(
+                before.path, type(tensor), shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
+            )
+        if not isinstance(tensor, Tensor | TensorType) or (isinstance(now, TensorType) and now != before):
+            changes.append(_Change(step, before, now))
+    return changes
+
+
+def _masked(sizes: tuple[int, ...], guarded: tuple[int | None, ...]) -> tuple[int | None, ...]:
+    is_comparable = len(sizes) == len(guarded)
+    return tuple(None if old is None else size for size, old in zip(sizes, guarded)) if is_comparable else tuple(sizes)
+
+
+def _can_generalise(change: _Change) -> bool:
+    before, now = change.before, change.now
+    if type(before) is not type(now):
+        return False
+    if isinstance(before, TensorType):
+        return len(before.shape) == len(now.shape) and before.shape != now.shape
+    if type(before) is tuple:
+        return len(before) == len(now)
+    return type(before) in (int, float) or not (kinds.is_plain(before) or isinstance(before, kinds.GLOBAL))
+
+
+def _learn(change: _Change, hints: Hints) -> str:
+    before, now, path = change.before, change.now, change.step.path
+    if not _can_generalise(change):
+        return _EACH_VALUE
+    if isinstance(before, TensorType):
+        hints.sizes.setdefault(path, set()).update(i for i, size in enumerate(before.shape) if size != now.shape[i])
+        return (
+            "Those sizes are left open from now on."
+            if hints.dynamic is not False and not hints.fixed_sizes
+            else _EACH_VALUE
+        )
+    is_new, _ = path not in hints.varying, hints.varying.add(path)
+    is_number = type(before) in (int, float, tuple)
+    return _FOLLOWED if is_new and not (is_number and hints.dynamic is False) else _EACH_VALUE
+
+
+def _show(thing: Any) -> str:
+    if isinstance(thing, TensorType):
+        sizes = ", ".join("*" if size is None else str(size) for size in thing.shape)
+        text = f"{str(thing.dtype).removeprefix('torch.')}[{sizes}]"
+        notes = [f"on {thing.device}"] * (thing.device.type != "cpu") + ["requiring grad"] * thing.requires_grad
+        if (
+            None not in thing.strides
+            and not torch.empty_strided(thing.shape, thing.strides, device="meta").is_contiguous()
+        ):  # type: ignore[arg-type]
+            notes.append(f"with strides {thing.strides}")
+        return " ".join([text, *notes])
+    if thing is _C.MISSING or thing is ANYTHING:
+        return "absent" if thing is _C.MISSING else "present"
+    if isinstance(thing, type) or callable(thing) and hasattr(thing, "__qualname__"):
+        return str(thing.__qualname__)
+    return show_leaf(thing) if kinds.is_plain(thing) else f"a {type(thing).__name__}"

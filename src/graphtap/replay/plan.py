@@ -1,0 +1,282 @@
+"""Turns a recording into the one routine that replays it: stages, checks, undo records, effects and the result."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from graphtap.errors import NotReplayableError
+from graphtap.graph import Node, Value, Varies
+from graphtap.lowering import Segment, can_lower
+from graphtap.lowering.calls import is_about_numbers
+from graphtap.monitor import Recording, Step
+from graphtap.monitor.steps import PROGRAM
+from graphtap.replay.calls import Emitter, placeholder
+from graphtap.replay.journal import Journal
+from graphtap.replay.routine import Registers, assemble
+from graphtap.replay.schedule import Placement, Stage, early_numbers, memory_of, schedule, values_made, values_used
+from graphtap.replay.stages import BackendStage, Options
+
+
+@dataclass(slots=True)
+class Failure:
+    """A replay that stopped before its commit point. At a fork, `carried` is what a branch needs to go on."""
+
+    node: Node | None
+    error: BaseException | None
+    carried: list[Any] | None = None
+
+
+class FixedSizesNeededError(NotReplayableError):
+    """The same program could be replayed if no size were left open."""
+
+
+def needs_autograd(node: Node) -> bool:
+    values = (*node.outputs, *(node.inputs if node.writes or not node.outputs else ()))
+    return node.mode.grad and any(value.requires_grad for value in values)
+
+
+def runnable(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:
+    """The calls among the nodes. Where autograd has no use for a Function, its forward's calls take its place."""
+    for node in nodes:
+        is_inlined = recording.differentiates or not needs_autograd(node)
+        if node.kind == "function" and is_inlined and "failed" not in node.marks:
+            yield from runnable(recording, node.inner)
+        elif node.target is not None and not (recording.differentiates and node.target is torch.Tensor.retain_grad):
+            yield node
+
+
+def vet(recording: Recording) -> None:
+    """Raise if a recording, sound as far as Python goes, still cannot be replayed."""
+    nodes = list(runnable(recording, recording.graph.nodes))
+    early, commit = set(early_numbers(nodes)), None
+    for node in nodes:
+        calls = (node, *node.walk())
+        if "irreversible" in node.marks:
+            commit = commit or node
+        check = next((call for call in calls if call.kind == "check" or "failed" in call.marks), None)
+        if commit and check and node not in early:
+            cause = f"the program depends on a value that is known only after {commit.name}, which cannot be undone"
+            raise _refusal(check.inputs, cause, check, "Compile the parts before and after it separately.")
+        if "unpacked" in node.marks or node.phase == "backward" and not node.inner:
+            if any(value.varies for value in (*node.inputs, *node.outputs) if value.is_tensor):
+                raise _refusal((*node.inputs, *node.outputs), "backward runs on sizes that depend on data", node, "")
+            if node.inner and ("opaque" in node.marks or (node.kind == "function")):
+                raise _refusal((), f"the program uses what {node.name} computed on the way", node, "")
+
+
+def _refusal(values: Sequence[Value], cause: str, node: Node, remedy: str) -> NotReplayableError:
+    is_about_sizes = max((value.varies for value in values), default=Varies.NEVER) is Varies.WITH_INPUTS
+    return (FixedSizesNeededError if is_about_sizes else NotReplayableError)(cause, place=node.source, remedy=remedy)
+
+
+def values_in(operands: Sequence[Any]) -> list[Value]:
+    """The Values that these operands are built from."""
+    found, seen, pending = list[Value](), set[Step](), list(operands)
+    while pending:
+        operand = pending.pop()
+        if type(operand) is Value:
+            found.append(operand)
+        elif type(operand) is Step and operand not in seen:
+            seen.add(operand)
+            pending += operand.args
+    return found
+
+
+class Plan:
+    """Replays a recording from node number `start`, given the objects that its guards loaded and the `carried` values.
+
+    At each check in `forks`, everything before it has run and nothing after, and the values named there are at hand.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        options: Options,
+        start: int,
+        carried: Sequence[Value],
+        forks: Mapping[Node, Sequence[Value]],
+    ) -> None:
+        self._recording, self._options, self._forks = recording, options, forks
+        graph = recording.graph
+        emit = self._emit = Emitter(recording, graph.mode)
+        emit.bindings |= recording.sources
+        self.loaded = loaded_by_guards(recording)
+        parameters = [placeholder() for _ in carried]
+        for value, parameter in zip(carried, parameters):
+            emit.bind(value, parameter)
+        self._inputs = [emit.journal, *self.loaded, *parameters]
+        self._final = values_in([recording.result, *(effect.step for effect in recording.effects)])
+        self._views_of_leaves = {value.node for value in self._final if value.requires_grad}
+        self._written = {memory_of(value) for node in graph.nodes for value in node.writes}
+        self._saved: set[Value] = set()
+        self._kept: dict[Step, Sequence[Value]] = {}
+        self._commit: int | None = None  # how many steps come before the commit point
+        self._stages: dict[Step, BackendStage] = {}
+        self._build(start)
+        self.run = self._assemble()
+        self.is_settled = not self._stages
+
+    @property
+    def notes(self) -> list[str]:
+        return [stage.note for stage in self._stages.values() if stage.note]
+
+    def settle(self) -> None:
+        """Once the stages have run, the routine can call what they compiled directly."""
+        for step, stage in self._stages.items():
+            step.function = stage.shortcut
+        self.run, self.is_settled = self._assemble(), True
+
+    def _assemble(self) -> Any:
+        emit, kept, forks = self._emit, self._kept, self._forks
+        nodes, committed = emit.nodes, set(emit.steps[self._commit :] if self._commit is not None else ())
+        undoable = set(emit.steps) - committed
+
+        def fail(step: Step, error: BaseException | None, read: Registers) -> Failure:
+            if step in committed or (error and step not in undoable and committed):
+                raise error or NotReplayableError(
+                    f"{nodes[step].name} gave a result of another form than before", place=nodes[step].source
+                )
+            is_fork = step in kept and error is None
+            return Failure(nodes.get(step), error, list(map(read, forks[nodes[step]])) if is_fork else None)
+
+        return assemble(self._inputs, emit.steps, self._recording.result, fail, emit.bindings, kept)
+
+    def _build(self, start: int) -> None:
+        recording, emit = self._recording, self._emit
+        self._early = early_numbers(list(runnable(recording, recording.graph.nodes)))
+        emit.calls(self._early)
+        self._save_generators()
+        blocks = list(self._blocks(start))
+        needed = {value.same or value for value in (*self._final, *(v for vs in self._forks.values() for v in vs))}
+        outputs: dict[Stage, set[Value]] = {}
+        for block in reversed(blocks):
+            if isinstance(block, Stage):
+                outputs[block] = _last_versions(block.nodes, needed)
+                needed.update(value.same or value for node in block.nodes for value in values_used(node))
+        last = next((block for block in reversed(blocks) if isinstance(block, Stage)), None)
+        for block in blocks:
+            if isinstance(block, Stage):
+                self._stage(block, outputs[block], block is last)
+            else:
+                emit.switch(emit.ambient)
+                self._commit = len(emit.steps) if self._commit is None else self._commit
+                emit.steps += block
+        emit.switch(emit.ambient)
+
+    def _blocks(self, start: int) -> Iterator[Stage | list[Step]]:
+        """Stages, and effects, in the order in which they run. The first list of effects is the commit point."""
+        recording, early = self._recording, set(self._early)
+        effects = {after: [e.step for e in group] for after, group in groupby(recording.effects, lambda e: e.after)}
+        held, region, is_committed = list[Step](), list[Node](), False
+        for index, outer in enumerate(recording.graph.nodes):
+            held += effects.get(index, ())
+            for node in runnable(recording, [outer] if index >= start else []):
+                is_barrier = "irreversible" in node.marks or node in self._forks or index == start > 0
+                if node in early:
+                    continue
+                if is_barrier or (is_committed and held):
+                    yield from schedule(region, self._place, self._is_ordered)
+                    region = []
+                if "irreversible" in node.marks or (is_committed and held):
+                    yield held
+                    held, is_committed = [], True
+                if is_barrier:
+                    yield Stage(None, [node])
+                else:
+                    region.append(node)
+        yield from schedule(region, self._place, self._is_ordered)
+        yield held + effects.get(len(recording.graph.nodes), [])
+
+    def _place(self, node: Node) -> Placement:
+        if not self._recording.differentiates and self._options.level != "module":
+            if needs_autograd(node) or node in self._views_of_leaves:
+                return None
+        return self._emit.mode_of(node) if can_lower(node) else None
+
+    def _is_ordered(self, node: Node) -> bool:
+        """Autograd adds up gradients in the order in which their nodes were made."""
+        return "random" in node.marks or (not self._recording.differentiates and needs_autograd(node))
+
+    def _save_generators(self) -> None:
+        drawn = [node for node in self._recording.graph.nodes if "random" in node.marks]
+        devices = {value.device for node in drawn for value in (*node.outputs, *node.writes) if value.device}
+        defaults = [torch.default_generator if d.type == "cpu" else d for d in devices if d.type != "meta"]
+        if generators := [*defaults, *self._recording.generators]:
+            self._emit.add(Journal.save_generators, self._emit.journal, *generators)
+
+    def _stage(self, stage: Stage, outputs: set[Value], is_last: bool) -> None:
+        emit, nodes = self._emit, stage.nodes
+        is_for_backend = stage.placement is not None and not all(map(is_about_numbers, nodes))
+        written = [value for node in nodes for value in node.writes]
+        if self._commit is None and not (is_for_backend and is_last):
+            self._save_outside(written)
+        if not is_for_backend:
+            emit.calls(nodes)
+            if nodes[0] in self._forks:
+                self._kept[emit.steps[-1]] = self._forks[nodes[0]]
+            return
+        assert stage.placement is not None
+        segment = Segment.of([*self._sizes_for(nodes), *nodes], outputs, stage.placement, self._recording.graph.tensors)
+        changed = set(map(memory_of, written))
+        positions = [i for i, value in enumerate(segment.inputs) if memory_of(value) in changed]
+        frozen = [i for i, value in enumerate(segment.inputs) if self._is_frozen(value)]
+        backend = BackendStage(self._recording, segment, self._options, frozen, positions)
+        emit.switch(stage.placement)
+        step = emit.add(backend.run, *segment.inputs)
+        self._stages[step] = backend
+        for index, value in enumerate(segment.outputs):
+            emit.bind(value, emit.add(operator.getitem, step, index))
+
+    def _is_frozen(self, value: Value) -> bool:
+        is_state = value.node.kind in ("parameter", "constant") and memory_of(value) not in self._written
+        return self._options.freeze and is_state
+
+    def _sizes_for(self, nodes: list[Node]) -> list[Node]:
+        """Early nodes that a stage repeats, so that its backend sees which sizes its numbers are."""
+        from_sizes: set[Value] = set()
+        for node in self._early:
+            if any(value.is_tensor or value in from_sizes for value in node.inputs):
+                from_sizes.update(node.outputs)
+        wanted, repeated = {value for node in nodes for value in node.inputs} & from_sizes, list[Node]()
+        for node in reversed(self._early):
+            if not wanted.isdisjoint(node.outputs) and can_lower(node):
+                repeated.append(node)
+                wanted.update(from_sizes.intersection(node.inputs))
+        return repeated[::-1]
+
+    def _save_outside(self, written: list[Value]) -> None:
+        """A write through a view is undone by way of every outside tensor on that memory."""
+        memories = {memory_of(value) for value in written} - self._saved
+        self._saved |= memories
+        if tensors := [value for value in self._recording.sources if value.is_tensor and memory_of(value) in memories]:
+            self._emit.add(Journal.save_tensors, self._emit.journal, *tensors)
+
+
+def loaded_by_guards(recording: Recording) -> list[Step]:
+    """The guards whose results the plan needs."""
+    guards, found = set(recording.guards), dict[Step, None]()
+    pending = [recording.result, *recording.sources.values(), *recording.generators]
+    pending += [effect.step for effect in recording.effects]
+    seen = set[Step]()
+    while pending:
+        step = pending.pop()
+        if type(step) is Step and step not in seen:
+            seen.add(step)
+            if step in guards or step is PROGRAM:
+                found[step] = None
+            else:
+                pending += step.args
+    return list(found)
+
+
+def _last_versions(nodes: list[Node], needed: set[Value]) -> set[Value]:
+    """For each needed object that these nodes make, its latest Value."""
+    made = [value for node in nodes for value in values_made(node)]
+    objects = needed.intersection(made)
+    return set({value.same or value: value for value in made if (value.same or value) in objects}.values())

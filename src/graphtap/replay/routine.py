@@ -1,0 +1,113 @@
+"""Assembles Steps into a routine that csrc/routine.cpp runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from graphtap import _C
+from graphtap.errors import NotReplayableError
+from graphtap.graph import Value
+from graphtap.monitor.steps import ANYTHING, Step
+
+Registers = Callable[[Any], Any]  # from an operand to what it held when the routine failed
+OnFailure = Callable[[Step, BaseException | None, Registers], Any]
+
+
+def resolve(operand: Any, bindings: Mapping[Value, Any]) -> Any:
+    """The Step or constant that a Value stands for. Any other operand is itself."""
+    if type(operand) is not Value:
+        return operand
+    for value in (operand, operand.same):
+        if value in bindings:
+            return bindings[value]
+    raise NotReplayableError(f"{operand.name} is needed before it is computed")
+
+
+def assemble(
+    inputs: Sequence[Step],
+    steps: Iterable[Step],
+    result: Any,
+    on_failure: OnFailure,
+    bindings: Mapping[Value, Any] | None = None,
+    kept: Mapping[Step, Sequence[Any]] | None = None,
+) -> _C.Routine:
+    """Steps that are only mentioned as arguments run just before their first user.
+
+    A register is cleared after its last use. `kept` names operands that must last until a given step.
+    """
+    bound, kept = bindings or {}, kept or {}
+    calls = _in_order([*steps, Step(_C.make_tuple, (result,))], set(inputs), bound)
+    returned = calls.pop()[1][0]
+    last_use = {arg: step for step, args in calls for arg in args if type(arg) is Step}
+    position = {step: index for index, (step, _) in enumerate(calls)}
+    for step, operands in kept.items():
+        for arg in (resolve(operand, bound) for operand in operands):
+            if type(arg) is Step and position[step] > position.get(last_use.get(arg, inputs[0]), -1):
+                last_use[arg] = step
+    registers = {step: index for index, step in enumerate(inputs)}
+    for step, _ in calls:
+        if step in last_use or step is returned:
+            registers[step] = len(registers)
+    constants: list[Any] = []
+
+    def operand(arg: Any) -> int:
+        if type(arg) is Step:
+            return registers[arg]
+        constants.append(arg)
+        return -len(constants)
+
+    released: dict[Step, list[int]] = {}
+    for arg, step in last_use.items():
+        if arg is not returned:
+            released.setdefault(step, []).append(registers[arg])
+    rows: list[tuple[Any, ...]] = []
+    owners: list[Step] = []
+    for watched, group in _grouped(calls):
+        if watched is not None:
+            rows.append((watched, len(group)))
+            owners.append(group[0][0])
+        for step, args in group:
+            expected = () if step.expected is ANYTHING else (step.expected,)
+            places = tuple(map(operand, args)), step.keywords, registers.get(step, -1), tuple(released.get(step, ()))
+            rows.append((step.function, *places, expected))
+            owners.append(step)
+
+    def fail(index: int, error: BaseException | None, held: list[Any]) -> Any:
+        def read(wanted: Any) -> Any:
+            arg = resolve(wanted, bound)
+            return held[registers[arg]] if type(arg) is Step else arg
+
+        return on_failure(owners[index], error, read)
+
+    answer = operand(returned)
+    return _C.Routine(tuple(rows), tuple(constants), len(inputs), len(registers), answer, fail)
+
+
+_Call = tuple[Step, list[Any]]
+
+
+def _in_order(steps: list[Step], done: set[Step], bindings: Mapping[Value, Any]) -> list[_Call]:
+    calls: list[_Call] = []
+    pending = steps[::-1]
+    while pending:
+        step = pending[-1]
+        if step in done:
+            pending.pop()
+            continue
+        args = [resolve(arg, bindings) if type(arg) is Value else arg for arg in step.args]
+        if waiting := [arg for arg in args if type(arg) is Step and arg not in done]:
+            pending += waiting[::-1]
+        else:
+            done.add(pending.pop())
+            calls.append((step, args))
+    return calls
+
+
+def _grouped(calls: list[_Call]) -> list[tuple[Any, list[_Call]]]:
+    """Guards on one dict or class stand together, where the first of them stood, so that one version covers them."""
+    groups: dict[int, tuple[Any, list[_Call]]] = {}
+    for call in calls:
+        watch = call[0].watch
+        groups.setdefault(id(call[0] if watch is None else watch), (watch, []))[1].append(call)
+    return list(groups.values())

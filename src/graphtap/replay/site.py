@@ -1,0 +1,194 @@
+"""A program's traces, and the policy for making more. Whatever happens, each call has the program's own outcome."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from graphtap import _C
+from graphtap.errors import CheckFailedError, NotReplayableError
+from graphtap.graph.printer import show_leaf
+from graphtap.monitor import Hints, Recording, observe, settings
+from graphtap.replay.journal import Journal
+from graphtap.replay.misses import Miss, diagnose, readable
+from graphtap.replay.plan import Failure, FixedSizesNeededError, vet
+from graphtap.replay.stages import Options
+from graphtap.replay.trace import Trace
+
+MAX_TRACES = 32  # of one program, branches included. The least recently used go first
+MAX_NODES = 200_000  # in all of them together
+_CREDIT = 12.0  # how many recordings may follow one another with no hit between
+_EARNED_BY_HIT, _EARNED_BY_MISS = 1 / 2, 1 / 2048
+_PATIENCE = 8  # misses in a row, with no credit left, before the guards get a rest
+_LONGEST_REST = 1024  # calls
+_MAX_REASONS = 20
+
+_Program = Callable[..., Any]
+_Call = tuple[_Program, tuple[Any, ...], dict[str, Any]]
+
+
+class Site:
+    def __init__(self, options: Options, *, pinned: bool = True, fewest_ops: int = 0) -> None:
+        self.options, self.hints = options, Hints(options.dynamic)
+        self.traces: list[Trace] = []  # the most recently used first; branches hang from these
+        self.hits = self.recordings = self.plain_runs = 0
+        self.misses: Counter[Miss] = Counter()
+        self.refusals: Counter[Miss] = Counter()
+        self.fallback: Callable[[_Program, tuple[Any, ...], dict[str, Any]], Any] = _run
+        self.is_trivial = False  # it does too little to be worth a replay
+        self._pinned, self._fewest_ops = pinned, fewest_ops
+        self._credit, self._hits_counted = _CREDIT, 0
+        # Calls until the next attempt to record, after a refusal. A whole program's second attempt follows
+        # at once, since first calls often set things up; an inner frame has been run before.
+        self._wait, self._next_wait = 0, 64 if fewest_ops else 0
+        self._rest, self._next_rest, self._streak = 0, _PATIENCE, 0
+
+    def __call__(self, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._rest:
+            self._rest -= 1
+            return self._plainly(program, args, kwargs)
+        tried: list[Trace] = []
+        failure = None
+        for trace in self.traces:
+            if (loaded := trace.guards(program, args, kwargs)) is None:
+                continue
+            journal = Journal()
+            try:
+                outcome = trace.replay(journal, loaded, (program, args, kwargs), tried)
+            finally:
+                journal.leave_mode()
+            if type(outcome) is not Failure:
+                self.hits += 1
+                if trace is not self.traces[0]:
+                    self.traces = [trace, *(other for other in self.traces if other is not trace)]
+                return outcome
+            journal.undo()
+            if outcome.error and not isinstance(outcome.error, Exception):
+                raise outcome.error
+            failure = _describe(outcome)
+            del outcome, loaded
+        return self._miss((program, args, kwargs), tried, failure)
+
+    def disable(self) -> None:
+        self._rest, self.fallback = sys.maxsize, _run
+
+    @property
+    def is_disabled(self) -> bool:
+        return self._rest > _LONGEST_REST
+
+    def declines(self) -> bool:
+        """Whether this call would only run the program. If so, it counts as having done that."""
+        if not (self._rest or (self._wait and not self.traces)):
+            return False
+        self._rest, self._wait, self.plain_runs = max(self._rest - 1, 0), max(self._wait - 1, 0), self.plain_runs + 1
+        return True
+
+    def _plainly(self, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.plain_runs += 1
+        self._credit += _EARNED_BY_MISS
+        return self.fallback(program, args, kwargs)
+
+    def _miss(self, call: _Call, tried: list[Trace], failure: Miss | None) -> Any:
+        if self.hits != self._hits_counted:
+            self._credit += (self.hits - self._hits_counted) * _EARNED_BY_HIT
+            self._hits_counted, self._streak, self._next_rest = self.hits, 0, _PATIENCE
+        self._credit, self._streak = min(self._credit, _CREDIT), self._streak + 1
+        if self._wait or self._credit < 1:
+            self._wait = max(self._wait - 1, 0)
+            if self.traces and self._streak > _PATIENCE:
+                self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
+            return self._plainly(*call)
+        if obstacle := settings.interference() or (None if _C.can_trace() else "a debugger"):
+            self._refused(NotReplayableError(f"{obstacle} is on, and has to see every call", remedy=""), wait=False)
+            self.plain_runs += 1
+            return _run(*call)
+        if miss := failure or diagnose([trace.recording for trace in self.traces[:4]], call, self.hints):
+            _count(self.misses, miss)
+        return self._record(call, tried)
+
+    def _record(self, call: _Call, tried: list[Trace]) -> Any:
+        self._credit -= 1
+        self.recordings += 1
+        seen = observe(*call, self.hints, self._pinned)
+        try:
+            if seen.refusal:
+                raise seen.refusal
+            if seen.recording:
+                vet(seen.recording)
+                self._keep(seen.recording, tried)
+        except FixedSizesNeededError as refusal:
+            if self.hints.fixed_sizes:
+                self._refused(refusal)
+            self.hints.fixed_sizes = True
+        except NotReplayableError as refusal:
+            self._refused(refusal)
+        return seen.result
+
+    def _refused(self, refusal: NotReplayableError, wait: bool = True) -> None:
+        _count(self.refusals, Miss(readable(refusal.cause), refusal.place, refusal.remedy))  # type: ignore[arg-type]
+        if wait:
+            self._wait, self._next_wait = self._next_wait, max(16 * self._next_wait, 16)
+        if self.options.fullgraph:
+            self._wait = 0
+            raise NotReplayableError(readable(refusal.cause), place=refusal.place, remedy=refusal.remedy) from None
+
+    def _keep(self, recording: Recording, tried: list[Trace]) -> None:
+        nodes = recording.graph.nodes
+        if sum(node.target is not None for node in nodes) < self._fewest_ops:
+            self.is_trivial = True
+            return
+        if len(nodes) > MAX_NODES:
+            raise NotReplayableError(
+                f"the program makes more than {MAX_NODES:,} calls", remedy="Compile its loop's body."
+            )
+        if self.options.level != "module":
+            _forget_modules(recording)
+        trace = Trace(recording, self.options)
+        index, parent = max(((other.fork_for(trace), other) for other in tried), key=lambda p: p[0], default=(0, trace))
+        if index and len(self.all_traces()) < MAX_TRACES:
+            parent.attach(trace, index)
+        else:
+            self.traces = [trace, *self.traces]
+        while len(self.traces) > 1 and not _fits(self.all_traces()):
+            self.traces = self.traces[:-1]
+
+    def all_traces(self) -> list[Trace]:
+        return [kin for trace in self.traces for kin in trace.family()]
+
+
+def _run(program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return program(*args, **kwargs)
+
+
+def _fits(traces: list[Trace]) -> bool:
+    return len(traces) <= MAX_TRACES and sum(len(trace.recording.graph.nodes) for trace in traces) <= MAX_NODES
+
+
+def _count(reasons: Counter[Miss], reason: Miss) -> None:
+    if reason in reasons or len(reasons) < _MAX_REASONS:
+        reasons[reason] += 1
+
+
+def _forget_modules(recording: Recording) -> None:
+    """A module that was an argument must not live on in the trace."""
+    for node in recording.graph.nodes:
+        scope = node.scope
+        while scope:
+            scope.call, scope = None, scope.parent
+
+
+def _describe(failure: Failure) -> Miss:
+    node, error = failure.node, failure.error
+    if isinstance(error, CheckFailedError):
+        return Miss(
+            "a size or value that the program depends on changed", error.place, "Each outcome gets a trace of its own."
+        )  # type: ignore[arg-type]
+    if error:
+        return Miss(f"{node.name if node else 'an op'} raised {type(error).__name__}", node and node.source)
+    if node and node.kind == "check":
+        value, expected = node.args
+        what = f"{readable(value.name)} is no longer {show_leaf(expected)}, and the program depends on that"
+        return Miss(what, node.source, "Each outcome gets a trace of its own.")
+    return Miss(f"{node.name if node else 'a call'} gave a result of another form", node and node.source)

@@ -1,0 +1,123 @@
+"""One recorded way through a program, with the branches that leave it where a check comes out otherwise."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphtap import _C
+from graphtap.graph import Node, Value
+from graphtap.monitor import Recording, Step
+from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM
+from graphtap.replay.journal import Journal
+from graphtap.replay.plan import Failure, Plan, loaded_by_guards, runnable, values_in
+from graphtap.replay.routine import assemble
+from graphtap.replay.schedule import early_numbers, values_made, values_used
+from graphtap.replay.stages import Options
+
+Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far
+
+
+def _miss(step: Step, error: BaseException | None, read: Any) -> None:
+    if error and not isinstance(error, Exception):
+        raise error
+
+
+class Trace:
+    def __init__(self, recording: Recording, options: Options) -> None:
+        self.recording, self._options = recording, options
+        self.parent: Trace | None = None
+        self.start = 0  # of a branch: the number of the check at which it leaves its parent
+        self.branches: dict[Node, list[Trace]] = {}
+        self.hits = 0
+        self.plan: Plan | None = None
+        self.guards: Any = self._first_check
+        self._carried: list[Address] = []
+        self._handed: dict[Node, list[Address]] = {}
+
+    def _first_check(self, program: Any, args: Any, kwargs: Any) -> Any:
+        """What the guards loaded, or None if one of them fails."""
+        loaded = Step(_C.make_tuple, tuple(loaded_by_guards(self.recording)))
+        self.guards = assemble([PROGRAM, ARGS, KWARGS], self.recording.guards, loaded, _miss)
+        return self.guards(program, args, kwargs)
+
+    def replay(self, journal: Journal, inputs: tuple[Any, ...], call: tuple[Any, ...], tried: list[Trace]) -> Any:
+        """The result, or a Failure. `call` is what guards take."""
+        plan = self.plan or self._make_plan()
+        outcome = plan.run(journal, *inputs)
+        if type(outcome) is not Failure:
+            self.hits += 1
+            if not plan.is_settled:
+                plan.settle()
+            return outcome
+        tried.append(self)
+        if outcome.carried is None or outcome.node is None:
+            return outcome
+        journal.leave_mode()
+        at_hand = dict(zip(self._handed[outcome.node], outcome.carried))
+        for branch in self.branches[outcome.node]:
+            if all(map(at_hand.__contains__, branch._carried)) and (loaded := branch.guards(*call)) is not None:
+                further = branch.replay(journal, (*loaded, *map(at_hand.__getitem__, branch._carried)), call, tried)
+                if type(further) is not Failure or not branch._has_not_begun(further):
+                    return further
+        return outcome
+
+    def _has_not_begun(self, failure: Failure) -> bool:
+        return failure.node is self.recording.graph.nodes[self.start]
+
+    def _make_plan(self) -> Plan:
+        forks = {check: list(map(self._value_at, addresses)) for check, addresses in self._handed.items()}
+        self.plan = Plan(self.recording, self._options, self.start, list(map(self._value_at, self._carried)), forks)
+        return self.plan
+
+    def _value_at(self, address: Address) -> Value:
+        return values_made(self.recording.graph.nodes[address[0]])[address[1]]
+
+    def family(self) -> list[Trace]:
+        return [self, *(kin for branches in self.branches.values() for branch in branches for kin in branch.family())]
+
+    def fork_for(self, other: Trace) -> int:
+        """The number of the check after which `other`, whose guards held along with ours, went another way. Or 0."""
+        ours, theirs = self.recording.graph.nodes, other.recording.graph.nodes
+        for index, (a, b) in enumerate(zip(ours, theirs)):
+            if _shape_of(a) != _shape_of(b):
+                return 0
+            if a.kind == "check" and repr(a.args[1]) != repr(b.args[1]):
+                is_early = a in early_numbers(list(runnable(self.recording, ours)))
+                return index if index > self.start and not is_early else 0
+        return 0
+
+    def attach(self, branch: Trace, index: int) -> None:
+        """From now on a call that fails check number `index` goes on in `branch`."""
+        recording, nodes = branch.recording, branch.recording.graph.nodes
+        early = set(early_numbers(list(runnable(recording, nodes))))
+        used = values_in([recording.result, *(effect.step for effect in recording.effects)])
+        needed = {value.same or value for value in (*used, *(v for node in nodes[index:] for v in values_used(node)))}
+        branch.parent, branch.start = self, index
+        branch._carried = [
+            (number, position)
+            for number, node in enumerate(nodes[:index])
+            for position, value in enumerate(values_made(node))
+            if value in needed
+            and node.target is not None
+            and node not in early
+            and value not in recording.graph.tensors
+        ]
+        self.branches.setdefault(self.recording.graph.nodes[index], []).append(branch)
+        branch._ask_ancestors()
+
+    def _ask_ancestors(self) -> None:
+        """Have each trace on the way here keep the values that this one needs."""
+        child = self
+        while parent := child.parent:
+            handed = parent._handed.setdefault(parent.recording.graph.nodes[child.start], [])
+            absent = [address for address in child._carried if address not in handed]
+            if absent or not handed:
+                parent.plan = None
+            handed += absent
+            parent._carried += [a for a in absent if a[0] < parent.start and a not in parent._carried]
+            child = parent
+
+
+def _shape_of(node: Node) -> tuple[Any, ...]:
+    made = [(value.shape, value.dtype, value.varies) if not value.varies else value.varies for value in node.outputs]
+    return node.kind, node.source, len(node.inner), node.marks, made
