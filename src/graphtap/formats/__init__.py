@@ -15,6 +15,10 @@ _WRITERS: dict[str, str] = {
     # Structure
     ".json": "json.writer:write",
     # Pictures
+    ".html": "pictures.page:write",
+    ".svg": "pictures.drawing:write",
+    ".png": "pictures.drawing:write",
+    ".dot": "pictures.drawing:write",
     # Runtimes
     ".pt2": "export.pt2:save",
     ".onnx": "export.onnx:save",

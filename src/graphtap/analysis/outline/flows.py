@@ -1,0 +1,136 @@
+"""Which uses of a value deserve an edge, and which are better told as reads and writes of state."""
+
+import re
+from collections import defaultdict
+
+from graphtap.analysis import costs
+from graphtap.analysis.outline.headlines import class_of, line_of
+from graphtap.analysis.outline.items import READS, WRITES, Flow, State
+from graphtap.graph import Graph, Node, Scope, Value
+
+_ATTRIBUTE = re.compile(r"\s*self\.(\w+)\s*=\s*")
+
+
+class Flows:
+    def __init__(self, graph: Graph) -> None:
+        self.needs: dict[Node, dict[Flow, None]] = {}
+        self.last_use: dict[Flow, int] = {}
+        self.states: dict[Node, dict[State, int]] = defaultdict(dict)
+        self._graph = graph
+        self._named: dict[str, State] = {}
+        self._attributes: dict[Value, str] = {}
+        self._is_local: set[Value] = set()
+        self._is_block = not graph.inputs  # then the tensors from outside are the nearest thing to inputs
+        self._is_changed = {v.same or v for node in graph.nodes for v in node.writes}
+        phase = "forward"
+        for position, node in enumerate(graph.nodes):
+            if node.target is not None or node.kind == "output":
+                self.needs[node] = self._needs(node, is_seed=node.phase != phase)
+                self.last_use.update(dict.fromkeys(self.needs[node], position))
+                self._note_writes(node)
+                phase = node.phase
+
+    def is_drawn(self, value: Value) -> bool:
+        if (value.same or value).node.kind == "constant":
+            return self._is_block and (value.same or value).node.phase == "forward"
+        return not costs.is_held(value)
+
+    def _needs(self, node: Node, is_seed: bool) -> dict[Flow, None]:
+        writers = [writer for writer in node.after if any(map(self._is_plain, writer.writes))]
+        stale = {value for writer in writers for value in writer.writes}
+        flows: list[Flow] = [
+            self._origin(value, node)
+            for value in node.inputs
+            if not self._reads_state(node, value) and value not in stale and self.is_drawn(value)
+        ]
+        flows += writers
+        if node.phase == "backward" and not is_seed:  # what forward saved is reached by the link to the forward op
+            flows = [flow for flow in flows if (flow.node if isinstance(flow, Value) else flow).phase == "backward"]
+        return dict.fromkeys(flows)
+
+    def _origin(self, value: Value, reader: Node) -> Value:
+        """`x.float()` may hand back `x` itself. A residual connection does not pass through the norm that did so."""
+        while value.same and not value.node.writes and value.node.scope:
+            if _is_within(reader.scope, value.node.scope):
+                self._is_local.add(value)
+                break
+            given = next((v for v in value.node.inputs if (v.same or v) is value.same), None)
+            if given is None or value not in self._is_local:
+                break
+            value = given
+        return value
+
+    def _is_plain(self, value: Value) -> bool:
+        return self.is_drawn(value) and self._held_state(value) is None
+
+    def _reads_state(self, node: Node, value: Value) -> bool:
+        first = value.same or value
+        if state := self._held_state(first):
+            if not costs.is_weight(self._graph, first):  # every layer reads those
+                self._touch(node, state, READS)
+            return True
+        if first not in self._attributes or node.phase != "forward" or node.kind == "output":
+            return False
+        if _outermost_module(node.scope) is _outermost_module(first.node.scope):
+            return False
+        attribute = self._attributes[first]
+        state = self._state(_owner(first.node.scope), (first.node.module, attribute), first, attribute)
+        self._touch(first.node, state, WRITES)
+        is_renewed = node.writes or node.source == first.node.source
+        self._touch(node, state, READS | WRITES * bool(is_renewed))
+        return True
+
+    def _note_writes(self, node: Node) -> None:
+        for value in (*node.writes, *(value for value in node.outputs if value.label)):
+            if state := self._held_state(value):
+                self._touch(node, state, WRITES)
+        if node.phase == "forward" and node.source and node.source.span and len(node.outputs) == 1:
+            stored = _ATTRIBUTE.match(line_of(node.source))
+            if stored and stored.end() == node.source.span[1] and _outermost_module(node.scope):
+                self._attributes[node.outputs[0]] = stored[1]
+
+    def _held_state(self, value: Value) -> State | None:
+        """The state of a module or an optimizer that this value is part of, if the program changes it."""
+        first = value.same or value
+        label = value.label or first.label
+        if label and not label.endswith(".grad") and first.node.phase == "optimizer":
+            return self._state("optimizer state", first, first, label.rpartition(".")[2])
+        if first not in self._is_changed or not costs.is_held(first):
+            return None
+        if costs.is_weight(self._graph, first):
+            return self._state("parameters", first, first)
+        name = "optimizer state" if first.node.phase == "optimizer" else "buffers"
+        return self._state(name, first, first, first.node.name.rpartition(".")[2])
+
+    def _state(self, name: str, member: object, value: Value, field: str = "") -> State:
+        state = self._named.get(name) or self._named.setdefault(name, State(name))
+        state.members[member] = value
+        if field:
+            state.fields[field] = None
+        return state
+
+    def _touch(self, node: Node, state: State, access: int) -> None:
+        self.states[node][state] = self.states[node].get(state, 0) | access
+
+
+def _is_within(scope: Scope | None, outer: Scope) -> bool:
+    while scope and scope is not outer:
+        scope = scope.parent
+    return scope is outer
+
+
+def _outermost_module(scope: Scope | None) -> Scope | None:
+    found = None
+    while scope:
+        found, scope = scope if scope.kind == "module" else found, scope.parent
+    return found
+
+
+def _owner(scope: Scope | None) -> str:
+    """The class whose method a module called to get here, or the module's own."""
+    classes = []
+    while scope and scope.kind == "function":
+        classes.append(class_of(scope))
+        scope = scope.parent
+    module = scope.type if scope else ""
+    return next((name for name in reversed(classes) if name not in ("", module)), f"{module} state".lstrip())

@@ -1,0 +1,102 @@
+"""What to call things, in the user's own words where the source is at hand."""
+
+import ast
+import linecache
+import os
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from graphtap.analysis import units
+from graphtap.graph import Node, Scope, Source, Value
+from graphtap.graph.printer import show_leaf, show_type
+from graphtap.graph.signatures import full_name, short_name
+
+LONGEST = 44  # characters
+_COMPOUND = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.ListComp, ast.List, ast.Tuple, ast.IfExp)
+
+
+def line_of(source: Source, offset: int = 0) -> str:
+    """A loaded graph names any file it likes, so only Python source is read."""
+    is_source = source.file in linecache.cache or (source.file.endswith((".py", ".pyx")) and os.path.isfile(source.file))
+    return linecache.getline(source.file, source.line + offset).rstrip() if is_source else ""
+
+
+def of_node(node: Node) -> str:
+    """The expression that made the call. Where that is in torch, as for an optimizer, the function's name."""
+    name = short_name(node.target)
+    if node.kind == "check":
+        return f"check: is {show_leaf(node.args[1])}"
+    if node.phase != "forward" or node.source is None or (node.scope and node.scope.source == node.source):
+        return name
+    text = _expression(node.source, name == "setitem")
+    called = re.search(r"(\w+)\(.*\)$", text) if node.kind == "op" and text.count("(") == 1 else None
+    is_another_call = called and called.start() == 0 and name.strip("_") not in text
+    return name if is_another_call or not text else text
+
+
+def of_scope(scope: Scope) -> str:
+    """A module's path from the module that called it, or a function's name."""
+    if scope.kind == "function":
+        return scope.name.rpartition(".")[2] + "()"
+    outer = scope.parent.module if scope.parent else ""
+    path = scope.name.removeprefix(outer + ".") if outer else scope.name
+    return (".".join(scope.name.split(".")[-2:]) if path.isdigit() else path) or scope.type
+
+
+def class_of(method: Scope) -> str:
+    return method.name.rpartition(".")[0].rpartition(".")[2].removeprefix("<locals>")
+
+
+def of_op(node: Node) -> str:
+    return full_name(node.target).removesuffix(".default")
+
+
+def of_values(values: Iterable[Value]) -> str:
+    """What an edge says."""
+    values = list({value.same or value: value for value in values}.values())
+    if len(values) > 1 and all(value.label.endswith(".grad") for value in values):
+        return units.plural(len(values), "gradient")
+    types = list(dict.fromkeys(show_type(value).partition("@")[0] for value in values))
+    if len(types) == 1:
+        return types[0] if len(values) == 1 else f"{types[0]}, {len(values)} tensors"
+    return f"{types[0]} +{len(values) - 1} more" if types else ""
+
+
+def shorten(text: str, longest: int = LONGEST) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+@lru_cache(maxsize=1 << 14)
+def _expression(source: Source, is_assignment: bool) -> str:
+    if source.span is None:
+        return ""
+    last, start, stop = source.span
+    lines = [line_of(source, offset).encode() for offset in range(min(last - source.line, 20) + 1)]
+    if not is_assignment:  # the position of `x[mask] = 0` covers only its target
+        lines[-1] = lines[-1][:stop]
+    lines[0] = lines[0][start:]
+    text = "\n".join(line.decode(errors="replace") for line in lines)
+    for candidate in (text, f"({text})"):
+        try:
+            return _abridge(ast.parse(candidate).body[0], text)
+        except (SyntaxError, ValueError, IndexError, RecursionError):
+            continue
+    return shorten(" ".join(text.split()))
+
+
+def _abridge(statement: ast.stmt, text: str) -> str:
+    """What earlier calls computed is left out of a long expression: `….transpose(1, 2)`."""
+    tree = statement.value if isinstance(statement, ast.Expr) else statement
+    if isinstance(tree, (ast.If, ast.While, ast.Assert)):
+        tree = tree.test
+    if len(whole := ast.unparse(tree)) <= LONGEST - 12:
+        return whole if "\n" in text or "#" in text else text.strip()
+    gap = ast.Name("…")
+    if isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute) and isinstance(tree.func.value, _COMPOUND):
+        tree.func.value = gap
+    if isinstance(tree, ast.BinOp):
+        tree.left, tree.right = (gap if isinstance(side, _COMPOUND) else side for side in (tree.left, tree.right))
+    if isinstance(tree, ast.Call) and len(ast.unparse(tree)) > LONGEST:
+        tree.args, tree.keywords = [gap], []
+    return shorten(" ".join(ast.unparse(tree).split()).removeprefix("torch.nn.functional."))

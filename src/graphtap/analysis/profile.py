@@ -1,0 +1,187 @@
+"""Where a program's time, FLOPs and memory go."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from graphtap.analysis import costs, units
+from graphtap.errors import GraphtapError
+from graphtap.graph import Graph, Node, evaluator
+from graphtap.graph.modes import switched
+from graphtap.graph.printer import printable
+from graphtap.graph.trees import leaves
+from graphtap.recorder import Recorder, record_call
+from graphtap.recorder.recorder import Observer
+
+COLUMNS = ("time", "spread", "share", "FLOPs", "memory")
+
+
+class Cost(NamedTuple):
+    seconds: float  # the median over the runs
+    spread: float  # half the distance between the quartiles
+    flops: int
+    memory: int  # bytes of the new tensors that the calls returned
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    graph: Graph
+    runs: int  # none on the meta device
+    total: Cost
+    nodes: dict[str, Cost]  # by name, in order
+    modules: dict[str, Cost]  # by path; each includes the modules that it calls, and its part of backward
+    peak_memory: int  # the most bytes that tensors made by the program held at once
+
+    def summary(self) -> str:
+        parts = [units.flops(self.total.flops), f"{units.size(self.peak_memory)} of new tensors at the peak"]
+        if self.runs:
+            spread = units.duration(self.total.spread)
+            parts.insert(0, f"{units.duration(self.total.seconds)} ± {spread} over {units.plural(self.runs, 'run')}")
+        return f"{printable(self.graph.name)}: {', '.join(parts)}"
+
+    def rows(self, table: dict[str, Cost], top: int) -> list[tuple[str, ...]]:
+        """The costliest entries of `nodes` or `modules` as text: a name, then `COLUMNS`."""
+        whole = self.total.seconds or self.total.flops or 1
+        return [
+            (
+                printable(name),
+                units.duration(cost.seconds) if self.runs else "-",
+                f"± {units.duration(cost.spread)}" if self.runs else "-",
+                f"{(cost.seconds if self.runs else cost.flops) / whole:.1%}",
+                units.flops(cost.flops) if cost.flops else "-",
+                units.size(cost.memory) if cost.memory else "-",
+            )
+            for name, cost in sorted(table.items(), key=lambda entry: entry[1], reverse=True)[:top]
+        ]
+
+    def __repr__(self) -> str:
+        tables = [[(title, *COLUMNS), *self.rows(table, 10)] for title, table in self.tables().items()]
+        widths = [max(map(len, column)) for column in zip(*(row for table in tables for row in table))]
+        lines = [self.summary()]
+        for table in tables:
+            lines += ["", *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)]
+        return "\n".join(lines)
+
+    def tables(self) -> dict[str, dict[str, Cost]]:
+        return {title: table for title, table in (("module", self.modules), ("node", self.nodes)) if table}
+
+
+def measure(
+    graph: Graph, program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], runs: int
+) -> Profile:
+    """Capture the program into `graph`, then time each recorded call `runs` times after one run to warm up."""
+    if type(runs) is not int or runs < 1:
+        raise GraphtapError(f"runs is {runs!r}", remedy="Give a whole number, 1 or more.")
+    memory = _PeakMemory()
+    record_call(Recorder(graph, observer=memory), program, args, kwargs)
+    calls = [node for node in graph.nodes if node.target is not None and node.kind != "check"]
+    devices = {value.device for node in graph.nodes for value in node.outputs if value.device}
+    runs *= torch.device("meta") not in devices
+    times = np.array([_time(graph, calls, devices) for _ in range(runs + 1)][1:] if runs else [[0.0] * len(calls)])
+    flops, sizes = [costs.flops(node) for node in calls], [costs.memory(node) for node in calls]
+
+    def cost(members: Sequence[int]) -> Cost:
+        low, middle, high = map(float, np.percentile(times[:, members].sum(axis=1), (25, 50, 75)))
+        return Cost(middle, (high - low) / 2, sum(flops[i] for i in members), sum(sizes[i] for i in members))
+
+    modules: dict[str, list[int]] = {}
+    for index, node in enumerate(calls):
+        for path in _modules_around(node):
+            modules.setdefault(path, []).append(index)
+    nodes = {node.name: cost([index]) for index, node in enumerate(calls)}
+    by_module = {path: cost(members) for path, members in modules.items()}
+    return Profile(graph, runs, cost(range(len(calls))), nodes, by_module, memory.peak)
+
+
+def _modules_around(node: Node) -> list[str]:
+    paths, scope = [], node.scope
+    while scope:
+        paths += [scope.name] * (scope.kind == "module" and scope.name != "")
+        scope = scope.parent
+    return list(dict.fromkeys(reversed(paths)))
+
+
+class _PeakMemory(Observer):
+    """Follows each new storage until it is freed, so what autograd or a variable keeps alive is counted."""
+
+    def __init__(self) -> None:
+        self.peak = self._held = 0
+        self._live: dict[int, weakref.ref[Any]] = {}
+
+    def recorded(self, node: Node, result: Any) -> None:
+        for value, tensor in zip((v for v in node.outputs if v.is_tensor), leaves(result, torch.Tensor)):
+            if value.base is None and value.same is None and torch._C._has_storage(tensor):
+                self._follow(torch._C.TensorBase.untyped_storage(tensor))
+
+    def _follow(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+
+        def freed(_: object) -> None:
+            self._held -= size
+            self._live.pop(key, None)
+
+        if key not in self._live:
+            self._live[key] = weakref.ref(storage, freed)
+            self._held += size
+            self.peak = max(self.peak, self._held)
+
+
+def _time(graph: Graph, calls: list[Node], devices: set[torch.device]) -> list[float]:
+    accelerators = [device for device in devices if device.type != "cpu"]
+    dead = evaluator.last_uses(list(evaluator.flatten(calls)), keep=())
+    times = [0.0] * len(calls)
+    with _undone(graph, accelerators):
+        env = graph.tensors | {value: _example(graph, value) for value in graph.inputs}
+        for index, node in enumerate(calls):
+            for call in evaluator.flatten([node]):
+                with switched(graph.mode, call.mode) if call.mode != graph.mode else nullcontext():
+                    times[index] += _time_call(call, env, accelerators)
+                for value in dead[call]:
+                    env.pop(value, None)
+    return times
+
+
+def _example(graph: Graph, value: Any) -> Any:
+    example = graph.tensors[value]
+    return example.detach().requires_grad_().clone() if value.requires_grad else example.clone()
+
+
+def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.device]) -> float:
+    try:
+        function, (args, kwargs) = evaluator.callable_of(call), evaluator.substitute((call.args, call.kwargs), env)
+        start = time.perf_counter()
+        result = function(*args, **kwargs)
+        for device in accelerators:
+            torch.accelerator.synchronize(device)
+        seconds = time.perf_counter() - start
+        evaluator.bind(call.result, result, env)
+    except Exception as error:
+        cause = f"{printable(call.name)} could not be run again ({type(error).__name__}: {error})"
+        raise GraphtapError(cause, place=call.source, remedy="Profile a part that repeats as it is.") from error
+    return seconds
+
+
+@contextmanager
+def _undone(graph: Graph, accelerators: list[torch.device]) -> Iterator[None]:
+    """A timed run leaves weights, buffers and random generators as it found them."""
+    roots = {value.base or value for node in graph.nodes for value in node.writes}
+    written = [tensor for value, tensor in graph.tensors.items() if (value.base or value) in roots]
+    saved = [(tensor.data, tensor.detach().clone()) for tensor in written]
+    generators = {g: g.get_state() for n in graph.nodes for g in leaves((n.args, n.kwargs), torch.Generator)}
+    try:
+        with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
+            yield
+    finally:
+        for generator, state in generators.items():
+            generator.set_state(state)
+        for data, copy in saved:
+            with torch.inference_mode(data.is_inference()):
+                data.copy_(copy)
