@@ -1,8 +1,9 @@
 """Capture the graph of any PyTorch program by running it."""
 
 from graphtap import backends, frames
+from graphtap.analysis.diff import diff
 from graphtap.analysis.extract import extract
-from graphtap.api import Graph, capture, load, record
+from graphtap.api import Graph, capture, load, profile, record
 from graphtap.errors import GraphtapError, GraphtapWarning, NotReplayableError
 from graphtap.formats.export import register_export
 from graphtap.monitor.declared import eager, pure
@@ -16,11 +17,13 @@ __all__ = [
     "backends",
     "capture",
     "compile",
+    "diff",
     "eager",
     "explain",
     "extract",
     "frames",
     "load",
+    "profile",
     "pure",
     "record",
     "register_export",

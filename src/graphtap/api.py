@@ -13,6 +13,8 @@ from torch.fx import GraphModule
 
 from graphtap import formats
 from graphtap import graph as ir
+from graphtap.analysis import nans
+from graphtap.analysis.profile import Profile, measure
 from graphtap.errors import GraphtapWarning
 from graphtap.graph.evaluator import evaluate
 from graphtap.monitor import Hints
@@ -43,6 +45,21 @@ class Graph(ir.Graph):
 
         return to_exported_program(self)
 
+    def show(self, **options: Any) -> None:
+        """Open the page in a browser, or inline in a notebook. It takes the options of `save("g.html")`."""
+        from graphtap.formats.pictures import page
+
+        page.show(self, **options)
+
+    def _repr_html_(self) -> str:
+        from graphtap.formats.pictures import page
+
+        return page.embed(self)
+
+    def first_nan(self) -> ir.Node | None:
+        """The node where a NaN or an infinity is first born, masks aside. It needs `values=True`."""
+        return nans.first_nan(self)
+
 
 def capture(
     program: Callable[..., Any],
@@ -69,6 +86,13 @@ def load(path: str | os.PathLike[str], *, bind: Mapping[str, Any] | None = None)
     graph = Graph()
     read(graph, Path(path).expanduser(), bind or {})
     return graph
+
+
+def profile(
+    program: Callable[..., Any], args: Any = (), kwargs: dict[str, Any] | None = None, *, runs: int = 10
+) -> Profile:
+    """Run the program once, then time each of its calls `runs` times. Print the result, or show its graph with it."""
+    return measure(Graph(), program, as_arguments(program, args), kwargs or {}, runs)
 
 
 def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:

@@ -66,7 +66,7 @@ class Flows:
     def _reads_state(self, node: Node, value: Value) -> bool:
         first = value.same or value
         if state := self._held_state(first):
-            if not costs.is_weight(self._graph, first):  # every layer reads those
+            if node.phase != "backward" and not costs.is_weight(self._graph, first):  # every layer reads those
                 self._touch(node, state, READS)
             return True
         if first not in self._attributes or node.phase != "forward" or node.kind == "output":

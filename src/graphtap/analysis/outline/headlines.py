@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import islice
 
 from graphtap.analysis import units
 from graphtap.graph import Node, Scope, Source, Value
@@ -13,6 +14,7 @@ from graphtap.graph.printer import show_leaf, show_type
 from graphtap.graph.signatures import full_name, short_name
 
 LONGEST = 44  # characters
+_ASSIGNED = re.compile(r"\s*(?:\w+\.)*(\w+) = ")
 _COMPOUND = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.ListComp, ast.List, ast.Tuple, ast.IfExp)
 
 
@@ -61,6 +63,14 @@ def of_values(values: Iterable[Value]) -> str:
     if len(types) == 1:
         return types[0] if len(values) == 1 else f"{types[0]}, {len(values)} tensors"
     return f"{types[0]} +{len(values) - 1} more" if types else ""
+
+
+def variables(nodes: Iterable[Node]) -> str:
+    """What the code calls the results of these nodes, as far as there is room."""
+    lines = (line_of(node.source) for node in islice(nodes, 20) if node.source and node.phase == "forward")
+    names = list(dict.fromkeys(found[1] for line in lines if (found := _ASSIGNED.match(line))))
+    shown = names[:2] if len(", ".join(names[:2])) < LONGEST - 12 else names[:1]
+    return shorten(", ".join(shown + ["…"] * (len(names) > len(shown))))
 
 
 def shorten(text: str, longest: int = LONGEST) -> str:

@@ -1,21 +1,21 @@
 """Makes a long list of items short: repeats fold, and what is still too long is cut into parts."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from itertools import groupby
 from math import ceil
-from pathlib import PurePath
 
 from graphtap.analysis import units
 from graphtap.analysis.outline import headlines
 from graphtap.analysis.outline.items import Flow, Item, value_of
+from graphtap.graph import Value
 
 MOST_CHILDREN = 30
 MOST_ROWS = 15
 _PARTS = 10  # into which a long list is cut
 _PERIODS = 12  # how many later items of the same key are tried as the start of the next instance
 _ALWAYS_FOLDS = 6  # instances; fewer fold only if most are alike, so that a network's four stages stay in sight
-_FEW = 6  # minor items, which are left as they are
+_BUSY = 100  # calls in a group, from which its minor ones are gathered
 _LARGE = 8  # calls in an instance, from which even two fold
 
 
@@ -143,40 +143,39 @@ def _is_long(items: list[Item]) -> bool:
 
 
 def _gather_minor(items: list[Item]) -> list[Item]:
-    """Beside a model or a loop that does nearly all the work, the bookkeeping around it becomes a box or two."""
+    """Beside a model or a loop that does nearly all the work, a library's bookkeeping becomes a box or two."""
     total = sum(item.calls for item in items)
-    is_major = [bool(item.weights) or item.look in ("phase", "module") or item.calls * 5 > total for item in items]
-    minor = [item for item, major in zip(items, is_major) if not major]
-    if len(minor) < _FEW or sum(item.calls for item in minor) * 4 > total:
+    if total < _BUSY:
         return items
     gathered = []
-    for major, run in groupby(zip(items, is_major), key=lambda pair: pair[1]):
-        members = [item for item, _ in run]
-        gathered += members if major or len(members) < 3 else [_part(members)]
+    for is_minor, run in groupby(items, key=lambda item: _is_bookkeeping(item) and item.calls * 10 < total):
+        members = list(run)
+        is_small = sum(item.calls for item in members) * 4 < total
+        gathered += [_part(members)] if is_minor and is_small and len(members) > 1 else members
     return gathered
 
 
+def _is_bookkeeping(item: Item) -> bool:
+    is_library = bool(item.source and "-packages" in item.source.file)
+    return is_library and item.look in ("op", "check", "call", "repeat") and not (item.weights or item.flops)
+
+
 def _cut(items: list[Item]) -> list[Item]:
-    size = ceil(len(items) / _PARTS)
-    size = max(size, min(_PARTS, ceil(len(items) / 3)))
+    size = max(ceil(len(items) / _PARTS), min(_PARTS, ceil(len(items) / 3)))
     stretches = [items[start : start + size] for start in range(0, len(items), size)]
     return [_part(stretch) if len(stretch) > 1 else stretch[0] for stretch in stretches]
 
 
 def _part(items: list[Item]) -> Item:
-    part = Item("part", _span(items), phase=items[0].phase, source=items[0].source)
+    first, last = items[0], items[-1]
+    part = Item("part", "", phase=first.phase, source=first.source, key=("part", first.key, last.key))
     part.adopt(_cut(items) if _is_long(items) else items)
-    part.key = ("part", items[0].key, items[-1].key)
-    part.detail = units.plural(part.calls, "op")
+    part.headline = units.plural(part.calls, "op")
+    if modules := [item.headline for item in items if item.look == "module"]:
+        part.headline, part.detail = " … ".join(dict.fromkeys([modules[0], modules[-1]])), part.headline
+    elif names := headlines.variables(flow.node for flow in reversed(part.gives) if isinstance(flow, Value)):
+        part.detail = f"for {names}"
+    else:
+        ends = (headlines.shorten(item.detail if item.look == "part" else item.headline, 20) for item in (first, last))
+        part.detail = " … ".join(ends)
     return part
-
-
-def _span(items: Sequence[Item]) -> str:
-    """`model.py:12-30`, or its first and last items where they are modules, or share a line."""
-    sources = [item.source for item in items if item.source and item.look != "module"]
-    if len(sources) * 2 > len(items):
-        file = Counter(source.file for source in sources).most_common(1)[0][0]
-        lines = sorted({source.line for source in sources if source.file == file})
-        if len(lines) > 1:
-            return f"{PurePath(file).name}:{lines[0]}\N{EN DASH}{lines[-1]}"
-    return f"{headlines.shorten(items[0].headline, 22)} … {headlines.shorten(items[-1].headline, 22)}"

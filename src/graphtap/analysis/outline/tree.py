@@ -196,8 +196,8 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
     first, is_alone = children[0], len(children) == 1
     if isinstance(owner, _Stretch):
         group = Item("phase", owner.phase, phase=owner.phase, source=first.source, key=owner.phase)
-        is_wrapped = is_alone and first.look in ("module", "call") and not first.node
-        group.adopt(first.children if is_wrapped else children)
+        is_model = len(children) < 4 and children[-1].look in ("module", "call") and children[-1].scope
+        group.adopt([*children[:-1], *children[-1].children] if is_model and not children[-1].node else children)
         group.detail = units.plural(group.calls, "op")
         return group
     if isinstance(owner, Node):

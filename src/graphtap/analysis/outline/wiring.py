@@ -20,7 +20,7 @@ def place_states(root: Item) -> None:
         home = root
         while len(users := [c for c in home.children if state in c.states]) == 1 and _can_hold_state(users[0]):
             home = users[0]
-        fields = headlines.shorten(", ".join(state.fields), 32) or units.plural(len(state.members), "tensor")
+        fields = headlines.shorten(", ".join(state.fields), 48) or units.plural(len(state.members), "tensor")
         box = Item("state", state.name, fields, states={state: 0}, weights=frozenset(state.members.values()))
         home.children.append(box)
         for user in users:

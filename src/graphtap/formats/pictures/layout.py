@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
-from graphtap.analysis import units
+from graphtap.analysis import costs, units
 from graphtap.analysis.outline import FRAME, Item
+from graphtap.analysis.outline.items import value_of
 
 ROW = 28  # pixels: the height of a closed box
 GAP = 25  # between rows
@@ -44,7 +46,17 @@ def lay_out(group: Item, order_in: Sequence[int] = (), order_out: Sequence[int] 
     """The ports stand in the given orders, which the layout around the group decided."""
     widths = tuple(max(1, round(width_of(child) / _GRAIN)) * _GRAIN for child in group.children)
     links = tuple(edge[:4] for edge in group.edges)
-    return _lay_out(widths, links, tuple(order_in), tuple(order_out))
+    return _lay_out(widths, links, _main_edges(group), tuple(order_in), tuple(order_out))
+
+
+def _main_edges(group: Item) -> frozenset[int]:
+    """The edge that brings each child its largest tensor is the one to keep straight."""
+    best: dict[int, tuple[tuple[int, int], int]] = {}
+    for number, edge in enumerate(group.edges):
+        if edge.target_port != FRAME:
+            size = max(costs.nbytes(value) if value else 0 for value in map(value_of, edge.flows))
+            best[edge.target] = max(best.get(edge.target, ((0, FRAME), 0)), ((size, edge.source), number))
+    return frozenset(number for _, number in best.values())
 
 
 def rows_of(count: int, links: Sequence[_Link]) -> list[int]:
@@ -74,7 +86,7 @@ def _wrap(rows: list[int], loose: list[int]) -> list[int]:
 
 @lru_cache(maxsize=4096)
 def _lay_out(
-    widths: tuple[int, ...], links: tuple[_Link, ...], order_in: tuple[int, ...], order_out: tuple[int, ...]
+    widths: tuple[int, ...], links: tuple[_Link, ...], main: frozenset[int], order_in: tuple[int, ...], order_out: tuple[int, ...]
 ) -> Layout:
     rows = rows_of(len(widths), links)
     paths = [_path(link, rows) for link in links]
@@ -85,7 +97,7 @@ def _lay_out(
         for side, order in (("in", order_in), ("out", order_out))
     ]
     is_column = len({point[3] for point in sizes}) == len(sizes)
-    found = dict.fromkeys(sizes, 0) if is_column else _place(sizes, paths, ports)
+    found = dict.fromkeys(sizes, 0) if is_column else _place(sizes, _pulls(paths, main), ports)
     left = min(found[point] - size // 2 for point, size in sizes.items())
     xs = {point: x - left for point, x in found.items()}
     return Layout(
@@ -107,7 +119,17 @@ def _path(link: _Link, rows: list[int]) -> list[_Point]:
     return [start, *((*trunk, row) for row in range(start[3] + 1, end[3])), end]
 
 
-def _place(sizes: dict[_Point, int], paths: list[list[_Point]], ports: list[list[_Point]]) -> dict[_Point, int]:
+def _pulls(paths: list[list[_Point]], main: frozenset[int]) -> dict[tuple[_Point, _Point], int]:
+    """How hard each step of an edge pulls its ends into one column. A long edge should not wiggle."""
+    pulls: dict[tuple[_Point, _Point], int] = {}
+    for number, path in enumerate(paths):
+        for step in pairwise(path):
+            bends = sum(point[0] in ("via", "into") for point in step)
+            pulls[step] = max(pulls.get(step, 0), (3, 1, 30)[bends] * (5 if number in main else 1))
+    return pulls
+
+
+def _place(sizes: dict[_Point, int], pulls: dict[tuple[_Point, _Point], int], ports: list[list[_Point]]) -> dict[_Point, int]:
     import pygraphviz
 
     names = {point: f"n{number}" for number, point in enumerate(sizes)}
@@ -117,10 +139,8 @@ def _place(sizes: dict[_Point, int], paths: list[list[_Point]], ports: list[list
     # A column of nothing holds the rows in place where no edge joins them.
     lines.append(" -> ".join(f"r{row + 1}" for row in levels) + " [weight=0]")
     lines += [f"{{rank=same r{row + 1} {' '.join(names[p] for p in sizes if p[3] == row)}}}" for row in levels]
-    lines += [" -> ".join(names[point] for point in side) + " [weight=0]" for side in ports if len(side) > 1]
-    for start, end in dict.fromkeys(step for path in paths for step in zip(path, path[1:])):  # noqa: RUF007
-        bends = sum(point[0] in ("via", "into") for point in (start, end))
-        lines.append(f"{names[start]} -> {names[end]} [weight={(4, 1, 12)[bends]}]")
+    lines += [" -> ".join(names[point] for point in side) + " [weight=1]" for side in ports if len(side) > 1]
+    lines += [f"{names[start]} -> {names[end]} [weight={pull}]" for (start, end), pull in pulls.items()]
     drawing = pygraphviz.AGraph(string="\n".join([*lines, "}"]))
     drawing.layout("dot")
     return {point: round(float(drawing.get_node(name).attr["pos"].split(",")[0])) for point, name in names.items()}

@@ -5,6 +5,7 @@ import hashlib
 import html
 import json
 import re
+import sys
 import tempfile
 import webbrowser
 from collections.abc import Hashable, Iterator
@@ -54,15 +55,18 @@ def embed(graph: Graph, **options: Any) -> str:
     return f'<div><iframe sandbox="allow-scripts allow-downloads" style="{style}" srcdoc="{page}"></iframe></div>'
 
 
-def show(graph: Graph, **options: Any) -> Path:
-    """Open the page in a browser. It stays in the temporary folder, since the browser reads it later."""
+def show(graph: Graph, **options: Any) -> None:
+    """The file stays in the temporary folder, since the browser reads it later."""
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        ipython.display.display({"text/html": embed(graph, **options), "text/plain": repr(graph)}, raw=True)
+        return
     page = render(graph, **options)
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="graphtap-", suffix=".html", delete=False) as file:
         file.write(page)
     path = Path(file.name)
     if not webbrowser.open(path.as_uri()):
-        print(f"There is no browser here to open {path} in.")
-    return path
+        print(f"Found no browser to open. The page is at {path}", file=sys.stderr)
 
 
 def _asset(name: str) -> str:

@@ -29,20 +29,28 @@ def first_view(root: Item) -> set[Item]:
         return width + 60, HEADER + sum(max(height for _, height in band) + GAP for band in bands.values())
 
     opened, queue, order = {root}, list[tuple[float, int, Item]](), count()
-    boxes, latest = len(root.children), root
+    boxes, latest, priority = len(root.children), root, -1.0
     while True:
         for child in latest.shown.children if latest in opened else ():
             if _opens_to_calls(child) and (share := _share(child, root)) >= _LEAST_SHARE:
-                heapq.heappush(queue, (-share, next(order), child))
+                is_cheap = len(child.shown.children) == 1 and child.phase == "forward"
+                heapq.heappush(queue, (priority if is_cheap else -share, next(order), child))
         if not queue:
             return opened
-        latest = heapq.heappop(queue)[2]
+        priority, _, latest = heapq.heappop(queue)
+        if any(_repeats(latest, other) for other in opened):
+            continue
         opened.add(latest)
         width, height = size(root)
         if boxes + len(latest.shown.children) <= MOST_BOXES and width <= _WIDTH and height <= _HEIGHT:
             boxes += len(latest.shown.children)
         else:
             opened.remove(latest)
+
+
+def _repeats(item: Item, other: Item) -> bool:
+    """Whether it would show the same model a second time, as a prefill does beside its decode loop."""
+    return bool(item.weights) and item.weights == other.weights and item not in other.walk()
 
 
 def _opens_to_calls(item: Item) -> bool:
