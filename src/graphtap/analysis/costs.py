@@ -30,7 +30,8 @@ def flops(node: Node) -> int:
 
 def memory(node: Node) -> int:
     """The bytes of the tensors that it makes. Views and writes in place make none."""
-    return sum(nbytes(value) for value in node.outputs if value.base is None and value.same is None)
+    made = {value for op in (node, *node.walk()) for value in op.outputs if value.same is None}
+    return sum(map(nbytes, made & {value.base or value for value in node.outputs}))
 
 
 def nbytes(value: Value) -> int:

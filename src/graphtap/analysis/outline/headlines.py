@@ -43,6 +43,8 @@ def of_scope(scope: Scope) -> str:
         return scope.name.rpartition(".")[2] + "()"
     outer = scope.parent.module if scope.parent else ""
     path = scope.name.removeprefix(outer + ".") if outer else scope.name
+    if scope.name.isdigit():
+        return f"{path}: {scope.type}"
     return (".".join(scope.name.split(".")[-2:]) if path.isdigit() else path) or scope.type
 
 
@@ -96,7 +98,7 @@ def _expression(source: Source, is_assignment: bool) -> str:
 
 
 def _abridge(statement: ast.stmt, text: str) -> str:
-    """What earlier calls computed is left out of a long expression: `….transpose(1, 2)`."""
+    """What earlier calls computed is left out of a long expression: `.transpose(1, 2)`."""
     tree = statement.value if isinstance(statement, ast.Expr) else statement
     if isinstance(tree, (ast.If, ast.While, ast.Assert)):
         tree = tree.test
@@ -109,4 +111,4 @@ def _abridge(statement: ast.stmt, text: str) -> str:
         tree.left, tree.right = (gap if isinstance(side, _COMPOUND) else side for side in (tree.left, tree.right))
     if isinstance(tree, ast.Call) and len(ast.unparse(tree)) > LONGEST:
         tree.args, tree.keywords = [gap], []
-    return shorten(" ".join(ast.unparse(tree).split()).removeprefix("torch.nn.functional."))
+    return shorten(" ".join(ast.unparse(tree).split()).replace("….", ".").removeprefix("torch.nn.functional."))

@@ -175,7 +175,7 @@ def _op(node: Node, headline: str) -> Item:
     if node.kind in ("extension", "function"):
         item.detail = "extension" if node.kind == "extension" else "autograd.Function"
         item.headline = headlines.shorten(headlines.of_op(node) if node.kind == "extension" else node.target.__name__)
-    elif len(inner) == 1:
+    elif len(inner) == 1 and short_name(inner[0].target) not in headline:
         item.detail = headlines.of_op(inner[0])
     if len(inner) > 1 or (inner and node.kind != "op"):
         _open_to_ops(item, inner)
@@ -211,9 +211,11 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
         group.key = (owner.name, owner.source, first.phase)
     else:
         headline = headlines.of_scope(owner)
-        group = Item("module", headline, owner.type * (headline != owner.type), owner.name)
+        group = Item("module", headline, owner.type * (not headline.endswith(owner.type)), owner.name)
         group.key = (owner.type, re.sub(r"\d+", "", owner.name), owner.source, first.phase)
     group.phase, group.source, group.scope = first.phase, owner.source, owner
+    if is_alone and first.look == "call" and first.scope and not group.detail:
+        group.detail = first.headline
     group.adopt(first.children if is_alone and first.look == "call" else children)
     if is_alone and first.look == "op" and first.node and owner.kind == "module":
         _merge(group, first, first.node)

@@ -1,5 +1,6 @@
 """Lays out the children of one closed group in rows. Graphviz orders and spaces each row."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -51,11 +52,12 @@ def lay_out(group: Item, order_in: Sequence[int] = (), order_out: Sequence[int] 
 
 def _main_edges(group: Item) -> frozenset[int]:
     """The edge that brings each child its largest tensor is the one to keep straight."""
-    best: dict[int, tuple[tuple[int, int], int]] = {}
+    best: dict[int, tuple[tuple[int, ...], int]] = {}
     for number, edge in enumerate(group.edges):
         if edge.target_port != FRAME:
             size = max(costs.nbytes(value) if value else 0 for value in map(value_of, edge.flows))
-            best[edge.target] = max(best.get(edge.target, ((0, FRAME), 0)), ((size, edge.source), number))
+            is_fed = edge.source == FRAME or bool(group.children[edge.source].needs)  # and so is no mere weight
+            best[edge.target] = max(best.get(edge.target, ((), 0)), ((is_fed, size, edge.source), number))
     return frozenset(number for _, number in best.values())
 
 
@@ -122,10 +124,12 @@ def _path(link: _Link, rows: list[int]) -> list[_Point]:
 def _pulls(paths: list[list[_Point]], main: frozenset[int]) -> dict[tuple[_Point, _Point], int]:
     """How hard each step of an edge pulls its ends into one column. A long edge should not wiggle."""
     pulls: dict[tuple[_Point, _Point], int] = {}
+    leaving, arriving = (Counter(path[end] for path in paths) for end in (0, -1))
     for number, path in enumerate(paths):
+        is_chain = leaving[path[0]] == arriving[path[-1]] == 1
         for step in pairwise(path):
             bends = sum(point[0] in ("via", "into") for point in step)
-            pulls[step] = max(pulls.get(step, 0), (3, 1, 30)[bends] * (5 if number in main else 1))
+            pulls[step] = max(pulls.get(step, 0), (3, 1, 30)[bends] * (1 + 4 * (number in main) + 10 * is_chain))
     return pulls
 
 

@@ -154,6 +154,11 @@ function drawInside(box, x, y, layers) {
   });
 }
 
+/** @param {Box} box @returns {number} */
+function hottestIn(box) {
+  return box.children.length ? Math.max(...box.children.map(hottestIn)) : (overlay.current?.amounts?.[box.item] ?? 0);
+}
+
 /** From the selected gradient to whichever box stands for its forward op. @param {number} forward */
 function drawGradientLink(forward) {
   let item = forward;
@@ -170,7 +175,9 @@ export function draw(scene, forward) {
   /** @type {Layers} */
   const layers = { frames: [], wires: [], labels: [], boxes: [] };
   areas.clear();
-  drawInside(measure(0), 0, 0, layers);
+  const root = measure(0);
+  overlay.hottest = hottestIn(root);
+  drawInside(root, 0, 0, layers);
   layers.wires.push(...drawGradientLink(forward));
   const fragment = document.createDocumentFragment();
   for (const element of Object.values(layers).flat()) fragment.append(element);

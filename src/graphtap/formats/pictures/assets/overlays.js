@@ -43,14 +43,14 @@ export const OVERLAYS = {
   },
 };
 
-/** @type {{ current: Overlay | null }} */
-export const overlay = { current: null };
+/** @type {{ current: Overlay | null, hottest: number }} */
+export const overlay = { current: null, hottest: 0 };
 
-/** From 0 to 1. @param {number} item */
+/** From 0 to 1, which is the hottest closed box in the picture. @param {number} item */
 export function heatOf(item) {
   const amounts = overlay.current?.amounts;
   if (!amounts?.[item]) return 0;
-  return overlay.current?.notes ? 0.4 : Math.sqrt(amounts[item] / amounts[0]);
+  return overlay.current?.notes ? 0.4 : (amounts[item] / overlay.hottest) ** 0.7;
 }
 
 /** What the overlay says on a box. @param {number} item */

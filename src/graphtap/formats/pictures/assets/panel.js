@@ -45,7 +45,8 @@ function table(rows) {
 
 /** @param {number} item */
 function titleOf(item) {
-  return (get("look", item) === "module" && get("name", item)) || get("headline", item);
+  const [name, headline] = [get("name", item), get("headline", item)];
+  return get("look", item) === "module" && name.endsWith(headline) ? name : headline;
 }
 
 /** @param {number} item @param {string} note */
@@ -92,7 +93,7 @@ function costsOf(item) {
 /** @param {number} item */
 function describe(item) {
   const [source, look, name] = [get("source", item), get("look", item), get("name", item)];
-  const kind = [LOOK_NAMES[look] ?? look, get("caption", item), get("phase", item).replace("forward", "")];
+  const kind = [look === "phase" ? "" : (LOOK_NAMES[look] ?? look), get("caption", item), get("phase", item).replace("forward", "")];
   const notes = [...(data.nans ?? []), ...(data.differences ?? [])].filter(([about]) => about === item);
   const instances = isRepeat(item) ? childrenOf(item) : [];
   const odd = get("odd", item).slice(0, MOST_LINKS);
@@ -152,8 +153,8 @@ function ranking() {
   const closed = [...areas.keys()].filter((item) => amounts[item] && !areas.has(childrenOf(shownOf(item))[0]));
   const top = closed.sort((a, b) => amounts[b] - amounts[a]).slice(0, 10);
   return section(
-    `${shown.title}: ${shown.text(amounts[0])} in all`,
-    top.map((item) => link(item, shown.text(amounts[item]))),
+    shown.title,
+    [html("p", {}, `${shown.text(amounts[0])} in all`), ...top.map((item) => link(item, shown.text(amounts[item])))],
   );
 }
 

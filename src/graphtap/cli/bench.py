@@ -1,0 +1,100 @@
+"""`graphtap bench` and `graphtap explain`: the commands that compile a model."""
+
+import copy
+import statistics
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import graphtap
+from graphtap.analysis import units
+from graphtap.cli import models
+from graphtap.cli.output import Output
+from graphtap.graph.trees import named_leaves, take_apart
+
+_WARM_UPS, _ROUNDS = 4, 15
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the largest element
+_TOLERANCE = 1e-4
+
+
+def bench(options: Namespace, output: Output) -> int:
+    with output.progress(f"Loading {options.model}"):
+        model = models.load(options.model, options)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+    programs = {"eager": model.program, "graphtap": graphtap.compile(model.program, freeze=options.freeze)}
+    calls = {name: _bound(program, model) for name, program in programs.items()}
+    with model.grad_mode(), output.progress("Compiling", total=_ROUNDS + 1) as advance:
+        warm_up = {name: _time(call, _WARM_UPS) * _WARM_UPS for name, call in calls.items()}
+        error, is_equal = _compare(*(_seeded(program, model) for program in programs.values()))
+        repeats = max(1, int(options.seconds / _ROUNDS / sum(_time(call, 1) for call in calls.values())))
+        times: dict[str, list[float]] = {name: [] for name in calls}
+        for _ in range(_ROUNDS):  # in turns, so that a busy spell slows both
+            advance("Timing")
+            for name, call in calls.items():
+                times[name].append(_time(call, repeats))
+    results = {}
+    for name, rounds in times.items():
+        low, middle, high = statistics.quantiles(rounds)
+        results[name] = {"seconds": middle, "spread": (high - low) / 2, "warm_up": warm_up[name]}
+    speedup = results["eager"]["seconds"] / results["graphtap"]["seconds"]
+    threads = torch.get_num_threads()
+    output.data({**results, "speedup": speedup, "equal": is_equal, "error": error, "threads": threads})
+    rows = [(name, *(sign + units.duration(n) for sign, n in zip(("", "± ", ""), r.values()))) for name, r in results.items()]
+    output.table(("", "one call", "spread", f"first {_WARM_UPS} calls"), rows)
+    output.line(f"\ngraphtap runs at {speedup:.2f} times eager's speed, on {units.plural(threads, 'thread')}.", "bold")
+    if is_equal:
+        output.line(f"The results agree: the largest error is {error or 0:.1e} of the output's scale.", "green")
+    else:
+        output.line("The results DIFFER" + (f" by {error:.1e} of the output's scale." if error else "."), "bold red")
+    return 0 if is_equal else 1
+
+
+def explain(options: Namespace, output: Output) -> int:
+    with output.progress(f"Loading {options.model}") as advance:
+        model = models.load(options.model, options)
+        advance("Compiling")
+        fast = graphtap.compile(model.program, freeze=options.freeze)
+        with model.grad_mode():
+            _time(_bound(fast, model), options.calls)
+    report = graphtap.explain(fast)
+    output.data({"report": str(report)})
+    output.line(str(report))
+    return 0
+
+
+def _bound(program: Callable[..., Any], model: models.Model) -> Callable[[], Any]:
+    return lambda: program(*model.args, **model.kwargs)
+
+
+def _time(call: Callable[[], Any], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def _seeded(program: Callable[..., Any], model: models.Model) -> dict[str, Any]:
+    """The numbers in its result, on copies of the inputs, which it may write."""
+    args, kwargs = copy.deepcopy((model.args, model.kwargs))
+    torch.manual_seed(0)
+    found = named_leaves(take_apart(program(*args, **kwargs)), torch.Tensor | int | float)  # type: ignore[arg-type,var-annotated]
+    return {path: torch.as_tensor(leaf).detach().clone() for path, leaf in found}
+
+
+def _compare(expected: dict[str, torch.Tensor], actual: dict[str, torch.Tensor]) -> tuple[float | None, bool]:
+    """The largest error, relative to its tensor's largest element, and whether each is within tolerance."""
+    if [(path, t.shape, t.dtype) for path, t in expected.items()] != [(p, t.shape, t.dtype) for p, t in actual.items()]:
+        return None, False
+    worst, is_equal = 0.0, True
+    for wanted, got in zip(expected.values(), actual.values()):
+        is_inexact = wanted.is_floating_point() or wanted.is_complex()
+        finite = wanted.isfinite() & got.isfinite() & is_inexact
+        is_equal &= bool(((wanted == got) | (wanted.isnan() & got.isnan()) | finite).all())
+        if finite.any():
+            error = float((wanted[finite] - got[finite]).abs().max()) / (float(wanted[finite].abs().max()) or 1)
+            worst, is_equal = max(worst, error), is_equal and error <= _TOLERANCES.get(wanted.dtype, _TOLERANCE)
+    return worst, is_equal

@@ -1,0 +1,99 @@
+"""Hugging Face models, and inputs that suit them. No code from a model's repository is run."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from graphtap.errors import GraphtapError
+
+_TOKENS, _DECODER_TOKENS, _SAMPLES = 16, 4, 16_000
+
+
+def load(name: str, is_meta: bool) -> torch.nn.Module:
+    try:
+        import transformers
+    except ImportError:
+        cause = "this is no file here, and Hugging Face models need transformers"
+        raise GraphtapError(cause, place=name, remedy="Run: pip install transformers") from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = f"found no such file, and no Hugging Face model that can be read ({str(error).splitlines()[0]})"
+        remedy = "MODEL is a saved graph, file.py:name, package.module:name, or a Hugging Face name or folder."
+        raise GraphtapError(cause, place=name, remedy=remedy) from None
+    named = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
+    cls: Any = next((c for c in named if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)), None)
+    model: torch.nn.Module
+    if is_meta:
+        with torch.device("meta"):
+            model = cls._from_config(config) if cls else transformers.AutoModel.from_config(config)
+        return model
+    try:
+        model = (cls or transformers.AutoModel).from_pretrained(name, config=config, trust_remote_code=False)
+    except OSError as error:
+        remedy = "With --meta, show and profile need only the config."
+        raise GraphtapError(f"could not load its weights ({error})", place=name, remedy=remedy) from None
+    return model
+
+
+def is_from_hub(program: Any) -> bool:
+    return hasattr(program, "config") and hasattr(program, "main_input_name")
+
+
+def infer_inputs(model: Any, given: set[str], device: str) -> dict[str, Any]:
+    """What the model needs besides the arguments in `given`."""
+    config, accepted = model.config, inspect.signature(model.forward).parameters
+    main = model.main_input_name
+    wanted = [main] if isinstance(main, str) else list(main)
+    if hasattr(config, "vision_config") and not hasattr(model, "generate"):  # two towers, as in CLIP
+        wanted += "input_ids", "pixel_values"
+    if "inputs_embeds" in given:
+        wanted = []
+    wanted += ["decoder_input_ids"] * bool(getattr(config, "is_encoder_decoder", False) and "labels" not in given)
+    inputs = {}
+    for name in dict.fromkeys(name for name in wanted if name in accepted and name not in given):
+        if name not in _MAKERS:
+            raise GraphtapError(f"cannot tell what {name} should be", remedy=f"Give it with --input {name}=SHAPE.")
+        made = _MAKERS[name](config)
+        inputs[name] = made.to(device, model.dtype if made.is_floating_point() else None)
+    return inputs
+
+
+def _part(config: Any, *names: str) -> Any:
+    return next((part for name in names if (part := getattr(config, name, None))), config)
+
+
+def _tokens(config: Any, length: int) -> torch.Tensor:
+    text = _part(config, "text_config", "decoder")
+    length = min(length, max(getattr(text, "max_position_embeddings", None) or length, 1))
+    return torch.randint(min(getattr(text, "vocab_size", 100), 1000), (1, length))
+
+
+def _pixels(config: Any) -> torch.Tensor:
+    vision = _part(config, "vision_config", "encoder")
+    size = getattr(vision, "image_size", None) or 224
+    frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+    return torch.randn(1, *frames, getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size))
+
+
+def _features(config: Any) -> torch.Tensor:
+    if hasattr(config, "num_mel_bins"):
+        return torch.randn(1, config.num_mel_bins, 2 * getattr(config, "max_source_positions", 50))
+    return torch.randn(1, 100, getattr(config, "input_feat_per_channel", 80))
+
+
+def _samples(config: Any) -> torch.Tensor:
+    is_spectrogram = hasattr(config, "num_mel_bins")
+    return torch.randn(1, config.max_length, config.num_mel_bins) if is_spectrogram else torch.randn(1, _SAMPLES)
+
+
+_MAKERS: dict[str, Any] = {
+    "input_ids": lambda config: _tokens(config, _TOKENS),
+    "decoder_input_ids": lambda config: _tokens(config, _DECODER_TOKENS),
+    "pixel_values": _pixels,
+    "input_features": _features,
+    "input_values": _samples,
+}
