@@ -81,7 +81,9 @@ def _is_absorbed(birth: Node, kinds: list[str], readers: dict[Value | Node, list
 def _made(node: Node) -> list[Value]:
     """Its results, and what it wrote in place."""
     written = {value.base or value for value in node.writes}
-    inner = [value for op in node.walk() if op.writes for value in op.outputs if value.base in written] if written else []
+    inner = (
+        [value for op in node.walk() if op.writes for value in op.outputs if value.base in written] if written else []
+    )
     return [*node.outputs, *inner]
 
 

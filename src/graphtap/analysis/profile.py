@@ -67,7 +67,10 @@ class Profile:
         widths = [max(map(len, column)) for column in zip(*(row for table in tables for row in table))]
         lines = [self.summary()]
         for table in tables:
-            lines += ["", *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table)]
+            lines += [
+                "",
+                *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
+            ]
         return "\n".join(lines)
 
     def tables(self) -> dict[str, dict[str, Cost]]:

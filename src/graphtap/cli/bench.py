@@ -25,7 +25,8 @@ def bench(options: Namespace, output: Output) -> int:
         model = models.load(options.model, options)
     if options.threads:
         torch.set_num_threads(options.threads)
-    programs = {"eager": model.program, "graphtap": graphtap.compile(model.program, freeze=options.freeze)}
+    fast = graphtap.compile(model.program, freeze=options.freeze)
+    programs = {"eager": model.program, "graphtap": fast}
     calls = {name: _bound(program, model) for name, program in programs.items()}
     with model.grad_mode(), output.progress("Compiling", total=_ROUNDS + 1) as advance:
         warm_up = {name: _time(call, _WARM_UPS) * _WARM_UPS for name, call in calls.items()}
@@ -41,11 +42,18 @@ def bench(options: Namespace, output: Output) -> int:
         low, middle, high = statistics.quantiles(rounds)
         results[name] = {"seconds": middle, "spread": (high - low) / 2, "warm_up": warm_up[name]}
     speedup = results["eager"]["seconds"] / results["graphtap"]["seconds"]
-    threads = torch.get_num_threads()
-    output.data({**results, "speedup": speedup, "equal": is_equal, "error": error, "threads": threads})
-    rows = [(name, *(sign + units.duration(n) for sign, n in zip(("", "± ", ""), r.values()))) for name, r in results.items()]
+    threads, is_replayed = torch.get_num_threads(), graphtap.explain(fast).hits > 0
+    output.data(
+        {**results, "speedup": speedup, "equal": is_equal, "error": error, "replayed": is_replayed, "threads": threads}
+    )
+    rows = [
+        (name, *(sign + units.duration(n) for sign, n in zip(("", "± ", ""), r.values())))
+        for name, r in results.items()
+    ]
     output.table(("", "one call", "spread", f"first {_WARM_UPS} calls"), rows)
     output.line(f"\ngraphtap runs at {speedup:.2f} times eager's speed, on {units.plural(threads, 'thread')}.", "bold")
+    if not is_replayed:
+        output.line("It was not replayed whole. `graphtap explain` says why.")
     if is_equal:
         output.line(f"The results agree: the largest error is {error or 0:.1e} of the output's scale.", "green")
     else:
@@ -61,7 +69,7 @@ def explain(options: Namespace, output: Output) -> int:
         with model.grad_mode():
             _time(_bound(fast, model), options.calls)
     report = graphtap.explain(fast)
-    output.data({"report": str(report)})
+    output.data({"hits": report.hits, "misses": report.misses, "traces": report.traces, "report": str(report)})
     output.line(str(report))
     return 0
 

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from graphtap.api import Graph
 from graphtap.cli import models
 from graphtap.cli.output import Output
 from graphtap.errors import GraphtapError
+from graphtap.formats.files import staged
 from graphtap.formats.pictures import views
 from graphtap.graph import Node
 
@@ -21,13 +23,16 @@ _PICTURES = (".html", ".svg", ".png", ".dot")
 _EXPORTS = (".onnx", ".pt2", ".mlpackage")
 
 
-def check_output(path: Path | None, suffixes: tuple[str, ...] = ()) -> None:
+def check_output(path: Path | None, suffixes: tuple[str, ...] = (*_PICTURES, ".json")) -> None:
     """Before the model loads, which may take minutes."""
     if path is None:
         return
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise GraphtapError("this command cannot write that", place=path, remedy=f"End the name in {', '.join(suffixes)}.")
-    formats.check(path)
+    if path.suffix.lower() not in suffixes:
+        raise GraphtapError(
+            "this command cannot write that", place=path, remedy=f"End the name in one of {', '.join(suffixes)}."
+        )
+    with staged(path.expanduser()):  # fails as the real write would
+        pass
 
 
 def save(graph: Any, path: Path, output: Output, **options: Any) -> None:
@@ -125,6 +130,7 @@ def export(options: Namespace, output: Output) -> int:
     with output.progress(f"Capturing {options.model}") as advance:
         graph = models.graph_of(options.model, options)
         report = graph.save(options.output, progress=advance)
+    output.line(f"Wrote {options.output}", "bold")
     output.line(str(report))
-    output.data({"file": options.output, "report": str(report)})
+    output.data({"file": options.output, **asdict(report)})
     return 0

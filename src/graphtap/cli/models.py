@@ -56,8 +56,7 @@ def graph_of(text: str, options: Namespace, **capturing: Any) -> Graph:
         return load(text, options).capture(**capturing)
     if options.input:
         raise GraphtapError("a saved graph has its inputs already", place=text, remedy="Leave out --input.")
-    graph: Graph = graphtap.load(text)
-    return graph
+    return graphtap.load(text)
 
 
 def load(text: str, options: Namespace) -> Model:
@@ -102,7 +101,9 @@ def _refuse_other_files(text: str, path: Path) -> None:
         return
     cause, remedy = "this is not a model", _KINDS
     if suffix in _WEIGHTS:
-        cause = "weights hold no graph: a state_dict is named tensors, and what is done with them is in the model's code"
+        cause = (
+            "weights hold no graph: a state_dict is named tensors, and what is done with them is in the model's code"
+        )
         remedy = "Name that code, as in: graphtap show model.py:Net --input 1x3x224x224"
     elif suffix == ".py":
         cause = "name the model in this file"
@@ -176,7 +177,9 @@ def _literal_arguments(call: str, text: str) -> tuple[list[Any], dict[str, Any]]
         return list(map(ast.literal_eval, tree.args)), {k.arg: ast.literal_eval(k.value) for k in tree.keywords}
     except (SyntaxError, ValueError, AttributeError):
         remedy = "For anything else, name a function that builds the model."
-        raise GraphtapError("its arguments must be plain values, like 64 or 'gelu'", place=text, remedy=remedy) from None
+        raise GraphtapError(
+            "its arguments must be plain values, like 64 or 'gelu'", place=text, remedy=remedy
+        ) from None
 
 
 def _accepts(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

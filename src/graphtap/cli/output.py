@@ -50,7 +50,9 @@ class Output:
         if self.is_terminal:
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
             for index, column in enumerate(columns):
-                table.add_column(column, justify="left" if index < words else "right", overflow="fold", no_wrap=index >= words)
+                table.add_column(
+                    column, justify="left" if index < words else "right", overflow="fold", no_wrap=index >= words
+                )
             for row in cells[1:]:
                 table.add_row(*map(Text, row))
             self._results.print(table)

@@ -28,48 +28,53 @@ _MODELS = """MODEL is one of:
 _SAVED = "\n  graph.json\n      a saved graph"
 
 
-def _at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= (value := kind(text)) < math.inf:
-            raise ArgumentTypeError(f"must be {least} or more")
+_Option = tuple[str, dict[str, Any]]  # its flags, and what argparse is told of it
+
+
+def _switch(flag: str, text: str) -> _Option:
+    return flag, {"action": "store_true", "help": text}
+
+
+def _number(flag: str, least: float, default: float | None, text: str) -> _Option:
+    """It has the type of `least`."""
+
+    def number(given: str) -> float:
+        if not least <= (value := type(least)(given)) < math.inf:
+            raise ArgumentTypeError(f"must be {least:g} or more")
         return value
 
-    return number
+    return flag, {"type": number, "default": default, "metavar": "N", "help": text + f" ({default})" * bool(default)}
 
 
-# By the name that `_COMMANDS` uses: the flags, and what argparse is told of them.
-_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "model": ("model", {"metavar": "MODEL"}),
-    "other": ("other", {"metavar": "OTHER", "nargs": "?", "help": "without it, MODEL in eval mode against training mode"}),
-    "input": (
-        "-i --input",
-        {
-            "action": "append",
-            "default": [],
-            "metavar": "SHAPE",
-            "help": "once for each input: 1x3x224x224, '(1, 16):int64', mask=1x16:bool, use_cache=False",
-        },
-    ),
-    "train": ("--train", {"action": "store_true", "help": "training mode, with gradients; a module is otherwise in eval mode"}),
-    "meta": ("--meta", {"action": "store_true", "help": "build it on the meta device, with no weights or memory"}),
-    "values": ("--values", {"action": "store_true", "help": "keep statistics of each tensor, and look for the first NaN"}),
-    "file": ("-o --output", {"type": Path, "metavar": "FILE", "help": "write a .html, .svg, .png, .dot or .json file"}),
-    "page": ("-o --output", {"type": Path, "metavar": "FILE", "help": "also write a .html page coloured by the result"}),
-    "export": ("-o --output", {"type": Path, "metavar": "FILE", "required": True, "help": "a .onnx, .pt2 or .mlpackage"}),
-    "depth": ("--depth", {"type": _at_least(0), "metavar": "N", "help": "open N levels, not just what fits a screen"}),
-    "steps": ("--steps", {"type": script.steps, "metavar": "N[-M]", "help": "keep only these optimizer steps, counted from 1"}),
-    "script": ("script", {"metavar": "SCRIPT"}),
-    "arguments": ("arguments", {"nargs": REMAINDER, "metavar": "ARGS", "help": "all that follows SCRIPT is the script's"}),
-    "runs": ("--runs", {"type": _at_least(1), "default": 10, "metavar": "N", "help": "timed runs (10)"}),
-    "top": ("--top", {"type": _at_least(1), "default": 12, "metavar": "N", "help": "rows in each table (12)"}),
-    "rtol": ("--rtol", {"type": _at_least(0, float), "default": 1e-5, "help": "of a tensor's scale, for its values (1e-5)"}),
-    "freeze": ("--freeze", {"action": "store_true", "help": "promise that the weights stay as they are, so they can be packed"}),
-    "threads": ("--threads", {"type": _at_least(1), "metavar": "N", "help": "for both (torch's default)"}),
-    "seconds": ("--seconds", {"type": _at_least(0, float), "default": 3, "metavar": "S", "help": "to spend timing (3)"}),
-    "calls": ("--calls", {"type": _at_least(1), "default": 5, "metavar": "N", "help": "to make before the report (5)"}),
-    "json": ("--json", {"action": "store_true", "help": "print one JSON object"}),
-    "traceback": ("--traceback", {"action": "store_true", "help": "on an error, print the whole traceback"}),
-}  # fmt: skip
+def _output(text: str, required: bool = False) -> _Option:
+    return "-o --output", {"type": Path, "metavar": "FILE", "required": required, "help": text}
+
+
+_INPUT = "once for each input: 1x3x224x224, '(1, 16):int64', mask=1x16:bool, use_cache=False"
+_OPTIONS: dict[str, _Option] = {
+    "model": ("model", {"metavar": "MODEL", "help": "see below"}),
+    "other": ("other", {"metavar": "OTHER", "nargs": "?", "help": "without it, MODEL in eval against training mode"}),
+    "script": ("script", {"metavar": "SCRIPT", "help": "its page is named after it, unless -o is given"}),
+    "arguments": ("arguments", {"metavar": "ARGS", "nargs": REMAINDER, "help": "all that follows is the script's"}),
+    "input": ("-i --input", {"metavar": "SHAPE", "action": "append", "default": [], "help": _INPUT}),
+    "steps": ("--steps", {"metavar": "N[-M]", "type": script.steps, "help": "keep only these optimizer steps, from 1"}),
+    "file": _output("write a .html, .svg, .png, .dot or .json file"),
+    "page": _output("also write a .html page, coloured by the result"),
+    "export": _output("a .onnx, .pt2 or .mlpackage", required=True),
+    "train": _switch("--train", "training mode, with gradients; a module is otherwise in eval mode"),
+    "meta": _switch("--meta", "build it on the meta device, with no weights or memory"),
+    "values": _switch("--values", "keep statistics of each tensor, and look for the first NaN"),
+    "freeze": _switch("--freeze", "promise that the weights stay as they are, so that they can be packed"),
+    "json": _switch("--json", "print one JSON object"),
+    "traceback": _switch("--traceback", "on an error, print the whole traceback"),
+    "depth": _number("--depth", 0, None, "open N levels of groups, not just what fits a screen"),
+    "runs": _number("--runs", 1, 10, "timed runs"),
+    "top": _number("--top", 1, 12, "rows in each table"),
+    "rtol": _number("--rtol", 0.0, 1e-5, "how far values may differ, as a fraction of a tensor's scale"),
+    "threads": _number("--threads", 1, None, "threads for both, if not torch's default"),
+    "seconds": _number("--seconds", 0.0, 3, "time to spend timing"),
+    "calls": _number("--calls", 1, 5, "calls to make before the report"),
+}
 
 # The function, what it does, its options, and examples.
 _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {

@@ -60,7 +60,9 @@ class _Window:
 def run(options: Namespace, output: Output) -> int:
     script, path = Path(options.script), _for_this_rank(Path(options.output or f"{Path(options.script).stem}.html"))
     if not script.is_file():
-        raise GraphtapError("there is no such file", place=script, remedy="Write: graphtap run [-o FILE] script.py ARGS")
+        raise GraphtapError(
+            "there is no such file", place=script, remedy="Write: graphtap run [-o FILE] script.py ARGS"
+        )
     commands.check_output(path)
     path = path.expanduser().absolute()  # the script may change its folder
     window = _Window(options.steps, options.values)

@@ -20,7 +20,9 @@ _COMPOUND = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.ListComp, ast.
 
 def line_of(source: Source, offset: int = 0) -> str:
     """A loaded graph names any file it likes, so only Python source is read."""
-    is_source = source.file in linecache.cache or (source.file.endswith((".py", ".pyx")) and os.path.isfile(source.file))
+    is_source = source.file in linecache.cache or (
+        source.file.endswith((".py", ".pyx")) and os.path.isfile(source.file)
+    )
     return linecache.getline(source.file, source.line + offset).rstrip() if is_source else ""
 
 

@@ -12,7 +12,7 @@ from graphtap.graph.ir import Phase
 
 Look = Literal[
     "input", "output", "state", "op", "aten", "extension", "function", "check",  # one call, or no call
-    "module", "call", "phase", "part",  # groups: a module's call, a Python function's, a phase, a stretch of a long list
+    "module", "call", "phase", "part",  # groups: a module's call, a function's, a phase, a stretch of a long list
     "repeat", "round",  # a repeat's children are its instances; a round is an instance that has no scope of its own
 ]  # fmt: skip
 Flow = Value | Node  # what an edge carries; a node stands for the memory that it wrote

@@ -93,6 +93,8 @@ def _capped(rows: list[tuple[str, str]], total: int) -> Rows:
 
 
 def show_stats(stats: Stats) -> str:
-    parts = [] if stats.min is None else [f"{stats.min:.3g} to {stats.max:.3g}, mean {stats.mean:.3g} ± {stats.std:.3g}"]
+    parts = (
+        [] if stats.min is None else [f"{stats.min:.3g} to {stats.max:.3g}, mean {stats.mean:.3g} ± {stats.std:.3g}"]
+    )
     counts = zip(stats[4:], ("NaN", "+inf", "-inf"))
     return ", ".join(parts + [f"{count:,} {kind}" for count, kind in counts if count]) or "empty"

@@ -88,7 +88,11 @@ def _wrap(rows: list[int], loose: list[int]) -> list[int]:
 
 @lru_cache(maxsize=4096)
 def _lay_out(
-    widths: tuple[int, ...], links: tuple[_Link, ...], main: frozenset[int], order_in: tuple[int, ...], order_out: tuple[int, ...]
+    widths: tuple[int, ...],
+    links: tuple[_Link, ...],
+    main: frozenset[int],
+    order_in: tuple[int, ...],
+    order_out: tuple[int, ...],
 ) -> Layout:
     rows = rows_of(len(widths), links)
     paths = [_path(link, rows) for link in links]
@@ -133,7 +137,9 @@ def _pulls(paths: list[list[_Point]], main: frozenset[int]) -> dict[tuple[_Point
     return pulls
 
 
-def _place(sizes: dict[_Point, int], pulls: dict[tuple[_Point, _Point], int], ports: list[list[_Point]]) -> dict[_Point, int]:
+def _place(
+    sizes: dict[_Point, int], pulls: dict[tuple[_Point, _Point], int], ports: list[list[_Point]]
+) -> dict[_Point, int]:
     import pygraphviz
 
     names = {point: f"n{number}" for number, point in enumerate(sizes)}

@@ -166,7 +166,9 @@ def _overlays(graph: Graph, calls: dict[Node, int], profile: Profile | None, dif
         raise GraphtapError("the diff is of two other graphs", remedy="Save or show one of the two that it compares.")
     found: dict[str, list[tuple[Node | None, Any]] | None] = dict.fromkeys(["times", "nans", "differences"])
     if profile and profile.runs:
-        found["times"] = [(node, profile.nodes[node.name].seconds) for node in graph.nodes if node.name in profile.nodes]
+        found["times"] = [
+            (node, profile.nodes[node.name].seconds) for node in graph.nodes if node.name in profile.nodes
+        ]
     if nans.has_statistics(graph):
         found["nans"] = list(nans.trail(graph))
     if diff is not None:

@@ -30,7 +30,10 @@ const SHAPES = {
   check: (w, h) => [`M10,0H${w - 10}L${w},${h / 2}L${w - 10},${h}H10L0,${h / 2}Z`],
   extension: (w, h) => [`M7,0H${w - 7}L${w},7V${h - 7}L${w - 7},${h}H7L0,${h - 7}V7Z`],
   function: (w, h) => [rounded(w, h, 2), `M4,0V${h}M${w - 4},0V${h}`],
-  state: (w, h) => [`M5,0H${w - 5}a5,${h / 2} 0 0 1 0,${h}H5a5,${h / 2} 0 0 1 0,${-h}Z`, `M${w - 5},0a5,${h / 2} 0 0 0 0,${h}`],
+  state: (w, h) => [
+    `M5,0H${w - 5}a5,${h / 2} 0 0 1 0,${h}H5a5,${h / 2} 0 0 1 0,${-h}Z`,
+    `M${w - 5},0a5,${h / 2} 0 0 0 0,${h}`,
+  ],
 };
 
 /** @param {string} look @param {number} width @param {number} height */
@@ -143,7 +146,9 @@ function drawInside(box, x, y, layers) {
   for (const wire of box.wires) {
     const [source, , target, , access] = wire.edge;
     const isLit = [source, target].some((index) => box.children[index]?.item === state.selected);
-    layers.wires.push(...drawWire(wire, access ? "access" : isLit && !state.open.has(state.selected) ? "lit" : "", x, y));
+    layers.wires.push(
+      ...drawWire(wire, access ? "access" : isLit && !state.open.has(state.selected) ? "lit" : "", x, y),
+    );
   }
   box.children.forEach((child, index) => {
     const leaving = box.wires.filter(({ edge }) => edge[0] === index && !edge[4]);

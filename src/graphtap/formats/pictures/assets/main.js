@@ -161,8 +161,9 @@ function fillHeader() {
   ];
   byId("totals").append(totals.filter(Boolean).join(" · "));
   Object.entries(OVERLAYS).forEach(([id, { title, amounts, missing }], index) => {
-    const hint = amounts ? { title: `Colour by ${title} (${index + 1})` } : { title: missing, disabled: "" };
-    const button = html("button", { id, "aria-pressed": "false", ...hint }, title);
+    const hint = amounts ? `Colour by ${title} (${index + 1})` : missing;
+    const button = html("button", { id, "aria-pressed": "false", title: hint }, title);
+    button.toggleAttribute("disabled", !amounts);
     button.addEventListener("click", () => chooseOverlay(id));
     byId("overlays").append(button);
   });

@@ -93,7 +93,11 @@ function costsOf(item) {
 /** @param {number} item */
 function describe(item) {
   const [source, look, name] = [get("source", item), get("look", item), get("name", item)];
-  const kind = [look === "phase" ? "" : (LOOK_NAMES[look] ?? look), get("caption", item), get("phase", item).replace("forward", "")];
+  const kind = [
+    look === "phase" ? "" : (LOOK_NAMES[look] ?? look),
+    get("caption", item),
+    get("phase", item).replace("forward", ""),
+  ];
   const notes = [...(data.nans ?? []), ...(data.differences ?? [])].filter(([about]) => about === item);
   const instances = isRepeat(item) ? childrenOf(item) : [];
   const odd = get("odd", item).slice(0, MOST_LINKS);
@@ -109,7 +113,9 @@ function describe(item) {
     ),
     ...section(
       "Source",
-      source ? [html("p", { title: source[0] }, placeOf(item)), ...(source[2] ? [html("pre", {}, source[2])] : [])] : [],
+      source
+        ? [html("p", { title: source[0] }, placeOf(item)), ...(source[2] ? [html("pre", {}, source[2])] : [])]
+        : [],
     ),
     ...gradientLinks(item),
     ...get("facts", item).flatMap(([title, rows]) => section(title, table(rows))),
@@ -125,7 +131,11 @@ function contrast(instance, usual) {
 
 /** @param {string} look @param {string} phase @param {string} text */
 function keyEntry(look, phase, text) {
-  const sample = svg("svg", { width: 34, height: 16 }, svg("g", { class: `item ${look} ${phase}` }, ...shapeOf(look, 30, 16)));
+  const sample = svg(
+    "svg",
+    { width: 34, height: 16 },
+    svg("g", { class: `item ${look} ${phase}` }, ...shapeOf(look, 30, 16)),
+  );
   return html("div", { class: "key" }, sample, text);
 }
 
@@ -147,22 +157,28 @@ function ranking() {
   const amounts = shown?.amounts;
   if (!shown || !amounts) return [];
   if (shown.notes) {
-    const links = shown.notes.slice(0, MOST_LINKS).map(([item, note]) => link(item, note, item ? titleOf(item) : "elsewhere"));
+    const links = shown.notes
+      .slice(0, MOST_LINKS)
+      .map(([item, note]) => link(item, note, item ? titleOf(item) : "elsewhere"));
     return section(shown.title, links.length ? links : [html("p", {}, shown.clear ?? "")]);
   }
   const closed = [...areas.keys()].filter((item) => amounts[item] && !areas.has(childrenOf(shownOf(item))[0]));
   const top = closed.sort((a, b) => amounts[b] - amounts[a]).slice(0, 10);
-  return section(
-    shown.title,
-    [html("p", {}, `${shown.text(amounts[0])} in all`), ...top.map((item) => link(item, shown.text(amounts[item])))],
-  );
+  return section(shown.title, [
+    html("p", {}, `${shown.text(amounts[0])} in all`),
+    ...top.map((item) => link(item, shown.text(amounts[item]))),
+  ]);
 }
 
 function overview() {
   const warning = data.complete ? [] : ["Recording stopped early: this is only the start of the program."];
   return [
     html("h2", {}, get("headline", 0)),
-    html("p", {}, itemCount > 1 ? "Click a box to open it, or to see its details." : "The program did nothing to tensors."),
+    html(
+      "p",
+      {},
+      itemCount > 1 ? "Click a box to open it, or to see its details." : "The program did nothing to tensors.",
+    ),
     ...warning.map((text) => html("p", { class: "note" }, text)),
     ...ranking(),
     ...section("Key", legend()),
@@ -173,14 +189,18 @@ function overview() {
 /** @param {number} item */
 export function showDetails(item) {
   const around = item && parents[boxOf(item)];
-  const parts = item ? [...describe(item), ...section("Inside", around ? [link(around, "")] : []), ...ranking()] : overview();
+  const parts = item
+    ? [...describe(item), ...section("Inside", around ? [link(around, "")] : []), ...ranking()]
+    : overview();
   byId("panel").replaceChildren(...parts);
 }
 
 /** @param {number[]} items */
 export function showMatches(items) {
   const count = `${items.length.toLocaleString("en")} ${items.length === 1 ? "match" : "matches"}`;
-  const hint = items.length ? "Enter goes to the next, Shift+Enter back." : "Try a module, an op, 1x16x64 or model.py:12.";
+  const hint = items.length
+    ? "Enter goes to the next, Shift+Enter back."
+    : "Try a module, an op, 1x16x64 or model.py:12.";
   const links = items.slice(0, MOST_LINKS).map((item) => link(item, placeOf(item)));
   byId("panel").replaceChildren(html("h2", {}, count), html("p", {}, hint), ...links);
 }
