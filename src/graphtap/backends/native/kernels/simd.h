@@ -65,7 +65,6 @@ GT_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 3); }
 GT_INLINE uint16_t first_lanes(int n) { return static_cast<uint16_t>((1u << n) - 1); }
 GT_INLINE Vec load(const float* p, int n) { return __builtin_ia32_loadups512_mask(p, Vec{}, first_lanes(n)); }
 GT_INLINE void store(float* p, Vec v, int n) { __builtin_ia32_storeups512_mask(p, v, first_lanes(n)); }
-GT_INLINE Vec fma(Vec a, Vec b, Vec c) { return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4); }
 #else
 GT_INLINE Vec load(const float* p, int n) {
   if (n == kLanes) return load(p);
@@ -83,8 +82,14 @@ GT_INLINE void store(float* p, Vec v, int n) {
   for (int i = 0; i < n; ++i) p[i] = v[i];
 #endif
 }
+#endif
+
 GT_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#if GT_AVX2
+#if (GT_AVX512 || GT_AVX2) && __has_builtin(__builtin_elementwise_fma)
+  return __builtin_elementwise_fma(a, b, c);
+#elif GT_AVX512
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif GT_AVX2
   return __builtin_ia32_vfmaddps256(a, b, c);
 #elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
   GT_UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
@@ -93,7 +98,6 @@ GT_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return a * b + c;
 #endif
 }
-#endif
 
 // How many lanes are in use when `left` floats remain.
 GT_INLINE int lanes_for(int64_t left) { return static_cast<int>(most(0, least(left, kLanes))); }
