@@ -168,6 +168,52 @@ def test_inputs_are_written_back(function):
     assert (inputs[2]._version > 0) == (function is swap)
 
 
+INDEXED_WRITES = {
+    "put": lambda table, i, rows: table.index_put_((i,), rows, accumulate=True),
+    "copy": lambda table, i, rows: table.index_copy_(0, i, rows),
+    "add": lambda table, i, rows: table.index_add_(0, i, rows, alpha=2),
+}
+
+
+@pytest.mark.parametrize("name", INDEXED_WRITES)
+def test_a_few_rows_of_a_table_are_written_in_place(name):
+    def function(table, i, rows):
+        INDEXED_WRITES[name](table, i, rows * 2)
+        i.add_(1)
+        return rows + 1
+
+    table, i, rows = torch.zeros(50, 4), torch.tensor([1, 7]), torch.randn(2, 4)
+    plan = plan_for(function, table, i, rows)
+    assert aten_calls(plan)[1:] == [f"index_{name}_.default"]
+    check(plan, function, table, i, rows)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        plan(table, torch.tensor([1, 50]), rows)
+    assert not table.any()
+
+
+def test_filling_a_tensor_row_by_row_takes_linear_time():
+    def function(x):
+        out = x.new_zeros(3, 30, 4)
+        for t in range(1, 25):
+            out[:, t] = (out[:, t - 1] + x).tanh()
+        return out
+
+    plan = plan_for(function, torch.randn(3, 4))
+    assert len(steps(plan)) <= 30
+    check(plan, function, torch.randn(3, 4))
+
+
+def test_lstm_gradients():
+    lstm = torch.nn.LSTM(4, 5)
+
+    def function(x):
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad(lstm(leaf)[0].sum(), leaf)
+
+    check(compile_strictly(make_fx(function)(torch.randn(3, 2, 4)), []), function, torch.randn(3, 2, 4))
+
+
 def test_inputs_that_overlap_a_written_one():
     memory = torch.randn(101)
     module = trace(lambda a, b: a.add_(b * 2).sum(), [memory[1:].clone(), memory[:-1].clone()])

@@ -26,6 +26,8 @@ def sliced(x, r):
 def assigned(x, r):
     result = x.clone()
     result[..., :1] = x[..., -1:] * 2
+    result[..., -2:] = result[..., :1] + 1
+    result[result > 2] = 2
     return result
 
 

@@ -13,7 +13,7 @@ from . import folding
 from .expressions import POSITIONS, Expr, cast, load
 from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order
 from .stages import in_stages
-from .steps import Library, Loop, Statement, Step
+from .steps import Concatenation, Library, Loop, Statement, Step
 from .symbols import Symbols
 from .values import Buffer, Object, Recipe, Unsupported, View, leaves
 
@@ -51,7 +51,7 @@ class Builder:
         self.value = value  # of any node, lowering it first if need be
         self.values: dict[Node, Any] = {}  # a lowering that covers later nodes as well enters theirs here
         self.constant_nodes: set[Node] = set()  # those that depend on no input but the frozen ones
-        self.steps: list[Step] = []
+        self.steps: list[Step | Concatenation] = []
         self.memo: dict[Any, Any] = {}  # for whatever lowerings share, such as a weight that is packed once
         self.node: Node  # the one being lowered
 
@@ -129,8 +129,7 @@ class Builder:
     def store(self, output: View, expr: Expr) -> View:
         """Fills a new tensor, or a part of one that nothing else writes."""
         if 0 not in output.shape:
-            loop = Loop(output.shape, (False,) * output.ndim, [Statement.of(output, expr, output.shape)])
-            self.steps.append(loop.simplified(memory_order(output.strides)))
+            self.steps.append(Loop.storing(output, expr))
         return output
 
     def pointwise(self, expr: Expr, dtype: torch.dtype | None = None, shape: Sequence[Size] | None = None) -> View:

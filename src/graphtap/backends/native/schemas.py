@@ -74,6 +74,11 @@ def mutates(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def needs_grad_mode(node: Node) -> bool:
+    """oneDNN's LSTM returns the workspace that its gradient needs only when gradients are on."""
+    return node.target is aten.mkldnn_rnn_layer.default and any(user.args[1] == 3 and user.users for user in node.users)
+
+
 def sees_storage(node: Node) -> bool:
     """Whether its result depends on where its first argument lies in its storage."""
     return isinstance(node.target, OpOverload) and node.target.__name__.startswith(("as_strided", "sym_storage"))

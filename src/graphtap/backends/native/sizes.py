@@ -115,6 +115,8 @@ def is_static(*sizes: Size) -> bool:
 
 def is_nonnegative(size: Size) -> bool:
     """Whether that is certain."""
+    if isinstance(size, int):
+        return size >= 0
     return all(factor >= 0 and all(atom.nonnegative for atom in atoms) for atoms, factor in _terms(size).items())
 
 

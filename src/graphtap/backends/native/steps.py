@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from .expressions import POSITIONS, Expr
-from .sizes import Shape, Size, product
+from .expressions import POSITIONS, Expr, cast
+from .sizes import Shape, Size, memory_order, product
 from .values import Buffer, Object, View, leaves
 
 Place: TypeAlias = Buffer | Object
@@ -54,6 +54,11 @@ class Loop:
     shape: Shape
     reduced: tuple[bool, ...]
     statements: list[Statement]
+
+    @classmethod
+    def storing(cls, output: View, expr: Expr) -> Loop:
+        loop = cls(output.shape, (False,) * output.ndim, [Statement.of(output, expr, output.shape)])
+        return loop.simplified(memory_order(output.strides))
 
     def views(self) -> Iterator[View]:
         for statement in self.statements:
@@ -155,6 +160,30 @@ class Commit:
     can_fail: bool = True
 
 
+@dataclass(eq=False)
+class Concatenation:
+    """Stands for a loop for each piece until it is known to be needed: filling a tensor row by row makes many."""
+
+    output: View
+    dim: int
+    pieces: Sequence[View]
+    can_fail: bool = False
+
+    @property
+    def reads(self) -> list[Place]:
+        return places(self.pieces)
+
+    @property
+    def writes(self) -> list[Place]:
+        return [self.output.buffer]
+
+    def loops(self) -> Iterator[Loop]:
+        start: Size = 0
+        for piece in self.pieces:
+            yield Loop.storing(self.output.narrow(self.dim, start, piece.shape[self.dim]), cast(piece, self.output.dtype))
+            start += piece.shape[self.dim]
+
+
 Step: TypeAlias = Loop | Library | Call | Commit
 
 
@@ -166,10 +195,10 @@ class Program:
     outputs: list[Any]
 
 
-def without_dead_steps(steps: Sequence[Step], outputs: Any) -> list[Step]:
-    needed, kept = set(places(outputs)), []
+def without_dead_steps(steps: Sequence[Step | Concatenation], outputs: Any) -> list[Step]:
+    needed, kept = set(places(outputs)), list[Step]()
     for step in reversed(steps):
         if step.can_fail or any(place in needed or place.input is not None for place in step.writes):
             needed.update(step.reads)
-            kept.append(step)
+            kept += reversed(list(step.loops())) if isinstance(step, Concatenation) else [step]
     return kept[::-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -9,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 
 from . import schemas
@@ -17,7 +19,7 @@ from .sizes import Polynomial, hint
 from .steps import Call, Program, places, without_dead_steps
 from .symbols import Symbols
 from .values import Buffer, Object, Recipe, Unsupported, View, leaves, map_leaves
-from .writing import write_back
+from .writing import indexed_write, write_back
 
 aten = torch.ops.aten
 
@@ -32,7 +34,12 @@ SIZE_QUERIES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
 def _function(node: Node) -> Callable[..., Any]:
     if not callable(node.target):
         raise TypeError(f"{node.op} node {node.name} has no place in a graph of ATen ops")
-    return node.target
+    return functools.partial(_in_grad_mode, node.target) if schemas.needs_grad_mode(node) else node.target
+
+
+def _in_grad_mode(op: OpOverload, *args: Any) -> Any:
+    with torch.enable_grad():
+        return op(*(x.detach() if isinstance(x, torch.Tensor) else x for x in args))
 
 
 def _attribute(module: GraphModule, node: Node) -> Any:
@@ -90,11 +97,12 @@ class _Translator:
                 self.b.constant_nodes.add(node)
 
     def program(self) -> Program:
+        in_place = {indexed_write(self.b, copy) for copy in self.write_backs}
         for node in self.module.graph.nodes:
-            if node.op != "output" and not schemas.is_write_back(node):
+            if node.op != "output" and not schemas.is_write_back(node) and node not in in_place:
                 self.value(node)
         outputs = self._outputs()
-        write_back(self.b, {node: map_arg(node.args[:2], self.value) for node in self.write_backs})
+        write_back(self.b, self.write_backs)
         steps = without_dead_steps([*self.early, *self.b.steps], outputs)
         return Program([self.b.values[node] for node in self.placeholders], self.symbols.sources, steps, outputs)
 
@@ -154,12 +162,14 @@ class _Translator:
             buffer = self.symbols.buffer(node.name, example)
             return buffer.view if buffer else Object(node.name, KINDS.get(type(example), object))
 
-        return map_leaves(place, node.meta.get("val"))
+        example = node.meta.get("val")
+        return place(None) if example is None else map_leaves(lambda x: None if x is None else place(x), example)
 
     def _covers(self, node: Node, result: Any) -> bool:
         if not isinstance(result, list | tuple):
             return True
-        return not any(item is None and self.b.uses(index) for index, item in enumerate(result))
+        pairs = enumerate(zip(result, node.meta["val"]))
+        return not any(item is None and example is not None and self.b.uses(index) for index, (item, example) in pairs)
 
     def _lower(self, node: Node, args: Any, kwargs: Any) -> Any:
         lowering, expected = LOWERINGS.get(node.target), self._results(node)
@@ -206,7 +216,9 @@ class _Translator:
             args = (self._real(schemas.operand(node)), *args[1:])
         results = self._results(node)
         call = Call(_function(node), args, dict(kwargs), map_leaves(_place, results))
-        if isinstance(results, Object) and results.kind is not object and all(map(self._is_early, call.reads)):
+        is_number = isinstance(results, Object) and results.kind is not object
+        movable = schemas.is_pure(node) or not isinstance(node.target, OpOverload)
+        if is_number and movable and all(map(self._is_early, call.reads)):
             self.early.append(call)
             self.early_results.add(results)
             return results
@@ -218,15 +230,14 @@ class _Translator:
         for buffer in (x for x in call.writes if isinstance(x, Buffer)):
             buffer.borrowed = True
         # Nothing records that the result is a part of the input, so it must not be read once that is written.
-        return map_leaves(self._snapshot, results) if schemas.root(node) in self.written else results
+        at_risk = any(place.input is not None and self.placeholders[place.input] in self.written for place in call.reads)
+        return map_leaves(self._snapshot, results) if at_risk else results
 
     def _is_early(self, place: Buffer | Object) -> bool:
         return place.input is not None or place in self.early_results or getattr(place, "recipe", None) is not None
 
     def _snapshot(self, value: Any) -> Any:
-        if not isinstance(value, View):
-            return value
-        return self._cloned(value, self.b.empty(value.shape, value.dtype))
+        return self._cloned(value, self.b.empty(value.shape, value.dtype) if isinstance(value, View) else Object("copy"))
 
     def _cloned(self, value: Any, result: View | Object) -> Any:
         options = {"memory_format": torch.contiguous_format} if isinstance(result, View) else {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order, product, quotient
+from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order, minimum, product, quotient
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -97,6 +97,17 @@ class View:
     def is_dense(self) -> bool:
         return self.has_strides(dense_strides(self.shape, memory_order(self.strides)))
 
+    def same_as(self, other: View) -> bool:
+        alike = (self.buffer, self.shape, self.offset) == (other.buffer, other.shape, other.offset)
+        return alike and self.has_strides(other.strides)
+
+    def pieces_along(self, dim: int) -> Sequence[View]:
+        """Views whose concatenation it is: those that it was made of, or else itself."""
+        pieces = self.buffer.pieces
+        if pieces and pieces[0] == dim and is_static(self.shape[dim]) and self.same_as(self.buffer.view):
+            return pieces[1]
+        return [self]
+
     def has_strides(self, strides: Sequence[Size]) -> bool:
         return all(n == 1 or ours == theirs for n, ours, theirs in zip(self.shape, self.strides, strides))
 
@@ -118,7 +129,9 @@ class View:
 
     def expand(self, shape: Sequence[Size]) -> View:
         new = len(shape) - self.ndim
-        kept = (0 if hint(n) == 1 and n != m else s for n, m, s in zip(self.shape, shape[new:], self.strides))
+        # A symbolic size that is 1 now may or may not stay so.
+        triples = zip(self.shape, shape[new:], self.strides)
+        kept = (s * minimum(n - 1, 1) if hint(n) == 1 and n != m else s for n, m, s in triples)
         return View(self.buffer, tuple(shape), (0,) * new + tuple(kept), self.offset)
 
     def reshape(self, shape: Sequence[Size]) -> View | None:

@@ -1,56 +1,87 @@
-"""The write-back of inputs that the graph changes."""
+"""The write-back of inputs that the graph changes. Setting a few rows of a large table costs only those rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from .builder import Builder
 from .expressions import cast
-from .sizes import Size, dense_strides
+from .schemas import operand
+from .sizes import Size, dense_strides, hint
 from .steps import Call, Commit, places
-from .values import View
+from .values import View, leaves, map_leaves
+
+aten = torch.ops.aten
+
+# For each op that changes a tensor at some indices: its in-place form, and a read that fails on the same indices.
+INDEXED_WRITES: dict[Any, tuple[Any, Any]] = {
+    aten.index_put.default: (aten.index_put_.default, aten.index.Tensor),
+    aten.index_copy.default: (aten.index_copy_.default, aten.index_select.default),
+    aten.index_add.default: (aten.index_add_.default, aten.index_select.default),
+}
+# An indexed write is made in place if its operands are this many times smaller than the table.
+SPARSENESS = 4
 
 
-def write_back(b: Builder, copies: Mapping[Node, Any]) -> None:
-    """Copies each (input, value) pair as if all at once, after every step that can fail."""
-    written = set(places([target for target, _ in copies.values()]))
-    pending = []
-    for node, (target, source) in copies.items():
-        b.node = node
-        native = isinstance(target, View) and isinstance(source, View) and target.is_dense
-        for part, value in (list(_changes(target, source)) if native else []) or [(target, source)]:
-            if isinstance(value, View) and value.buffer in written:
-                value = b.copy(value, dense_strides(value.shape))
-            pending.append((part, value, native))
-    if pending:
+def indexed_write(b: Builder, copy: Node) -> Node | None:
+    """The op that makes the input's new value, if it is better repeated in place than copied."""
+    source = copy.args[1]
+    if not isinstance(source, Node) or source.target not in INDEXED_WRITES or source.args[0] is not copy.args[0]:
+        return None
+    table, *operands = (b.symbols.buffer("", node.meta.get("val")) for node in source.all_input_nodes)
+    indices = (node.meta["val"] for node in leaves(source.args[1:3]) if isinstance(node, Node))
+    if table is None or None in operands or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
+        return None
+    return source if sum(hint(x.view.numel) for x in operands if x) * SPARSENESS < hint(table.view.numel) else None
+
+
+def write_back(b: Builder, copies: Sequence[Node]) -> None:
+    """Makes the copies as if all at once, after every step that can fail."""
+    written = set(places([b.value(operand(copy)) for copy in copies]))
+
+    def saved(value: Any) -> Any:
+        at_risk = isinstance(value, View) and value.buffer in written
+        return b.copy(value, dense_strides(value.shape)) if at_risk else value
+
+    writes = [write for copy in copies for write in _writes(b, copy, saved)]
+    if writes:
         b.steps.append(Commit())
-    for part, value, native in pending:
-        if native:
-            b.store(part, cast(value, part.dtype))
+    for write in writes:
+        if isinstance(write, Call):
+            b.steps.append(write)
         else:
-            b.steps.append(Call(torch.Tensor.copy_, (part, value), {}, None, True, places(part)))
+            b.store(write[0], cast(write[1], write[0].dtype))
+
+
+def _writes(b: Builder, copy: Node, saved: Callable[[Any], Any]) -> Sequence[Call | tuple[View, View]]:
+    b.node, target = copy, b.value(operand(copy))
+    if update := indexed_write(b, copy):
+        in_place, check = INDEXED_WRITES[update.target]
+        args: Any = map_leaves(saved, map_arg(update.args[1:], b.value))
+        b.steps.append(Call(check, (target, *args[: len(check._schema.arguments) - 1]), {}, None, True))
+        return [Call(in_place, (target, *args), dict(map_arg(update.kwargs, b.value)), None, True, places(target))]
+    source = map_arg(copy.args[1], b.value)
+    if isinstance(target, View) and isinstance(source, View) and target.is_dense:
+        return [(part, saved(value)) for part, value in list(_changes(target, source)) or [(target, source)]]
+    return [Call(torch.Tensor.copy_, (target, saved(source)), {}, None, True, places(target))]
 
 
 def _changes(target: View, source: View) -> Iterator[tuple[View, View]]:
-    """Leaves out the pieces that are copied onto themselves, so that setting a row of a large table costs a row."""
-    whole = source.buffer.view
-    if _same(target, source):
+    """Leaves out the pieces that would be copied onto themselves."""
+    if target.same_as(source):
         return
+    whole = source.buffer.view
     fitting = source.buffer.pieces and source.shape == target.shape and source.numel == whole.numel
-    like_whole = [view.reshape(whole.shape) for view in (target, source)] if fitting else [None, None]
-    if not (source.buffer.pieces and like_whole[0] and like_whole[1] and _same(like_whole[1], whole)):
+    ours, theirs = (view.reshape(whole.shape) if fitting else None for view in (target, source))
+    if not (source.buffer.pieces and ours and theirs and theirs.same_as(whole)):
         yield target, source
         return
     dim, pieces = source.buffer.pieces
     start: Size = 0
     for piece in pieces:
-        yield from _changes(like_whole[0].narrow(dim, start, piece.shape[dim]), piece)
+        yield from _changes(ours.narrow(dim, start, piece.shape[dim]), piece)
         start += piece.shape[dim]
-
-
-def _same(a: View, b: View) -> bool:
-    return (a.buffer, a.shape, a.offset) == (b.buffer, b.shape, b.offset) and a.has_strides(b.strides)

@@ -52,6 +52,15 @@ def index(b: Builder, x: View, indices: Sequence[View | None]) -> View:
     return _indexed(b, x, given, min(given) if adjacent else 0, wraps=True)
 
 
+@lowering(aten.index_put.default)
+def fill_where(b: Builder, x: View, indices: Sequence[View | None], value: View, accumulate: bool = False) -> View:
+    """x[mask] = number."""
+    mask = indices[0]
+    if len(indices) > 1 or not mask or mask.dtype is not torch.bool or value.ndim or value.dtype is not x.dtype or accumulate:
+        raise Unsupported
+    return b.pointwise(where(b.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), value, x), x.dtype, x.shape)
+
+
 @lowering(aten.gather.default)
 def gather_along(b: Builder, x: View, dim: int, index: View, *, sparse_grad: bool = False) -> View:
     if not x.ndim or index.ndim != x.ndim:

@@ -9,9 +9,11 @@ import torch
 
 from ..builder import Builder, lowering
 from ..expressions import Operand, cast
+from ..schemas import operand
 from ..sizes import Size, is_nonnegative, memory_order, minimum
+from ..steps import Concatenation
 from ..values import CHANNELS_LAST, Unsupported, View
-from .views import axis, from_start, slice_start
+from .views import axis, from_start, part_of, slice_start
 
 aten = torch.ops.aten
 
@@ -29,10 +31,7 @@ def _joined(b: Builder, pieces: Sequence[View], dim: int) -> View:
     out = _whole(b, pieces)
     if all(piece.dtype is out.dtype for piece in pieces):
         out.buffer.pieces = (dim, pieces)
-    start: Size = 0
-    for piece in pieces:
-        b.store(out.narrow(dim, start, piece.shape[dim]), cast(piece, out.dtype))
-        start += piece.shape[dim]
+    b.steps.append(Concatenation(out, dim, pieces))
     return out
 
 
@@ -56,7 +55,16 @@ def slice_scatter(
     dim = axis(dim, x.ndim)
     before = minimum(slice_start(start, x.shape[dim]), x.shape[dim] - source.shape[dim])
     after = before + source.shape[dim]
-    return _joined(b, [x.narrow(dim, 0, before), source, x.narrow(dim, after, x.shape[dim] - after)], dim)
+    pieces = x.pieces_along(dim) if _is_last_use(b, x) else [x]
+    return _joined(b, [*part_of(pieces, dim, 0, before), source, *part_of(pieces, dim, after, x.shape[dim])], dim)
+
+
+def _is_last_use(b: Builder, x: View) -> bool:
+    """Whether x need never be put together, since all else that reads it has found what it wants in one piece."""
+    if b.node.target not in (aten.slice_scatter.default, aten.select_scatter.default):
+        return False
+    others = (b.values.get(user) for user in operand(b.node).users if user is not b.node)
+    return all(isinstance(view, View) and view.buffer is not x.buffer for view in others)
 
 
 @lowering(aten.select_scatter.default)

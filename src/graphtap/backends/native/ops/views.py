@@ -33,6 +33,26 @@ def slice_start(start: Size | Object | None, length: Size) -> Size:
     return maximum(from_start(start, length), 0)
 
 
+def part_of(pieces: Sequence[View], dim: int, start: Size, end: Size) -> list[View]:
+    """What lies in [start, end) of their concatenation."""
+    if len(pieces) == 1:
+        return [pieces[0].narrow(dim, start, end - start)]
+    found = []
+    at: Size = 0
+    for piece in pieces:
+        length = piece.shape[dim]
+        first, last = maximum(start - at, 0), minimum(end - at, length)
+        if not is_nonnegative(first - last):
+            found.append(piece if last - first == length else piece.narrow(dim, first, maximum(last - first, 0)))
+        at += length
+    return found
+
+
+def _narrowed(x: View, dim: int, start: Size, length: Size) -> View:
+    found = part_of(x.pieces_along(dim), dim, start, start + length)
+    return found[0] if len(found) == 1 and found[0].shape[dim] == length else x.narrow(dim, start, length)
+
+
 @lowering(aten.alias.default, aten.detach.default, aten.lift_fresh.default, aten.lift_fresh_copy.default, free=True)
 @lowering(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, free=True)
 def same(b: Builder, x: View, **_: Any) -> View:
@@ -67,13 +87,14 @@ def slice_(b: Builder, x: View, dim: int = 0, start: Size | None = None, end: An
     if isinstance(step, Object):
         raise Unsupported
     length = b.meta().shape[dim]
-    return x.narrow(dim, slice_start(start, x.shape[dim]) if length != 0 else 0, length, step)
+    first = slice_start(start, x.shape[dim]) if length != 0 else 0
+    return _narrowed(x, dim, first, length) if step == 1 else x.narrow(dim, first, length, step)
 
 
 @lowering(aten.select.int, aten.select_copy.int, free=True)
 def select(b: Builder, x: View, dim: int, index: Size) -> View:
     dim = axis(dim, x.ndim)
-    return x.narrow(dim, from_start(index, x.shape[dim]), 1).squeeze(dim)
+    return _narrowed(x, dim, from_start(index, x.shape[dim]), 1).squeeze(dim)
 
 
 @lowering(aten.unbind.int, free=True)
