@@ -57,6 +57,16 @@ def test_steps_are_fused(name):
     check(plan, function, *inputs)
 
 
+def test_a_sum_of_thin_products_is_one_product():
+    def function(x, y):
+        return sum((x[i : i + 2].t() @ y[i : i + 2]).t() for i in (0, 2, 6, 3)) + x[0] + y.t() @ x
+
+    inputs = torch.randn(8, 32), torch.randn(8, 24)
+    plan = plan_for(function, *inputs)
+    assert sum("= add(" in step or "= mm(" in step for step in steps(plan)) <= 3
+    check(plan, function, *inputs)
+
+
 LARGE = {
     "all": lambda x: x.sum(),
     "columns": lambda x: x.flatten(0, 2).var(0),

@@ -185,6 +185,10 @@ class _Body:
         first, scalar = expr.args[0], TYPE_NAMES[expr.dtype]
         if expr.op == "load":
             view = statement.sources[first]
+            if view.buffer is POSITIONS:
+                start = f"{self.kernel.number(view.offset, 'offset')} + {self._offset(view)}"
+                code = f"count_from<W, {scalar}>({start}, {self._stride(view, self.vector)})"
+                return self._define(expr.dtype, code, self._moves(view))
             return self.result(self.producers[view]) if view in self.producers else self._read(view)
         if expr.op == "gather":
             indices = [index._replace(view=statement.sources[index.view]) for index in expr.args[1:]]
@@ -195,7 +199,8 @@ class _Body:
         if expr.op == "cast" and first.op == "load" and first.dtype.itemsize == 8:
             # Converted before it is broadcast, a wide scalar does not halve the lanes of the whole loop.
             view = statement.sources[first.args[0]]
-            if view not in self.producers and view.strides[self.vector] == 0 and expr.dtype is torch.float32:
+            in_memory = view not in self.producers and view.buffer is not POSITIONS
+            if in_memory and view.strides[self.vector] == 0 and expr.dtype is torch.float32:
                 return self._define(expr.dtype, f"broadcast<W>((float){self._element(view)})", self._moves(view))
         args = [evaluate(arg) for arg in expr.args]
         special = {
@@ -218,16 +223,11 @@ class _Body:
         return " + ".join(f"i{dim}" + (f" * {s}" if s != "1" else "") for dim, s in strides if s != "0") or "0"
 
     def _element(self, view: View, written: bool = False) -> str:
-        if view.buffer is POSITIONS:
-            return f"({self.kernel.number(view.offset, 'offset')} + {self._offset(view)})"
         return f"{self.kernel.pointer(view, written=written)}[{self._offset(view)}]"
 
     def _read(self, view: View) -> _Value:
         element, stride = self._element(view), self._stride(view, self.vector)
-        if view.buffer is POSITIONS:
-            code = f"count_from<W>({element}, {stride})"
-        else:
-            code = f"broadcast<W>({element})" if stride == "0" else f"read<W>(&{element}, {stride}, lanes)"
+        code = f"broadcast<W>({element})" if stride == "0" else f"read<W>(&{element}, {stride}, lanes)"
         return self._define(view.dtype, code, self._moves(view), _access_cost(stride))
 
     def _gather(self, table: View, indices: list[Index]) -> _Value:

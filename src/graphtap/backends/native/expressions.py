@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from .sizes import Polynomial, Size
+from .sizes import Polynomial, Size, hint, is_static
 from .values import Buffer, Object, Unsupported, View
 
 # The dtypes that kernels handle, by their names in kernels/vector.h.
@@ -200,6 +200,12 @@ def where(condition: Operand, a: Operand, b: Operand) -> Expr:
 def position(shape: Sequence[Size], dim: int) -> Expr:
     """Each element's index along one dimension."""
     return load(View(POSITIONS, tuple(shape), tuple(int(d == dim) for d in range(len(shape)))))
+
+
+def narrow_position(shape: Sequence[Size], dim: int) -> Expr:
+    """As an int32 if that certainly holds it, since an int64 halves the lanes of a whole loop."""
+    fits = is_static(shape[dim]) and hint(shape[dim]) < 2**31
+    return Expr("load", torch.int32, position(shape, dim).args) if fits else position(shape, dim)
 
 
 def gather(table: View, *indices: Index) -> Expr:

@@ -10,12 +10,14 @@ import torch
 
 from .alignment import align
 from .expressions import load
-from .sizes import memory_order
-from .steps import Commit, Library, Loop, Place, Statement, Step
+from .sizes import hint, memory_order
+from .steps import Call, Commit, Library, Loop, Place, Statement, Step
 from .values import Buffer, View
 
 # Longer loops run out of registers, and take the compiler more than linear time.
 STATEMENT_LIMIT = 80
+# A loop is not put off past other work if it would keep more than this many large temporaries waiting.
+WAITING_LIMIT, LARGE = 3, 1 << 14
 
 
 def fuse(steps: Sequence[Step]) -> list[Step]:
@@ -52,6 +54,7 @@ def _join(steps: Sequence[Step], join: Callable[[Step, Loop], Step | None]) -> l
     writers: dict[Place, list[_Group]] = defaultdict(list)
     input_readers: dict[Place, list[_Group]] = defaultdict(list)
     commits: list[_Group] = []
+    last_heavy = -1
     for position, step in enumerate(steps):
         group = _Group(step, position)
         needs = [writer for place in step.reads for writer in writers[place]]
@@ -67,17 +70,20 @@ def _join(steps: Sequence[Step], join: Callable[[Step, Loop], Step | None]) -> l
         for place in (place for place in step.reads if place.input is not None):
             input_readers[place].append(group)
         groups.append(group)
-        _gather_producers(group, join)
+        _gather_producers(group, join, last_heavy)
+        last_heavy = position if isinstance(step, Library | Call) else last_heavy
     return [group.step for group in sorted(groups, key=lambda group: group.position) if not group.merged_into]
 
 
-def _gather_producers(group: _Group, join: Callable[[Step, Loop], Step | None]) -> None:
+def _gather_producers(group: _Group, join: Callable[[Step, Loop], Step | None], last_heavy: int) -> None:
     tried: set[_Group] = set()
     while isinstance(group.step, Loop) and group.needs - tried:
         producer = max(group.needs - tried, key=lambda other: other.position)
         tried.add(producer)
         if all(other.position <= producer.position for other in group.needs):
             position = producer.position
+        elif producer.position < last_heavy < group.position and _holds_much(producer.step):
+            continue
         elif all(user.position >= group.position for user in producer.users):
             position = group.position
         else:
@@ -85,6 +91,11 @@ def _gather_producers(group: _Group, join: Callable[[Step, Loop], Step | None]) 
         step = join(producer.step, group.step)
         if step is not None:
             group.absorb(producer, step, position)
+
+
+def _holds_much(step: Step) -> bool:
+    outside = {x for x in step.reads if isinstance(x, Buffer) and x.input is None and not x.recipe} - set(step.writes)
+    return sum(hint(buffer.view.numel) >= LARGE for buffer in outside) > WAITING_LIMIT
 
 
 def _join_loops(producer: Step, consumer: Loop) -> Loop | None:

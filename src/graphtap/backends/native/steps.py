@@ -180,7 +180,9 @@ class Concatenation:
     def loops(self) -> Iterator[Loop]:
         start: Size = 0
         for piece in self.pieces:
-            yield Loop.storing(self.output.narrow(self.dim, start, piece.shape[self.dim]), cast(piece, self.output.dtype))
+            yield Loop.storing(
+                self.output.narrow(self.dim, start, piece.shape[self.dim]), cast(piece, self.output.dtype)
+            )
             start += piece.shape[self.dim]
 
 

@@ -230,14 +230,18 @@ class _Translator:
         for buffer in (x for x in call.writes if isinstance(x, Buffer)):
             buffer.borrowed = True
         # Nothing records that the result is a part of the input, so it must not be read once that is written.
-        at_risk = any(place.input is not None and self.placeholders[place.input] in self.written for place in call.reads)
+        at_risk = any(
+            place.input is not None and self.placeholders[place.input] in self.written for place in call.reads
+        )
         return map_leaves(self._snapshot, results) if at_risk else results
 
     def _is_early(self, place: Buffer | Object) -> bool:
         return place.input is not None or place in self.early_results or getattr(place, "recipe", None) is not None
 
     def _snapshot(self, value: Any) -> Any:
-        return self._cloned(value, self.b.empty(value.shape, value.dtype) if isinstance(value, View) else Object("copy"))
+        return self._cloned(
+            value, self.b.empty(value.shape, value.dtype) if isinstance(value, View) else Object("copy")
+        )
 
     def _cloned(self, value: Any, result: View | Object) -> Any:
         options = {"memory_format": torch.contiguous_format} if isinstance(result, View) else {}

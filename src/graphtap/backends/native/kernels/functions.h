@@ -6,12 +6,22 @@
 
 namespace gt {
 
+template <class V, int... I>
+GT_INLINE Vec doubled(V half, Lanes<I...>) {
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(half, half, I...);
+#else
+  return Vec{half[I % kWidth<V>]...};
+#endif
+}
+
 // Applies a function of full vectors of floats to one that may be half as wide.
 template <Vec (*function)(Vec), class V>
 GT_INLINE V on_floats(V v) {
-  Vec full{};
-  __builtin_memcpy(&full, &v, sizeof(V));
-  return bits_as<V>(function(full));
+  if constexpr (kSame<V, Vec>)
+    return function(v);
+  else
+    return bits_as<V>(function(doubled(v, AllLanes{})));
 }
 
 template <class V>

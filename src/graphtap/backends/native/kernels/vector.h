@@ -57,9 +57,9 @@ GT_INLINE Mask<W> lane_numbers() {
   return bits_as<Mask<W>>(iota());
 }
 
-template <int W>
-GT_INLINE Vector<int64_t, W> count_from(int64_t start, int64_t step) {
-  return start + step * each_as<int64_t>(lane_numbers<W>());
+template <int W, class T>
+GT_INLINE Vector<T, W> count_from(T start, T step) {
+  return start + step * each_as<T>(lane_numbers<W>());
 }
 
 // To the nearest, ties to even.

@@ -56,7 +56,14 @@ def index(b: Builder, x: View, indices: Sequence[View | None]) -> View:
 def fill_where(b: Builder, x: View, indices: Sequence[View | None], value: View, accumulate: bool = False) -> View:
     """x[mask] = number."""
     mask = indices[0]
-    if len(indices) > 1 or not mask or mask.dtype is not torch.bool or value.ndim or value.dtype is not x.dtype or accumulate:
+    if (
+        len(indices) > 1
+        or not mask
+        or mask.dtype is not torch.bool
+        or value.ndim
+        or value.dtype is not x.dtype
+        or accumulate
+    ):
         raise Unsupported
     return b.pointwise(where(b.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), value, x), x.dtype, x.shape)
 

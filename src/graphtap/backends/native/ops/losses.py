@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..builder import Builder, lowering
-from ..expressions import Expr, Index, cast, gather, load, position, where
+from ..expressions import Expr, Index, cast, gather, load, narrow_position, where
 from ..values import Unsupported, View
 from .reductions import axes, finished, total
 
@@ -66,5 +66,6 @@ def nll_loss_backward(
     checked = gather(index.view, index._replace(stride=0))
     slope = where(counts, -(load(grad) / weights if reduction == MEAN else load(grad)) * scale, 0)
     rows = b.pointwise(slope, shape=target.shape).unsqueeze(1)
-    classes = b.pointwise(checked, shape=target.shape).unsqueeze(1)
-    return b.pointwise(where(position(x.shape, 1).eq(classes), rows, 0), shape=x.shape)
+    columns = narrow_position(x.shape, 1)
+    classes = b.pointwise(cast(checked, columns.dtype), shape=target.shape).unsqueeze(1)
+    return b.pointwise(where(columns.eq(classes), rows, 0), shape=x.shape)

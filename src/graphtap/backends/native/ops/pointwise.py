@@ -234,7 +234,7 @@ def _elementwise(b: Builder, rule: Rule, result: View, args: Sequence[Any], kwar
     return b.pointwise(expr, result.dtype, result.shape)
 
 
-def _lower(rule: Rule, b: Builder, *args: Any, **kwargs: Any) -> View:
+def lower_rule(rule: Rule, b: Builder, *args: Any, **kwargs: Any) -> View:
     return _elementwise(b, rule, b.meta(), args, kwargs)
 
 
@@ -248,7 +248,7 @@ def _lower_each(rule: Rule, b: Builder, *args: Any, **kwargs: Any) -> list[View]
 def _register() -> None:
     for name, rule in RULES.items():
         packet, _, overload = name.partition(".")
-        lowering(getattr(getattr(aten, packet), overload or "default"))(functools.partial(_lower, rule))
+        lowering(getattr(getattr(aten, packet), overload or "default"))(functools.partial(lower_rule, rule))
     for name, rule in FOREACH_RULES.items():
         each = getattr(aten, f"_foreach_{name}", None)
         overloads = [getattr(each, overload) for overload in each.overloads()] if each else []

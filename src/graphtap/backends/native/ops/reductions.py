@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..builder import Builder, lowering
-from ..expressions import Expr, apply, cast, load, position, where
+from ..expressions import Expr, apply, cast, load, narrow_position, where
 from ..sizes import Size, maximum, product
 from ..values import Unsupported, View
 from .pointwise import sqrt
@@ -130,7 +130,7 @@ def _extremum(op: str, b: Builder, x: View, dim: int) -> tuple[Expr, Expr]:
         raise Unsupported
     dim, value = axis(dim, x.ndim), load(x)
     best = load(b.reduce(op, value, [dim], x.shape))
-    places = where(value.eq(best) | value.ne(value), position(x.shape, dim), x.shape[dim])
+    places = where(value.eq(best) | value.ne(value), narrow_position(x.shape, dim), x.shape[dim])
     return best, load(b.reduce("min", places, [dim], x.shape))
 
 
