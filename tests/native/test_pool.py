@@ -47,6 +47,13 @@ def test_average_pool(isa):
     check(cases, isa=isa)
 
 
+def test_gradient_follows_indices_outside_their_windows():
+    def backward(gradient, x, indices):
+        return torch.ops.aten.max_pool2d_with_indices_backward(gradient, x, 2, 2, 0, 1, False, indices)
+
+    check({"anywhere": (backward, random(2, 20, 3, 3), random(2, 20, 6, 6), torch.randint(36, (2, 20, 3, 3)))})
+
+
 def test_other_layouts_and_ranks():
     cases = {
         "planar": (partial(max_pool_and_gradient, kernel_size=3), random(2, 8, 9, 10)),

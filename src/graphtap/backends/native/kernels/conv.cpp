@@ -55,8 +55,11 @@ Windows windows_of(const Image& image, const Window& window, int64_t channels, R
   const Image in = padded ? stage(image, window, rows) : image;
 
   int64_t* const pixel_offsets = scratch<int64_t>(kRowsSlot, pixels.size());
-  for (int64_t p = 0; p < pixels.size(); ++p, at.advance()) {
-    pixel_offsets[p] = at.image * in.batch_stride + at.y * y.stride * in.row_stride + at.x * x.stride * in.pixel_stride;
+  for (int64_t p = 0; p < pixels.size(); at.next_row()) {
+    const int64_t count = least(x.outputs - at.x, pixels.size() - p), step = x.stride * in.pixel_stride;
+    strided_offsets(pixel_offsets + p, count, step,
+                    at.image * in.batch_stride + at.y * y.stride * in.row_stride + at.x * step);
+    p += count;
   }
   const int64_t taps = window.taps();
   int64_t* const tap_offsets = scratch<int64_t>(kOffsetsSlot, channels * taps);

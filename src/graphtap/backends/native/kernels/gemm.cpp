@@ -57,7 +57,9 @@ Blocking choose_blocking(const Product& p, int64_t rows, int64_t cols) {
   if (p.b.k_stride <= 2 * kPanel) return {even_block(p.depth, kMaxDepth), kPanel, true};
   // Memory is fast only in long runs, so the less each weight is used, the wider and shallower the blocks.
   if (rows <= kTileRows) return {even_block(p.depth, 64), cols, true};
-  if (rows <= 128) return {even_block(p.depth, 128), even_block(cols, 128, kPanel), false};
+  // A copy has too few uses to pay, unless rows a large power of two apart would crowd each other out of L2.
+  const bool in_place = rows <= 2 * kFewRows && p.b.k_stride % 2048;
+  if (rows <= 128) return {even_block(p.depth, 128), even_block(cols, 128, kPanel), in_place};
   return {even_block(p.depth, kMaxDepth), kPanel, false};
 }
 

@@ -76,13 +76,13 @@ struct Block {
 // C[rows, 0:cols] = A[rows] B, or += it. The depth is at least 1.
 void multiply(Block& block, Range rows, int64_t cols);
 
-inline const int64_t* strided_offsets(int64_t* table, int64_t count, int64_t stride) {
+inline const int64_t* strided_offsets(int64_t* table, int64_t count, int64_t stride, int64_t first = 0) {
   typedef int64_t Offsets __attribute__((vector_size(32), aligned(8), may_alias));
   int64_t k = 0;
-  for (Offsets next = Offsets{0, 1, 2, 3} * stride; k + 4 <= count; k += 4, next += 4 * stride) {
+  for (Offsets next = first + Offsets{0, 1, 2, 3} * stride; k + 4 <= count; k += 4, next += 4 * stride) {
     *reinterpret_cast<Offsets*>(table + k) = next;
   }
-  for (; k < count; ++k) table[k] = k * stride;
+  for (; k < count; ++k) table[k] = first + k * stride;
   return table;
 }
 

@@ -39,7 +39,9 @@ struct Position {
   Position(int64_t index, int64_t height, int64_t width)
       : image(index / width / height), y(index / width % height), x(index % width), height(height), width(width) {}
   void advance() {
-    if (++x < width) return;
+    if (++x == width) next_row();
+  }
+  void next_row() {
     x = 0;
     if (++y == height) y = 0, ++image;
   }
