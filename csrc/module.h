@@ -50,6 +50,7 @@ int add_frames(PyObject* module);
 int add_getters(PyObject* module);
 int add_routine(PyObject* module);
 int add_taps(PyObject* module);
+int add_trees(PyObject* module);
 int add_watcher(PyObject* module);
 
 }  // namespace graphtap

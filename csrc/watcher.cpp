@@ -48,10 +48,10 @@ class Watcher {
   Ref tagged;  // a dict whose keys are the ids of the numbers and strings that are not plain
   std::array<Handler, 256> handlers;
   Watcher* outer = nullptr;
-  bool muted = false, suspicious = false, deaf = false;
+  bool muted = false, suspicious = false, deaf = false, collecting = false;
 
   PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
-    if (muted && !suspicious) return evaluate_plainly(thread, frame, throwing);
+    if (collecting || (muted && !suspicious)) return evaluate_plainly(thread, frame, throwing);
     const Code* code = classify(cpython::code_of(frame));
     if (!code) return abandon(thread, frame);
     if (muted && code->interest & kUsers && !intruder) intruder = code->code;
@@ -192,7 +192,8 @@ class Watcher {
     auto [opcode, number] = cpython::decode(stack_.back().code->bytecode.get(), cpython::offset_of(frame));
     const Handler& handler = handlers[opcode];
     if (!handler.function) return 0;
-    auto operands = slots.last(handler.operands + handler.per_argument * (handler.flag ? !!(number & handler.flag) : number));
+    auto operands =
+        slots.last(handler.operands + handler.per_argument * (handler.flag ? !!(number & handler.flag) : number));
     if (handler.skips_plain && all_plain(operands)) return 0;
 
     Ref argument = argument_of(frame, handler.argument, number);
@@ -288,8 +289,9 @@ PyObject* is_watching(PyObject*, PyObject*) { return PyBool_FromLong(watcher != 
 
 PyObject* can_trace(PyObject*, PyObject*) { return PyBool_FromLong(!cpython::inside_trace_callback()); }
 
-PyObject* stop_tracing(PyObject*, PyObject*) {
-  if (watcher) watcher->deaf = true;
+// For gc.callbacks. Finalisers that the collector happens to run meanwhile are no part of the program.
+PyObject* on_collection(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (watcher && count) watcher->collecting = PyUnicode_CompareWithASCIIString(args[0], "start") == 0;
   Py_RETURN_NONE;
 }
 
@@ -354,7 +356,7 @@ int add_watcher(PyObject* module) {
       {"stop_watching", stop_watching, METH_NOARGS, nullptr},
       {"is_watching", is_watching, METH_NOARGS, nullptr},
       {"can_trace", can_trace, METH_NOARGS, nullptr},
-      {"stop_tracing", stop_tracing, METH_NOARGS, nullptr},
+      {"on_collection", as_method(on_collection), METH_FASTCALL, nullptr},
       {"call_muted", as_method(call_out<false>), METH_FASTCALL, nullptr},
       {"call_watched", as_method(call_out<true>), METH_FASTCALL, nullptr},
       {"take_intruder", take_intruder, METH_NOARGS, nullptr},

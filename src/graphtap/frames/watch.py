@@ -1,6 +1,7 @@
 """Events about the frames and instructions that this thread runs. csrc/watcher.cpp delivers them."""
 
 import enum
+import gc
 import os
 import sys
 import sysconfig
@@ -47,7 +48,13 @@ def start(listener: Listener, tagged: dict[int, Any]) -> None:
     """`tagged` has the ids of the numbers and strings whose every use the listener wants to hear of."""
     rows = cpython.INSTRUCTIONS.items()
     handlers = {op: (getattr(listener, name), *shape) for op, (name, *shape) in rows if hasattr(listener, name)}
+    gc.callbacks.append(_C.on_collection)
     _C.start_watching(listener, handlers, tagged)
+
+
+def stop() -> None:
+    _C.stop_watching()
+    gc.callbacks.remove(_C.on_collection)
 
 
 def running_frame() -> FrameType:

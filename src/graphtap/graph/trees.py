@@ -7,9 +7,12 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
+
+from graphtap import _C
 
 T = TypeVar("T")
 
@@ -26,51 +29,30 @@ class Record:
     entries: dict[Any, Any]
 
 
-def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
-    """A copy of `tree` with `function` applied to each leaf. A torch.Size becomes a tuple if it has to."""
+def _map_rare(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
-    if kind is tuple:
-        return tuple([map_tree(function, item) for item in tree])
-    if kind is list:
-        return [map_tree(function, item) for item in tree]
-    if kind is dict:
-        return {key: map_tree(function, item) for key, item in tree.items()}
     if kind is slice:
         return slice(*map_tree(function, (tree.start, tree.stop, tree.step)))
     if kind is Record:
         return Record(tree.cls, map_tree(function, tree.attributes), map_tree(function, tree.entries))
-    if issubclass(kind, tuple):
-        items = map_tree(function, tuple(tree))
-        if kind is torch.Size and any(type(item) is not int for item in items):
-            return items
-        return make_tuple(kind, *items)
-    return [map_tree(function, item) for item in tree] if issubclass(kind, list) else function(tree)
+    items = map_tree(function, tuple(tree))
+    return items if kind is torch.Size and any(type(item) is not int for item in items) else make_tuple(kind, *items)
+
+
+class _Leaves(Protocol):
+    def __call__(self, tree: Any, cls: type[T], /) -> list[T]: ...
+
+
+# map_tree(function, tree) is a copy with `function` applied to each leaf; a third argument of True leaves None,
+# numbers and strings as they are. A torch.Size becomes a tuple if it has to.
+map_tree: Callable[..., Any] = partial(_C.map_tree, Record, _map_rare)
+# leaves(tree, cls) lists the leaves of that class.
+leaves: _Leaves = partial(_C.leaves, Record)
 
 
 def make_tuple(cls: Any, *items: Any) -> Any:
     """A tuple subclass's instance, without running a constructor written in Python."""
     return cls(items) if cls is torch.Size or hasattr(cls, "n_sequence_fields") else tuple.__new__(cls, items)
-
-
-def leaves(tree: Any, cls: type[T]) -> list[T]:
-    found: list[T] = []
-    _collect(tree, cls, found)
-    return found
-
-
-def _collect(tree: Any, cls: type[T], found: list[T]) -> None:
-    if isinstance(tree, cls):
-        found.append(tree)
-    elif isinstance(tree, (tuple, list)):
-        for item in tree:
-            _collect(item, cls, found)
-    elif type(tree) is dict:
-        for item in tree.values():
-            _collect(item, cls, found)
-    elif type(tree) is slice:
-        _collect((tree.start, tree.stop, tree.step), cls, found)
-    elif type(tree) is Record:
-        _collect((tree.attributes, tree.entries), cls, found)
 
 
 def named_leaves(tree: Any, cls: type[T], path: str = "") -> Iterator[tuple[str, T]]:

@@ -31,6 +31,7 @@ _SEALED = {
     Origin.TORCH: ("/torch/overrides.py", "/torch/_ops.py", "/torch/autograd/profiler.py"),
     Origin.PYTHON: ("abc>", "/abc.py", "/typing.py", "._bootstrap>", "._bootstrap_external>", "/re/__init__.py"),
 }
+_SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.")  # Dynamo's note of each module that is made
 _NOT_SEALED = ("cast", "wrapped")
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _GETTERS = ("_get_", "get_", "is_", "_is_", "_has_", "_cuda_get", "_cuda_is", "_accelerator_", "_jit_is", "_mps_is")
@@ -44,7 +45,9 @@ class Wrapper:
 
 
 def is_sealed(code: CodeType) -> bool:
-    return _is_sealed_file(code.co_filename) and code.co_name not in _NOT_SEALED
+    if _is_sealed_file(code.co_filename):
+        return code.co_name not in _NOT_SEALED
+    return code.co_qualname.startswith(_SEALED_FUNCTIONS) and watch.origin(code.co_filename) is Origin.TORCH
 
 
 @functools.cache

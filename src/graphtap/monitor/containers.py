@@ -24,7 +24,8 @@ LARGEST_ARRAY = 1 << 24  # bytes; a guard compares them all
 
 def base_of(container: Any) -> Any:
     """The builtin type whose methods reach the container's contents without running the user's."""
-    return next(base for base in _BASES if isinstance(container, base))
+    kind = type(container)
+    return kind if kind in _BASES else next(base for base in _BASES if issubclass(kind, base))
 
 
 def contents(container: Any) -> tuple[Any, ...]:

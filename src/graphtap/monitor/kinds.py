@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import re
 import types
 import weakref
@@ -74,6 +75,7 @@ def is_mutable_type(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
+@functools.lru_cache(maxsize=256)
 def native_base(cls: type) -> type:
     """The nearest base that no class statement made. Such a class has no `__new__` of its own in C."""
     return next(base for base in cls.__mro__ if not is_mutable_type(base) or _has_native_new(base))

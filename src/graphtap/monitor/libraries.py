@@ -252,6 +252,14 @@ def _from_numpy(monitor: Monitor, call: Call) -> None:
     monitor.tensors.arguments(call.args, call.kwargs)
 
 
+@row(torch._C._group_tensors_by_device_and_dtype)
+def _groups_tensors(monitor: Monitor, call: Call) -> None:
+    monitor.tensors.arguments(call.args, call.kwargs)
+    with torch._C.DisableTorchFunction():
+        for tensor in leaves(call.args, Tensor):
+            monitor.world.recorder.entry(tensor)  # which guards the device and dtype of one from outside
+
+
 @row(Tensor, *torch._tensor_classes)
 @row(of=torch._C.TensorBase, named="new")
 def _legacy_constructor(monitor: Monitor, call: Call) -> None:

@@ -63,7 +63,7 @@ class Rebuilder:
     def operand(self, thing: Any) -> Any:
         world = self._world
         if value := world.numbers.followed.get(id(thing)):
-            return world.recorder.operands((thing,), {})[0][0] if value.sample is not None else world.sources[value]
+            return world.recorder.operands(thing) if value.sample is not None else world.sources[value]
         if old := world.old.get(id(thing)):
             return old.operand
         if type(thing) is int and thing in self._containers.addresses:
@@ -107,7 +107,7 @@ class Rebuilder:
 
     def _tensor(self, tensor: Tensor) -> Any:
         world = self._world
-        value = world.recorder.operands((tensor,), {})[0][0]
+        value = world.recorder.operands(tensor)
         if value.strides is not None and tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._shared:
             world.refuse("the program returns or keeps a tensor on a numpy array's memory", "Clone it.")
         if not (self._tensors.differentiates and tensor.requires_grad):

@@ -122,7 +122,7 @@ def _run(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dic
         try:
             return watch.relay(program, *args, **kwargs)
         finally:
-            _C.stop_watching()
+            watch.stop()
 
 
 def _conclude(monitor: Monitor, held: list[Any]) -> Recording:

@@ -136,7 +136,7 @@ class Tensors(Observer):
 
     def _finish_function(self, node: Node) -> None:
         state = self._attributes.contexts.pop(node, {})
-        self.contexts[node] = self._recorder.operands((), map_tree(self._constant, state))[1]
+        self.contexts[node] = self._recorder.operands(map_tree(self._constant, state))
 
     def _constant(self, leaf: Any) -> Any:
         if not (isinstance(leaf, Tensor) or self._world.hold_fast(leaf)):

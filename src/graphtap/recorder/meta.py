@@ -14,7 +14,7 @@ from graphtap.graph.trees import map_tree
 if TYPE_CHECKING:
     from graphtap.recorder.recorder import Recorder
 
-_READS = {torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default, Tensor.tolist}
+_READS = set(map(id, (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default, Tensor.tolist)))
 _LARGEST = 1 << 24  # elements
 
 
@@ -24,7 +24,7 @@ class _NeedsWeightsError(Exception):
 
 def stand_in(recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
     """`function`, unless it reads a meta tensor that can be computed for real from the ops recorded so far."""
-    if function not in _READS:
+    if id(function) not in _READS:
         return function
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         if not args[0].is_meta:

@@ -1,6 +1,5 @@
 """What we know about torch's callables and ATen's ops."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +29,7 @@ UNRECORDED = _members("grad _grad __hash__") | {Tensor.grad.__set__, Tensor._gra
 ESCAPES = _members("numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_storage storage _typed_storage")
 TEXTS = _members("__repr__ __format__")
 CONVERSIONS = _members("__int__ __float__ __index__ __len__")  # CPython makes a new number of what these return
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Whatever the sizes, each of these hands back its input, or never does.
 ALWAYS_SAME = frozenset(
@@ -63,10 +63,22 @@ class Op(NamedTuple):
     is_pointwise: bool = False
     reads_data: bool = False  # what it returns, or how large, depends on the contents of its inputs
     is_silent: bool = False  # does nothing to tensors
+    is_simple: bool = False  # none of the above but pointwise
 
 
-@cache
+_described: dict[int, tuple[Op, Any]] = {}  # by id, since hashing an op runs Python
+
+
 def describe(op: Any) -> Op:
+    if id(op) not in _described:
+        found = _describe(op)
+        is_special = found.name.startswith(("lift_fresh", "as_strided")) or "batch_norm" in found.name
+        is_simple = not is_special and found == Op(found.name, is_pointwise=found.is_pointwise)
+        _described[id(op)] = found._replace(is_simple=is_simple), op
+    return _described[id(op)][0]
+
+
+def _describe(op: Any) -> Op:
     if not isinstance(op, torch._ops.OpOverload):
         return Op(op.__name__, is_foreign=True)
     arguments, name = op._schema.arguments, op.overloadpacket.__name__
@@ -114,3 +126,7 @@ def reads_metadata_only(name: str) -> bool:
 def is_extension(op: Any) -> bool:
     """Whether a `torch.ops` callable was registered by someone other than torch."""
     return str(op).partition(".")[0] not in ("aten", "prims", "prim", "c10d", "_c10d_functional", "profiler")
+
+
+def is_silent(op: Any) -> bool:
+    return str(op).startswith("profiler.")

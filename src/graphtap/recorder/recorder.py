@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import types
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from graphtap.graph import Graph, Node, Value, Varies
 from graphtap.graph.ir import Kind, Mark
 from graphtap.graph.modes import current_mode
 from graphtap.graph.signatures import short_name
-from graphtap.graph.targets import expect
-from graphtap.graph.trees import map_tree
+from graphtap.graph.targets import expect, set_data
+from graphtap.graph.trees import leaves, map_tree
 from graphtap.recorder import ops
 from graphtap.recorder.scopes import Scopes
 from graphtap.recorder.tracker import Entry, Tracker
@@ -66,9 +67,9 @@ class Open:
     """A call that has begun."""
 
     node: Node
-    inner: list[Node] = field(default_factory=list)
-    rebound: list[tuple[Entry, Tensor]] = field(default_factory=list)  # as they were before ops wrote them
-    writes: dict[Value, None] = field(default_factory=dict)
+    inputs: list[Value]
+    inner: list[Node]
+    rebound: list[tuple[Entry, Tensor]]  # what was written, each as it was before
     reads_data: bool = False
 
 
@@ -84,6 +85,7 @@ class Recorder:
         self.stopped = False
         self.has_escaped = False
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
+        self._writers: list[Node | None] = []  # of the memory that the latest operands are on
         self._sequence = torch.autograd._get_sequence_nr()
 
     def stop(self, error: Exception | None = None) -> None:
@@ -101,7 +103,6 @@ class Recorder:
         node = self.leaf(kind, name)
         if isinstance(thing, Tensor):
             value = self.tracker.define(thing, node)
-            self.tracker.measure(thing)
         else:
             value = Value(node, sample=thing, varies=Varies.WITH_INPUTS)
         node.result, node.outputs = value, (value,)
@@ -154,31 +155,61 @@ class Recorder:
                 if node.inner:
                     node.marks |= {"unpacked"}
 
-    def operands(self, args: Any, kwargs: Any) -> tuple[Any, Any, list[Entry]]:
-        """The arguments with Values in place of what the graph knows."""
-        entries: list[Entry] = []
-
-        def operand(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                entries.append(entry := self.entry(leaf))
-                self._note_use(entry.value)
-                return entry.value
+    def _operand(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
             return self.followed.get(id(leaf)) or (leaf.copy() if type(leaf) is np.ndarray else leaf)
+        entry = self.tracker.entry(leaf) or self.entry(leaf)
+        if entry.value is not entry.value.node.result:
+            self._note_use(entry.value)
+        if entry.memory.writer is not entry.writer:
+            self._writers.append(entry.memory.writer)
+        return entry.value
 
-        return map_tree(operand, args), map_tree(operand, kwargs) if kwargs else {}, entries
+    def operands(self, tree: Any) -> Any:
+        """The tree with Values in place of what the graph knows."""
+        return map_tree(self._operand, tree, not self.followed)
 
     # Nodes
 
+    def begin_call(self, kind: Kind, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Open:
+        """Begin a call as the function mode hands it over."""
+        self.observer.arguments(args, kwargs)
+        if type(target) is not types.MethodWrapperType:
+            return self.begin(kind, target, args, kwargs)
+        field: Any = target.__self__  # this is a property's __get__ or __set__
+        name = getattr(field, "__name__", None) or field.fget.__name__
+        if name == "data" and len(args) == 2:
+            return self.begin(kind, set_data, args, kwargs)
+        return self.begin(
+            kind, getattr if target.__name__ == "__get__" else setattr, (args[0], name, *args[1:]), {}, name
+        )
+
     def begin(self, kind: Kind, target: Any, args: Any, kwargs: Any, name: str | None = None) -> Open:
-        args, kwargs, entries = self.operands(args, kwargs)
-        node = Node(name or short_name(target), kind, target, args, kwargs)
-        writers = [e.memory.writer for e in entries if e.memory.writer and e.memory.writer is not e.writer]
+        writers = self._writers
+        writers.clear()
+        both = self.operands((args, kwargs))
+        node = Node(name or short_name(target), kind, target, *both)
         if writers:
             top = self.open[0].node if self.open else None
-            node.after = tuple(writer for writer in dict.fromkeys(writers) if writer is not top)
+            node.after = tuple(writer for writer in dict.fromkeys(writers) if writer and writer is not top)
         self._place(node)
-        self.open.append(opened := Open(node))
+        self.open.append(opened := Open(node, leaves(both, Value), [], []))
         return opened
+
+    def note_op(self, target: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        """An op has run inside the open call, and done nothing but compute. Most are like this, so it is kept short."""
+        opened, top, define = self.open[-1], self.open[0].node, self.tracker.define
+        outer = opened.node
+        args, kwargs = map_tree(self._operand, (args, kwargs), True)
+        if isinstance(result, Tensor):
+            made: Any = define(result, top)
+            outputs = (made,)
+        else:
+            made = map_tree(lambda leaf: define(leaf, top) if isinstance(leaf, Tensor) else leaf, result, True)
+            outputs = tuple(leaves(made, Value))  # type: ignore[assignment]
+            opened.reads_data |= not outputs and result is not None
+        place = outer.scope, outer.source, outer.phase, outer.mode
+        opened.inner.append(Node(name, "op", target, args, kwargs, made, outputs, (), (), (), *place))
 
     def _place(self, node: Node) -> None:
         outer = self.open[-1].node if self.open else None
@@ -197,71 +228,76 @@ class Recorder:
         for tensor in tensors:
             entry = self.entry(tensor)
             entry.memory.writer = self.open[0].node
-            self.open[-1].writes[entry.value] = None
             self.open[-1].rebound.append((entry, tensor))
 
     def finish(self, result: Any, marks: Iterable[Mark] = ()) -> Node:
         """Complete the innermost open call."""
         top, opened = self.open[0].node, self.open.pop()
         node = opened.node
-        node.inner = tuple(opened.inner)
-        made = {value for op in node.inner for value in op.outputs}
-        outputs: list[Value] = []
-
-        def output(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            entry = self.tracker.entry(leaf)
-            value = entry.value if entry and (entry.value in made or entry.value in outputs) else None
-            if value is None:
-                value = self.tracker.define(leaf, top)
-                self.tracker.measure(leaf)
-            value.requires_grad = leaf.requires_grad  # autograd has had its say only now
-            outputs.append(value)
-            return value
-
-        node.result = map_tree(output, result)
-        if not outputs and _is_literal(result):
-            outputs.append(Value(top, sample=map_tree(lambda leaf: leaf, result)))
-            node.result = outputs[0]
-        node.outputs = tuple(outputs)
-        node.marks = node.marks.union(marks, *(op.marks for op in node.inner)) - {"unpacked", "failed"}
-        if opened.writes:
-            self._settle_writes(opened, made)
+        node.inner = inner = tuple(opened.inner)
+        entry = self.tracker.entry(result) if inner else None
+        if entry and entry.value is inner[-1].result:
+            entry.value.requires_grad = result.requires_grad  # autograd has had its say only now
+            node.result, node.outputs = entry.value, (entry.value,)
+        else:
+            self._bind(node, top, result)
+        if marks or any(op.marks for op in inner):
+            node.marks = node.marks.union(marks, *(op.marks for op in inner)) - {"unpacked", "failed"}
+        if opened.rebound:
+            self._settle_writes(opened)
         self._settle_variation(opened)
         self.attach(opened)
         self.observer.recorded(node, result)
         return node
 
-    def _settle_writes(self, opened: Open, made: set[Value]) -> None:
+    def _bind(self, node: Node, top: Node, result: Any) -> None:
+        """A tensor that an op inside made keeps that op's Value. One that is handed back gets a new one."""
+        made = {value for op in node.inner for value in op.outputs}
+
+        def output(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            entry = self.tracker.entry(leaf)
+            value = entry.value if entry and entry.value in made else self.tracker.define(leaf, top)
+            value.requires_grad = leaf.requires_grad
+            made.add(value)
+            return value
+
+        node.result = map_tree(output, result, True)
+        node.outputs = tuple(leaves(node.result, Value))
+        if not node.outputs and _is_literal(result):
+            node.result = Value(top, sample=node.result)
+            node.outputs = (node.result,)
+
+    def _settle_writes(self, opened: Open) -> None:
         """Writes are told in terms of values that the caller can see, and those values keep their tensors."""
         node = opened.node
-        visible = {value.base or value: value for value in reversed(node.inputs)}
-        roots = {value: value.base or value for value in opened.writes}
-        outer = [
-            visible.get(root, root) if value in made else value for value, root in roots.items() if root not in made
-        ]
-        node.writes = tuple(dict.fromkeys(outer))
+        made = {value for op in node.walk() for value in op.outputs}
+        visible = {value.base or value: value for value in reversed(opened.inputs)}
+        writes: dict[Value, None] = {}
+        for before, _ in opened.rebound:
+            memory = before.value.base or before.value
+            if memory not in made:
+                writes[visible.get(memory, memory) if before.value in made else before.value] = None
+        node.writes = tuple(writes)
+        outputs = set(node.outputs)
         for before, tensor in reversed(opened.rebound):
             now = self.tracker.entry(tensor)
-            if now and now.value not in node.outputs and before.value not in made:
+            if now and now.value not in outputs and before.value not in made:
                 now.value, now.writer = before.value, before.writer
 
     def _settle_variation(self, opened: Open) -> None:
         node = opened.node
-        inputs = node.inputs
-        varies = max([value.varies for value in inputs if value.is_tensor], default=Varies.NEVER)
-        numbers = [value.varies for value in inputs if not value.is_tensor and value.sample is not None]
-        if numbers and not _is_pointwise(node):
-            varies = max(varies, *numbers)
-        if opened.reads_data:
-            varies = max(varies, Varies.WITH_DATA)
+        varies = Varies.WITH_DATA if opened.reads_data else Varies.NEVER
+        for value in opened.inputs:
+            if value.varies > varies and (value.is_tensor or (value.sample is not None and not _is_pointwise(node))):
+                varies = value.varies
         if node.kind == "extension":
             varies = Varies.FREELY
-        if node.kind == "function":
-            varies = max([varies, *(value.varies for call in node.inner for value in call.outputs)])
+        elif node.kind == "function":
+            varies = max([varies, *(value.varies for call in node.inner for value in call.outputs if value.is_tensor)])
         for value in node.outputs:
-            is_odd = value.is_tensor and value.strides is None
+            is_odd = value.strides is None and value.is_tensor
             value.varies = max(varies, Varies.WITH_DATA) if is_odd else varies
 
     def attach(self, opened: Open) -> None:
@@ -271,9 +307,7 @@ class Recorder:
             outer = self.open[-1]
             outer.inner.append(node)
             outer.reads_data |= opened.reads_data
-            if opened.writes:
-                outer.writes |= opened.writes
-                outer.rebound += opened.rebound
+            outer.rebound += opened.rebound
             return
         stem = f"{node.forward.name}.{node.name}" if node.forward else node.name
         is_forward = node.phase == "forward"

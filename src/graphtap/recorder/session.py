@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphtap import _C
 from graphtap.errors import GraphtapError
 from graphtap.frames import watch
 from graphtap.graph import Node, Value
 from graphtap.graph.modes import current_mode
 from graphtap.graph.trees import map_tree, named_leaves, take_apart
 from graphtap.recorder import extensions
-from graphtap.recorder.calls import Calls, Ops
+from graphtap.recorder.calls import Calls
+from graphtap.recorder.dispatch import Ops
 from graphtap.recorder.listener import FrameListener
 from graphtap.recorder.recorder import Recorder
 
@@ -78,7 +78,7 @@ class recording:
         watch.start(FrameListener(self._calls), {})
 
     def __exit__(self, *_: object) -> None:
-        _C.stop_watching()
+        watch.stop()
         self._stack.close()
 
 

@@ -40,30 +40,30 @@ class Tracker:
     def define(self, tensor: Tensor, node: Node) -> Value:
         """From now on `tensor` is a new value, made by `node`."""
         value = Value(node, (), None, tensor.dtype, tensor.device, tensor.requires_grad)
+        storage = None
         if not tensor.is_nested:
             value.shape = tuple(tensor.shape)
-            value.strides = tensor.stride() if tensor.layout is torch.strided else None
-        earlier = self.entry(tensor)
-        if earlier:
+            if tensor.layout is torch.strided:
+                value.strides = tensor.stride()
+                storage = _storage_of(tensor) if _has_storage(tensor) else None
+        earlier = self._entries.get(id(tensor))
+        if earlier and earlier.tensor() is tensor:
             value.same = earlier.value.same or earlier.value
-        memory = self._memory(tensor, value) or (earlier.memory if earlier else Memory(None, value))
+        if storage is None:
+            memory = earlier.memory if earlier and value.same else Memory(None, value)
+        elif not (found := self._memories.get(id(storage))) or not found.storage or found.storage() is not storage:
+            memory = self._memories[id(storage)] = Memory(ref(storage), value)
+        else:
+            memory = found
         if memory.first is not value:
             value.base = memory.first
         self._entries[id(tensor)] = Entry(ref(tensor), value, memory, memory.writer)
+        if self._with_stats:
+            value.stats = _statistics(tensor)
         return value
 
-    def measure(self, tensor: Tensor) -> None:
-        if self._with_stats and (entry := self.entry(tensor)):
-            entry.value.stats = _statistics(tensor)
 
-    def _memory(self, tensor: Tensor, value: Value) -> Memory | None:
-        if value.strides is None or not torch._C._has_storage(tensor):
-            return None
-        storage = torch._C.TensorBase.untyped_storage(tensor)
-        memory = self._memories.get(id(storage))
-        if memory is None or memory.storage is None or memory.storage() is not storage:
-            memory = self._memories[id(storage)] = Memory(ref(storage), value)
-        return memory
+_has_storage, _storage_of = torch._C._has_storage, torch._C.TensorBase.untyped_storage
 
 
 def _statistics(tensor: Tensor) -> Stats | None:

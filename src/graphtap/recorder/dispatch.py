@@ -1,0 +1,87 @@
+"""The dispatch mode: the ATen ops inside each call, and those that C++ runs with no call around them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphtap import _C
+from graphtap.frames.watch import mutes
+from graphtap.graph.ir import Mark
+from graphtap.graph.trees import leaves
+from graphtap.recorder import meta, ops
+from graphtap.recorder.calls import Calls
+from graphtap.recorder.recorder import Open
+
+_Arguments = tuple[Any, ...]
+_Keywords = dict[str, Any]
+
+
+class Ops(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, calls: Calls) -> None:
+        super().__init__()
+        self._calls, self._recorder = calls, calls.recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op would import Dynamo
+
+    @mutes
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: _Arguments = (), kwargs: _Keywords | None = None) -> Any:
+        calls, kwargs = self._calls, kwargs or {}
+        if not calls.is_listening():
+            return _C.call_muted(func, args, kwargs)
+        op = ops.describe(func)
+        if op.is_simple and calls.busy and self._recorder.open:
+            result = _C.call_muted(func._op, args, kwargs)
+            calls.safely(self._recorder.note_op, func, op.name, args, kwargs, result)
+            return result
+        if op.is_composite and not kinds and not any(t.is_nested for t in leaves(args, Tensor)):
+            return self._decompose(func, args, kwargs)
+        opened = None if op.is_silent else calls.safely(self._begin, func, op, args, kwargs)
+        was_busy, calls.busy = calls.busy, True
+        try:
+            result = _C.call_muted(meta.stand_in(self._recorder, func, args), args, kwargs)
+        except BaseException:
+            if opened:
+                calls.safely(self._recorder.abort, opened)
+            raise
+        finally:
+            calls.busy = was_busy
+        if opened:
+            calls.safely(self._finish, opened, op, args, kwargs, result)
+        return result
+
+    def _decompose(self, func: Any, args: _Arguments, kwargs: _Keywords) -> Any:
+        """Inference mode hands over composite ops whole. Their parts are what every other mode shows."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def _begin(self, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> Open:
+        recorder = self._recorder
+        if func is ops.aten.lift_fresh.default and recorder.tracker.entry(args[0]) is None:
+            func, args = ops.aten.lift_fresh_copy.default, (recorder.literal(args[0]),)
+        opened = recorder.begin("op", func, args, kwargs, op.name)
+        recorder.wrote(leaves(ops.written(func, args, kwargs), Tensor))
+        opened.reads_data = op.reads_data and ops.reads_data(func, args)
+        return opened
+
+    def _finish(self, opened: Open, op: ops.Op, args: _Arguments, kwargs: _Keywords, result: Any) -> None:
+        node, marks = opened.node, list[Mark]()
+        if op.is_foreign:
+            marks += "opaque", "irreversible"
+        elif opened.reads_data or (op.name.startswith("as_strided") and len(args) > 3):
+            marks.append("opaque")
+        if op.is_random and ops.draws(node.target, args, kwargs):
+            marks.append("random")
+        self._recorder.finish(result, marks)
+        if not self._calls.busy and node.outputs and not node.outputs[0].is_tensor:  # C++ may have branched on it
+            self._recorder.check(node.outputs[0])
