@@ -1,5 +1,6 @@
 """What a node costs, from its shapes alone: FLOPs, memory and parameters."""
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from math import prod
@@ -86,7 +87,7 @@ def _formulas() -> dict[str, Callable[..., Any]]:
     """By name, since a loaded graph's targets may be stand-ins. Torch has no rows for the CPU's fused kernels."""
     from torch.utils.flop_counter import flop_registry
 
-    return {short_name(op): formula for op, formula in flop_registry.items()} | {
+    return {short_name(op): inspect.unwrap(formula) for op, formula in flop_registry.items()} | {
         "mv": lambda matrix, *_, **__: 2 * prod(matrix),
         "addmv": lambda bias, matrix, *_, **__: 2 * prod(matrix),
         "dot": lambda vector, *_, **__: 2 * prod(vector),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import time
+
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,11 +161,11 @@ def _example(graph: Graph, value: Any) -> Any:
 def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.device]) -> float:
     try:
         function, (args, kwargs) = evaluator.callable_of(call), evaluator.substitute((call.args, call.kwargs), env)
-        start = time.perf_counter()
+        start = perf_counter()
         result = function(*args, **kwargs)
         for device in accelerators:
             torch.accelerator.synchronize(device)
-        seconds = time.perf_counter() - start
+        seconds = perf_counter() - start
         evaluator.bind(call.result, result, env)
     except Exception as error:
         cause = f"{printable(call.name)} could not be run again ({type(error).__name__}: {error})"

@@ -101,7 +101,7 @@ def profile(options: Namespace, output: Output) -> int:
         output.line()
         output.table((title, *COLUMNS), result.rows(table, options.top))
     if options.output:
-        save(result.graph, options.output, output, profile=result)
+        save(models.forget_launcher(result.graph), options.output, output, profile=result)
     tables = {"modules": result.modules, "nodes": result.nodes}
     data = {title: {name: cost._asdict() for name, cost in table.items()} for title, table in tables.items()}
     output.data({"runs": result.runs, **result.total._asdict(), "peak_memory": result.peak_memory, **data})

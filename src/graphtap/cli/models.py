@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -23,6 +23,9 @@ import graphtap
 from graphtap.api import Graph, as_arguments
 from graphtap.cli import hub, inputs
 from graphtap.errors import GraphtapError
+from graphtap.graph import Node, Scope, ir
+
+G = TypeVar("G", bound=ir.Graph)
 
 _REFERENCE = re.compile(r"(?P<where>.+?\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)(?P<call>\(.*\))?", re.DOTALL)
 _WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".pkl", ".npz", ".tar", ".gguf")
@@ -43,7 +46,21 @@ class Model:
 
     def capture(self, **options: Any) -> Graph:
         with self.grad_mode():
-            return graphtap.capture(self.program, self.args, self.kwargs, **options)
+            return forget_launcher(graphtap.capture(self.program, self.args, self.kwargs, **options))
+
+
+def forget_launcher(graph: G) -> G:
+    """In a model made of torch's modules alone, the nearest line that is not torch's is the one that started us."""
+    launcher = getattr(sys.modules["__main__"], "__file__", None)
+    for node in graph.nodes:
+        holders: list[Node | Scope] = [node, *node.walk()]
+        scope = node.scope
+        while scope:
+            holders, scope = [*holders, scope], scope.parent
+        for holder in holders:
+            if holder.source and holder.source.file == launcher:
+                holder.source = None
+    return graph
 
 
 def is_saved_graph(text: str) -> bool:

@@ -2,11 +2,12 @@
 
 import os
 import re
-import runpy
 import sys
 from argparse import ArgumentTypeError, Namespace
 from contextlib import ExitStack
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -73,7 +74,7 @@ def run(options: Namespace, output: Output) -> int:
             stack.enter_context(register_optimizer_step_post_hook(window.after_step))
         stack.callback(window.close)
         window.adjust()
-        status = _execute(options.script)
+        status = _execute(os.path.abspath(script))
     if window.graph is None or (options.steps and window.steps < options.steps[0]):
         output.error(f"wrote nothing: the script took only {units.plural(window.steps, 'optimizer step')}")
         return status or 2
@@ -95,8 +96,11 @@ def _for_this_rank(path: Path) -> Path:
 
 def _execute(script: str) -> int:
     """Its exit status, after the messages that Python would print."""
+    main = sys.modules["__main__"] = ModuleType("__main__")  # runpy would tie sys.argv[0] to __file__
+    loader = SourceFileLoader("__main__", script)
+    vars(main).update(__file__=script, __loader__=loader, __cached__=None)
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(compile(loader.get_data(script), script, "exec", dont_inherit=True), vars(main))
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

@@ -166,7 +166,8 @@ class FrameListener:
     def _optimizer(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
         optimizer = arguments[0][0] if type(arguments[0]) is tuple else arguments[0]
         before, self._scopes.phase = self._scopes.phase, "optimizer"
-        self._calls.safely(self._name_state, optimizer)
+        if function.__name__ != "zero_grad":  # which may run before the model has named its parameters
+            self._calls.safely(self._name_state, optimizer)
 
         def leave(result: Any) -> None:
             self._scopes.phase = before

@@ -100,7 +100,7 @@ class Flows:
         if costs.is_weight(self._graph, first):
             return self._state("parameters", first, first)
         name = "optimizer state" if first.node.phase == "optimizer" else "buffers"
-        return self._state(name, first, first, first.node.name.rpartition(".")[2])
+        return self._state(name, first, first, re.sub(r".*\.|_\d+$", "", first.node.name))
 
     def _state(self, name: str, member: object, value: Value, field: str = "") -> State:
         state = self._named.get(name) or self._named.setdefault(name, State(name))

@@ -91,6 +91,8 @@ def _expression(source: Source, is_assignment: bool) -> str:
         lines[-1] = lines[-1][:stop]
     lines[0] = lines[0][start:]
     text = "\n".join(line.decode(errors="replace") for line in lines)
+    if not text.strip() or re.match(r"(async +)?(for|with)\b", text):  # as when an iterator made the call
+        return ""
     for candidate in (text, f"({text})"):
         try:
             return _abridge(ast.parse(candidate).body[0], text)

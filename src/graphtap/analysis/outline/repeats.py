@@ -10,8 +10,7 @@ from graphtap.analysis.outline import headlines
 from graphtap.analysis.outline.items import Flow, Item, value_of
 from graphtap.graph import Value
 
-MOST_CHILDREN = 30
-MOST_ROWS = 15
+_MOST_CHILDREN, _MOST_ROWS, _MOST_COLUMNS = 24, 16, 6
 _PARTS = 10  # into which a long list is cut
 _PERIODS = 12  # how many later items of the same key are tried as the start of the next instance
 _ALWAYS_FOLDS = 6  # instances; fewer fold only if most are alike, so that a network's four stages stay in sight
@@ -51,11 +50,12 @@ def _longest_repeat(keys: list[int], following: list[int], start: int) -> tuple[
     best, again = (1, 1), start
     for _ in range(_PERIODS):
         again = following[again]
+        while again < min(start + best[0] * best[1], len(keys)):  # it may be the inner loop of a longer one
+            again = following[again]
         period, count = again - start, 1
         if again + period > len(keys):
             break
-        is_covered = period % best[0] == 0 and period < best[0] * best[1]
-        if is_covered or keys[again - 1] != keys[again + period - 1]:
+        if keys[again - 1] != keys[again + period - 1]:
             continue
         pattern = keys[start:again]
         while keys[start + count * period : start + (count + 1) * period] == pattern:
@@ -131,15 +131,15 @@ def _is_tokens(flow: Flow) -> bool:
 
 
 def _is_long(items: list[Item]) -> bool:
-    if not MOST_ROWS < len(items) <= MOST_CHILDREN:
-        return len(items) > MOST_CHILDREN
+    if not _MOST_COLUMNS < len(items) <= _MOST_CHILDREN:
+        return len(items) > _MOST_CHILDREN
     rows: dict[Flow, int] = {}
-    deepest = 0
+    widths: Counter[int] = Counter()
     for item in items:
         row = 1 + max((rows.get(flow, 0) for flow in item.needs), default=0)
         rows.update(dict.fromkeys(item.gives, row))
-        deepest = max(deepest, row)
-    return deepest > MOST_ROWS
+        widths[row] += bool(item.needs)  # the layout finds room for the others
+    return max(widths) > _MOST_ROWS or max(widths.values()) > _MOST_COLUMNS
 
 
 def _gather_minor(items: list[Item]) -> list[Item]:
@@ -161,6 +161,11 @@ def _is_bookkeeping(item: Item) -> bool:
 
 
 def _cut(items: list[Item]) -> list[Item]:
+    """What does a good share of the work stays in sight, and the runs between become parts."""
+    total = sum(item.calls for item in items)
+    runs = [(is_major, list(run)) for is_major, run in groupby(items, key=lambda item: item.calls * 5 > total)]
+    if len(runs) > 1:
+        return [item for is_major, run in runs for item in (run if is_major or len(run) < 3 else [_part(run)])]
     size = max(ceil(len(items) / _PARTS), min(_PARTS, ceil(len(items) / 3)))
     stretches = [items[start : start + size] for start in range(0, len(items), size)]
     return [_part(stretch) if len(stretch) > 1 else stretch[0] for stretch in stretches]
@@ -171,8 +176,11 @@ def _part(items: list[Item]) -> Item:
     part = Item("part", "", phase=first.phase, source=first.source, key=("part", first.key, last.key))
     part.adopt(_cut(items) if _is_long(items) else items)
     part.headline = units.plural(part.calls, "op")
-    if modules := [item.headline for item in items if item.look == "module"]:
-        part.headline, part.detail = " … ".join(dict.fromkeys([modules[0], modules[-1]])), part.headline
+    modules = [item.headline for item in items if item.look == "module"]
+    if len(modules) > 1:
+        part.headline, part.detail = " … ".join([modules[0], modules[-1]]), part.headline
+    elif modules:
+        part.detail = f"around {modules[0]}"
     elif names := headlines.variables(flow.node for flow in reversed(part.gives) if isinstance(flow, Value)):
         part.detail = f"for {names}"
     else:

@@ -68,12 +68,21 @@ class _Builder:
         return chain
 
     def _paths(self) -> Iterator[tuple[Node, _Path]]:
-        calls = [n for n in self._graph.nodes if n.target is not None and not _is_declaration(n)]
+        calls = [n for n in self._graph.nodes if n.target is not None and not self._is_silent(n)]
         for phase, stretch in groupby(calls, key=lambda node: node.phase):
             if phase == "forward":
                 yield from ((node, self._chain(node.scope)) for node in stretch)
             else:
                 yield from self._phase_paths(list(stretch))
+
+    def _is_silent(self, node: Node) -> bool:
+        """A question about a size whose answer no node uses, or a parameter's first appearance."""
+        if node.kind != "op" or node.inner or not node.outputs:
+            return False
+        if node.outputs[0].is_tensor:
+            return node.outputs[0].same is None and costs.is_held(node.outputs[0])
+        is_query = short_name(node.target) in ("size", "getattr", "len", "numel", "stride", "dim")
+        return is_query and not self._used([*node.outputs])
 
     def _phase_paths(self, nodes: list[Node]) -> Iterator[tuple[Node, _Path]]:
         """A backward op has its forward op's scope, but belongs where `backward` was called."""
@@ -145,10 +154,6 @@ class _Builder:
             }
             item.end = self._positions[node]
             yield item
-
-
-def _is_declaration(node: Node) -> bool:
-    return not node.inner and len(node.outputs) == 1 and node.outputs[0].same is None and costs.is_held(node.outputs[0])
 
 
 def _bundle(named: list[tuple[str, Value]], everything: str) -> list[tuple[str, list[Value]]]:

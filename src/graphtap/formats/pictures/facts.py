@@ -42,7 +42,7 @@ class Facts:
             "Call": tuple(call),
             "Arguments": tuple((name, _argument(tree)) for name, tree in self._arguments(node).items()),
             "Result": _values(node.outputs),
-            "Writes": _values(node.writes),
+            "Writes": tuple((_name(value).removeprefix(f"{node.module}."), show_type(value)) for value in node.writes[:_MOST_ROWS]),
         }
 
     def _arguments(self, node: Node) -> dict[str, Any]:
@@ -70,12 +70,15 @@ def _argument(tree: Any) -> str:
     return shorten(printable(show_tree(map_tree(leaf, tree))), 200)
 
 
+def _name(value: Value) -> str:
+    return printable(value.label or ((value.same or value).name if costs.is_held(value) else ""))
+
+
 def _values(values: Iterable[Value]) -> Rows:
     values = list(values)
     rows = []
     for value in values[:_MOST_ROWS]:
-        name = value.label or ((value.same or value).name if costs.is_held(value) else "")
-        rows.append((printable(name), show_type(value) if value.is_tensor else _argument(value)))
+        rows.append((_name(value), show_type(value) if value.is_tensor else _argument(value)))
         rows += [("", show_stats(value.stats))] if value.stats else []
     return _capped(rows, len(values))
 

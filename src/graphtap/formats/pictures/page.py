@@ -1,6 +1,7 @@
 """The page: one file that holds the outline, a layout for each distinct group, and the script that draws them."""
 
 import base64
+import gc
 import hashlib
 import html
 import json
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import webbrowser
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -36,7 +38,8 @@ def write(graph: Graph, path: Path, **options: Any) -> None:
 def render(graph: Graph, *, depth: int | None = None, profile: Profile | None = None, diff: Diff | None = None) -> str:
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     script = re.sub(r"^import [^;]*;\n|^export ", "", script, flags=re.MULTILINE)
-    data = json.dumps(_describe(graph, depth, profile, diff), separators=(",", ":"))
+    with _without_collector():
+        data = json.dumps(_describe(graph, depth, profile, diff), separators=(",", ":"))
     parts = {
         "title": html.escape(printable(graph.name or "recording")),
         "digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -67,6 +70,18 @@ def show(graph: Graph, **options: Any) -> None:
     path = Path(file.name)
     if not webbrowser.open(path.as_uri()):
         print(f"Found no browser to open. The page is at {path}", file=sys.stderr)
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """On a large graph, Python would spend a third of the time looking for garbage where there is none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _asset(name: str) -> str:

@@ -93,9 +93,11 @@ function costsOf(item) {
 /** @param {number} item */
 function describe(item) {
   const [source, look, name] = [get("source", item), get("look", item), get("name", item)];
+  const hasCount = get("facts", item).some(([title]) => title === "Parameters");
+  const caption = get("caption", item) + (hasCount ? " parameters" : "");
   const kind = [
     look === "phase" ? "" : (LOOK_NAMES[look] ?? look),
-    get("caption", item),
+    caption,
     get("phase", item).replace("forward", ""),
   ];
   const notes = [...(data.nans ?? []), ...(data.differences ?? [])].filter(([about]) => about === item);
