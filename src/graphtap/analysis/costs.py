@@ -24,7 +24,7 @@ def flops(node: Node) -> int:
         return 0
     args, kwargs, result = map_tree(_shape, (node.args, node.kwargs, node.result))
     try:
-        return int(formula(*args, **kwargs, out_val=result))
+        return int(formula(*args, **kwargs, out_shape=result))
     except (AssertionError, AttributeError, IndexError, TypeError, ValueError):  # nested tensors have no shapes
         return 0
 

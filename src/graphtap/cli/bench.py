@@ -89,7 +89,8 @@ def _seeded(program: Callable[..., Any], model: models.Model) -> dict[str, Any]:
     """The numbers in its result, on copies of the inputs, which it may write."""
     args, kwargs = copy.deepcopy((model.args, model.kwargs))
     torch.manual_seed(0)
-    found = named_leaves(take_apart(program(*args, **kwargs)), torch.Tensor | int | float)  # type: ignore[arg-type,var-annotated]
+    result = take_apart(program(*args, **kwargs))
+    found = (entry for kind in (torch.Tensor, int, float) for entry in named_leaves(result, kind))
     return {path: torch.as_tensor(leaf).detach().clone() for path, leaf in found}
 
 

@@ -81,8 +81,8 @@ def run(options: Namespace, output: Output) -> int:
     window.graph.name = script.name
     try:
         commands.save(window.graph, path, output)
-    except (GraphtapError, OSError) as error:
-        output.error(str(error))
+    except Exception as error:
+        output.error(f"could not write {path}: {error}")
         return status or 2
     if options.values:
         commands.report_nan(window.graph, output.note)

@@ -167,7 +167,7 @@ def _bundle(named: list[tuple[str, Value]], everything: str) -> list[tuple[str, 
 
 
 def _literals(tree: Any) -> Hashable:
-    return tuple(map(repr, leaves(tree, int | float | str)))  # type: ignore[arg-type]
+    return tuple(repr(leaf) for kind in (int, float, str) for leaf in leaves(tree, kind))
 
 
 def _op(node: Node, headline: str) -> Item:
