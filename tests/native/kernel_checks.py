@@ -71,12 +71,17 @@ def check(cases, *, isa="avx512", freeze=False, native=True):
     frozen = [position for position, tensor in enumerate(inputs) if freeze and id(tensor) not in firsts]
     plan = build(lambda *flat: tuple(x for _, x in labelled(*flat)), inputs, isa=isa, frozen=frozen)
     assert not native or not aten_calls(plan)
-    expected = list(labelled(*inputs))
+    runs = {}
     for count in (1, 2, 5):
         with threads(count):
-            results = plan(*inputs)
-        for result, (label, right) in zip(results, expected, strict=True):
-            assert_close(result, right, f"{label} on {count} threads")
+            runs[count] = plan(*inputs)
+    for index, (label, right) in enumerate(labelled(*inputs)):
+        repeatable = native and right.isfinite().all()
+        for count, results in runs.items():
+            if count > 1 and repeatable:
+                assert torch.equal(results[index], runs[1][index]), f"{label} differs on {count} threads"
+            else:
+                assert_close(results[index], right, f"{label} on {count} threads")
     return plan
 
 

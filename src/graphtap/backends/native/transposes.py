@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from .sizes import dense_strides, hint, memory_order, product
@@ -25,6 +27,6 @@ def transposition(source: View, output: View) -> Library | None:
             x = source.permute(order).reshape((batches, cols, rows))
             if x and x.strides[1] == 1 and min(hint(rows), hint(cols), hint(x.strides[2])) >= MIN_SIDE:
                 sizes = {"batch_stride": x.strides[0], "row_stride": x.strides[2], "batches": batches}
-                arguments = {"x": x, "out": output, "rows": rows, "cols": cols, **sizes}
+                arguments: dict[str, Any] = {"x": x, "out": output, "rows": rows, "cols": cols, **sizes}
                 return Library("transpose", "transpose.h", CODE, arguments, ("out",), 16 * output.numel, None, False)
     return None

@@ -111,7 +111,7 @@ void attend_block(const Attention& a, const Head& head, Range queries) {
   load_transposed(q, head.q, queries, a.size, a.scale);
 
   const Range all = keys_seen(a, queries);
-  const int64_t step = even_block(all.size(), kKeys);
+  const int64_t step = even_block(a.keys, kKeys);
   for (int64_t key = 0; key < all.end; key += step) {
     const Range keys = all.piece(key, step);
     score(a, head, q, queries, keys, scores, scores + kKeys * kQueries);
@@ -160,19 +160,31 @@ void attend_few(const Attention& a, const Head& head) {
   float* const scores = scratch(kOutputSlot, a.queries * stride);
   const Range queries = {0, a.queries};
   const Matrix &q = head.q, &k = head.k, &v = head.v;
-  compute({{q.data, q.row_stride, q.col_stride}, {k.data, k.col_stride, k.row_stride}, scores, stride, a.size}, queries,
-          {0, a.keys}, Epilogue());
+  compute({{q.data, q.row_stride, q.col_stride},
+           {k.data, k.col_stride, k.row_stride},
+           scores,
+           stride,
+           a.queries,
+           a.keys,
+           a.size},
+          queries, {0, a.keys}, Epilogue());
   for (int64_t query = 0; query < a.queries; ++query) weigh_row(a, head, query, scores + query * stride);
-  compute(
-      {{scores, stride, 1}, {v.data, v.row_stride, v.col_stride}, writable(head.out, 0), head.out.row_stride, a.keys},
-      queries, {0, a.size}, Epilogue());
+  compute({{scores, stride, 1},
+           {v.data, v.row_stride, v.col_stride},
+           writable(head.out, 0),
+           head.out.row_stride,
+           a.queries,
+           a.size,
+           a.keys},
+          queries, {0, a.size}, Epilogue());
 }
 
 // to[key] += weights[key][query] from[query]
 void add_to_keys(const Matrix& to, const float* weights, const Matrix& from, Range keys, Range queries, int64_t size) {
   const Rhs rows = {from.from(queries.begin, 0).data, from.row_stride, from.col_stride};
-  compute({{weights, kQueries, 1}, rows, writable(to, keys.begin), to.row_stride, queries.size(), true},
-          {0, keys.size()}, {0, size}, Epilogue());
+  compute(
+      {{weights, kQueries, 1}, rows, writable(to, keys.begin), to.row_stride, keys.size(), size, queries.size(), true},
+      {0, keys.size()}, {0, size}, Epilogue());
 }
 
 struct HeadGradients {
@@ -197,7 +209,7 @@ void differentiate_block(const Attention& a, const Head& head, const HeadGradien
   }
 
   const Range all = keys_seen(a, queries);
-  const int64_t step = even_block(all.size(), kKeys);
+  const int64_t step = even_block(a.keys, kKeys);
   for (int64_t key = 0; key < all.end; key += step) {
     const Range keys = all.piece(key, step);
     score(a, head, q, queries, keys, weights, d_scores);

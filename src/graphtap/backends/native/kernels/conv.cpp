@@ -85,8 +85,8 @@ void convolve(const Conv& conv, Range pixels, Range cols, const Epilogue& epilog
       const Lhs a = {windows.data + group * channels * windows.channel_stride, 0, 0, windows.pixel_offsets,
                      windows.tap_offsets};
       float* const out = conv.out + pixel * conv.filters + group * filters;
-      compute({a, weights_of(conv, group), out, conv.filters, conv.depth()}, {0, part.size()}, cols,
-              epilogue.from(pixel, group * filters));
+      compute({a, weights_of(conv, group), out, conv.filters, conv.pixels(), filters, conv.depth()}, {0, part.size()},
+              cols, epilogue.from(pixel, group * filters));
     }
   }
 }
@@ -95,7 +95,8 @@ void conv(const Conv& conv, const Epilogue& epilogue, int thread, int threads) {
   const Portion own = share_grid(conv.pixels(), 1, conv.filters / conv.groups, thread, threads);
   if (!is_matrix_product(conv)) return convolve(conv, own.rows, own.cols, epilogue);
   const Lhs a = {conv.in.data, conv.in.pixel_stride, conv.in.channel_stride};
-  compute({a, weights_of(conv, 0), conv.out, conv.filters, conv.depth()}, own.rows, own.cols, epilogue);
+  compute({a, weights_of(conv, 0), conv.out, conv.filters, conv.pixels(), conv.filters, conv.depth()}, own.rows,
+          own.cols, epilogue);
 }
 
 }  // namespace gt

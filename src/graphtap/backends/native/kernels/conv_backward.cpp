@@ -24,7 +24,7 @@ void weight_gradient(const Image& in, const Window& window, const float* gradien
   for_items(parts, thread, threads, [&](int64_t part, int member, int members) {
     const Range pixels = share(in.batch * window.outputs(), part, parts);
     const Portion own = share_grid(depth, 1, filters, member, members);
-    Product product = {{}, {}, sums + part * depth * filters, filters, 0};
+    Product product = {{}, {}, sums + part * depth * filters, filters, depth, filters, 0};
     if (pixels.empty()) compute(product, own.rows, own.cols, Epilogue());
     const int64_t step = even_block(pixels.size(), most(kPixels, window.x.outputs));
     for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += step) {

@@ -47,12 +47,13 @@ struct Blocking {
   bool in_place;
 };
 
-Blocking choose_blocking(const Product& p, int64_t rows, int64_t cols) {
+Blocking choose_blocking(const Product& p) {
+  const int64_t rows = p.rows, cols = p.cols;
   const bool by_rows = !p.b.packed && p.b.col_stride == 1;
   // With small weights it is A and C that cost traffic, so their rows are read and written whole.
-  if (rows > 8 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth) return {p.depth, cols, p.b.packed};
+  if (rows > 16 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth) return {p.depth, cols, p.b.packed};
   // Nothing hides the wait for the first block, so blocks are small where there is little else to do.
-  const bool shallow = rows > kTileRows && rows <= kFewRows && p.depth * cols > kColdFloats;
+  const bool shallow = rows > kTileRows && rows <= kFewRows && p.depth * cols > 2 * kColdFloats;
   if (!by_rows) return {even_block(p.depth, shallow ? 128 : kMaxDepth, kLanes), kPanel, p.b.packed};
   if (p.b.k_stride <= 2 * kPanel) return {even_block(p.depth, kMaxDepth), kPanel, true};
   // Memory is fast only in long runs, so the less each weight is used, the wider and shallower the blocks.
@@ -97,15 +98,15 @@ void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Ran
   }
 }
 
-bool suits_dots(const Product& p, int64_t rows, int64_t cols) {
+bool suits_dots(const Product& p) {
   const bool along_k = !p.b.packed && p.b.k_stride == 1 && p.a.k_stride == 1 && !p.a.row_offsets && !p.a.k_offsets;
   // Sums across lanes need depth to pay for them.
-  return along_k && (rows <= least(kFewRows, 2 + p.depth / 12) || cols <= kDotCols);
+  return along_k && (p.rows <= least(kFewRows, 2 + p.depth / 12) || p.cols <= kDotCols);
 }
 
 void compute_dots(const Product& p, Range rows, Range cols) {
   // The rows of A are read so often that they must stay in L1.
-  const int64_t limit = rows.size() > kDotRows && cols.size() > kDotCols ? 6144 / rows.size() : p.depth;
+  const int64_t limit = p.rows > kDotRows && p.cols > kDotCols ? 6144 / p.rows : p.depth;
   const int64_t step = even_block(p.depth, most(limit, 384), kLanes);
   for (int64_t k = 0; k < p.depth; k += step) {
     multiply_dots({p.a.data + k, p.b.data + k, p.c, p.a.row_stride, p.b.col_stride, p.c_stride,
@@ -120,12 +121,12 @@ Range compute_thin(const Product& p, Range rows, Range cols) {
   const Matrix a = {p.a.data + rows.begin * p.a.row_stride, p.a.row_stride, 1};
   const Matrix w = {p.b.data + cols.begin * p.b.col_stride, p.b.k_stride, p.b.col_stride};
   float* const c = p.c + rows.begin * p.c_stride + cols.begin;
-  const bool cold = p.depth * cols.size() > kColdFloats;
-  if (rows.size() == 1 && w.row_stride == 1 && !cold) {
+  const bool cold = p.depth * p.cols > 2 * kColdFloats;
+  if (p.rows == 1 && w.row_stride == 1 && !cold) {
     row_by_columns(c, a.data, w.data, w.col_stride, p.depth, cols.size() & -kLanes);
     return {cols.begin + (cols.size() & -kLanes), cols.end};
   }
-  if (w.col_stride != 1 || !cold || cols.size() <= 2 * kPanel) return cols;
+  if (w.col_stride != 1 || !cold || p.cols <= 2 * kPanel) return cols;
   for (int64_t row = 0; row < rows.size(); ++row) fill(c + row * p.c_stride, 0, cols.size());
   rows_by_rows(c, p.c_stride, a, w, rows.size(), p.depth, cols.size());
   return {cols.end, cols.end};
@@ -156,8 +157,8 @@ Strips strips_of(const Product& p, bool in_place, Range ks, Range cols) {
 }
 
 void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue) {
-  if (rows.empty()) return;
-  if (rows.size() <= kTileRows) {
+  if (rows.empty() || cols.empty()) return;
+  if (p.rows <= kTileRows) {
     const Range rest = compute_thin(p, rows, cols);
     epilogue(p.c, p.c_stride, rows, {cols.begin, rest.begin});
     cols = rest;
@@ -169,11 +170,11 @@ void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue)
     }
     return epilogue(p.c, p.c_stride, rows, cols);
   }
-  if (suits_dots(p, rows.size(), cols.size())) {
+  if (suits_dots(p)) {
     compute_dots(p, rows, cols);
     return epilogue(p.c, p.c_stride, rows, cols);
   }
-  const Blocking blocking = choose_blocking(p, rows.size(), cols.size());
+  const Blocking blocking = choose_blocking(p);
   int64_t offsets[kMaxDepth];
   if (!p.a.k_offsets) strided_offsets(offsets, blocking.depth, p.a.k_stride);
   const int64_t row_step = even_block(rows.size(), kLhsFloats / most(blocking.depth, 128), kTileRows);
@@ -198,7 +199,7 @@ Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, i
 
 void gemm(const Gemm& g, const Epilogue& epilogue, int thread, int threads) {
   for_items(g.batches, thread, threads, [&](int64_t batch, int part, int parts) {
-    Product p = {g.a, g.b, g.c + batch * g.m * g.n, g.n, g.k};
+    Product p = {g.a, g.b, g.c + batch * g.m * g.n, g.n, g.m, g.n, g.k};
     p.a.data += batch * g.a_batch_stride;
     p.b.data += batch * g.b_batch_stride;
     const Portion own = share_grid(g.m, 1, g.n, part, parts);

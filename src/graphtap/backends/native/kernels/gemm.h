@@ -19,11 +19,13 @@ struct Rhs {
   bool packed = false;
 };
 
+// Whatever decides the order of a sum depends on the size of the whole, never on that of one thread's part. So results
+// are the same, bit for bit, on any number of threads.
 struct Product {
   Lhs a;
   Rhs b;
   float* c;
-  int64_t c_stride, depth;
+  int64_t c_stride, rows, cols, depth;
   bool accumulate = false;
 };
 

@@ -18,17 +18,6 @@ struct Dots {
   Prefetcher ahead = {};
 };
 
-// Lane i < Count of the result is the sum of v[i]'s lanes.
-template <int Count, int Distance = kLanes / 2>
-GT_INLINE Vec sum_first(Vec* v) {
-  if constexpr (Distance < Count) {
-    return sum_each<Count / 2>(v);
-  } else {
-    const Vec sums = sum_first<Count, Distance / 2>(v);
-    return sums + shuffle<Partner<Distance>>(sums, sums);
-  }
-}
-
 template <int Rows>
 GT_INLINE void dot_tile(Dots& dots, int64_t row, int64_t col, int cols) {
   const float *a[Rows], *w[kDotCols];
@@ -54,7 +43,7 @@ GT_INLINE void dot_tile(Dots& dots, int64_t row, int64_t col, int cols) {
 
   constexpr int kGroup = least(Rows * kDotCols, kLanes);
   float results[Rows * kDotCols + kLanes];
-  GT_UNROLL for (int i = 0; i < Rows * kDotCols; i += kGroup) store(results + i, sum_first<kGroup>(sum + i));
+  GT_UNROLL for (int i = 0; i < Rows * kDotCols; i += kGroup) store(results + i, sum_each<kGroup>(sum + i));
   GT_UNROLL for (int r = 0; r < Rows; ++r) {
     float* c = dots.c + (row + r) * dots.c_stride + col;
     const float* found = results + r * kDotCols;

@@ -167,16 +167,19 @@ GT_INLINE bool any(IVec mask) {
   return reduce((Vec)mask, [](Vec a, Vec b) { return (Vec)((IVec)a | (IVec)b); }) != 0;
 }
 
-// Lane i of the result is the sum of v[i]'s lanes. Overwrites v.
-template <int Size = kLanes / 2>
+// Lane i < Count of the result is the sum of v[i]'s lanes, added in the same order for any Count. Overwrites v.
+template <int Count = kLanes, int Size = 1>
 GT_INLINE Vec sum_each(Vec* v) {
-  if constexpr (Size == 0) {
+  if constexpr (Size == kLanes) {
     return v[0];
+  } else if constexpr (Count == 1) {
+    v[0] += shuffle<Partner<Size>>(v[0], v[0]);
+    return sum_each<1, 2 * Size>(v);
   } else {
-    GT_UNROLL for (int i = 0; i < Size; ++i) {
-      v[i] = shuffle<Blocks<Size, 0>>(v[i], v[i + Size]) + shuffle<Blocks<Size, 1>>(v[i], v[i + Size]);
+    GT_UNROLL for (int i = 0; i < Count; i += 2) {
+      v[i / 2] = shuffle<Blocks<Size, 0>>(v[i], v[i + 1]) + shuffle<Blocks<Size, 1>>(v[i], v[i + 1]);
     }
-    return sum_each<Size / 2>(v);
+    return sum_each<Count / 2, 2 * Size>(v);
   }
 }
 

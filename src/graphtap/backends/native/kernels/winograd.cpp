@@ -150,9 +150,9 @@ void multiply_channels(const Tiles& tiles, int64_t count, Range channels, const 
 // Takes the channels a few at a time, so that their weights stay in the nearest cache for all six rows.
 void multiply_filters(const Tiles& tiles, int64_t count, Range cols, Range next_cols) {
   const Conv& conv = tiles.conv;
-  const Product product = {{}, weights_of(conv, 0), nullptr, 0, conv.depth()};
+  const Product product = {{}, weights_of(conv, 0), nullptr, 0, 0, 0, conv.depth()};
   const Range all = {0, conv.in.channels};
-  const int64_t step = count <= 2 * kGroup ? kMaxChannels / 2 : kMaxChannels,
+  const int64_t step = conv.in.batch * tiles.down * tiles.across <= 2 * kGroup ? kMaxChannels / 2 : kMaxChannels,
                 calls = ceil_div(count, kGroup) * kIn * step / kLanes;
   const auto taps = [](Range channels) { return Range{9 * channels.begin, 9 * channels.end}; };
   for (int64_t c = 0; c < all.end; c += step) {
