@@ -110,7 +110,7 @@ def test_memory_that_leaves_our_sight_is_marked_with_its_line(name):
     first = next(node for node in graph.nodes if "escape" in node.marks)
     assert first.source.file == __file__ and 0 <= first.source.line - program.__code__.co_firstlineno <= 3
     with pytest.warns(graphtap.GraphtapWarning, match=f"left graphtap's sight at .*:{first.source.line}"):
-        graph(example(1))
+        graph.to_fx()
 
 
 def test_a_tensor_made_of_tensors_is_no_constant():
@@ -153,8 +153,9 @@ def test_past_the_limit_the_program_goes_on(monkeypatch):
         for _ in range(200):
             x = x + 1
     assert (x, len(graph.nodes), graph.complete, len(caught)) == (200, 50, False, 1)
-    with pytest.raises(graphtap.GraphtapError, match="stopped"):
-        graph(), graph.to_fx()
+    for run in (graph, graph.to_fx):
+        with pytest.raises(graphtap.GraphtapError, match="stopped"):
+            run()
 
 
 def test_activations_die_when_they_would_in_eager():

@@ -27,9 +27,7 @@ _SPELLED = {type(None), bool, int, float, str, type(...), torch.dtype, torch.dev
 def to_fx(graph: Graph, level: str) -> fx.GraphModule:
     if level not in LEVELS:
         raise GraphtapError(f"there is no level {level!r}", remedy=f"Use one of {', '.join(map(repr, LEVELS))}.")
-    if not graph.complete:
-        raise GraphtapError("recording stopped early, so the graph is not the whole program")
-    evaluator.require_bound(graph)
+    evaluator.require_runnable(graph)
     evaluator.warn_of_escapes(graph)
     needed = trees.leaves(graph.output, Value)
     builder = Builder(graph.mode, graph.tensors)

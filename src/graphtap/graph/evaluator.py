@@ -18,16 +18,17 @@ def evaluate(graph: Graph, *inputs: Any) -> Any:
     if len(inputs) != len(graph.inputs):
         names = ", ".join(value.name for value in graph.inputs)
         raise GraphtapError(f"the graph takes {len(graph.inputs)} inputs ({names}), but got {len(inputs)}")
-    require_bound(graph)
+    require_runnable(graph)
     warn_of_escapes(graph)
     env = graph.tensors | dict(zip(graph.inputs, inputs))
     run(graph.nodes, env, graph.mode, keep=graph.nodes[-1].inputs if graph.nodes else ())
     return put_together(substitute(graph.output, env))
 
 
-def require_bound(graph: Graph) -> None:
-    """Only a loaded graph, which has no program, can lack something."""
-    for node in flatten(graph.nodes) if graph.program is None else ():
+def require_runnable(graph: Graph) -> None:
+    if not graph.complete:
+        raise GraphtapError("recording stopped early, so the graph is not the whole program")
+    for node in flatten(graph.nodes) if graph.program is None else ():  # a loaded graph has none
         for unbound in leaves((node.target, node.args, node.kwargs), Unbound):
             remedy = f"Supply it with graphtap.load(path, bind={{{unbound.key!r}: ...}})."
             raise GraphtapError(f"the file only describes {unbound.key!r}", place=node.source, remedy=remedy)

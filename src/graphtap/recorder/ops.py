@@ -27,6 +27,7 @@ QUERIES = LAYOUT_QUERIES | TYPE_QUERIES
 # The gradient slot and a tensor's identity are Python state, which the monitor looks after.
 UNRECORDED = _members("grad _grad __hash__") | {Tensor.grad.__set__, Tensor._grad.__set__}  # type: ignore[attr-defined,union-attr]
 ESCAPES = _members("numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_storage storage _typed_storage")
+ESCAPES.add(torch.utils.dlpack.to_dlpack)
 TEXTS = _members("__repr__ __format__")
 CONVERSIONS = _members("__int__ __float__ __index__ __len__")  # CPython makes a new number of what these return
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)

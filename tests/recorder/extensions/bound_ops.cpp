@@ -22,8 +22,7 @@ struct Scaler {
 
 MODULE(m) {
   m.def("scale", [](py::object x, double by) { return x.attr("mul")(by); }, py::arg("x"), py::arg("by") = 2.0);
-  m.def("make_scale",
-        [](double by) { return py::cpp_function([by](py::object x) { return x.attr("mul")(by); }); });
+  m.def("make_scale", [](double by) { return py::cpp_function([by](py::object x) { return x.attr("mul")(by); }); });
   m.def("raw_increment", [](py::object x) {
     auto* data = reinterpret_cast<float*>(py::cast<uintptr_t>(x.attr("data_ptr")()));
     for (int i = py::cast<int>(x.attr("numel")()); i--;) data[i] += 1;

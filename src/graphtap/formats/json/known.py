@@ -15,8 +15,9 @@ from graphtap.graph import targets
 _OPS = "torch.ops.aten."
 _UNSAFE = frozenset(
     "from_file _print apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass _dtensor__new__ "
-    "register_hook register_post_accumulate_grad_hook __reduce_ex__ _reduce_ex_internal __setstate__ __torch_function__ "
-    "__torch_dispatch__ __new__ __dlpack__ _view_func _view_func_unsafe _rev_view_func_unsafe storage_type".split()
+    "register_hook register_post_accumulate_grad_hook __reduce_ex__ _reduce_ex_internal __setstate__ "
+    "__torch_function__ __torch_dispatch__ __new__ __dlpack__ _view_func _view_func_unsafe _rev_view_func_unsafe "
+    "storage_type".split()
 )
 _OPERATORS = (
     "abs add and_ eq floordiv ge getitem gt index invert is_ is_not le lshift lt mod mul ne neg not_ or_ pos pow "
