@@ -61,7 +61,7 @@ std::function<std::vector<Tensor>(py::args)> compile_graph(py::object module, py
   py::dict positions;
   std::vector<Operand> steps;
   Operand outputs;
-  for (py::handle node : module.attr("graph").attr("nodes")) {  // the placeholders come first
+  for (py::handle node : py::list(module.attr("graph").attr("nodes"))) {  // the placeholders come first
     auto kind = node.attr("op").cast<std::string>();
     if (kind == "call_function") {
       steps.push_back(step(node, positions));

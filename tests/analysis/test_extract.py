@@ -73,7 +73,7 @@ def test_every_name_in_the_graph_can_be_asked_for():
 
 
 def test_an_unknown_name_suggests_the_nearest():
-    with pytest.raises(UnknownNameError, match="'haed'. Did you mean 'head'"):
+    with pytest.raises(UnknownNameError, match=r"'haed'. Did you mean 'head'"):
         graphtap.extract(Net(), ["haed"])(example())
     with pytest.raises(TypeError, match="names of nodes"):
         graphtap.extract(Net(), [0])

@@ -84,7 +84,7 @@ def test_inductor_is_a_backend():
 
 
 def test_a_bad_backend_or_level_is_refused_at_once():
-    with pytest.raises(GraphtapError, match="no backend 'inductor'. Use 'native', 'reference' or a function"):
+    with pytest.raises(GraphtapError, match=r"no backend 'inductor'. Use 'native', 'reference' or a function"):
         graphtap.compile(torch.sin, backend="inductor")
     with pytest.raises(GraphtapError, match="level"):
         graphtap.compile(torch.sin, level="layer")
@@ -123,6 +123,25 @@ def test_a_layer_is_not_run_twice_over():
     for seed in range(5):
         assert_same(fast(example(seed)), (example(seed) * 2 + 1).relu())
     assert (model[0].total, log) == (5, ["forward", "hook"] * 5)
+
+
+@torch.no_grad()
+def test_a_layer_sees_what_the_program_set_and_is_the_one_passed_in():
+    def program(layer, x):
+        return layer(x)
+
+    fast = graphtap.compile(program, backend=Spy(), level="module")
+    for layer in [nn.Linear(4, 4)] * 3 + [nn.Linear(4, 4)] * 2:
+        assert_same(fast(layer, example()), layer(example()))
+
+    def switching(x):
+        dropout.eval()
+        y = dropout(x)
+        dropout.train()
+        return y + 1
+
+    dropout = nn.Dropout()
+    agrees(switching, Spy(), level="module")
 
 
 @torch.no_grad()
@@ -169,9 +188,14 @@ def test_check_passes_a_right_backend_and_leaves_the_generator_alone(level):
     assert spy.calls >= 6 and torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("level", ["aten", "module"])
 @pytest.mark.parametrize("name", specimens.PROGRAMS)
-def test_check_takes_any_program(name):
-    check(Spy(), specimens.build(name), example())
+def test_check_takes_any_program_and_runs_it_once(name, level):
+    program, twin = specimens.build(name), specimens.build(name)
+    check(Spy(), program, example(), level=level)
+    twin(example())
+    if isinstance(program, nn.Module):
+        assert_same(program.state_dict(), twin.state_dict())
 
 
 def test_check_passes_a_claim_on_ops_that_write_and_return_tuples():
@@ -197,7 +221,7 @@ def test_check_catches_stale_results_and_errors():
 
     with pytest.raises(GraphtapError, match="differs from eager at 'gt'"):
         check(remembering)
-    with pytest.raises(GraphtapError, match="at '1'.*it raised"):
+    with pytest.raises(GraphtapError, match=r"at '1'.*it raised"):
         check(swapping(aten.relu.default, aten.mm.default), mlp(), example())
     with pytest.raises(GraphtapError, match="returned NoneType"):
         check(lambda module, examples: None)

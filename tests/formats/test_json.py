@@ -153,7 +153,7 @@ def test_a_file_cannot_name_its_way_out_of_torch(path, tmp_path):
     (tmp_path / "g.json").write_text(json.dumps(document))
     graphtap.load(SAVED / "version1.json")
     before = set(sys.modules)
-    with pytest.raises(GraphtapError, match="only describes 'torch.sin'"):
+    with pytest.raises(GraphtapError, match=r"only describes 'torch.sin'"):
         graphtap.load(tmp_path / "g.json")(example())
     assert set(sys.modules) == before
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from graphtap.backends.segments import Backend, compile_segment, resolve
 from graphtap.errors import GraphtapError
 from graphtap.graph import Graph, Node, Value, evaluator
 from graphtap.graph.signatures import full_name
-from graphtap.graph.trees import leaves
-from graphtap.lowering.segment import Segment
+from graphtap.graph.trees import leaves, map_tree
+from graphtap.lowering import Segment, can_lower
 from graphtap.recorder import Recorder, record_call
 
 
@@ -38,7 +39,8 @@ def check(
         for function, arguments, fresh in given:
             graph = Graph()
             record_call(Recorder(graph), function, arguments, {})
-            _Trial(graph, fresh, backend, level, {"rtol": rtol, "atol": atol}).run()
+            with _restoring(graph):
+                _Trial(graph, fresh, backend, level, {"rtol": rtol, "atol": atol}).run()
 
 
 def _samples() -> Iterator[tuple[Callable[..., Any], tuple[Tensor, ...], tuple[Tensor, ...]]]:
@@ -111,10 +113,10 @@ class _Trial:
 
         def outputs(backend: Backend) -> Any:
             shown, given = (evaluator.substitute(segment.inputs, _copied(env)) for env in (examples, inputs))
-            with torch.random.fork_rng(devices=[]):
+            with _restoring(self._graph):
                 plan = compile_segment(segment, shown, backend, level=self._level)
-            with torch.random.fork_rng(devices=[]):
-                return plan(*given), given
+            with _restoring(self._graph):
+                return map_tree(_copy, (plan(*given), given))
 
         expected = outputs("reference")
         try:
@@ -127,11 +129,30 @@ class _Trial:
 
 
 def _is_lowerable(node: Node) -> bool:
-    from graphtap.lowering import can_lower
-
     return can_lower(node) and any(value.is_tensor for value in (*node.outputs, *node.writes))
 
 
+def _copy(item: Any) -> Any:
+    return item.clone() if isinstance(item, Tensor) else item
+
+
+def _is_state(value: Value) -> bool:
+    return (value.same or value).node.kind in ("parameter", "constant")
+
+
 def _copied(env: dict[Value, Any]) -> dict[Value, Any]:
-    """With a copy of each input, which the program may write."""
-    return {value: item.clone() if isinstance(item, Tensor) else item for value, item in env.items()}
+    """The program may write any of these. Its state stays its own, since a module that is called whole uses that."""
+    return {value: item if _is_state(value) else _copy(item) for value, item in env.items()}
+
+
+@contextmanager
+def _restoring(graph: Graph) -> Iterator[None]:
+    """Puts back the generator, and the parameters and constants that the graph writes."""
+    written = {value.base or value for node in graph.nodes for value in node.writes}
+    saved = [(tensor, tensor.clone()) for value, tensor in graph.tensors.items() if (value.base or value) in written]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for tensor, before in saved:
+            tensor.copy_(before)

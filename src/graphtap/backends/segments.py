@@ -13,7 +13,7 @@ from torch import Tensor
 from graphtap.backends.claims import Claim, Compiler
 from graphtap.errors import GraphtapError
 from graphtap.graph import Node, Value, evaluator
-from graphtap.lowering.segment import Segment
+from graphtap.lowering import LoweringError, Segment, lower
 
 if TYPE_CHECKING:
     from torch import fx
@@ -43,9 +43,7 @@ def compile_segment(
         return _reference(segment)
     if level == "module":
         return _by_layer(segment, examples, backend, frozen)
-    from graphtap import lowering
-
-    lowered = lowering.lower(segment, examples)
+    lowered = lower(segment, examples)
     fixed = [position for position, source in enumerate(lowered.sources) if source in frozen]
     if isinstance(backend, str):
         compiled = _native(lowered.module, lowered.examples, fixed)
@@ -154,11 +152,34 @@ def _layers(segment: Segment, calls: list[Node], examples: Sequence[Any], compil
     made = {value for call in calls for value in call.outputs}
     used = {alias for value in named if value not in made for alias in (value, value.same)}
     positions = [position for position, value in enumerate(segment.inputs) if value in used]
+    held = _held_by_modules(segment, calls, examples)
     builder = Builder(segment.mode, segment.literals)
     builder.take(segment.inputs[position] for position in positions)
     builder.add(calls)
     compiled = _foreign(compiler, builder.finish(tuple(segment.outputs), ""), [examples[i] for i in positions])
-    return lambda *inputs: compiled(*[inputs[position] for position in positions])
+
+    def run(*inputs: Any) -> tuple[Any, ...] | None:
+        if any(table.get(key) is not inputs[position] for position, table, key in held):
+            return None  # the program now uses another module of the same form
+        return compiled(*[inputs[position] for position in positions])
+
+    return run
+
+
+def _held_by_modules(segment: Segment, calls: list[Node], examples: Sequence[Any]) -> list[tuple[int, Any, str]]:
+    """Where the modules keep each input that they use without being passed it."""
+    positions = {value: position for position, value in enumerate(segment.inputs) if value.is_tensor}
+    held = []
+    for call in calls:
+        if isinstance(module := call.target, torch.nn.Module):
+            tables = vars(module), module._parameters, module._buffers
+            places = {id(item): (table, key) for table in tables for key, item in table.items()}
+            used = {value for node in call.inner for value in node.inputs if value in positions}
+            for value in used.difference(call.inputs):
+                if id(examples[positions[value]]) not in places:
+                    raise LoweringError(f"the module {call.name} uses {value.name}, which is not its attribute")
+                held.append((positions[value], *places[id(examples[positions[value]])]))
+    return held
 
 
 def _unclaimed(segment: Segment, examples: Sequence[Any], frozen: Collection[int]) -> Plan:

@@ -115,7 +115,7 @@ class FrameListener:
         if not module._modules:
             scope.call = Node(path, "op", module, *self._calls.safely(self._known, (args, kwargs), otherwise=((), {})))
             scope.call.phase, scope.call.mode = scopes.phase, current_mode()
-        leave = partial(self._leave_module, scope, scopes.prefix, len(self._recorder.graph.nodes))
+        leave = partial(self._leave_module, scope, scopes.prefix, len(self._recorder.graph.nodes), (args, kwargs))
         scopes.current, scopes.prefix = scope, f"{path}." if path else ""
         return leave
 
@@ -130,12 +130,26 @@ class FrameListener:
 
         return map_tree(known, tree)
 
-    def _leave_module(self, scope: Scope, prefix: str, first: int, result: Any) -> None:
+    def _leave_module(self, scope: Scope, prefix: str, first: int, given: Any, result: Any) -> None:
         self._scopes.current, self._scopes.prefix = scope.parent, prefix
         if scope.call and result is not _C.MISSING:
             scope.call.inner = tuple(node for node in self._recorder.graph.nodes[first:] if node.target is not None)
+            self._calls.safely(self._complete_arguments, scope.call, given)
         if result is not _C.MISSING:
             self._calls.safely(self._finish_module, scope, result)
+
+    def _complete_arguments(self, call: Node, given: Any) -> None:
+        """A tensor that the module was the first to use has a Value only now."""
+        found: list[Any] = []
+        map_tree(found.append, self._known(given))
+        late = iter(found)
+
+        def complete(early: Any) -> Any:
+            now = next(late, _C.MISSING)
+            is_outside = early is _C.MISSING and type(now) is Value and (now.same or now).node.target is None
+            return now.same or now if is_outside else early
+
+        call.args, call.kwargs = map_tree(complete, (call.args, call.kwargs))
 
     def _finish_module(self, scope: Scope, result: Any) -> None:
         if call := scope.call:

@@ -9,6 +9,7 @@ from typing import Any
 
 from graphtap import _C
 from graphtap.errors import CheckFailedError, NotReplayableError
+from graphtap.graph import Node
 from graphtap.graph.printer import show_leaf
 from graphtap.monitor import Hints, Recording, observe, settings
 from graphtap.replay.journal import Journal
@@ -143,8 +144,7 @@ class Site:
             raise NotReplayableError(
                 f"the program makes more than {MAX_NODES:,} calls", remedy="Compile its loop's body."
             )
-        if self.options.level != "module":
-            _forget_modules(recording)
+        _forget_modules(nodes[_whole_modules_end(recording) if self.options.level == "module" else 0 :])
         trace = Trace(recording, self.options)
         index, parent = max(((other.fork_for(trace), other) for other in tried), key=lambda p: p[0], default=(0, trace))
         if index and len(self.all_traces()) < MAX_TRACES:
@@ -171,9 +171,15 @@ def _count(reasons: Counter[Miss], reason: Miss) -> None:
         reasons[reason] += 1
 
 
-def _forget_modules(recording: Recording) -> None:
+def _whole_modules_end(recording: Recording) -> int:
+    """A module that is called again would repeat its own effects and draws, and miss the effects that are held back."""
+    first = recording.effects[0].after - 1 if recording.effects else len(recording.graph.nodes)
+    return 0 if recording.generators else max(first, 0)
+
+
+def _forget_modules(nodes: list[Node]) -> None:
     """A module that was an argument must not live on in the trace."""
-    for node in recording.graph.nodes:
+    for node in nodes:
         scope = node.scope
         while scope:
             scope.call, scope = None, scope.parent
