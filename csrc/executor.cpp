@@ -13,9 +13,9 @@ namespace {
 
 // In the order of Op.
 constexpr std::string_view kOpNames[] = {
-    "fold",    "pointer", "mutable_pointer", "size",  "stride", "int",  "float", "add",  "mul",
-    "div",     "max",     "arena",           "apart", "box",    "list", "tuple", "item", "call",
-    "conform", "free",    "kernel",          "return"};
+    "fold", "pointer", "mutable_pointer", "size", "stride", "int",   "float", "add",  "mul",  "div",
+    "max",  "arena",   "apart",           "box",  "list",   "tuple", "item",  "call", "view", "conform",
+    "free", "kernel",  "return"};
 
 struct Plan {
   PyObject_HEAD vectorcallfunc vectorcall;
@@ -28,7 +28,6 @@ PyObject* run(Plan* plan, PyObject* const* inputs, Py_ssize_t count, double* sec
     return PyErr_Format(PyExc_TypeError, "the plan takes %zd inputs, not %zd", plan->program->inputs, count);
   }
   try {
-    const NoGrad no_grad(plan->program->calls_aten);
     Call call(*plan->program, plan->statics, inputs);
     if (call.run(seconds) != Call::kFallBack) return call.result.release();
   } catch (const std::bad_alloc&) {
@@ -155,7 +154,8 @@ PyObject* connect(PyObject*, PyObject* args) {
   Py_INCREF(args);  // torch holds its items from now on
   torch.version_name = PyUnicode_InternFromString("_version");
   torch.dtype_name = PyUnicode_InternFromString("dtype");
-  if (!torch.version_name || !torch.dtype_name) return nullptr;
+  torch.requires_grad_name = PyUnicode_InternFromString("requires_grad");
+  if (!torch.requires_grad_name || !torch.version_name || !torch.dtype_name) return nullptr;
   void* library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
   if (library) connect_thread_pool(library);
   return PyBool_FromLong(library && torch.connect(library, sample, implementation));

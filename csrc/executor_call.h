@@ -27,7 +27,7 @@ class Call {
   enum Outcome { kNext, kFallBack, kRaised };
 
   Call(Program& program, PyObject* statics, PyObject* const* inputs)
-      : program_(program), words_(program.words), temporaries_(program.temporaries) {
+      : program_(program), words_(program.words), temporaries_(program.temporaries), no_grad_(program.calls_aten) {
     tables_[kInputs] = inputs;
     tables_[kStatics] = &PyTuple_GET_ITEM(statics, 0);
     tables_[kTemporaries] = temporaries_.data();
@@ -40,13 +40,24 @@ class Call {
   // Adds each instruction's time to `seconds`, unless that is null.
   Outcome run(double* seconds) {
     const std::span<const Instruction> all = program_.instructions;
+    double last = seconds ? now() : 0;
+    const auto charge = [&](size_t i) {
+      const double start = std::exchange(last, now());
+      seconds[i] += last - start;
+    };
     for (size_t i = 0, end; i < all.size(); i = end) {
-      for (end = i + 1; all[i].op == Op::kKernel && all[end].op == Op::kKernel;) ++end;
-      const double start = seconds ? now() : 0;
-      const bool kernels = all[i].op == Op::kKernel;
-      const Outcome outcome = kernels ? launch(all.subspan(i, end - i), seconds ? seconds + i : nullptr) : step(all[i]);
+      const Op op = all[i].op;
+      for (end = i + 1; op == Op::kKernel && all[end].op == Op::kKernel;) ++end;
+      double* const times = seconds ? seconds + i : nullptr;
+      const Outcome outcome = op == Op::kKernel ? launch(all.subspan(i, end - i), times) : step(all[i]);
       if (outcome != kNext) return outcome;
-      if (seconds && !kernels) seconds[i] += now() - start;
+      if (!seconds) continue;
+      // The clock takes longer than most instructions, so they are charged together.
+      if (op == Op::kKernel) {
+        last = now();
+      } else if (op == Op::kCall || op == Op::kView || op == Op::kReturn || all[end].op == Op::kKernel) {
+        charge(i);
+      }
     }
     return kNext;
   }
@@ -124,6 +135,8 @@ class Call {
         return assign(x[0], PySequence_GetItem(object(x[1]), x[2]));
       case Op::kCall:
         return assign(x[0], call(object(x[1]), object(x[2]), x.subspan(3)));
+      case Op::kView:
+        return assign(x[0], view(object(x[1]), object(x[2]), x.subspan(3)));
       case Op::kConform:
         return conform(x[0], object(x[1]), object(x[2]), x.subspan(3));
       case Op::kFree:
@@ -211,6 +224,17 @@ class Call {
     return PyObject_Vectorcall(function, stack, arguments.size() - named, named ? keywords : nullptr);
   }
 
+  // Autograd forbids later writes to a view that was made with gradients off.
+  PyObject* view(PyObject* function, PyObject* keywords, Operands arguments) const {
+    if (!no_grad_.turned_off()) return call(function, keywords, arguments);
+    const Ref tracked = Ref::steal(PyObject_GetAttr(object(arguments[0]), torch.requires_grad_name));
+    if (!tracked) return nullptr;
+    torch.enable_grad(tracked.get() == Py_False);
+    PyObject* result = call(function, keywords, arguments);
+    torch.enable_grad(false);
+    return result;
+  }
+
   bool has_layout(PyObject* tensor, Operands layout) const {
     const Torch::Handle handle = torch.handle(tensor);
     const int64_t expected_rank = layout.size() / 2;
@@ -249,6 +273,7 @@ class Call {
   Program& program_;
   std::vector<int64_t> words_;
   std::vector<PyObject*> temporaries_;
+  NoGrad no_grad_;
   PyObject* const* tables_[4] = {};
   Ref constants_;
   Arena arena_;

@@ -19,7 +19,8 @@ struct Torch {
   bool (*grad_enabled)();
   void (*enable_grad)(bool);
   // These live as long as the process.
-  PyObject *tensor_type, *autocast_enabled, *without_autocast, *weak_reference, *version_name, *dtype_name;
+  PyObject *tensor_type, *autocast_enabled, *without_autocast, *weak_reference, *version_name, *requires_grad_name,
+      *dtype_name;
   size_t handle_offset;
 
   // Null if the object is no tensor.
@@ -59,6 +60,7 @@ struct Torch {
 
 inline Torch torch;
 
+// Turns gradients off, if they are on.
 class NoGrad {
  public:
   explicit NoGrad(bool wanted) : restore_(wanted && torch.enable_grad && torch.grad_enabled()) {
@@ -68,6 +70,8 @@ class NoGrad {
   ~NoGrad() {
     if (restore_) torch.enable_grad(true);
   }
+
+  bool turned_off() const { return restore_; }
 
  private:
   bool restore_;

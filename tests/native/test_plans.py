@@ -97,6 +97,7 @@ def test_outputs_are_fresh_and_views_are_views():
     storages = {y.untyped_storage().data_ptr() for y in (*first, *second)}
     assert len(storages) == 1 + 2 * 6
     check(plan, function, x)
+    assert first[4].mul_(torch.ones(2, requires_grad=True)).requires_grad
 
 
 def test_results_have_no_history_in_any_mode():

@@ -237,19 +237,23 @@ class Assembler:
         self.body.append((op, [self.scraps[-1], *operands], ""))
         return self.scraps[-1]
 
-    def _call(self, function: Any, args: Iterable[Any], kwargs: Mapping[str, Any] = {}, label: str = "") -> int:
+    def _call(
+        self, function: Any, args: Iterable[Any], kwargs: Mapping[str, Any] = {}, op: str = "call", label: str = ""
+    ) -> int:
         function = function._op if isinstance(function, torch._ops.OpOverload) else function  # spares a Python frame
         operands = [self._static(function), self._static(tuple(kwargs))]
         operands += [self._object(value) for value in (*args, *kwargs.values())]
         register = self._register()
-        self.body.append(("call", [register, *operands], label))
+        self.body.append((op, [register, *operands], label))
         return register
 
     def _call_step(self, call: Call) -> None:
         arguments = [*map(_describe, call.args), *(f"{key}={_describe(x)}" for key, x in call.kwargs.items())]
         results = ", ".join(dict.fromkeys(place.name for place in call.writes))
         label = f"{results} = call {getattr(call.function, '__name__', call.function)}({', '.join(arguments)})"
-        self._bind(call.result, self._call(call.function, call.args, call.kwargs, label))
+        self._bind(
+            call.result, self._call(call.function, call.args, call.kwargs, "view" if call.is_view else "call", label)
+        )
 
     def _bind(self, result: Any, register: int) -> None:
         if not isinstance(result, Place):

@@ -44,9 +44,13 @@ def operand(node: Node) -> Node:
     return first
 
 
+def makes_view(node: Node) -> bool:
+    return _returns_view(node.target)
+
+
 def is_view(node: Node) -> bool:
     """Whether its result shares memory with its first argument."""
-    return is_view(operand(node)) if node.target is operator.getitem else _returns_view(node.target)
+    return is_view(operand(node)) if node.target is operator.getitem else makes_view(node)
 
 
 def is_write_back(node: Node) -> bool:

@@ -141,6 +141,7 @@ class Call:
     result: Any  # a buffer, an object, None, or a list of them
     can_fail: bool = False  # or has another effect, so it runs even if nothing uses its result
     mutates: list[Place] = field(default_factory=list)
+    is_view: bool = False  # that may be returned
 
     @cached_property
     def reads(self) -> list[Place]:

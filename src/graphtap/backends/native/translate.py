@@ -68,7 +68,7 @@ def translate_plainly(module: GraphModule) -> Program:
         elif node.op != "output":
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = Object(node.name)
-            steps.append(Call(_function(node), args, dict(kwargs), values[node]))
+            steps.append(Call(_function(node), args, dict(kwargs), values[node], is_view=schemas.makes_view(node)))
     return Program(inputs, {}, steps, list(map_arg(_output_nodes(module), values.__getitem__)))
 
 
@@ -272,7 +272,9 @@ class _Translator:
         elif schemas.is_view(node):
             args, kwargs = map_arg((node.args[1:], node.kwargs), self._as_eager)
             base, value = self._real(schemas.operand(node)), Object(node.name)
-            self.b.steps.append(Call(_function(node), (base, *args), dict(kwargs), value))
+            self.b.steps.append(
+                Call(_function(node), (base, *args), dict(kwargs), value, is_view=schemas.makes_view(node))
+            )
         elif isinstance(value, torch.Tensor):
             value = self._cloned(value, Object(node.name))
         elif isinstance(value, View) and node.op != "placeholder":

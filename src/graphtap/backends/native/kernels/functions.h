@@ -76,7 +76,7 @@ GT_INLINE V square_root(V x) {
   if constexpr (kSame<V, Vec>) return __builtin_ia32_sqrtps512_mask(x, x, -1, 4);
   if constexpr (kSame<V, Vector<double, 8>>) return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4);
 #endif
-#if GT_AVX512 || GT_AVX2
+#if (GT_AVX512 || GT_AVX2) && !defined(__clang__)
   if constexpr (kSame<V, Vector<float, 8>>) return __builtin_ia32_sqrtps256(x);
   if constexpr (kSame<V, Vector<double, 4>>) return __builtin_ia32_sqrtpd256(x);
 #endif
@@ -116,21 +116,24 @@ GT_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
   return sum;
 }
 
-constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f, kRounder = 0x1.8p23f;
+constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+// Adding it rounds to a whole number, and leaves that in the low bits, with the bias of an exponent.
+constexpr float kRounder = 0x1.8p23f + 127;
 
-// e^x = 2^n (1 + fraction). The low bits of `rounded` hold n.
+// e^x = 2^n (1 + fraction). A function that levels off as n grows can do without the low part of ln 2.
 struct Exponential {
   Vec rounded, n, fraction;
-  GT_INLINE explicit Exponential(Vec x) {
+  GT_INLINE explicit Exponential(Vec x, bool levels_off = false) {
     rounded = fma(x, splat(1.44269504f), splat(kRounder));
     n = rounded - kRounder;
-    const Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));  // within ±ln(2)/2
+    const Vec r = levels_off ? fma(n, splat(-kLn2High - kLn2Low), x)
+                             : fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));  // within ±ln(2)/2
     const Vec rest = polynomial(r, 0.00138825097f, 0.00836658012f, 0.0416672006f, 0.166665435f, 0.49999997f);
     fraction = fma(r * r, rest, r);
   }
   // For |x| < 87.
   GT_INLINE Vec minus_one() const {
-    const Vec power = (Vec)(((IVec)rounded << 23) + (127 << 23));
+    const Vec power = (Vec)((IVec)rounded << 23);
     return fma(power, fraction, power - 1);
   }
 };
@@ -152,7 +155,7 @@ GT_INLINE Vec expm1(Vec x) {
 }
 
 GT_INLINE Vec tanh(Vec x) {
-  const Vec t = Exponential(at_most(absolute(x + x), splat(20))).minus_one();
+  const Vec t = Exponential(at_most(absolute(x + x), splat(20)), true).minus_one();
   return signed_as(t / (t + 2), x);
 }
 
@@ -160,7 +163,7 @@ GT_INLINE Vec erf(Vec x) {
   const Vec a = at_most(absolute(x), splat(4));
   const Vec log_erfc = a * polynomial(a, -4.07081279e-05f, 0.000381002144f, -0.00125175097f, -0.000205709832f,
                                       0.0193217117f, -0.102814406f, -0.636616468f, -1.12837923f);
-  return signed_as(absolute(Exponential(log_erfc).minus_one()), x);
+  return signed_as(absolute(Exponential(log_erfc, true).minus_one()), x);
 }
 
 GT_INLINE Vec log(Vec x) {

@@ -136,12 +136,12 @@ class Rule(NamedTuple):
     formula: Callable[..., Expr]
     operands: int  # how many of the arguments are converted to the common dtype; the rest are passed as they are
     common: str = "result"  # that dtype: the result's, the operands' promoted one, or bool
-    exact_numbers: bool = False  # whether a Python number escapes rounding to bfloat16
+    exact_numbers: bool = False  # whether a number after the first operand escapes rounding to bfloat16
 
 
 ARITHMETIC = {
-    "add.Tensor add.Scalar": Rule(_add, 2, exact_numbers=True),
-    "sub.Tensor sub.Scalar": Rule(_sub, 2, exact_numbers=True),
+    "add.Tensor add.Scalar": Rule(_add, 2),
+    "sub.Tensor sub.Scalar": Rule(_sub, 2),
     "rsub.Tensor rsub.Scalar": Rule(lambda a, b, alpha=1: _sub(b, a, alpha), 2),
     "mul.Tensor mul.Scalar": Rule(lambda a, b: a & b if _is_bool(a) else a * b, 2, exact_numbers=True),
     "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": Rule(_div, 2, exact_numbers=True),
@@ -227,7 +227,7 @@ def _elementwise(b: Builder, rule: Rule, result: View, args: Sequence[Any], kwar
     dtype = _promoted(operands) if rule.common == "promoted" else result.dtype
 
     def converted(x: Any) -> Expr | None:
-        is_number = not isinstance(x, View) or (x.ndim == 0 and x.dtype is not dtype)
+        is_number = x is not operands[0] and (not isinstance(x, View) or x.ndim == 0)
         return None if x is None else cast(x, computed_as(dtype) if is_number and rule.exact_numbers else dtype)
 
     expr = rule.formula(*map(converted, operands), *args[rule.operands :], **kwargs)
