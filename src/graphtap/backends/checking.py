@@ -40,7 +40,7 @@ def check(
             graph = Graph()
             record_call(Recorder(graph), function, arguments, {})
             with _restoring(graph):
-                _Trial(graph, fresh, backend, level, {"rtol": rtol, "atol": atol}).run()
+                Trial(graph, fresh, backend, level, {"rtol": rtol, "atol": atol}).run()
 
 
 def _samples() -> Iterator[tuple[Callable[..., Any], tuple[Tensor, ...], tuple[Tensor, ...]]]:
@@ -77,7 +77,7 @@ def _attention(x: Tensor) -> Tensor:
     return functional.softmax(x @ x.transpose(1, 2), -1) @ x
 
 
-class _Trial:
+class Trial:
     def __init__(self, graph: Graph, fresh: Any, backend: Backend, level: str, tolerance: dict[str, Any]) -> None:
         self._graph, self._backend, self._level, self._tolerance = graph, backend, level, tolerance
         self._inputs = graph.tensors | dict(zip(graph.inputs, fresh or ()))

@@ -11,7 +11,9 @@ import builtins
 import collections
 import contextlib
 import contextvars
+import copy
 import functools
+import gc
 import itertools
 import math
 import operator
@@ -33,6 +35,7 @@ from graphtap.monitor import kinds, settings
 from graphtap.monitor.containers import base_of
 from graphtap.monitor.kinds import CONTAINERS
 from graphtap.monitor.numbers import Pending
+from graphtap.monitor.world import Old, World
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
@@ -186,10 +189,37 @@ def _goes_through(monitor: Monitor, call: Call) -> None:
 
 
 @row(iter, next)
-def _iterates(monitor: Monitor, call: Call) -> None:
+def _iterates(monitor: Monitor, call: Call) -> Pending:
     if call.function is iter and len(call.args) > 1:
         monitor.will_call_back(call.args[0])
-    _goes_through(monitor, Call(None, call.args[:1], {}))
+    if call.function is next and type(call.args[0]) in _PEEKABLE and (old := monitor.world.old.get(id(call.args[0]))):
+        return _advances(monitor, old)
+    return _goes_through(monitor, Call(None, call.args[:1], {}))
+
+
+_PEEKABLE = (itertools.count, type(iter(())), type(iter(range(0))), type(iter([])))
+
+
+def _peek(iterator: Any, ahead: int) -> Any:
+    return next(itertools.islice(copy.copy(iterator), ahead, None), MISSING)
+
+
+def _advances(monitor: Monitor, old: Old) -> Pending:
+    """`next` of an iterator from before the call: a guard looks ahead in a copy, and an effect moves the real one."""
+    world, ahead, found = monitor.world, len(old.known), _peek(old.thing, 0)
+    old.known.add(ahead)
+    world.effect(next, old.thing, None)
+    for source in gc.get_referents(old.thing):
+        world.at_end.append(functools.partial(_must_be_unwritten, world, source))
+    tagged = world.load_number(_peek, (old.operand, ahead), found, f"next({old.path})")
+    if tagged is None:
+        world.load(_peek, (old.operand, ahead), found, f"next({old.path})", False)
+    return None if tagged is None else lambda _: tagged
+
+
+def _must_be_unwritten(world: World, source: Any) -> None:
+    if (old := world.old.get(id(source))) and old.before is not None:
+        world.refuse(f"the program changes {old.path} while it takes items from an iterator over it")
 
 
 @row(*_DICTS)
@@ -294,6 +324,21 @@ def _attribute_getter(monitor: Monitor, call: Call) -> None:
 @row(of=(object, BaseException), named="__new__")
 def _new(monitor: Monitor, call: Call) -> Pending:
     return monitor.born
+
+
+@row(of=(object, collections.OrderedDict, collections.defaultdict, set), named="__reduce_ex__ __reduce__ __getstate__")
+def _reduce(monitor: Monitor, call: Call) -> None:
+    """How `copy` takes an object apart."""
+    thing = call.args[0]
+    monitor.containers.scan(thing)
+    for name in ("__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__dict__"):
+        monitor.attributes.load_natively(thing, name)
+    for cls in type(thing).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if type(slot) is types.MemberDescriptorType:
+                monitor.attributes.load_natively(thing, name)
+    if (space := _C.instance_dict(thing)) is not MISSING:
+        monitor.containers.scan(space)
 
 
 @row(id)

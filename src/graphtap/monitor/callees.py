@@ -29,7 +29,15 @@ _NUMPY = os.path.dirname(np.__file__) + os.sep
 # Python that is not watched, because it only fills caches of its own or leads straight to the recorder.
 _SEALED = {
     Origin.TORCH: ("/torch/overrides.py", "/torch/_ops.py", "/torch/autograd/profiler.py"),
-    Origin.PYTHON: ("abc>", "/abc.py", "/typing.py", "._bootstrap>", "._bootstrap_external>", "/re/__init__.py"),
+    Origin.PYTHON: (
+        "abc>",
+        "/abc.py",
+        "/typing.py",
+        "/copyreg.py",
+        "._bootstrap>",
+        "._bootstrap_external>",
+        "/re/__init__.py",
+    ),
 }
 _SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.")  # Dynamo's note of each module that is made
 _NOT_SEALED = ("cast", "wrapped")

@@ -228,6 +228,37 @@ def draws(monitor: Monitor, call: Call) -> Pending:
     return follow
 
 
+@row(torch.manual_seed, torch.get_rng_state, torch.set_rng_state)
+@row(of=torch.Generator, named="manual_seed get_state set_state initial_seed")
+def _controls_generator(monitor: Monitor, call: Call) -> None:
+    """These keep their place among the random ops, and are undone with them."""
+    calls, function = monitor.calls, call.function
+    is_method = not kinds.is_python(function)
+    if not is_method and function is torch.manual_seed and torch.accelerator.is_available():
+        monitor.world.refuse(
+            "the program seeds the generators of every device", "Give it a torch.Generator of its own."
+        )
+    if not is_method and monitor.world.first_time("default generator"):
+        monitor.tensors.generators.append(torch.default_generator)
+        monitor.world.pin(torch.default_generator, "torch.default_generator")
+    monitor.replace(call, lambda *_, **__: calls.call_sealed(function, call.args, call.kwargs, "random"))
+
+
+@row(torch.Generator)
+def _makes_generator(monitor: Monitor, call: Call) -> Pending:
+    pure(monitor, call)
+
+    def made(generator: torch.Generator) -> None:
+        recorder = monitor.world.recorder
+        value = recorder.followed[id(generator)] = recorder.compute(
+            functools.partial(torch.Generator, *call.args, **call.kwargs), (), None
+        )
+        value.node.marks |= {"random", "opaque"}
+        monitor.born(generator)
+
+    return made
+
+
 # numpy
 
 _NOT_PURE = "load save savez savez_compressed savetxt loadtxt genfromtxt fromfile tofile dump memmap seterr".split()

@@ -63,7 +63,7 @@ class Rebuilder:
     def operand(self, thing: Any) -> Any:
         world = self._world
         if value := world.numbers.followed.get(id(thing)):
-            return world.recorder.operands(thing) if value.sample is not None else world.sources[value]
+            return world.recorder.operands(thing)
         if old := world.old.get(id(thing)):
             return old.operand
         if type(thing) is int and thing in self._containers.addresses:

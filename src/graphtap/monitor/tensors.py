@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from graphtap import _C
 from graphtap.frames import cpython, watch
 from graphtap.graph import Node, Value, Varies
-from graphtap.graph.trees import leaves, map_tree
+from graphtap.graph.trees import map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.containers import Containers
@@ -61,11 +61,12 @@ class Tensors(Observer):
         elif isinstance(thing, np.ndarray):
             self._containers.array(thing)
             self._containers.must_not_change(thing)
+        elif id(thing) in world.numbers.followed:
+            return
         elif isinstance(thing, torch.Generator) and (old := world.old.get(id(thing))):
-            if id(thing) not in world.numbers.followed:
-                value = world.numbers.followed[id(thing)] = self._recorder.declare(None, "input", old.path)
-                world.sources[value] = old.operand
-                self.generators.append(old.operand)
+            value = world.numbers.followed[id(thing)] = self._recorder.declare(None, "input", old.path)
+            world.sources[value] = old.operand
+            self.generators.append(old.operand)
         elif not (kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)):
             world.refuse(f"a {type(thing).__name__} is passed to torch")
 
@@ -127,7 +128,7 @@ class Tensors(Observer):
             return
         if result is _C.MISSING:
             self.answers, self.last_failure = self.answers + 1, node
-        if node.writes and node.mode.grad and any(_joins_outside_history(value, node) for value in node.writes):
+        if node.writes and any(map(_is_outside, history_changed_by(node))):
             node.marks |= {"irreversible"}
         if "irreversible" in node.marks:
             self.commit = self.commit or node
@@ -248,5 +249,10 @@ def _is_outside(value: Value) -> bool:
     return (value.base or value).node.target is None
 
 
-def _joins_outside_history(written: Value, node: Node) -> bool:
-    return _is_outside(written) and any(value.requires_grad for value in (*node.inputs, *leaves(node.result, Value)))
+def history_changed_by(node: Node) -> list[Value]:
+    """The tensors that a call writes in a way that autograd records. Batch norm's statistics are not among them."""
+    is_tracked = node.mode.grad and any(value.requires_grad for value in (*node.inputs, *node.outputs))
+    if not (node.writes and is_tracked):
+        return []
+    untracked = {value for op in node.walk() if "batch_norm" in op.name for value in op.writes}
+    return [value for value in node.writes if value not in untracked]

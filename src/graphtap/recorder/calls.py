@@ -77,25 +77,32 @@ class Calls(TorchFunctionMode):
             self.busy = False
         return self.safely(self._finish, opened, target, args, result, otherwise=result)
 
-    def call_sealed(self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords) -> Any:
-        """Record a call of the user's function as one node, to be made again whatever is inside."""
-        opened = self.safely(self.recorder.begin, "op", function, args, kwargs)
+    def call_sealed(self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords, *marks: Mark) -> Any:
+        """Record a call as one node, to be made again whatever is inside."""
+        opened = self.safely(self.recorder.begin_call, "op", function, args, kwargs)
+        try:
+            with _unobserved(), torch._C._DisableTorchDispatch():
+                result = function(*args, **kwargs)
+        except BaseException:
+            self.safely(self.recorder.abort, opened)
+            raise
         if opened:
-            opened.reads_data, opened.node.marks = True, frozenset(["opaque"])
-            self.safely(self.recorder.observer.arguments, args, kwargs)
-        with _unobserved(), torch._C._DisableTorchDispatch():
-            result = function(*args, **kwargs)
+            opened.reads_data, opened.node.marks = True, frozenset(["opaque", *marks])
         return self.safely(self._finish, opened, function, args, result, otherwise=result)
 
     def _finish(self, opened: Open, target: Any, args: _Arguments, result: Any) -> Any:
         recorder, node = self.recorder, opened.node
-        if not (opened.inner or leaves(result, Tensor) or any(value.is_tensor for value in opened.inputs)):
+        if not (
+            opened.inner or node.marks or leaves(result, Tensor) or any(value.is_tensor for value in opened.inputs)
+        ):
             recorder.open.pop()  # nothing to do with tensors, like torch.device("cpu")
             return result
         self._account_for(target)
         recorder.finish(args[0] if node.target is set_data else result, self._marks(opened, target, result))
         if node.outputs and not node.outputs[0].is_tensor:
             return self._answers.to_call(node.outputs[0], target, result)
+        if isinstance(result, torch.Generator):  # manual_seed() hands its generator back
+            node.result = None
         if type(node.result) is not Value and any(type(leaf) not in (Value, type(None)) for leaf in _flat(node.result)):
             recorder.observer.unexplained(
                 f"{node.name}() gives a {type(result).__name__}, which graphtap cannot follow"
@@ -112,10 +119,15 @@ class Calls(TorchFunctionMode):
                 isinstance(leaf, _VISIBLE) for leaf in _flat(result)
             )
             return {"opaque", "irreversible", "escape"} if keeps else {"opaque", "irreversible"}
+        if node.marks:  # it is sealed
+            return marks
         if target in ops.ESCAPES:
             self.recorder.has_escaped = True
             marks.add("escape")
-        if not opened.inner:  # it asks, or changes, something that ATen has no op for
+        is_meta_literal = not opened.inputs and isinstance(result, Tensor) and result.is_meta  # made with no op
+        if not opened.inner and is_meta_literal:
+            marks.add("opaque")
+        elif not opened.inner:  # it asks, or changes, something that ATen has no op for
             changes = result is None or node.name.endswith("_")
             is_outside = changes and (node.args[0].base or node.args[0]).node.target is None
             if (

@@ -19,8 +19,8 @@ from torch.compiler import is_dynamo_compiling
 from graphtap import _C, backends
 from graphtap.monitor.callees import Wrapper
 from graphtap.replay.inner import InnerFrames
+from graphtap.replay.options import Options
 from graphtap.replay.site import Site
-from graphtap.replay.stages import Options
 
 Program = TypeVar("Program", bound=Callable[..., Any])
 

@@ -14,8 +14,8 @@ from torch import nn
 from graphtap import _C
 from graphtap.frames import watch
 from graphtap.frames.interception import as_call
+from graphtap.replay.options import Options
 from graphtap.replay.site import Site
-from graphtap.replay.stages import Options
 
 MAX_SITES = 1024
 _FEWEST_OPS = 3  # a frame with fewer costs more to guard than to run

@@ -16,11 +16,14 @@ from graphtap.lowering import Segment, can_lower
 from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import PROGRAM
+from graphtap.monitor.tensors import history_changed_by
 from graphtap.replay.calls import Emitter, placeholder
+from graphtap.replay.differentiable import is_eligible
 from graphtap.replay.journal import Journal
+from graphtap.replay.options import Options
 from graphtap.replay.routine import Registers, assemble
 from graphtap.replay.schedule import Placement, Stage, early_numbers, memory_of, schedule, values_made, values_used
-from graphtap.replay.stages import BackendStage, Options
+from graphtap.replay.stages import BackendStage, DifferentiableStage
 
 
 @dataclass(slots=True)
@@ -114,6 +117,7 @@ class Plan:
         self._final = values_in([recording.result, *(effect.step for effect in recording.effects)])
         self._views_of_leaves = {value.node for value in self._final if value.requires_grad}
         self._written = {memory_of(value) for node in graph.nodes for value in node.writes}
+        self._keeps_autograd = not recording.differentiates and options.level != "module"
         self._saved: set[Value] = set()
         self._kept: dict[Step, Sequence[Value]] = {}
         self._commit: int | None = None  # how many steps come before the commit point
@@ -194,9 +198,9 @@ class Plan:
         yield held + effects.get(len(recording.graph.nodes), [])
 
     def _place(self, node: Node) -> Placement:
-        if not self._recording.differentiates and self._options.level != "module":
-            if needs_autograd(node) or node in self._views_of_leaves:
-                return None
+        is_view_of_leaf = node in self._views_of_leaves and not node.mode.grad  # which requires grad all the same
+        if self._keeps_autograd and (is_view_of_leaf or (node.kind == "function" and needs_autograd(node))):
+            return None
         return self._emit.mode_of(node) if can_lower(node) else None
 
     def _is_ordered(self, node: Node) -> bool:
@@ -212,26 +216,33 @@ class Plan:
 
     def _stage(self, stage: Stage, outputs: set[Value], is_last: bool) -> None:
         emit, nodes = self._emit, stage.nodes
-        is_for_backend = stage.placement is not None and not all(map(is_about_numbers, nodes))
-        written = [value for node in nodes for value in node.writes]
-        if self._commit is None and not (is_for_backend and is_last):
-            self._save_outside(written)
-        if not is_for_backend:
+        backend = self._backend_for(stage, outputs)
+        if self._commit is None and not (backend and is_last):
+            self._save_outside([value for node in nodes for value in node.writes])
+        if backend is None:
             emit.calls(nodes)
             if nodes[0] in self._forks:
                 self._kept[emit.steps[-1]] = self._forks[nodes[0]]
             return
-        assert stage.placement is not None
-        segment = Segment.of([*self._sizes_for(nodes), *nodes], outputs, stage.placement, self._recording.graph.tensors)
-        changed = set(map(memory_of, written))
-        positions = [i for i, value in enumerate(segment.inputs) if memory_of(value) in changed]
-        frozen = [i for i, value in enumerate(segment.inputs) if self._is_frozen(value)]
-        backend = BackendStage(self._recording, segment, self._options, frozen, positions)
-        emit.switch(stage.placement)
-        step = emit.add(backend.run, *segment.inputs)
+        emit.switch(backend.segment.mode)
+        step = emit.add(backend.run, *backend.segment.inputs)
         self._stages[step] = backend
-        for index, value in enumerate(segment.outputs):
+        for index, value in enumerate(backend.segment.outputs):
             emit.bind(value, emit.add(operator.getitem, step, index))
+
+    def _backend_for(self, stage: Stage, outputs: set[Value]) -> BackendStage | None:
+        nodes, kind = stage.nodes, BackendStage
+        if stage.placement is None or all(map(is_about_numbers, nodes)):
+            return None
+        segment = Segment.of([*self._sizes_for(nodes), *nodes], outputs, stage.placement, self._recording.graph.tensors)
+        if self._keeps_autograd and _passes_on_history(segment):
+            if self._options.backend == "reference" or not is_eligible(segment):
+                return None
+            kind = DifferentiableStage
+        changed = {memory_of(value) for node in nodes for value in node.writes}
+        written = [i for i, value in enumerate(segment.inputs) if memory_of(value) in changed]
+        frozen = [i for i, value in enumerate(segment.inputs) if self._is_frozen(value)]
+        return kind(self._recording, segment, self._options, frozen, written)
 
     def _is_frozen(self, value: Value) -> bool:
         is_state = value.node.kind in ("parameter", "constant") and memory_of(value) not in self._written
@@ -256,6 +267,13 @@ class Plan:
         self._saved |= memories
         if tensors := [value for value in self._recording.sources if value.is_tensor and memory_of(value) in memories]:
             self._emit.add(Journal.save_tensors, self._emit.journal, *tensors)
+
+
+def _passes_on_history(segment: Segment) -> bool:
+    """Whether autograd's record of these calls can matter afterwards."""
+    leaving = {memory_of(value) for value in (*segment.inputs, *segment.outputs)}
+    is_written = any(memory_of(value) in leaving for node in segment.nodes for value in history_changed_by(node))
+    return is_written or (segment.mode.grad and any(value.requires_grad for value in segment.outputs))
 
 
 def loaded_by_guards(recording: Recording) -> list[Step]:

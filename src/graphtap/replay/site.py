@@ -14,8 +14,8 @@ from graphtap.graph.printer import show_leaf
 from graphtap.monitor import Hints, Recording, observe, settings
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, diagnose, readable
+from graphtap.replay.options import Options
 from graphtap.replay.plan import Failure, FixedSizesNeededError, vet
-from graphtap.replay.stages import Options
 from graphtap.replay.trace import Trace
 
 MAX_TRACES = 32  # of one program, branches included. The least recently used go first

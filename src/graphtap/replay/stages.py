@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from graphtap import backends
@@ -12,19 +12,12 @@ from graphtap.errors import CheckFailedError, GraphtapWarning
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
 from graphtap.replay.calls import routine_of
+from graphtap.replay.differentiable import Differentiable
 from graphtap.replay.journal import Journal
+from graphtap.replay.options import Options
+from graphtap.replay.verify import verified
 
 MAX_PLANS = 6  # of one stage, for sizes that one plan cannot serve together, such as 1 and more
-
-
-@dataclass(frozen=True)
-class Options:
-    backend: Any = "native"
-    freeze: bool = False
-    dynamic: Any = None
-    fullgraph: bool = False
-    level: str = "aten"
-    verify: bool = False
 
 
 class BackendStage:
@@ -38,7 +31,6 @@ class BackendStage:
         self._recording, self._options, self._frozen, self._written = recording, options, frozen, written
         self._varies = any(value.varies for value in segment.inputs)
         self._plans: list[Callable[..., Any]] = []
-        self._calls: Callable[..., Any] | None = None
 
     @property
     def shortcut(self) -> Callable[..., Any]:
@@ -60,7 +52,6 @@ class BackendStage:
     def _compile(self, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
         if self.note:
             return None
-        options = self._options
         try:
             plan = self._build(inputs)
         except CheckFailedError:
@@ -70,26 +61,20 @@ class BackendStage:
             if not isinstance(error, LoweringError):
                 warnings.warn(f"graphtap: {self.note}. Those calls run as they do in eager.", GraphtapWarning, 2)
             return None
-        if options.verify:
-            from graphtap.replay.verify import verified
-
-            plan = verified(plan, self.segment, self._written, self._build_for)
         self._plans = [*self._plans, plan]
         return plan
 
     def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
-        options = self._options
-        return backends.compile_segment(self.segment, inputs, options.backend, level=options.level, frozen=self._frozen)
+        options, segment = self._options, self.segment
+        plan = backends.compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen)
+        return verified(plan, segment, self._written, options.backend, options.level) if options.verify else plan
 
-    def _build_for(self, segment: Segment, inputs: Any) -> Callable[..., Any]:
-        return backends.compile_segment(segment, inputs, self._options.backend, level=self._options.level)
+    @cached_property
+    def _calls(self) -> Callable[..., Any]:
+        segment = self.segment
+        return routine_of(self._recording, segment.nodes, segment.inputs, tuple(segment.outputs), segment.mode)
 
     def _one_by_one(self, inputs: tuple[Any, ...]) -> Any:
-        segment = self.segment
-        if self._calls is None:
-            self._calls = routine_of(
-                self._recording, segment.nodes, segment.inputs, tuple(segment.outputs), segment.mode
-            )
         journal = Journal()
         journal.save_tensors(*(inputs[position] for position in self._written))
         try:
@@ -97,3 +82,8 @@ class BackendStage:
         except BaseException:
             journal.undo()
             raise
+
+
+class DifferentiableStage(BackendStage):
+    def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
+        return Differentiable(self.segment, inputs, self._calls, self._written, self._options, self._frozen)

@@ -9,10 +9,10 @@ from graphtap.graph import Node, Value
 from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM
 from graphtap.replay.journal import Journal
+from graphtap.replay.options import Options
 from graphtap.replay.plan import Failure, Plan, loaded_by_guards, runnable, values_in
 from graphtap.replay.routine import assemble
 from graphtap.replay.schedule import early_numbers, values_made, values_used
-from graphtap.replay.stages import Options
 
 Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far
 

@@ -1,0 +1,175 @@
+"""A stage whose result needs gradients: one autograd node, with a backend's forward and a backend's backward.
+
+Both come from recording the stage's calls once more, together with their backward. It is used only
+where a single differentiable tensor leaves the stage, so that no program can ask about one inside.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap import backends
+from graphtap.graph import Graph, Mode, Value
+from graphtap.lowering import LoweringError, Segment, can_lower
+from graphtap.monitor import settings
+from graphtap.monitor.tensors import history_changed_by
+from graphtap.recorder import Recorder, recording
+from graphtap.replay.options import Options
+
+_Calls = Callable[..., tuple[Any, ...]]
+
+
+def is_eligible(segment: Segment) -> bool:
+    results = [value for value in segment.outputs if value.requires_grad]
+    given = {value.base or value for value in segment.inputs}
+    if len(results) != 1 or (results[0].base or results[0]) in given or segment.mode.autocast:
+        return False
+    leaving = given | {value.base or value for value in segment.outputs if not value.requires_grad}
+    changes_history = any(
+        (value.base or value) in leaving for node in segment.nodes for value in history_changed_by(node)
+    )
+    is_fixed = all(value.is_tensor and not value.varies for value in segment.inputs)
+    is_reproducible = all(
+        v.device.type == "cpu" for n in segment.nodes if "random" in n.marks for v in n.outputs if v.device
+    )
+    return is_fixed and is_reproducible and not changes_history and all(node.kind == "op" for node in segment.nodes)
+
+
+class Differentiable:
+    def __init__(
+        self,
+        segment: Segment,
+        examples: Sequence[Tensor],
+        calls: _Calls,
+        written: list[int],
+        options: Options,
+        frozen: Collection[int],
+    ) -> None:
+        self._calls, self._written, self._options = calls, written, options
+        self._count = len(segment.outputs)
+        self._result = next(i for i, value in enumerate(segment.outputs) if value.requires_grad)
+        self._is_random = any("random" in node.marks for node in segment.nodes)
+        self._backward_plan: Callable[..., Any] | None = None
+        inputs = self._derive(examples)
+        self._positions = [inputs.index(value) for value in self._forward.inputs]
+        fixed = [index for index, position in enumerate(self._positions) if position in frozen]
+        shown = [examples[position] for position in self._positions]
+        self._forward_plan = backends.compile_segment(self._forward, shown, options.backend, frozen=fixed)
+        at_hand = [*inputs, *self._forward.outputs]
+        self._saved = [at_hand.index(value) for value in self._backward.inputs if value is not self._tangent]
+        self._sources = [at_hand.index(value) for value in self._outputs]
+
+    def _derive(self, examples: Sequence[Tensor]) -> list[Value]:
+        copies = [item.detach().clone() if i in self._written else item.detach() for i, item in enumerate(examples)]
+        wanted = [i for i, item in enumerate(examples) if item.requires_grad]
+        recorder = Recorder(graph := Graph())
+        inputs = [recorder.declare(copy.requires_grad_(i in wanted), "input", "input") for i, copy in enumerate(copies)]
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            with recording(recorder):
+                outputs = self._calls(*copies)
+            middle, tangent = len(graph.nodes), torch.ones_like(outputs[self._result]).contiguous()
+            self._tangent = recorder.declare(tangent, "input", "tangent")
+            with recording(recorder):
+                gradients = torch.autograd.grad(
+                    outputs[self._result], [copies[i] for i in wanted], tangent, allow_unused=True
+                )
+        self._reached = [i for i, gradient in zip(wanted, gradients) if gradient is not None]
+        self._outputs = recorder.operands(list(outputs))
+        self._gradients = recorder.operands([gradient for gradient in gradients if gradient is not None])
+        before, after = (
+            [n for n in part if n.target is not None] for part in (graph.nodes[:middle], graph.nodes[middle:])
+        )
+        if recorder.stopped or not all(can_lower(node) and node.kind == "op" for node in (*before, *after)):
+            raise LoweringError("their backward holds ops that a backend cannot take")
+        self._backward = Segment.of(after, set(self._gradients), Mode(), graph.tensors)
+        self._forward = Segment.of(before, {*self._outputs, *self._backward.inputs}, Mode(), graph.tensors)
+        if not set(self._forward.inputs) <= set(inputs):
+            raise LoweringError("they use a tensor that is not among their inputs")
+        return inputs
+
+    def __call__(self, *inputs: Tensor) -> tuple[Any, ...]:
+        run = _Run(self, list(inputs))
+        result = _Replay.apply(run, *[inputs[position] for position in self._reached])
+        outputs, run.outputs = run.outputs, []
+        outputs[self._result] = result
+        return tuple(outputs)
+
+    def forward(self, run: _Run) -> tuple[Tensor, list[Tensor]]:
+        """The differentiable result, and what backward needs."""
+        inputs = run.inputs
+        run.inputs = (
+            [item.clone() if i in self._written else item for i, item in enumerate(inputs)] if self._written else inputs
+        )
+        run.versions = [None if item.is_inference() else item._version for item in run.inputs]
+        run.random_state = torch.get_rng_state() if self._is_random else None
+        at_hand = [*inputs, *(self._forward_plan(*[inputs[position] for position in self._positions]) or ())]
+        run.outputs = [at_hand[position] for position in self._sources]
+        # Batch norm's statistics move with every call, and autograd lets them.
+        saved = [at_hand[i].data if i in self._written else at_hand[i] for i in self._saved]
+        return run.outputs[self._result].detach(), saved
+
+    def backward(self, run: _Run, saved: Sequence[Tensor], tangent: Tensor) -> Sequence[Tensor | None]:
+        is_plain = type(tangent) is Tensor and tangent.layout is torch.strided and torch._C._has_storage(tangent)
+        if torch.is_grad_enabled() or not is_plain or settings.interference() or not tangent.data_ptr():
+            return self._through_autograd(run, tangent)
+        tangent, remaining = tangent.resolve_conj().resolve_neg().contiguous(), iter(saved)
+        if tangent.stride() != self._tangent.strides:  # which a dimension of size 1 leaves open
+            tangent = tangent.as_strided(tangent.shape, self._tangent.strides or ())
+        inputs = [tangent if value is self._tangent else next(remaining) for value in self._backward.inputs]
+        if self._backward_plan is None:
+            self._backward_plan = self._compile_backward(inputs)
+        found = dict(zip(self._backward.outputs, self._backward_plan(*inputs)))
+        return [found.get(value, tangent) for value in self._gradients]
+
+    def _compile_backward(self, inputs: list[Tensor]) -> Callable[..., Any]:
+        try:
+            return backends.compile_segment(self._backward, inputs, self._options.backend)
+        except LoweringError:
+            return backends.compile_segment(self._backward, inputs, "reference")
+
+    def _through_autograd(self, run: _Run, tangent: Tensor) -> Sequence[Tensor | None]:
+        """For a second derivative, or under a transform: make the calls again, and let autograd do it."""
+        if not run.inputs or run.versions != [None if item.is_inference() else item._version for item in run.inputs]:
+            raise RuntimeError(
+                "a tensor needed for gradient computation has been freed, or modified by an inplace operation"
+            )
+        create_graph = torch.is_grad_enabled()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            if run.random_state is not None:
+                torch.set_rng_state(run.random_state)
+            # Views, so that an input that was computed from another does not pass its gradient on twice.
+            inputs = [item.clone() if i in self._written else item.view_as(item) for i, item in enumerate(run.inputs)]
+            result = self._calls(*inputs)[self._result]
+        return torch.autograd.grad(result, [inputs[i] for i in self._reached], tangent, create_graph=create_graph)
+
+
+class _Run:
+    """One call of the stage."""
+
+    __slots__ = ("inputs", "outputs", "random_state", "stage", "versions")
+    outputs: list[Any]
+    versions: list[int | None]
+    random_state: Tensor | None
+
+    def __init__(self, stage: Differentiable, inputs: list[Tensor]) -> None:
+        self.stage, self.inputs = stage, inputs
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: _Run, *_: Tensor) -> Tensor:
+        result, saved = run.stage.forward(run)
+        ctx.run = run
+        ctx.save_for_backward(*saved)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, tangent: Tensor) -> Any:
+        gradients = ctx.run.stage.backward(ctx.run, ctx.saved_tensors, tangent)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.run.inputs = []
+        return None, *gradients

@@ -1,0 +1,14 @@
+"""The arguments of `compile`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: Any = "native"
+    freeze: bool = False
+    dynamic: Any = None
+    fullgraph: bool = False
+    level: str = "aten"
+    verify: bool = False
