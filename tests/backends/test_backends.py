@@ -193,7 +193,7 @@ def test_check_passes_a_right_backend_and_leaves_the_generator_alone(level):
 def test_check_takes_any_program_and_runs_it_once(name, level):
     program, twin = specimens.build(name), specimens.build(name)
     check(Spy(), program, example(), level=level)
-    twin(example())
+    torch.no_grad()(twin)(example())
     if isinstance(program, nn.Module):
         assert_same(program.state_dict(), twin.state_dict())
 

@@ -42,6 +42,17 @@ def built():
 
 
 @pytest.fixture(scope="session")
+def cython_caller(built):
+    if not (library := built / "cython_caller.so").exists():
+        source, scratch = (built / f"cython_caller.{os.getpid()}.{suffix}" for suffix in ("c", "o"))
+        subprocess.run([sys.executable, "-m", "cython", "-3", SOURCES / "cython_caller.pyx", "-o", source], check=True)
+        subprocess.run(["cc", source, *SHARED, "-o", scratch], check=True)
+        scratch.replace(library)
+        importlib.invalidate_caches()
+    return importlib.import_module("cython_caller")
+
+
+@pytest.fixture(scope="session")
 def plain_ops(built):
     return importlib.import_module("plain_ops")
 

@@ -14,6 +14,12 @@ from graphtap.graph.verifier import verify
 from graphtap.recorder.extensions import is_extension
 
 
+class Negate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return -x
+
+
 def extension_nodes(program, *args):
     graph = graphtap.capture(program, args or torch.ones(3))
     verify(graph)
@@ -32,6 +38,35 @@ def test_every_calling_convention_at_a_hot_call_site(plain_ops, name):
     (node,) = extension_nodes(program)
     assert (node.target, node.name) == (function, name)
     assert [op.target for op in node.inner] == [torch.ops.aten.add.Tensor]
+
+
+def test_cython_as_the_caller(cython_caller, plain_ops, bound_ops):
+    for function in (plain_ops.one, plain_ops.tuple, plain_ops.fast, plain_ops.keywords, bound_ops.scale):
+        (node,) = extension_nodes(cython_caller.call, function, torch.ones(3))
+        assert node.target is function
+    (node,) = extension_nodes(cython_caller.call_method, plain_ops.Doubler(), torch.ones(3))
+    assert node.target is plain_ops.Doubler.method
+    (node,) = graphtap.capture(cython_caller.call, (Negate.apply, torch.ones(3))).find(kind="function")
+    assert node.target is Negate
+
+
+def test_compile_calls_every_kind_again(plain_ops, bound_ops):
+    scaler, closure, doubler = bound_ops.Scaler(2), bound_ops.make_scale(3), plain_ops.Doubler()
+
+    def program(x):
+        y = doubler.method(plain_ops.one(closure(scaler.scale(bound_ops.scale(x)))))
+        bound_ops.raw_increment(y)
+        return y.sin()
+
+    fast = graphtap.compile(program, backend="reference", fullgraph=True)
+    for x in torch.arange(12.0).view(4, 3):
+        assert_close(fast(x), program(x))
+
+
+def test_compile_does_not_keep_an_object_that_holds_a_tensor(bound_ops):
+    fast = graphtap.compile(lambda x: bound_ops.Scaler(x + 1).scale(x), backend="reference")
+    for x in torch.arange(12.0).view(4, 3):
+        assert_close(fast(x), (x + 1) * x)
 
 
 def test_methods_of_a_c_type(plain_ops):

@@ -1,0 +1,6 @@
+def call(function, x):
+    return function(x)
+
+
+def call_method(thing, x):
+    return thing.method(x)
