@@ -123,6 +123,33 @@ def test_a_tensor_made_of_tensors_is_no_constant():
         graphtap.capture(program, example())(example(1))
 
 
+class Image(torch.Tensor):
+    pass
+
+
+UNSEEN = {
+    "subclass": lambda x: (x.as_subclass(Image) + 1).as_subclass(torch.Tensor),
+    "parameter": lambda x: nn.Parameter(x) + nn.Parameter(x * 2),
+    "vmap": torch.vmap(lambda row: row.sin().sum()),
+    "grad": torch.func.grad(lambda x: x.sin().sum()),
+    "jacobian": torch.func.jacfwd(lambda x: x.exp().sum(0)),
+    "cond": lambda x: torch.cond(x[0, 0] > 1, lambda x: x.sin(), lambda x: x.cos(), (x,)),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_a_wrapper_that_torch_makes_unseen_is_no_constant(name):
+    program = UNSEEN[name]
+    graph = graphtap.capture(program, example())
+    verify(graph)
+    assert_same([graph(example(1)), graph.to_fx()(example(1))], [program(example(1))] * 2)
+
+
+def test_a_constant_beside_an_input_in_memory_stays_a_constant():
+    x, weight = torch.stack([example(0), example(1)])
+    assert_same(graphtap.capture(lambda x: x * weight, x)(example(2)), example(2) * weight)
+
+
 def test_a_failing_program_keeps_its_exception_and_its_graph():
     model = nn.Sequential(nn.Linear(4, 5), nn.Linear(4, 4))
     with pytest.raises(RuntimeError) as eager:

@@ -57,6 +57,10 @@ class _Keeper(Observer):
         self._by_node: dict[Node, Any] = {}  # a node's name may still change
         self._by_module: dict[str, Any] = {}
         self._paths: set[str] = set()
+        self._outside: list[Tensor] = []
+
+    def outside(self, tensor: Tensor) -> None:
+        self._outside.append(tensor)
 
     def recorded(self, node: Node, result: Any) -> None:
         if not self.recorder.open and node.name in self._wanted and result is not _C.MISSING:
@@ -86,6 +90,9 @@ class _Keeper(Observer):
             return trees.put_together(trees.map_tree(lambda x: x.as_it_was() if type(x) is _Kept else x, kept))
         if node and node.outputs and node.outputs[0] in graph.tensors:
             return graph.tensors[node.outputs[0]]
+        for tensor in self._outside:  # a view that was made unseen
+            if (entry := self.recorder.tracker.entry(tensor)) and (entry.value.same or entry.value).node is node:
+                return tensor
         raise unknown_name(name, [*(node.name for node in graph.nodes), *sorted(self._paths)])
 
 

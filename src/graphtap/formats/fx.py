@@ -160,7 +160,7 @@ def _identifier(name: str) -> str:
 
 @cache
 def _reserved() -> frozenset[str]:
-    return frozenset(dir(fx.GraphModule({}, fx.Graph())))
+    return frozenset([*keyword.kwlist, *dir(fx.GraphModule({}, fx.Graph()))])
 
 
 @cache

@@ -20,7 +20,7 @@ from graphtap.monitor import builtins, kinds, libraries
 from graphtap.monitor.builtins import ROWS, Call, Row
 from graphtap.monitor.declared import Declared
 from graphtap.monitor.numbers import Pending
-from graphtap.recorder.extensions import is_extension
+from graphtap.recorder.extensions import is_extension, methods_of
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
@@ -175,7 +175,9 @@ def _extension(monitor: Monitor, call: Call) -> Pending:
     calls, function = monitor.calls, call.function
     if not monitor.world.strict:  # a capture has tapped it
         return None
-    if not monitor.world.hold_fast(function) and not isinstance(function, torch._C.ScriptMethod):
+    owner = call.args[0] if call.args else None
+    is_method = function in methods_of(owner) and monitor.world.hold_fast(owner)
+    if not (is_method or monitor.world.hold_fast(function) or isinstance(function, torch._C.ScriptMethod)):
         return _unknown(monitor, call)
     monitor.replace(call, lambda *args, **kwargs: calls.call("extension", function, function, args, kwargs))
     return _torch(monitor, call)

@@ -21,7 +21,7 @@ from graphtap.monitor.containers import Containers
 from graphtap.monitor.hints import dotted
 from graphtap.monitor.steps import Step, TensorType
 from graphtap.monitor.world import World
-from graphtap.recorder import Observer, ops
+from graphtap.recorder import Observer, extensions, ops
 
 # Blocks that only put a setting back, which replay does too when it fails.
 _HARMLESS_BLOCKS = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
@@ -67,6 +67,8 @@ class Tensors(Observer):
             value = world.numbers.followed[id(thing)] = self._recorder.declare(None, "input", old.path)
             world.sources[value] = old.operand
             self.generators.append(old.operand)
+        elif extensions.methods_of(thing) and world.hold_fast(thing):  # the extension gets this very object again
+            return
         elif not (kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)):
             world.refuse(f"a {type(thing).__name__} is passed to torch")
 

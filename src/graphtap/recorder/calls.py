@@ -23,6 +23,7 @@ from graphtap.recorder.recorder import Open, Recorder
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 _unobserved = torch._C.DisableTorchFunction  # neither modes nor subclasses hear of what we ask of tensors
+_is_transformed = torch._C._are_functorch_transforms_active  # by vmap, grad and their kin
 _VISIBLE = (Tensor, dict, int, float, complex, str, type(None))  # any other object from an extension may hide a tensor
 
 
@@ -41,6 +42,8 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: _Arguments = (), kwargs: _Keywords | None = None) -> Any:
         kwargs = kwargs or {}
         if self.busy or not self.is_listening():
+            return _C.call_muted(func, args, kwargs)
+        if _is_transformed() and not self.recorder.observer.follows:  # the tensors are wrappers; the ops are real
             return _C.call_muted(func, args, kwargs)
         if func in ops.BACKWARDS:
             return self._backward(func, kinds, args, kwargs)

@@ -31,6 +31,12 @@ def is_extension(function: object) -> bool:
     return cls in _SCRIPTS or _links_torch(_C.library_of(function))
 
 
+def methods_of(thing: object) -> list[Any]:
+    """The extension functions among an object's methods."""
+    members = [member for cls in type(thing).__mro__ for member in vars(cls).values() if is_extension(member)]
+    return [getattr(member, "__func__", member) for member in members]
+
+
 @contextmanager
 def tapped(calls: Calls) -> Iterator[None]:
     """Meanwhile, this thread's calls of extension functions become nodes, whoever makes them."""

@@ -86,6 +86,7 @@ class Recorder:
         self.has_escaped = False
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
         self._writers: list[Node | None] = []  # of the memory that the latest operands are on
+        self._inputs: dict[tuple[Any, ...], Value] = {}  # by their place in memory
         self._sequence = torch.autograd._get_sequence_nr()
 
     def stop(self, error: Exception | None = None) -> None:
@@ -103,6 +104,8 @@ class Recorder:
         node = self.leaf(kind, name)
         if isinstance(thing, Tensor):
             value = self.tracker.define(thing, node)
+            if kind == "input" and value.strides is not None:
+                self._inputs[_position(value, thing)] = value
         else:
             value = Value(node, sample=thing, varies=Varies.WITH_INPUTS)
         node.result, node.outputs = value, (value,)
@@ -125,6 +128,8 @@ class Recorder:
             node.kind, node.target, node.marks = "op", torch.as_strided, frozenset(["opaque"])
             node.args = value.base, value.shape, value.strides, tensor.storage_offset()
             self._note_use(value.base)
+        elif value.base and not name and (given := self._inputs.get(_position(value, tensor))):  # x.as_subclass(Image)
+            node.kind, node.target, node.args = "op", ops.aten.alias.default, (given,)
         else:
             self.graph.tensors[value] = tensor
             if self.has_escaped and kind == "constant":
@@ -360,6 +365,10 @@ class Recorder:
 
 def _is_literal(result: Any) -> bool:
     return type(result) in _LITERALS or (isinstance(result, (list, tuple)) and all(map(_is_literal, result)))
+
+
+def _position(value: Value, tensor: Tensor) -> tuple[Any, ...]:
+    return value.base or value, tensor.storage_offset(), value.shape, value.strides, value.dtype
 
 
 def _is_pointwise(node: Node) -> bool:

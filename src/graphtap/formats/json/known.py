@@ -28,6 +28,8 @@ _ATTRIBUTES = frozenset(
     name for name, member in vars(torch._C.TensorBase).items() if isinstance(member, types.GetSetDescriptorType)
 ) - {"__dict__"}
 _MODULES = (torch.nn.functional, torch.nn.init, torch.linalg, torch.fft, torch.special)
+_TENSOR_TYPES = [f"{name}Tensor" for name in "Bool Byte Char Short Int Long Half BFloat16 Float Double".split()]
+_TYPES = (bool, int, float, complex, *(getattr(torch, name) for name in _TENSOR_TYPES))  # as in x.to(float)
 _ACCESSORS = {"builtins.getattr": getattr, "builtins.setattr": setattr}
 
 
@@ -62,7 +64,7 @@ def allows(target: Any, args: tuple[Any, ...]) -> bool:
 
 def is_literal(thing: Any) -> bool:
     """Whether it may be an argument. A function there could be called with anything."""
-    return isinstance(thing, type) and (issubclass(thing, tuple) or thing in (bool, int, float, complex))
+    return isinstance(thing, type) and (issubclass(thing, tuple) or thing in _TYPES)
 
 
 @cache
@@ -75,7 +77,7 @@ def _functions() -> dict[str, Any]:
     """By path. Where a function has several, the first is written."""
     compiled = torch._C._VariableFunctions
     spaces: list[tuple[str, Any, Any]] = [
-        ("torch", torch, [*torch.functional.__all__, "lobpcg", *_compiled_in(compiled)]),
+        ("torch", torch, [*torch.functional.__all__, "lobpcg", *_TENSOR_TYPES, *_compiled_in(compiled)]),
         *((module.__name__, module, _defined_in(module)) for module in _MODULES),
         ("torch.Tensor", Tensor, sorted({*vars(Tensor), *vars(torch._C.TensorBase)})),
         ("torch._VF", compiled, _compiled_in(compiled)),
