@@ -64,6 +64,8 @@ class Attributes:
             self._world.know_type(thing)
             if not kinds.is_python(_C.type_attribute(kind, "__getattribute__")):
                 self.load_natively(thing, name)
+            if issubclass(kind, dict) and _C.type_attribute(kind, "__getattr__") in kinds.AS_ITEMS["__getattr__"]:
+                self._containers.item(thing, name)
 
     def load_natively(self, thing: Any, name: str) -> None:
         """`object.__getattribute__`, and its like for classes and modules."""
@@ -169,7 +171,12 @@ class Attributes:
     def store(self, thing: Any, name: str, item: Any) -> None:
         """`item` is MISSING for a deletion."""
         kind = self._world.know_type(thing)
-        if not kinds.is_python(_C.type_attribute(kind, "__delattr__" if item is MISSING else "__setattr__")):
+        method = _C.type_attribute(kind, "__delattr__" if item is MISSING else "__setattr__")
+        if method is dict.__setitem__:
+            self._containers.store(thing, name, item)
+        elif method is dict.__delitem__:
+            self._containers.delete(thing, name)
+        elif not kinds.is_python(method):
             self.store_natively(thing, name, item)
 
     def store_natively(self, thing: Any, name: str, item: Any) -> None:

@@ -6,12 +6,13 @@ import types
 from collections import Counter
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from graphtap.monitor import kinds
 from graphtap.monitor.world import World
 
-_NOT_ENTERED = (type, types.ModuleType, types.BuiltinFunctionType, types.FrameType)
+_NOT_ENTERED = (type, types.ModuleType, types.BuiltinFunctionType)
 _IMMUTABLE = (tuple, frozenset, slice, super, Tensor, types.MethodType, types.MappingProxyType, *_NOT_ENTERED)
 
 
@@ -40,7 +41,8 @@ def _count_references(world: World, roots: list[Any]) -> Counter[int]:
     queue = [*roots, *(old.thing for old in world.old.values() if old.before is not None)]
     seen = set(map(id, queue))
     while queue:
-        for part in gc.get_referents(queue.pop()):
+        holder = queue.pop()
+        for part in [holder.base] if type(holder) is np.ndarray else gc.get_referents(holder):
             key = id(part)
             counts[key] += 1
             if key not in seen and key not in world.old and type(part) not in kinds.PLAIN:

@@ -89,7 +89,7 @@ _VIEWS = tuple(type(view) for kind in _DICTS[:2] for view in (kind().keys(), kin
 )
 @row(of=(object, type, BaseException), named="__init__ __init_subclass__ __subclasshook__ with_traceback mro")
 @row(of=(types.FunctionType, property, classmethod, staticmethod), named="__get__")
-@row(of=property, named="__set__")
+@row(of=property, named="__set__ __init__")
 @row(of=(types.GeneratorType,), named="close")
 @row(
     of=torch._C, named="_has_torch_function _has_torch_function_unary _has_torch_function_variadic _log_api_usage_once"

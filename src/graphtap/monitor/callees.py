@@ -28,7 +28,12 @@ if TYPE_CHECKING:
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 # Python that is not watched, because it only fills caches of its own or leads straight to the recorder.
 _SEALED = {
-    Origin.TORCH: ("/torch/overrides.py", "/torch/_ops.py", "/torch/autograd/profiler.py"),
+    Origin.TORCH: (
+        "/torch/overrides.py",
+        "/torch/_ops.py",
+        "/torch/autograd/profiler.py",
+        "/torch/_library/simple_registry.py",
+    ),
     Origin.PYTHON: (
         "abc>",
         "/abc.py",
@@ -184,8 +189,9 @@ def _extension(monitor: Monitor, call: Call) -> Pending:
 
 
 def _unknown(monitor: Monitor, call: Call) -> Pending:
+    name = call.function.__qualname__ if type(call.function) in _DESCRIPTORS else full_name(call.function)
     monitor.world.refuse(
-        f"the program calls {full_name(call.function)}, and graphtap cannot see what that reads or changes",
+        f"the program calls {name}, and graphtap cannot see what that reads or changes",
         "If its result depends only on its arguments, say so with graphtap.pure.",
     )
     # Only the graph is wanted. Whatever numbers that code gets hold of must stay what they are.

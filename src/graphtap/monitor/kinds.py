@@ -85,6 +85,26 @@ def _has_native_new(cls: type) -> bool:
     return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
 
 
+# A dict whose keys are its attributes is often made by borrowing these.
+AS_ITEMS = {
+    "__getattr__": (dict.__getitem__, dict.get),
+    "__setattr__": (dict.__setitem__,),
+    "__delattr__": (dict.__delitem__,),
+}
+_ACCESS = frozenset(
+    f"__{name}__"
+    for name in "getattribute getattr setattr delattr getitem setitem delitem contains iter next len bool get set".split()
+)
+
+
+def is_misleading(name: str, method: Any) -> bool:
+    """Whether CPython would reach state through a special method that is neither Python nor what its name says."""
+    if name not in _ACCESS or method is None or type(method) in (object, types.FunctionType, classmethod, staticmethod):
+        return False
+    is_native = type(method) in PLAIN or type(method).__name__ == "instancemethod"
+    return not (is_native and method.__name__ == name) and method not in AS_ITEMS.get(name, ())
+
+
 def is_python(attribute: Any) -> bool:
     """Whether a method found on a type runs in frames that we see."""
     return type(attribute) is types.FunctionType

@@ -49,6 +49,7 @@ def observe(
     names = session.name_arguments(program, args, kwargs)
     hints.check_names(list(names))
     settings.guard_settings(world)
+    world.know_class(Tensor)
     if pin:
         world.pin(program, "self" if isinstance(program, torch.nn.Module) else recorder.graph.name)
     else:

@@ -119,6 +119,7 @@ class World:
         """`thing` is whatever `step` loads, provided that it is of the same type."""
         kind = type(thing)
         old = self.old[id(thing)] = Old(thing, step, path, pins)
+        self.know_class(kind)
         if issubclass(kind, Tensor):  # its type is guarded at the end, with its metadata
             old.pins = False
             if (entry := self.recorder.tracker.entry(thing)) and entry.value.node.target is not None:
@@ -188,6 +189,8 @@ class World:
             self.guard(_C.type_attributes, (cls, kinds.SLOTS), found, f"the special methods of {cls.__name__}", cls)
             self.guard(getattr, (cls, "__mro__"), cls.__mro__, f"{cls.__name__}.__mro__", cls)
             for name, method in zip(kinds.SLOTS, found):
+                if method is not MISSING and kinds.is_misleading(name, method):
+                    self.refuse(f"{cls.__name__}.{name} is a {type(method).__name__}, which graphtap cannot follow")
                 if type(method) not in PLAIN and id(method) not in self.old:
                     self.pin(method, f"{cls.__name__}.{name}")
 

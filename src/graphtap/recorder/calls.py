@@ -50,6 +50,9 @@ class Calls(TorchFunctionMode):
         if func in ops.QUERIES or func in ops.UNRECORDED:
             result = _C.call_muted(func, args, kwargs)
             return self.safely(self._query, func, args, kwargs, result, otherwise=result)
+        if len(args) == 2 and args[0] is args[1] and func == ops.SET_DATA:  # as Module.to() does to change nothing
+            self.recorder.observer.answered(func)
+            return func(*args)
         if not isinstance(func, ops.OPERATORS):
             return self.call("op", func, func, args, kwargs)
         if ops.is_silent(func):
@@ -163,7 +166,7 @@ class Calls(TorchFunctionMode):
 
     def _account_for(self, target: Any) -> None:
         self.recorder.observer.answered(target)
-        if intruder := _C.take_intruder():
+        if (intruder := _C.take_intruder()) and target not in ops.TEXTS:
             self.recorder.observer.unexplained(f"torch called back into {intruder.co_qualname}")
 
     def _backward(self, func: Any, kinds: Any, args: _Arguments, kwargs: _Keywords) -> Any:

@@ -30,6 +30,7 @@ ESCAPES = _members("numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_s
 ESCAPES.add(torch.utils.dlpack.to_dlpack)
 TEXTS = _members("__repr__ __format__")
 CONVERSIONS = _members("__int__ __float__ __index__ __len__")  # CPython makes a new number of what these return
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Whatever the sizes, each of these hands back its input, or never does.
