@@ -130,7 +130,14 @@ def test_integers_wrap_and_round_as_in_eager(dtype):
 def test_type_promotion():
     def function(half, single, wide_scalar, integer, flag):
         mixed = half * single, single + wide_scalar, integer / 2, integer * 2.5, flag + flag, flag * 3
-        return *mixed, half * 0.1 + half - 0.3, half > 0.1, integer + half, integer < 2.5, torch.where(flag, integer, single)
+        return (
+            *mixed,
+            half * 0.1 + half - 0.3,
+            half > 0.1,
+            integer + half,
+            integer < 2.5,
+            torch.where(flag, integer, single),
+        )
 
     half = torch.tensor([0.1, 0.2, 257.0, -3.0]).bfloat16()
     inputs = (

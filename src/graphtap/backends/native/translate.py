@@ -29,6 +29,8 @@ KINDS: dict[type, type] = {
     **{float: float, torch.SymFloat: float},
 }
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
+# A large result is computed again rather than kept for this many steps, as activation checkpointing intends.
+FAR, LARGE = 32, 1 << 16
 
 
 def _function(node: Node) -> Callable[..., Any]:
@@ -143,9 +145,12 @@ class _Translator:
             return self._call(node)
         key = (node.target, tuple(map(_identity, leaves((args, kwargs)))), _outline(args), tuple(kwargs))
         shareable = not schemas.sees_storage(node) and _has_only_views(self._results(node), example)
-        result = self.common.get(key) if shareable else None
-        if result is None or not self._covers(node, result):
-            result = self.common[key] = self._lower(node, args, kwargs) if shareable else self._call(node)
+        if not shareable:
+            return self._call(node)
+        result, made = self.common.get(key, (None, 0))
+        if result is None or not self._covers(node, result) or (len(self.b.steps) - made > FAR and _is_large(result)):
+            result = self._lower(node, args, kwargs)
+            self.common[key] = (result, len(self.b.steps))
         return result
 
     def _constant(self, node: Node, value: Any) -> Any:
@@ -306,6 +311,10 @@ def _is_transparent(value: Any) -> bool:
 def _has_only_views(results: Any, example: Any) -> bool:
     pairs = [(result, x) for result, x in zip(leaves(results), leaves(example)) if x is not None]
     return bool(pairs) and all(isinstance(result, View) for result, _ in pairs)
+
+
+def _is_large(result: Any) -> bool:
+    return any(isinstance(x, View) and not x.is_constant and hint(x.numel) >= LARGE for x in leaves(result))
 
 
 def _identity(value: Any) -> Any:

@@ -37,9 +37,16 @@ GT_INLINE To bits_as(From value) {
   return result;
 }
 
+// GCC converts lane by lane unless each step at most doubles the size, and integers become floats from 32 bits.
 template <class T, class V>
 GT_INLINE Vector<T, kWidth<V>> each_as(V v) {
-  return __builtin_convertvector(v, Vector<T, kWidth<V>>);
+  if constexpr (sizeof(v[0]) == 1 && sizeof(T) > 2) {
+    return each_as<T>(each_as<int16_t>(v));
+  } else if constexpr (sizeof(v[0]) == 2 && (sizeof(T) > 4 || kFloating<T>)) {
+    return each_as<T>(each_as<int32_t>(v));
+  } else {
+    return __builtin_convertvector(v, Vector<T, kWidth<V>>);
+  }
 }
 
 template <class V>
@@ -91,7 +98,7 @@ struct Format<bool> {
   using Stored = uint8_t;
   template <class V>
   static GT_INLINE auto decode(V v) {
-    return each_as<int32_t>(each_as<uint16_t>(v)) != 0;
+    return each_as<int32_t>(v) != 0;
   }
   template <class V>
   static GT_INLINE auto encode(V v) {

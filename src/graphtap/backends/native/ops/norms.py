@@ -183,3 +183,24 @@ def _standardised_by_channel(b: Builder, x: View, eps: Any) -> tuple[Expr, View,
     distance = load(x) - mean
     scale = b.pointwise(1 / sqrt(group_mean(distance * distance) + eps), shape=mean.shape)
     return distance * scale, mean.narrow(2, 0, 1), scale.narrow(2, 0, 1)
+
+
+@lowering(aten.native_group_norm_backward.default)
+def group_norm_backward(b: Builder, grad: View, x: View, mean: View, scale: View, weight: Any, *rest: Any) -> Any:
+    batch, channels, area, groups, mask = rest
+    dims, dtype = (2, 3), computed_as(x.dtype)
+    grad, grouped = (b.reshape(t, (batch, groups, channels // groups, area)) for t in (grad, x))
+    weight = weight and b.reshape(weight, (groups, channels // groups, 1))
+
+    def per_channel(value: Expr) -> Expr:
+        return load(b.pointwise(value, shape=kept(grouped, [3])))
+
+    mean_, scale_ = (per_channel(cast(b.reshape(t, kept(grouped, dims)), dtype)) for t in (mean, scale))
+    standard = (load(grouped) - mean_) * scale_
+    sums = [b.reduce("add", terms, [3], grouped.shape) for terms in (standard * grad, load(grad))]
+    slope, level = (per_channel(total(b, _affine(load(s), weight, None), s, [2]) / count(grouped, dims)) for s in sums)
+    inner = _affine(load(grad), weight, None) - level - standard * slope
+    results: list[View | None] = [b.reshape(b.pointwise(inner * scale_, x.dtype, grouped.shape), x.shape)]
+    for index, s in enumerate(sums, 1):
+        results.append(finished(b, total(b, load(s), s, [0]), s, [0], b.meta(index)) if mask[index] else None)
+    return results

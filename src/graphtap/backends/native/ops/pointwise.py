@@ -128,6 +128,11 @@ def _softplus(x: Expr, beta: Operand = 1, threshold: Operand = 20) -> Expr:
     return where(x * beta > threshold, x, log1p(exp(x * beta)) / beta)
 
 
+def _softplus_backward(grad: Expr, x: Expr, beta: Operand, threshold: Operand) -> Expr:
+    power = exp(x * beta)
+    return where(x * beta > threshold, grad, grad * power / (power + 1))
+
+
 def _elu(x: Expr, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Expr:
     return where(x > 0, x * scale, expm1(x * input_scale) * (cast(alpha, x.dtype) * scale))
 
@@ -144,7 +149,7 @@ ARITHMETIC = {
     "sub.Tensor sub.Scalar": Rule(_sub, 2),
     "rsub.Tensor rsub.Scalar": Rule(lambda a, b, alpha=1: _sub(b, a, alpha), 2),
     "mul.Tensor mul.Scalar": Rule(lambda a, b: a & b if _is_bool(a) else a * b, 2, exact_numbers=True),
-    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": Rule(_div, 2, exact_numbers=True),
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor": Rule(_div, 2, exact_numbers=True),
     "floor_divide": Rule(lambda a, b: apply("floor_divide", a, b), 2),
     "remainder.Tensor remainder.Scalar": Rule(lambda a, b: a - apply("floor_divide", a, b) * b, 2),
     "addcmul": Rule(lambda x, a, b, value=1: apply("fma", a * value, b, x), 3),
@@ -198,6 +203,8 @@ GRADIENTS = {
     "leaky_relu_backward": Rule(lambda grad, x, slope, _: where(x > 0, grad, grad * slope), 2),
     "sigmoid_backward": Rule(lambda grad, y: grad * (1 - y) * y, 2),
     "tanh_backward": Rule(lambda grad, y: grad * apply("fma", -y, y, 1), 2),
+    "hardsigmoid_backward": Rule(lambda grad, x: where((x > -3) & (x < 3), grad * (1 / 6), 0), 2),
+    "softplus_backward": Rule(_softplus_backward, 2),
     "silu_backward": Rule(_silu_backward, 2),
     "gelu_backward": Rule(_gelu_backward, 2),
     "native_dropout_backward": Rule(lambda grad, mask, scale: grad * mask * scale, 2),
@@ -264,8 +271,8 @@ def _converted(b: Builder, x: View, result: View) -> View:
     return b.pointwise(cast(x, result.dtype), result.dtype, x.shape).expand(result.shape)
 
 
-@lowering(aten._to_copy.default)
-def to_copy(b: Builder, x: View, **options: Any) -> View:
+@lowering(aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+def to_copy(b: Builder, x: View, *_: Any, **options: Any) -> View:
     if options.get("pin_memory"):
         raise Unsupported
     return _converted(b, x, b.meta())
@@ -286,6 +293,12 @@ def copy_each(b: Builder, targets: Sequence[View], sources: Sequence[View], non_
 @lowering(aten._foreach_zero.default, free=True)
 def zero_each(b: Builder, tensors: Sequence[View]) -> list[View]:
     return [b.full(x.shape, 0, x.dtype) for x in tensors]
+
+
+@lowering(aten.glu.default)
+def glu(b: Builder, x: View, dim: int = -1) -> View:
+    half = b.meta().shape[dim]
+    return b.pointwise(load(x.narrow(dim, 0, half)) / (1 + exp(-load(x.narrow(dim, half, half)))), x.dtype)
 
 
 @lowering(aten.where.self)
