@@ -139,7 +139,9 @@ def measure(route, model, args):
             write(model, copy.deepcopy(args), path := Path(folder, f"model{suffix}"))
             seconds, stage = time.process_time() - start, "does not run"
             pairs = zip(run(path, others), expected, strict=True)
-            error = max(float((torch.as_tensor(got) - wanted).abs().max() / wanted.abs().max()) for got, wanted in pairs)
+            error = max(
+                float((torch.as_tensor(got) - wanted).abs().max() / wanted.abs().max()) for got, wanted in pairs
+            )
         except Exception as failure:
             print(f"{route}: {type(failure).__name__}: {str(failure).strip()[:300]}", file=sys.stderr)
             return stage, False

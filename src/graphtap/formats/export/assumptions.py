@@ -29,7 +29,6 @@ def of_graph(interface: Interface, dialect: Dialect) -> list[str]:
     calls = list(inlined_calls(interface.graph.nodes, dialect.name))
     _refuse_escapes(calls)
     found = list(extensions.probe(interface, [node for node in calls if node.kind == "extension"], dialect))
-    follows_sizes = any(any(value.dims) for value in interface.inputs.values())
     from_data = _from_data(calls)
     for node in calls:
         if node.kind == "check" and node.args[0] in from_data:
@@ -37,8 +36,6 @@ def of_graph(interface: Interface, dialect: Dialect) -> list[str]:
             found.append(f"{node.source}: a value was {node.args[1]!r:.60} here. The file takes that path, {then}")
         elif "escape" in node.marks:
             found.append(f"{node.source}: what is done to a tensor's memory after {node.name} is not in the file")
-        elif not follows_sizes and _is_sized_by_data(node):
-            found.append(f"{node.source}: {node.name} has a size that depends on data. Python that reads it is fixed")
         elif node.kind == "input" and not node.outputs[0].is_tensor:
             found.append(f"{node.name} is {node.outputs[0].sample!r:.60}, as in the example")
     if dialect.is_pure:
@@ -87,6 +84,11 @@ def of_sizes(tracer: Tracer, exported: ExportedProgram) -> list[str]:
     names = naming.dimension_names(tracer.interface, exported)
     symbols = {size: type(size)(name) for size, name in names.items() if size.is_Symbol}
     found = []
+    if not any(any(value.dims) for value in tracer.interface.inputs.values()):  # or the graph would follow it
+        found += [
+            f"{n.source}: this size depends on data. Where Python asks for it, it is fixed"
+            for n in tracer.sized_by_data
+        ]
     for node, holds in tracer.conditions:
         if not isinstance(holds, bool) and not statically_known_true(holds) and holds.node.has_hint():
             found.append(f"{node.source}: the file holds only where {holds.node.expr.xreplace(symbols)}")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from graphtap.formats.export import coreml_ops, naming, standins
+from graphtap.formats.export import coreml_ops, decompositions, naming, standins
 from graphtap.formats.export.hooks import Lowering
 from graphtap.formats.export.interface import Interface, identifiers
 from graphtap.formats.export.pipeline import Format, export
@@ -76,11 +76,12 @@ class CoreML(Format):
             options = {"minimum_deployment_target": ct.target.iOS18, "compute_precision": precision}
         elif self.is_half:
             raise ExportError("a model with a custom layer cannot be float16", remedy="Leave precision= out.")
-        prepared = coreml_ops.prepare(exported, report.inputs, report.outputs)
-        try:
-            model = ct.convert(prepared, inputs=inputs, skip_model_load=True, **options)
-        except Exception as error:
-            raise coreml_ops.blame(prepared, error) from error
+
+        def convert(decomposed: ExportedProgram) -> Any:
+            coreml_ops.tidy(decomposed, report.inputs, report.outputs)
+            return ct.convert(decomposed, inputs=inputs, skip_model_load=True, **options)
+
+        model = decompositions.converted(exported, coreml_ops.table(), convert, coreml_ops.culprit, "coremltools")
         model.user_defined_metadata.update(naming.metadata(interface, report.assumptions))
         model.save(str(path))
 

@@ -6,6 +6,7 @@ import math
 import re
 import traceback
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,10 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from graphtap.formats.export import decompositions, naming, rewrites
+from graphtap.formats.export import naming, rewrites
 from graphtap.formats.export.interface import identifiers
-from graphtap.formats.export.report import ExportError
-from graphtap.formats.export.tracing import first_line
 
 aten = torch.ops.aten
 
@@ -66,7 +65,16 @@ def _attention(
 
 
 CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: _dropout}
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.scaled_dot_product_attention.default: _attention}
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.__and__.Tensor: torch.bitwise_and,
+    aten.__or__.Tensor: torch.bitwise_or,
+    aten.new_zeros.default: lambda x, size, **options: x.new_full([1], 0, **options).expand(size or [1]).reshape(size),
+    aten.var_mean.correction: lambda x, dim=None, *, correction=1, keepdim=False: (
+        x.var(dim, correction=correction, keepdim=keepdim),
+        x.mean(dim, keepdim),
+    ),
+}
 
 
 def _is_known(op: Any) -> bool:
@@ -76,10 +84,14 @@ def _is_known(op: Any) -> bool:
     return _TORCH_OPS_REGISTRY.get_func(sanitize_op_kind(op.__name__)) is not None
 
 
-def prepare(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> ExportedProgram:
+@cache
+def table() -> dict[Any, Callable[..., Any]]:
     defaults = torch.export.default_decompositions().materialize()
-    table = {op: parts for op, parts in defaults.items() if not _is_known(op) or op.overloadpacket in _BY_PARTS}
-    exported = exported.run_decompositions(table | decompositions.TABLE | _DECOMPOSITIONS)
+    needed = {op: parts for op, parts in defaults.items() if not _is_known(op) or op.overloadpacket in _BY_PARTS}
+    return needed | _DECOMPOSITIONS
+
+
+def tidy(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> None:
     graph = exported.graph
     for op in reversed(graph.nodes):
         if op.target in _NO_OPS:
@@ -89,7 +101,6 @@ def prepare(exported: ExportedProgram, inputs: list[str], outputs: list[str]) ->
         if op.op == "call_function" and not op.users:
             graph.erase_node(op)
     _rename(exported, inputs, outputs)
-    return exported
 
 
 def _rename(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> None:
@@ -105,12 +116,9 @@ def _rename(exported: ExportedProgram, inputs: list[str], outputs: list[str]) ->
         spec.arg.name = names[spec.arg.name]
 
 
-def blame(exported: ExportedProgram, error: BaseException) -> ExportError:
+def culprit(exported: ExportedProgram, error: BaseException) -> torch.fx.Node | None:
     """The node that coremltools was at is in its frames."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     names = [getattr(f.f_locals.get("node"), "name", None) for f in frames if f.f_code.co_name == "convert_single_node"]
     names += re.findall(r"Unsupported fx node (\w+)", str(error))
-    op = next((op for op in exported.graph.nodes if op.name in names), None)
-    cause = f"coremltools cannot convert {op.target if op else 'the graph'}: {first_line(error)}"
-    remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
-    return ExportError(cause, place=op and naming.about(op).get("source"), remedy=remedy)
+    return next((op for op in exported.graph.nodes if op.name in names), None)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._decomp import get_decompositions
+from torch._decomp import decomposition_table, get_decompositions
+from torch.export import ExportedProgram
+
+from graphtap.formats.export import naming
+from graphtap.formats.export.report import ExportError, first_line
 
 aten = torch.ops.aten
+T = TypeVar("T")
 
 
 def _view(x: Tensor, shape: list[int]) -> Any:
@@ -38,6 +43,11 @@ TABLE: dict[Any, Callable[..., Any]] = {
     aten.fill.Scalar: _fill,
     aten.zero.default: lambda x: _fill(x, 0),
     aten.diagonal_scatter.default: _diagonal_scatter,
+    aten.amin.default: lambda x, dim=(), keepdim=False: NotImplemented if dim else x.amin([*range(x.dim())], keepdim),
+    aten.amax.default: lambda x, dim=(), keepdim=False: NotImplemented if dim else x.amax([*range(x.dim())], keepdim),
+    aten._cdist_forward.default: lambda a, b, p, mode: torch.linalg.vector_norm(
+        a[..., None, :] - b[..., None, :, :], p, -1
+    ),
     aten.uniform.default: lambda x, low=0, high=1, **_: torch.rand_like(x) * (high - low) + low,
     aten.normal_functional.default: lambda x, mean=0, std=1, **_: torch.randn_like(x) * std + mean,
     aten.exponential.default: lambda x, rate=1, **_: torch.log(1 - torch.rand_like(x)) / -rate,
@@ -47,3 +57,28 @@ TABLE: dict[Any, Callable[..., Any]] = {
     # In training mode, both converters would use the running statistics.
     **get_decompositions([aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats]),
 }
+
+
+def converted(
+    exported: ExportedProgram,
+    table: dict[Any, Callable[..., Any]],
+    convert: Callable[[ExportedProgram], T],
+    culprit: Callable[[ExportedProgram, Exception], torch.fx.Node | None],
+    converter: str,
+) -> T:
+    """Convert. Each op that the converter fails on is taken apart, if torch knows how, for another try."""
+    table, first = table | TABLE, None
+    while True:
+        decomposed = exported.run_decompositions(table)
+        try:
+            return convert(decomposed)
+        except Exception as error:
+            op = culprit(decomposed, error)
+            cause = f"{converter} cannot convert {op.target if op else 'the graph'}: {first_line(error)}"
+            remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
+            failure = ExportError(cause, place=op and naming.about(op).get("source"), remedy=remedy)
+            is_part = first is not None and op is not None and str(op.target).startswith("prims.")
+            parts = op and (torch.export.default_decompositions().get(op.target) or decomposition_table.get(op.target))
+            if op is None or not parts or op.target in table:
+                raise (first if first and is_part else failure) from error
+            table[op.target], first = parts, failure

@@ -190,6 +190,11 @@ _OPS: dict[str, Callable[..., Any]] = {
         x.unflatten(1, (block_size**2, -1)).transpose(1, 2).flatten(1, 2), block_size
     ),
     "pixel_shuffle": lambda x, upscale_factor: F.pixel_shuffle(x, upscale_factor),
+    "pixel_unshuffle": lambda x, downscale_factor: F.pixel_unshuffle(x, downscale_factor),
+    "crop": lambda x, crop_height, crop_width: F.pad(x, [-side for side in (*crop_width, *crop_height)]),
+    "one_hot": lambda indices, one_hot_vector_size, axis, on_value, off_value: torch.where(
+        F.one_hot(indices, one_hot_vector_size).movedim(-1, axis) == 1, on_value, off_value
+    ),
     "random_normal": lambda shape, mean, stddev, seed: torch.randn(shape) * stddev + mean,
     "random_uniform": lambda shape, low, high, seed: torch.rand(shape) * (high - low) + low,
     "random_bernoulli": lambda shape, prob, seed: torch.rand(shape) < prob,

@@ -15,8 +15,7 @@ from graphtap.formats.export import decompositions, naming, standins
 from graphtap.formats.export.hooks import Lowering
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.pipeline import Format, export
-from graphtap.formats.export.report import ExportError, ExportReport
-from graphtap.formats.export.tracing import first_line
+from graphtap.formats.export.report import ExportReport
 from graphtap.formats.export.verification import NotRunnableError, Runner
 from graphtap.graph import Graph, Node
 from graphtap.graph.signatures import short_name
@@ -53,17 +52,13 @@ class Onnx(Format):
 
     def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
         dimensions = {str(size): name for size, name in naming.dimension_names(interface, exported).items()}
-        try:
-            program = torch.onnx.export(
-                exported.run_decompositions(decompositions.TABLE),
-                input_names=report.inputs,
-                output_names=report.outputs,
-                custom_translation_table={standins.OP: _lower_stand_in},
-                verbose=False,
-            )
-        except Exception as error:
-            raise _blame(exported, error) from error
-        assert program is not None
+
+        def convert(decomposed: ExportedProgram) -> Any:
+            names: dict[str, Any] = {"input_names": report.inputs, "output_names": report.outputs}
+            translations: dict[Any, Any] = {standins.OP: _lower_stand_in}
+            return torch.onnx.export(decomposed, custom_translation_table=translations, verbose=False, **names)
+
+        program = decompositions.converted(exported, {}, convert, _culprit, "torch.onnx")
         model = program.model
         _name_dimensions(model.graph, dimensions)
         model.metadata_props.update(naming.metadata(interface, report.assumptions))
@@ -104,13 +99,10 @@ def _name_dimensions(graph: Any, names: dict[str, str]) -> None:
             value.shape = type(value.shape)([d if type(d) is int else d.value and rename(d.value) for d in value.shape])
 
 
-def _blame(exported: ExportedProgram, error: BaseException) -> ExportError:
-    """torch.onnx names the op that it failed on, and graphtap knows its line."""
-    texts, link = "", error.__cause__
-    while link:
-        texts, link = texts + str(link), link.__cause__
+def _culprit(exported: ExportedProgram, error: BaseException | None) -> torch.fx.Node | None:
+    """torch.onnx quotes the node that it failed on."""
+    texts = ""
+    while error := error and error.__cause__:
+        texts += str(error)
     named = re.findall(r"target=torch\.ops\.([\w.]+)", texts)
-    places = [naming.about(op).get("source") for op in exported.graph.nodes if str(op.target) in named[:1]]
-    remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
-    cause = f"torch.onnx cannot convert {named[0] if named else 'the graph'}: {first_line(error)}"
-    return ExportError(cause, place=next(filter(None, places), None), remedy=remedy)
+    return next((op for op in exported.graph.nodes if str(op.target) in named[:1]), None)

@@ -19,8 +19,8 @@ from torch.export import ExportedProgram
 from graphtap.errors import GraphtapWarning
 from graphtap.formats.export import assumptions, naming, reference
 from graphtap.formats.export.interface import Interface
-from graphtap.formats.export.report import ExportError, ExportReport
-from graphtap.formats.export.tracing import Dialect, Tracer, first_line
+from graphtap.formats.export.report import ExportError, ExportReport, first_line
+from graphtap.formats.export.tracing import Dialect, Tracer
 from graphtap.formats.export.verification import NotRunnableError, Runner, Verifier, resized_case
 from graphtap.graph import Graph, Value
 

@@ -33,3 +33,10 @@ class ExportReport:
             lines.append(f"verified by {self.runtime} on {sets} of inputs: largest error {self.error:.1e}")
         lines += [f"not compared: {reason}" for reason in self.not_compared]
         return "\n".join([*lines, *(f"assumed: {assumption}" for assumption in self.assumptions)])
+
+
+def first_line(error: BaseException) -> str:
+    """Of the error at the bottom of a chain. Converters wrap theirs in pages of advice."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:400].rstrip('.')}"

@@ -115,6 +115,7 @@ CALLS: dict[Any, Callable[..., Any]] = {
     torch._nested_tensor_from_mask: lambda x, mask, mask_check=True: Padded(x, ~mask),
     Tensor.to_padded_tensor: lambda x, fill, size=None: x.values.masked_fill(x.padding[..., None], fill),
     Tensor.requires_grad_: lambda tensor, *args, **kwargs: tensor,
+    Tensor.uniform_: lambda x, low=0, to=1, **_: x.copy_(torch.rand_like(x) * (to - low) + low),  # it would not load
     aten.lift_fresh_copy.default: torch.clone,
     set_data: lambda tensor, data: tensor.copy_(data) if tensor.shape == data.shape else data,
     getattr: _attribute,

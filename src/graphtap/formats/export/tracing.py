@@ -17,7 +17,7 @@ from torch.fx.experimental import _config
 from graphtap.formats.export import naming, rewrites
 from graphtap.formats.export.hooks import Lowering, hook_of
 from graphtap.formats.export.interface import Interface, as_tensor, identifiers
-from graphtap.formats.export.report import ExportError
+from graphtap.formats.export.report import ExportError, first_line
 from graphtap.graph import Mode, Node, Value, evaluator
 from graphtap.graph.modes import switched
 from graphtap.graph.signatures import full_name
@@ -62,6 +62,7 @@ class Tracer:
     def __init__(self, interface: Interface, dialect: Dialect, watched: Sequence[Value] = ()) -> None:
         self.interface, self.dialect = interface, dialect
         self.conditions: list[tuple[Node, torch.SymBool]] = []  # on sizes
+        self.sized_by_data: list[Node] = []
         self.calls: list[tuple[Node, ...]] = []  # each that was made, after the Functions that it is in
         self._watched = dict.fromkeys(watched)  # if there are any, they are the only outputs
         self._env: dict[Value, Any] = {}
@@ -164,7 +165,9 @@ class Tracer:
             table = rewrites.ON_SYMBOLS if any(leaves(args, kind) for kind in _SYMBOLIC) else {}
             target = self.dialect.calls.get(node.target) or table.get(node.target, node.target)
             with switched(Mode(), Mode(autocast=() if _is_inside_call(within) else node.mode.autocast)):
-                evaluator.bind(node.result, target(*args, **kwargs), self._env)
+                evaluator.bind(node.result, result := target(*args, **kwargs), self._env)
+            if _has_unknown_size(result) and not _has_unknown_size((args, kwargs)):
+                self.sized_by_data.append(node)
 
     def _is_as_recorded(self, node: Node) -> bool:
         """Then the ops that an extension ran are what it would run now. Otherwise it is called again."""
@@ -189,6 +192,11 @@ class Tracer:
             holds = (value if expected else torch.sym_not(value)) if type(expected) is bool else value == expected
             self.conditions.append((node, holds))
             torch._check(holds, lambda: message)
+
+
+def _has_unknown_size(tree: Any) -> bool:
+    sizes = [size for tensor in leaves(tree, Tensor) for size in tensor.shape]
+    return any(isinstance(size, torch.SymInt) and not size.node.has_hint() for size in sizes)
 
 
 def _is_inside_call(within: tuple[Node, ...]) -> bool:
@@ -237,10 +245,3 @@ def _remedy(calls: tuple[Node, ...]) -> str:
     if owner is None:
         return "Write that line with other ops, or put it in an autograd.Function and use graphtap.register_export."
     return f"Give {full_name(owner.target)} a lowering with graphtap.register_export."
-
-
-def first_line(error: BaseException) -> str:
-    """Of the error at the bottom of a chain. Converters wrap theirs in pages of advice."""
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:400].rstrip('.')}"

@@ -14,8 +14,7 @@ from graphtap.errors import CheckFailedError
 from graphtap.formats.export import assumptions, naming, reference
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.reference import Case
-from graphtap.formats.export.report import ExportError, ExportReport
-from graphtap.formats.export.tracing import first_line
+from graphtap.formats.export.report import ExportError, ExportReport, first_line
 from graphtap.graph import Node, Value
 from graphtap.graph.evaluator import flatten
 from graphtap.graph.signatures import full_name
