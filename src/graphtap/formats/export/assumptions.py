@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-from graphtap.formats.export import extensions, naming
+from graphtap.formats.export import extensions
+from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.hooks import hook_of
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.report import ExportError
@@ -79,25 +77,19 @@ def _refuse_escapes(calls: list[Node]) -> None:
             raise ExportError(cause, place=node.source, remedy=remedy)
 
 
-def of_sizes(tracer: Tracer, exported: ExportedProgram) -> list[str]:
-    """Conditions on dynamic dimensions that their ranges do not tell."""
-    names = naming.dimension_names(tracer.interface, exported)
-    symbols = {size: type(size)(name) for size, name in names.items() if size.is_Symbol}
+def of_sizes(tracer: Tracer, dimensions: Dimensions) -> list[str]:
+    """What the bounds of the dynamic dimensions do not tell."""
     found = []
     if not any(any(value.dims) for value in tracer.interface.inputs.values()):  # or the graph would follow it
-        found += [
-            f"{n.source}: this size depends on data. Where Python asks for it, it is fixed"
-            for n in tracer.sized_by_data
-        ]
+        cause = "this size depends on data. Where Python asks for it, it is fixed"
+        found += [f"{node.source}: {cause}" for node in tracer.sized_by_data]
     for node, holds in tracer.conditions:
-        if not isinstance(holds, bool) and not statically_known_true(holds) and holds.node.has_hint():
-            found.append(f"{node.source}: the file holds only where {holds.node.expr.xreplace(symbols)}")
-    inputs = zip(tracer.interface.inputs.values(), naming.input_sizes(exported))
-    fixed = {
-        name: size for value, sizes in inputs for name, size in zip(value.dims, sizes) if name and type(size) is int
-    }
-    if fixed:
-        found.append("the program, or torch, fixes " + ", ".join(f"{name} at {size}" for name, size in fixed.items()))
+        condition = holds.node.expr
+        if condition.free_symbols <= dimensions.examples.keys() and not dimensions.is_told_by_bounds(condition):
+            found.append(f"{node.source}: the file holds only where {dimensions.show(condition)}")
+    for name, size in dimensions.fixed().items():
+        remedy = ". An example in which it is 2 or more may leave it open" * (size == 1)
+        found.append(f"{name} is fixed at {size}, by the program or by an op that it calls{remedy}")
     return list(dict.fromkeys(found))
 
 

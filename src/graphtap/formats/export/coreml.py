@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from graphtap.formats.export import coreml_ops, decompositions, naming, standins
+from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.hooks import Lowering
 from graphtap.formats.export.interface import Interface, identifiers
 from graphtap.formats.export.pipeline import Format, export
@@ -39,6 +40,7 @@ class CoreML(Format):
     runtime = "Apple's Core ML runtime" if _HAS_RUNTIME else "evaluating the saved MIL program (not Apple's runtime)"
     packages = ("coremltools",)
     is_pure = True
+    has_recurrent_ops = False
     calls = coreml_ops.CALLS
 
     def __init__(self, *, is_half: bool) -> None:
@@ -111,11 +113,12 @@ class CoreML(Format):
 def _input_types(exported: ExportedProgram, interface: Interface, report: ExportReport) -> list[Any]:
     import coremltools as ct
 
-    names, ranges, types = naming.dimension_names(interface, exported), {}, []
-    for name, value, sizes in zip(report.inputs, interface.inputs.values(), naming.input_sizes(exported)):
+    dimensions = Dimensions(interface, exported)
+    names, ranges, types = dimensions.names, {}, []
+    for name, value, sizes in zip(report.inputs, interface.inputs.values(), dimensions.shapes):
         for size, example in zip(sizes, value.shape):
             if size in names and size not in ranges:
-                least, greatest = naming.bounds(exported, size)
+                least, greatest = dimensions.bounds(size)
                 greatest = greatest or max(GREATEST_SIZE, GREATEST_GROWTH * example)
                 report.dimensions[names[size]] = least, greatest
                 ranges[size] = ct.RangeDim(least, greatest, default=example)

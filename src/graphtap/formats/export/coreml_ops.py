@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from graphtap.formats.export import naming, rewrites
+from graphtap.formats.export import decompositions, naming, rewrites
 from graphtap.formats.export.interface import identifiers
 
 aten = torch.ops.aten
@@ -38,6 +38,13 @@ def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = F
         return x
     scale = (torch.rand_like(x) >= p).to(x.dtype) * (1 / (1 - p) if p < 1 else 0)
     return x.mul_(scale) if inplace else x * scale
+
+
+def _gelu(x: Tensor, *, approximate: str = "none") -> Any:
+    """coremltools overlooks `approximate`."""
+    if approximate == "none":
+        return NotImplemented
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
 def _attention(
@@ -67,6 +74,7 @@ def _attention(
 CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: _dropout}
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
+    aten.gelu.default: _gelu,
     aten.__and__.Tensor: torch.bitwise_and,
     aten.__or__.Tensor: torch.bitwise_or,
     aten.new_zeros.default: lambda x, size, **options: x.new_full([1], 0, **options).expand(size or [1]).reshape(size),
@@ -86,7 +94,7 @@ def _is_known(op: Any) -> bool:
 
 @cache
 def table() -> dict[Any, Callable[..., Any]]:
-    defaults = torch.export.default_decompositions().materialize()
+    defaults = decompositions.standard()
     needed = {op: parts for op, parts in defaults.items() if not _is_known(op) or op.overloadpacket in _BY_PARTS}
     return needed | _DECOMPOSITIONS
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -45,9 +46,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
     aten.diagonal_scatter.default: _diagonal_scatter,
     aten.amin.default: lambda x, dim=(), keepdim=False: NotImplemented if dim else x.amin([*range(x.dim())], keepdim),
     aten.amax.default: lambda x, dim=(), keepdim=False: NotImplemented if dim else x.amax([*range(x.dim())], keepdim),
-    aten._cdist_forward.default: lambda a, b, p, mode: torch.linalg.vector_norm(
-        a[..., None, :] - b[..., None, :, :], p, -1
-    ),
+    aten.cdist.default: lambda a, b, p=2, mode=None: (a[..., None, :] - b[..., None, :, :]).norm(p, -1),
     aten.uniform.default: lambda x, low=0, high=1, **_: torch.rand_like(x) * (high - low) + low,
     aten.normal_functional.default: lambda x, mean=0, std=1, **_: torch.randn_like(x) * std + mean,
     aten.exponential.default: lambda x, rate=1, **_: torch.log(1 - torch.rand_like(x)) / -rate,
@@ -57,6 +56,12 @@ TABLE: dict[Any, Callable[..., Any]] = {
     # In training mode, both converters would use the running statistics.
     **get_decompositions([aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit.no_stats]),
 }
+
+
+@cache
+def standard() -> dict[Any, Callable[..., Any]]:
+    """torch's way from any op to its core set."""
+    return torch.export.default_decompositions().materialize()
 
 
 def converted(
@@ -78,7 +83,7 @@ def converted(
             remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
             failure = ExportError(cause, place=op and naming.about(op).get("source"), remedy=remedy)
             is_part = first is not None and op is not None and str(op.target).startswith("prims.")
-            parts = op and (torch.export.default_decompositions().get(op.target) or decomposition_table.get(op.target))
+            parts = op and (standard().get(op.target) or decomposition_table.get(op.target))
             if op is None or not parts or op.target in table:
                 raise (first if first and is_part else failure) from error
             table[op.target], first = parts, failure

@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -72,32 +71,3 @@ def metadata(interface: Interface, assumptions: list[str]) -> dict[str, str]:
         "assumptions": assumptions,
     }
     return {f"{KEY}.{name}": json.dumps(entry) for name, entry in entries.items() if entry}
-
-
-def input_sizes(exported: ExportedProgram) -> list[Sequence[Any]]:
-    """The shape of each input, as ints and sympy expressions."""
-    vals = {op.name: op.meta["val"] for op in exported.graph.find_nodes(op="placeholder")}
-    shapes = [vals[str(name)].shape for name in exported.graph_signature.user_inputs]
-    return [[_plain(size.node.expr) if isinstance(size, torch.SymInt) else size for size in shape] for shape in shapes]
-
-
-def _plain(expr: Any) -> Any:
-    return int(expr) if expr.is_number else expr
-
-
-def dimension_names(interface: Interface, exported: ExportedProgram) -> dict[Any, str]:
-    """For each size that is free to vary, the first name that the user gave it."""
-    names: dict[Any, str] = {}
-    for value, sizes in zip(interface.inputs.values(), input_sizes(exported)):
-        for name, size in zip(value.dims, sizes):
-            if name and type(size) is not int:
-                names.setdefault(size, name if name not in names.values() else f"{name}_{len(names)}")
-    return names
-
-
-def bounds(exported: ExportedProgram, size: Any) -> tuple[int, int | None]:
-    from torch.utils._sympy.value_ranges import bound_sympy
-
-    known = exported.range_constraints
-    span = known[size] if size in known else bound_sympy(size, known)
-    return max(int(span.lower), 1), int(span.upper) if span.upper.is_Integer and span.upper < 2**31 else None

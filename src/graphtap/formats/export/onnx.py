@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from graphtap.formats.export import decompositions, naming, standins
+from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.hooks import Lowering
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.pipeline import Format, export
@@ -51,7 +52,7 @@ class Onnx(Format):
         )
 
     def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
-        dimensions = {str(size): name for size, name in naming.dimension_names(interface, exported).items()}
+        dimensions = {str(size): name for size, name in Dimensions(interface, exported).names.items()}
 
         def convert(decomposed: ExportedProgram) -> Any:
             names: dict[str, Any] = {"input_names": report.inputs, "output_names": report.outputs}

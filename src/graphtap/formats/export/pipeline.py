@@ -17,7 +17,8 @@ import torch
 from torch.export import ExportedProgram
 
 from graphtap.errors import GraphtapWarning
-from graphtap.formats.export import assumptions, naming, reference
+from graphtap.formats.export import assumptions, reference
+from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.report import ExportError, ExportReport, first_line
 from graphtap.formats.export.tracing import Dialect, Tracer
@@ -68,7 +69,7 @@ def export(
     tell("Tracing")
     exported, report = _trace(interface, format)
     if report.dimensions:
-        if resized := resized_case(interface, exported):
+        if resized := resized_case(interface, Dimensions(interface, exported)):
             cases.append(resized)
         else:
             report.not_compared.append("no second size was found that the program takes; pass one in check_inputs")
@@ -106,15 +107,15 @@ def _trace(interface: Interface, format: Format) -> tuple[ExportedProgram, Expor
         except Exception as error:
             raise ExportError(f"torch.export refused the graph, with {first_line(error)}") from error
     report = ExportReport(*format.names(list(interface.inputs), list(interface.outputs)))
-    report.assumptions = assumed + assumptions.of_sizes(tracer, exported)
-    names = naming.dimension_names(interface, exported)
-    report.dimensions = {name: naming.bounds(exported, size) for size, name in names.items()}
+    report.assumptions = assumed + assumptions.of_sizes(tracer, dimensions := Dimensions(interface, exported))
+    report.dimensions = {name: dimensions.bounds(size) for size, name in dimensions.names.items()}
     return exported, report
 
 
 def _write(format: Format, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
     try:
-        with _quietly(), torch.random.fork_rng(), torch.inference_mode(False):
+        tracing = format.tracing(is_dynamic=any(any(value.dims) for value in interface.inputs.values()))
+        with _quietly(), torch.random.fork_rng(), torch.inference_mode(False), tracing:
             format.write(exported, interface, report, path)
     except (ExportError, OSError):
         raise

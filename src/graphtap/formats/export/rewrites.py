@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Padded(NamedTuple):
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, *args: Any, enable_gqa: bool = False, **kwargs: Any
 ) -> Tensor:
+    torch._check(key.shape[-2] == value.shape[-2])  # which the CPU kernel takes on trust
     if enable_gqa and key.shape[-3] != query.shape[-3]:
         key, value = (_repeat_heads(tensor, query.shape[-3]) for tensor in (key, value))
     if query.dim() == 3:  # ONNX wants a dimension for heads
@@ -91,6 +92,19 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     return x
 
 
+def _squeeze(x: Tensor, dim: int | Sequence[int] | None = None, *more: int) -> Tensor:
+    """Asks whether each size is 1. Left to itself, torch takes a dynamic size never to be."""
+    dims = range(x.dim()) if dim is None else [dim, *more] if isinstance(dim, int) else dim
+    for each in sorted((each % x.dim() for each in dims if x.dim()), reverse=True):
+        if _is_one(size := x.shape[each]):
+            x = x.squeeze(each) if type(size) is int else x.select(each, 0)
+    return x
+
+
+def _is_one(size: Any) -> bool:
+    return (type(size) is int or size.node.has_hint()) and bool(size == 1)
+
+
 def _attribute(tensor: Tensor, name: str) -> Any:
     return tensor.detach() if name == "data" else getattr(tensor, name)
 
@@ -118,6 +132,8 @@ CALLS: dict[Any, Callable[..., Any]] = {
     Tensor.uniform_: lambda x, low=0, to=1, **_: x.copy_(torch.rand_like(x) * (to - low) + low),  # it would not load
     aten.lift_fresh_copy.default: torch.clone,
     set_data: lambda tensor, data: tensor.copy_(data) if tensor.shape == data.shape else data,
+    Tensor.squeeze: _squeeze,
+    torch.squeeze: lambda input, dim=None: _squeeze(input, dim),
     getattr: _attribute,
 }
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, _patches
 from torch.fx import traceback
 from torch.fx.experimental import _config
 
 from graphtap.formats.export import naming, rewrites
+from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.hooks import Lowering, hook_of
 from graphtap.formats.export.interface import Interface, as_tensor, identifiers
 from graphtap.formats.export.report import ExportError, first_line
@@ -32,7 +34,21 @@ class Dialect:
 
     name = "pt2"
     is_pure = False  # whether the file can neither change its inputs nor raise
+    has_recurrent_ops = True
     calls: ClassVar[dict[Any, Callable[..., Any]]] = rewrites.CALLS
+
+    @contextmanager
+    def tracing(self, *, is_dynamic: bool) -> Iterator[None]:
+        """Without these settings, torch fixes the length of an LSTM's input, and any dimension that is 1."""
+        with ExitStack() as stack:
+            if is_dynamic:
+                stack.enter_context(_config.patch(backed_size_oblivious=True))
+            if is_dynamic and self.has_recurrent_ops:
+                _forget_recurrent_kernels()
+                stack.callback(_forget_recurrent_kernels)
+                stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+                stack.enter_context(_patches.register_gru_while_loop_decomposition())
+            yield
 
     def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
         """The results of a call whose lowering is written in the format's own language."""
@@ -68,13 +84,26 @@ class Tracer:
         self._env: dict[Value, Any] = {}
 
     def export(self) -> ExportedProgram:
-        interface = self.interface
-        examples = tuple(map(self.dialect.example, interface.examples()))
-        dims = [{i: Dim.AUTO for i, name in enumerate(value.dims) if name} for value in interface.inputs.values()]
-        # Without this setting, a dimension that is 1 in the example would stay 1.
-        with torch.inference_mode(False), torch.no_grad(), _config.patch(backed_size_oblivious=True):
-            module = self._module()
-            exported = torch.export.export(module, examples, dynamic_shapes=dims if any(dims) else None, strict=False)
+        """A dimension that is 1 in the example is left open if the calls allow."""
+        inputs = self.interface.inputs.values()
+        named = {(value, dim) for value in inputs for dim, name in enumerate(value.dims) if name}
+        ones = {(value, dim) for value, dim in named if value.shape[dim] == 1}
+        try:
+            exported = self._export(named)
+            stuck = Dimensions(self.interface, exported).stuck_at_one()
+        except ExportError:
+            if not (stuck := ones):
+                raise
+        return self._export(named - stuck) if stuck else exported
+
+    def _export(self, free: set[tuple[Value, int]]) -> ExportedProgram:
+        self.conditions, self.sized_by_data, self.calls = [], [], []
+        examples = tuple(map(self.dialect.example, self.interface.examples()))
+        dims = [{dim: Dim.AUTO for owner, dim in free if owner is value} for value in self.interface.inputs.values()]
+        with torch.inference_mode(False), torch.no_grad(), self.dialect.tracing(is_dynamic=bool(free)):
+            exported = torch.export.export(
+                self._module(), examples, dynamic_shapes=dims if free else None, strict=False
+            )
         naming.attribute(exported, self.calls)
         return exported
 
@@ -190,8 +219,17 @@ class Tracer:
                 torch._assert_async(((value.tensor == wanted) | (wanted != wanted)).all(), message)
         elif isinstance(value, _SYMBOLIC):
             holds = (value if expected else torch.sym_not(value)) if type(expected) is bool else value == expected
-            self.conditions.append((node, holds))
+            if isinstance(holds, torch.SymBool):
+                self.conditions.append((node, holds))
             torch._check(holds, lambda: message)
+        else:
+            node.target(value, expected)
+
+
+def _forget_recurrent_kernels() -> None:
+    """torch's patches leave the kernel that was last used in a cache."""
+    for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        op._dispatch_cache.clear()
 
 
 def _has_unknown_size(tree: Any) -> bool:

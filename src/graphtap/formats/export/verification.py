@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import ExportedProgram
 
 from graphtap.errors import CheckFailedError
-from graphtap.formats.export import assumptions, naming, reference
+from graphtap.formats.export import assumptions, reference
+from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.reference import Case
 from graphtap.formats.export.report import ExportError, ExportReport, first_line
@@ -21,13 +21,7 @@ from graphtap.graph.signatures import full_name
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
 
-_OTHER_SIZES: list[Callable[[int, int], int]] = [
-    lambda size, i: size + 1 + i,  # each dimension moves by another amount, in case two were wrongly tied
-    lambda size, i: size + 1,
-    lambda size, i: size * 2,
-    lambda size, i: size - 1,
-    lambda size, i: size // 2,
-]
+_OTHER_SIZES: list[Callable[[int], int]] = [lambda n: n + 1, lambda n: n * 2, lambda n: n - 1, lambda n: n // 2]
 
 
 def error_of(actual: Tensor, expected: Tensor) -> float:
@@ -45,37 +39,29 @@ def error_of(actual: Tensor, expected: Tensor) -> float:
     return float((got - wanted)[~same].abs().nan_to_num(math.inf, math.inf).max()) / scale
 
 
-def resized_case(interface: Interface, exported: ExportedProgram) -> Case | None:
+def resized_case(interface: Interface, dimensions: Dimensions) -> Case | None:
     """The examples, repeated or cut to other sizes that both the file and the graph allow."""
-    shapes = naming.input_sizes(exported)
-    examples = interface.examples()
-    symbols = {
-        size: example.shape[dim]
-        for shape, example in zip(shapes, examples)
-        for dim, size in enumerate(shape)
-        if getattr(size, "is_Symbol", False)
-    }
+    examples, shapes, symbols = interface.examples(), dimensions.shapes, dict(dimensions.examples)
 
     def fits(sizes: dict[Any, int]) -> Case | None:
-        limits = {symbol: naming.bounds(exported, symbol) for symbol in sizes}
-        if not all(low <= sizes[symbol] <= (high or math.inf) for symbol, (low, high) in limits.items()):
+        if not dimensions.allows(sizes):
             return None
+        changed = [f"{dimensions.names[s]} = {n}" for s, n in sizes.items() if n != dimensions.examples[s]]
         try:
             tensors = [_resized(example, shape, sizes) for example, shape in zip(examples, shapes)]
-            case = reference.case_of(interface, f"inputs of sizes {[list(t.shape) for t in tensors]}", tensors)
+            case = reference.case_of(interface, f"inputs with {', '.join(changed[:4])}", tensors)
             reference.run_graph(interface, case)
         except (CheckFailedError, RuntimeError, IndexError, ValueError, TypeError):
             return None
         return case
 
-    for change in _OTHER_SIZES:
-        if case := fits({symbol: change(size, i) for i, (symbol, size) in enumerate(symbols.items())}):
-            return case
-    best = None  # no one change suits all, so each dimension gets its own
-    for symbol, size in list(symbols.items()):
-        for change in _OTHER_SIZES[1:]:
-            if case := fits(symbols | {symbol: change(size, 0)}):
-                best, symbols[symbol] = case, change(size, 0)
+    # Dimensions that are equal in the examples move together, since the program may rely on that unawares.
+    best = None
+    for size in dict.fromkeys(dimensions.examples.values()):
+        equals = [symbol for symbol, example in dimensions.examples.items() if example == size]
+        for change in _OTHER_SIZES:
+            if case := fits(tried := symbols | dict.fromkeys(equals, change(size))):
+                best, symbols = case, tried
                 break
     return best
 

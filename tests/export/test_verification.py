@@ -1,0 +1,121 @@
+"""A file that is wrong is not written, and the error says where it goes wrong."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import graphtap
+from graphtap import GraphtapWarning
+from graphtap.formats.export import ExportError, coreml_ops, rewrites
+from graphtap.formats.export.verification import error_of
+
+
+def chain(x):
+    x = x.cos() * 3
+    x = torch.tanh(x)
+    return x.exp()
+
+
+def test_a_corrupt_lowering_is_caught_and_the_old_file_stays(path, monkeypatch):
+    graph = graphtap.capture(chain, torch.randn(5))
+    graph.save(path)
+
+    def contents():
+        return {file: file.read_bytes() for file in path.parent.rglob("*") if file.is_file()}
+
+    before = contents()
+    for table in (rewrites.CALLS, coreml_ops.CALLS):
+        monkeypatch.setitem(table, torch.tanh, lambda x: torch.tanh(x) * 1.001)
+    line = chain.__code__.co_firstlineno + 2
+    with pytest.raises(ExportError, match=rf"test_verification.py:{line}: the first node that differs is tanh"):
+        graph.save(path)
+    assert before and contents() == before
+
+
+def test_check_inputs_that_take_another_branch_are_caught(tmp_path):
+    graph = graphtap.capture(lambda x: x * 2 if x.sum() > 0 else -x, torch.ones(3))
+    with pytest.warns(GraphtapWarning):
+        assert graph.save(tmp_path / "a.onnx", check_inputs=[torch.rand(3), {"x": torch.rand(3)}]).runs == 3
+    with pytest.raises(ExportError, match=r"test_verification.py:\d+: on check_inputs\[0\].*was True"):
+        graph.save(tmp_path / "b.onnx", check_inputs=[(-torch.ones(3),)])
+    assert [file.name for file in tmp_path.iterdir()] == ["a.onnx"]
+
+
+def test_a_random_op_that_the_file_loses_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setitem(coreml_ops.CALLS, nn.functional.dropout, lambda x, *args, **kwargs: x)
+    with pytest.raises(ExportError, match="dropout is not random in the file"):
+        graphtap.capture(nn.Dropout(), torch.ones(100)).save(tmp_path / "m.mlpackage")
+
+
+def test_work_done_in_numpy_is_refused(tmp_path):
+    def round_trip(x):
+        return torch.from_numpy(np.sort(x.numpy())) + 1
+
+    def in_place(x):
+        y = x + 1
+        y.numpy()[0] = 9
+        return y
+
+    with pytest.raises(ExportError, match="unseen, after Tensor.numpy"):
+        graphtap.capture(round_trip, torch.randn(3)).save(tmp_path / "m.pt2")
+    with pytest.raises(ExportError, match="differs from the program's"):
+        graphtap.capture(in_place, torch.randn(3)).save(tmp_path / "m.pt2")
+
+
+def test_state_in_python_is_told(tmp_path):
+    class Stepping(nn.Module):
+        step = 0
+
+        def forward(self, x):
+            self.step += 1
+            return x * self.step
+
+    model = Stepping()
+    with pytest.warns(GraphtapWarning, match="state in Python"):
+        graphtap.capture(model, torch.ones(2)).save(tmp_path / "m.pt2")
+    assert model.step == 1
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".mlpackage"])
+def test_an_op_that_cannot_be_converted_is_named_with_its_line(suffix, tmp_path):
+    with pytest.raises(ExportError, match=r"test_verification.py:\d+: .* cannot convert aten.*matrix_exp"):
+        graphtap.capture(lambda x: x.matrix_exp(), torch.randn(2, 2)).save(tmp_path / f"m{suffix}")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([1.0, 4.5], [1.0, 4.0], 0.125),
+        ([float("nan"), float("inf")], [float("nan"), float("inf")], 0),
+        ([float("nan"), 1.0], [0.0, 1.0], float("inf")),
+        ([0.0, 1.0], [float("-inf"), 1.0], float("inf")),
+        ([10**6 + 1], [10**6], float("inf")),
+        ([1.0], [1.0, 1.0], float("inf")),
+    ],
+)
+def test_error_of(actual, expected, error):
+    assert error_of(torch.tensor(actual), torch.tensor(expected)) == error
+
+
+def test_bad_requests(tmp_path, monkeypatch):
+    graph = graphtap.capture(chain, torch.randn(5))
+    with pytest.raises(ExportError, match=r"x in check_inputs\[0\] is torch.float32\[4\]"):
+        graph.save(tmp_path / "m.pt2", check_inputs=[torch.randn(4)])
+    with pytest.raises(ExportError, match="no precision"):
+        graph.save(tmp_path / "m.mlpackage", precision="half")
+    with pytest.raises(ExportError, match="no result"):
+        graphtap.capture(lambda x: None, torch.ones(1)).save(tmp_path / "m.pt2")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ExportError, match=r"pip install 'graphtap\[coreml\]'"):
+        graph.save(tmp_path / "m.mlpackage")
+
+
+def test_progress_and_report(tmp_path):
+    steps = []
+    report = graphtap.capture(chain, torch.randn(5)).save(tmp_path / "m.onnx", progress=steps.append)
+    assert steps == ["Tracing", "Converting to ONNX", "Verifying with onnxruntime"]
+    assert "verified by onnxruntime on 1 set of inputs: largest error" in str(report)
