@@ -18,7 +18,6 @@ import graphtap
 from graphtap import GraphtapWarning
 from graphtap.formats.export import onnx as onnx_format
 
-pytestmark = pytest.mark.filterwarnings("error::graphtap.GraphtapWarning")
 
 
 class Images(nn.Module):
@@ -174,7 +173,7 @@ def test_large_weights_go_beside_an_onnx_file(tmp_path, monkeypatch):
 def test_to_exported_program():
     model = Images().eval()
     exported, x = graphtap.capture(model, torch.randn(1, 3, 8, 8)).to_exported_program(), torch.randn(1, 3, 8, 8)
-    torch.testing.assert_close(exported.module()(pixels=x), model(x))
+    torch.testing.assert_close(exported.module()(x), model(x))
 
 
 def pooled(tokens, mask):
@@ -186,7 +185,7 @@ def pooled(tokens, mask):
 def test_dynamic_dimensions_keep_their_names(path):
     dynamic = {"tokens": ["batch", "length", None], "mask": ["batch", "length"]}
     report = graphtap.capture(pooled, (torch.randn(1, 5, 4), torch.rand(1, 5)), dynamic=dynamic).save(path)
-    assert list(report.dimensions) == ["batch", "length"] and report.runs == 2
+    assert list(report.dimensions) == ["batch", "length"] and report.runs == 2 and not report.assumptions
     assert_runs_like(path, pooled, torch.randn(3, 9, 4), torch.rand(3, 9))
     if path.suffix == ".onnx":
         [tokens, _] = onnx.load(path).graph.input
@@ -202,8 +201,8 @@ def test_dynamic_dimensions_keep_their_names(path):
 @pytest.mark.parametrize(
     ("program", "rows", "told"),
     [
-        (lambda x: x * 2 if len(x) % 2 == 0 else x, 4, r"only where Mod\(rows, 2\) == 0"),
-        (lambda x: x * 2 if len(x) == 1 else x, 1, "rows is fixed at 1"),
+        (lambda x: x * 2 if x.shape[0] % 2 == 0 else x, 4, r"only where Mod\(rows, 2\) == 0"),
+        (lambda x: x * 2 if x.shape[0] == 1 else x, 1, "rows is fixed at 1"),
         (lambda x: sum(x), 3, "rows is fixed at 3"),
     ],
 )

@@ -59,7 +59,7 @@ def test_work_done_in_numpy_is_refused(tmp_path):
         y.numpy()[0] = 9
         return y
 
-    with pytest.raises(ExportError, match="unseen, after Tensor.numpy"):
+    with pytest.raises(ExportError, match=r"unseen, after Tensor\.numpy"):
         graphtap.capture(round_trip, torch.randn(3)).save(tmp_path / "m.pt2")
     with pytest.raises(ExportError, match="differs from the program's"):
         graphtap.capture(in_place, torch.randn(3)).save(tmp_path / "m.pt2")

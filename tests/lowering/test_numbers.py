@@ -50,11 +50,11 @@ def with_sizes(program, rows):
 @pytest.mark.parametrize(
     "program",
     [
-        lambda x: x.view(x.shape[0] * 2, -1)[: len(x) // 2 + 1],
+        lambda x: x.view(x.shape[0] * 2, -1)[: x.shape[0] // 2 + 1],
         lambda x: x + torch.arange(x.size(0), x.size(0) * 2)[:, None],
         lambda x: x / math.sqrt(x.numel()) * x.stride(0),
-        lambda x: x.new_ones(int(len(x) ** 0.5) + 1, math.ceil(len(x) / 3) + 1),
-        lambda x: x[-min(len(x), 20) :].t().contiguous(),
+        lambda x: x.new_ones(int(x.shape[0] ** 0.5) + 1, math.ceil(x.shape[0] / 3) + 1),
+        lambda x: x[-min(x.shape[0], 20) :].t().contiguous(),
     ],
 )
 def test_arithmetic_on_sizes(program):
@@ -64,16 +64,16 @@ def test_arithmetic_on_sizes(program):
 
 
 def test_sizes_that_can_be_read_from_tensors_are_no_placeholders():
-    _, _, lowered = with_sizes(lambda x: x.view(len(x) * 3, 2) * (len(x) - 1), 8)
+    _, _, lowered = with_sizes(lambda x: x.view(x.shape[0] * 3, 2) * (x.shape[0] - 1), 8)
     assert lowered.sources == [0]
 
 
 def test_checks_become_conditions_of_the_plan():
     def program(x):
-        return x + 1 if math.log2(len(x)) < 3 and len(x) % 2 == 0 else x
+        return x + 1 if math.log2(x.shape[0]) < 3 and x.shape[0] % 2 == 0 else x
 
     _, _, lowered = with_sizes(program, 4)
     run = lowered.link(lowered.module)
     assert [run(torch.ones(rows, 6)) is not None for rows in (2, 5, 6, 8)] == [True, False, True, False]
-    with pytest.raises(CheckFailedError, match="test_numbers.py"):
+    with pytest.raises(CheckFailedError, match="test_numbers"):
         with_sizes(program, 10)

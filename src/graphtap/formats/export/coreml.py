@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +130,27 @@ def _input_types(exported: ExportedProgram, interface: Interface, report: Export
 @cache
 def _teach_coremltools() -> None:
     from coremltools.converters.mil import Builder
-    from coremltools.converters.mil.frontend.torch.torch_op_registry import register_torch_op
+    from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY, register_torch_op
+
+    def translate(make: Any, context: Any, node: Any) -> None:
+        operands = [context[operand] if isinstance(operand, str) else operand for operand in node.inputs]
+        context.add(make(*operands), node.name)
+
+    def real(number: Any) -> Any:
+        return Builder.cast(x=number, dtype="fp32")
+
+    on_sizes: dict[str, Any] = {
+        "sym_float": real,
+        "sym_int": lambda x: Builder.cast(x=x, dtype="int32"),
+        "sym_sqrt": lambda x: Builder.sqrt(x=real(x)),
+        "sym_max": lambda x, y: Builder.maximum(x=x, y=y),
+        "sym_min": lambda x, y: Builder.minimum(x=x, y=y),
+        "truediv": lambda x, y: Builder.real_div(x=real(x), y=real(y)),
+        "mod": lambda x, y: Builder.mod(x=x, y=y),
+    }
+    for name, make in on_sizes.items():
+        if _TORCH_OPS_REGISTRY.get_func(name) is None:
+            _TORCH_OPS_REGISTRY.set_func_by_name(partial(translate, make), name)
 
     @register_torch_op(torch_alias=["graphtap::output"])  # type: ignore[untyped-decorator]
     def graphtap_output(context: Any, node: Any) -> None:

@@ -72,18 +72,22 @@ def converted(
     converter: str,
 ) -> T:
     """Convert. Each op that the converter fails on is taken apart, if torch knows how, for another try."""
-    table, first = table | TABLE, None
+    table, failures = table | TABLE, []
     while True:
         decomposed = exported.run_decompositions(table)
         try:
             return convert(decomposed)
         except Exception as error:
-            op = culprit(decomposed, error)
-            cause = f"{converter} cannot convert {op.target if op else 'the graph'}: {first_line(error)}"
-            remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
-            failure = ExportError(cause, place=op and naming.about(op).get("source"), remedy=remedy)
-            is_part = first is not None and op is not None and str(op.target).startswith("prims.")
-            parts = op and (standard().get(op.target) or decomposition_table.get(op.target))
-            if op is None or not parts or op.target in table:
-                raise (first if first and is_part else failure) from error
-            table[op.target], first = parts, failure
+            failures.append((op := culprit(decomposed, error), error))
+        if op is None:  # it may be a part of an op that the converter took apart itself
+            more = standard()
+        else:
+            more = {op.target: standard().get(op.target) or decomposition_table.get(op.target)}
+        if not (more := {key: parts for key, parts in more.items() if parts and key not in table}):
+            break
+        table |= more
+    # The user knows nothing of primitives, so the last op of theirs gets the blame.
+    op, reason = next((f for f in reversed(failures) if f[0] and "prims." not in str(f[0].target)), failures[0])
+    cause = f"{converter} cannot convert {op.target if op else 'the graph'}: {first_line(reason)}"
+    remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
+    raise ExportError(cause, place=op and naming.about(op).get("source"), remedy=remedy) from reason

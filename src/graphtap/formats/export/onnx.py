@@ -103,7 +103,8 @@ def _name_dimensions(graph: Any, names: dict[str, str]) -> None:
 def _culprit(exported: ExportedProgram, error: BaseException | None) -> torch.fx.Node | None:
     """torch.onnx quotes the node that it failed on."""
     texts = ""
-    while error := error and error.__cause__:
-        texts += str(error)
+    while error:
+        texts, error = texts + str(error), error.__cause__
     named = re.findall(r"target=torch\.ops\.([\w.]+)", texts)
+    named += map(".".join, re.findall(r"op='([\w.]+)', overload='(\w+)'", texts))
     return next((op for op in exported.graph.nodes if str(op.target) in named[:1]), None)

@@ -137,7 +137,8 @@ class Tracer:
         _tie_dimensions({value: env[value] for value in interface.inputs.values()})
         if self.dialect.is_pure:
             env |= {value: env[value].clone() for value in interface.written}
-        self._run(evaluator.flatten(graph.nodes), ())
+        with traceback.preserve_node_meta():
+            self._run(evaluator.flatten(graph.nodes), ())
         if self._watched:
             return tuple(map(self.dialect.leaving, self._watched.values()))
         results = {name: as_tensor(self._substitute(value, reads=False)) for name, value in interface.outputs.items()}
