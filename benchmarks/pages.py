@@ -105,7 +105,9 @@ def main():
                 page.keyboard.press(key)
             page.screenshot(path=options.screenshot)
             return
-        print("| Program | Nodes | Saving | File | Boxes | Headline | First view | Click | Search |\n" + "|---" * 9 + "|")
+        print(
+            "| Program | Nodes | Saving | File | Boxes | Headline | First view | Click | Search |\n" + "|---" * 9 + "|"
+        )
         for program in (resnet_50, training_step, generate, llama_7b, long_training):
             print(f"| {program.__name__} | {' | '.join(measure(browser, program(), path))} |", flush=True)
 

@@ -5,7 +5,17 @@ from graphtap import GraphtapError
 from graphtap.cli import inputs
 
 IMAGE = [
-    *("1x3x8x8", "1X3X8X8", "1,3,8,8", "1, 3, 8, 8", "(1, 3, 8, 8)", "[1,3,8,8]", "1 3 8 8", "1 x 3 x 8 x 8", "1*3*8*8"),
+    *(
+        "1x3x8x8",
+        "1X3X8X8",
+        "1,3,8,8",
+        "1, 3, 8, 8",
+        "(1, 3, 8, 8)",
+        "[1,3,8,8]",
+        "1 3 8 8",
+        "1 x 3 x 8 x 8",
+        "1*3*8*8",
+    ),
     *(" 1x3x8x8\r\n", "'1x3x8x8'", "1,3,8,8,", "torch.Size([1, 3, 8, 8])", "1x3x8x8:f32", "float32[1, 3, 8, 8]"),
     "\N{MULTIPLICATION SIGN}".join("1388"),
     "\N{FULLWIDTH COMMA}".join("1388"),

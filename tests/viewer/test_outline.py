@@ -26,7 +26,9 @@ def arrows(group):
 def irregular(seed, length=300):
     """No two lines alike, so that nothing folds."""
     rng = random.Random(seed)
-    lines = [f"v{i} = v{rng.randrange(max(0, i - 6), i)}.{rng.choice(['add', 'mul'])}(v{i - 1})" for i in range(1, length)]
+    lines = [
+        f"v{i} = v{rng.randrange(max(0, i - 6), i)}.{rng.choice(['add', 'mul'])}(v{i - 1})" for i in range(1, length)
+    ]
     names = {}
     exec("def program(v0):\n    " + "\n    ".join([*lines, f"return v{length - 1}"]), names)
     return graphtap.capture(names["program"], torch.zeros(2))
@@ -56,7 +58,15 @@ def checkpointed():
 
 @pytest.mark.parametrize(
     "program",
-    [subjects.tower, subjects.every_kind, lambda: subjects.training(3), lambda: irregular(0), recursive, failing, checkpointed],
+    [
+        subjects.tower,
+        subjects.every_kind,
+        lambda: subjects.training(3),
+        lambda: irregular(0),
+        recursive,
+        failing,
+        checkpointed,
+    ],
 )
 def test_every_call_is_drawn_once_and_the_first_view_is_small(program, tmp_path):
     graph = program()
@@ -139,7 +149,10 @@ def test_a_loaded_graph_looks_the_same(program, tmp_path):
     graph = program()
     graph.save(tmp_path / "g.json")
     loaded = graphtap.load(tmp_path / "g.json")
-    looks = [[(i.look, i.headline, i.label, i.tags, i.flops, i.parameters) for i in outline(g).walk()] for g in (graph, loaded)]
+    looks = [
+        [(i.look, i.headline, i.label, i.tags, i.flops, i.parameters) for i in outline(g).walk()]
+        for g in (graph, loaded)
+    ]
     assert looks[0] == looks[1]
     loaded.save(tmp_path / "g.html")
     assert not graphtap.diff(graph, loaded)

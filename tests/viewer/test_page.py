@@ -193,7 +193,7 @@ def test_hostile_names_stay_text(visit, tmp_path):
     page = visit(graph)
     assert headlines(page).count(shown) == 2 and page.title().startswith(shown)
     page.locator(".node.module").dispatch_event("click")
-    assert shown in panel(page) and shown.replace("/", "|") + ".py:2" in panel(page)
+    assert shown in panel(page) and "|*data*|.py:2" in panel(page) and "<img src=x>" in panel(page)
     page.fill("#search", "<img src=x")
     assert shown in panel(page) and page.locator("img").count() == 0
     embedded = visit('<meta charset="utf-8"><link rel="icon" href="data:,">' + graph._repr_html_())

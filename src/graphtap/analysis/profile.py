@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext

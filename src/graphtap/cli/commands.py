@@ -86,7 +86,7 @@ def _item_data(item: Item, opened: set[Item]) -> dict[str, Any]:
 
 
 def _node_data(node: Node | None) -> dict[str, Any] | None:
-    return node and {"name": node.name, "phase": node.phase, "source": node.source and str(node.source)}
+    return {"name": node.name, "phase": node.phase, "source": node.source and str(node.source)} if node else None
 
 
 def profile(options: Namespace, output: Output) -> int:

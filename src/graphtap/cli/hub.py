@@ -1,5 +1,6 @@
 """Hugging Face models, and inputs that suit them. No code from a model's repository is run."""
 
+import importlib
 import inspect
 from typing import Any
 
@@ -10,9 +11,9 @@ from graphtap.errors import GraphtapError
 _TOKENS, _DECODER_TOKENS, _SAMPLES = 16, 4, 16_000
 
 
-def load(name: str, is_meta: bool) -> torch.nn.Module:
+def load(name: str, is_meta: bool) -> Any:
     try:
-        import transformers
+        transformers = importlib.import_module("transformers")
     except ImportError:
         cause = "this is no file here, and Hugging Face models need transformers"
         raise GraphtapError(cause, place=name, remedy="Run: pip install transformers") from None
@@ -26,17 +27,14 @@ def load(name: str, is_meta: bool) -> torch.nn.Module:
         raise GraphtapError(cause, place=name, remedy=remedy) from None
     named = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
     cls: Any = next((c for c in named if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)), None)
-    model: torch.nn.Module
     if is_meta:
         with torch.device("meta"):
-            model = cls._from_config(config) if cls else transformers.AutoModel.from_config(config)
-        return model
+            return cls._from_config(config) if cls else transformers.AutoModel.from_config(config)
     try:
-        model = (cls or transformers.AutoModel).from_pretrained(name, config=config, trust_remote_code=False)
+        return (cls or transformers.AutoModel).from_pretrained(name, config=config, trust_remote_code=False)
     except OSError as error:
         remedy = "With --meta, show and profile need only the config."
         raise GraphtapError(f"could not load its weights ({error})", place=name, remedy=remedy) from None
-    return model
 
 
 def is_from_hub(program: Any) -> bool:

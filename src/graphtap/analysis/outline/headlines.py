@@ -34,9 +34,10 @@ def of_node(node: Node) -> str:
     if node.phase != "forward" or node.source is None or (node.scope and node.scope.source == node.source):
         return name
     text = _expression(node.source, name == "setitem")
-    called = re.search(r"(\w+)\(.*\)$", text) if node.kind == "op" and text.count("(") == 1 else None
-    is_another_call = called and called.start() == 0 and name.strip("_") not in text
-    return name if is_another_call or not text else text
+    if name == "bool" and text and "bool(" not in text:  # an `if` asked
+        return f"bool({text})"
+    is_made_on_the_way = re.fullmatch(r"\w+\([^(]*\)", text) and name.strip("_") not in text  # as by print(x)
+    return name if is_made_on_the_way or not text else text
 
 
 def of_scope(scope: Scope) -> str:
@@ -45,9 +46,10 @@ def of_scope(scope: Scope) -> str:
         return scope.name.rpartition(".")[2] + "()"
     outer = scope.parent.module if scope.parent else ""
     path = scope.name.removeprefix(outer + ".") if outer else scope.name
-    if scope.name.isdigit():
-        return f"{path}: {scope.type}"
-    return (".".join(scope.name.split(".")[-2:]) if path.isdigit() else path) or scope.type
+    if path.isdigit():  # an index says little without the name of its list
+        named = re.search(r"[^.]*[^.\d][^.]*(\.\d+)+$", scope.name)
+        return named[0] if named else f"{scope.name}: {scope.type}"
+    return path or scope.type
 
 
 def class_of(method: Scope) -> str:
@@ -115,4 +117,6 @@ def _abridge(statement: ast.stmt, text: str) -> str:
         tree.left, tree.right = (gap if isinstance(side, _COMPOUND) else side for side in (tree.left, tree.right))
     if isinstance(tree, ast.Call) and len(ast.unparse(tree)) > LONGEST:
         tree.args, tree.keywords = [gap], []
+    if not re.search(r"\w", ast.unparse(tree)):
+        return shorten(" ".join(whole.split()))
     return shorten(" ".join(ast.unparse(tree).split()).replace("….", ".").removeprefix("torch.nn.functional."))

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from itertools import groupby
+from itertools import groupby, islice
 from math import ceil
 
 from graphtap.analysis import units
 from graphtap.analysis.outline import headlines
 from graphtap.analysis.outline.items import Flow, Item, value_of
 from graphtap.graph import Value
+from graphtap.graph.signatures import short_name
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_COLUMNS = 24, 16, 6
 _PARTS = 10  # into which a long list is cut
@@ -184,6 +185,7 @@ def _part(items: list[Item]) -> Item:
     elif names := headlines.variables(flow.node for flow in reversed(part.gives) if isinstance(flow, Value)):
         part.detail = f"for {names}"
     else:
-        ends = (headlines.shorten(item.detail if item.look == "part" else item.headline, 20) for item in (first, last))
-        part.detail = " … ".join(ends)
+        calls = (item.node for item in islice(part.walk(), 200) if item.node and item.look != "aten")
+        usual = Counter(short_name(node.target) for node in calls).most_common(4)
+        part.detail = ", ".join([name for name, _ in usual[:3]] + ["…"] * (len(usual) > 3))
     return part

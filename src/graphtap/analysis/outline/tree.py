@@ -133,7 +133,7 @@ class _Builder:
         for name, values in _bundle(named, "inputs"):
             is_input = values[0].node.kind == "input"
             for part in [values] if is_input or len(values) > 3 else [[value] for value in values]:
-                item = Item("input", name, "input", name, gives=self._used([*part]))
+                item = Item("input", name, "input" * (not name.startswith("input")), name, gives=self._used([*part]))
                 item.node = part[0].node if len(part) == 1 else None
                 if not is_input:
                     item.headline, item.detail = "tensor" + "s" * (len(part) > 1), "from outside"
@@ -219,7 +219,7 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
         group = Item("module", headline, owner.type * (not headline.endswith(owner.type)), owner.name)
         group.key = (owner.type, re.sub(r"\d+", "", owner.name), owner.source, first.phase)
     group.phase, group.source, group.scope = first.phase, owner.source, owner
-    if is_alone and first.look == "call" and first.scope and not group.detail:
+    if is_alone and first.look == "call" and first.scope and not group.detail and first.headline != "forward()":
         group.detail = first.headline
     group.adopt(first.children if is_alone and first.look == "call" else children)
     if is_alone and first.look == "op" and first.node and owner.kind == "module":

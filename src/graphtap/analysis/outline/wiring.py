@@ -54,7 +54,7 @@ def wire(group: Item, ways_in: Ports = (), ways_out: Ports = ()) -> None:
         if source != FRAME:
             source_port = _port(outs[source], flows)
         if target != FRAME:
-            target_port = _port(ins[target], flows)
+            target_port = _port(ins[target], flows, group.children[target])
         group.edges.append(Edge(source, source_port, target, target_port, flows))
     _label(group)
     group.edges += _state_edges(group)
@@ -97,8 +97,11 @@ def _short_name(flow: Flow) -> str:
     return headlines.shorten((flow.node if isinstance(flow, Value) else flow).name.rpartition(".")[2], 20)
 
 
-def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...]) -> int:
-    if len(flows) > _THICKEST or all(isinstance(flow, Value) and flow.label.endswith(".grad") for flow in flows):
+def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...], reader: Item | None = None) -> int:
+    shares = len(reader.children) if reader and reader.look == "repeat" else 1  # as a loop takes a slice each time
+    if len(flows) > max(_THICKEST, shares) or all(
+        isinstance(flow, Value) and flow.label.endswith(".grad") for flow in flows
+    ):
         return FRAME
     if flows not in ports:
         ports.append(flows)

@@ -42,7 +42,9 @@ class Facts:
             "Call": tuple(call),
             "Arguments": tuple((name, _argument(tree)) for name, tree in self._arguments(node).items()),
             "Result": _values(node.outputs),
-            "Writes": tuple((_name(value).removeprefix(f"{node.module}."), show_type(value)) for value in node.writes[:_MOST_ROWS]),
+            "Writes": tuple(
+                (_name(value).removeprefix(f"{node.module}."), show_type(value)) for value in node.writes[:_MOST_ROWS]
+            ),
         }
 
     def _arguments(self, node: Node) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import tempfile
 import webbrowser
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from importlib import resources
+from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,8 @@ def show(graph: Graph, **options: Any) -> None:
     """The file stays in the temporary folder, since the browser reads it later."""
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
-        ipython.display.display({"text/html": embed(graph, **options), "text/plain": repr(graph)}, raw=True)
+        display = import_module("IPython.display").display
+        display({"text/html": embed(graph, **options), "text/plain": repr(graph)}, raw=True)
         return
     page = render(graph, **options)
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="graphtap-", suffix=".html", delete=False) as file:

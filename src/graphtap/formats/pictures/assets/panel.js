@@ -95,11 +95,7 @@ function describe(item) {
   const [source, look, name] = [get("source", item), get("look", item), get("name", item)];
   const hasCount = get("facts", item).some(([title]) => title === "Parameters");
   const caption = get("caption", item) + (hasCount ? " parameters" : "");
-  const kind = [
-    look === "phase" ? "" : (LOOK_NAMES[look] ?? look),
-    caption,
-    get("phase", item).replace("forward", ""),
-  ];
+  const kind = [look === "phase" ? "" : (LOOK_NAMES[look] ?? look), caption, get("phase", item).replace("forward", "")];
   const notes = [...(data.nans ?? []), ...(data.differences ?? [])].filter(([about]) => about === item);
   const instances = isRepeat(item) ? childrenOf(item) : [];
   const odd = get("odd", item).slice(0, MOST_LINKS);
