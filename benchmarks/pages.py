@@ -72,6 +72,9 @@ def long_training():
     return graph
 
 
+PROGRAMS = (resnet_50, training_step, generate, llama_7b, long_training)
+
+
 def measure(browser, graph, path):
     start = time.perf_counter()
     graph.save(path)
@@ -92,6 +95,7 @@ def measure(browser, graph, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--screenshot", type=Path, help="only take the README's picture")
+    parser.add_argument("--only", default="", help="a part of a program's name")
     options = parser.parse_args()
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -108,7 +112,7 @@ def main():
         print(
             "| Program | Nodes | Saving | File | Boxes | Headline | First view | Click | Search |\n" + "|---" * 9 + "|"
         )
-        for program in (resnet_50, training_step, generate, llama_7b, long_training):
+        for program in filter(lambda program: options.only in program.__name__, PROGRAMS):
             print(f"| {program.__name__} | {' | '.join(measure(browser, program(), path))} |", flush=True)
 
 

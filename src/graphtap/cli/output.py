@@ -47,20 +47,21 @@ class Output:
         if self.as_json:
             return
         cells = [list(map(printable, row)) for row in (columns, *rows)]
-        if self.is_terminal:
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-            for index, column in enumerate(columns):
-                table.add_column(
-                    column, justify="left" if index < words else "right", overflow="fold", no_wrap=index >= words
-                )
-            for row in cells[1:]:
-                table.add_row(*map(Text, row))
-            self._results.print(table)
-            return
         widths = [max(map(len, column)) for column in zip(*cells)]
-        for row in cells:
-            padded = (cell.ljust(n) if i < words else cell.rjust(n) for i, (cell, n) in enumerate(zip(row, widths)))
-            self.line("  ".join(padded).rstrip())
+        if not self.is_terminal:
+            for row in cells:
+                padded = (cell.ljust(n) if i < words else cell.rjust(n) for i, (cell, n) in enumerate(zip(row, widths)))
+                self.line("  ".join(padded).rstrip())
+            return
+        for _ in range(sum(widths) + 2 * len(widths) - 2 - self._results.width):  # figures are never cut short
+            widest = max(range(words), key=lambda index: widths[index] * (1 if index else 0.7))
+            widths[widest] = max(widths[widest] - 1, 4)
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for index, (column, width) in enumerate(zip(columns, widths)):
+            table.add_column(column, justify="left" if index < words else "right", max_width=width, no_wrap=True)
+        for row in cells[1:]:
+            table.add_row(*map(Text, row))
+        self._results.print(table)
 
     @contextmanager
     def progress(self, text: str, total: int | None = None) -> Iterator[Callable[..., None]]:

@@ -71,7 +71,7 @@ class Flows:
             return True
         if first not in self._attributes or node.phase != "forward" or node.kind == "output":
             return False
-        if _outermost_module(node.scope) is _outermost_module(first.node.scope):
+        if outermost_module(node.scope) is outermost_module(first.node.scope):
             return False
         attribute = self._attributes[first]
         state = self._state(_owner(first.node.scope), (first.node.module, attribute), first, attribute)
@@ -86,7 +86,7 @@ class Flows:
                 self._touch(node, state, WRITES)
         if node.phase == "forward" and node.source and node.source.span and len(node.outputs) == 1:
             stored = _ATTRIBUTE.match(line_of(node.source))
-            if stored and stored.end() == node.source.span[1] and _outermost_module(node.scope):
+            if stored and stored.end() == node.source.span[1] and outermost_module(node.scope):
                 self._attributes[node.outputs[0]] = stored[1]
 
     def _held_state(self, value: Value) -> State | None:
@@ -119,7 +119,7 @@ def _is_within(scope: Scope | None, outer: Scope) -> bool:
     return scope is outer
 
 
-def _outermost_module(scope: Scope | None) -> Scope | None:
+def outermost_module(scope: Scope | None) -> Scope | None:
     found = None
     while scope:
         found, scope = scope if scope.kind == "module" else found, scope.parent

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Literal, NamedTuple
 
+from graphtap.analysis.outline import headlines
 from graphtap.graph import Node, Scope, Source, Value
 from graphtap.graph.ir import Phase
 
@@ -39,6 +40,10 @@ class Edge(NamedTuple):
     target_port: int
     flows: tuple[Flow, ...] = ()
     access: int = 0  # READS and WRITES, where the target is state
+
+    @property
+    def label(self) -> str:
+        return headlines.of_values(filter(None, map(value_of, self.flows)))
 
 
 @dataclass(eq=False, slots=True)

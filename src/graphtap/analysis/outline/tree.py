@@ -10,7 +10,7 @@ from typing import Any
 
 from graphtap.analysis import costs, units
 from graphtap.analysis.outline import headlines
-from graphtap.analysis.outline.flows import Flows
+from graphtap.analysis.outline.flows import Flows, outermost_module
 from graphtap.analysis.outline.items import Flow, Item, Look
 from graphtap.analysis.outline.repeats import arrange
 from graphtap.analysis.outline.wiring import place_states, wire
@@ -112,7 +112,7 @@ class _Builder:
         item.name, item.end, item.calls = node.name, self._positions[node], 1
         item.needs, item.states = self._flows.needs[node], self._flows.states.get(node, {})
         item.gives = self._used([*item.gives, node])
-        if node.phase == "forward":
+        if node.phase == "forward" and not _is_setup(node):
             item.weights = frozenset(v.same or v for v in inputs if costs.is_weight(self._graph, v))
         if node.writes and not item.states:
             item.tags.append("writes in place")
@@ -164,6 +164,13 @@ def _bundle(named: list[tuple[str, Value]], everything: str) -> list[tuple[str, 
     if len(bundles) > _MOST_ENDS:
         return [(everything, [value for _, value in named])]
     return [(name if len(part) > 1 else part[0][0], [value for _, value in part]) for name, part in bundles.items()]
+
+
+def _is_setup(node: Node) -> bool:
+    """Making, filling and loading a model touch parameters, and stand-ins for them, but compute nothing from them."""
+    if outermost_module(node.scope) or (node.scope is None and not node.writes):
+        return False
+    return bool(node.writes) or not costs.memory(node) or short_name(node.target).endswith("_like")
 
 
 def _literals(tree: Any) -> Hashable:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from graphtap.analysis.outline import FRAME, Edge, Item, headlines, outline
-from graphtap.analysis.outline.items import READS, WRITES, value_of
+from graphtap.analysis.outline import FRAME, Edge, Item, outline
+from graphtap.analysis.outline.items import READS, WRITES
 from graphtap.errors import GraphtapError
 from graphtap.formats.pictures import views
 from graphtap.formats.pictures.layout import caption
@@ -137,8 +137,7 @@ class _Drawing:
             attributes.append(f'style=dashed color="{_STATE}" dir={_DIRECTIONS[edge.access]}')
         elif source not in self._labelled:
             self._labelled.add(source)
-            own = headlines.of_values(filter(None, map(value_of, edge.flows)))
-            attributes.append(f"label=<  {_escaped(own if source in self._opened else source.label)}>")
+            attributes.append(f"label=<  {_escaped(edge.label if source in self._opened else source.label)}>")
         return f"  {ends[0]} -> {ends[1]} [{' '.join(attributes)}]"
 
 

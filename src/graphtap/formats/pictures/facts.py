@@ -43,7 +43,7 @@ class Facts:
             "Arguments": tuple((name, _argument(tree)) for name, tree in self._arguments(node).items()),
             "Result": _values(node.outputs),
             "Writes": tuple(
-                (_name(value).removeprefix(f"{node.module}."), show_type(value)) for value in node.writes[:_MOST_ROWS]
+                (_name(value).removeprefix(f"{node.module}."), _type(value)) for value in node.writes[:_MOST_ROWS]
             ),
         }
 
@@ -67,9 +67,13 @@ def _argument(tree: Any) -> str:
     def leaf(thing: Any) -> Any:
         if type(thing) is not Value:
             return thing
-        return _Text(show_type(thing) if thing.is_tensor else repr(thing.sample))
+        return _Text(_type(thing) if thing.is_tensor else repr(thing.sample))
 
     return shorten(printable(show_tree(map_tree(leaf, tree))), 200)
+
+
+def _type(value: Value) -> str:
+    return printable(show_type(value)).removesuffix("@meta")
 
 
 def _name(value: Value) -> str:
@@ -80,7 +84,7 @@ def _values(values: Iterable[Value]) -> Rows:
     values = list(values)
     rows = []
     for value in values[:_MOST_ROWS]:
-        rows.append((_name(value), show_type(value) if value.is_tensor else _argument(value)))
+        rows.append((_name(value), _type(value) if value.is_tensor else _argument(value)))
         rows += [("", show_stats(value.stats))] if value.stats else []
     return _capped(rows, len(values))
 
@@ -89,7 +93,7 @@ def _weights(item: Item) -> Rows:
     if len(item.weights) > _MOST_ROWS and item.look != "state":
         return (("", f"{item.parameters:,} in {units.plural(len(item.weights), 'tensor')}"),)
     prefix = item.name + "."
-    rows = sorted((printable((v.label or v.name).removeprefix(prefix)), show_type(v)) for v in item.weights)
+    rows = sorted((printable((v.label or v.name).removeprefix(prefix)), _type(v)) for v in item.weights)
     return _capped(rows[:_MOST_ROWS], len(rows))
 
 

@@ -132,7 +132,7 @@ def _pulls(paths: list[list[_Point]], main: frozenset[int]) -> dict[tuple[_Point
     for number, path in enumerate(paths):
         is_chain = leaving[path[0]] == arriving[path[-1]] == 1
         for step in pairwise(path):
-            bends = sum(point[0] in ("via", "into") for point in step)
+            bends = sum(point[0] != "box" and max(leaving[point], arriving[point]) < 2 for point in step)
             pulls[step] = max(pulls.get(step, 0), (3, 1, 30)[bends] * (1 + 4 * (number in main) + 10 * is_chain))
     return pulls
 

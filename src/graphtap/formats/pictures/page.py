@@ -18,7 +18,6 @@ from typing import Any
 from graphtap.analysis import nans
 from graphtap.analysis.diff import Diff
 from graphtap.analysis.outline import FRAME, Item, headlines, outline
-from graphtap.analysis.outline.items import value_of
 from graphtap.analysis.profile import Profile
 from graphtap.errors import GraphtapError
 from graphtap.formats.pictures import views
@@ -167,7 +166,7 @@ def _layouts(group: Item, order_in: list[int], order_out: list[int]) -> Iterator
 def _view(group: Item, layout: Layout) -> Hashable:
     """The `View` of model.js. An edge that stops at an open group's border needs a label of its own."""
     edges = tuple(
-        (*edge[:4], edge.access, route, headlines.of_values(filter(None, map(value_of, edge.flows))) if stops else "")
+        (*edge[:4], edge.access, route, printable(edge.label) if stops else "")
         for edge, route in zip(group.edges, layout.routes)
         for stops in [edge.source_port == FRAME]
     )
