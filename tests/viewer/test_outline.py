@@ -139,6 +139,25 @@ def test_steps_fold_around_an_inner_loop_and_share_their_state():
     assert states == {"optimizer state": "momentum_buffer", "parameters": "2 tensors"}
 
 
+def test_a_model_made_during_the_recording_still_has_parameters_and_state():
+    with graphtap.record() as graph:
+        model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(6):
+            optimizer.zero_grad()
+            model(torch.randn(4, 2)).sum().backward()
+            optimizer.step()
+    root = outline(graph)
+    step = named(root, f"step {TIMES}6").shown
+    assert root.parameters == 15 and not step.needs
+    assert {item.headline for item in root.children if item.look == "state"} == {
+        "parameters",
+        "buffers",
+        "optimizer state",
+    }
+    assert named(step, "backward").label == "4 gradients"
+
+
 def test_dynamic_dimensions_are_named():
     graph = graphtap.capture(nn.Linear(4, 2), torch.ones(3, 4), dynamic={"input": {0: "batch"}})
     assert named(outline(graph), "input").label == "float32[batch, 4]"

@@ -43,7 +43,7 @@ class Output:
         self.data({"error": text})
 
     def table(self, columns: Sequence[str], rows: Sequence[Sequence[str]], words: int = 1) -> None:
-        """The first `words` columns are text, and the others are figures."""
+        """The first `words` columns are text, and the rest figures. On a narrow terminal the second gives way."""
         if self.as_json:
             return
         cells = [list(map(printable, row)) for row in (columns, *rows)]
@@ -54,7 +54,7 @@ class Output:
                 self.line("  ".join(padded).rstrip())
             return
         for _ in range(sum(widths) + 2 * len(widths) - 2 - self._results.width):  # figures are never cut short
-            widest = max(range(words), key=lambda index: widths[index] * (1 if index else 0.7))
+            widest = max(range(words), key=lambda index: widths[index] * (2 if index == 1 else 1))
             widths[widest] = max(widths[widest] - 1, 4)
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for index, (column, width) in enumerate(zip(columns, widths)):

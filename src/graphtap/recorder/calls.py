@@ -184,10 +184,12 @@ class Calls(TorchFunctionMode):
             self.safely(self.recorder.observer.differentiated)
 
     def _label_gradients(self) -> None:
-        for value, tensor in self.recorder.graph.tensors.items():
-            is_leaf = value.node.kind == "parameter" and tensor.is_leaf
-            if is_leaf and tensor.grad is not None and (entry := self.recorder.tracker.entry(tensor.grad)):
-                entry.value.label = f"{value.name}.grad"
+        outside = [
+            (t, value.name) for value, t in self.recorder.graph.tensors.items() if value.node.kind == "parameter"
+        ]
+        for tensor, name in (*self.recorder.scopes.named_state(), *outside):  # some were made during the recording
+            if tensor.is_leaf and tensor.grad is not None and (entry := self.recorder.tracker.entry(tensor.grad)):
+                entry.value.label = f"{name}.grad"
 
 
 def _flat(tree: Any) -> list[Any]:

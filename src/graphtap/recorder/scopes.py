@@ -42,6 +42,9 @@ class Scopes:
                     if tensor is not None:
                         self.add_state(tensor, f"{path}.{name}" if path else name)
 
+    def named_state(self) -> list[tuple[Tensor, str]]:
+        return list(self._state.values())
+
     def add_state(self, tensor: Tensor, name: str) -> None:
         self._state.setdefault(id(tensor), (tensor, name))
 

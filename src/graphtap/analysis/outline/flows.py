@@ -21,7 +21,8 @@ class Flows:
         self._attributes: dict[Value, str] = {}
         self._is_local: set[Value] = set()
         self._is_block = not graph.inputs  # then the tensors from outside are the nearest thing to inputs
-        self._is_changed = {v.same or v for node in graph.nodes for v in node.writes}
+        self._held: dict[Value, State] = {}
+        self._find_held_state()
         phase = "forward"
         for position, node in enumerate(graph.nodes):
             if node.target is not None or node.kind == "output":
@@ -81,7 +82,7 @@ class Flows:
         return True
 
     def _note_writes(self, node: Node) -> None:
-        for value in (*node.writes, *(value for value in node.outputs if value.label)):
+        for value in (*node.writes, *(node.outputs if node.phase == "optimizer" else ())):
             if state := self._held_state(value):
                 self._touch(node, state, WRITES)
         if node.phase == "forward" and node.source and node.source.span and len(node.outputs) == 1:
@@ -90,17 +91,26 @@ class Flows:
                 self._attributes[node.outputs[0]] = stored[1]
 
     def _held_state(self, value: Value) -> State | None:
-        """The state of a module or an optimizer that this value is part of, if the program changes it."""
-        first = value.same or value
-        label = value.label or first.label
-        if label and not label.endswith(".grad") and first.node.phase == "optimizer":
-            return self._state("optimizer state", first, first, label.rpartition(".")[2])
-        if first not in self._is_changed or not costs.is_held(first):
-            return None
-        if costs.is_weight(self._graph, first):
-            return self._state("parameters", first, first)
-        name = "optimizer state" if first.node.phase == "optimizer" else "buffers"
-        return self._state(name, first, first, re.sub(r".*\.|_\d+$", "", first.node.name))
+        return self._held.get(value.same or value)
+
+    def _find_held_state(self) -> None:
+        """What modules and optimizers hold and the program changes, be it made before the recording or in it."""
+        writers: dict[Value, set[Scope | None]] = defaultdict(set)
+        for node in self._graph.nodes:
+            for value in node.writes:
+                writers[value.same or value].add(outermost_module(node.scope))
+            for value in node.outputs if node.phase == "optimizer" else ():
+                first = value.same or value
+                if value.label and first.node.phase == "optimizer" and not value.label.endswith(".grad"):
+                    self._held[first] = self._state("optimizer state", first, first, value.label.rpartition(".")[2])
+        for first, calls in writers.items():
+            if costs.is_weight(self._graph, first):
+                self._held[first] = self._state("parameters", first, first)
+            elif costs.is_held(first):
+                name = "optimizer state" if first.node.phase == "optimizer" else "buffers"
+                self._held[first] = self._state(name, first, first, re.sub(r".*\.|_\d+$", "", first.node.name))
+            elif len(calls - {None}) > 1 and outermost_module(first.node.scope) is None:  # a constructor made it
+                self._held[first] = self._state("buffers", first, first)
 
     def _state(self, name: str, member: object, value: Value, field: str = "") -> State:
         state = self._named.get(name) or self._named.setdefault(name, State(name))
