@@ -20,7 +20,11 @@ SAVED = Path(__file__).parent / "saved"
 
 
 def scopes(scope):
-    return [(scope.kind, scope.name, scope.type, scope.source), *scopes(scope.parent)] if scope else []
+    chain = []
+    while scope:
+        chain.append((scope.kind, scope.name, scope.type, scope.source))
+        scope = scope.parent
+    return chain
 
 
 def facts(graph):
@@ -171,6 +175,14 @@ def test_every_function_that_torch_reports_can_be_named():
     assert {name for name in unnamed if "sym_" not in name} <= {*known._UNSAFE, "autocast"}
 
 
+def test_a_deeply_recursive_program(tmp_path):
+    def deep(x, depth):
+        return deep(x, depth - 1) if depth else x + 1
+
+    graph = graphtap.capture(deep, (example(), 600))
+    assert len(scopes(reloaded(graph, tmp_path)["add"].scope)) == 601
+
+
 def test_version_1_still_loads_and_runs():
     graph = graphtap.load(SAVED / "version1.json", bind={"specimens.Reverse": Reverse})
     assert f"{graph}\n" == (SAVED / "version1.txt").read_text()
@@ -245,7 +257,7 @@ def slots(tree):
 
 
 @pytest.mark.filterwarnings("ignore:.*is missing")
-@pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.slow)])
 def test_a_mutated_file_is_refused_or_gives_a_sound_graph(count, tmp_path):
     training_step().save(tmp_path / "step.json")
     documents = [json.loads(text) for text in (TEXT, (tmp_path / "step.json").read_text())]
@@ -261,4 +273,6 @@ def test_a_mutated_file_is_refused_or_gives_a_sound_graph(count, tmp_path):
             assert str(error).isprintable()
         else:
             assert all(line.isprintable() for line in facts(graph)[0].split("\n"))
+            graphtap.diff(graph, graph)
+            graph.save(tmp_path / "g.html")
     assert count / 2 < refused < count

@@ -107,7 +107,7 @@ def _split(module: fx.GraphModule, examples: Sequence[Any], claim: Claim, frozen
     chain = split_module(module, module, parts.__getitem__, keep_original_order=True, tuple_return=True)
     fixed = [node for i, node in enumerate(chain.graph.find_nodes(op="placeholder")) if i in frozen]
     for node in chain.graph.find_nodes(op="call_module"):
-        piece = chain._modules.pop(node.target)
+        piece: Any = chain._modules.pop(node.target)
         if int(node.target.rpartition("_")[2]) % 2:
             vars(chain)[node.target] = _foreign(claim.compiler, piece, _examples_for(piece))
         else:
@@ -126,9 +126,7 @@ def _examples_for(module: fx.GraphModule) -> list[Any]:
         if not isinstance(like, Tensor):
             return concrete(like)
         shape, strides = ([concrete(n) for n in numbers] for numbers in (like.shape, like.stride()))
-        tensor = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
-        tensor.untyped_storage().fill_(0)
-        return tensor
+        return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device).zero_()
 
     return [example(node.meta["val"]) for node in module.graph.find_nodes(op="placeholder")]
 

@@ -208,5 +208,6 @@ def call_with(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
     return function(*args, **kwargs)
 
 
-for _effect in (expect, set_data, switch, call_with):  # or eliminate_dead_code() would drop them
+_EFFECTS: tuple[Callable[..., Any], ...] = (expect, set_data, switch, call_with)
+for _effect in _EFFECTS:  # or eliminate_dead_code() would drop them
     fx.node.has_side_effect(_effect)

@@ -33,7 +33,7 @@ def _module_call(node: Node) -> Node | None:
 def _stands_for(call: Node, group: list[Node], later: set[Value]) -> bool:
     made = {value for node in group for part in (node, *node.walk()) for value in part.outputs}
     lost = [value for value in made & later if value not in call.outputs and (not value.same or value.same in made)]
-    is_whole = bool(call.inner) and set(group).issuperset(filter(_touches_tensors, call.inner))
+    is_whole = bool(call.inner) and not any(map(_touches_tensors, set(call.inner) - set(group)))
     is_known = not any(leaf is _C.MISSING for leaf in _leaves((call.args, call.kwargs, call.result)))
     # A plain result would be taken on trust, once the checks that it rests on were gone.
     is_trusted = any(node.kind == "check" for node in call.inner) and any(

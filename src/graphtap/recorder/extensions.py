@@ -11,7 +11,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from graphtap import _C
 from graphtap.frames.watch import mutes
@@ -43,7 +42,7 @@ def tapped(calls: Calls) -> Iterator[None]:
     hook = partial(_call, calls)
     try:
         _C.add_tap_hook(hook)
-        for function in (*_SCRIPT_CALLS, to_dlpack, *_extension_functions()):
+        for function in (*_SCRIPT_CALLS, torch._C._to_dlpack, *_extension_functions()):
             _C.tap(function)
         yield
     finally:
@@ -63,7 +62,7 @@ def _call(calls: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
         result = _C.call_muted(function, args, kwargs)
     elif function in _SCRIPT_CALLS:
         return calls.call("extension", args[0], partial(function, args[0]), args[1:], kwargs)
-    elif function is to_dlpack:  # an escape of which torch tells no mode
+    elif function is torch._C._to_dlpack:  # an escape of which torch tells no mode
         return calls.call("op", function, function, args, kwargs)
     else:
         result = calls.call("extension", function, function, args, kwargs)

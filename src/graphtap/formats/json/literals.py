@@ -124,7 +124,7 @@ class Decoder:
             return [self(part, depth + 1) for part in item]
         if len(item) != 1:
             raise MalformedError(f"a literal object has one key, but this has {len(item)}")
-        ((tag, content),) = item.items()
+        ((tag, content),) = dict(item).items()
         return self._value(content) if tag == "value" else self._tagged(tag, content, depth)
 
     def _tagged(self, tag: str, content: Any, depth: int) -> Any:

@@ -64,12 +64,14 @@ def _document(path: Path) -> dict[str, Any]:
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
-            size = max(len(data), path.stat().st_size)
+            size = path.stat().st_size  # zero for a pipe
+            data = b"" if size > MAX_BYTES else file.read(size or MAX_BYTES + 1)
     except OSError as error:
         raise GraphtapError(f"cannot read the file: {error.strerror}", place=path) from error
-    if size > MAX_BYTES:
+    if max(size, len(data)) > MAX_BYTES:
         raise GraphtapError(f"the file is too large: the format's limit is {MAX_BYTES:,} bytes", place=path)
+    if not data:
+        raise GraphtapError("the file is truncated: it is empty", place=path, remedy=_AGAIN)
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -281,8 +283,8 @@ class _Reader:
         node.kwargs = {key: self._literal(item) for key, item in row.take("kwargs", dict, {}).items()}
         if len(node.names) != len(node.args) or (node.kind == "output" and len(node.args) != 1):
             raise MalformedError(f"it has {len(node.args)} args and {len(node.names)} names")
-        if (key := row.take("target", str, None)) is not None:
-            node.target = self._symbol(key, "target")
+        if node.kind not in ("input", "parameter", "constant", "output"):
+            node.target = self._symbol(key := row.take("target", str), "target")
             if key not in self._bind and (node.kind == "function" or not known.allows(node.target, node.args)):
                 node.target = self._unbound[key]
 
@@ -303,10 +305,10 @@ def _mode(row: _Row) -> Mode:
 
 
 def _source(row: _Row) -> Source:
-    span = row.each("span", _count)
-    if len(span) not in (0, 3):
-        raise MalformedError("a span has three numbers")
-    return Source(row.take("file", str), _count(row.take("line", int)), span or None)
+    line, span = _count(row.take("line", int)), row.each("span", _count)
+    if span and (len(span) != 3 or span[0] < line):
+        raise MalformedError("a span is a line at or after the first, and two columns")
+    return Source(row.take("file", str), line, span or None)
 
 
 def _describe_tensor(value: Value, row: _Row) -> None:
@@ -322,7 +324,7 @@ def _describe_tensor(value: Value, row: _Row) -> None:
         stats = _Row(row.take("stats", dict))
         numbers = [stats.take(name, None) for name in Stats._fields]
         stats.close()
-        low, high, mean, spread = (None if number is None else float(number) for number in numbers[:4])
+        low, high, mean, spread = numbers[:4] if numbers[:4] == [None] * 4 else map(float, numbers[:4])
         value.stats = Stats(low, high, mean, spread, *map(_count, numbers[4:]))
 
 

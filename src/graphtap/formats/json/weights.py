@@ -50,7 +50,7 @@ def _plain(tensor: Tensor, name: str) -> Tensor:
 
 def read_weights(keys: dict[Value, str], path: Path) -> dict[Value, Any]:
     try:
-        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "pt") as file:
             return {value: _restored(file.get_tensor(key), value, path) for value, key in keys.items()}
     except (SafetensorError, OSError, UnicodeError) as error:
         raise GraphtapError(f"cannot read the weights: {error}", place=path, remedy="Save the graph again.") from error

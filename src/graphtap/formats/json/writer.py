@@ -87,12 +87,14 @@ class _Writer:
             "arguments": {name: self._literal(tree) for name, tree in graph.arguments.items()},
         }
         nodes = [_dumps(self._node_row(node, None, 0)) for node in graph.nodes]
-        tables = {"values": self._value, "scopes": self._scope, "sources": self._source, "modes": self._mode}
         return {
             **{key: _dumps(item) for key, item in head.items()},
             "symbols": _block([f"{_dumps(key)}:{_dumps(row)}" for key, row in self._symbols.items()], "{}"),
             "nodes": _block(nodes),
-            **{key: _block(table.lines) for key, table in tables.items()},
+            "values": _block(self._value.lines),
+            "scopes": _block(self._scope.lines),
+            "sources": _block(self._source.lines),
+            "modes": _block(self._mode.lines),
         }
 
     def _node_row(self, node: Node, outer: Node | None, depth: int) -> Row:
@@ -160,7 +162,7 @@ class _Writer:
             varies=value.varies.name.lower() if value.varies else None,
             dims=value.dims,
             label=value.label,
-            stats=value.stats and {key: _finite(number) for key, number in value.stats._asdict().items()},
+            stats=value.stats and {key: _statistic(number) for key, number in value.stats._asdict().items()},
             weight=(self._weights or {}).get(value),
         )
 
@@ -171,10 +173,10 @@ class _Writer:
 
     def _parent(self, scope: Scope) -> Any:
         """From the outermost in, because a recursive program's scopes go as deep as Python's stack."""
-        chain = []
-        while scope.parent and scope.parent not in self._scope.positions:
-            chain.append(scope := scope.parent)
-        return [self._scope(link) for link in (scope.parent, *reversed(chain))][-1]
+        chain = [scope.parent]
+        while (link := chain[-1]) and link not in self._scope.positions:
+            chain.append(link.parent)
+        return list(map(self._scope, reversed(chain)))[-1]
 
 
 def _mode_row(mode: Mode) -> Row:
@@ -186,9 +188,9 @@ def _source_row(source: Source) -> Row:
     return {"file": source.file, "line": source.line} | _without_defaults(span=source.span)
 
 
-def _finite(number: float | None) -> float | None:
+def _statistic(number: float | None) -> float | str | None:
     """The mean of huge finite numbers may overflow."""
-    return number if number is None or math.isfinite(number) else None
+    return number if number is None or math.isfinite(number) else repr(number)
 
 
 def _text(thing: Any) -> str:
