@@ -51,7 +51,9 @@ class Watcher {
   bool muted = false, suspicious = false, deaf = false, collecting = false;
 
   PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
-    if (collecting || (muted && !suspicious)) return evaluate_plainly(thread, frame, throwing);
+    // While tracing is suspended by someone else, this is a profiler's callback.
+    if (collecting || (muted && !suspicious) || (!paused_ && !stack_.empty() && cpython::inside_trace_callback()))
+      return evaluate_plainly(thread, frame, throwing);
     const Code* code = classify(cpython::code_of(frame));
     if (!code) return abandon(thread, frame);
     if (muted && code->interest & kUsers && !intruder) intruder = code->code;
@@ -176,7 +178,9 @@ class Watcher {
       self->stack_.back().pending = {};
       if (!self->tell("raised", PyTuple_GET_ITEM(detail, 1))) return -1;
     }
-    return other.function ? other.function(other.argument.get(), object, what, detail) : 0;
+    if (!other.function) return 0;
+    Muted scope(*self);  // a debugger's own Python is no part of the program
+    return other.function(other.argument.get(), object, what, detail);
   }
 
   int step() {

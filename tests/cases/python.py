@@ -472,7 +472,7 @@ def result_holds_itself(wrap):
 def fresh_closure_as_argument(wrap):
     """Each call is handed a new function over a new cell."""
     f = wrap(lambda x, activation: activation(x))
-    return [f(torch.randn(3), lambda y, by=by: y * by + shift) for shift in (0, 0, 1) for by in (2, 2, 3)]  # noqa: B023
+    return [f(torch.randn(3), lambda y, by=by: y * by + shift) for shift in (0, 0, 1) for by in (2, 2, 3)]
 
 
 def module_as_argument(wrap):

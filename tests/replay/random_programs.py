@@ -34,36 +34,41 @@ thing, spare, slotted, variable = Thing(), Thing(), Slotted(), contextvars.Conte
 slotted.count, weight, log = 0, torch.arange(3.0), []
 """
 NUMBERS = (
-    "G; n; table['a']; table.get('c', 0); len(table); sum(table.values()); items[0]; items[-1]; len(items); max(items); "
-    "thing.scale; thing.margin; arg.scale; getattr(thing, 'extra', 0); slotted.count; get(); variable.get(); len(queue); "
-    "int(1 in flags); int('c' in table); int(arg is thing); int(x is y); x.shape[0]; len(y); int(x.sum().item()); 2; "
-    "int(isinstance(arg, Thing)); int(torch.is_grad_enabled()); len(next(iter(table))); int(bool(flags))"
+    "G; n; table['a']; table.get('c', 0); len(table); sum(table.values()); items[0]; items[-1]; len(items); "
+    "max(items); thing.scale; thing.margin; arg.scale; getattr(thing, 'extra', 0); slotted.count; get(); "
+    "variable.get(); len(queue); int(1 in flags); int('c' in table); int(arg is thing); int(x is y); x.shape[0]; "
+    "len(y); int(x.sum().item()); 2; int(isinstance(arg, Thing)); int(torch.is_grad_enabled()); "
+    "len(next(iter(table))); int(bool(flags))"
 ).split("; ")
 TENSORS = (
     "x; y; a; b; weight; thing.buffer; arg.buffer; {t} + {t}; {t} * {n}; {t} - {n}; helper({t}); thing.method({t}); "
     "{t}[:]; {t}.flip(0); {t}.view(-1); {t}.clone(); {t}.contiguous(); {t} + torch.rand(3); {t}.detach(); "
-    "torch.where({t} > {n}, x, y); {t} + x[x > 0].sum(); {t} + weight[{n}]; {t}.roll({n}); {t} + torch.tensor([{n}])"
+    "torch.where({t} > {n}, x, y); {t} + x[x > 0].sum(); {t} + weight[{n}]; {t}.roll({n}); "
+    "{t} + torch.tensor([{n}])"
 ).split("; ")
 STATEMENTS = (
-    "a = {t}; b = {t}; a = {t}; b = {t}; n = {n} + 1; n = {n} % 3; ({t}).add_({n}); ({t})[0] = {n}; ({t})[1:].mul_(-1); "
-    "({t})[x > 1] = 0; G = {n}; table['a'] = {n}; table['c'] = {n}; table.pop('c', None); items.append({n}); "
-    "items[0] = {n}; flags.add({n}); queue.append({n}); thing.scale = {n}; arg.scale = {n}; thing.buffer = {t}; "
-    "slotted.count += 1; put({n}); log.append({t}); log.append(f'''{{{n}}}!'''); Base.margin = {n}; variable.set({n}); "
-    "assert {n} != 3; n = 6 // {n}; table.update(b={n}); items.reverse(); del thing.extra"
+    "a = {t}; b = {t}; a = {t}; b = {t}; n = {n} + 1; n = {n} % 3; ({t}).add_({n}); ({t})[0] = {n}; "
+    "({t})[1:].mul_(-1); ({t})[x > 1] = 0; G = {n}; table['a'] = {n}; table['c'] = {n}; table.pop('c', None); "
+    "items.append({n}); items[0] = {n}; flags.add({n}); queue.append({n}); thing.scale = {n}; arg.scale = {n}; "
+    "thing.buffer = {t}; slotted.count += 1; put({n}); log.append({t}); log.append(f'''{{{n}}}!'''); "
+    "Base.margin = {n}; variable.set({n}); assert {n} != 3; n = 6 // {n}; table.update(b={n}); items.reverse(); "
+    "del thing.extra"
 ).split("; ")
 BLOCKS = (
-    "if {n} > 1:\n{s}; if ({t}).sum() > 2:\n{s}\nelse:\n{s}; for _ in range({n} % 3):\n{s}; for n in list(items)[:2]:\n{s}; "
-    "try:\n{s}\nexcept (IndexError, AssertionError, RuntimeError):\n{s}; with torch.no_grad():\n{s}"
+    "if {n} > 1:\n{s}; if ({t}).sum() > 2:\n{s}\nelse:\n{s}; for _ in range({n} % 3):\n{s}; "
+    "for n in list(items)[:2]:\n{s}; try:\n{s}\nexcept (IndexError, AssertionError, RuntimeError):\n{s}; "
+    "with torch.no_grad():\n{s}"
 ).split("; ")
 CHANGES = (
-    "G = {k}; n = {k}; table['a'] = {k}; table['c'] = {k}; table.pop('c', None); table = dict(b=2, a={k}); items.append({k}); "
-    "items[0] = {k}; items = [{k}]; flags ^= {{1}}; queue.append({k}); thing.scale = {k}; thing.extra = {k}; "
-    "thing.margin = {k}; Base.margin = {k}; thing = Thing(); arg = thing; arg = spare; arg = Thing(); put({k}); "
-    "arg = types.SimpleNamespace(scale=2, buffer=torch.ones(3)); slotted.count = {k}; variable.set({k}); "
-    "helper.__defaults__ = ({k},); helper.__code__ = other.__code__; Thing.method = lambda self, t: -t; "
-    "weight.add_(1); weight = weight.double(); thing.buffer = weight; thing.__dict__ = dict(scale={k}, buffer=weight + 1); "
-    "x = y; y = x[:]; y = weight; x = torch.tensor([{k}.0, -1, 2]); x = torch.arange(6.0)[::2]; x = x.long(); x = x[:1]; "
-    "x = torch.ones(2, 3); torch.set_grad_enabled({k} > 1); thing.__class__ = Base; Thing.__len__ = lambda self: 0"
+    "G = {k}; n = {k}; table['a'] = {k}; table['c'] = {k}; table.pop('c', None); table = dict(b=2, a={k}); "
+    "items.append({k}); items[0] = {k}; items = [{k}]; flags ^= {{1}}; queue.append({k}); thing.scale = {k}; "
+    "thing.extra = {k}; thing.margin = {k}; Base.margin = {k}; thing = Thing(); arg = thing; arg = spare; "
+    "arg = Thing(); put({k}); arg = types.SimpleNamespace(scale=2, buffer=torch.ones(3)); slotted.count = {k}; "
+    "variable.set({k}); helper.__defaults__ = ({k},); helper.__code__ = other.__code__; "
+    "Thing.method = lambda self, t: -t; weight.add_(1); weight = weight.double(); thing.buffer = weight; "
+    "thing.__dict__ = dict(scale={k}, buffer=weight + 1); x = y; y = x[:]; y = weight; "
+    "x = torch.tensor([{k}.0, -1, 2]); x = torch.arange(6.0)[::2]; x = x.long(); x = x[:1]; x = torch.ones(2, 3); "
+    "torch.set_grad_enabled({k} > 1); thing.__class__ = Base; Thing.__len__ = lambda self: 0"
 ).split("; ")
 STATE = "G table items flags queue log weight x y".split()
 

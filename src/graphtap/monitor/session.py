@@ -155,7 +155,7 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
     graph.program = None
     return Recording(
         *(graph, world.guards, tensors.types, world.sources, effects, result),
-        *(tensors.generators, tensors.contexts, monitor.failures, tensors.differentiates),
+        *(tensors.generators, tensors.contexts, monitor.failures, tensors.bumps, tensors.differentiates),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
@@ -76,4 +77,5 @@ class Recording:
     generators: list[Any] = field(default_factory=list)  # Python's and numpy's, as operands
     contexts: dict[Node, dict[str, Any]] = field(default_factory=dict)  # what each Function's forward set on ctx
     failures: dict[Node, type] = field(default_factory=dict)  # calls that raised, and were caught
+    bumps: dict[Node, Counter[Value]] = field(default_factory=dict)  # how far calls move outside version counters
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it

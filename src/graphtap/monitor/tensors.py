@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+from collections import Counter
 from types import FrameType
 from typing import Any
 
@@ -43,6 +44,8 @@ class Tensors(Observer):
         self.commit: Node | None = None
         self.differentiates = False
         self.keeps_graph = False
+        self.bumps: dict[Node, Counter[Value]] = {}
+        self._versions: dict[int, int] = {}  # of outside tensors, by id, as last seen
         self._held: dict[Step, Tensor] = {}
         self._leaves: list[tuple[Tensor, Tensor | None]] = []
 
@@ -101,6 +104,8 @@ class Tensors(Observer):
             old.path, kind, shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
         )
         self._held[old.operand] = tensor
+        if not tensor.is_inference():
+            self._versions[id(tensor)] = tensor._version
         if dims:  # whether reshape copies must not change
             world.guard(Tensor.is_contiguous, (old.operand,), tensor.is_contiguous(), f"{old.path}.is_contiguous()")
         if dims or is_odd or is_argument:
@@ -132,10 +137,23 @@ class Tensors(Observer):
             self.answers, self.last_failure = self.answers + 1, node
         if node.writes and any(map(_is_outside, history_changed_by(node))):
             node.marks |= {"irreversible"}
+        if node.writes:
+            self._count_bumps(node)
         if "irreversible" in node.marks:
             self.commit = self.commit or node
         if self.commit:
             self._check_nothing_can_intervene(node)
+
+    def _count_bumps(self, node: Node) -> None:
+        """How far the call moved the version counters of outside tensors. A write through `.data` moves none."""
+        bumps = self.bumps[node] = Counter()
+        for memory in {value.base or value for value in node.writes}:
+            source = self._world.sources.get(memory)
+            tensor = self._held.get(source) if source else self._recorder.graph.tensors.get(memory)
+            if id(tensor) in self._versions and tensor is not None:
+                is_pending = not node.inner and not node.name.rpartition(".")[2].startswith("_foreach_")  # it is an op
+                version = tensor._version + is_pending
+                bumps[memory], self._versions[id(tensor)] = version - self._versions[id(tensor)], version
 
     def _finish_function(self, node: Node) -> None:
         state = self._attributes.contexts.pop(node, {})

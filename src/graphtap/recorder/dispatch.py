@@ -82,6 +82,8 @@ class Ops(TorchDispatchMode):
             marks.append("opaque")
         if op.is_random and ops.draws(node.target, args, kwargs):
             marks.append("random")
+        if op.name.startswith("_foreach_") and op.written:  # in eager the ops inside do this; under a mode they cannot
+            torch.autograd.graph.increment_version(leaves(ops.written(node.target, args, kwargs), Tensor))
         self._recorder.finish(result, marks)
         if not self._calls.busy and node.outputs and not node.outputs[0].is_tensor:  # C++ may have branched on it
             self._recorder.check(node.outputs[0])

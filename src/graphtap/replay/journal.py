@@ -65,3 +65,7 @@ def _restore(tensor: Tensor, saved: Tensor, version: int | None) -> None:
         target.copy_(saved)
     if version is not None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def versions_after(bumps: tuple[int, ...], tensors: tuple[Tensor, ...]) -> list[int]:
+    return [tensor._version + count for tensor, count in zip(tensors, bumps)]

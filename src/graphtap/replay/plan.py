@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value, Varies
 from graphtap.lowering import Segment, can_lower
@@ -19,7 +21,7 @@ from graphtap.monitor.steps import PROGRAM
 from graphtap.monitor.tensors import history_changed_by
 from graphtap.replay.calls import Emitter, placeholder
 from graphtap.replay.differentiable import is_eligible
-from graphtap.replay.journal import Journal
+from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
 from graphtap.replay.routine import Registers, assemble
 from graphtap.replay.schedule import Placement, Stage, early_numbers, memory_of, schedule, values_made, values_used
@@ -225,10 +227,22 @@ class Plan:
                 self._kept[emit.steps[-1]] = self._forks[nodes[0]]
             return
         emit.switch(backend.segment.mode)
+        tensors, bumps = self._uneven_bumps(backend.segment)
+        versions = emit.add(versions_after, bumps, tensors) if bumps else None
         step = emit.add(backend.run, *backend.segment.inputs)
+        if versions:
+            emit.add(torch._C._autograd._unsafe_set_version_counter, tensors, versions)
         self._stages[step] = backend
         for index, value in enumerate(backend.segment.outputs):
             emit.bind(value, emit.add(operator.getitem, step, index))
+
+    def _uneven_bumps(self, segment: Segment) -> tuple[Step, tuple[int, ...]]:
+        """A backend writes each input once. These are the inputs whose version eager would move by another amount."""
+        total: Counter[Value] = Counter()
+        for node in segment.nodes:
+            total.update(self._recording.bumps.get(node, ()))
+        uneven = {value: count for value, count in total.items() if count != 1}
+        return Step(_C.make_tuple, tuple(uneven)), tuple(uneven.values())
 
     def _backend_for(self, stage: Stage, outputs: set[Value]) -> BackendStage | None:
         nodes, kind = stage.nodes, BackendStage

@@ -1,0 +1,68 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/native/kernels/*) $(wildcard examples/*/*.cpp)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint browser bench zoo ops fuzz exports clean
+
+demo: $(VENV)/.transformers
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test browser
+	OMP_WAIT_POLICY=passive pytest -n 2 --dist loadfile -m "not slow"
+
+lint: $(VENV)/.test $(VENV)/.lint node_modules
+	ruff check . && ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only \
+		-isystem "$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" csrc/*.cpp
+	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only -march=native src/graphtap/backends/native/kernels/*.cpp
+	npm run --silent lint
+
+# The long runs. docs/performance.md and docs/guarantees.md hold their figures.
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/speed.py capture
+	$(BIN)/python benchmarks/speed.py steady
+	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
+	$(BIN)/python benchmarks/recording.py
+
+zoo: $(VENV)/.test
+	$(BIN)/pytest -m slow tests/replay/test_dynamic.py
+	$(BIN)/python benchmarks/zoo.py nn --jobs 2
+	$(BIN)/python benchmarks/zoo.py transformers --jobs 2
+	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize
+
+ops: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m slow tests/native/test_op_samples.py $(if $(OPS),-k "$(OPS)")
+
+fuzz: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/formats
+
+exports: $(VENV)/.test
+	$(BIN)/python benchmarks/exports.py
+
+# The viewer's tests need Chromium. Without it they are skipped, except in CI.
+browser:
+	@command -v chromium chromium-browser google-chrome >/dev/null \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| echo "Install Chromium to test the viewer."
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+# One stamp for each extra. The extension is built again whenever its sources change.
+$(VENV)/.%: $(VENV)/.torch pyproject.toml setup.py $(wildcard csrc/*)
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+node_modules: package-lock.json
+	npm ci --no-audit --no-fund
+	touch $@
+
+clean:
+	rm -rf $(VENV) build node_modules src/*.egg-info src/graphtap/*.so

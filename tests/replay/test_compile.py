@@ -1,0 +1,300 @@
+"""What `compile` returns, and what it tells its user."""
+
+import copy
+import gc
+import inspect
+import pickle
+import subprocess
+import sys
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import graphtap
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.drop, self.scale = nn.Linear(4, 4), nn.Dropout(0.5), 0.5
+
+    def forward(self, x, shift=0.0):
+        return self.drop(self.body(x)).tanh() * self.scale + shift
+
+    def twice(self, x):
+        return self(self(x))
+
+
+@graphtap.compile(backend="reference")
+def decorated(x, by=2):
+    """Scales."""
+    return x * by
+
+
+def reference(program, **options):
+    return graphtap.compile(program, backend="reference", **options)
+
+
+def warmed(fast, *args):
+    for _ in range(2):
+        fast(*args)
+    assert graphtap.explain(fast).hits
+    return fast
+
+
+def test_import_is_light():
+    script = "import sys, torch; a = set(sys.modules); import graphtap; print(*set(sys.modules) - a)"
+    added = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "graphtap" in added
+    assert not [name for name in added if name.startswith(("torch._dynamo", "sympy", "rich", "onnx", "transformers"))]
+
+
+def test_a_compiled_module_is_still_the_module():
+    model = Net()
+    fast = reference(model)
+    assert isinstance(fast, Net) and repr(fast) == repr(model)
+    assert list(fast.state_dict()) == list(model.state_dict()) and fast.body is model.body
+    assert fast.eval() is fast and not model.training
+    fast.scale = 2.0
+    assert model.scale == 2.0
+    assert inspect.signature(fast.forward) == inspect.signature(model.forward)
+    assert inspect.signature(fast) == inspect.signature(model)
+    x = torch.randn(2, 4, dtype=torch.float64)
+    assert_close(warmed(fast.to(torch.float64), x)(x), model(x))
+
+
+def test_methods_of_a_compiled_module_replay_the_calls_inside():
+    fast, x = reference(model := Net().eval()), torch.randn(2, 4)
+    with torch.no_grad():
+        assert_close(fast.twice(x), model.twice(x))
+    assert graphtap.explain(fast).hits == 1
+
+
+def test_a_compiled_function_keeps_its_name_and_signature():
+    assert (decorated.__name__, decorated.__doc__) == ("decorated", "Scales.")
+    assert str(inspect.signature(decorated)) == "(x, by=2)"
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast))])
+def test_copies_are_compiled_and_apart(duplicate):
+    x = torch.randn(2, 4)
+    fast = warmed(reference(nn.Linear(4, 2)), x)
+    twin = warmed(duplicate(fast), x)
+    assert_close(twin(x), fast(x))
+    assert twin.weight is not fast.weight
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_traced_module_and_an_fx_module_can_be_compiled():
+    model, x = Net().eval(), torch.randn(2, 4)
+    assert_close(warmed(reference(torch.fx.symbolic_trace(model)), x)(x), model(x))
+    scripted = reference(torch.jit.trace(model, x))
+    assert_close([scripted(x) for _ in range(3)], [model(x)] * 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"backend": "natve"}, "no backend 'natve'"),
+        ({"level": "layer"}, "no level 'layer'"),
+        ({"dynamic": "yes"}, "dynamic='yes' is not understood"),
+        ({"dynamic": {"z": ["batch"]}}, "names 'z', but the arguments are x"),
+    ],
+)
+def test_bad_options_are_named(arguments, message):
+    with pytest.raises(graphtap.GraphtapError, match=message):
+        graphtap.compile(lambda x: x + 1, **arguments)(torch.ones(2))
+
+
+def test_a_class_is_not_a_program():
+    with pytest.raises(TypeError, match="not the class Net"):
+        graphtap.compile(Net)
+
+
+def test_explain_gives_the_guard_its_line_and_advice():
+    model, x = Net().eval(), torch.randn(2, 4)
+    fast = warmed(reference(model), x)
+    model.scale = 0.7
+    fast(x)
+    text = str(graphtap.explain(fast))
+    assert "Net: 1 of 3 calls replayed, 2 traces" in text
+    assert "self.scale: 0.5 -> 0.7" in text and "It is an input from now on" in text
+    assert f"{__file__}:{Net.forward.__code__.co_firstlineno + 1}" in text
+
+
+def stamped(x):
+    return x + 0 * time.time()
+
+
+def test_what_cannot_be_replayed_is_explained_or_raised():
+    line = f"{__file__}:{stamped.__code__.co_firstlineno + 1}"
+    fast = reference(stamped)
+    assert_close(fast(torch.ones(2)), torch.ones(2))
+    assert "calls time.time" in str(graphtap.explain(fast)) and line in str(graphtap.explain(fast))
+    with pytest.raises(graphtap.NotReplayableError, match=f"{line}: the program calls time.time"):
+        reference(stamped, fullgraph=True)(torch.ones(2))
+
+
+def test_frames_inside_an_unreplayable_program_are_replayed():
+    model, entered = Net().eval(), []
+
+    def program(x):
+        time.time()
+        return model(x)
+
+    fast, x = reference(program), torch.randn(2, 4)
+    for _ in range(6):
+        fast(x)
+    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code.co_name))
+    try:
+        result = fast(x)
+    finally:
+        sys.setprofile(None)
+    assert_close(result, model(x))
+    assert "program" in entered and "forward" not in entered
+    assert "Replayed inside it:\n  Net:" in str(graphtap.explain(fast))
+
+
+def test_pure_functions_become_constants_or_calls():
+    calls = []
+    width = graphtap.pure(lambda text: calls.append(text) or [len(text) + int(0 * time.time())])
+    doubled = graphtap.pure(lambda x: torch.from_numpy(x.numpy() * 2))
+    fast = reference(lambda x, text: doubled(x + 1) * width(text)[0], fullgraph=True)
+    for text in ("ab", "ab", "ab", "abc"):
+        x = torch.randn(3)
+        assert_close(fast(x, text), (x + 1) * 2 * len(text))
+    assert calls == ["ab", "abc"] and graphtap.explain(fast).hits == 2
+
+
+def test_eager_functions_always_run():
+    calls = []
+    note = graphtap.eager(lambda: calls.append(sys._getframe().f_code.co_name))
+    fast = reference(lambda x: (note(), x + 1)[1])
+    for _ in range(5):
+        fast(torch.ones(2))
+    assert len(calls) == 5 and "is marked graphtap.eager" in str(graphtap.explain(fast))
+
+
+def test_replay_can_be_switched_off(monkeypatch):
+    monkeypatch.setenv("GRAPHTAP_DISABLE", "1")
+    fast = graphtap.compile(lambda x: x + 1)
+    assert_close([fast(torch.ones(2)) for _ in range(3)], [torch.full((2,), 2.0)] * 3)
+    assert graphtap.explain(fast).hits == 0 and "GRAPHTAP_DISABLE" in str(graphtap.explain(fast))
+
+
+def sine_is_cosine(module, examples):
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+        node.target = torch.ops.aten.cos.default
+    module.recompile()
+    return module
+
+
+def test_verification_names_the_first_wrong_node(monkeypatch):
+    monkeypatch.setenv("GRAPHTAP_VERIFY", "1")
+    fast, x = graphtap.compile(lambda x: (x + 1).sin().exp(), backend=sine_is_cosine), torch.randn(3)
+    fast(x)
+    with pytest.warns(graphtap.GraphtapWarning, match="differs from eager at 'sin'"):
+        assert_close(fast(x), (x + 1).sin().exp())
+
+
+def test_a_failing_backend_costs_a_warning():
+    fast, x = graphtap.compile(lambda x: x.sin(), backend=lambda *_: 1 / 0), torch.randn(3)
+    fast(x)
+    with pytest.warns(graphtap.GraphtapWarning, match="ZeroDivisionError"):
+        assert_close(fast(x), x.sin())
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+def test_nothing_of_a_call_is_kept_and_dropping_frees_the_model(backend):
+    model = Net().eval().requires_grad_(False)
+    fast, alive = graphtap.compile(model, backend=backend, freeze=True), []
+    gc.disable()
+    try:
+        for _ in range(3):
+            x = torch.randn(2, 4)
+            alive += [weakref.ref(x), weakref.ref(fast(x))]
+        del x
+        assert [reference() for reference in alive[:2] + alive[4:]] == [None] * 4  # the compiler leaves cycles behind
+    finally:
+        gc.enable()
+    gc.collect()
+    assert graphtap.explain(fast).hits == 2 and [reference() for reference in alive] == [None] * 6
+    alive = [weakref.ref(model), weakref.ref(model.body.weight)]
+    del model, fast
+    gc.collect()
+    assert [reference() for reference in alive] == [None] * 2
+
+
+def test_a_program_that_never_hits_stops_being_recorded():
+    fast = reference(lambda x, name: x + len(name))
+    for n in range(600):
+        assert_close(fast(torch.zeros(1), "a" * n), torch.full((1,), float(n)))
+    assert graphtap.explain(fast).traces < 16
+
+
+def test_traces_are_limited_in_number():
+    fast = reference(lambda x, name: x + len(name))
+    for n in range(50):
+        for _ in range(4):
+            fast(torch.zeros(1), "a" * n)
+    assert graphtap.explain(fast).traces == 32 and graphtap.explain(fast).hits == 150
+
+
+def test_threads_share_one_compiled_model_while_another_captures():
+    model = Net().eval().requires_grad_(False)
+    fast, failures = graphtap.compile(model), []
+
+    def work(run):
+        try:
+            for _ in range(40):
+                x = torch.randn(2, 4)
+                assert_close(run(x), model(x))
+        except Exception as error:
+            failures.append(error)
+
+    runs = [fast] * 8 + [lambda x: graphtap.capture(model, x).result]
+    threads = [threading.Thread(target=work, args=(run,)) for run in runs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert failures == [] and graphtap.explain(fast).hits > 250
+
+
+def test_a_tracer_keeps_its_events_while_we_record():
+    lines = []
+
+    def tracer(frame, event, _):
+        lines.extend([event] * (frame.f_code is Net.forward.__code__))
+        return tracer
+
+    before, fast = sys.gettrace(), reference(Net(), fullgraph=True)
+    sys.settrace(tracer)
+    try:
+        fast(torch.ones(1, 4))
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+    assert lines == ["call", "line", "return"]
+
+
+def test_an_interrupt_while_recording_leaves_torch_as_it_was():
+    def program(x):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        reference(program)(torch.ones(1))
+    assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
+    assert not graphtap._C.is_watching()
+
+
+def test_other_devices_replay_through_aten():
+    with torch.device("meta"):
+        model, x = Net().eval().requires_grad_(False), torch.ones(2, 4)
+    result = warmed(graphtap.compile(model), x)(x)
+    assert result.is_meta and result.shape == (2, 4)

@@ -1,0 +1,105 @@
+"""Whole training steps, and models whose backward is outside."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.nn import functional
+from torch.testing import assert_close
+
+import graphtap
+
+
+def network():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3, bias=False))
+
+
+def trained(model, make_optimizer, wrap, steps=8):
+    model = copy.deepcopy(model)
+    model[0].bias.requires_grad_(False)  # batch norm cancels it, and Adam would amplify the rounding that is left
+    optimizer = make_optimizer(model.parameters())
+    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=20)
+
+    def step(x, labels):
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(x), labels)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        scheduler.step()
+        return loss
+
+    run = wrap(step)
+    torch.manual_seed(1)
+    # One step in the middle is eager's, which has to find everything as it would have left it.
+    losses = [(step if n == 5 else run)(torch.randn(5, 6), torch.randint(3, (5,))) for n in range(steps)]
+    gradients = [parameter.grad for parameter in model.parameters()]
+    state = [losses, model.state_dict(), gradients, optimizer.state_dict()["state"], scheduler.get_last_lr()]
+    return state, [parameter._version for parameter in model.parameters()], run
+
+
+FORMS = {"plain": {}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+OPTIMIZERS = {"SGD": {"momentum": 0.9}, "Adam": {}, "AdamW": {}, "RMSprop": {}}
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [(n, f) for n in OPTIMIZERS for f in FORMS if (n, f) != ("RMSprop", "fused")]
+)
+def test_a_step_leaves_what_eager_would(name, form):
+    def make(parameters):
+        return getattr(optim, name)(parameters, lr=0.01, **OPTIMIZERS[name], **FORMS[form])
+
+    model = network()
+    expected, versions, _ = trained(model, make, lambda step: step)
+    actual, our_versions, fast = trained(model, make, graphtap.compile)
+    assert_close(actual, expected, rtol=1e-3, atol=1e-5)
+    assert our_versions == versions
+    assert graphtap.explain(fast).hits >= 4 and graphtap.explain(fast).traces <= 3, graphtap.explain(fast)
+
+
+def test_a_returned_loss_cannot_be_differentiated_again():
+    layer = nn.Linear(2, 1)
+
+    def step(x):
+        loss = layer(x).square().sum()
+        loss.backward()
+        return loss
+
+    fast = graphtap.compile(step, backend="reference")
+    loss = [fast(torch.ones(2)) for _ in range(4)][-1]
+    assert graphtap.explain(fast).hits == 2 and loss.requires_grad
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_backward_outside_goes_to_the_backend_too():
+    graphs = []
+
+    def backend(module, examples):
+        graphs.append(str(module.graph))
+        return module
+
+    model = network()
+    twin = copy.deepcopy(model)
+    fast = graphtap.compile(model, backend=backend)
+    for seed in range(4):
+        x = torch.randn(5, 6)
+        for each in (fast, twin):
+            torch.manual_seed(seed)
+            each(x).square().sum().backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()], rtol=1e-4, atol=1e-4)
+    assert_close(model.state_dict(), twin.state_dict())
+    forward, backward = graphs
+    assert "addmm" in forward and "threshold_backward" in backward
+
+
+def test_a_retained_graph_can_be_differentiated_twice_and_a_freed_one_cannot():
+    layer, x = nn.Linear(3, 3), torch.randn(2, 3)
+    fast = graphtap.compile(lambda x: layer(x).tanh().sum())
+    loss = [fast(x) for _ in range(3)][-1]
+    expected = torch.autograd.grad(layer(x).tanh().sum(), layer.weight)
+    assert_close(torch.autograd.grad(loss, layer.weight, retain_graph=True), expected)
+    assert_close(torch.autograd.grad(loss, layer.weight), expected)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
