@@ -15,6 +15,7 @@ from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order
 from .stages import in_stages
 from .steps import Concatenation, Library, Loop, Statement, Step
 from .symbols import Symbols
+from .transposes import transposition
 from .values import Buffer, Object, Recipe, Unsupported, View, leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -160,7 +161,10 @@ class Builder:
         target, source = output, view
         for dim in (dim for dim, stride in enumerate(strides) if stride == 0 and view.shape[dim] != 0):
             target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
-        self.store(target, load(source))
+        if step := transposition(source, target):
+            self.steps.append(step)
+        else:
+            self.store(target, load(source))
         return output
 
     def with_strides(self, view: View, strides: Sequence[Size]) -> View:
