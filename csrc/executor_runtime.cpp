@@ -25,6 +25,7 @@ using Kernel = int(const int64_t* arguments, int thread, int threads);
 void (*start_region)(void (*)(void*), void*, unsigned, unsigned);
 int (*this_thread)();
 int (*team_size)();
+int (*pool_size)();
 std::atomic<bool> pool_started;
 std::atomic<double> paused_until;
 
@@ -108,11 +109,12 @@ bool threads_are_worthwhile() { return start_region && now() >= paused_until; }
 void connect_thread_pool(void* torch_library) {
   this_thread = reinterpret_cast<decltype(this_thread)>(dlsym(torch_library, "omp_get_thread_num"));
   team_size = reinterpret_cast<decltype(team_size)>(dlsym(torch_library, "omp_get_num_threads"));
-  if (!this_thread || !team_size) return;
+  pool_size = reinterpret_cast<decltype(pool_size)>(dlsym(torch_library, "omp_get_max_threads"));
+  if (!this_thread || !team_size || !pool_size) return;
   start_region = reinterpret_cast<decltype(start_region)>(dlsym(torch_library, "GOMP_parallel"));
-  // The pool's threads do not survive a fork, and the child would wait for them.
+  // The pool's threads do not survive a fork, and the child would wait for them. ATen may have started them too.
   pthread_atfork(nullptr, nullptr, [] {
-    if (pool_started) start_region = nullptr;
+    if (pool_started || pool_size() > 1) start_region = nullptr;
   });
 }
 

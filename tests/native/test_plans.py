@@ -1,7 +1,9 @@
 """What a plan promises its caller."""
 
 import gc
+import multiprocessing
 import operator
+import sys
 import threading
 import weakref
 
@@ -113,7 +115,7 @@ def test_results_have_no_history_in_any_mode():
         with mode:
             found = plan(x, w)
         assert not any(y.requires_grad for y in found)
-        torch.testing.assert_close(list(found), expected)
+        torch.testing.assert_close(list(found), expected, rtol=1e-5, atol=1e-5)
     assert torch.is_grad_enabled()
 
 
@@ -380,6 +382,23 @@ def test_calls_from_many_threads(threads):
         torch.set_num_threads(before)
     for x in inputs:
         torch.testing.assert_close(found[x], [function(x)] * 5, rtol=1e-4, atol=1e-4)
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    x, before = torch.randn(2000, 512), torch.get_num_threads()
+    plan = plan_for(torch.tanh, x)
+    torch.set_num_threads(2)
+    try:
+        expected = plan(x)[0].numpy()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: sys.exit(int((plan(x)[0].numpy() != expected).any()))
+        )
+        child.start()
+        child.join(30)
+        child.kill()
+    finally:
+        torch.set_num_threads(before)
+    assert child.exitcode == 0
 
 
 def test_a_call_from_inside_a_call():

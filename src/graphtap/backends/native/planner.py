@@ -15,7 +15,7 @@ from graphtap import _C
 from graphtap.errors import GraphtapWarning
 
 from . import ops, schemas, toolchain  # noqa: F401  (importing ops fills the table of lowerings)
-from .assembly import Assembler
+from .assembly import assemble
 from .codegen import Kernel, library_kernel, loop_kernel
 from .fusion import fuse
 from .steps import Call, Library, Loop, Program, places
@@ -41,14 +41,14 @@ def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: boo
     kernels = [step for step in steps if isinstance(step, Kernel)]
     addresses = toolchain.load({kernel.body: kernel.headers for kernel in kernels})
     plain = functools.cache(lambda: _plain_plan(module))
-    plan = Assembler(program, steps, addresses).plan(lambda *inputs: plain()(*inputs), check_inputs=check_inputs)
+    plan = assemble(program, steps, addresses, lambda *inputs: plain()(*inputs), check_inputs)
     plan.source = "\n\n".join(toolchain.function_source(f"kernel_{n}", body) for n, body in enumerate(addresses))
     return plan
 
 
 def _plain_plan(module: GraphModule) -> _C.Plan:
     program = translate_plainly(module)
-    plan = Assembler(program, [step for step in program.steps if isinstance(step, Call)], {}).plan(None)
+    plan = assemble(program, [step for step in program.steps if isinstance(step, Call)], {})
     plan.source = ""
     return plan
 

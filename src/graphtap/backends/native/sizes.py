@@ -96,6 +96,8 @@ def _floor_divide(a: Size, b: Size) -> Size:
     exact = quotient(a, b)
     if exact is not None:
         return exact
+    if isinstance(b, int) and b > 0 and (whole := _size({x: n // b for x, n in _terms(a).items() if x and n % b == 0})):
+        return whole + (a - whole * b) // b
     return _apply("div", a, b, hint(a) // (hint(b) or 1), is_nonnegative(a) and is_nonnegative(b))
 
 
