@@ -19,7 +19,6 @@ from graphtap import GraphtapWarning
 from graphtap.formats.export import onnx as onnx_format
 
 
-
 class Images(nn.Module):
     def __init__(self):
         super().__init__()

@@ -29,7 +29,7 @@ class View(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    index: int | None  # among the results, if the op gives several
+    position: int | None  # among the results, if the op gives several
 
 
 @dataclass(eq=False, slots=True)
@@ -122,7 +122,7 @@ class Builder:
 
     def _retake(self, view: View, of: fx.Node) -> fx.Node:
         node = self.view(view.op, of, *view.args, **view.kwargs)
-        return node if view.index is None else self._item(node, view.index)
+        return node if view.position is None else self._item(node, view.position)
 
     # Ops
 

@@ -30,7 +30,7 @@ class Log(TorchDispatchMode):
     """Keeps the ops that are run under it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
 
     @classmethod
@@ -101,7 +101,7 @@ def _probe(node: Node, signs: dict[Value, float]) -> list[Call] | None:
 
 def _run(target: Any, args: Any, kwargs: Any) -> list[Call] | None:
     try:
-        with Log() as log:
+        with (log := Log()):
             target(*args, **kwargs)
     except (RuntimeError, TypeError, ValueError, IndexError):  # it wants other sizes, or other numbers
         return None

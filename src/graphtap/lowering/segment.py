@@ -12,7 +12,7 @@ from graphtap.graph.evaluator import flatten
 
 @dataclass(eq=False)
 class Segment:
-    """Calls in order. It is run on one object for each of `inputs`, and gives a tuple with one for each of `outputs`."""
+    """Calls in order. It is run on an object for each of `inputs`, and gives a tuple of one for each of `outputs`."""
 
     nodes: list[Node]
     inputs: list[Value]  # tensors, numbers and generators that come from outside it

@@ -64,7 +64,7 @@ class _Trace(TorchDispatchMode):
     """Runs ops on fake tensors, and keeps each with its result."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ops: list[tuple[Any, Any, Any, Any]] = []
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -244,8 +244,8 @@ class SymbolicLowering(StaticLowering):
 
     def finish(self) -> None:
         asserts = [check for checks in self.shapes.deferred_runtime_asserts.values() for check in checks]
-        for guard in (*self.shapes.guards, *asserts):
-            self.prologue.require(self._printer.doprint(guard.expr))
+        for condition in [guard.expr for guard in self.shapes.guards] + [check.expr for check in asserts]:
+            self.prologue.require(self._printer.doprint(condition))
 
     # Tensors
 
@@ -261,7 +261,8 @@ class SymbolicLowering(StaticLowering):
         generators = [number for number in numbers if isinstance(number.example, torch.Generator)]
         for i, (op, *operands, outcome) in enumerate(ops):
             operands = map_tree(lambda leaf: self._as_operand(leaf, generators), operands)
-            self._add(op, *(self._place(operands, placed[i][1:]) if placed else operands), outcome)
+            args, kwargs = self._place(operands, placed[i][1:]) if placed else operands
+            self._add(op, args, kwargs, outcome)
         self.bind(call.result, result)
 
     def _trace(self, call: Node, args: Any, kwargs: Any) -> tuple[list[tuple[Any, Any, Any, Any]], Any]:

@@ -26,12 +26,12 @@ def _dimension(view: View, position: int) -> Any:
 
 
 def _unbind(builder: Builder, view: View, whole: Node, part: Node) -> Node:
-    args = whole, part, _dimension(view, 0), view.index
+    args = whole, part, _dimension(view, 0), view.position
     return builder.node(aten.select_scatter.default, args, {}, builder.layouts.like(whole.meta["val"]))
 
 
 def _split(builder: Builder, view: View, whole: Node, part: Node) -> Node:
-    sizes, index = view.args[0], view.index or 0
+    sizes, index = view.args[0], view.position or 0
     start = sum(sizes[:index]) if isinstance(sizes, (list, tuple)) else sizes * index
     dim = _dimension(view, 1)
     args = whole, part, dim, start, start + part.meta["val"].shape[dim]

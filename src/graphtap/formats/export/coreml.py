@@ -59,9 +59,9 @@ class CoreML(Format):
         tensor = tensor if value.shape else tensor.reshape(())
         return tensor != 0 if value.dtype is torch.bool else tensor.to(value.dtype)
 
-    def leaving(self, tensor: Tensor) -> Tensor:
+    def leaving(self, tensor: Tensor) -> Any:
         """Each output needs an op of its own, which has the output's name."""
-        return coreml_ops.OUTPUT(self.example(tensor))  # type: ignore[no-any-return]
+        return coreml_ops.OUTPUT(self.example(tensor))
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
         names = identifiers([*inputs, *outputs], coreml_ops.RESERVED)

@@ -35,7 +35,7 @@ def _diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0,
     return result.movedim((-2, -1), (dim1, dim2))
 
 
-def _bernoulli(x: Tensor, p: Any, **_: Any) -> Tensor:
+def _bernoulli(x: Tensor, p: Any, **_: Any) -> Any:
     return (torch.rand_like(x, dtype=torch.float32) < p).to(x.dtype)
 
 
@@ -79,10 +79,9 @@ def converted(
             return convert(decomposed)
         except Exception as error:
             failures.append((op := culprit(decomposed, error), error))
-        if op is None:  # it may be a part of an op that the converter took apart itself
-            more = standard()
-        else:
-            more = {op.target: standard().get(op.target) or decomposition_table.get(op.target)}
+        # Without a culprit, it may be a part of an op that the converter took apart itself.
+        target: Any = op and op.target
+        more: dict[Any, Any] = {target: standard().get(target) or decomposition_table.get(target)} if op else standard()
         if not (more := {key: parts for key, parts in more.items() if parts and key not in table}):
             break
         table |= more

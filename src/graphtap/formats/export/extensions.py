@@ -33,8 +33,7 @@ def probe(interface: Interface, calls: list[Node], dialect: Dialect) -> Iterator
                 fault = _fault(node, *arguments[node])
             assumption = "is inlined, and assumed stateless"
         if fault:
-            language = "" if dialect.name == "pt2" else f", or {dialect.name}=..."
-            remedy = f"Give it a lowering with graphtap.register_export({name}, torch=...){language}."
+            remedy = f"Give it a lowering with graphtap.register_export({name}, torch=...)."
             raise ExportError(f"{name} {fault}", place=node.source, remedy=remedy)
         yield f"{node.source}: {name} {assumption}"
 

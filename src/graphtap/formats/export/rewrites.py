@@ -79,7 +79,8 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
+        args = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
+        return _multi_head_attention(*args)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *layers[:2])), *layers[2:])

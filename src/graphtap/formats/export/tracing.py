@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -42,7 +42,7 @@ class Dialect:
         """Without these settings, torch fixes the length of an LSTM's input, and any dimension that is 1."""
         with ExitStack() as stack:
             if is_dynamic:
-                stack.enter_context(_config.patch(backed_size_oblivious=True))
+                stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
             if is_dynamic and self.has_recurrent_ops:
                 _forget_recurrent_kernels()
                 stack.callback(_forget_recurrent_kernels)
@@ -80,7 +80,7 @@ class Tracer:
         self.conditions: list[tuple[Node, torch.SymBool]] = []  # on sizes
         self.sized_by_data: list[Node] = []
         self.calls: list[tuple[Node, ...]] = []  # each that was made, after the Functions that it is in
-        self._watched = dict.fromkeys(watched)  # if there are any, they are the only outputs
+        self._watched: dict[Value, Any] = dict.fromkeys(watched)  # if there are any, they are the only outputs
         self._env: dict[Value, Any] = {}
 
     def export(self) -> ExportedProgram:
@@ -121,9 +121,7 @@ class Tracer:
 
         def forward(*args: Tensor, **kwargs: Tensor) -> Any:
             inputs = [*args, *(kwargs[name] for name in names[len(args) :])]
-            return self._forward(
-                inputs, {value: reduce(getattr, key.split("."), module) for value, key in keys.items()}
-            )
+            return self._forward(inputs, {value: attrgetter(key)(module) for value, key in keys.items()})
 
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -201,10 +199,10 @@ class Tracer:
 
     def _is_as_recorded(self, node: Node) -> bool:
         """Then the ops that an extension ran are what it would run now. Otherwise it is called again."""
-        given = self._substitute((node.args, node.kwargs), reads=False)
-        numbers = [size for tensor in leaves(given, Tensor) for size in tensor.shape] + leaves(given, torch.SymInt)
+        given = evaluator.substitute(node.inputs, self._env)
+        numbers = [number for each in given for number in (each.shape if isinstance(each, Tensor) else [each])]
         is_own_op = any(getattr(op.target, "namespace", "aten") != "aten" for op in node.inner)
-        return not is_own_op and all(type(number) is int for number in numbers)
+        return not is_own_op and not any(isinstance(number, (_Read, *_SYMBOLIC)) for number in numbers)
 
     def _hooked(self, node: Node, language: str, lowering: Any) -> None:
         arguments = self._substitute(node.arguments)
