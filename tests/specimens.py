@@ -118,3 +118,8 @@ def outcome(program, seed):
 
 def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def sized(x):
+    rows = x.shape[0]
+    return x.view(rows * 2, -1)[: max(rows // 2, 1)] / rows**0.5 + (-2) ** rows * x.sum().item(), rows

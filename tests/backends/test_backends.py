@@ -10,6 +10,7 @@ from graphtap import GraphtapError
 from graphtap.backends import check, only
 
 aten = torch.ops.aten
+pytestmark = pytest.mark.filterwarnings("error::graphtap.GraphtapWarning")
 
 
 class Spy:
@@ -41,6 +42,7 @@ def agrees(program, backend, **options):
     fast = graphtap.compile(program, backend=backend, **options)
     for seed in range(4):
         assert_close(fast(example(seed)), program(example(seed)))
+    assert graphtap.explain(fast).hits == 3
 
 
 @torch.no_grad()
@@ -74,13 +76,11 @@ def test_what_a_backend_may_return(backend):
     check(backend, mlp(), example())
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_inductor_is_a_backend():
     import torch._inductor
 
     agrees(mlp(), torch._inductor.compile)
-    check(torch._inductor.compile, mlp(), example())
 
 
 def test_a_bad_backend_or_level_is_refused_at_once():

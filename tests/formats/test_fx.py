@@ -87,6 +87,12 @@ def test_a_function_keeps_its_backward(level):
     assert_same(torch.autograd.grad(module(x).sum(), x)[0], torch.full((3, 4), -6.0))
 
 
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_dynamic_graph_runs_at_other_sizes(level):
+    module, x = graphtap.capture(specimens.sized, torch.randn(6, 4), dynamic=True).to_fx(level), torch.randn(10, 4)
+    torch.testing.assert_close(module(x), specimens.sized(x))
+
+
 def test_results_have_their_classes():
     x = example()
     report = graphtap.capture(specimens.structures, example()).to_fx()(x)

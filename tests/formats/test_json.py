@@ -80,6 +80,13 @@ def test_a_training_step_comes_back_and_saves_to_the_same_bytes(tmp_path):
     assert (tmp_path / "again.json").read_text() == (tmp_path / "g.json").read_text()
 
 
+def test_a_dynamic_graph_runs_at_other_sizes(tmp_path):
+    graph = graphtap.capture(specimens.sized, torch.randn(6, 4), dynamic=True)
+    loaded, x = reloaded(graph, tmp_path), torch.randn(10, 4)
+    assert facts(loaded) == facts(graph)
+    assert_same(loaded(x), specimens.sized(x))
+
+
 def test_results_are_rebuilt_without_their_classes(tmp_path):
     report = reloaded(graphtap.capture(specimens.structures, example()), tmp_path)(example(1))
     assert type(report) is not specimens.Report

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
@@ -81,7 +82,7 @@ def _foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]
     compiled = compiler(module, list(examples))
     if not callable(compiled):
         raise GraphtapError(f"the backend {name} returned {type(compiled).__name__}", remedy="Return a callable.")
-    is_boxed = getattr(compiled, "_boxed_call", False)  # as aot_autograd's compilers may be
+    is_boxed = _takes_a_list(compiled)
 
     def run(*inputs: Any) -> tuple[Any, ...]:
         result = compiled(list(inputs)) if is_boxed else compiled(*inputs)
@@ -91,6 +92,12 @@ def _foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]
         return outputs
 
     return run
+
+
+def _takes_a_list(compiled: Any) -> bool:
+    """aot_autograd's compilers mark such a callable, but functools.wraps copies the mark to wrappers that take *args."""
+    code = getattr(compiled, "__code__", None)
+    return getattr(compiled, "_boxed_call", False) and not (code and code.co_flags & inspect.CO_VARARGS)
 
 
 def _split(module: fx.GraphModule, examples: Sequence[Any], claim: Claim, frozen: Collection[int]) -> Any:

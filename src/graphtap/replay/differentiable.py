@@ -98,7 +98,7 @@ class Differentiable:
         outputs[self._result] = result
         return tuple(outputs)
 
-    def forward(self, run: _Run) -> tuple[Tensor, list[Tensor]]:
+    def run_forward(self, run: _Run) -> tuple[Tensor, list[Tensor]]:
         """The differentiable result, and what backward needs."""
         inputs = run.inputs
         run.inputs = (
@@ -161,11 +161,13 @@ class _Run:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: _Run, *_: Tensor) -> Tensor:
-        result, saved = run.stage.forward(run)
+    def _replay(ctx: Any, run: _Run, *_: Tensor) -> Tensor:
+        result, saved = run.stage.run_forward(run)
         ctx.run = run
         ctx.save_for_backward(*saved)
         return result
+
+    forward = _replay  # in a profile, a frame called "forward" means that the user's Python ran
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> Any:

@@ -20,16 +20,16 @@ _UNSAFE = frozenset(
     "storage_type".split()
 )
 _OPERATORS = (
-    "abs add and_ eq floordiv ge getitem gt index invert is_ is_not le lshift lt mod mul ne neg not_ or_ pos pow "
+    "abs add and_ contains eq floordiv ge getitem gt index invert is_ is_not le lshift lt mod mul ne neg not_ or_ pos pow "
     "rshift sub truediv truth xor"
 )
-_BUILTINS = "abs bool complex divmod float int len max min pow round sum"
+_BUILTINS = "abs bool complex divmod float format int len max min pow round str sum type"
 _ATTRIBUTES = frozenset(
     name for name, member in vars(torch._C.TensorBase).items() if isinstance(member, types.GetSetDescriptorType)
 ) - {"__dict__"}
 _MODULES = (torch.nn.functional, torch.nn.init, torch.linalg, torch.fft, torch.special)
 _TENSOR_TYPES = [f"{name}Tensor" for name in "Bool Byte Char Short Int Long Half BFloat16 Float Double".split()]
-_TYPES = (bool, int, float, complex, *(getattr(torch, name) for name in _TENSOR_TYPES))  # as in x.to(float)
+_TYPES = (bool, int, float, complex, str, *(getattr(torch, name) for name in _TENSOR_TYPES))  # as in x.to(float)
 _ACCESSORS = {"builtins.getattr": getattr, "builtins.setattr": setattr}
 
 
@@ -56,10 +56,10 @@ def path_of(thing: Any) -> str | None:
 
 
 def allows(target: Any, args: tuple[Any, ...]) -> bool:
-    """Any attribute but a tensor's own properties would lead out of torch."""
+    """Any attribute but a tensor's own properties would lead out of torch, and so would a class made on the spot."""
     if target is getattr or target is setattr:
         return len(args) > 1 and type(args[1]) is str and args[1] in _ATTRIBUTES
-    return True
+    return target is not type or len(args) == 1
 
 
 def is_literal(thing: Any) -> bool:
