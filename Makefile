@@ -36,7 +36,7 @@ zoo: $(VENV)/.test
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize
 
 ops: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m slow tests/native/test_op_samples.py $(if $(OPS),-k "$(OPS)")
+	$(BIN)/pytest -n 2 -m slow tests/native/test_op_samples.py
 
 fuzz: $(VENV)/.test
 	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/formats

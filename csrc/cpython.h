@@ -73,7 +73,7 @@ inline Tracer tracer() {
   PyThreadState* thread = PyThreadState_Get();
   return {thread->c_tracefunc, Ref::borrow(thread->c_traceobj)};
 }
-inline bool inside_trace_callback() { return PyThreadState_Get()->tracing > 0; }
+inline int tracing_depth() { return PyThreadState_Get()->tracing; }  // above 0, no trace events come
 inline void ask_for_events(PyFrameObject* object, bool instructions, bool lines) {
   object->f_trace_opcodes = instructions;
   object->f_trace_lines = lines;

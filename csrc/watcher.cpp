@@ -51,9 +51,8 @@ class Watcher {
   bool muted = false, suspicious = false, deaf = false, collecting = false;
 
   PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
-    // While tracing is suspended by someone else, this is a profiler's callback.
-    if (collecting || (muted && !suspicious) || (!paused_ && !stack_.empty() && cpython::inside_trace_callback()))
-      return evaluate_plainly(thread, frame, throwing);
+    bool is_debugger = cpython::tracing_depth() > tracing_depth_ + paused_;  // or a profiler: their callbacks
+    if (collecting || is_debugger || (muted && !suspicious)) return evaluate_plainly(thread, frame, throwing);
     const Code* code = classify(cpython::code_of(frame));
     if (!code) return abandon(thread, frame);
     if (muted && code->interest & kUsers && !intruder) intruder = code->code;
@@ -178,9 +177,7 @@ class Watcher {
       self->stack_.back().pending = {};
       if (!self->tell("raised", PyTuple_GET_ITEM(detail, 1))) return -1;
     }
-    if (!other.function) return 0;
-    Muted scope(*self);  // a debugger's own Python is no part of the program
-    return other.function(other.argument.get(), object, what, detail);
+    return other.function ? other.function(other.argument.get(), object, what, detail) : 0;
   }
 
   int step() {
@@ -249,6 +246,7 @@ class Watcher {
   std::vector<PyObject*> arguments_;
   cpython::Tracer displaced_, forward_;
   bool paused_ = false;
+  int tracing_depth_ = cpython::tracing_depth();
 };
 
 PyObject* evaluate_watched(PyThreadState* thread, Frame* frame, int throwing) {
@@ -291,7 +289,7 @@ PyObject* stop_watching(PyObject*, PyObject*) {
 
 PyObject* is_watching(PyObject*, PyObject*) { return PyBool_FromLong(watcher != nullptr); }
 
-PyObject* can_trace(PyObject*, PyObject*) { return PyBool_FromLong(!cpython::inside_trace_callback()); }
+PyObject* can_trace(PyObject*, PyObject*) { return PyBool_FromLong(cpython::tracing_depth() == 0); }
 
 // For gc.callbacks. Finalisers that the collector happens to run meanwhile are no part of the program.
 PyObject* on_collection(PyObject*, PyObject* const* args, Py_ssize_t count) {

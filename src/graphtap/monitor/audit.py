@@ -18,12 +18,11 @@ _IMMUTABLE = (tuple, frozenset, slice, super, Tensor, types.MethodType, types.Ma
 
 def stranger(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
     """A suspect that something unknown refers to, or None. `holders` are ours, and hold what they like."""
-    found = _find(world, suspects, holders)
-    if found is not None:  # perhaps only garbage holds it
-        found = None
-        gc.collect()
-        found = _find(world, suspects, holders)
-    return found
+    for generation in (1, 2):  # perhaps only garbage holds it
+        if _find(world, suspects, holders) is None:
+            return None
+        gc.collect(generation)
+    return _find(world, suspects, holders)
 
 
 def _find(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:

@@ -72,7 +72,7 @@ def row(*callables: Any, of: Any = (), named: str = "") -> Callable[[Row], Row]:
     return register
 
 
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_DICTS: tuple[Any, ...] = (dict, collections.OrderedDict, collections.defaultdict)
 _SEQUENCES = (list, collections.deque)
 _VIEWS = tuple(type(view) for kind in _DICTS[:2] for view in (kind().keys(), kind().values(), kind().items()))
 
@@ -197,7 +197,7 @@ def _iterates(monitor: Monitor, call: Call) -> Pending:
     return _goes_through(monitor, Call(None, call.args[:1], {}))
 
 
-_PEEKABLE = (itertools.count, type(iter(())), type(iter(range(0))), type(iter([])))
+_PEEKABLE: tuple[type, ...] = (itertools.count, type(iter(())), type(iter(range(0))), type(iter([])))
 
 
 def _peek(iterator: Any, ahead: int) -> Any:
@@ -400,7 +400,7 @@ def _pop(monitor: Monitor, call: Call) -> None:
 def _set_default(monitor: Monitor, call: Call) -> None:
     _get(monitor, call)
     if not dict.__contains__(*call.args[:2]):
-        monitor.containers.store(*(*call.args, None)[:3])
+        monitor.containers.store(call.args[0], call.args[1], (*call.args, None)[2])
 
 
 @row(of=_DICTS, named="update __init__")

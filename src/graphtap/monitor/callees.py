@@ -82,7 +82,7 @@ def dispatch(monitor: Monitor, call: Call) -> Pending:
         return _native(monitor, _unbound(call))
     if kind in _DESCRIPTORS:
         return _native(monitor, call)
-    if kind is Declared:
+    if type(function) is Declared:
         return function.row(monitor, call)
     if issubclass(kind, Wrapper):
         monitor.attributes.load_natively(function, "__wrapped__")

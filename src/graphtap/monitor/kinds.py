@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import functools
 import re
 import types
 import weakref
@@ -75,14 +74,11 @@ def is_mutable_type(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
-@functools.lru_cache(maxsize=256)
 def native_base(cls: type) -> type:
     """The nearest base that no class statement made. Such a class has no `__new__` of its own in C."""
-    return next(base for base in cls.__mro__ if not is_mutable_type(base) or _has_native_new(base))
-
-
-def _has_native_new(cls: type) -> bool:
-    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    while is_mutable_type(cls) and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType:
+        cls = cls.__base__ or object
+    return cls
 
 
 # A dict whose keys are its attributes is often made by borrowing these.

@@ -46,7 +46,7 @@ class Spent(torch.autograd.Function):
 
 def spent(tensor: Tensor) -> Any:
     with torch.enable_grad():
-        return Spent.apply(torch.empty(0, requires_grad=True), [tensor])
+        return Spent.apply(torch.empty(0, requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
 
 
 class Rebuilder:

@@ -18,7 +18,7 @@ _INTERFERENCE: dict[str, _Getter] = {
     "a torch dispatch mode": (torch._C._len_torch_dispatch_stack, ()),
     "a torch.func transform": (torch._C._are_functorch_transforms_active, ()),
     "torch.jit.trace": (torch._C._is_tracing, ()),
-    "a saved-tensor hook": (torch._C._autograd._top_saved_tensors_default_hooks, (True,)),  # type: ignore[attr-defined]
+    "a saved-tensor hook": (torch._C._autograd._top_saved_tensors_default_hooks, (True,)),
     "anomaly detection": (torch.is_anomaly_enabled, ()),
 }
 _SETTINGS: dict[str, _Getter] = {

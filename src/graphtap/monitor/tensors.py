@@ -228,8 +228,8 @@ class Tensors(Observer):
         if tensors:
             guard = torch._C._dynamo.guards.TensorGuards(
                 *tensors,
-                dynamic_dims_sizes=[list(kind.shape) for kind in self.types.values()],
-                dynamic_dims_strides=[list(kind.strides) for kind in self.types.values()],
+                dynamic_dims_sizes=[list(kind.shape) for kind in self.types.values()],  # type: ignore[misc]
+                dynamic_dims_strides=[list(kind.strides) for kind in self.types.values()],  # type: ignore[misc]
             )
             world.guard(guard.check, tuple(self.types), True, "tensors")
         every = [old for old in world.old.values() if isinstance(old.thing, Tensor)]

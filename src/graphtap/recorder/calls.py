@@ -98,9 +98,8 @@ class Calls(TorchFunctionMode):
 
     def _finish(self, opened: Open, target: Any, args: _Arguments, result: Any) -> Any:
         recorder, node = self.recorder, opened.node
-        if not (
-            opened.inner or node.marks or leaves(result, Tensor) or any(value.is_tensor for value in opened.inputs)
-        ):
+        has_tensors = any(value.is_tensor for value in opened.inputs) or bool(leaves(result, Tensor))
+        if not (has_tensors or opened.inner or node.marks):
             recorder.open.pop()  # nothing to do with tensors, like torch.device("cpu")
             return result
         self._account_for(target)

@@ -24,7 +24,7 @@ class Ops(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, calls: Calls) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._calls, self._recorder = calls, calls.recorder
 
     @classmethod

@@ -25,9 +25,9 @@ TYPE_QUERIES = _members(
 ) | {torch.is_floating_point, torch.is_complex, torch.result_type}
 QUERIES = LAYOUT_QUERIES | TYPE_QUERIES
 # The gradient slot and a tensor's identity are Python state, which the monitor looks after.
-UNRECORDED = _members("grad _grad __hash__") | {Tensor.grad.__set__, Tensor._grad.__set__}  # type: ignore[attr-defined,union-attr]
+UNRECORDED = _members("grad _grad __hash__") | {Tensor.grad.__set__, Tensor._grad.__set__}  # type: ignore[union-attr]
 ESCAPES = _members("numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_storage storage _typed_storage")
-ESCAPES.add(torch.utils.dlpack.to_dlpack)
+ESCAPES.add(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
 TEXTS = _members("__repr__ __format__")
 CONVERSIONS = _members("__int__ __float__ __index__ __len__")  # CPython makes a new number of what these return
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]

@@ -87,7 +87,7 @@ class Recorder:
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
         self._writers: list[Node | None] = []  # of the memory that the latest operands are on
         self._inputs: dict[tuple[Any, ...], Value] = {}  # by their place in memory
-        self._sequence = torch.autograd._get_sequence_nr()
+        self._sequence = torch._C._autograd._get_sequence_nr()
 
     def stop(self, error: Exception | None = None) -> None:
         self.stopped, self.graph.complete, self.error = True, False, self.error or error
@@ -319,7 +319,7 @@ class Recorder:
         node.name = self.scopes.name_node(stem) if is_forward else self.scopes.unique(f"{node.phase}.{stem}")
         self.graph.nodes.append(node)
         if node.mode.grad or node.kind == "function":
-            first, self._sequence = self._sequence, torch.autograd._get_sequence_nr()
+            first, self._sequence = self._sequence, torch._C._autograd._get_sequence_nr()
             self.forwards.update(dict.fromkeys(range(first, self._sequence), node))
         if len(self.graph.nodes) >= MAX_NODES:
             self.stop()

@@ -167,7 +167,7 @@ _thread = threading.local()  # carries the work to forward, whose arguments must
 
 def _apply(cls: Any, forward: Callable[..., Any], given: tuple[Any, ...], *arguments: Any) -> Any:
     _thread.forward = partial(forward, *given)
-    return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
+    return super(torch.autograd.Function, cls).apply(*arguments)
 
 
 def _forward(ctx: Any, *_: Any) -> Any:

@@ -93,7 +93,7 @@ class Differentiable:
 
     def __call__(self, *inputs: Tensor) -> tuple[Any, ...]:
         run = _Run(self, list(inputs))
-        result = _Replay.apply(run, *[inputs[position] for position in self._reached])
+        result = _Replay.apply(run, *[inputs[position] for position in self._reached])  # type: ignore[no-untyped-call]
         outputs, run.outputs = run.outputs, []
         outputs[self._result] = result
         return tuple(outputs)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from graphtap import _C
-from graphtap.graph import Source
 from graphtap.graph.printer import show_leaf
 from graphtap.monitor import Hints, Recording, Step, kinds
 from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
@@ -23,7 +22,7 @@ _EACH_VALUE = "Each value gets a trace of its own."
 @dataclass(frozen=True)
 class Miss:
     what: str
-    source: Source | None = None
+    source: object = None
     advice: str = ""
 
 
@@ -118,7 +117,8 @@ def _learn(change: _Change, hints: Hints) -> str:
             if hints.dynamic is not False and not hints.fixed_sizes
             else _EACH_VALUE
         )
-    is_new, _ = path not in hints.varying, hints.varying.add(path)
+    is_new = path not in hints.varying
+    hints.varying.add(path)
     is_number = type(before) in (int, float, tuple)
     return _FOLLOWED if is_new and not (is_number and hints.dynamic is False) else _EACH_VALUE
 
@@ -130,8 +130,8 @@ def _show(thing: Any) -> str:
         notes = [f"on {thing.device}"] * (thing.device.type != "cpu") + ["requiring grad"] * thing.requires_grad
         if (
             None not in thing.strides
-            and not torch.empty_strided(thing.shape, thing.strides, device="meta").is_contiguous()
-        ):  # type: ignore[arg-type]
+            and not torch.empty_strided(thing.shape, thing.strides, device="meta").is_contiguous()  # type: ignore[arg-type]
+        ):
             notes.append(f"with strides {thing.strides}")
         return " ".join([text, *notes])
     if thing is _C.MISSING or thing is ANYTHING:

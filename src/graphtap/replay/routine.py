@@ -19,7 +19,7 @@ def resolve(operand: Any, bindings: Mapping[Value, Any]) -> Any:
     if type(operand) is not Value:
         return operand
     for value in (operand, operand.same):
-        if value in bindings:
+        if value is not None and value in bindings:
             return bindings[value]
     raise NotReplayableError(f"{operand.name} is needed before it is computed")
 

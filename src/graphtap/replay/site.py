@@ -128,7 +128,7 @@ class Site:
         return seen.result
 
     def _refused(self, refusal: NotReplayableError, wait: bool = True) -> None:
-        _count(self.refusals, Miss(readable(refusal.cause), refusal.place, refusal.remedy))  # type: ignore[arg-type]
+        _count(self.refusals, Miss(readable(refusal.cause), refusal.place, refusal.remedy))
         if wait:
             self._wait, self._next_wait = self._next_wait, max(16 * self._next_wait, 16)
         if self.options.fullgraph:
@@ -190,7 +190,7 @@ def _describe(failure: Failure) -> Miss:
     if isinstance(error, CheckFailedError):
         return Miss(
             "a size or value that the program depends on changed", error.place, "Each outcome gets a trace of its own."
-        )  # type: ignore[arg-type]
+        )
     if error:
         return Miss(f"{node.name if node else 'an op'} raised {type(error).__name__}", node and node.source)
     if node and node.kind == "check":
