@@ -1,6 +1,6 @@
 """How large and how quick the page is, on four real programs and on 100,000 nodes. It needs Chromium on PATH.
 
-usage: python benchmarks/pages.py [--screenshot docs/viewer.png]
+usage: python benchmarks/pages.py [PROGRAM...] [--screenshot docs/viewer.png]
 """
 
 import argparse
@@ -95,7 +95,7 @@ def measure(browser, graph, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--screenshot", type=Path, help="only take the README's picture")
-    parser.add_argument("--only", default="", help="a part of a program's name")
+    parser.add_argument("names", nargs="*", help="of programs, if not all")
     options = parser.parse_args()
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -112,7 +112,7 @@ def main():
         print(
             "| Program | Nodes | Saving | File | Boxes | Headline | First view | Click | Search |\n" + "|---" * 9 + "|"
         )
-        for program in filter(lambda program: options.only in program.__name__, PROGRAMS):
+        for program in [globals()[name] for name in options.names] or PROGRAMS:
             print(f"| {program.__name__} | {' | '.join(measure(browser, program(), path))} |", flush=True)
 
 

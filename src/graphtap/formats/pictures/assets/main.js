@@ -27,7 +27,9 @@ function select(item) {
   redraw(boxOf(item));
   showDetails(item);
   const area = areas.get(boxOf(item));
-  if (item && area) bringIntoSight(area);
+  if (!item || !area) return;
+  const context = state.open.has(boxOf(item)) ? 0 : 60; // a lone box is shown with its neighbours
+  bringIntoSight({ ...area, y: area.y - context, height: area.height + 2 * context });
 }
 
 /** @param {number} item */
