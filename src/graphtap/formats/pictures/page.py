@@ -106,7 +106,7 @@ def _describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Di
     calls = {item.node: number for item, number in numbers.items() if item.node and item.look != "aten"}
     layouts = dict(_layouts(root, [], []))
     pool, facts = _Pool(), Facts()
-    pooled = {
+    pooled: dict[str, list[Any]] = {
         "look": [item.look for item in items],
         "phase": [item.phase for item in items],
         "headline": [printable(item.headline) for item in items],
@@ -120,7 +120,7 @@ def _describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Di
         "view": [_view(item, layouts[item]) if item in layouts else None for item in items],
     }
     columns = {key: [pool[cell] for cell in cells] for key, cells in pooled.items()}
-    sources = {pool[place]: _excerpt(Source(*place)) for place in set(pooled["source"]) if place}  # type: ignore[attr-defined]
+    sources = {pool[place]: _excerpt(Source(*place)) for place in set(pooled["source"]) if place}
     columns |= {
         "children": [len(item.children) for item in items],
         "calls": [item.calls for item in items],
@@ -189,5 +189,6 @@ def _overlays(graph: Graph, calls: dict[Node, int], profile: Profile | None, dif
     if diff is not None:
         found["differences"] = [(d.b if graph is diff.b else d.a, printable(d.text)) for d in diff.differences]
     return {
-        key: rows and [(calls.get(node, 0) if node else 0, what) for node, what in rows] for key, rows in found.items()
+        key: None if rows is None else [(calls.get(node, 0) if node else 0, what) for node, what in rows]
+        for key, rows in found.items()
     }
