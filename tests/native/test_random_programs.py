@@ -31,6 +31,14 @@ def assigned(x, r):
     return result
 
 
+def convolved(x, r):
+    images = x[None] if x.ndim == 3 else x
+    if images.ndim != 4:
+        return x
+    channels = form(images.shape[1])
+    return F.conv2d(images, torch.arange(9.0 * channels).cos().view(channels, 1, 3, 3) / 4, padding=1, groups=channels)
+
+
 def some_dims(x, r):
     return r.sample(range(x.ndim), r.randint(1, x.ndim))
 
@@ -58,11 +66,23 @@ UNARY = [
     lambda x, r: x[torch.arange(x.shape[0]) // 2],
     lambda x, r: x.atan(),  # has no kernel
     lambda x, r: x @ torch.eye(x.shape[-1]).roll(1, 0),
+    lambda x, r: x.unfold(-1, 1, 1)[..., 0],
+    lambda x, r: torch.stack(x.chunk(1) * 2, r.randrange(x.ndim)).sum(0),
+    convolved,
     regrouped,
     sliced,
     assigned,
 ]
 BINARY = [torch.add, torch.mul, torch.maximum, lambda a, b: torch.where(a > b, a, b), lambda a, b: (a - b).tanh()]
+
+
+def update(inputs, values, r):
+    """Writes values of the right shape, as they were before any write, into the inputs or parts of them."""
+    sources = [x.clone() for x in values if list(map(form, x.shape)) == list(map(form, inputs[0].shape))]
+    for x in inputs:
+        part = r.choice([..., 1, (slice(None), slice(1, 3))])
+        r.choice([torch.Tensor.copy_, torch.Tensor.add_])(x[part], r.choice(sources)[part])
+    return [inputs[0] * 2]
 
 
 def program(seed, length):
@@ -80,7 +100,8 @@ def program(seed, length):
                 else r.choice(UNARY)(x, r)
             )
             values.append(value if value.ndim and all(map(form, value.shape)) else x)
-        return [values[-1], *r.sample(values, 3)]
+        results = [values[-1], *r.sample(values, 3)]
+        return [x.clone() for x in results] + update(inputs, values, r) if seed % 2 else results
 
     return function
 
@@ -110,6 +131,6 @@ def test_symbolic_sizes(seed):
     plan = compile_strictly(module, inputs)
     guards = next(iter(module.graph.nodes)).meta["val"].fake_mode.shape_env
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    for others in map(inputs_of, [(13, 23, 41), (17, 31, 49), (9, 63, 129)]):
+    for others in map(inputs_of, [(13, 23, 41), (17, 31, 49), (9, 63, 129), (13, 31, 49), (17, 23, 49)]):
         if guards.evaluate_guards_for_args(examples, others):
             check(plan, module, *others, rtol=1e-4, atol=1e-4)

@@ -39,7 +39,7 @@ def _function(node: Node) -> Callable[..., Any]:
     return functools.partial(_in_grad_mode, node.target) if schemas.needs_grad_mode(node) else node.target
 
 
-def _in_grad_mode(op: OpOverload, *args: Any) -> Any:
+def _in_grad_mode(op: Callable[..., Any], *args: Any) -> Any:
     with torch.enable_grad():
         return op(*(x.detach() if isinstance(x, torch.Tensor) else x for x in args))
 
