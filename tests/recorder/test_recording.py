@@ -1,19 +1,19 @@
 import cProfile
 import ctypes
+import inspect
+import itertools
 import os
 import pstats
-import signal
 import sys
 import threading
 import traceback
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from specimens import assert_same, example
+from specimens import Reverse, assert_same, example
 from torch import nn
 
 import graphtap
@@ -256,19 +256,34 @@ def test_the_programs_own_modes_stay_in_force():
     assert not torch.ones(2).is_meta
 
 
+def interrupter(moment):
+    """A profiler that raises at one of the places in graphtap where CPython could deliver a signal."""
+    moments, package = itertools.count(), os.path.dirname(graphtap.__file__)
+
+    def profiler(frame, event, _):
+        is_ours = frame.f_code.co_filename.startswith(package) and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_ours and event in ("call", "c_return") and next(moments) == moment:
+            raise KeyboardInterrupt
+
+    return profiler
+
+
+@pytest.mark.filterwarnings("error")
 def test_ctrl_c_at_any_moment_leaves_nothing_behind():
-    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), example()
-    for delay in range(1, 30):
-        timer = threading.Timer(delay / 3000, os.kill, (os.getpid(), signal.SIGINT))
-        started = threading.Event()
-        with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(1) as pool:
-            pool.submit(lambda timer=timer, started=started: (started.wait(), timer.start()))
-            with warnings.catch_warnings(action="error"), graphtap.record() as graph:
-                started.set()
-                while True:
-                    model(x).sum().backward()
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), example()
+    for moment in range(0, 100_000, 3):
+        model.zero_grad()
+        try:
+            with graphtap.record() as graph:
+                sys.setprofile(interrupter(moment))
+                Reverse.apply(model(x), 1.0).sum().backward()
+                sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            pass
         assert (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()) == (0, 0)
-        assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled() and not graphtap._C.is_watching()
-        assert str(graph)
+        assert torch.is_grad_enabled() and not graphtap._C.is_watching()
+        assert not torch._C._is_torch_function_all_disabled()
         verify(graph)
-    assert graphtap.capture(model, x).find(target="linear")
+        assert str(graph)
+    assert moment > 500 and graph.complete and graph.find(phase="backward")

@@ -95,7 +95,7 @@ def _foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]
 
 
 def _takes_a_list(compiled: Any) -> bool:
-    """aot_autograd's compilers mark such a callable, but functools.wraps copies the mark to wrappers that take *args."""
+    """aot_autograd's compilers mark such a callable, but the mark gets copied to wrappers that take *args."""
     code = getattr(compiled, "__code__", None)
     return getattr(compiled, "_boxed_call", False) and not (code and code.co_flags & inspect.CO_VARARGS)
 

@@ -173,11 +173,13 @@ class Calls(TorchFunctionMode):
         scopes = self.recorder.scopes
         self.safely(self.recorder.observer.differentiating, func, args, kwargs)
         before, scopes.phase = scopes.phase, "backward"
-        torch._C._push_on_torch_function_stack(self)
+        depth = torch._C._len_torch_function_stack()
         try:
+            torch._C._push_on_torch_function_stack(self)
             return _C.call_watched(redispatch_function, (func, kinds, args, kwargs), {})
         finally:
-            torch._C._pop_torch_function_stack()
+            if torch._C._len_torch_function_stack() > depth:  # Ctrl-C may have come between a pop and its push
+                torch._C._pop_torch_function_stack()
             scopes.phase = before
             self.safely(self._label_gradients)
             self.safely(self.recorder.observer.differentiated)

@@ -94,14 +94,9 @@ class Recorder:
 
     # Values
 
-    def leaf(self, kind: Kind, name: str) -> Node:
-        node = Node(self.scopes.unique(name), kind, phase=self.scopes.phase, mode=self.graph.mode)
-        self.graph.nodes.append(node)
-        return node
-
     def declare(self, thing: Any, kind: Kind, name: str) -> Value:
         """A value that comes from outside: a tensor, or an object that the observer follows."""
-        node = self.leaf(kind, name)
+        node = Node(self.scopes.unique(name), kind, phase=self.scopes.phase, mode=self.graph.mode)
         if isinstance(thing, Tensor):
             value = self.tracker.define(thing, node)
             if kind == "input" and value.strides is not None:
@@ -109,6 +104,7 @@ class Recorder:
         else:
             value = Value(node, sample=thing, varies=Varies.WITH_INPUTS)
         node.result, node.outputs = value, (value,)
+        self.graph.nodes.append(node)  # last, so that Ctrl-C leaves no half of a node
         return value
 
     def entry(self, tensor: Tensor) -> Entry:

@@ -52,11 +52,9 @@ _DISPATCH_STACK = (
 
 def _remove(ours: object, length: Callable[[], int], pop: Callable[[], Any], push: Callable[[Any], None]) -> None:
     """The program may have left modes of its own above or below ours."""
-    above = []
-    while length() and (mode := pop()) is not ours:
-        above.append(mode)
-    for mode in reversed(above):
-        push(mode)
+    for mode in reversed([pop() for _ in range(length())]):
+        if mode is not ours:  # after Ctrl-C, ours may be there twice
+            push(mode)
 
 
 class recording:

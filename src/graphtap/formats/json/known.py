@@ -20,8 +20,8 @@ _UNSAFE = frozenset(
     "storage_type".split()
 )
 _OPERATORS = (
-    "abs add and_ contains eq floordiv ge getitem gt index invert is_ is_not le lshift lt mod mul ne neg not_ or_ pos pow "
-    "rshift sub truediv truth xor"
+    "abs add and_ contains eq floordiv ge getitem gt index invert is_ is_not le lshift lt mod mul ne neg not_ or_ pos "
+    "pow rshift sub truediv truth xor"
 )
 _BUILTINS = "abs bool complex divmod float format int len max min pow round str sum type"
 _ATTRIBUTES = frozenset(
