@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 
 import pytest
 import torch
@@ -137,20 +138,20 @@ def test_samples_give_eagers_results(subtests):
                 assert list(differences(op))[:3] == []
 
 
-def bad_data_cases(op):
-    """Error samples that torch can trace with fake tensors, so that only running them shows the error."""
+def bad_index_cases(op):
+    """The error samples whose fault is in their data, so that a graph can be traced for them."""
+    cases = []
     for error in op.error_inputs("cpu") if op.error_inputs_func else ():
-        with contextlib.suppress(Exception):
-            function, tensors = as_function(op, error.sample_input)
-            yield trace(function, tensors, "fake"), tensors
+        function, tensors = as_function(op, error.sample_input)
+        if re.search("out of (bounds|range)", error.error_regex, re.IGNORECASE):
+            with contextlib.suppress(Exception):
+                cases.append((trace(function, tensors, "fake"), tensors, error))
+    return cases
 
 
-def test_error_samples_raise_eagers_errors(subtests):
-    for name, op in op_infos().items():
-        for module, tensors in bad_data_cases(op):
-            try:
-                module(*copies(tensors))
-            except Exception as expected:
-                if "out of" in str(expected).lower() and "index" in str(expected).lower():
-                    with subtests.test(name), pytest.raises(type(expected)):
-                        compile_strictly(module, tensors)(*tensors)
+def test_error_samples_raise_eagers_errors():
+    cases = [case for op in op_infos().values() for case in bad_index_cases(op)]
+    assert cases
+    for module, tensors, error in cases:
+        with pytest.raises(error.error_type, match=error.error_regex):
+            compile_strictly(module, tensors)(*tensors)

@@ -69,6 +69,20 @@ def test_a_sum_of_thin_products_is_one_product():
     check(plan, function, *inputs)
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_the_steps_of_a_sequence_share_one_product(joined):
+    def function(xs, w):
+        h = xs.new_ones(2, 12)
+        for t in range(6):
+            h = (torch.cat([h, xs[:, t]], 1) @ w.t() if joined else xs[:, t] @ w.t() + h).tanh()
+        return h
+
+    inputs = torch.randn(2, 6, 8), torch.randn(12, 20 if joined else 8)
+    plan = plan_for(function, *inputs, frozen=[1])
+    assert sum("[1, 12, 12] = mm(" in step for step in steps(plan)) == 1
+    check(plan, function, *inputs)
+
+
 LARGE = {
     "all": lambda x: x.sum(),
     "columns": lambda x: x.flatten(0, 2).var(0),

@@ -57,7 +57,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_only_a_sound_entry_is_loaded(damage, compiler, monkeypatch):
     assert runs_in_a_new_process(compiler, monkeypatch) == 1
-    (entry,) = cache.folder().iterdir()
+    (entry,) = cache.default_folder().iterdir()
     DAMAGE[damage](entry)
     assert runs_in_a_new_process(compiler, monkeypatch) == (damage != "none")
 
@@ -73,12 +73,17 @@ def test_a_cache_that_is_full(compiler, monkeypatch):
 
     monkeypatch.setattr(cache, "_link", refuse)
     assert runs_in_a_new_process(compiler, monkeypatch) == 1
-    assert not list(cache.folder().iterdir())
+    assert not list(cache.default_folder().iterdir())
+
+
+def test_a_cache_whose_files_cannot_be_loaded(compiler, monkeypatch):
+    monkeypatch.setattr(cache.Cache, "find", lambda self, key: self.path and self.path / "removed meanwhile")
+    assert runs_in_a_new_process(compiler, monkeypatch) == 1
 
 
 def test_the_oldest_entries_make_room(compiler, monkeypatch):
     monkeypatch.setattr(cache, "SIZE_LIMIT", 100_000)
-    folder = cache.Cache().path
+    folder = cache.Cache(cache.default_folder()).path
     for age, name in enumerate(["recent.so", "old.so", "killed.partial"], 1):
         (folder / name).write_bytes(bytes(45_000))
         os.utime(folder / name, (1000 - age,) * 2)

@@ -22,7 +22,7 @@ ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was ki
 CHECKSUM_SIZE = 32
 
 
-def folder() -> Path:
+def default_folder() -> Path:
     if chosen := os.environ.get("GRAPHTAP_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute() / "kernels"
     default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
@@ -40,11 +40,13 @@ def _is_safe_parent(status: os.stat_result) -> bool:
 
 
 class Cache:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None) -> None:
         self._verified: dict[int, bytes] = {}
         self.path: Path | None = None
+        if folder is None:
+            return
         with contextlib.suppress(OSError):
-            path = folder().resolve()
+            path = folder.resolve()
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if _is_private(path.stat()) and all(_is_safe_parent(parent.stat()) for parent in path.parents):
                 self.path = path

@@ -26,7 +26,7 @@ import torch
 
 from graphtap.errors import GraphtapWarning
 
-from .cache import Cache
+from .cache import Cache, default_folder
 
 KERNELS = Path(__file__).parent / "kernels"
 TIMEOUT = 120.0  # seconds for a compiler run, and a tenth more for each kernel in it
@@ -145,30 +145,35 @@ def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
     # Kernels share a library, which loads only if the units that any of them calls are loaded.
     keys = {body: _hash(command[-1], body, headers, *units) for body, headers in kernels.items()}
     with _lock:
-        if not _addresses.keys() >= {*units.values(), *keys.values()}:
-            _provide(command, units, keys, kernels)
-        return {body: _addresses[key] for body, key in keys.items()}
+        for folder in (default_folder(), None):  # a cache may lose a file, or lie where nothing may be executed
+            try:
+                if not _addresses.keys() >= {*units.values(), *keys.values()}:
+                    _provide(command, units, keys, kernels, Cache(folder))
+                return {body: _addresses[key] for body, key in keys.items()}
+            except subprocess.TimeoutExpired:
+                raise CompilerError(f"{command[0]} did not finish in {TIMEOUT:.0f} seconds") from None
+            except (OSError, AttributeError) as error:
+                failure = CompilerError(f"{command[0]} gave no usable library ({error})")
+    raise failure
 
 
 def _provide(
-    command: Sequence[str], units: Mapping[str, str], keys: Mapping[str, str], headers: Mapping[str, Sequence[str]]
+    command: Sequence[str],
+    units: Mapping[str, str],
+    keys: Mapping[str, str],
+    headers: Mapping[str, Sequence[str]],
+    cache: Cache,
 ) -> None:
-    cache = Cache()
     paths = {key: cache.find(key) for key in (*units.values(), *keys.values()) if key not in _addresses}
     absent = {key for key, path in paths.items() if path is None}
     jobs = [_unit_job(name, key) for name, key in units.items() if key in absent]
     jobs += _kernel_jobs({body: key for body, key in keys.items() if key in absent}, headers)
-    try:
-        with tempfile.TemporaryDirectory(prefix="graphtap-") if jobs else contextlib.nullcontext("") as folder:
-            for job, library in zip(jobs, _build(command, jobs, Path(folder))):
-                cache.add(library, job.keys)
-                paths.update({key: cache.find(key) or library for key in job.keys})
-            for key, path in paths.items():
-                _addresses[key] = _address(str(path), key, shared=key in units.values())
-    except subprocess.TimeoutExpired:
-        raise CompilerError(f"{command[0]} did not finish in {TIMEOUT:.0f} seconds") from None
-    except (OSError, AttributeError) as error:
-        raise CompilerError(f"{command[0]} gave no usable library ({error})") from error
+    with tempfile.TemporaryDirectory(prefix="graphtap-") if jobs else contextlib.nullcontext("") as folder:
+        for job, library in zip(jobs, _build(command, jobs, Path(folder))):
+            cache.add(library, job.keys)
+            paths.update({key: cache.find(key) or library for key in job.keys})
+        for key, path in paths.items():
+            _addresses[key] = _address(str(path), key, shared=key in units.values())
     if jobs:
         cache.trim()
 

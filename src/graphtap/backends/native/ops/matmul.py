@@ -10,6 +10,7 @@ from ..builder import Builder, lowering
 from ..expressions import load
 from ..sizes import hint
 from ..values import Unsupported, View
+from .sequences import product_of_step
 
 aten = torch.ops.aten
 
@@ -84,6 +85,10 @@ def bmm(b: Builder, x: View, weight: View) -> View:
 @lowering(aten.mm.default)
 def mm(b: Builder, x: View, weight: View) -> View:
     require_floats(x, weight)
+    return product_of_step(b, x, weight, _matrix_product) or _matrix_product(b, x, weight)
+
+
+def _matrix_product(b: Builder, x: View, weight: View) -> View:
     return _product(b, x.unsqueeze(0), weight.unsqueeze(0)).squeeze(0)
 
 

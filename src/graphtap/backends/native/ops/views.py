@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from ..builder import Builder, lowering
+from ..schemas import operand
 from ..sizes import Size, hint, is_nonnegative, maximum, minimum
 from ..values import Object, Unsupported, View
+from .sequences import note_step
 
 aten = torch.ops.aten
 
@@ -93,13 +95,20 @@ def slice_(b: Builder, x: View, dim: int = 0, start: Size | None = None, end: An
 
 @lowering(aten.select.int, aten.select_copy.int, free=True)
 def select(b: Builder, x: View, dim: int, index: Size) -> View:
-    dim = axis(dim, x.ndim)
-    return _narrowed(x, dim, from_start(index, x.shape[dim]), 1).squeeze(dim)
+    return _step(b, x, axis(dim, x.ndim), from_start(index, x.shape[dim]), len(operand(b.node).users))
 
 
 @lowering(aten.unbind.int, free=True)
 def unbind(b: Builder, x: View, dim: int = 0) -> list[View]:
-    return [select(b, x, dim, index) for index in range(hint(x.shape[dim]))]
+    taken = sum(bool(user.users) for user in b.node.users)
+    return [_step(b, x, axis(dim, x.ndim), index, taken) for index in range(hint(x.shape[dim]))]
+
+
+def _step(b: Builder, x: View, dim: int, index: Size, taken: int) -> View:
+    step = _narrowed(x, dim, index, 1).squeeze(dim)
+    if step.buffer is x.buffer:
+        note_step(b, x, dim, index, step, taken)
+    return step
 
 
 @lowering(aten.split.Tensor, aten.split_with_sizes.default, free=True)
