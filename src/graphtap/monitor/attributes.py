@@ -48,7 +48,12 @@ class Attributes:
         if (cls, name) not in self._looked_up:
             self._looked_up.add((cls, name))
             if kinds.is_mutable_type(cls) and not self._is_written(cls, name):
-                self._world.load(_C.type_attribute, (cls, name), found, f"{cls.__name__}.{name}", True, cls)
+                args, path = (cls, name), f"{cls.__name__}.{name}"
+                tagged = self._world.load_number(_C.type_attribute, args, found, path) if name in vars(cls) else None
+                if tagged is None:
+                    self._world.load(_C.type_attribute, args, found, path, True, cls)
+                else:
+                    type.__setattr__(cls, name, tagged)
         return found
 
     def _is_written(self, cls: type, name: str) -> bool:

@@ -81,10 +81,8 @@ _VIEWS = tuple(type(view) for kind in _DICTS[:2] for view in (kind().keys(), kin
 @row(
     types.SimpleNamespace,
     weakref.ref,
-    operator.itemgetter,
     operator.is_,
     operator.is_not,
-    itertools.count,
     sys.exc_info,
 )
 @row(of=(object, type, BaseException), named="__init__ __init_subclass__ __subclasshook__ with_traceback mro")
@@ -124,6 +122,7 @@ def _reads_nothing(monitor: Monitor, call: Call) -> None:
     np.dtype,
     operator.attrgetter,
 )
+@row(operator.itemgetter, itertools.count)
 @row(of=(itertools.chain, *_DICTS), named="from_iterable fromkeys")
 @row(of=torch._C._nn, named="_parse_to")
 def pure(monitor: Monitor, call: Call) -> None:
@@ -265,7 +264,9 @@ def _is_instance(monitor: Monitor, call: Call) -> None:
     if call.function is issubclass and isinstance(thing, type):
         world.know_class(cls := thing)
     for wanted in classes if type(classes) is tuple else getattr(classes, "__args__", None) or (classes,):
-        if type(wanted) is not type and isinstance(wanted, type):
+        if isinstance(thing, Tensor) and wanted in torch._tensor_classes:  # such as LongTensor, which asks its dtype
+            monitor.tensors.reads_type(thing)
+        elif type(wanted) is not type and isinstance(wanted, type):
             world.know_class(type(wanted))
             if type(wanted) is abc.ABCMeta and world.first_time((cls, wanted)):  # register() may change the answer
                 world.guard(

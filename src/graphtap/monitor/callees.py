@@ -105,6 +105,7 @@ def _python(monitor: Monitor, call: Call) -> Pending:
             libraries.numpy_call(monitor, call)
         elif watch.origin(code.co_filename) is Origin.PYTHON:
             builtins.pure(monitor, call)
+            return monitor.born if code.co_name.startswith("__newobj") else None
     elif watch.origin(code.co_filename) is Origin.GRAPHTAP:
         monitor.world.refuse(f"the program calls graphtap's {function.__name__}")
     return None
@@ -253,10 +254,10 @@ def allow_callback(monitor: Monitor, function: Any) -> None:
         function = function.func if isinstance(function, functools.partial) else function.__func__
     if function is None:
         return
-    method = function if kinds.is_python(function) else _C.type_attribute(monitor.world.know_type(function), "__call__")
-    if kinds.is_python(method) and function not in ROWS:
-        monitor.containers.inspected.add(id(method.__code__))
+    monitor.world.know_type(function)
+    if monitor.containers.inspect_results(function) and not (kinds.is_python(function) and function in ROWS):
         return
+    method = _C.type_attribute(type(function), "__call__")
     if isinstance(function, type):
         monitor.world.know_class(function)
         found = ROWS.get(function) or (builtins.pure if kinds.native_base(function) is object else None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import gc
 import types
 from typing import Any
@@ -55,6 +56,7 @@ class Containers:
     def __init__(self, world: World) -> None:
         self._world, self._numbers = world, world.numbers
         self.inspected: set[int] = set()  # ids of code objects whose results C code looks into
+        self.arrays: list[np.ndarray[Any, Any]] = []  # the old ones that were read
         self.addresses: set[int] = set()  # what id() returned for objects that change between calls
 
     # Reads
@@ -233,9 +235,23 @@ class Containers:
             return tuple.__iter__(thing)
         if kind is types.GeneratorType:
             self.inspected.add(id(thing.gi_code))
-        elif kind is slice or kind is types.MappingProxyType or _is_native_view(kind):
-            return [part for part in gc.get_referents(thing) if not callable(part)]
+        elif not kinds.is_mutable_type(kind) and not callable(thing) and id(thing) not in self._world.old:
+            parts = gc.get_referents(thing)  # of an iterator, a view, a namespace, an exception
+            for part in filter(callable, parts):
+                self.inspect_results(part)
+            return [part for part in parts if not callable(part) and type(part) is not types.TracebackType]
+        elif kind is slice or kind is types.MappingProxyType:
+            return gc.get_referents(thing)
         return ()
+
+    def inspect_results(self, function: Any) -> bool:
+        """C code will look into what `function` returns. False if it is not written in Python."""
+        while isinstance(function, types.MethodType | functools.partial):
+            function = function.func if isinstance(function, functools.partial) else function.__func__
+        method = function if kinds.is_python(function) else _C.type_attribute(type(function), "__call__")
+        if kinds.is_python(method):
+            self.inspected.add(id(method.__code__))
+        return kinds.is_python(method)
 
     def opaque(self, thing: Any) -> None:
         """An object that is no container. If its state is in C, it has to be one that this call made."""
@@ -281,6 +297,7 @@ class Containers:
                 self._world.refuse(f"{old.path} is a numpy array that is too large to guard", "Make it a tensor.")
             self._world.guard(array_state, (old.operand,), array_state(array), old.path)
             self.must_not_change(array)
+            self.arrays.append(array)
 
     def must_not_change(self, array: np.ndarray[Any, Any]) -> None:
         before = array_state(array)
@@ -332,9 +349,3 @@ class Containers:
                 self._world.effect(delattr, cell, "cell_contents")
             else:
                 self._world.effect(setattr, cell, "cell_contents", item)
-
-
-def _is_native_view(kind: type) -> bool:
-    """Iterators and dict views, which hand out the items of what they refer to."""
-    is_view = kind.__name__.endswith(("_keys", "_values", "_items"))
-    return not kinds.is_mutable_type(kind) and (is_view or hasattr(kind, "__next__"))

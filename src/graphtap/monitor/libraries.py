@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _random
+import copy
 import functools
 import gc
 import logging
@@ -120,13 +121,18 @@ def _log(monitor: Monitor, call: Call) -> None:
     while frame.f_globals is vars(logging) and frame.f_back:
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-    # A number that is in a tensor is taken now; any other argument is formatted by the handlers.
-    kept = [
-        argument.detach().clone() if isinstance(argument, Tensor) and not argument.requires_grad else argument
-        for argument in args
-    ]
-    monitor.world.effect(_emit, logger, level, place, *kept)
+    monitor.tensors.arguments(tuple(arg for arg in args if isinstance(arg, list | tuple | dict)), {})
+    monitor.world.effect(_emit, logger, level, place, *map_tree(functools.partial(_as_now, monitor), args))
     monitor.replace(call, lambda *_, **__: unobserved(_emit, logger, level, place, *args))
+
+
+def _as_now(monitor: Monitor, leaf: Any) -> Any:
+    """Handlers format their arguments when the effects run, and by then a tensor may have been written."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    if not (kinds.is_plain(leaf) or isinstance(leaf, kinds.GLOBAL)):
+        monitor.world.refuse(f"the program logs a {type(leaf).__name__}", "Log str() of it.")
+    return leaf
 
 
 def _is_enabled(monitor: Monitor, call: Call) -> bool:
@@ -286,9 +292,18 @@ def _from_numpy(monitor: Monitor, call: Call) -> None:
 @row(torch._C._group_tensors_by_device_and_dtype)
 def _groups_tensors(monitor: Monitor, call: Call) -> None:
     monitor.tensors.arguments(call.args, call.kwargs)
+    for tensor in leaves(call.args, Tensor):
+        monitor.tensors.reads_type(tensor)
+
+
+@row(Tensor.__deepcopy__)
+def _copies_tensor(monitor: Monitor, call: Call) -> None:
+    """Recorded without the memo, which replay must not share between calls."""
+    calls, tensor = monitor.calls, call.args[0]
     with torch._C.DisableTorchFunction():
-        for tensor in leaves(call.args, Tensor):
-            monitor.world.recorder.entry(tensor)  # which guards the device and dtype of one from outside
+        if monitor.world.recorder.entry(tensor).value.base:
+            monitor.world.refuse("the program deep-copies tensors that share memory")
+    monitor.replace(call, lambda *_: calls.call_sealed(copy.deepcopy, (tensor,), {}))
 
 
 @row(Tensor, *torch._tensor_classes)

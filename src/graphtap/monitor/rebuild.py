@@ -13,7 +13,6 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
-from graphtap.graph import Node
 from graphtap.graph.trees import make_tuple
 from graphtap.monitor import kinds
 from graphtap.monitor.attributes import field_of
@@ -44,9 +43,35 @@ class Spent(torch.autograd.Function):
         raise RuntimeError("Trying to backward through the graph a second time: the compiled step has run backward.")
 
 
-def spent(tensor: Tensor) -> Any:
+def spent(tensor: Tensor, gradient: Tensor | None) -> Any:
     with torch.enable_grad():
-        return Spent.apply(torch.empty(0, requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
+        result = Spent.apply(torch.empty(0, requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
+    if gradient is not None:
+        result.retain_grad()
+        result.grad = gradient
+    return result
+
+
+def _has_freed_history(tensor: Tensor) -> bool:
+    """Whether differentiating it would fail, because backward has freed something that was saved on the way."""
+    pending, seen = [tensor.grad_fn], set()
+    while pending:
+        step = pending.pop()
+        if step is None or step in seen:
+            continue
+        seen.add(step)
+        pending += [following for following, _ in step.next_functions]
+        try:
+            for name in dir(type(step)):
+                if name.startswith("_raw_saved_"):
+                    getattr(
+                        step,
+                        "saved_tensors" if name == "_raw_saved_tensors" and hasattr(step, "_forward_cls") else name[4:],
+                    )
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                return True
+    return False
 
 
 class Rebuilder:
@@ -62,7 +87,7 @@ class Rebuilder:
 
     def operand(self, thing: Any) -> Any:
         world = self._world
-        if value := world.numbers.followed.get(id(thing)):
+        if id(thing) in world.numbers.followed:
             return world.recorder.operands(thing)
         if old := world.old.get(id(thing)):
             return old.operand
@@ -112,18 +137,10 @@ class Rebuilder:
             world.refuse("the program returns or keeps a tensor on a numpy array's memory", "Clone it.")
         if not (self._tensors.differentiates and tensor.requires_grad):
             return self._with_attributes(tensor, value)
-        if self._tensors.keeps_graph or tensor.is_leaf or value.node not in self._differentiated:
+        if not _has_freed_history(tensor):
             world.refuse("a tensor that still needs autograd outlives a call that runs backward", "Detach it.")
-        return self._with_attributes(tensor, Step(spent, (value,)))
-
-    @functools.cached_property
-    def _differentiated(self) -> set[Node | None]:
-        nodes = self._world.recorder.graph.nodes
-        reached = {node.forward for node in nodes if node.forward}
-        for node in nodes:  # some, like a sum of two losses, run no op in backward
-            if node.phase == "forward" and any(value.node in reached for value in node.inputs):
-                reached.add(node)
-        return {None, *reached}
+        gradient = self.operand(tensor.grad) if tensor.retains_grad else None
+        return self._with_attributes(tensor, Step(spent, (value, gradient)))
 
     def _cell(self, cell: types.CellType) -> Step:
         shell = self._built[id(cell)] = Step(types.CellType)

@@ -43,7 +43,6 @@ class Tensors(Observer):
         self.last_failure: Node | None = None
         self.commit: Node | None = None
         self.differentiates = False
-        self.keeps_graph = False
         self.bumps: dict[Node, Counter[Value]] = {}
         self._versions: dict[int, int] = {}  # of outside tensors, by id, as last seen
         self._held: dict[Step, Tensor] = {}
@@ -113,6 +112,12 @@ class Tensors(Observer):
             value.dims, value.varies = dims, Varies.WITH_DATA if is_odd else Varies(bool(dims))
             world.sources[value] = old.operand
 
+    def reads_type(self, tensor: Tensor) -> None:
+        """C code is about to read a tensor's dtype or device, with no word to the recorder."""
+        with torch._C.DisableTorchFunction():
+            if self._recorder.entry(tensor).value.varies is Varies.FREELY:
+                self._world.refuse("the program depends on the type of an extension's result")
+
     def answered(self, target: Any) -> None:
         self.answers += 1
 
@@ -139,6 +144,13 @@ class Tensors(Observer):
             node.marks |= {"irreversible"}
         if node.writes:
             self._count_bumps(node)
+        for value in node.outputs:
+            if (
+                (first := value.same)
+                and first.node.target is None
+                and (first.shape, first.strides) != (value.shape, value.strides)
+            ):
+                self._world.refuse(f"the program changes the shape of {first.name} in place")
         if "irreversible" in node.marks:
             self.commit = self.commit or node
         if self.commit:
@@ -183,7 +195,6 @@ class Tensors(Observer):
         world = self._world
         self.arguments(args, kwargs)
         self.differentiates = True
-        self.keeps_graph |= bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
         if not world.strict:
             return
         # Autograd saved sizes and scalars as they were, and backward's ops hold them as constants.
@@ -244,6 +255,9 @@ class Tensors(Observer):
     def _guard_overlap(self) -> None:
         """Which tensors share memory matters as soon as one of them is written."""
         world, first = self._world, dict[int, Step]()
+        for array in self._containers.arrays:
+            if any(_is_on(array, tensor) for tensor in self._held.values()):
+                world.refuse("the program reads a numpy array, and uses a tensor on the same memory")
         path = "which tensors share memory"
         for step, tensor in self._held.items():
             if (entry := self._recorder.tracker.entry(tensor)) and entry.value.strides is not None:
@@ -252,6 +266,13 @@ class Tensors(Observer):
                 if first.setdefault(memory, storage) is not storage:
                     world.guard(operator.is_, (storage, first[memory]), True, path)
         world.guard(_C.distinct, (frozenset(), *first.values()), True, path)
+
+
+def _is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:
+    if tensor.layout is not torch.strided or not tensor.is_cpu:
+        return False
+    storage, (low, high) = tensor.untyped_storage(), np.lib.array_utils.byte_bounds(array)
+    return storage.data_ptr() < high and low < storage.data_ptr() + storage.nbytes()
 
 
 def _overrides_calls(kind: type) -> bool:

@@ -113,6 +113,10 @@ class Calls(TorchFunctionMode):
                 f"{node.name}() gives a {type(result).__name__}, which graphtap cannot follow"
             )
             node.result = node.result if node.outputs else None  # it may hold the tensor's memory
+        if recorder.followed and node.outputs and node.outputs[0].same and not node.writes:
+            for value in opened.inputs:  # as dropout does at 0, it hands its input back only for these numbers
+                if not value.is_tensor and value.sample is not None:
+                    recorder.check(value)
         if node.outputs and node.outputs[0].varies:
             self._answers.check_structure(node, result)
         return result

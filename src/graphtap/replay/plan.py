@@ -6,7 +6,6 @@ import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from graphtap.replay.calls import Emitter, placeholder
 from graphtap.replay.differentiable import is_eligible
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
-from graphtap.replay.routine import Registers, assemble
+from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
 from graphtap.replay.schedule import Placement, Stage, early_numbers, memory_of, schedule, values_made, values_used
 from graphtap.replay.stages import BackendStage, DifferentiableStage
 
@@ -123,6 +122,7 @@ class Plan:
         self._saved: set[Value] = set()
         self._kept: dict[Step, Sequence[Value]] = {}
         self._commit: int | None = None  # how many steps come before the commit point
+        self._reached: dict[Step, int] = {}
         self._stages: dict[Step, BackendStage] = {}
         self._build(start)
         self.run = self._assemble()
@@ -140,14 +140,14 @@ class Plan:
 
     def _assemble(self) -> Any:
         emit, kept, forks = self._emit, self._kept, self._forks
-        nodes, committed = emit.nodes, set(emit.steps[self._commit :] if self._commit is not None else ())
-        undoable = set(emit.steps) - committed
+        undoable = set(in_order(emit.steps[: self._commit], self._inputs, emit.bindings))
+        nodes, reached, effects = emit.nodes, self._reached, self._recording.effects
 
         def fail(step: Step, error: BaseException | None, read: Registers) -> Failure:
-            if step in committed or (error and step not in undoable and committed):
-                raise error or NotReplayableError(
-                    f"{nodes[step].name} gave a result of another form than before", place=nodes[step].source
-                )
+            if step not in undoable:
+                apply_anyway([effect.step for effect in effects if effect.after <= reached.get(step, -1)], read)
+                place = nodes[step].source if step in nodes else None
+                raise error or NotReplayableError("a call gave a result of another form than before", place=place)
             is_fork = step in kept and error is None
             return Failure(nodes.get(step), error, list(map(read, forks[nodes[step]])) if is_fork else None)
 
@@ -158,46 +158,42 @@ class Plan:
         self._early = early_numbers(list(runnable(recording, recording.graph.nodes)))
         emit.calls(self._early)
         self._save_generators()
-        blocks = list(self._blocks(start))
+        stages = list(self._schedule(start))
         needed = {value.same or value for value in (*self._final, *(v for vs in self._forks.values() for v in vs))}
         outputs: dict[Stage, set[Value]] = {}
-        for block in reversed(blocks):
-            if isinstance(block, Stage):
-                outputs[block] = _last_versions(block.nodes, needed)
-                needed.update(value.same or value for node in block.nodes for value in values_used(node))
-        last = next((block for block in reversed(blocks) if isinstance(block, Stage)), None)
-        for block in blocks:
-            if isinstance(block, Stage):
-                self._stage(block, outputs[block], block is last)
-            else:
-                emit.switch(emit.ambient)
-                self._commit = len(emit.steps) if self._commit is None else self._commit
-                emit.steps += block
+        for stage, _ in reversed(stages):
+            outputs[stage] = _last_versions(stage.nodes, needed)
+            needed.update(value.same or value for node in stage.nodes for value in values_used(node))
+        for stage, position in stages:
+            first = len(emit.steps)
+            if self._commit is None and "irreversible" in stage.nodes[0].marks:
+                self._commit = first
+            self._stage(stage, outputs[stage], stage is stages[-1][0])
+            self._reached.update(dict.fromkeys(emit.steps[first:], position))
         emit.switch(emit.ambient)
+        self._commit = len(emit.steps) if self._commit is None else self._commit
+        emit.steps += [effect.step for effect in recording.effects]
 
-    def _blocks(self, start: int) -> Iterator[Stage | list[Step]]:
-        """Stages, and effects, in the order in which they run. The first list of effects is the commit point."""
+    def _schedule(self, start: int) -> Iterator[tuple[Stage, int]]:
+        """The stages, each with a number of nodes that have run before it.
+
+        After a commit point no stage spans an effect, so that a failure says which effects were due.
+        """
         recording, early = self._recording, set(self._early)
-        effects = {after: [e.step for e in group] for after, group in groupby(recording.effects, lambda e: e.after)}
-        held, region, is_committed = list[Step](), list[Node](), False
-        for index, outer in enumerate(recording.graph.nodes):
-            held += effects.get(index, ())
-            for node in runnable(recording, [outer] if index >= start else []):
-                is_barrier = "irreversible" in node.marks or node in self._forks or index == start > 0
-                if node in early:
-                    continue
-                if is_barrier or (is_committed and held):
-                    yield from schedule(region, self._place, self._is_ordered)
-                    region = []
-                if "irreversible" in node.marks or (is_committed and held):
-                    yield held
-                    held, is_committed = [], True
-                if is_barrier:
-                    yield Stage(None, [node])
-                else:
+        due = {effect.after for effect in recording.effects}
+        region, position, is_committed = list[Node](), start, False
+        for index, outer in list(enumerate(recording.graph.nodes))[start:]:
+            calls = [node for node in runnable(recording, [outer]) if node not in early]
+            for node in [None, *calls] if is_committed and index in due else calls:
+                if node and not ("irreversible" in node.marks or node in self._forks or index == start > 0):
                     region.append(node)
-        yield from schedule(region, self._place, self._is_ordered)
-        yield held + effects.get(len(recording.graph.nodes), [])
+                    continue
+                yield from ((stage, position) for stage in schedule(region, self._place, self._is_ordered))
+                region, position = [], index
+                if node:
+                    is_committed |= "irreversible" in node.marks
+                    yield Stage(None, [node]), index
+        yield from ((stage, position) for stage in schedule(region, self._place, self._is_ordered))
 
     def _place(self, node: Node) -> Placement:
         is_view_of_leaf = node in self._views_of_leaves and not node.mode.grad  # which requires grad all the same

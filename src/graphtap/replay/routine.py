@@ -8,6 +8,7 @@ from typing import Any
 from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Value
+from graphtap.monitor.rebuild import finished
 from graphtap.monitor.steps import ANYTHING, Step
 
 Registers = Callable[[Any], Any]  # from an operand to what it held when the routine failed
@@ -76,12 +77,35 @@ def assemble(
     def fail(index: int, error: BaseException | None, held: list[Any]) -> Any:
         def read(wanted: Any) -> Any:
             arg = resolve(wanted, bound)
-            return held[registers[arg]] if type(arg) is Step else arg
+            return arg if type(arg) is not Step else held[registers[arg]] if arg in registers else _C.MISSING
 
         return on_failure(owners[index], error, read)
 
     answer = operand(returned)
     return _C.Routine(tuple(rows), tuple(constants), len(inputs), len(registers), answer, fail)
+
+
+def apply_anyway(steps: list[Step], read: Registers) -> None:
+    """Run steps after a routine has failed, as far as what they need had been computed."""
+    done: dict[Step, Any] = {}
+
+    def run(operand: Any) -> Any:
+        found = done.get(operand, read(operand)) if type(operand) is Step else read(operand)
+        if found is _C.MISSING and type(operand) is Step and operand not in done:
+            args = list(map(run, operand.args))
+            split = len(args) - len(operand.keywords)
+            if not any(arg is _C.MISSING for arg in (args[:1] if operand.function is finished else args)):
+                found = operand.function(*args[:split], **dict(zip(operand.keywords, args[split:])))
+            done[operand] = found
+        return found
+
+    for step in steps:
+        run(step)
+
+
+def in_order(steps: list[Step], inputs: Sequence[Step], bindings: Mapping[Value, Any]) -> list[Step]:
+    """The steps, with those that they mention."""
+    return [step for step, _ in _in_order(steps, set(inputs), bindings)]
 
 
 _Call = tuple[Step, list[Any]]
