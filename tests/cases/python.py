@@ -531,6 +531,46 @@ def gradient_of_a_returned_intermediate(wrap):
     return [torch.autograd.grad(loss, hidden) for hidden, loss in _run(f) + _run(f)]
 
 
+def function_saves_an_intermediate(wrap):
+    """A Function saves a mask of its own making, and a hook reverses a gradient."""
+
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x > 0)
+            return x.abs()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    def program(x):
+        y = Gate.apply(x)
+        y.register_hook(lambda grad: -2 * grad)
+        return y.square().sum()
+
+    f = wrap(program)
+    return [torch.autograd.grad(f(x), x) for x in [torch.randn(4, requires_grad=True) for _ in range(5)]]
+
+
+def numpy_arrays_that_vary(wrap):
+    """Arrays are passed in, drawn, and made from tensors."""
+
+    def program(observation):
+        x = torch.from_numpy(observation).float() + torch.Tensor(np.random.normal(0, 1, (3, 4)))
+        values = x.numpy()
+        return x[np.random.permutation(3)], values.max(axis=0) * 2, bool(np.isnan(values).any()), values.shape
+
+    f = wrap(program)
+    return [f(np.random.rand(3, 4)) for _ in range(6)] + [f(np.full((3, 4), np.nan))]
+
+
+def tensors_formatted(wrap):
+    """Text is made from tensors and items in each of Python's ways."""
+    f = wrap(lambda x: (f"{x.sum():.3f} {x[0]}", "{:.2f}".format(x.max().item()), "%.1f %d" % (x.min(), len(x))))
+    return _run(f) + _run(f)
+
+
 def recurrent_layer_trained(wrap):
     """An LSTM is trained inside the call, and differentiated outside another."""
     lstm = nn.LSTM(4, 4)

@@ -25,6 +25,7 @@ class Event(NamedTuple):
 _TRUTH = Event("on_truth", skips_plain=True)
 _EVENTS = {
     "LOAD_GLOBAL": Event("on_load_global", GLOBAL_NAME, 0),
+    "LOAD_NAME": Event("on_load_name", NAME, 0),
     "STORE_GLOBAL": Event("on_store_global", NAME),
     "DELETE_GLOBAL": Event("on_delete_global", NAME, 0),
     "LOAD_DEREF": Event("on_load_cell", SLOT, 0),
@@ -75,7 +76,7 @@ _EVENTS = {
     "CALL": Event("on_call", operands=2, per_argument=1),
     "CALL_FUNCTION_EX": Event("on_call_unpacked", operands=2, per_argument=1, flag=1),
     **dict.fromkeys(
-        ["LOAD_NAME", "LOAD_BUILD_CLASS", "IMPORT_STAR", "GET_AWAITABLE", "GET_AITER", "BEFORE_ASYNC_WITH"],
+        ["LOAD_BUILD_CLASS", "IMPORT_STAR", "GET_AWAITABLE", "GET_AITER", "BEFORE_ASYNC_WITH"],
         Event("on_unsupported", operands=0),
     ),
 }

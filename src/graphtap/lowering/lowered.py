@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -72,8 +73,14 @@ def _lowering_for(segment: Segment, examples: Sequence[Any]) -> StaticLowering:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
-        yield
+    # Fake tensors log a traceback for each op that they cannot follow, which here only means calling it as it is.
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+            yield
+    finally:
+        log.disabled = was_disabled
 
 
 def _is_ordinary(tensor: Any) -> bool:

@@ -130,7 +130,8 @@ class Attributes:
             if name in _GRAD:
                 self.gradient(thing)
         elif isinstance(thing, np.ndarray):
-            self._containers.array(thing)
+            if not self._containers.is_followed(thing):
+                self._containers.array(thing)
         elif isinstance(thing, type):
             world.know_class(thing)
             if name not in ("__mro__", "__name__", "__qualname__", "__flags__"):
@@ -141,7 +142,7 @@ class Attributes:
     def _guard_field(self, thing: Any, name: str, descriptor: Any) -> None:
         world = self._world
         old = world.find(thing)
-        if old is None or name in old.known or name in kinds.PARTS.get(type(thing), ()):
+        if old is None or name in old.known or name in kinds.parts(type(thing)):
             return
         old.known.add(name)
         found, path = field_of(descriptor, thing), f"{old.path}.{name}"

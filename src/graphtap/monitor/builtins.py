@@ -7,6 +7,7 @@ is torch's and the recorder hears of it.
 from __future__ import annotations
 
 import abc
+import bisect
 import builtins
 import collections
 import contextlib
@@ -80,7 +81,6 @@ _VIEWS = tuple(type(view) for kind in _DICTS[:2] for view in (kind().keys(), kin
 @row(type(None), slice, super, object, staticmethod, classmethod, property, functools.partial, types.MethodType)
 @row(
     types.SimpleNamespace,
-    weakref.ref,
     operator.is_,
     operator.is_not,
     sys.exc_info,
@@ -122,7 +122,7 @@ def _reads_nothing(monitor: Monitor, call: Call) -> None:
     np.dtype,
     operator.attrgetter,
 )
-@row(operator.itemgetter, itertools.count)
+@row(operator.itemgetter, itertools.count, torch._C._has_storage)
 @row(of=(itertools.chain, *_DICTS), named="from_iterable fromkeys")
 @row(of=torch._C._nn, named="_parse_to")
 def pure(monitor: Monitor, call: Call) -> None:
@@ -136,6 +136,8 @@ def pure(monitor: Monitor, call: Call) -> None:
 def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     if call.function in (int, float) and len(call.args) == 1 and isinstance(call.args[0], Tensor):
         return _converts_tensor(monitor, call.args[0])
+    if not call.kwargs and any(map(monitor.containers.is_followed, call.args)):
+        return monitor.on_array(call.function, *call.args)
     for argument in call.args:
         if type(argument) is list:
             monitor.containers.scan(argument)
@@ -165,7 +167,7 @@ def _extreme(monitor: Monitor, call: Call) -> Pending:
     return _calls_back(monitor, call) if call.kwargs else _arithmetic(monitor, call)
 
 
-@row(sorted, map, filter, functools.reduce)
+@row(sorted, map, filter, functools.reduce, bisect.bisect_left, bisect.bisect_right)
 @row(of=itertools, named="accumulate starmap takewhile dropwhile filterfalse groupby compress")
 def _calls_back(monitor: Monitor, call: Call) -> None:
     callbacks = [value for value in call.values if callable(value) and not isinstance(value, torch.nn.Module)]
@@ -239,6 +241,8 @@ def _length(monitor: Monitor, call: Call) -> Pending:
     (thing,) = call.args
     if isinstance(thing, Tensor):
         return _converts_tensor(monitor, thing)
+    if monitor.containers.is_followed(thing):
+        return monitor.on_array(len, thing)
     is_python = call.function is len and kinds.is_python(_C.type_attribute(monitor.world.know_type(thing), "__len__"))
     if isinstance(thing, CONTAINERS) and not is_python:
         return monitor.containers.size(thing)
@@ -303,10 +307,13 @@ def _vars(monitor: Monitor, call: Call) -> None:
     monitor.attributes.load(call.args[0], "__dict__")
 
 
-@row(globals, locals)
+@row(globals, locals, eval)
 def _own_variables(monitor: Monitor, call: Call) -> None:
     """The globals are pinned already, and locals() shows what the frame holds, its cells too."""
-    if call.function is locals:
+    pure(monitor, call)
+    if call.function is eval and len(call.args) > 1:
+        monitor.world.refuse("the program calls eval() with namespaces of its own")
+    if call.function is not globals:
         for name in watch.running_frame().f_code.co_freevars:
             for old in [old for old in monitor.world.old.values() if old.path == name]:
                 if type(old.thing) is types.CellType:
@@ -322,7 +329,7 @@ def _attribute_getter(monitor: Monitor, call: Call) -> None:
         monitor.attributes.load(call.args[1], name)
 
 
-@row(of=(object, BaseException), named="__new__")
+@row(weakref.ref, of=(object, BaseException), named="__new__")
 def _new(monitor: Monitor, call: Call) -> Pending:
     return monitor.born
 
@@ -447,6 +454,7 @@ def _rearrange(monitor: Monitor, call: Call) -> Pending:
     return monitor.containers.rewrite(call.args[0])
 
 
+@row(collections._count_elements)  # type: ignore[attr-defined]
 @row(of=_SEQUENCES, named="remove sort")
 @row(of=set, named="__init__ update remove pop difference_update intersection_update")
 def _rearrange_by_value(monitor: Monitor, call: Call) -> Pending:

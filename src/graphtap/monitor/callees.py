@@ -16,7 +16,7 @@ from graphtap._C import MISSING
 from graphtap.frames import watch
 from graphtap.frames.watch import Origin
 from graphtap.graph.signatures import full_name
-from graphtap.monitor import builtins, kinds, libraries
+from graphtap.monitor import arrays, builtins, kinds, libraries, torch_rows
 from graphtap.monitor.builtins import ROWS, Call, Row
 from graphtap.monitor.declared import Declared
 from graphtap.monitor.numbers import Pending
@@ -102,8 +102,8 @@ def _python(monitor: Monitor, call: Call) -> Pending:
     code = function.__code__
     if _is_sealed_file(code.co_filename) and code.co_name not in _NOT_SEALED:
         if code.co_filename.startswith(_NUMPY):
-            libraries.numpy_call(monitor, call)
-        elif watch.origin(code.co_filename) is Origin.PYTHON:
+            return arrays.numpy_call(monitor, call)
+        if watch.origin(code.co_filename) is Origin.PYTHON:
             builtins.pure(monitor, call)
             return monitor.born if code.co_name.startswith("__newobj") else None
     elif watch.origin(code.co_filename) is Origin.GRAPHTAP:
@@ -115,7 +115,7 @@ def _unbound(call: Call) -> Call:
     """A call of a bound C method, as a call of its descriptor."""
     function = call.function
     owner = function.__self__
-    if owner is None or isinstance(owner, types.ModuleType):
+    if owner is None or (isinstance(owner, types.ModuleType) and type(function) is types.BuiltinFunctionType):
         return call
     for cls in (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__):
         found = vars(cls).get(function.__name__)
@@ -154,17 +154,19 @@ def _native(monitor: Monitor, call: Call) -> Pending:
     if home.startswith("numpy.random") and isinstance(owner, type):
         return libraries.draws(monitor, call)
     if home.startswith("numpy"):
-        return libraries.numpy_call(monitor, call)
+        return arrays.numpy_call(monitor, call)
     if home.startswith("torch"):
         if function.__name__.startswith(_GETTERS) and not call.kwargs and kinds.is_plain(call.args):
             return builtins.getter(monitor, call)
+        if getter := torch_rows.getter_for(function):
+            return torch_rows.sets_flag(monitor, call, getter)
         return _torch(monitor, call)
     return _unknown(monitor, call)
 
 
 def _torch(monitor: Monitor, call: Call) -> Pending:
     """Right, if the recorder hears of it."""
-    if call.function.__name__ == "run_backward":
+    if getattr(call.function, "__name__", None) == "run_backward":
         return None
     answers = monitor.tensors.answers
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
+from graphtap.graph import Varies
 from graphtap.monitor import kinds
 from graphtap.monitor.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.numbers import Pending
@@ -48,8 +49,16 @@ def items_of(container: Any) -> list[Any]:
     return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
 
 
+def _owner(array: np.ndarray[Any, Any]) -> Any:
+    return array if array.base is None else array.base
+
+
+def array_type(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.strides
+
+
 def array_state(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-    return array.dtype, array.shape, array.strides, array.tobytes()
+    return *array_type(array), array.tobytes()
 
 
 class Containers:
@@ -57,6 +66,7 @@ class Containers:
         self._world, self._numbers = world, world.numbers
         self.inspected: set[int] = set()  # ids of code objects whose results C code looks into
         self.arrays: list[np.ndarray[Any, Any]] = []  # the old ones that were read
+        self.shared: dict[int, Any] = {}
         self.addresses: set[int] = set()  # what id() returned for objects that change between calls
 
     # Reads
@@ -289,21 +299,38 @@ class Containers:
                 world.load(_C.instance_dict, (old.operand,), space, f"vars({old.path})", old.pins)
         return space
 
+    def is_followed(self, array: Any) -> bool:
+        """Whether it is an array whose contents vary. An old one that was seen to change becomes an input here."""
+        world, old = self._world, self._world.old.get(id(array))
+        if type(array) is np.ndarray and old and not old.whole and world.hints.follows(old.path, False):
+            old.whole = True
+            world.guard(array_type, (old.operand,), array_type(array), f"the shape of {old.path}")
+            value = world.recorder.declare(array, "input", old.path)
+            value.varies, world.sources[value] = Varies.NEVER, old.operand
+            self._numbers.tag(value)
+        return type(array) is np.ndarray and id(array) in self._numbers.followed
+
     def array(self, array: np.ndarray[Any, Any]) -> None:
+        if self.is_followed(array):
+            self._world.refuse("the program writes or goes through a numpy array whose contents vary", "Use a tensor.")
+        if shared := self.shared.pop(id(_owner(array)), None):
+            self._must_stay(*shared)
         old = self._world.find(array)
         if old and not old.whole:
             old.whole = True
             if array.nbytes > LARGEST_ARRAY or array.dtype.hasobject:
                 self._world.refuse(f"{old.path} is a numpy array that is too large to guard", "Make it a tensor.")
             self._world.guard(array_state, (old.operand,), array_state(array), old.path)
-            self.must_not_change(array)
+            self._must_stay(array, array_state(array))
             self.arrays.append(array)
 
-    def must_not_change(self, array: np.ndarray[Any, Any]) -> None:
-        before = array_state(array)
+    def share(self, array: np.ndarray[Any, Any]) -> None:
+        """A tensor is made on the array's memory. Torch may write to it, if numpy never comes back to it."""
+        self.shared.setdefault(id(_owner(array)), (array, array_state(array)))
 
+    def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[Any, ...]) -> None:
         def verify() -> None:
-            if array_state(array) != before:
+            if array_state(array) != state:
                 self._world.refuse("the program writes to a numpy array whose memory is shared", "Write to a tensor.")
 
         self._world.at_end.append(verify)

@@ -20,7 +20,7 @@ _PLAIN: tuple[type, ...] = (
 )
 PLAIN: set[type] = {
     *(type(None), bool, int, float, complex, str, bytes, range, object, type(...), type(NotImplemented)),
-    *(types.CodeType, types.GenericAlias, types.UnionType, re.Pattern, re.Match, np.ufunc),
+    *(types.CodeType, types.GenericAlias, types.UnionType, re.Pattern, re.Match, np.ufunc, np.finfo, np.iinfo),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -64,10 +64,18 @@ def is_plain(thing: Any) -> bool:
         return True
     if kind is tuple or kind is torch.Size:
         return all(map(is_plain, thing))
-    if issubclass(kind, _PLAIN) or kind.__module__ == "typing":
+    if issubclass(kind, _PLAIN) or kind.__module__ == "typing" or _is_native_enum(kind):
         PLAIN.add(kind)
         return True
     return False
+
+
+def _is_native_enum(cls: type) -> bool:
+    return type(cls).__name__ == "pybind11_type" and hasattr(cls, "__members__")
+
+
+def parts(cls: type) -> tuple[str, ...]:
+    return PARTS.get(cls) or (PARTS[property] if issubclass(cls, property) else ())
 
 
 def is_mutable_type(cls: type) -> bool:

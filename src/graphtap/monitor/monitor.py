@@ -19,7 +19,8 @@ from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import cpython, watch
 from graphtap.frames.watch import Origin
-from graphtap.monitor import callees, kinds
+from graphtap.graph import Varies
+from graphtap.monitor import arrays, callees, kinds, output
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.builtins import Call
 from graphtap.monitor.containers import Containers
@@ -134,6 +135,10 @@ class Monitor:
             self.containers.item(vars(builtins), name, name)
         return True
 
+    def on_load_name(self, name: str) -> None:
+        """In eval(). Its locals are those of a frame that we are watching."""
+        self.on_load_global(name, watch.running_frame().f_globals)
+
     def on_store_global(self, name: str, item: Any) -> None:
         self.containers.store(watch.running_frame().f_globals, name, item)
 
@@ -150,8 +155,10 @@ class Monitor:
         self.containers.cell(cell)
         self.containers.store_cell(cell, MISSING)
 
-    def on_load_attribute(self, name: str, thing: Any) -> bool | None:
+    def on_load_attribute(self, name: str, thing: Any) -> bool | Pending:
         self.attributes.load(thing, name)
+        if type(thing) is np.ndarray and self.containers.is_followed(thing):
+            return None if callable(getattr(np.ndarray, name, None)) else self.on_array(getattr, thing, name)
         return id(thing) in self.world.old or None
 
     def on_store_attribute(self, name: str, item: Any, thing: Any) -> None:
@@ -179,6 +186,8 @@ class Monitor:
         return self.load_item_natively(container, key) if self._is_native(container, "__getitem__") else None
 
     def load_item_natively(self, container: Any, key: Any) -> Pending:
+        if self.containers.is_followed(container):
+            return self.on_array(operator.getitem, container, key)
         self.containers.use(key)
         if isinstance(container, dict):
             if self.containers.item(container, key) is MISSING and isinstance(container, collections.defaultdict):
@@ -267,6 +276,8 @@ class Monitor:
         if kind in PLAIN:
             if id(thing) in self.numbers.followed:
                 self.numbers.compute(bool, (thing,))
+        elif self.containers.is_followed(thing):
+            self.numbers.result(self.world.recorder.compute(bool, (thing,), bool(thing), Varies.WITH_DATA))
         elif issubclass(kind, CONTAINERS):
             self.containers.size(thing, only_truth=True)
             return id(thing) in self.world.old or None
@@ -284,6 +295,8 @@ class Monitor:
     def on_compare(self, relation: int, left: Any, right: Any) -> Pending:
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
+        if np.ndarray in (type(left), type(right)):
+            return arrays.compute(self, _COMPARISONS[relation], (left, right), keeps_shape=True)
         for side in (left, right):
             if type(side) is list:
                 self.containers.scan(side)
@@ -294,6 +307,8 @@ class Monitor:
     def _with_tensor(self, left: Any, right: Any) -> None:
         """The recorder hears of it, unless the other side is one that acts first, like a list or an array."""
         for side in (left, right):
+            if self.containers.is_followed(side) and side is right:
+                continue
             if not isinstance(side, int | float | Tensor) or (side is left and isinstance(side, np.generic)):
                 self.containers.use(side)
             elif type(side) not in PLAIN:
@@ -301,11 +316,18 @@ class Monitor:
 
     def on_binary(self, index: int, left: Any, right: Any) -> Pending:
         function, in_place = _BINARY[index]
+        if type(left) is str and function is operator.mod and output.is_varying(self, right):
+            text = output.text_of(self, operator.mod, left, right)
+            _C.replace_operand(1, "%s")
+            _C.replace_operand(0, "")
+            return lambda _: text
         if isinstance(left, CONTAINERS) and in_place and self._is_native(left, "__iadd__"):
             (self.containers.scan if isinstance(left, list) else self.containers.use)(right)
             return self.containers.rewrite(left)
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
+        if np.ndarray in (type(left), type(right)) and not (in_place and type(left) is np.ndarray):
+            return arrays.compute(self, function, (left, right), keeps_shape=True)
         if isinstance(left, list | tuple | dict) or (
             isinstance(right, list | tuple) and not isinstance(left, str | bytes | np.ndarray | np.generic)
         ):
@@ -316,14 +338,20 @@ class Monitor:
             return self.numbers.compute(function, (left, right), function is operator.pow)
         return self.on_use(0, left, right)
 
+    def on_array(self, function: Callable[..., Any], *args: Any) -> Pending:
+        return arrays.compute(self, function, args, keeps_shape=False)
+
     def on_negative(self, _: int, thing: Any) -> Pending:
         return self.numbers.compute(operator.neg, (thing,)) if self.numbers.among(thing) else self.on_use(0, thing)
 
     def on_format(self, flags: int, thing: Any, spec: str = "") -> Pending:
         if type(thing) in PLAIN and not flags & 3 and self.numbers.among((thing, spec)):
             return self.numbers.compute(format, (thing, spec))
-        if flags & 3 and isinstance(thing, Tensor):  # the text may be cut or copied before we see it
-            return self.containers.use if flags & 3 == 3 or spec else None
+        if flags & 3 < 2 and type(thing) not in PLAIN and output.is_varying(self, thing):
+            text = output.text_of(self, format, output.text_of(self, str, thing) if flags & 3 else thing, spec)
+            for depth in range(1 + bool(flags & 4)):
+                _C.replace_operand(depth, "")
+            return lambda _: text
         return self.on_use(0, thing, spec)
 
     def on_join(self, _: int, *parts: str) -> Pending:

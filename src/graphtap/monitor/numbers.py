@@ -27,7 +27,7 @@ class Numbers:
     def tag(self, value: Value) -> Any:
         """An object that stands for `value` and nothing else, or None if there cannot be one."""
         sample = value.sample
-        is_own_object = isinstance(sample, np.number) or (type(sample) is str and len(sample) > 1)
+        is_own_object = isinstance(sample, np.number | np.ndarray) or (type(sample) is str and len(sample) > 1)
         if type(sample) not in (int, float) and not is_own_object:
             return None
         tagged = sample[:1] + sample[1:] if type(sample) is str else _C.copy_number(sample)
@@ -36,7 +36,7 @@ class Numbers:
         return tagged
 
     def pin(self, thing: Any) -> None:
-        if value := self.followed.pop(id(thing), None):
+        if type(thing) is not np.ndarray and (value := self.followed.pop(id(thing), None)):
             self._recorder.check(value)
 
     def among(self, tree: Any) -> bool:

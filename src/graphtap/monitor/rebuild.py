@@ -17,6 +17,7 @@ from graphtap.graph.trees import make_tuple
 from graphtap.monitor import kinds
 from graphtap.monitor.attributes import field_of
 from graphtap.monitor.containers import Containers, items_of, refill
+from graphtap.monitor.libraries import WarmingUpError
 from graphtap.monitor.steps import Step
 from graphtap.monitor.tensors import Tensors
 from graphtap.monitor.world import World
@@ -118,7 +119,9 @@ class Rebuilder:
         if kind is frozenset:
             return Step(frozenset, (Step(_C.make_tuple, self._all(thing)),))
         self.objects[id(thing)] = thing
-        if kind is np.ndarray and thing.base is None and not thing.dtype.hasobject:
+        if kind is np.ndarray and not thing.dtype.hasobject and id(thing.base) not in self._world.old:
+            if id(thing if thing.base is None else thing.base) in self._containers.shared:
+                self._world.refuse("a numpy array that shares a tensor's memory outlives the call", _REMEDY)
             return Step(np.copy, (thing.copy("K"),))
         if kind is functools.partial:
             return Step(
@@ -138,6 +141,9 @@ class Rebuilder:
         if not (self._tensors.differentiates and tensor.requires_grad):
             return self._with_attributes(tensor, value)
         if not _has_freed_history(tensor):
+            if not world.hints.keeps_autograd:
+                world.hints.keeps_autograd = True
+                raise WarmingUpError
             world.refuse("a tensor that still needs autograd outlives a call that runs backward", "Detach it.")
         gradient = self.operand(tensor.grad) if tensor.retains_grad else None
         return self._with_attributes(tensor, Step(spent, (value, gradient)))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -140,6 +141,7 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
     builder.objects.clear()
     holders = [
         held,
+        monitor.containers.shared,
         *(step.args for _, step in world.effects),
         *(old.before for old in world.old.values() if old.before),
     ]
@@ -152,6 +154,10 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
         if old := world.old.get(id(tensor)):
             world.sources[value] = old.operand
             del graph.tensors[value]
+    for value in world.numbers.followed.values():
+        value.sample = (
+            value.sample[:0].copy() if type(value.sample) is np.ndarray and value.sample.ndim else value.sample
+        )
     graph.program = None
     return Recording(
         *(graph, world.guards, tensors.types, world.sources, effects, result),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import operator
 import sys
+import weakref
 from collections import Counter
-from types import FrameType
+from functools import partial
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ class Tensors(Observer):
     def __init__(self, world: World, containers: Containers, attributes: Attributes, root: FrameType) -> None:
         self._world, self._containers, self._attributes, self._root = world, containers, attributes, root
         self._recorder = world.recorder
-        self.follows = True
+        self.follows, self.follows_arrays = True, world.strict
         self.types: dict[Step, TensorType] = {}
         self.generators: list[Any] = []
         self.contexts: dict[Node, dict[str, Any]] = {}
@@ -45,6 +47,8 @@ class Tensors(Observer):
         self.differentiates = False
         self.bumps: dict[Node, Counter[Value]] = {}
         self._versions: dict[int, int] = {}  # of outside tensors, by id, as last seen
+        self._shared: set[Value] = set()  # memory that followed arrays are on
+        self._latest_array: Any = None
         self._held: dict[Step, Tensor] = {}
         self._leaves: list[tuple[Tensor, Tensor | None]] = []
 
@@ -61,9 +65,10 @@ class Tensors(Observer):
         elif isinstance(thing, slice):
             self.arguments((thing.start, thing.stop, thing.step), {})
         elif isinstance(thing, np.ndarray):
-            self._containers.array(thing)
-            self._containers.must_not_change(thing)
-        elif id(thing) in world.numbers.followed:
+            if not self._containers.is_followed(thing):
+                self._containers.array(thing)
+                self._latest_array = weakref.ref(thing)
+        elif id(thing) in world.numbers.followed or (callable(thing) and self._is_lasting(thing)):
             return
         elif isinstance(thing, torch.Generator) and (old := world.old.get(id(thing))):
             value = world.numbers.followed[id(thing)] = self._recorder.declare(None, "input", old.path)
@@ -74,6 +79,23 @@ class Tensors(Observer):
         elif not (kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)):
             world.refuse(f"a {type(thing).__name__} is passed to torch")
 
+    def _is_lasting(self, hook: Any) -> bool:
+        """Whether this very callable can serve as the hook of every replay."""
+        if type(hook) is MethodType:
+            return self._world.hold_fast((hook.__func__, hook.__self__))
+        if type(hook) is not FunctionType or id(hook) in self._world.old:
+            return self._world.hold_fast(hook)
+        cells = [cell for cell in hook.__closure__ or () if not self._world.hold_fast(cell)]
+        held = (*map(_C.cell_contents, cells), *(hook.__defaults__ or ()), *(hook.__kwdefaults__ or {}).values())
+        self._containers.use(held)
+        self._world.born |= {id(part): part for part in (hook, *cells)}
+        self._world.at_end.append(partial(self._must_still_hold, cells, held))
+        return not any(isinstance(part, Tensor) for part in held) and self._world.hold_fast(held)
+
+    def _must_still_hold(self, cells: list[Any], held: tuple[Any, ...]) -> None:
+        if any(_C.cell_contents(cell) is not before for cell, before in zip(cells, held)):
+            self._world.refuse("a variable changes after a tensor hook has captured it")
+
     def _is_same_number(self, thing: Any) -> bool:
         """Subclasses of numbers and strings are what they are, once they are the same objects."""
         return isinstance(thing, int | float | str) and self._world.hold_fast(thing)
@@ -82,6 +104,8 @@ class Tensors(Observer):
         world = self._world
         old = world.old.get(id(tensor))
         if old is None:
+            if any(opened.node.kind == "extension" for opened in self._recorder.open):
+                return  # the extension's own, and it is always called again
             world.refuse(f"a tensor of shape {list(tensor.shape)} comes from somewhere that graphtap cannot see")
             return
         if old.operand in self.types or not world.strict:
@@ -144,6 +168,7 @@ class Tensors(Observer):
             node.marks |= {"irreversible"}
         if node.writes:
             self._count_bumps(node)
+        self._watch_shared_memory(node)
         for value in node.outputs:
             if (
                 (first := value.same)
@@ -155,6 +180,16 @@ class Tensors(Observer):
             self.commit = self.commit or node
         if self.commit:
             self._check_nothing_can_intervene(node)
+
+    def _watch_shared_memory(self, node: Node) -> None:
+        """No plan knows that a tensor and an array are one, so neither may be written."""
+        is_followed = any(type(value.sample) is np.ndarray for value in (*node.inputs, *node.outputs))
+        if is_followed and node.target is not torch.tensor and not isinstance(node.target, type):
+            self._shared.update(v.base or v for v in (*node.inputs, *node.outputs) if v.is_tensor)
+        if any((value.base or value) in self._shared for value in node.writes):
+            self._world.refuse("the program writes to a tensor whose memory is a numpy array's", "Clone it first.")
+        if node.target in (torch.as_tensor, torch.asarray) and type(node.args[0] if node.args else None) is np.ndarray:
+            self._containers.share(self._latest_array())
 
     def _count_bumps(self, node: Node) -> None:
         """How far the call moved the version counters of outside tensors. A write through `.data` moves none."""
@@ -169,12 +204,15 @@ class Tensors(Observer):
 
     def _finish_function(self, node: Node) -> None:
         state = self._attributes.contexts.pop(node, {})
-        self.contexts[node] = self._recorder.operands(map_tree(self._constant, state))
+        self.contexts[node] = map_tree(self._kept, state)
 
-    def _constant(self, leaf: Any) -> Any:
-        if not (isinstance(leaf, Tensor) or self._world.hold_fast(leaf)):
+    def _kept(self, leaf: Any) -> Any:
+        """Replay sets these from inside its own forward, so they do not count as leaving the Function."""
+        if isinstance(leaf, Tensor):
+            return self._recorder.entry(leaf).value
+        if id(leaf) not in self._recorder.followed and not self._world.hold_fast(leaf):
             self._world.refuse(f"an autograd.Function keeps a {type(leaf).__name__} on its ctx")
-        return leaf
+        return self._recorder.followed.get(id(leaf), leaf)
 
     def _check_nothing_can_intervene(self, node: Node) -> None:
         """After a commit point the program cannot be run again, so nothing there may depend on catching an error."""
@@ -191,12 +229,14 @@ class Tensors(Observer):
 
     # Backward
 
-    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         world = self._world
+        if target is torch.autograd.grad and world.hints.keeps_autograd:
+            return False
         self.arguments(args, kwargs)
         self.differentiates = True
         if not world.strict:
-            return
+            return True
         # Autograd saved sizes and scalars as they were, and backward's ops hold them as constants.
         for node in list(self._recorder.graph.nodes):
             if any(value.requires_grad for value in node.outputs):
@@ -207,6 +247,7 @@ class Tensors(Observer):
         for step, tensor in list(self._held.items()):
             if tensor.requires_grad:
                 self._guard_leaf(step, tensor)
+        return True
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
         world = self._world
@@ -230,7 +271,15 @@ class Tensors(Observer):
 
     def guard_all(self) -> None:
         """Called once our modes are off, since torch's guard remembers the dispatch keys in force."""
-        world, tensors = self._world, list(self._held.values())
+        world = self._world
+        for old in list(world.old.values()):  # an extension may have used one before the program read it
+            if (
+                isinstance(old.thing, Tensor)
+                and old.operand not in self.types
+                and self._recorder.tracker.entry(old.thing)
+            ):
+                self.outside(old.thing)
+        tensors = [_as_it_came(tensor, kind) for tensor, kind in zip(self._held.values(), self.types.values())]
         for (step, kind), tensor in zip(self.types.items(), tensors):
             sizes = zip(kind.shape + kind.strides, (*tensor.shape, *(tensor.stride() if any(kind.strides) else ())))
             is_same = tensor.dim() == len(kind.shape) and all(size in (None, now) for size, now in sizes)
@@ -266,6 +315,13 @@ class Tensors(Observer):
                 if first.setdefault(memory, storage) is not storage:
                     world.guard(operator.is_, (storage, first[memory]), True, path)
         world.guard(_C.distinct, (frozenset(), *first.values()), True, path)
+
+
+def _as_it_came(tensor: Tensor, kind: TensorType) -> Tensor:
+    """Replay repeats a `requires_grad_()` or `detach_()`, so the guard is for the flag as it was."""
+    if tensor.requires_grad == kind.requires_grad:
+        return tensor
+    return Tensor._make_subclass(kind.cls, tensor.detach(), kind.requires_grad)
 
 
 def _is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:

@@ -112,7 +112,7 @@ class World:
             self.adopt(thing, self.guard(operator.getitem, ((thing,), 0), path=path), path, True)
             return
         self.old[id(thing)] = Old(thing, thing, path, True)
-        for part in kinds.PARTS.get(type(thing), ()):
+        for part in kinds.parts(type(thing)):
             self.pin(getattr(thing, part), path)
 
     def adopt(self, thing: Any, step: Step, path: str, pins: bool) -> None:
@@ -130,7 +130,7 @@ class World:
             self.load_items(step, tuple(tuple.__iter__(thing)), path, pins)
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self.guard(getattr, (step, "__qualname__"), thing.__qualname__, path)
-        for part in kinds.PARTS.get(kind, ()):
+        for part in kinds.parts(kind):
             self.load(getattr, (step, part), getattr(thing, part), f"{path}.{part}", pins)
 
     def load_items(self, step: Step, items: tuple[Any, ...], path: str, pins: bool) -> None:

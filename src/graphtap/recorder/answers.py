@@ -11,7 +11,7 @@ from torch import Tensor
 from graphtap.graph import Node, Value, Varies
 from graphtap.graph.trees import leaves
 from graphtap.recorder import ops
-from graphtap.recorder.recorder import Recorder
+from graphtap.recorder.recorder import Open, Recorder
 
 _LONGEST_FOLLOWED_LIST = 64
 
@@ -33,6 +33,15 @@ class Answers:
             items = (self._recorder.compute(operator.getitem, (value, i), item) for i, item in enumerate(result))
             return [self._follow(item, target, item.sample) for item in items]
         return self._follow(value, target, result)
+
+    def to_array(self, opened: Open, array: Any) -> Any:
+        """What `numpy()` gave is a value of its own, as large as the tensor."""
+        node, recorder = opened.node, self._recorder
+        recorder.open.pop()
+        value = recorder.compute(node.target, node.args, array, opened.inputs[0].varies, node.kwargs)
+        value.node.marks |= {"opaque"}
+        recorder.observer.follow(value, None)
+        return array
 
     def _follow(self, value: Value, target: Any, result: Any) -> Any:
         followed = self._recorder.observer.follow(value, target)

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils.hooks import RemovableHandle
 
 from graphtap import _C
 from graphtap.frames.watch import mutes
@@ -50,7 +52,7 @@ class Calls(TorchFunctionMode):
         if func in ops.QUERIES or func in ops.UNRECORDED:
             result = _C.call_muted(func, args, kwargs)
             return self.safely(self._query, func, args, kwargs, result, otherwise=result)
-        if len(args) == 2 and args[0] is args[1] and func == ops.SET_DATA:  # as Module.to() does to change nothing
+        if len(args) == 2 and func == ops.SET_DATA and self.safely(self._changes_nothing, *args):
             self.recorder.observer.answered(func)
             return func(*args)
         if not isinstance(func, ops.OPERATORS):
@@ -59,6 +61,12 @@ class Calls(TorchFunctionMode):
             self.recorder.observer.answered(func)
             return func(*args, **kwargs)
         return self.call("extension" if ops.is_extension(func) else "op", func, func, args, kwargs)
+
+    def _changes_nothing(self, tensor: Tensor, data: Any) -> bool:
+        """As after `weight.data *= mask`, or in a Module.to() that has nothing to convert."""
+        ours, theirs = self.recorder.tracker.entry(tensor), self.recorder.tracker.entry(data)
+        is_alias = bool(ours and theirs and ours.memory is theirs.memory and not theirs.value.varies)
+        return tensor is data or (is_alias and tensor.dtype is data.dtype and _layout(tensor) == _layout(data))
 
     def safely(self, step: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
         """A failure of ours ends the recording, and leaves the program alone."""
@@ -83,12 +91,14 @@ class Calls(TorchFunctionMode):
             self.busy = False
         return self.safely(self._finish, opened, target, args, result, otherwise=result)
 
-    def call_sealed(self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords, *marks: Mark) -> Any:
+    def call_sealed(
+        self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords, *marks: Mark, trusted: bool = True
+    ) -> Any:
         """Record a call as one node, to be made again whatever is inside."""
         opened = self.safely(self.recorder.begin_call, "op", function, args, kwargs)
         try:
             with _unobserved(), torch._C._DisableTorchDispatch():
-                result = function(*args, **kwargs)
+                result = function(*args, **kwargs) if trusted else _C.call_muted(function, args, kwargs)
         except BaseException:
             self.safely(self.recorder.abort, opened)
             raise
@@ -103,10 +113,16 @@ class Calls(TorchFunctionMode):
             recorder.open.pop()  # nothing to do with tensors, like torch.device("cpu")
             return result
         self._account_for(target)
-        recorder.finish(args[0] if node.target is set_data else result, self._marks(opened, target, result))
+        marks = self._marks(opened, target, result)
+        if type(result) is np.ndarray and target in ops.ESCAPES and recorder.observer.follows_arrays:
+            return self._answers.to_array(opened, result)
+        if arrays := [value for value in opened.inputs if type(value.sample) is np.ndarray]:
+            marks.add("opaque")  # its ops hold the array as a constant
+            opened.reads_data = opened.inputs != arrays or any(array.varies for array in arrays)
+        recorder.finish(args[0] if node.target is set_data else result, marks)
         if node.outputs and not node.outputs[0].is_tensor:
             return self._answers.to_call(node.outputs[0], target, result)
-        if isinstance(result, torch.Generator):  # manual_seed() hands its generator back
+        if isinstance(result, torch.Generator | RemovableHandle):  # what manual_seed() and register_hook() give
             node.result = None
         if type(node.result) is not Value and any(type(leaf) not in (Value, type(None)) for leaf in _flat(node.result)):
             recorder.observer.unexplained(
@@ -123,6 +139,8 @@ class Calls(TorchFunctionMode):
 
     def _marks(self, opened: Open, target: Any, result: Any) -> set[Mark]:
         node, marks = opened.node, set[Mark]()
+        if node.kind == "extension" and ops.is_pure_script(target):
+            return {"opaque", "random"}  # a branch that it did not take may draw
         if node.kind == "extension":
             keeps = getattr(target, "__name__", None) == "__init__" or not all(
                 isinstance(leaf, _VISIBLE) for leaf in _flat(result)
@@ -137,7 +155,7 @@ class Calls(TorchFunctionMode):
         if not opened.inner and is_meta_literal:
             marks.add("opaque")
         elif not opened.inner:  # it asks, or changes, something that ATen has no op for
-            changes = result is None or node.name.endswith("_")
+            changes = result is None or type(result) is RemovableHandle or node.name.endswith("_")
             is_outside = changes and (node.args[0].base or node.args[0]).node.target is None
             if (
                 changes
@@ -175,7 +193,8 @@ class Calls(TorchFunctionMode):
     def _backward(self, func: Any, kinds: Any, args: _Arguments, kwargs: _Keywords) -> Any:
         """Backward is not one node: the engine's ops, and the user's code that it calls, are recorded as they run."""
         scopes = self.recorder.scopes
-        self.safely(self.recorder.observer.differentiating, func, args, kwargs)
+        if not self.safely(self.recorder.observer.differentiating, func, args, kwargs, otherwise=True):
+            return self.call_sealed(func, args, kwargs, trusted=False)
         before, scopes.phase = scopes.phase, "backward"
         depth = torch._C._len_torch_function_stack()
         try:
@@ -195,6 +214,10 @@ class Calls(TorchFunctionMode):
         for tensor, name in (*self.recorder.scopes.named_state(), *outside):  # some were made during the recording
             if tensor.is_leaf and tensor.grad is not None and (entry := self.recorder.tracker.entry(tensor.grad)):
                 entry.value.label = f"{name}.grad"
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _flat(tree: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """What we know about torch's callables and ATen's ops."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,7 @@ _READS_METADATA = (
 )
 
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+_SCRIPT_EFFECTS = ("prim::Print", "prim::SetAttr", "aten::warn", "aten::manual_seed", "aten::backward", "aten::save")
 _DATA_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SIZED_BY_DATA = ("_pack_padded_sequence", "_padded_dense_to_jagged_forward")  # though torch has not tagged them
 _DROPOUT_ARGUMENT = "dropout_p"
@@ -132,3 +134,14 @@ def is_extension(op: Any) -> bool:
 
 def is_silent(op: Any) -> bool:
     return str(op).startswith("profiler.")
+
+
+def is_pure_script(function: Any) -> bool:
+    """Whether it is a TorchScript function in which no branch writes, prints or leaves ATen."""
+    if not isinstance(function, torch._C.ScriptFunction):
+        return False
+    kinds = set(re.findall(r"\b(\w+::\w+)[(\[]", text := str(function.inlined_graph)))  # type: ignore[attr-defined]
+    is_effect = (kind.endswith("_") and not kind.endswith("__") or kind in _SCRIPT_EFFECTS for kind in kinds)
+    return (
+        " = ^" not in text and not any(is_effect) and not any(is_extension(kind.replace("::", ".")) for kind in kinds)
+    )

@@ -33,6 +33,7 @@ class Observer:
     """Hears of what is recorded, with the real objects at hand. Nothing that it does is recorded."""
 
     follows = False  # whether it can tell what the program does with a number
+    follows_arrays = False  # and with a numpy array
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A call is about to be recorded."""
@@ -52,8 +53,9 @@ class Observer:
     def follow(self, value: Value, target: Any) -> Any:
         """A number is about to reach the program. Return what it gets instead, or None to have it checked."""
 
-    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The program is about to run the autograd engine."""
+    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """The program is about to run the autograd engine. False makes that one node, with nothing inside."""
+        return True
 
     def differentiated(self) -> None:
         """It has."""
@@ -334,10 +336,15 @@ class Recorder:
     # Numbers
 
     def compute(
-        self, target: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Varies | None = None
+        self,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        result: Any,
+        varies: Varies | None = None,
+        kwargs: Any = None,
     ) -> Any:
         """Record a call that gives plain values. A tuple of sizes has a Value for each."""
-        opened = self.begin("op", target, args, {})
+        opened = self.begin("op", target, args, kwargs or {})
         node, top = opened.node, self.open[0].node
         self.open.pop()
         if varies is None:

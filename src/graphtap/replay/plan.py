@@ -26,6 +26,8 @@ from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
 from graphtap.replay.schedule import Placement, Stage, early_numbers, memory_of, schedule, values_made, values_used
 from graphtap.replay.stages import BackendStage, DifferentiableStage
 
+_FOR_BACKWARD = (torch.Tensor.retain_grad, torch.Tensor.register_hook)  # done with, once backward is in the graph
+
 
 @dataclass(slots=True)
 class Failure:
@@ -51,7 +53,7 @@ def runnable(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:
         is_inlined = recording.differentiates or not needs_autograd(node)
         if node.kind == "function" and is_inlined and "failed" not in node.marks:
             yield from runnable(recording, node.inner)
-        elif node.target is not None and not (recording.differentiates and node.target is torch.Tensor.retain_grad):
+        elif node.target is not None and not (recording.differentiates and node.target in _FOR_BACKWARD):
             yield node
 
 

@@ -1,0 +1,166 @@
+"""Rows for making text of tensors and followed numbers, and for print, warnings and logging."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphtap.frames import watch
+from graphtap.graph import Varies
+from graphtap.graph.trees import leaves, map_tree
+from graphtap.monitor import kinds
+from graphtap.monitor.builtins import Call, pure, row
+from graphtap.monitor.numbers import Pending
+
+if TYPE_CHECKING:
+    from graphtap.monitor.monitor import Monitor
+
+
+@watch.mutes
+def unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return function(*args, **kwargs)
+
+
+def is_varying(monitor: Monitor, tree: Any) -> bool:
+    """Whether text made of `tree` has to be made again at replay, and can be."""
+    found: list[Any] = []
+    map_tree(found.append, tree)
+    is_known = all(kinds.is_plain(leaf) or isinstance(leaf, (Tensor, type, np.ndarray)) for leaf in found)
+    return is_known and any(isinstance(leaf, Tensor) or id(leaf) in monitor.numbers.followed for leaf in found)
+
+
+def text_of(monitor: Monitor, function: Callable[..., str], *args: Any) -> str:
+    """`function(*args)` as followed text. It is made now, since a tensor may be written later."""
+    monitor.tensors.arguments(args, {})
+    monitor.containers.use(leaves(args, torch.Size))  # in a graph these would be plain tuples
+    text: str = unobserved(function, *args)
+    with torch._C.DisableTorchFunction():
+        value = monitor.world.recorder.compute(function, args, text, Varies.WITH_DATA)
+    value.node.marks |= {"opaque"}
+    return monitor.numbers.result(value) or text
+
+
+def _text(monitor: Monitor, thing: Any) -> Any:
+    if type(thing) is str:
+        return thing
+    if is_varying(monitor, thing):
+        return text_of(monitor, str, thing)
+    monitor.containers.use(thing)
+    map_tree(functools.partial(_as_now, monitor), thing)
+    return str(thing)
+
+
+@row(of=str, named="format")
+def _format(monitor: Monitor, call: Call) -> None:
+    if call.kwargs or call.depth is None or not is_varying(monitor, call.args):
+        pure(monitor, call)
+    else:
+        text = text_of(monitor, str.format, *call.args)
+        monitor.replace(call, lambda *_: text)
+
+
+@row(print)
+def _print(monitor: Monitor, call: Call) -> None:
+    texts = [_text(monitor, argument) for argument in call.args]
+    if not monitor.world.hold_fast(call.kwargs.get("file")):
+        monitor.world.refuse("the program prints to a file that it opened")
+    monitor.world.effect(print, *texts, **call.kwargs)
+    monitor.replace(call, lambda *_, **kwargs: print(*texts, **kwargs))
+
+
+@row(warnings.warn)
+def _warn(monitor: Monitor, call: Call) -> None:
+    named = dict(zip(("message", "category", "stacklevel"), call.args)) | call.kwargs
+    message, category = named["message"], named.get("category") or UserWarning
+    if type(message) is not str:
+        monitor.world.refuse("the program warns with an object", "Pass the text and the category.")
+    frame = watch.running_frame()
+    for _ in range(named.get("stacklevel", 1) - 1):
+        frame = watch.caller_of(frame) or frame
+    space = frame.f_globals
+    monitor.world.pin(space, "globals()")
+    place = frame.f_code.co_filename, frame.f_lineno
+    if monitor.world.first_time(warnings):  # a filter can make it raise, and then what follows must not happen
+        monitor.world.guard(_filters, (), _filters(), "warnings.filters")
+    monitor.world.effect(_warn_at, message, category, *place, space)
+    monitor.replace(call, lambda *_, **__: _warn_at(message, category, *place, space))
+    monitor.must_not_raise = "warnings.warn"
+
+
+def _filters() -> tuple[Any, ...]:
+    """The filters up to the last that raises."""
+    last = max((index for index, entry in enumerate(warnings.filters) if entry[0] == "error"), default=-1)
+    return tuple(warnings.filters[: last + 1])
+
+
+def _warn_at(message: str, category: type[Warning], file: str, line: int, space: dict[str, Any]) -> None:
+    registry = space.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, file, line, space.get("__name__", "<string>"), registry)
+
+
+_LEVELS = {
+    getattr(logging.Logger, name.lower()): getattr(logging, name)
+    for name in "DEBUG INFO WARNING ERROR CRITICAL".split()
+}
+
+
+@row(*_LEVELS, logging.Logger.log)
+def _log(monitor: Monitor, call: Call) -> None:
+    logger, *args = call.args
+    level = _LEVELS.get(call.function) or args.pop(0)
+    if not _is_enabled(monitor, Call(None, (logger, level), {})):
+        monitor.replace(call, lambda *_, **__: None)
+        return
+    if call.kwargs:
+        monitor.world.refuse(f"the program logs with {next(iter(call.kwargs))}=")
+    frame = watch.running_frame()
+    while frame.f_globals is vars(logging) and frame.f_back:
+        frame = frame.f_back
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
+    monitor.tensors.arguments(tuple(arg for arg in args if isinstance(arg, list | tuple | dict)), {})
+    monitor.world.effect(_emit, logger, level, place, *map_tree(functools.partial(_as_now, monitor), args))
+    monitor.replace(call, lambda *_, **__: unobserved(_emit, logger, level, place, *args))
+
+
+def _as_now(monitor: Monitor, leaf: Any) -> Any:
+    """Handlers format their arguments when the effects run, and by then a tensor may have been written."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    if not (kinds.is_plain(leaf) or isinstance(leaf, (np.ndarray, *kinds.GLOBAL))):
+        monitor.world.refuse(f"the program writes out a {type(leaf).__name__}", "Pass str() of it.")
+    return leaf
+
+
+def _is_enabled(monitor: Monitor, call: Call) -> bool:
+    logger, level = call.args
+    monitor.numbers.pin(level)
+    monitor.world.hold_fast(logger)
+    enabled = bool(logger.isEnabledFor(level))
+    if monitor.world.first_time((logger, level)):
+        monitor.world.guard(logger.isEnabledFor, (level,), enabled, f"logger {logger.name!r} is enabled for {level}")
+    return enabled
+
+
+@row(logging.Logger.isEnabledFor)
+def _asks_level(monitor: Monitor, call: Call) -> None:
+    enabled = _is_enabled(monitor, call)
+    monitor.replace(call, lambda *_: enabled)
+
+
+@row(logging.getLogger)
+def _finds_logger(monitor: Monitor, call: Call) -> Pending:
+    pure(monitor, call)
+    monitor.replace(call, logging.getLogger)
+    return lambda logger: monitor.world.pin(logger, f"getLogger({logger.name!r})")
+
+
+def _emit(logger: logging.Logger, level: int, place: tuple[str, int, str], message: Any, *args: Any) -> None:
+    logger.handle(logger.makeRecord(logger.name, level, place[0], place[1], message, args, None, place[2]))

@@ -1,0 +1,98 @@
+"""Rows for the parts of torch that do not reach the function mode, or need more than it tells."""
+
+from __future__ import annotations
+
+import copy
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphtap.graph.trees import leaves
+from graphtap.monitor import kinds
+from graphtap.monitor.builtins import Call, getter, pure, row
+
+if TYPE_CHECKING:
+    from graphtap.monitor.monitor import Monitor
+
+
+@row(torch.from_numpy)
+def _from_numpy(monitor: Monitor, call: Call) -> None:
+    if monitor.containers.is_followed(call.args[0]):
+        _is_called_again(monitor, call)
+    else:
+        monitor.tensors.arguments(call.args, call.kwargs)
+        monitor.containers.share(call.args[0])
+
+
+def _is_called_again(monitor: Monitor, call: Call) -> None:
+    calls = monitor.calls
+    monitor.replace(call, lambda *_, **__: calls.call_sealed(call.function, call.args, call.kwargs))
+
+
+@row(torch._C._group_tensors_by_device_and_dtype)
+def _groups_tensors(monitor: Monitor, call: Call) -> None:
+    monitor.tensors.arguments(call.args, call.kwargs)
+    for tensor in leaves(call.args, Tensor):
+        monitor.tensors.reads_type(tensor)
+
+
+@row(Tensor.__deepcopy__)
+def _copies_tensor(monitor: Monitor, call: Call) -> None:
+    """Recorded without the memo, which replay must not share between calls."""
+    calls, tensor = monitor.calls, call.args[0]
+    with torch._C.DisableTorchFunction():
+        if monitor.world.recorder.entry(tensor).value.base:
+            monitor.world.refuse("the program deep-copies tensors that share memory")
+    monitor.replace(call, lambda *_: calls.call_sealed(copy.deepcopy, (tensor,), {}))
+
+
+@row(Tensor, *torch._tensor_classes)
+@row(of=torch._C.TensorBase, named="new")
+def _legacy_constructor(monitor: Monitor, call: Call) -> None:
+    """The function mode may not hear of these. Their ops hold sizes and data as constants."""
+    monitor.tensors.arguments(call.args, call.kwargs)
+    data = [value for value in call.values if not isinstance(value, Tensor)]
+    if leaves(data, Tensor) or any(map(monitor.containers.is_followed, data)):
+        _is_called_again(monitor, call)
+    else:
+        pure(monitor, call)
+        for array in leaves(data, np.ndarray):  # which it shares if the dtype is right
+            monitor.containers.share(array)
+
+
+@row(torch.autograd.Variable, torch.nn.Parameter)
+def _rewraps(monitor: Monitor, call: Call) -> None:
+    """Both make another tensor on the same memory, which only a node of our own can show."""
+    monitor.tensors.arguments(call.args, call.kwargs)
+    calls, cls = monitor.calls, call.function
+    monitor.replace(call, lambda *args, **kwargs: calls.call("op", cls, cls, args, kwargs))
+
+
+@row(of=torch._C._FunctionBase, named="apply")
+def _applies_function(monitor: Monitor, call: Call) -> None:
+    """The recorder has begun a node for it, and C is about to call these."""
+    for name in ("forward", "setup_context", "backward", "vjp", "_backward_cls"):
+        monitor.attributes.load(call.args[0], name)
+
+
+def getter_for(setter: Any) -> Any:
+    """The function that reads the flag which `setter` sets, if it is such a one."""
+    if getattr(torch._C, setter.__name__, None) is not setter or not setter.__name__.startswith("_set_"):
+        return None
+    flag = re.sub(r"sdp_use_(\w+)", r"\1_sdp_enabled", setter.__name__.removeprefix("_set_"))
+    return getattr(torch._C, f"_get_{flag.replace('_setter', '_getter')}", None)
+
+
+def sets_flag(monitor: Monitor, call: Call, reader: Any) -> None:
+    """As an effect a flag changes after all ops have run, so it may only be set to what it is, or to no purpose."""
+    *which, new = call.args
+    getter(monitor, Call(reader, tuple(which), {}))
+    is_idle = not torch.cuda.is_available() and re.search(
+        "cudnn|cublas|cuda|mem_efficient|overrideable", f"{reader} {which}"
+    )
+    if call.kwargs or not kinds.is_plain(call.args) or not (is_idle or reader(*which) == new):
+        monitor.world.refuse(f"the program switches a setting, with {call.function.__name__}", "Switch it outside.")
+    monitor.world.effect(call.function, *call.args)
