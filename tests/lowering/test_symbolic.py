@@ -5,7 +5,7 @@ from lowering.programs import PROGRAMS
 
 import graphtap
 from graphtap.graph import Varies
-from graphtap.lowering import lower
+from graphtap.lowering import can_lower, lower
 
 
 @pytest.fixture(autouse=True)
@@ -46,3 +46,18 @@ def test_inputs_that_a_plan_does_not_hold_for_are_refused():
         assert run(*args) is None
     for rows in (0, 1, 12):
         assert_agrees(program, *with_any_rows(program, rows), matrices(rows))
+
+
+def test_repeated_layers_keep_their_own_views():
+    def program(x, y):
+        for _ in range(3):
+            a, b = torch.cat([x, y], 1).chunk(2, 1)
+            x, y = b.t().t() * 2, a[1:].sum(0) + b
+        return a, b, x
+
+    assert_agrees(program, *with_any_rows(program, 8), matrices(11))
+
+
+def test_calls_that_torch_cannot_make_with_symbols_are_left_out():
+    graph = graphtap.capture(torch.nn.GRU(6, 2), matrices(4)[0], dynamic=True)
+    assert [can_lower(node) for node in graph.find(target="gru")] == [False]

@@ -8,11 +8,14 @@ import torch
 from torch._ops import OpOverload
 
 from graphtap.graph import Node, Value, Varies
+from graphtap.graph.signatures import short_name
 from graphtap.graph.targets import set_data
 from graphtap.lowering import scalars
 from graphtap.lowering.writes import rule_of
 
 _NEVER = frozenset(["opaque", "irreversible", "escape", "failed"])
+# On fake tensors the recurrent ones unroll for one length, and the last refuses what the CPU kernel takes.
+_FIXED_SIZES_ONLY = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu", "_grouped_mm"])
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
@@ -29,9 +32,19 @@ def can_lower(node: Node) -> bool:
     if not all(value.is_tensor for value in node.outputs) or not all(map(_can_lower_op, ops_of(node))):
         return False
     numbers = scalars.numbers_of(node)
-    if numbers and not is_symbolic(node):
+    if is_symbolic(node):
+        if not all(map(_takes_symbols, (node, *node.inner))):
+            return False
+    elif numbers:
         return scalars.with_numbers(node) is not None
     return _is_explained(node) and all(type(number.sample) in (int, float, bool) for number in numbers)
+
+
+def _takes_symbols(call: Node) -> bool:
+    if call.kind == "op" and short_name(call.target) in _FIXED_SIZES_ONLY:
+        return False
+    op = call.target
+    return not isinstance(op, OpOverload) or torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta")
 
 
 def _is_ordinary(value: Value) -> bool:

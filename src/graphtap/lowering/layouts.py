@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from graphtap.graph.trees import map_tree
+from graphtap.graph.trees import leaves, map_tree
 
 aten = torch.ops.aten
 
@@ -33,10 +34,14 @@ class Layouts:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self.mode = mode
+        self._known: dict[Any, Any] = {}
 
     def empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> Tensor:
-        with self.mode:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        with torch._C._DisableTorchDispatch():
+            return self._fake(torch.empty_strided(shape, strides, dtype=dtype, device=_META), device)
+
+    def _fake(self, meta: Tensor, device: torch.device) -> Tensor:
+        return FakeTensor(self.mode, meta, device)
 
     def like(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
@@ -45,8 +50,52 @@ class Layouts:
         with self.mode, enable_python_dispatcher():
             return op(*args, **kwargs)
 
-    view = infer
+    def recall(self, op: Any, args: Any, kwargs: Any, *, is_view: bool = False) -> Any:
+        """`infer`, for an op that writes nothing. Layers repeat, and torch's own cache is slow with symbols."""
+        key = op, _summary(args), _summary(list(kwargs.items()))
+        if key not in self._known:
+            result = self.infer(op, args, kwargs)
+            if leaves(result, Tensor):
+                self._known[key] = map_tree(lambda leaf: _Layout.of(leaf) if isinstance(leaf, Tensor) else leaf, result)
+            return result
+        return map_tree(lambda leaf: self._again(leaf, args[0] if is_view else None), self._known[key])
+
+    def _again(self, leaf: Any, viewed: Tensor | None) -> Any:
+        if type(leaf) is not _Layout:
+            return leaf
+        if viewed is None:
+            return self.empty(leaf.shape, leaf.strides, leaf.dtype, leaf.device)
+        with torch._C._DisableTorchDispatch():
+            meta = torch.empty(0, dtype=leaf.dtype, device=_META)
+            meta.set_(viewed.untyped_storage(), leaf.offset, leaf.shape, leaf.strides)
+            return self._fake(meta, leaf.device)
+
+    def view(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return self.recall(op, args, kwargs, is_view=True)
+
     instead_of_write = infer
+
+
+@dataclass
+class _Layout:
+    shape: Any
+    strides: Any
+    offset: Any
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: Tensor) -> _Layout:
+        return _Layout(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device)
+
+
+def _summary(tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        is_lazy = tree.is_complex() or tree.is_neg()  # it may have a bit that a layout does not tell
+        return object() if is_lazy else _summary(list(vars(_Layout.of(tree)).values()))
+    if isinstance(tree, (tuple, list)):
+        return tuple(map(_summary, tree))
+    return type(tree), tree.node.expr if isinstance(tree, torch.SymInt | torch.SymFloat | torch.SymBool) else tree
 
 
 class StaticLayouts(Layouts):
@@ -55,9 +104,6 @@ class StaticLayouts(Layouts):
     def __init__(self) -> None:
         super().__init__(_DormantMode())
         self._metas: dict[int, tuple[Tensor, torch.device, Tensor]] = {}
-
-    def empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> Tensor:
-        return self._fake(torch.empty_strided(shape, strides, dtype=dtype, device=_META), device)
 
     def _fake(self, meta: Tensor, device: torch.device) -> Tensor:
         fake = FakeTensor(self.mode, meta, device)

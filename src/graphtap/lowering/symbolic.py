@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import operator
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -63,14 +64,19 @@ _IN_GRAPH: dict[Any, Any] = {
 class _Trace(TorchDispatchMode):
     """Runs ops on fake tensors, and keeps each with its result."""
 
-    def __init__(self) -> None:
+    def __init__(self, layouts: Layouts) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._layouts = layouts
         self.ops: list[tuple[Any, Any, Any, Any]] = []
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with enable_python_dispatcher():
-            result = func(*args, **kwargs)
+        kind = rule_of(func).kind
+        if kind in ("pure", "view") and func.namespace == "aten" and func is not aten.lift_fresh.default:
+            result = self._layouts.recall(func, args, kwargs, is_view=kind == "view")
+        else:
+            with enable_python_dispatcher():
+                result = func(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             self.ops.append((aten.lift_fresh_copy.default, (_clone(args[0]),), {}, result))
         elif func.namespace != "prim" and (result is None or leaves(result, Tensor)):
@@ -89,6 +95,7 @@ class SymbolicLowering(StaticLowering):
     def __init__(self, segment: Segment, examples: Sequence[Any]) -> None:
         self.shapes = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False)
+        self.mode.cache_enabled = False
         self._slots: dict[int, tuple[Slot, Tensor]] = {}
         self._named: dict[tuple[str, int], SymInt] = {}
         self._nodes: dict[sympy.Expr, fx.Node] = {}
@@ -269,9 +276,9 @@ class SymbolicLowering(StaticLowering):
         """The C++ of composite ops is what eager runs, so it comes first. Some of it cannot take symbols."""
         would_pin = any("upsample" in op.name for op in call.inner)
         for dispatcher in (nullcontext, enable_python_dispatcher)[would_pin:]:
-            trace = _Trace()
+            trace = _Trace(self.layouts)
             try:
-                with switched(Mode(), Mode(autocast=call.mode.autocast)), self.mode, dispatcher(), trace:
+                with _unlogged(), switched(Mode(), Mode(autocast=call.mode.autocast)), self.mode, dispatcher(), trace:
                     return trace.ops, call.target(*args, **kwargs)
             except RuntimeError:
                 if dispatcher is not nullcontext or any(rule_of(op[0]).kind == "layout" for op in trace.ops):
@@ -305,6 +312,17 @@ class SymbolicLowering(StaticLowering):
         for fake, slot in zip(result if isinstance(result, (tuple, list)) else [result], slots):
             if isinstance(fake, Tensor):
                 self._slots[id(fake)] = slot, fake
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """torch logs a traceback for each meta function that raises."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def _hint(number: Any) -> Any:
