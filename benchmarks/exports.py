@@ -145,7 +145,8 @@ def measure(route, model, args):
         except Exception as failure:
             print(f"{route}: {type(failure).__name__}: {str(failure).strip()[:300]}", file=sys.stderr)
             return stage, False
-    return f"{error:.0e}, {seconds:.0f} s" if error <= LIMIT else f"differs by {error:.0e}", error <= LIMIT
+    figure = f"{error:.0e}" if error else "0"
+    return f"{figure}, {seconds:.0f} s" if error <= LIMIT else f"differs by {figure}", error <= LIMIT
 
 
 @torch.no_grad()

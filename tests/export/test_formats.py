@@ -202,7 +202,7 @@ def test_dynamic_dimensions_keep_their_names(path):
     [
         (lambda x: x * 2 if x.shape[0] % 2 == 0 else x, 4, r"only where Mod\(rows, 2\) == 0"),
         (lambda x: x * 2 if x.shape[0] == 1 else x, 1, "rows is fixed at 1"),
-        (lambda x: sum(x), 3, "rows is fixed at 3"),
+        (lambda x: sum(x), 3, r"test_formats.py:\d+: rows is fixed at 3"),
     ],
 )
 def test_conditions_on_sizes_are_told(program, rows, told, tmp_path):
@@ -213,3 +213,14 @@ def test_conditions_on_sizes_are_told(program, rows, told, tmp_path):
 def test_a_dimension_that_is_squeezed_cannot_be_1(tmp_path):
     graph = graphtap.capture(lambda x: x.squeeze(0) + 1, torch.randn(3, 2), dynamic={"x": ["rows", None]})
     assert graph.save(tmp_path / "m.pt2").dimensions == {"rows": (2, None)}
+
+
+@pytest.mark.filterwarnings("ignore::graphtap.GraphtapWarning")
+def test_a_pt2_file_refuses_sizes_that_it_does_not_hold_for(tmp_path):
+    def program(x):
+        return x * 2 if x.shape[0] % 2 == 0 else x
+
+    graphtap.capture(program, torch.randn(4), dynamic=True).save(path := tmp_path / "m.pt2")
+    assert_runs_like(path, program, torch.randn(6))
+    with pytest.raises((AssertionError, RuntimeError), match=r"% 2|Mod"):
+        run(path, torch.randn(5))

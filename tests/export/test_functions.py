@@ -1,6 +1,8 @@
 """autograd.Functions and extension functions: inlined, lowered by their owners, or kept whole."""
 
 import json
+import re
+from pathlib import Path
 
 import coremltools
 import numpy as np
@@ -141,3 +143,11 @@ def test_an_extension_that_touches_memory_needs_a_lowering(bound_ops, tmp_path):
 def test_register_export_refuses_nonsense():
     with pytest.raises(TypeError, match="onnx= takes a function"):
         graphtap.register_export(Warp, onnx="inline")
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    page = Path(__file__).parents[2] / "docs" / "export.md"
+    monkeypatch.chdir(tmp_path)
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, {"__name__": "example"})
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "squash.mlpackage"]

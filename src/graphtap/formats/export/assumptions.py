@@ -89,7 +89,8 @@ def of_sizes(tracer: Tracer, dimensions: Dimensions) -> list[str]:
             found.append(f"{node.source}: the file holds only where {dimensions.show(condition)}")
     for name, size in dimensions.fixed().items():
         remedy = ". An example in which it is 2 or more may leave it open" * (size == 1)
-        found.append(f"{name} is fixed at {size}, by the program or by an op that it calls{remedy}")
+        place = f"{tracer.pinned[name].source}: " if name in tracer.pinned else ""
+        found.append(f"{place}{name} is fixed at {size}, by the program or by an op that it calls{remedy}")
     return list(dict.fromkeys(found))
 
 

@@ -53,15 +53,17 @@ class CoreML(Format):
 
     def example(self, tensor: Tensor) -> Tensor:
         """Core ML's inputs are contiguous arrays of float32 or int32, with a dimension at least."""
-        return torch.atleast_1d(tensor).contiguous().to(torch.float32 if tensor.is_floating_point() else torch.int32)
+        dtype = torch.float32 if tensor.is_floating_point() else torch.int32
+        return (tensor if tensor.dim() else tensor[None]).contiguous().to(dtype)
 
     def entering(self, tensor: Tensor, value: Value) -> Tensor:
         tensor = tensor if value.shape else tensor.reshape(())
         return tensor != 0 if value.dtype is torch.bool else tensor.to(value.dtype)
 
-    def leaving(self, tensor: Tensor) -> Any:
+    def leaving(self, tensor: Tensor) -> Tensor:
         """Each output needs an op of its own, which has the output's name."""
-        return coreml_ops.OUTPUT(self.example(tensor))
+        output: Tensor = coreml_ops.OUTPUT(self.example(tensor))
+        return output
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
         names = identifiers([*inputs, *outputs], coreml_ops.RESERVED)

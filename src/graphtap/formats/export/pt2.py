@@ -30,7 +30,8 @@ class Pt2(Format):
         return identifiers(inputs, ["self"]), [name for name in outputs if not name.startswith("updated.")]
 
     def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
-        exported.example_inputs = None  # they are the user's data, and would be pickled
+        # The examples are the user's data. Without any, the loaded module would not test the sizes of its inputs.
+        exported.example_inputs = tuple(map(torch.zeros_like, interface.examples())), {}
         torch.export.save(exported, path, extra_files=naming.metadata(interface, report.assumptions))
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:

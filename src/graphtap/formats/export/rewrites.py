@@ -79,7 +79,7 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        args = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
+        args: Any = (x, x, x, width, heads, *projections, mask, False, False, mask_type)
         return _multi_head_attention(*args)[0]
 
     def feed_forward(x: Tensor) -> Tensor:

@@ -78,6 +78,8 @@ class Tracer:
     def __init__(self, interface: Interface, dialect: Dialect, watched: Sequence[Value] = ()) -> None:
         self.interface, self.dialect = interface, dialect
         self.conditions: list[tuple[Node, torch.SymBool]] = []  # on sizes
+        self.pinned: dict[str, Node] = {}  # for a dimension's name, the call that fixed its size
+        self._open: dict[str, torch.SymInt] = {}
         self.sized_by_data: list[Node] = []
         self.calls: list[tuple[Node, ...]] = []  # each that was made, after the Functions that it is in
         self._watched: dict[Value, Any] = dict.fromkeys(watched)  # if there are any, they are the only outputs
@@ -132,7 +134,7 @@ class Tracer:
         interface, graph = self.interface, self.interface.graph
         env = self._env = {node.outputs[0]: node.outputs[0].sample for node in graph.nodes[:-1] if node.target is None}
         env |= weights | {v: self.dialect.entering(t, v) for v, t in zip(interface.inputs.values(), inputs)}
-        _tie_dimensions({value: env[value] for value in interface.inputs.values()})
+        self._open = _tie_dimensions({value: env[value] for value in interface.inputs.values()})
         if self.dialect.is_pure:
             env |= {value: env[value].clone() for value in interface.written}
         with traceback.preserve_node_meta():
@@ -173,6 +175,8 @@ class Tracer:
             except Exception as error:
                 cause = f"{full_name(node.target)} cannot be exported: {first_line(error)}"
                 raise ExportError(cause, place=node.source, remedy=_remedy((*within, node))) from error
+            for name in [name for name, size in self._open.items() if size.node.expr.is_number]:
+                self.pinned[name], _ = node, self._open.pop(name)
 
     def _call(self, node: Node, within: tuple[Node, ...]) -> None:
         if node.kind == "check":
@@ -269,12 +273,13 @@ def _hold(module: nn.Module, name: str, tensor: Tensor, is_parameter: bool) -> s
     return prefix + last
 
 
-def _tie_dimensions(inputs: dict[Value, Tensor]) -> None:
+def _tie_dimensions(inputs: dict[Value, Tensor]) -> dict[str, torch.SymInt]:
     sizes: dict[tuple[str, int], Any] = {}
     for value, tensor in inputs.items():
         for name, recorded, size in zip(value.dims, value.shape, tensor.shape):
             if name:
                 torch._check(size == sizes.setdefault((name, recorded), size))
+    return {name: size for (name, _), size in sizes.items() if isinstance(size, torch.SymInt)}
 
 
 def _remedy(calls: tuple[Node, ...]) -> str:
