@@ -107,5 +107,10 @@ def is_muting(code: CodeType) -> bool:
 
 
 def relay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The one function of ours that the monitor watches, so that it sees this call as it sees the program's."""
+    """The monitor watches this function, though it is ours, and so sees this call as it sees the program's."""
     return function(*args, **kwargs)
+
+
+def relay_listed(function: Callable[..., Any], items: Any, /, *args: Any) -> Any:
+    """So is this, for a builtin that would go through a generator out of the monitor's sight."""
+    return function([*items], *args)

@@ -45,7 +45,10 @@ def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...
     map_tree(found.append, args)
     followed = [leaf for leaf in found if monitor.containers.is_followed(leaf) or id(leaf) in numbers.followed]
     if not followed or not all(kinds.is_plain(leaf) or isinstance(leaf, np.ndarray | type) for leaf in found):
-        return monitor.on_use(0, *args)
+        monitor.on_use(0, *args)
+        return lambda result: (
+            monitor.born(result) if type(result) is np.ndarray and id(result) not in monitor.world.old else None
+        )
     monitor.tensors.arguments(args, {})
     arrays = [numbers.followed[id(leaf)] for leaf in followed if type(leaf) is np.ndarray]
 

@@ -87,6 +87,7 @@ _VIEWS = tuple(type(view) for kind in _DICTS[:2] for view in (kind().keys(), kin
 )
 @row(of=(object, type, BaseException), named="__init__ __init_subclass__ __subclasshook__ with_traceback mro")
 @row(of=(types.FunctionType, property, classmethod, staticmethod), named="__get__")
+@row(torch._C._FunctionBase)
 @row(of=property, named="__set__ __init__")
 @row(of=(types.GeneratorType,), named="close")
 @row(
@@ -100,7 +101,8 @@ _VIEWS = tuple(type(view) for kind in _DICTS[:2] for view in (kind().keys(), kin
 @row(of=torch._C, named="DisableTorchFunctionSubclass _is_torch_function_enabled _get_dispatch_stack_at")
 @row(of=torch._C._functorch, named="unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor peek_interpreter_stack")
 @row(of=torch._C._dynamo.eval_frame, named="set_eval_frame get_eval_frame_callback set_skip_guard_eval_unsafe")
-@row(of=(torch._C._InferenceMode, torch._C.DisableTorchFunctionSubclass))
+@row(*(vars(torch._C._InferenceMode)[name].__func__ for name in ("__enter__", "__exit__")))
+@row(of=torch._C.DisableTorchFunctionSubclass)
 def _reads_nothing(monitor: Monitor, call: Call) -> None:
     """Its result depends on the identity of its arguments at most, and on settings that are always guarded."""
 
@@ -136,6 +138,14 @@ def pure(monitor: Monitor, call: Call) -> None:
 def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     if call.function in (int, float) and len(call.args) == 1 and isinstance(call.args[0], Tensor):
         return _converts_tensor(monitor, call.args[0])
+    if (
+        call.function in (sum, min, max)
+        and type(call.args[0]) is types.GeneratorType
+        and call.depth == len(call.args)
+        and not call.kwargs
+    ):
+        _C.replace_operand(call.depth, functools.partial(watch.relay_listed, call.function))
+        return monitor.containers.scan(call.args[0])
     if not call.kwargs and any(map(monitor.containers.is_followed, call.args)):
         return monitor.on_array(call.function, *call.args)
     for argument in call.args:
@@ -162,12 +172,12 @@ def _product(monitor: Monitor, call: Call) -> Pending:
     return _arithmetic(monitor, Call(math.prod, call.args, {}))
 
 
-@row(min, max)
+@row(min, max, bisect.bisect_left, bisect.bisect_right)
 def _extreme(monitor: Monitor, call: Call) -> Pending:
     return _calls_back(monitor, call) if call.kwargs else _arithmetic(monitor, call)
 
 
-@row(sorted, map, filter, functools.reduce, bisect.bisect_left, bisect.bisect_right)
+@row(sorted, map, filter, functools.reduce)
 @row(of=itertools, named="accumulate starmap takewhile dropwhile filterfalse groupby compress")
 def _calls_back(monitor: Monitor, call: Call) -> None:
     callbacks = [value for value in call.values if callable(value) and not isinstance(value, torch.nn.Module)]

@@ -233,7 +233,7 @@ def _callable_object(monitor: Monitor, call: Call, method: Any) -> Pending:
             monitor.attributes.load_natively(function, name)
         monitor.containers.scan(function.keywords)
         return dispatch(monitor, Call(function.func, (*function.args, *call.args), function.keywords | call.kwargs))
-    if type(function) is staticmethod:
+    if type(function).__name__ in ("staticmethod", "instancemethod"):
         return dispatch(monitor, call._replace(function=function.__func__))
     if is_extension(function):
         return _extension(monitor, call)
@@ -266,6 +266,8 @@ def allow_callback(monitor: Monitor, function: Any) -> None:
     elif isinstance(function, (types.BuiltinFunctionType, types.MethodWrapperType, *_DESCRIPTORS)):
         call = Call(function, (), {}) if type(function) in _DESCRIPTORS else _unbound(Call(function, (), {}))
         monitor.on_use(0, *call.args)
+        if call.args and type(call.args[0]) in (dict, list, set) and monitor.world.find(call.args[0]) is None:
+            return  # a method of a container that the call made
         is_op = getattr(call.function, "__objclass__", None) is torch._C.TensorBase or hasattr(
             torch._C._VariableFunctions, function.__name__
         )

@@ -21,6 +21,7 @@ _PLAIN: tuple[type, ...] = (
 PLAIN: set[type] = {
     *(type(None), bool, int, float, complex, str, bytes, range, object, type(...), type(NotImplemented)),
     *(types.CodeType, types.GenericAlias, types.UnionType, re.Pattern, re.Match, np.ufunc, np.finfo, np.iinfo),
+    *(set(np.sctypeDict.values()) - {np.void, np.object_}),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),

@@ -23,7 +23,7 @@ from graphtap.graph import Varies
 from graphtap.monitor import arrays, callees, kinds, output
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.builtins import Call
-from graphtap.monitor.containers import Containers
+from graphtap.monitor.containers import Containers, contents
 from graphtap.monitor.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.numbers import Pending
 from graphtap.monitor.tensors import Tensors
@@ -50,6 +50,7 @@ _CONSUMED = frozenset(
     for name in "len length_hint index int float complex bool hash str repr format contains eq ne lt le gt ge".split()
 )
 _GONE_THROUGH = frozenset(["__iter__", "__reversed__", "keys"])
+_FEW_KEYS = 64
 _FUNCTION = object()
 
 
@@ -70,7 +71,7 @@ class Monitor:
     def classify(self, code: CodeType) -> int:
         interest = self._frames.classify(code)
         if watch.origin(code.co_filename) is Origin.GRAPHTAP:
-            return watch.INSTRUCTIONS if code is watch.relay.__code__ else interest
+            return watch.INSTRUCTIONS if code in (watch.relay.__code__, watch.relay_listed.__code__) else interest
         return watch.MUTES if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
 
     def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
@@ -230,6 +231,9 @@ class Monitor:
             return None
         if type(container) is types.MappingProxyType:
             container = self.containers.behind(container)
+        if isinstance(container, dict | set) and self.numbers.among(key) and len(container) <= _FEW_KEYS:
+            self.containers.scan(container)
+            container = keys if kinds.is_plain(keys := contents(container)) else container
         if isinstance(container, dict | set):
             self.containers.use(key)
             return self.containers.member(container, key)
@@ -321,6 +325,8 @@ class Monitor:
             _C.replace_operand(1, "%s")
             _C.replace_operand(0, "")
             return lambda _: text
+        if type(left) is list and in_place and function is operator.add:
+            return self.call(Call(list.extend, (left, right), {}))
         if isinstance(left, CONTAINERS) and in_place and self._is_native(left, "__iadd__"):
             (self.containers.scan if isinstance(left, list) else self.containers.use)(right)
             return self.containers.rewrite(left)

@@ -30,7 +30,10 @@ class Numbers:
         is_own_object = isinstance(sample, np.number | np.ndarray) or (type(sample) is str and len(sample) > 1)
         if type(sample) not in (int, float) and not is_own_object:
             return None
-        tagged = sample[:1] + sample[1:] if type(sample) is str else _C.copy_number(sample)
+        if type(sample) is str:
+            tagged: Any = sample[:1] + sample[1:]
+        else:
+            tagged = sample.copy() if isinstance(sample, np.number) else _C.copy_number(sample)
         self._alive.append(tagged)
         self.followed[id(tagged)] = value
         return tagged

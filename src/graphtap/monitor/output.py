@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
+import string
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -58,9 +60,11 @@ def _text(monitor: Monitor, thing: Any) -> Any:
     return str(thing)
 
 
-@row(of=str, named="format")
+@row(of=str, named="format format_map")
 def _format(monitor: Monitor, call: Call) -> None:
-    if call.kwargs or call.depth is None or not is_varying(monitor, call.args):
+    if any("." in (field or "") for _, field, _, _ in string.Formatter().parse(call.args[0])):
+        monitor.world.refuse("the program reads attributes from inside a format string", "Use an f-string.")
+    if call.kwargs or call.function.__name__ != "format" or call.depth is None or not is_varying(monitor, call.args):
         pure(monitor, call)
     else:
         text = text_of(monitor, str.format, *call.args)
@@ -126,6 +130,8 @@ def _log(monitor: Monitor, call: Call) -> None:
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
     monitor.tensors.arguments(tuple(arg for arg in args if isinstance(arg, list | tuple | dict)), {})
+    if re.search("%[sr]", str(args[0])) and any(unobserved(getattr, t, "requires_grad") for t in leaves(args, Tensor)):
+        monitor.world.refuse("the program logs a tensor's grad_fn", "Log its item(), or detach it.")
     monitor.world.effect(_emit, logger, level, place, *map_tree(functools.partial(_as_now, monitor), args))
     monitor.replace(call, lambda *_, **__: unobserved(_emit, logger, level, place, *args))
 

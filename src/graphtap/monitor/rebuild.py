@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import types
+import weakref
 from typing import Any
 
 import numpy as np
@@ -116,6 +117,8 @@ class Rebuilder:
             return thing
         if kind is slice or kind is types.MethodType:
             return Step(kind, self._all(getattr(thing, part) for part in kinds.PARTS[kind]))
+        if kind is weakref.ref and thing.__callback__ is None and thing() is not None:
+            return Step(weakref.ref, (self.operand(thing()),))
         if kind is frozenset:
             return Step(frozenset, (Step(_C.make_tuple, self._all(thing)),))
         self.objects[id(thing)] = thing

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from graphtap import _C
 from graphtap.frames import cpython, watch
 from graphtap.graph import Node, Value, Varies
-from graphtap.graph.trees import map_tree
+from graphtap.graph.trees import leaves, map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.containers import Containers
@@ -237,17 +237,25 @@ class Tensors(Observer):
         self.differentiates = True
         if not world.strict:
             return True
-        # Autograd saved sizes and scalars as they were, and backward's ops hold them as constants.
-        for node in list(self._recorder.graph.nodes):
-            if any(value.requires_grad for value in node.outputs):
-                for call in (node, *node.walk()):
-                    for value in call.inputs:
-                        if not value.is_tensor and value.sample is not None and world.first_time(value):
-                            self._recorder.check(value)
+        reached = _autograd_nodes(leaves(args[:1] or kwargs, Tensor))
+        variables = {id(step.variable) for step in reached if hasattr(step, "variable")}
         for step, tensor in list(self._held.items()):
-            if tensor.requires_grad:
+            if id(tensor) in variables or tensor.grad_fn in reached:
                 self._guard_leaf(step, tensor)
         return True
+
+    def _settle_scalars(self) -> None:
+        """Backward's ops hold the scalars of forward as constants, so those are put back in, or pinned."""
+        nodes = list(self._recorder.graph.nodes)
+        steps: dict[Node | None, list[Node]] = {}
+        for node in nodes:
+            steps.setdefault(node.forward, []).append(node)
+        for node in nodes:
+            if node in steps or "unpacked" in node.marks:
+                for value in (value for call in (node, *node.walk()) for value in call.inputs):
+                    is_number = not value.is_tensor and value.sample is not None
+                    if is_number and not _put_back(value, node, steps.get(node, [])) and self._world.first_time(value):
+                        self._recorder.check(value)
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
         world = self._world
@@ -265,6 +273,8 @@ class Tensors(Observer):
             if tensor.grad is not before:
                 self._attributes.set_gradient(tensor, tensor.grad)
         self._leaves.clear()
+        if self._world.strict:
+            self._settle_scalars()
         self.answers += 1
 
     # The end
@@ -315,6 +325,29 @@ class Tensors(Observer):
                 if first.setdefault(memory, storage) is not storage:
                     world.guard(operator.is_, (storage, first[memory]), True, path)
         world.guard(_C.distinct, (frozenset(), *first.values()), True, path)
+
+
+def _autograd_nodes(roots: list[Tensor]) -> set[Any]:
+    pending = [torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad]
+    reached = set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in reached:
+            reached.add(step)
+            pending += [following for following, _ in step.next_functions]
+    return reached
+
+
+def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:
+    """Where a tensor was only scaled or shifted by `number`, make backward use it too."""
+    if "unpacked" in forward.marks or len(forward.inner) != 1 or forward.kwargs or len(forward.inputs) != 2:
+        return False
+    op = forward.inner[0].target
+    scalings = [node for node in backward if node.target is op and type(node.args[1]) is not Value]
+    if op in (ops.aten.mul.Tensor, ops.aten.div.Tensor) and type(forward.inner[0].args[1]) is not Value:
+        for node in scalings:
+            node.args = node.args[0], number
+        return any(node.target is op and node.args[1] is number for node in backward)
+    return op in (ops.aten.add.Tensor, ops.aten.sub.Tensor, ops.aten.rsub.Scalar)
 
 
 def _as_it_came(tensor: Tensor, kind: TensorType) -> Tensor:

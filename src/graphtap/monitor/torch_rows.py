@@ -49,7 +49,7 @@ def _copies_tensor(monitor: Monitor, call: Call) -> None:
     monitor.replace(call, lambda *_: calls.call_sealed(copy.deepcopy, (tensor,), {}))
 
 
-@row(Tensor, *torch._tensor_classes)
+@row(torch.range, Tensor, *torch._tensor_classes)
 @row(of=torch._C.TensorBase, named="new")
 def _legacy_constructor(monitor: Monitor, call: Call) -> None:
     """The function mode may not hear of these. Their ops hold sizes and data as constants."""

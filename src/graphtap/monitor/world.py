@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from graphtap import _C
@@ -141,11 +143,23 @@ class World:
     def load_number(
         self, function: Any, args: tuple[Any, ...], number: Any, path: str, is_argument: bool = False
     ) -> Any:
-        """If `number` is one that varies, a tagged copy, which the caller must put in its place. If not, None."""
-        if type(number) not in (int, float) or not self.hints.follows(path, is_argument):
+        """If `number` varies, or is a tuple of numbers that do, a tagged copy, which the caller must put in its place. If not, None."""
+        items = number if type(number) in (tuple, torch.Size) else (number,)
+        if not items or not all(type(item) in _FOLLOWED for item in items) or not self.hints.follows(path, is_argument):
             return None
         step = self.guard(function, args, path=path)
         self.guard(type, (step,), type(number), f"type({path})")
+        if items is not number:
+            return self._input(number, step, path)
+        self.guard(len, (step,), len(items), f"len({path})")
+        tagged = []
+        for index, item in enumerate(items):
+            part = self.guard(operator.getitem, (step, index), path=f"{path}[{index}]")
+            self.guard(type, (part,), type(item), f"type({part.path})")
+            tagged.append(self._input(item, part, part.path))
+        return type(number)(tagged)
+
+    def _input(self, number: Any, step: Step, path: str) -> Any:
         value = self.recorder.declare(number, "input", path)
         self.sources[value] = step
         return self.numbers.tag(value)
@@ -196,3 +210,4 @@ class World:
 
 
 _TYPE = object()
+_FOLLOWED = (int, float, np.float64, np.float32, np.int64)

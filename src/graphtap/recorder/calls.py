@@ -52,6 +52,9 @@ class Calls(TorchFunctionMode):
         if func in ops.QUERIES or func in ops.UNRECORDED:
             result = _C.call_muted(func, args, kwargs)
             return self.safely(self._query, func, args, kwargs, result, otherwise=result)
+        if func in ops.SETS_REQUIRES_GRAD and not kwargs and self.safely(self._is_already, *args):
+            self.safely(self._query, Tensor.dim, args[:1], {}, args[0].dim())  # any question has the tensor guarded
+            return func(*args)
         if len(args) == 2 and func == ops.SET_DATA and self.safely(self._changes_nothing, *args):
             self.recorder.observer.answered(func)
             return func(*args)
@@ -61,6 +64,11 @@ class Calls(TorchFunctionMode):
             self.recorder.observer.answered(func)
             return func(*args, **kwargs)
         return self.call("extension" if ops.is_extension(func) else "op", func, func, args, kwargs)
+
+    def _is_already(self, tensor: Tensor, requires_grad: bool = True) -> bool:
+        entry = self.recorder.tracker.entry(tensor)
+        is_outside = entry is None or entry.value.node.target is None
+        return is_outside and tensor.requires_grad is requires_grad and tensor.is_leaf
 
     def _changes_nothing(self, tensor: Tensor, data: Any) -> bool:
         """As after `weight.data *= mask`, or in a Module.to() that has nothing to convert."""
@@ -155,7 +163,11 @@ class Calls(TorchFunctionMode):
         if not opened.inner and is_meta_literal:
             marks.add("opaque")
         elif not opened.inner:  # it asks, or changes, something that ATen has no op for
-            changes = result is None or type(result) is RemovableHandle or node.name.endswith("_")
+            changes = (
+                (result is None and node.target is not getattr)
+                or type(result) is RemovableHandle
+                or node.name.endswith("_")
+            )
             is_outside = changes and (node.args[0].base or node.args[0]).node.target is None
             if (
                 changes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ Leave = Callable[[Any], None] | None
 _FAST_PATHS = {
     cls.forward.__code__ for cls in (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 }
+_QUESTIONS = {getattr(torch._C, f"_has_torch_function{form}") for form in ("", "_unary", "_variadic")}
 _DEVICE_MODULES = ("torch.cuda", "torch.cpu", "torch.xpu", "torch.mps", "torch.accelerator")
 _DEVICE_EVENTS = (
     "synchronize set_stream Stream.synchronize Stream.wait_stream Stream.wait_event Event.record Event.wait "
@@ -77,18 +78,16 @@ class FrameListener:
         self._recorder.stop(error)
 
     def on_call(self, count: int, method: Any, function: Any, *args: Any) -> None:
-        if function is torch._C._has_torch_function and self.is_asking_about_fast_path():
-            _C.replace_operand(count, self._has_other_torch_function)
-
-    @staticmethod
-    def is_asking_about_fast_path() -> bool:
-        return watch.running_frame().f_code in _FAST_PATHS
+        if type(function) is BuiltinFunctionType and function in _QUESTIONS:
+            code = watch.running_frame().f_code
+            if code in _FAST_PATHS or watch.origin(code.co_filename) is Origin.USER:
+                _C.replace_operand(count, partial(self._without_us, function))
 
     @watch.mutes
-    def _has_other_torch_function(self, things: Any) -> bool:
+    def _without_us(self, question: Callable[..., bool], *things: Any) -> bool:
         modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
         try:
-            return any(not isinstance(mode, Calls) for mode in modes) or torch._C._has_torch_function(things)
+            return any(not isinstance(mode, Calls) for mode in modes) or question(*things)
         finally:
             for mode in reversed(modes):
                 torch._C._push_on_torch_function_stack(mode)

@@ -31,6 +31,7 @@ ESCAPES = _members("numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_s
 ESCAPES.add(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
 TEXTS = _members("__repr__ __format__")
 CONVERSIONS = _members("__int__ __float__ __index__ __len__")  # CPython makes a new number of what these return
+SETS_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -53,6 +54,7 @@ _READS_METADATA = (
 
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 _SCRIPT_EFFECTS = ("prim::Print", "prim::SetAttr", "aten::warn", "aten::manual_seed", "aten::backward", "aten::save")
+SIZED_BY_FLOATS = ("range", "interpolate", "upsample", "fractional")  # in the names of calls
 _DATA_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SIZED_BY_DATA = ("_pack_padded_sequence", "_padded_dense_to_jagged_forward")  # though torch has not tagged them
 _DROPOUT_ARGUMENT = "dropout_p"

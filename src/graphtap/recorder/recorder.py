@@ -268,7 +268,7 @@ class Recorder:
 
         node.result = map_tree(output, result, True)
         node.outputs = tuple(leaves(node.result, Value))
-        if not node.outputs and _is_literal(result):
+        if not node.outputs and (_is_literal(result) or (result is None and node.target is getattr)):
             node.result = Value(top, sample=node.result)
             node.outputs = (node.result,)
 
@@ -293,7 +293,7 @@ class Recorder:
         node = opened.node
         varies = Varies.WITH_DATA if opened.reads_data else Varies.NEVER
         for value in opened.inputs:
-            if value.varies > varies and (value.is_tensor or (value.sample is not None and not _is_pointwise(node))):
+            if value.varies > varies and (value.is_tensor or _may_decide_sizes(value, node)):
                 varies = value.varies
         if node.kind == "extension":
             varies = Varies.FREELY
@@ -360,7 +360,8 @@ class Recorder:
 
     def check(self, value: Value) -> None:
         """The rest of the graph holds only if `value` comes out as it did."""
-        opened = self.begin("check", expect, (value, value.sample), {}, name="check")
+        opened = self.begin("check", expect, (value,), {}, name="check")
+        opened.node.args += (value.sample,)  # as it is: it may be the very object that stands for another value
         self.open.pop()
         self.attach(opened)
         self.observer.recorded(opened.node, None)
@@ -374,7 +375,10 @@ def _position(value: Value, tensor: Tensor) -> tuple[Any, ...]:
     return value.base or value, tensor.storage_offset(), value.shape, value.strides, value.dtype
 
 
-def _is_pointwise(node: Node) -> bool:
-    """Then the numbers among its arguments say nothing about shapes."""
+def _may_decide_sizes(number: Value, node: Node) -> bool:
+    if number.sample is None or node.kind == "function":  # a generator; or the calls inside have said
+        return False
+    if isinstance(number.sample, float):
+        return any(word in node.name for word in ops.SIZED_BY_FLOATS)
     inner = [op.target for op in node.inner] or [node.target]
-    return all(isinstance(op, torch._ops.OpOverload) and ops.describe(op).is_pointwise for op in inner)
+    return not all(isinstance(op, torch._ops.OpOverload) and ops.describe(op).is_pointwise for op in inner)

@@ -64,16 +64,30 @@ class CompiledFunction(Compiled):
 _module_classes: WeakValueDictionary[type, type] = WeakValueDictionary()
 
 
-def _twin(module: nn.Module) -> Any:
-    """A module with the very `__dict__` of the original, so that whatever is done to one is done to both."""
-    base = type(module)
+class CompiledModule(Compiled, nn.Module):
+    """Mixed into the class of a twin: a module with the very `__dict__` of the original, which shares all its changes."""
+
+    __slots__ = ("__wrapped__", "_graphtap")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[1](*args, **kwargs)  # for code that makes "another like this one"
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:  # as parametrizations do
+        self.__wrapped__.__class__ = cls
+        vars(object)["__class__"].__set__(self, _twin_class(cls))
+
+
+def _twin_class(base: type) -> type:
     if (cls := _module_classes.get(base)) is None:
-        members = {"__slots__": ("__wrapped__", "_graphtap"), "__module__": base.__module__, "__doc__": base.__doc__}
-        members |= {"__qualname__": base.__qualname__, "__signature__": _SignatureOfOriginal()}  # type: ignore[dict-item]
-        cls = _module_classes[base] = type(base)(base.__name__, (Compiled, base), members)  # type: ignore[misc]
-    twin: Any = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", module.__dict__)
-    return twin
+        members: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__doc__", "__qualname__")}
+        members |= {"__slots__": (), "__signature__": _SignatureOfOriginal()}
+        cls = _module_classes[base] = type(base)(base.__name__, (CompiledModule, base), members)  # type: ignore[misc]
+    return cls
 
 
 class _SignatureOfOriginal:
@@ -85,7 +99,8 @@ def _compile(program: Any, options: Options) -> Any:
     while isinstance(program, Compiled):
         program = program.__wrapped__
     if isinstance(program, nn.Module):
-        fast = _twin(program)
+        fast: Any = object.__new__(_twin_class(type(program)))
+        object.__setattr__(fast, "__dict__", program.__dict__)
     else:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())
     site, inner = Site(options), InnerFrames(options)

@@ -15,6 +15,7 @@ from graphtap.monitor import Hints, Recording, Step, kinds
 from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
 
 _REGISTRIES = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+_NAMESPACE = re.compile(r"vars\(([^()]*)\)\['([^']*)'\]")
 _FOLLOWED = "It is an input from now on."
 _EACH_VALUE = "Each value gets a trace of its own."
 
@@ -33,21 +34,26 @@ class _Change:
     now: Any
 
 
-def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -> Miss | None:
-    """Compare a call with the nearest of these recordings, and note in `hints` all that has changed."""
-    surveys = [changes for recording in recordings if (changes := _survey(recording, call))]
+def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -> tuple[Miss | None, Recording | None]:
+    """Compare a call with the nearest of these recordings, and note in `hints` all that has changed.
+
+    That recording is given too if it insists on an object that has been replaced, and so only keeps it alive.
+    """
+    surveys = [(changes, recording) for recording in recordings if (changes := _survey(recording, call))]
     if not surveys:
-        return None
-    changes = min(surveys, key=lambda found: (sum(not _can_generalise(change) for change in found), len(found)))
+        return None, None
+    changes, nearest = min(surveys, key=lambda pair: (sum(not _can_generalise(c) for c in pair[0]), len(pair[0])))
+    is_stale = any(_can_generalise(c) and not isinstance(c.before, int | float | tuple) for c in changes)
     advice = [_learn(change, hints) for change in changes]
     first = changes[0]
     more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
-    return Miss(
-        f"{readable(first.step.path)}: {_show(first.before)} -> {_show(first.now)}{more}", first.step.source, advice[0]
-    )
+    what = f"{readable(first.step.path)}: {_show(first.before)} -> {_show(first.now)}{more}"
+    return Miss(what, first.step.source, advice[0]), nearest if is_stale else None
 
 
 def readable(path: str) -> str:
+    while (shorter := _NAMESPACE.sub(r"\1.\2", path)) != path:
+        path = shorter
     return _REGISTRIES.sub(r".\1", path)
 
 

@@ -60,6 +60,8 @@ def runnable(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:
 def vet(recording: Recording) -> None:
     """Raise if a recording, sound as far as Python goes, still cannot be replayed."""
     nodes = list(runnable(recording, recording.graph.nodes))
+    if recording.differentiates and (text := _shows_history(recording)):
+        raise _refusal((), "the program prints a tensor's grad_fn", text, "Print its item(), or detach it.")
     early, commit = set(early_numbers(nodes)), None
     for node in nodes:
         calls = (node, *node.walk())
@@ -217,7 +219,8 @@ class Plan:
     def _stage(self, stage: Stage, outputs: set[Value], is_last: bool) -> None:
         emit, nodes = self._emit, stage.nodes
         backend = self._backend_for(stage, outputs)
-        if self._commit is None and not (backend and is_last):
+        writes_at_its_end = backend and self._options.backend != "reference" and self._options.level == "aten"
+        if self._commit is None and not (writes_at_its_end and is_last):
             self._save_outside([value for node in nodes for value in node.writes])
         if backend is None:
             emit.calls(nodes)
@@ -248,7 +251,7 @@ class Plan:
             return None
         segment = Segment.of([*self._sizes_for(nodes), *nodes], outputs, stage.placement, self._recording.graph.tensors)
         if self._keeps_autograd and _passes_on_history(segment):
-            if self._options.backend == "reference" or not is_eligible(segment):
+            if self._options.backend == "reference" or not is_eligible(segment) or _shows_history(self._recording):
                 return None
             kind = DifferentiableStage
         changed = {memory_of(value) for node in nodes for value in node.writes}
@@ -279,6 +282,12 @@ class Plan:
         self._saved |= memories
         if tensors := [value for value in self._recording.sources if value.is_tensor and memory_of(value) in memories]:
             self._emit.add(Journal.save_tensors, self._emit.journal, *tensors)
+
+
+def _shows_history(recording: Recording) -> Node | None:
+    """A node that makes text of a tensor's grad_fn, which is eager's only if the calls go through autograd."""
+    texts = (value for node in recording.graph.nodes for value in node.outputs if type(value.sample) is str)
+    return next((value.node for value in texts if "grad_fn=" in value.sample), None)
 
 
 def _passes_on_history(segment: Segment) -> bool:

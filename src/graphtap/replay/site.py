@@ -41,8 +41,8 @@ class Site:
         self.is_trivial = False  # it does too little to be worth a replay
         self._pinned, self._fewest_ops = pinned, fewest_ops
         self._credit, self._hits_counted = _CREDIT, 0
-        # Calls until the next attempt to record, after a refusal. A whole program's second attempt follows
-        # at once, since first calls often set things up; an inner frame has been run before.
+        # Calls until the next attempt to record, after a refusal. A whole program's next attempts follow
+        # closely, since first calls often set things up; an inner frame has been run before.
         self._wait, self._next_wait = 0, 64 if fewest_ops else 0
         self._rest, self._next_rest, self._streak = 0, _PATIENCE, 0
 
@@ -105,7 +105,9 @@ class Site:
             self._refused(NotReplayableError(f"{obstacle} is on, and has to see every call", remedy=""), wait=False)
             self.plain_runs += 1
             return _run(*call)
-        if miss := failure or diagnose([trace.recording for trace in self.traces[:4]], call, self.hints):
+        miss, stale = (failure, None) if failure else diagnose([t.recording for t in self.traces[:4]], call, self.hints)
+        self.traces = [trace for trace in self.traces if trace.recording is not stale]
+        if miss:
             _count(self.misses, miss)
         return self._record(call, tried)
 
@@ -130,7 +132,7 @@ class Site:
     def _refused(self, refusal: NotReplayableError, wait: bool = True) -> None:
         _count(self.refusals, Miss(readable(refusal.cause), refusal.place, refusal.remedy))
         if wait:
-            self._wait, self._next_wait = self._next_wait, max(16 * self._next_wait, 16)
+            self._wait, self._next_wait = self._next_wait, 16 * self._next_wait + (self.recordings > 1)
         if self.options.fullgraph:
             self._wait = 0
             raise NotReplayableError(readable(refusal.cause), place=refusal.place, remedy=refusal.remedy) from None

@@ -78,6 +78,8 @@ class Trace:
     def fork_for(self, other: Trace) -> int:
         """The number of the check after which `other`, whose guards held along with ours, went another way. Or 0."""
         ours, theirs = self.recording.graph.nodes, other.recording.graph.nodes
+        if self.recording.differentiates != other.recording.differentiates:  # then only one of them keeps autograd
+            return 0
         for index, (a, b) in enumerate(zip(ours, theirs)):
             if _shape_of(a) != _shape_of(b):
                 return 0
