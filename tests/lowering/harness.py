@@ -14,6 +14,7 @@ def segment_of(graph):
     assert [node for node in nodes if not can_lower(node)] == []
     segment = Segment.of(nodes, (), graph.mode, graph.tensors)
     segment.outputs = leaves(graph.output, Value)
+    segment.inputs += [value for value in graph.inputs if value in segment.outputs and value not in segment.inputs]
     return segment
 
 

@@ -14,7 +14,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import views
-from graphtap.lowering.layouts import Layouts, may_clash, repeats_elements, same_layout
+from graphtap.lowering.layouts import Layouts, follows_strides, may_clash, repeats_elements, same_layout
 from graphtap.lowering.writes import LoweringError, out_names, rule_of, with_defaults
 
 aten = torch.ops.aten
@@ -160,6 +160,8 @@ class Builder:
         targets = leaves(args[0], Slot)
         self._refuse_clashes(op, targets, args, kwargs)
         args = with_defaults(op, pure, args)
+        if type(args[0]) is Slot and not follows_strides(pure) and not self._vals(args[0]).is_contiguous():
+            args = (self.contiguous(self.read(args[0])), *args[1:])
         node = self._call(pure, args, kwargs, self.layouts.instead_of_write(pure, *self._vals((args, kwargs))))
         for target, item in zip(targets, self._items(node)):
             self._write(target, item)

@@ -175,6 +175,12 @@ def _dense_strides(tensor: Tensor) -> list[int]:
     return strides
 
 
+def follows_strides(op: Any) -> bool:
+    """Of the pure form of an op that writes. For the others, meta functions and kernels can disagree on strides."""
+    name = op.overloadpacket.__name__
+    return name in ("copy", "fill", "zero") or (torch.Tag.pointwise in op.tags and name not in _LIKE_SELF)
+
+
 def same_layout(a: Tensor, b: Tensor) -> bool:
     """Of two tensors of one shape. The stride of a dimension of size 1 means nothing."""
     return a.dtype is b.dtype and all(x == y or size == 1 for size, x, y in zip(a.shape, a.stride(), b.stride()))
