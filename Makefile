@@ -39,7 +39,7 @@ ops: $(VENV)/.test
 	$(BIN)/pytest -n 2 -m slow tests/native/test_op_samples.py
 
 fuzz: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/formats
+	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/formats
 
 exports: $(VENV)/.test
 	$(BIN)/python benchmarks/exports.py
