@@ -38,7 +38,7 @@ def test_a_thousand_lengths_share_traces_and_plans():
 
 
 def test_sizes_that_were_equal_are_not_tied():
-    fast = graphtap.compile(lambda x, y: (x.sum(0), y.new_ones(y.shape[0] + x.shape[0])), dynamic=True)
+    fast = graphtap.compile(lambda x, y: (x.sum(0), y.new_ones(len(y) + x.shape[0])), dynamic=True)
     for a, b in [(4, 4), (4, 4), (5, 5), (3, 7)]:
         total, ones = fast(torch.ones(a), torch.ones(b))
         assert (total.item(), len(ones)) == (a, a + b)

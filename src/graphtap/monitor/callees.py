@@ -44,7 +44,7 @@ _SEALED = {
         "/re/__init__.py",
     ),
 }
-_SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.")  # Dynamo's note of each module that is made
+_SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.", "is_dynamo_compiling")  # Dynamo's bookkeeping
 _NOT_SEALED = ("cast", "wrapped")
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _GETTERS = ("_get_", "get_", "is_", "_is_", "_has_", "_cuda_get", "_cuda_is", "_accelerator_", "_jit_is", "_mps_is")

@@ -83,7 +83,8 @@ class Monitor:
             if code.co_name == "__init__" and arguments and id(arguments[0]) not in self.world.old:
                 self.born(arguments[0])
         leave = self._frames.enter(function, arguments)
-        if code.co_name in _CONSUMED or id(code) in self.containers.inspected:
+        is_consumed = code.co_name in _CONSUMED and function is not Tensor.__len__  # the row of len() sees to that
+        if is_consumed or id(code) in self.containers.inspected:
             return _both(self.containers.use, leave)
         return _both(self.containers.scan, leave) if code.co_name in _GONE_THROUGH else leave
 

@@ -67,7 +67,7 @@ class Calls(TorchFunctionMode):
 
     def _is_already(self, tensor: Tensor, requires_grad: bool = True) -> bool:
         entry = self.recorder.tracker.entry(tensor)
-        is_outside = entry is None or entry.value.node.target is None
+        is_outside = entry is None or (entry.value.same or entry.value).node.target is None
         return is_outside and tensor.requires_grad is requires_grad and tensor.is_leaf
 
     def _changes_nothing(self, tensor: Tensor, data: Any) -> bool:
@@ -116,21 +116,22 @@ class Calls(TorchFunctionMode):
 
     def _finish(self, opened: Open, target: Any, args: _Arguments, result: Any) -> Any:
         recorder, node = self.recorder, opened.node
-        has_tensors = any(value.is_tensor for value in opened.inputs) or bool(leaves(result, Tensor))
-        if not (has_tensors or opened.inner or node.marks):
+        if not (opened.inner or node.marks or _has_tensors(opened, result)):
             recorder.open.pop()  # nothing to do with tensors, like torch.device("cpu")
             return result
         self._account_for(target)
         marks = self._marks(opened, target, result)
         if type(result) is np.ndarray and target in ops.ESCAPES and recorder.observer.follows_arrays:
             return self._answers.to_array(opened, result)
-        if arrays := [value for value in opened.inputs if type(value.sample) is np.ndarray]:
+        if recorder.followed and (arrays := [value for value in opened.inputs if type(value.sample) is np.ndarray]):
             marks.add("opaque")  # its ops hold the array as a constant
             opened.reads_data = opened.inputs != arrays or any(array.varies for array in arrays)
         recorder.finish(args[0] if node.target is set_data else result, marks)
         if node.outputs and not node.outputs[0].is_tensor:
             return self._answers.to_call(node.outputs[0], target, result)
-        if isinstance(result, torch.Generator | RemovableHandle):  # what manual_seed() and register_hook() give
+        if not node.outputs and isinstance(
+            result, torch.Generator | RemovableHandle
+        ):  # what manual_seed() and register_hook() give
             node.result = None
         if type(node.result) is not Value and any(type(leaf) not in (Value, type(None)) for leaf in _flat(node.result)):
             recorder.observer.unexplained(
@@ -226,6 +227,10 @@ class Calls(TorchFunctionMode):
         for tensor, name in (*self.recorder.scopes.named_state(), *outside):  # some were made during the recording
             if tensor.is_leaf and tensor.grad is not None and (entry := self.recorder.tracker.entry(tensor.grad)):
                 entry.value.label = f"{name}.grad"
+
+
+def _has_tensors(opened: Open, result: Any) -> bool:
+    return any(value.is_tensor for value in opened.inputs) or bool(leaves(result, Tensor))
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
