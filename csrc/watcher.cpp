@@ -13,7 +13,7 @@ namespace {
 
 using cpython::Frame;
 
-enum Interest { kFrames = 1, kInstructions = 2, kMutes = 4, kUsers = 8 };
+enum Interest { kFrames = 1, kInstructions = 2, kMutes = 4, kUsers = 8, kSealed = 16, kAlways = 32 };
 
 // What a handler gets in place of the instruction's argument.
 enum Argument { kNumber, kName, kGlobalName, kSlot, kConstant };
@@ -56,7 +56,7 @@ class Watcher {
     const Code* code = classify(cpython::code_of(frame));
     if (!code) return abandon(thread, frame);
     if (muted && code->interest & kUsers && !intruder) intruder = code->code;
-    if (code->interest & kMutes) {
+    if (code->interest & kMutes || (code->interest & kSealed && !muted)) {
       Muted scope(*this);
       return evaluate_plainly(thread, frame, throwing);
     }
@@ -69,8 +69,8 @@ class Watcher {
       leave = arguments ? tell("enter", cpython::function_of(frame), arguments.get()) : Ref();
     }
     if (!leave) return abandon(thread, frame);
-    Ref result = Ref::steal(code->interest & kInstructions && !deaf ? trace(thread, frame, throwing, code)
-                                                                    : evaluate_plainly(thread, frame, throwing));
+    Ref result = Ref::steal(code->interest & kInstructions && hears(code) ? trace(thread, frame, throwing, code)
+                                                                          : evaluate_plainly(thread, frame, throwing));
     if (leave.get() != Py_None) {
       SavedError raised;
       PyObject* outcome = result ? result.get() : missing();
@@ -117,6 +117,8 @@ class Watcher {
     Watcher& owner_;
     bool was_, suspicious_;
   };
+
+  bool hears(const Code* code) const { return !deaf || code->interest & kAlways; }
 
   static PyObject* abandon(PyThreadState* thread, Frame* frame) {
     return cpython::is_resuming(frame) ? evaluate_plainly(thread, frame, 1) : nullptr;
@@ -170,7 +172,7 @@ class Watcher {
     if (!self) return 0;
     const cpython::Tracer& other = self->forward_;
     bool ours = self == watcher && !self->muted && self->traced_frame() == cpython::frame_of(object);
-    if (ours && what == PyTrace_OPCODE) return self->deaf ? 0 : self->step();
+    if (ours && what == PyTrace_OPCODE) return self->hears(self->stack_.back().code) ? self->step() : 0;
     if (ours && what == PyTrace_CALL) cpython::ask_for_events(object, true, other.function);
     if (ours && what == PyTrace_RETURN) cpython::ask_for_events(object, false, true);
     if (ours && what == PyTrace_EXCEPTION && !self->deaf) {
@@ -188,7 +190,7 @@ class Watcher {
       Ref replacement = call(pending.get(), &top, 1);
       if (!replacement) return -1;
       if (replacement.get() != Py_None) Py_SETREF(slots.back(), replacement.release());
-      if (deaf) return 0;
+      if (!hears(stack_.back().code)) return 0;
     }
     auto [opcode, number] = cpython::decode(stack_.back().code->bytecode.get(), cpython::offset_of(frame));
     const Handler& handler = handlers[opcode];

@@ -571,6 +571,30 @@ def tensors_formatted(wrap):
     return _run(f) + _run(f)
 
 
+def fast_path_after_unknown_code(wrap):
+    """An encoder keeps its fused path when the call has already turned out not to be replayable; may run python"""
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, False, True]])
+    f = wrap(lambda x: (heapq.heapify([]), encoder(x[None], src_key_padding_mask=padding))[1])
+    with torch.no_grad():
+        return _run(f) + _run(f)
+
+
+def loss_printed_in_a_step(wrap):
+    """A training step prints its loss, with the name of its grad_fn."""
+    layer = nn.Linear(4, 1)
+
+    def step(x):
+        loss = layer(x).square().mean()
+        loss.backward()
+        print(loss.round(decimals=2))
+
+    f = wrap(step)
+    with contextlib.redirect_stdout(io.StringIO()) as stream:
+        _run(f) + _run(f)
+    return stream.getvalue(), layer.weight.grad
+
+
 def recurrent_layer_trained(wrap):
     """An LSTM is trained inside the call, and differentiated outside another."""
     lstm = nn.LSTM(4, 4)

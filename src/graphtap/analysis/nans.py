@@ -35,7 +35,7 @@ def trail(graph: Graph) -> Iterator[tuple[Node, str]]:
 
 
 def _births(graph: Graph) -> Iterator[Node]:
-    readers: dict[Value | Node, list[Node]] = {}
+    readers: dict[object, list[Node]] = {}
     for node in graph.nodes:
         for read in (*node.inputs, *node.after):
             readers.setdefault(read, []).append(node)
@@ -57,7 +57,7 @@ def _new_kinds(node: Node) -> list[str]:
     return [kind for kind in kinds if kind not in given]
 
 
-def _is_absorbed(birth: Node, kinds: list[str], readers: dict[Value | Node, list[Node]]) -> bool:
+def _is_absorbed(birth: Node, kinds: list[str], readers: dict[object, list[Node]]) -> bool:
     """A -inf that ends in a softmax is a mask. A gradient's formula may make a NaN and then mask it out itself."""
     if kinds != [_LOW] and birth.forward is None:
         return False

@@ -28,9 +28,9 @@ def stranger(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
 def _find(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
     counts = _count_references(world, [suspects, world.born, *holders])
     for key in suspects:
-        if key not in world.old and key not in world.born and not isinstance(suspects[key], _IMMUTABLE):
-            if sys.getrefcount(suspects[key]) - 1 > counts[key] and not kinds.is_plain(suspects[key]):
-                return suspects[key]
+        is_known = key in world.old or key in world.born or isinstance(suspects[key], _IMMUTABLE)
+        if not is_known and sys.getrefcount(suspects[key]) - 1 > counts[key] and not kinds.is_plain(suspects[key]):
+            return suspects[key]
     return None
 
 

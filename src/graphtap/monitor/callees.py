@@ -16,9 +16,10 @@ from graphtap._C import MISSING
 from graphtap.frames import watch
 from graphtap.frames.watch import Origin
 from graphtap.graph.signatures import full_name
-from graphtap.monitor import arrays, builtins, kinds, libraries, torch_rows
-from graphtap.monitor.builtins import ROWS, Call, Row
+from graphtap.monitor import kinds
 from graphtap.monitor.declared import Declared
+from graphtap.monitor.known import arrays, libraries, state, torch_calls, values
+from graphtap.monitor.known.table import ROWS, WITHOUT_EFFECTS, Call, Row
 from graphtap.monitor.numbers import Pending
 from graphtap.recorder.extensions import is_extension, methods_of
 
@@ -104,7 +105,7 @@ def _python(monitor: Monitor, call: Call) -> Pending:
         if code.co_filename.startswith(_NUMPY):
             return arrays.numpy_call(monitor, call)
         if watch.origin(code.co_filename) is Origin.PYTHON:
-            builtins.pure(monitor, call)
+            values.pure(monitor, call)
             return monitor.born if code.co_name.startswith("__newobj") else None
     elif watch.origin(code.co_filename) is Origin.GRAPHTAP:
         monitor.world.refuse(f"the program calls graphtap's {function.__name__}")
@@ -140,7 +141,7 @@ def _row_of(function: Any) -> Row | None:
 def _inherited_row(owner: type, name: str) -> Row | None:
     if issubclass(owner, BaseException):
         return ROWS.get((BaseException, name))
-    return builtins.pure if issubclass(owner, np.generic | np.dtype) else None
+    return values.pure if issubclass(owner, np.generic | np.dtype) else None
 
 
 def _native(monitor: Monitor, call: Call) -> Pending:
@@ -157,9 +158,9 @@ def _native(monitor: Monitor, call: Call) -> Pending:
         return arrays.numpy_call(monitor, call)
     if home.startswith("torch"):
         if function.__name__.startswith(_GETTERS) and not call.kwargs and kinds.is_plain(call.args):
-            return builtins.getter(monitor, call)
-        if getter := torch_rows.getter_for(function):
-            return torch_rows.sets_flag(monitor, call, getter)
+            return state.getter(monitor, call)
+        if getter := torch_calls.getter_for(function):
+            return torch_calls.sets_flag(monitor, call, getter)
         return _torch(monitor, call)
     return _unknown(monitor, call)
 
@@ -198,7 +199,7 @@ def _unknown(monitor: Monitor, call: Call) -> Pending:
         "If its result depends only on its arguments, say so with graphtap.pure.",
     )
     # Only the graph is wanted. Whatever numbers that code gets hold of must stay what they are.
-    builtins.pure(monitor, call)
+    values.pure(monitor, call)
     monitor.tensors.follows = False
     return lambda _: setattr(monitor.tensors, "follows", True)
 
@@ -223,7 +224,7 @@ def _constructor(monitor: Monitor, call: Call) -> Pending:
         )
     if issubclass(base, tuple):
         return ROWS[tuple](monitor, call)
-    return builtins.pure(monitor, call) if issubclass(base, np.generic) else _unknown(monitor, call)
+    return values.pure(monitor, call) if issubclass(base, np.generic) else _unknown(monitor, call)
 
 
 def _callable_object(monitor: Monitor, call: Call, method: Any) -> Pending:
@@ -262,7 +263,7 @@ def allow_callback(monitor: Monitor, function: Any) -> None:
     method = _C.type_attribute(type(function), "__call__")
     if isinstance(function, type):
         monitor.world.know_class(function)
-        found = ROWS.get(function) or (builtins.pure if kinds.native_base(function) is object else None)
+        found = ROWS.get(function) or (values.pure if kinds.native_base(function) is object else None)
     elif isinstance(function, (types.BuiltinFunctionType, types.MethodWrapperType, *_DESCRIPTORS)):
         call = Call(function, (), {}) if type(function) in _DESCRIPTORS else _unbound(Call(function, (), {}))
         monitor.on_use(0, *call.args)
@@ -271,8 +272,8 @@ def allow_callback(monitor: Monitor, function: Any) -> None:
         is_op = getattr(call.function, "__objclass__", None) is torch._C.TensorBase or hasattr(
             torch._C._VariableFunctions, function.__name__
         )
-        found = _row_of(call.function) or (builtins.pure if is_op else None)
+        found = _row_of(call.function) or (values.pure if is_op else None)
     else:
         found = _row_of(method) if type(method) in _DESCRIPTORS else None
-    if found not in builtins.WITHOUT_EFFECTS:
+    if found not in WITHOUT_EFFECTS:
         monitor.world.refuse(f"C code calls {full_name(function)} on the program's behalf")

@@ -308,6 +308,7 @@ class Containers:
             value = world.recorder.declare(array, "input", old.path)
             value.varies, world.sources[value] = Varies.NEVER, old.operand
             self._numbers.tag(value)
+            self.arrays.append(array)
         return type(array) is np.ndarray and id(array) in self._numbers.followed
 
     def array(self, array: np.ndarray[Any, Any]) -> None:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from torch import Tensor
 
 from graphtap.graph.trees import leaves, map_tree
-from graphtap.monitor import builtins, kinds
-from graphtap.monitor.builtins import Call, Row
+from graphtap.monitor import kinds
+from graphtap.monitor.known import values
+from graphtap.monitor.known.table import Call, Row
 from graphtap.monitor.numbers import Pending
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def _pure(monitor: Monitor, call: Call) -> Pending:
     if leaves(call.values, Tensor):
         monitor.replace(call, lambda *args, **kwargs: calls.call_sealed(function, args, kwargs))
         return None
-    builtins.pure(monitor, call)
+    values.pure(monitor, call)
     map_tree(world.hold_fast, call.values)
     monitor.replace(call, function)
 

@@ -96,10 +96,8 @@ AS_ITEMS = {
     "__setattr__": (dict.__setitem__,),
     "__delattr__": (dict.__delitem__,),
 }
-_ACCESS = frozenset(
-    f"__{name}__"
-    for name in "getattribute getattr setattr delattr getitem setitem delitem contains iter next len bool get set".split()
-)
+_ACCESS_NAMES = "getattribute getattr setattr delattr getitem setitem delitem contains iter next len bool get set"
+_ACCESS = frozenset(f"__{name}__" for name in _ACCESS_NAMES.split())
 
 
 def is_misleading(name: str, method: Any) -> bool:

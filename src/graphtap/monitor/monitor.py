@@ -20,11 +20,12 @@ from graphtap._C import MISSING
 from graphtap.frames import cpython, watch
 from graphtap.frames.watch import Origin
 from graphtap.graph import Varies
-from graphtap.monitor import arrays, callees, kinds, output
+from graphtap.monitor import callees, kinds
 from graphtap.monitor.attributes import Attributes
-from graphtap.monitor.builtins import Call
 from graphtap.monitor.containers import Containers, contents
 from graphtap.monitor.kinds import CONTAINERS, PLAIN
+from graphtap.monitor.known import arrays, output
+from graphtap.monitor.known.table import Call
 from graphtap.monitor.numbers import Pending
 from graphtap.monitor.tensors import Tensors
 from graphtap.monitor.world import World
@@ -72,7 +73,7 @@ class Monitor:
         interest = self._frames.classify(code)
         if watch.origin(code.co_filename) is Origin.GRAPHTAP:
             return watch.INSTRUCTIONS if code in (watch.relay.__code__, watch.relay_listed.__code__) else interest
-        return watch.MUTES if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
+        return watch.SEALED if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
 
     def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
         if self.world.recorder.stopped:

@@ -9,7 +9,6 @@ import weakref
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graphtap import _C
@@ -17,8 +16,9 @@ from graphtap._C import MISSING
 from graphtap.graph.trees import make_tuple
 from graphtap.monitor import kinds
 from graphtap.monitor.attributes import field_of
+from graphtap.monitor.backward import has_freed_history, with_history
 from graphtap.monitor.containers import Containers, items_of, refill
-from graphtap.monitor.libraries import WarmingUpError
+from graphtap.monitor.known.libraries import WarmingUpError
 from graphtap.monitor.steps import Step
 from graphtap.monitor.tensors import Tensors
 from graphtap.monitor.world import World
@@ -31,49 +31,6 @@ _REMEDY = "Return or store tensors, plain values, and containers or objects of t
 def finished(thing: Any, *_: Any) -> Any:
     """The thing, once the steps that fill it have run."""
     return thing
-
-
-class Spent(torch.autograd.Function):
-    """Gives a tensor the look of one whose backward has been run."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, held: list[Tensor]) -> Tensor:
-        return held[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise RuntimeError("Trying to backward through the graph a second time: the compiled step has run backward.")
-
-
-def spent(tensor: Tensor, gradient: Tensor | None) -> Any:
-    with torch.enable_grad():
-        result = Spent.apply(torch.empty(0, requires_grad=True), [tensor])  # type: ignore[no-untyped-call]
-    if gradient is not None:
-        result.retain_grad()
-        result.grad = gradient
-    return result
-
-
-def _has_freed_history(tensor: Tensor) -> bool:
-    """Whether differentiating it would fail, because backward has freed something that was saved on the way."""
-    pending, seen = [tensor.grad_fn], set()
-    while pending:
-        step = pending.pop()
-        if step is None or step in seen:
-            continue
-        seen.add(step)
-        pending += [following for following, _ in step.next_functions]
-        try:
-            for name in dir(type(step)):
-                if name.startswith("_raw_saved_"):
-                    getattr(
-                        step,
-                        "saved_tensors" if name == "_raw_saved_tensors" and hasattr(step, "_forward_cls") else name[4:],
-                    )
-        except RuntimeError as error:
-            if "a second time" in str(error):
-                return True
-    return False
 
 
 class Rebuilder:
@@ -141,15 +98,15 @@ class Rebuilder:
         value = world.recorder.operands(tensor)
         if value.strides is not None and tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._shared:
             world.refuse("the program returns or keeps a tensor on a numpy array's memory", "Clone it.")
-        if not (self._tensors.differentiates and tensor.requires_grad):
+        if not (self._tensors.backward.has_run and tensor.requires_grad):
             return self._with_attributes(tensor, value)
-        if not _has_freed_history(tensor):
+        if not has_freed_history(tensor):
             if not world.hints.keeps_autograd:
                 world.hints.keeps_autograd = True
                 raise WarmingUpError
             world.refuse("a tensor that still needs autograd outlives a call that runs backward", "Detach it.")
         gradient = self.operand(tensor.grad) if tensor.retains_grad else None
-        return self._with_attributes(tensor, Step(spent, (value, gradient)))
+        return self._with_attributes(tensor, Step(with_history, (value, type(tensor.grad_fn).__name__, gradient)))
 
     def _cell(self, cell: types.CellType) -> Step:
         shell = self._built[id(cell)] = Step(types.CellType)

@@ -18,7 +18,7 @@ from graphtap.frames import watch
 from graphtap.graph import Graph, Varies
 from graphtap.monitor import audit, kinds, settings
 from graphtap.monitor.hints import Hints
-from graphtap.monitor.libraries import WarmingUpError
+from graphtap.monitor.known.libraries import WarmingUpError
 from graphtap.monitor.monitor import Monitor
 from graphtap.monitor.rebuild import Rebuilder
 from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
@@ -42,21 +42,13 @@ def observe(
     program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints, pin: bool = True
 ) -> Observation:
     """Run the program. If it is not pinned, another function with the same code may take its place at replay."""
-    recorder = Recorder(Graph())
-    world = World(recorder, hints, strict=True)
-    calls = Calls(recorder)
-    monitor = _monitor(world, calls)
-    session.declare_program(recorder, program)
-    names = session.name_arguments(program, args, kwargs)
-    hints.check_names(list(names))
-    settings.guard_settings(world)
-    world.know_class(Tensor)
-    if pin:
-        world.pin(program, "self" if isinstance(program, torch.nn.Module) else recorder.graph.name)
-    else:
-        world.adopt(program, PROGRAM, recorder.graph.name, pins=False)
-    args, kwargs = _adopt_arguments(world, list(names), args, kwargs)
-    del names
+    monitor = _monitor(recorder := Recorder(Graph()), program, hints, strict=True)
+    names = list(session.name_arguments(program, args, kwargs))
+    hints.check_names(names)
+    try:
+        args, kwargs = _adopt_roots(monitor.world, program, pin, names, args, kwargs)
+    except Exception as error:
+        recorder.stop(error)
     held = [_run(monitor, program, args, kwargs)]
     try:
         if recorder.stopped:
@@ -71,9 +63,10 @@ def observe(
     return Observation(held[0], recording)
 
 
-def _monitor(world: World, calls: Calls) -> Monitor:
-    monitor = Monitor(world, calls, sys._getframe(1))
-    world.recorder.observer = monitor.tensors
+def _monitor(recorder: Recorder, program: _Program, hints: Hints, strict: bool) -> Monitor:
+    monitor = Monitor(World(recorder, hints, strict), Calls(recorder), sys._getframe(1))
+    recorder.observer = monitor.tensors
+    session.declare_program(recorder, program)
     return monitor
 
 
@@ -93,6 +86,7 @@ def _as_refusal(error: Exception) -> NotReplayableError:
 def _let_go(monitor: Monitor) -> None:
     """These refer to each other, and the call's objects should not have to wait for the garbage collector."""
     for part in (
+        monitor.tensors.backward,
         monitor.tensors,
         monitor.attributes,
         monitor.containers,
@@ -103,7 +97,16 @@ def _let_go(monitor: Monitor) -> None:
         vars(part).clear()
 
 
-def _adopt_arguments(world: World, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _adopt_roots(
+    world: World, program: _Program, pin: bool, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    settings.guard_settings(world)
+    world.know_class(Tensor)
+    name = "self" if isinstance(program, torch.nn.Module) else world.recorder.graph.name
+    if pin:
+        world.pin(program, name)
+    else:
+        world.adopt(program, PROGRAM, name, pins=False)
     world.guard(len, (ARGS,), len(args), "the number of positional arguments")
     world.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
 
@@ -161,7 +164,7 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
     graph.program = None
     return Recording(
         *(graph, world.guards, tensors.types, world.sources, effects, result),
-        *(tensors.generators, tensors.contexts, monitor.failures, tensors.bumps, tensors.differentiates),
+        *(tensors.generators, tensors.contexts, monitor.failures, tensors.bumps, tensors.backward.has_run),
     )
 
 
@@ -180,16 +183,13 @@ def capture_dynamic(
     recorder: Recorder, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints
 ) -> None:
     """`recorder.record_call`, with the sizes of inputs followed through the program's Python."""
-    world = World(recorder, hints, strict=False)
-    calls = Calls(recorder)
-    monitor = _monitor(world, calls)
-    session.declare_program(recorder, program)
+    monitor = _monitor(recorder, program, hints, strict=False)
     arguments = session.name_arguments(program, args, kwargs)
     hints.check_names(list(arguments))
     session.declare_arguments(recorder, arguments)
     for value in recorder.graph.inputs:
         value.dims = hints.dims(value.name, len(value.shape), is_argument=True)
         value.varies = Varies(bool(value.dims))
-    with extensions.tapped(calls):
+    with extensions.tapped(monitor.calls):
         result = _run(monitor, program, args, kwargs)
     session.declare_result(recorder, result)

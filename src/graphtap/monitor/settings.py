@@ -65,7 +65,7 @@ def guard_settings(world: World) -> None:
 
 
 def ignore_stance(world: World) -> None:
-    """While we record, torch.compile is told to stand aside. What it reads of that is ours, and not the user's state."""
+    """While we record, torch.compile is told to stand aside. What it reads of that is ours, not the user's."""
     if module := sys.modules.get("torch._dynamo.eval_frame"):
         world.pin(vars(module), "globals()")
         world.old[id(vars(module))].known.add("_stance")

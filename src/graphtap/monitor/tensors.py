@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections import Counter
 from functools import partial
-from types import FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from graphtap.graph import Node, Value, Varies
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
+from graphtap.monitor.backward import Backward
 from graphtap.monitor.containers import Containers
 from graphtap.monitor.hints import dotted
 from graphtap.monitor.steps import Step, TensorType
@@ -28,7 +29,6 @@ from graphtap.recorder import Observer, extensions, ops
 
 # Blocks that only put a setting back, which replay does too when it fails.
 _HARMLESS_BLOCKS = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Tensors(Observer):
@@ -44,13 +44,12 @@ class Tensors(Observer):
         self.converted: Any = None  # and the followed number for it
         self.last_failure: Node | None = None
         self.commit: Node | None = None
-        self.differentiates = False
+        self.backward = Backward(world, attributes)
         self.bumps: dict[Node, Counter[Value]] = {}
         self._versions: dict[int, int] = {}  # of outside tensors, by id, as last seen
         self._shared: set[Value] = set()  # memory that followed arrays are on
         self._latest_array: Any = None
         self._held: dict[Step, Tensor] = {}
-        self._leaves: list[tuple[Tensor, Tensor | None]] = []
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for argument in (*args, *kwargs.values()):
@@ -84,7 +83,7 @@ class Tensors(Observer):
         if type(hook) is MethodType:
             return self._world.hold_fast((hook.__func__, hook.__self__))
         if type(hook) is not FunctionType or id(hook) in self._world.old:
-            return self._world.hold_fast(hook)
+            return not kinds.is_mutable_type(type(hook)) and self._world.hold_fast(hook)
         cells = [cell for cell in hook.__closure__ or () if not self._world.hold_fast(cell)]
         held = (*map(_C.cell_contents, cells), *(hook.__defaults__ or ()), *(hook.__kwdefaults__ or {}).values())
         self._containers.use(held)
@@ -144,6 +143,11 @@ class Tensors(Observer):
 
     def answered(self, target: Any) -> None:
         self.answers += 1
+
+    def called_back(self, code: CodeType, node: Node | None) -> None:
+        """An op written in Python is called again, and sees the truth unless our effects are still waiting."""
+        if node is None or node.kind != "extension" or self._world.effects:
+            self._world.refuse(f"torch called back into {code.co_qualname}")
 
     def unexplained(self, cause: str) -> None:
         self._world.refuse(cause)
@@ -227,57 +231,16 @@ class Tensors(Observer):
                         )
             frame = frame.f_back
 
-    # Backward
-
     def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        world = self._world
-        if target is torch.autograd.grad and world.hints.keeps_autograd:
+        if target is torch.autograd.grad and self._world.hints.keeps_autograd:
             return False
         self.arguments(args, kwargs)
-        self.differentiates = True
-        if not world.strict:
-            return True
-        reached = _autograd_nodes(leaves(args[:1] or kwargs, Tensor))
-        variables = {id(step.variable) for step in reached if hasattr(step, "variable")}
-        for step, tensor in list(self._held.items()):
-            if id(tensor) in variables or tensor.grad_fn in reached:
-                self._guard_leaf(step, tensor)
+        self.backward.begin(leaves(args[:1] or kwargs, Tensor), self._held)
         return True
 
-    def _settle_scalars(self) -> None:
-        """Backward's ops hold the scalars of forward as constants, so those are put back in, or pinned."""
-        nodes = list(self._recorder.graph.nodes)
-        steps: dict[Node | None, list[Node]] = {}
-        for node in nodes:
-            steps.setdefault(node.forward, []).append(node)
-        for node in nodes:
-            if node in steps or "unpacked" in node.marks:
-                for value in (value for call in (node, *node.walk()) for value in call.inputs):
-                    is_number = not value.is_tensor and value.sample is not None
-                    if is_number and not _put_back(value, node, steps.get(node, [])) and self._world.first_time(value):
-                        self._recorder.check(value)
-
-    def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
-        world = self._world
-        if not tensor.is_leaf or any(getattr(tensor, name) for name in _HOOKS):
-            world.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
-        if world.first_time(("leaf", step)):
-            world.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
-            for name in _HOOKS:
-                world.guard(operator.not_, (world.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
-        self._attributes.gradient(tensor)
-        self._leaves.append((tensor, tensor.grad))
-
     def differentiated(self) -> None:
-        for tensor, before in self._leaves:
-            if tensor.grad is not before:
-                self._attributes.set_gradient(tensor, tensor.grad)
-        self._leaves.clear()
-        if self._world.strict:
-            self._settle_scalars()
+        self.backward.end()
         self.answers += 1
-
-    # The end
 
     def guard_all(self) -> None:
         """Called once our modes are off, since torch's guard remembers the dispatch keys in force."""
@@ -293,7 +256,8 @@ class Tensors(Observer):
         for (step, kind), tensor in zip(self.types.items(), tensors):
             sizes = zip(kind.shape + kind.strides, (*tensor.shape, *(tensor.stride() if any(kind.strides) else ())))
             is_same = tensor.dim() == len(kind.shape) and all(size in (None, now) for size, now in sizes)
-            if not is_same or (tensor.dtype, tensor.device, tensor.requires_grad) != kind[4:]:
+            has_joined = self.backward.has_run and not self._held[step].is_leaf and not kind.requires_grad
+            if has_joined or not is_same or (tensor.dtype, tensor.device, tensor.requires_grad) != kind[4:]:
                 world.refuse(f"the program changes the shape, type or requires_grad of {step.path}")
         if tensors:
             guard = torch._C._dynamo.guards.TensorGuards(
@@ -325,29 +289,6 @@ class Tensors(Observer):
                 if first.setdefault(memory, storage) is not storage:
                     world.guard(operator.is_, (storage, first[memory]), True, path)
         world.guard(_C.distinct, (frozenset(), *first.values()), True, path)
-
-
-def _autograd_nodes(roots: list[Tensor]) -> set[Any]:
-    pending = [torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad]
-    reached = set()
-    while pending:
-        if (step := pending.pop()) is not None and step not in reached:
-            reached.add(step)
-            pending += [following for following, _ in step.next_functions]
-    return reached
-
-
-def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:
-    """Where a tensor was only scaled or shifted by `number`, make backward use it too."""
-    if "unpacked" in forward.marks or len(forward.inner) != 1 or forward.kwargs or len(forward.inputs) != 2:
-        return False
-    op = forward.inner[0].target
-    scalings = [node for node in backward if node.target is op and type(node.args[1]) is not Value]
-    if op in (ops.aten.mul.Tensor, ops.aten.div.Tensor) and type(forward.inner[0].args[1]) is not Value:
-        for node in scalings:
-            node.args = node.args[0], number
-        return any(node.target is op and node.args[1] is number for node in backward)
-    return op in (ops.aten.add.Tensor, ops.aten.sub.Tensor, ops.aten.rsub.Scalar)
 
 
 def _as_it_came(tensor: Tensor, kind: TensorType) -> Tensor:

@@ -143,7 +143,7 @@ class World:
     def load_number(
         self, function: Any, args: tuple[Any, ...], number: Any, path: str, is_argument: bool = False
     ) -> Any:
-        """If `number` varies, or is a tuple of numbers that do, a tagged copy, which the caller must put in its place. If not, None."""
+        """A tagged copy of a number or tuple of numbers that varies, for the caller to put in its place. Or None."""
         items = number if type(number) in (tuple, torch.Size) else (number,)
         if not items or not all(type(item) in _FOLLOWED for item in items) or not self.hints.follows(path, is_argument):
             return None
@@ -157,7 +157,7 @@ class World:
             part = self.guard(operator.getitem, (step, index), path=f"{path}[{index}]")
             self.guard(type, (part,), type(item), f"type({part.path})")
             tagged.append(self._input(item, part, part.path))
-        return type(number)(tagged)
+        return torch.Size(tagged) if type(number) is torch.Size else tuple(tagged)
 
     def _input(self, number: Any, step: Step, path: str) -> Any:
         value = self.recorder.declare(number, "input", path)

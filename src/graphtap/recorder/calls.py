@@ -73,8 +73,11 @@ class Calls(TorchFunctionMode):
     def _changes_nothing(self, tensor: Tensor, data: Any) -> bool:
         """As after `weight.data *= mask`, or in a Module.to() that has nothing to convert."""
         ours, theirs = self.recorder.tracker.entry(tensor), self.recorder.tracker.entry(data)
-        is_alias = bool(ours and theirs and ours.memory is theirs.memory and not theirs.value.varies)
-        return tensor is data or (is_alias and tensor.dtype is data.dtype and _layout(tensor) == _layout(data))
+        if tensor is data or not (ours and theirs):
+            return tensor is data
+        maker = _object_of(theirs.value).node
+        is_own = maker.target is getattr and _object_of(maker.args[0]) is _object_of(ours.value)
+        return is_own and maker.args[1] == "data" and _layout(tensor) == _layout(data)
 
     def safely(self, step: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
         """A failure of ours ends the recording, and leaves the program alone."""
@@ -201,7 +204,7 @@ class Calls(TorchFunctionMode):
     def _account_for(self, target: Any) -> None:
         self.recorder.observer.answered(target)
         if (intruder := _C.take_intruder()) and target not in ops.TEXTS:
-            self.recorder.observer.unexplained(f"torch called back into {intruder.co_qualname}")
+            self.recorder.observer.called_back(intruder, self.recorder.open[-1].node if self.recorder.open else None)
 
     def _backward(self, func: Any, kinds: Any, args: _Arguments, kwargs: _Keywords) -> Any:
         """Backward is not one node: the engine's ops, and the user's code that it calls, are recorded as they run."""
@@ -231,6 +234,10 @@ class Calls(TorchFunctionMode):
 
 def _has_tensors(opened: Open, result: Any) -> bool:
     return any(value.is_tensor for value in opened.inputs) or bool(leaves(result, Tensor))
+
+
+def _object_of(value: Value) -> Value:
+    return value.same or value
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -63,7 +63,11 @@ class FrameListener:
         if handler:
             self._handlers[id(code)] = getattr(self, handler)
         is_fast_path = where is Origin.TORCH and code.co_name == "forward" and code in _FAST_PATHS
-        return watch.FRAMES * bool(handler) | watch.USERS * (where is Origin.USER) | watch.INSTRUCTIONS * is_fast_path
+        return (
+            watch.FRAMES * bool(handler)
+            | watch.USERS * (where is Origin.USER)
+            | (watch.INSTRUCTIONS | watch.ALWAYS) * is_fast_path
+        )
 
     def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Leave:
         handler = self._handlers.get(id(function.__code__))

@@ -142,8 +142,8 @@ def is_pure_script(function: Any) -> bool:
     """Whether it is a TorchScript function in which no branch writes, prints or leaves ATen."""
     if not isinstance(function, torch._C.ScriptFunction):
         return False
-    kinds = set(re.findall(r"\b(\w+::\w+)[(\[]", text := str(function.inlined_graph)))  # type: ignore[attr-defined]
-    is_effect = (kind.endswith("_") and not kind.endswith("__") or kind in _SCRIPT_EFFECTS for kind in kinds)
+    kinds = set(re.findall(r"\b(\w+::\w+)[(\[]", text := str(function.inlined_graph)))
+    is_effect = ((kind.endswith("_") and not kind.endswith("__")) or kind in _SCRIPT_EFFECTS for kind in kinds)
     return (
         " = ^" not in text and not any(is_effect) and not any(is_extension(kind.replace("::", ".")) for kind in kinds)
     )

@@ -60,6 +60,9 @@ class Observer:
     def differentiated(self) -> None:
         """It has."""
 
+    def called_back(self, code: types.CodeType, node: Node | None) -> None:
+        """The user's Python ran inside a call."""
+
     def unexplained(self, cause: str) -> None:
         """Something happened that the graph does not capture."""
 
@@ -352,7 +355,7 @@ class Recorder:
         if type(result) is torch.Size:
             node.result = node.outputs = tuple(Value(top, sample=size, varies=varies) for size in result)
         else:
-            node.result = Value(top, sample=result, varies=varies)
+            node.result = Value(top, sample=list(result) if type(result) is list else result, varies=varies)
             node.outputs = (node.result,)
         self.attach(opened)
         self.observer.recorded(node, result)

@@ -65,14 +65,14 @@ _module_classes: WeakValueDictionary[type, type] = WeakValueDictionary()
 
 
 class CompiledModule(Compiled, nn.Module):
-    """Mixed into the class of a twin: a module with the very `__dict__` of the original, which shares all its changes."""
+    """Mixed into the class of a twin: a module with the very `__dict__` of the original, and so its changes."""
 
     __slots__ = ("__wrapped__", "_graphtap")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # for code that makes "another like this one"
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         return type(self.__wrapped__)
 
@@ -86,7 +86,7 @@ def _twin_class(base: type) -> type:
     if (cls := _module_classes.get(base)) is None:
         members: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__doc__", "__qualname__")}
         members |= {"__slots__": (), "__signature__": _SignatureOfOriginal()}
-        cls = _module_classes[base] = type(base)(base.__name__, (CompiledModule, base), members)  # type: ignore[misc]
+        cls = _module_classes[base] = type(base)(base.__name__, (CompiledModule, base), members)
     return cls
 
 

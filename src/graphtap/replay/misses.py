@@ -142,6 +142,6 @@ def _show(thing: Any) -> str:
         return " ".join([text, *notes])
     if thing is _C.MISSING or thing is ANYTHING:
         return "absent" if thing is _C.MISSING else "present"
-    if isinstance(thing, type) or callable(thing) and hasattr(thing, "__qualname__"):
+    if isinstance(thing, type) or (callable(thing) and hasattr(thing, "__qualname__")):
         return str(thing.__qualname__)
     return show_leaf(thing) if kinds.is_plain(thing) else f"a {type(thing).__name__}"

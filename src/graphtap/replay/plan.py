@@ -60,8 +60,6 @@ def runnable(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:
 def vet(recording: Recording) -> None:
     """Raise if a recording, sound as far as Python goes, still cannot be replayed."""
     nodes = list(runnable(recording, recording.graph.nodes))
-    if recording.differentiates and (text := _shows_history(recording)):
-        raise _refusal((), "the program prints a tensor's grad_fn", text, "Print its item(), or detach it.")
     early, commit = set(early_numbers(nodes)), None
     for node in nodes:
         calls = (node, *node.walk())
@@ -71,7 +69,7 @@ def vet(recording: Recording) -> None:
         if commit and check and node not in early:
             cause = f"the program depends on a value that is known only after {commit.name}, which cannot be undone"
             raise _refusal(check.inputs, cause, check, "Compile the parts before and after it separately.")
-        if "unpacked" in node.marks or node.phase == "backward" and not node.inner:
+        if "unpacked" in node.marks or (node.phase == "backward" and not node.inner):
             if any(value.varies for value in (*node.inputs, *node.outputs) if value.is_tensor):
                 raise _refusal((*node.inputs, *node.outputs), "backward runs on sizes that depend on data", node, "")
             if node.inner and ("opaque" in node.marks or (node.kind == "function")):
@@ -251,7 +249,7 @@ class Plan:
             return None
         segment = Segment.of([*self._sizes_for(nodes), *nodes], outputs, stage.placement, self._recording.graph.tensors)
         if self._keeps_autograd and _passes_on_history(segment):
-            if self._options.backend == "reference" or not is_eligible(segment) or _shows_history(self._recording):
+            if self._options.backend == "reference" or not is_eligible(segment):
                 return None
             kind = DifferentiableStage
         changed = {memory_of(value) for node in nodes for value in node.writes}
@@ -282,12 +280,6 @@ class Plan:
         self._saved |= memories
         if tensors := [value for value in self._recording.sources if value.is_tensor and memory_of(value) in memories]:
             self._emit.add(Journal.save_tensors, self._emit.journal, *tensors)
-
-
-def _shows_history(recording: Recording) -> Node | None:
-    """A node that makes text of a tensor's grad_fn, which is eager's only if the calls go through autograd."""
-    texts = (value for node in recording.graph.nodes for value in node.outputs if type(value.sample) is str)
-    return next((value.node for value in texts if "grad_fn=" in value.sample), None)
 
 
 def _passes_on_history(segment: Segment) -> bool:

@@ -17,7 +17,8 @@ from graphtap import _C
 from graphtap.graph import Varies
 from graphtap.graph.trees import map_tree
 from graphtap.monitor import kinds
-from graphtap.monitor.builtins import Call, pure, row
+from graphtap.monitor.known.table import Call, row
+from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
 
 if TYPE_CHECKING:

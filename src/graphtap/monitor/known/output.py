@@ -18,7 +18,9 @@ from graphtap.frames import watch
 from graphtap.graph import Varies
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.monitor import kinds
-from graphtap.monitor.builtins import Call, pure, row
+from graphtap.monitor.backward import with_history
+from graphtap.monitor.known.table import Call, row
+from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
 
 if TYPE_CHECKING:
@@ -45,9 +47,22 @@ def text_of(monitor: Monitor, function: Callable[..., str], *args: Any) -> str:
     monitor.containers.use(leaves(args, torch.Size))  # in a graph these would be plain tuples
     text: str = unobserved(function, *args)
     with torch._C.DisableTorchFunction():
-        value = monitor.world.recorder.compute(function, args, text, Varies.WITH_DATA)
+        steps = [None if id(tensor) in monitor.world.old else tensor.grad_fn for tensor in leaves(args, Tensor)]
+        histories = [step and type(step).__name__ for step in steps]
+        target = functools.partial(_with_histories, function, histories) if "grad_fn=" in text else function
+        value = monitor.world.recorder.compute(target, args, text, Varies.WITH_DATA)
     value.node.marks |= {"opaque"}
     return monitor.numbers.result(value) or text
+
+
+def _with_histories(function: Callable[..., str], histories: list[Any], *args: Any) -> str:
+    """A tensor's text names its grad_fn, which at replay may be another or none."""
+    names = iter(histories)
+
+    def dressed(leaf: Any) -> Any:
+        return with_history(leaf, name) if isinstance(leaf, Tensor) and (name := next(names)) else leaf
+
+    return function(*map_tree(dressed, args))
 
 
 def _text(monitor: Monitor, thing: Any) -> Any:

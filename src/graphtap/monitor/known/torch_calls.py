@@ -12,7 +12,9 @@ from torch import Tensor
 
 from graphtap.graph.trees import leaves
 from graphtap.monitor import kinds
-from graphtap.monitor.builtins import Call, getter, pure, row
+from graphtap.monitor.known.state import getter
+from graphtap.monitor.known.table import Call, row
+from graphtap.monitor.known.values import pure
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
@@ -80,9 +82,10 @@ def _applies_function(monitor: Monitor, call: Call) -> None:
 
 def getter_for(setter: Any) -> Any:
     """The function that reads the flag which `setter` sets, if it is such a one."""
-    if getattr(torch._C, setter.__name__, None) is not setter or not setter.__name__.startswith("_set_"):
+    name = setter.__name__
+    if not name.startswith("_set_") or getattr(torch._C, name, None) != setter:
         return None
-    flag = re.sub(r"sdp_use_(\w+)", r"\1_sdp_enabled", setter.__name__.removeprefix("_set_"))
+    flag = re.sub(r"sdp_use_(\w+)", r"\1_sdp_enabled", name.removeprefix("_set_"))
     return getattr(torch._C, f"_get_{flag.replace('_setter', '_getter')}", None)
 
 

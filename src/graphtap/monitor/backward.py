@@ -1,0 +1,125 @@
+"""Backward inside a program. Its ops are replayed with no autograd, so what autograd relied on has to be guarded."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap.graph import Node, Value
+from graphtap.monitor.attributes import Attributes
+from graphtap.monitor.steps import Step
+from graphtap.monitor.world import World
+from graphtap.recorder import ops
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Backward:
+    def __init__(self, world: World, attributes: Attributes) -> None:
+        self._world, self._attributes, self._recorder = world, attributes, world.recorder
+        self.has_run = False
+        self._leaves: list[tuple[Tensor, Tensor | None]] = []  # each with its gradient before
+
+    def begin(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
+        self.has_run = True
+        reached = _autograd_nodes(roots)
+        variables = {id(step.variable) for step in reached if hasattr(step, "variable")}
+        for step, tensor in list(outside.items()):
+            if id(tensor) in variables or tensor.grad_fn in reached:
+                self._guard_leaf(step, tensor)
+
+    def end(self) -> None:
+        for tensor, before in self._leaves:
+            if tensor.grad is not before:
+                self._attributes.set_gradient(tensor, tensor.grad)
+        self._leaves.clear()
+        self._settle_scalars()
+
+    def _settle_scalars(self) -> None:
+        """Backward's ops hold the scalars of forward as constants, so those are put back in, or pinned."""
+        nodes = list(self._recorder.graph.nodes)
+        steps: dict[Node | None, list[Node]] = {}
+        for node in nodes:
+            steps.setdefault(node.forward, []).append(node)
+        for node in nodes:
+            if node in steps or "unpacked" in node.marks:
+                for value in (value for call in (node, *node.walk()) for value in call.inputs):
+                    is_number = not value.is_tensor and value.sample is not None
+                    if is_number and not _put_back(value, node, steps.get(node, [])) and self._world.first_time(value):
+                        self._recorder.check(value)
+
+    def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
+        world = self._world
+        if not tensor.is_leaf or any(getattr(tensor, name) for name in _HOOKS):
+            world.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
+        if world.first_time(("leaf", step)):
+            world.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
+            for name in _HOOKS:
+                world.guard(operator.not_, (world.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
+        self._attributes.gradient(tensor)
+        self._leaves.append((tensor, tensor.grad))
+
+
+def _autograd_nodes(roots: list[Tensor]) -> set[Any]:
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad]
+    reached = set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in reached:
+            reached.add(step)
+            pending += [following for following, _ in step.next_functions]
+    return reached
+
+
+def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:
+    """Where a tensor was only scaled or shifted by `number`, make backward use it too."""
+    if "unpacked" in forward.marks or len(forward.inner) != 1 or forward.kwargs or len(forward.inputs) != 2:
+        return False
+    op = forward.inner[0].target
+    scalings = [node for node in backward if node.target is op and type(node.args[1]) is not Value]
+    if op in (ops.aten.mul.Tensor, ops.aten.div.Tensor) and type(forward.inner[0].args[1]) is not Value:
+        for node in scalings:
+            node.args = node.args[0], number
+        return any(node.target is op and node.args[1] is number for node in backward)
+    return op in (ops.aten.add.Tensor, ops.aten.sub.Tensor, ops.aten.rsub.Scalar)
+
+
+def has_freed_history(tensor: Tensor) -> bool:
+    """Whether differentiating it would fail, because backward has freed something that was saved on the way."""
+    for step in _autograd_nodes([tensor]):
+        saved = [name.removeprefix("_raw") for name in dir(type(step)) if name.startswith("_raw_saved_")]
+        try:
+            for name in ["saved_tensors"] if hasattr(step, "_forward_cls") else saved:
+                getattr(step, name)
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                return True
+    return False
+
+
+@functools.cache
+def _history_named(name: str) -> Any:
+    class Spent(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, anchor: Tensor, held: list[Tensor]) -> Tensor:
+            return held[0].detach()
+
+        @staticmethod
+        def backward(*_: Any) -> None:
+            raise RuntimeError("Trying to backward through the graph a second time: the compiled step has run backward")
+
+    Spent._backward_cls.__name__ = name
+    return Spent
+
+
+def with_history(tensor: Tensor, name: str, gradient: Tensor | None = None) -> Any:
+    """The tensor, with the look of one whose `grad_fn` is called `name` and has been run."""
+    with torch.enable_grad():
+        result = _history_named(name).apply(torch.empty(0, requires_grad=True), [tensor])
+    if gradient is not None:
+        result.retain_grad()
+        result.grad = gradient
+    return result
