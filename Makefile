@@ -28,6 +28,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py steady
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
 	$(BIN)/python benchmarks/recording.py
+	$(BIN)/python benchmarks/replay.py
 
 zoo: $(VENV)/.test
 	$(BIN)/pytest -m slow tests/replay/test_dynamic.py

@@ -24,6 +24,7 @@ import transformers as hf
 import graphtap
 from graphtap.graph.trees import named_leaves, take_apart
 
+TINY = torch.finfo(torch.float32).tiny  # below this, numbers have no precision to compare
 SECONDS = 120  # for one member
 
 
@@ -47,7 +48,9 @@ def difference(run, model, call):
     for path, tensor in expected.items():
         scale = float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.is_floating_point() and tensor.numel() else 0
         try:
-            torch.testing.assert_close(actual[path], tensor, rtol=1e-3 * bool(scale), atol=1e-4 * scale, equal_nan=True)
+            torch.testing.assert_close(
+                actual[path], tensor, rtol=1e-3 * bool(scale), atol=1e-4 * scale + TINY * bool(scale), equal_nan=True
+            )
         except AssertionError as error:
             return f"{path}: {' '.join(str(error).split()):.160}"
     return None

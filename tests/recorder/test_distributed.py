@@ -1,10 +1,7 @@
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from torchrun import torchrun
 
 import graphtap
 
@@ -12,12 +9,7 @@ import graphtap
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*torchrun, f"--master-port={port}", Path(__file__).with_name("distributed.py"), folder]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    subprocess.run(command, check=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": loopback})
+    torchrun(Path(__file__).with_name("distributed.py"), folder)
     return folder
 
 

@@ -1,12 +1,14 @@
 """Whole training steps, and models whose backward is outside."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn, optim
 from torch.nn import functional
 from torch.testing import assert_close
+from torchrun import torchrun
 
 import graphtap
 
@@ -103,3 +105,31 @@ def test_a_retained_graph_can_be_differentiated_twice_and_a_freed_one_cannot():
     assert_close(torch.autograd.grad(loss, layer.weight), expected)
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+def test_ranks_stay_in_step_when_one_misses():
+    torchrun(Path(__file__).with_name("distributed_steps.py"))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_accumulation_with_and_without_autocast(autocast):
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+        optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+        def step(x, updates):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = model(x).float().square().mean()
+            (loss / 2).backward()
+            if updates:
+                optimizer.step()
+                optimizer.zero_grad()
+            return loss.item()
+
+        run = wrap(step)
+        return [[run(torch.randn(4, 6), n % 2 == 1) for n in range(10)], model.state_dict()], run
+
+    (expected, _), (actual, fast) = trained(lambda step: step), trained(graphtap.compile)
+    assert_close(actual, expected, rtol=1e-2 if autocast else 1e-4, atol=1e-3 if autocast else 1e-6)
+    assert graphtap.explain(fast).hits == 8, graphtap.explain(fast)

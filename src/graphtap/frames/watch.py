@@ -113,6 +113,8 @@ def relay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def relay_listed(function: Callable[..., Any], items: Any, /, *args: Any) -> Any:
-    """So is this, for a builtin that would go through a generator out of the monitor's sight."""
-    return function([*items], *args)
+def relay_folded(step: Callable[[Any, Any], Any], items: Any, /, *total: Any) -> Any:
+    """So is this: sum, min or max, which would go through a generator out of the monitor's sight."""
+    for item in items:
+        total = (step(total[0], item),) if total else (item,)
+    return total[0] if total else step(())  # type: ignore[call-arg]

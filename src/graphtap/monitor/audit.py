@@ -12,8 +12,18 @@ from torch import Tensor
 from graphtap.monitor import kinds
 from graphtap.monitor.world import World
 
-_NOT_ENTERED = (type, types.ModuleType, types.BuiltinFunctionType)
-_IMMUTABLE = (tuple, frozenset, slice, super, Tensor, types.MethodType, types.MappingProxyType, *_NOT_ENTERED)
+_NOT_ENTERED = (type, types.ModuleType)
+_IMMUTABLE = (
+    tuple,
+    frozenset,
+    slice,
+    super,
+    Tensor,
+    types.MethodType,
+    types.MappingProxyType,
+    types.BuiltinFunctionType,
+    *_NOT_ENTERED,
+)
 
 
 def stranger(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:

@@ -22,10 +22,12 @@ class Backward:
     def __init__(self, world: World, attributes: Attributes) -> None:
         self._world, self._attributes, self._recorder = world, attributes, world.recorder
         self.has_run = False
-        self._leaves: list[tuple[Tensor, Tensor | None]] = []  # each with its gradient before
+        # For each run of the engine, which may nest, the leaves that it reaches and their gradients before.
+        self._leaves: list[list[tuple[Tensor, Tensor | None]]] = []
 
     def begin(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
         self.has_run = True
+        self._leaves.append([])
         reached = _autograd_nodes(roots)
         variables = {id(step.variable) for step in reached if hasattr(step, "variable")}
         for step, tensor in list(outside.items()):
@@ -33,10 +35,9 @@ class Backward:
                 self._guard_leaf(step, tensor)
 
     def end(self) -> None:
-        for tensor, before in self._leaves:
+        for tensor, before in self._leaves.pop():
             if tensor.grad is not before:
                 self._attributes.set_gradient(tensor, tensor.grad)
-        self._leaves.clear()
         self._settle_scalars()
 
     def _settle_scalars(self) -> None:
@@ -46,7 +47,9 @@ class Backward:
         for node in nodes:
             steps.setdefault(node.forward, []).append(node)
         for node in nodes:
-            if node in steps or "unpacked" in node.marks:
+            if "unpacked" in node.marks or (
+                any(value.requires_grad for value in (*node.outputs, *node.inputs)) and node.mode.grad
+            ):
                 for value in (value for call in (node, *node.walk()) for value in call.inputs):
                     is_number = not value.is_tensor and value.sample is not None
                     if is_number and not _put_back(value, node, steps.get(node, [])) and self._world.first_time(value):
@@ -61,7 +64,7 @@ class Backward:
             for name in _HOOKS:
                 world.guard(operator.not_, (world.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
         self._attributes.gradient(tensor)
-        self._leaves.append((tensor, tensor.grad))
+        self._leaves[-1].append((tensor, tensor.grad))
 
 
 def _autograd_nodes(roots: list[Tensor]) -> set[Any]:

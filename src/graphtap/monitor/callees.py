@@ -45,7 +45,8 @@ _SEALED = {
         "/re/__init__.py",
     ),
 }
-_SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.", "is_dynamo_compiling")  # Dynamo's bookkeeping
+# Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for ours.
+_SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.", "is_dynamo_compiling", "get_default_device")
 _NOT_SEALED = ("cast", "wrapped")
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _GETTERS = ("_get_", "get_", "is_", "_is_", "_has_", "_cuda_get", "_cuda_is", "_accelerator_", "_jit_is", "_mps_is")

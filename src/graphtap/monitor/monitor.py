@@ -72,7 +72,7 @@ class Monitor:
     def classify(self, code: CodeType) -> int:
         interest = self._frames.classify(code)
         if watch.origin(code.co_filename) is Origin.GRAPHTAP:
-            return watch.INSTRUCTIONS if code in (watch.relay.__code__, watch.relay_listed.__code__) else interest
+            return watch.INSTRUCTIONS if code in (watch.relay.__code__, watch.relay_folded.__code__) else interest
         return watch.SEALED if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
 
     def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:

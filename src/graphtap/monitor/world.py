@@ -145,7 +145,7 @@ class World:
     ) -> Any:
         """A tagged copy of a number or tuple of numbers that varies, for the caller to put in its place. Or None."""
         items = number if type(number) in (tuple, torch.Size) else (number,)
-        if not items or not all(type(item) in _FOLLOWED for item in items) or not self.hints.follows(path, is_argument):
+        if not items or not all(type(item) in FOLLOWED for item in items) or not self.hints.follows(path, is_argument):
             return None
         step = self.guard(function, args, path=path)
         self.guard(type, (step,), type(number), f"type({path})")
@@ -210,4 +210,4 @@ class World:
 
 
 _TYPE = object()
-_FOLLOWED = (int, float, np.float64, np.float32, np.int64)
+FOLLOWED = (int, float, np.float64, np.float32, np.int64)

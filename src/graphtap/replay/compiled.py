@@ -72,6 +72,9 @@ class CompiledModule(Compiled, nn.Module):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # for code that makes "another like this one"
 
+    def _replicate_for_data_parallel(self) -> Any:
+        return self.__wrapped__._replicate_for_data_parallel()
+
     @property
     def __class__(self) -> type:
         return type(self.__wrapped__)

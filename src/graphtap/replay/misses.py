@@ -13,6 +13,7 @@ from graphtap import _C
 from graphtap.graph.printer import show_leaf
 from graphtap.monitor import Hints, Recording, Step, kinds
 from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
+from graphtap.monitor.world import FOLLOWED
 
 _REGISTRIES = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 _NAMESPACE = re.compile(r"vars\(([^()]*)\)\['([^']*)'\]")
@@ -43,7 +44,7 @@ def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -
     if not surveys:
         return None, None
     changes, nearest = min(surveys, key=lambda pair: (sum(not _can_generalise(c) for c in pair[0]), len(pair[0])))
-    is_stale = any(_can_generalise(c) and not isinstance(c.before, int | float | tuple) for c in changes)
+    is_stale = any(_can_generalise(c) and not isinstance(c.before, (tuple, *FOLLOWED)) for c in changes)
     advice = [_learn(change, hints) for change in changes]
     first = changes[0]
     more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
@@ -107,9 +108,9 @@ def _can_generalise(change: _Change) -> bool:
         return False
     if isinstance(before, TensorType):
         return len(before.shape) == len(now.shape) and before.shape != now.shape
-    if type(before) is tuple:
+    if type(before) in (tuple, torch.Size):
         return len(before) == len(now)
-    return type(before) in (int, float) or not (kinds.is_plain(before) or isinstance(before, kinds.GLOBAL))
+    return type(before) in FOLLOWED or not (kinds.is_plain(before) or isinstance(before, kinds.GLOBAL))
 
 
 def _learn(change: _Change, hints: Hints) -> str:
@@ -125,7 +126,7 @@ def _learn(change: _Change, hints: Hints) -> str:
         )
     is_new = path not in hints.varying
     hints.varying.add(path)
-    is_number = type(before) in (int, float, tuple)
+    is_number = type(before) in (*FOLLOWED, tuple, torch.Size)
     return _FOLLOWED if is_new and not (is_number and hints.dynamic is False) else _EACH_VALUE
 
 

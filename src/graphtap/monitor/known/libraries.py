@@ -105,7 +105,9 @@ def draws(monitor: Monitor, call: Call) -> Pending:
         value.node.marks |= {"random", "opaque"}
         if type(result) is not list:
             return monitor.numbers.result(value)
-        return [monitor.numbers.result(recorder.compute(operator.getitem, (value, i), n)) for i, n in enumerate(items)]
+        return [
+            monitor.numbers.result(recorder.compute(operator.getitem, (value, i), n), True) for i, n in enumerate(items)
+        ]
 
     return follow
 

@@ -96,13 +96,9 @@ def pure(monitor: Monitor, call: Call) -> None:
 def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     if call.function in (int, float) and len(call.args) == 1 and isinstance(call.args[0], Tensor):
         return _converts_tensor(monitor, call.args[0])
-    if (
-        call.function in (sum, min, max)
-        and type(call.args[0]) is types.GeneratorType
-        and call.depth == len(call.args)
-        and not call.kwargs
-    ):
-        _C.replace_operand(call.depth, functools.partial(watch.relay_listed, call.function))
+    is_direct = call.depth == len(call.args) == 1 and not call.kwargs
+    if call.function in _FOLDS and is_direct and type(call.args[0]) is types.GeneratorType:
+        _C.replace_operand(1, _FOLDS[call.function])
         return monitor.containers.scan(call.args[0])
     if not call.kwargs and any(map(monitor.containers.is_followed, call.args)):
         return monitor.on_array(call.function, *call.args)
@@ -112,6 +108,13 @@ def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     if not call.kwargs and monitor.numbers.among(call.args):
         return monitor.numbers.compute(call.function, call.args, call.function in (min, max, pow, operator.pow))
     return pure(monitor, call)
+
+
+_FOLDS = {
+    sum: lambda items: watch.relay_folded(operator.add, items, 0),
+    min: functools.partial(watch.relay_folded, min),
+    max: functools.partial(watch.relay_folded, max),
+}
 
 
 def _converts_tensor(monitor: Monitor, tensor: Tensor) -> Pending:
