@@ -63,6 +63,13 @@ def test_compile_calls_every_kind_again(plain_ops, bound_ops):
         assert_close(fast(x), program(x))
 
 
+def test_compile_calls_a_method_that_is_already_bound(plain_ops):
+    double, x = plain_ops.Doubler().method, torch.randn(3)
+    fast = graphtap.compile(lambda x: double(x) + 1, backend="reference", fullgraph=True)
+    assert all(torch.equal(fast(x), 2 * x + 1) for _ in range(2))
+    assert graphtap.explain(fast).hits == 1
+
+
 def test_compile_does_not_keep_an_object_that_holds_a_tensor(bound_ops):
     fast = graphtap.compile(lambda x: bound_ops.Scaler(x + 1).scale(x), backend="reference")
     for x in torch.arange(12.0).view(4, 3):

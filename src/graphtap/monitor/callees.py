@@ -189,7 +189,7 @@ def _extension(monitor: Monitor, call: Call) -> Pending:
     is_method = function in methods_of(owner) and monitor.world.hold_fast(owner)
     if not (is_method or monitor.world.hold_fast(function) or isinstance(function, torch._C.ScriptMethod)):
         return _unknown(monitor, call)
-    monitor.replace(call, lambda *args, **kwargs: calls.call("extension", function, function, args, kwargs))
+    monitor.replace(call, lambda *_, **__: calls.call("extension", function, function, call.args, call.kwargs))
     return _torch(monitor, call)
 
 

@@ -238,6 +238,9 @@ class Tensors(Observer):
         self.backward.begin(leaves(args[:1] or kwargs, Tensor), self._held)
         return True
 
+    def trusts(self, function: Any) -> None:
+        self._world.pin(function, function.__name__)
+
     def differentiated(self) -> None:
         self.backward.end()
         self.answers += 1

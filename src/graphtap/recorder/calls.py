@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from graphtap import _C
+from graphtap import _C, torch_details
 from graphtap.frames.watch import mutes
 from graphtap.graph import Value
 from graphtap.graph.ir import Kind, Mark
@@ -211,11 +211,13 @@ class Calls(TorchFunctionMode):
         scopes = self.recorder.scopes
         if not self.safely(self.recorder.observer.differentiating, func, args, kwargs, otherwise=True):
             return self.call_sealed(func, args, kwargs, trusted=False)
+        body = torch_details.undispatched(func, kinds, args, kwargs)
+        self.safely(self.recorder.observer.trusts, body[0])
         before, scopes.phase = scopes.phase, "backward"
         depth = torch._C._len_torch_function_stack()
         try:
             torch._C._push_on_torch_function_stack(self)
-            return _C.call_watched(redispatch_function, (func, kinds, args, kwargs), {})
+            return _C.call_watched(*body)
         finally:
             if torch._C._len_torch_function_stack() > depth:  # Ctrl-C may have come between a pop and its push
                 torch._C._pop_torch_function_stack()

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from graphtap import _C
 from graphtap.frames.watch import mutes
 from graphtap.recorder.calls import Calls
 
-_TORCH = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
+_TORCH = Path(torch.__file__).resolve().parent
 _TORCH_SYMBOL = "_ZN3c1013IsNUMAEnabledEv"  # of libc10, on which all of libtorch depends
 _SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 _SCRIPT_CALLS = [vars(cls)["__call__"].__func__ for cls in _SCRIPTS]
@@ -89,7 +90,12 @@ def _exports(path: str, symbol: str) -> bool:
 
 @cache
 def _links_torch(path: str | None) -> bool:
-    return bool(path and _exports(path, _TORCH_SYMBOL) and not os.path.realpath(path).startswith(_TORCH))
+    return bool(path and _exports(path, _TORCH_SYMBOL) and not _is_torchs(Path(path).resolve()))
+
+
+def _is_torchs(library: Path) -> bool:
+    """conda keeps torch's libraries among all others, and only links to them in the package."""
+    return library.is_relative_to(_TORCH) or (_TORCH / "lib" / library.name).resolve() == library
 
 
 def _extension_functions() -> list[Any]:

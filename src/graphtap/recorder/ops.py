@@ -11,8 +11,8 @@ _Key = torch._C.DispatchKey
 
 
 def _members(names: str) -> set[Any]:
-    """Tensor's methods and properties, as a function mode is handed them."""
-    found = [getattr(Tensor, name) for name in names.split()]
+    """Tensor's methods and properties, as a function mode is handed them. Older versions lack some."""
+    found = [getattr(Tensor, name) for name in names.split() if hasattr(Tensor, name)]
     return {member if callable(member) else member.__get__ for member in found}
 
 

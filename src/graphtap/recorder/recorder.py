@@ -60,6 +60,9 @@ class Observer:
     def differentiated(self) -> None:
         """It has."""
 
+    def trusts(self, function: Callable[..., Any]) -> None:
+        """The recorder is about to run this function of torch's for the program."""
+
     def called_back(self, code: types.CodeType, node: Node | None) -> None:
         """The user's Python ran inside a call."""
 
