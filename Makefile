@@ -28,7 +28,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py steady
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
 	$(BIN)/python benchmarks/recording.py
-	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python benchmarks/traces.py
 
 zoo: $(VENV)/.test
 	$(BIN)/pytest -m slow tests/replay/test_dynamic.py
@@ -48,7 +48,7 @@ exports: $(VENV)/.test
 # The viewer's tests need Chromium. Without it they are skipped, except in CI.
 browser:
 	@command -v chromium chromium-browser google-chrome >/dev/null \
-		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-liberation >/dev/null; } \
 		|| echo "Install Chromium to test the viewer."
 
 $(VENV)/.torch:
