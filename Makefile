@@ -26,6 +26,8 @@ lint: $(VENV)/.test $(VENV)/.lint node_modules
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py capture
 	$(BIN)/python benchmarks/speed.py steady
+	for mode in pretrained one_thread avx2 bfloat16 autocast; do python benchmarks/general.py $$mode || exit; done
+	for mode in peak warmup memory scaling; do python benchmarks/costs.py $$mode || exit; done
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
 	$(BIN)/python benchmarks/recording.py
 	$(BIN)/python benchmarks/traces.py

@@ -43,9 +43,9 @@ def bench(options: Namespace, output: Output) -> int:
         results[name] = {"seconds": middle, "spread": (high - low) / 2, "warm_up": warm_up[name]}
     speedup = results["eager"]["seconds"] / results["graphtap"]["seconds"]
     threads, is_replayed = torch.get_num_threads(), graphtap.explain(fast).hits > 0
-    output.data(
-        {**results, "speedup": speedup, "equal": is_equal, "error": error, "replayed": is_replayed, "threads": threads}
-    )
+    profile = _profile(model, options.freeze) if options.profile else None
+    verdicts = {"equal": is_equal, "error": error, "replayed": is_replayed}
+    output.data({**results, "speedup": speedup, **verdicts, "threads": threads, "profile": profile})
     rows = [
         (name, *(sign + units.duration(n) for sign, n in zip(("", "± ", ""), r.values())))
         for name, r in results.items()
@@ -58,7 +58,41 @@ def bench(options: Namespace, output: Output) -> int:
         output.line(f"The results agree: the largest error is {error or 0:.1e} of the output's scale.", "green")
     else:
         output.line("The results DIFFER" + (f" by {error:.1e} of the output's scale." if error else "."), "bold red")
+    if profile:
+        _show_profile(profile, options.top, output)
+    elif options.profile:
+        output.line("No native plan ran, so there are no steps to show.")
     return 0 if is_equal else 1
+
+
+def _profile(model: models.Model, freeze: bool) -> dict[str, Any] | None:
+    from graphtap.backends.native.profile import profile
+
+    with model.grad_mode():
+        found = profile(_bound(graphtap.compile(model.program, freeze=freeze), model), _ROUNDS)
+    if found is None:
+        return None
+    steps = [
+        step._asdict() | {"count": len(times), "seconds": sum(times), "limit": len(times) * found.limit(step)}
+        for step, times in sorted(found.seconds.items(), key=lambda pair: -sum(pair[1]))
+    ]
+    return {"peak": found.peak, "bandwidth": found.bandwidth, "steps": steps}
+
+
+def _show_profile(profile: dict[str, Any], top: int, output: Output) -> None:
+    def row(name: str, shape: str, steps: list[dict[str, Any]]) -> list[str]:
+        count, seconds, limit = (sum(step[key] for step in steps) for key in ("count", "seconds", "limit"))
+        flops, size = (sum(step[key] * step["count"] for step in steps) for key in ("flops", "bytes"))
+        costs = units.flops(flops), units.size(size), units.duration(seconds), units.duration(limit)
+        return [name, shape, f"{count:,}", *costs, f"{limit / seconds if seconds else 0:.0%}"]
+
+    steps = profile["steps"]
+    rows = [row(step["name"], "x".join(map(str, step["shape"])), [step]) for step in steps[:top]]
+    rows += [row("the rest", "", steps[top:])] * (len(steps) > top) + [row("all", "", steps)]
+    output.line()
+    output.table(("step", "result", "count", "work", "data", "time", "limit", "reached"), rows, words=2)
+    peak, bandwidth = units.flops(profile["peak"]), units.size(profile["bandwidth"])
+    output.line(f"\nA step's limit is its work at {peak}/s, or its data at {bandwidth}/s, both measured just now.")
 
 
 def explain(options: Namespace, output: Output) -> int:

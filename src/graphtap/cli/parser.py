@@ -65,6 +65,7 @@ _OPTIONS: dict[str, _Option] = {
     "meta": _switch("--meta", "build it on the meta device, with no weights or memory"),
     "values": _switch("--values", "keep statistics of each tensor, and look for the first NaN"),
     "freeze": _switch("--freeze", "promise that the weights stay as they are, so that they can be packed"),
+    "profile": _switch("--profile", "also time each step of the plan, against the limits of this machine"),
     "json": _switch("--json", "print one JSON object"),
     "traceback": _switch("--traceback", "on an error, print the whole traceback"),
     "depth": _number("--depth", 0, None, "open N levels of groups, not just what fits a screen"),
@@ -105,7 +106,7 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
     "bench": (
         bench.bench,
         "time eager PyTorch beside graphtap.compile, and compare their results",
-        "model input freeze threads seconds train json",
+        "model input freeze threads seconds profile top train json",
         ["model.py:Net --input 1x3x224x224", "distilbert/distilgpt2 --freeze --threads 1"],
     ),
     "explain": (

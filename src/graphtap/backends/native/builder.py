@@ -111,6 +111,7 @@ class Builder:
         code: str,
         *,
         work: Size,
+        flops: Size = 0,
         outputs: Collection[str] = ("out",),
         result: View | None = None,
         can_fail: bool = False,
@@ -120,12 +121,12 @@ class Builder:
 
         In `code`, `$name` is an argument: a pointer to a view's first element, an int64_t or a double. It writes the
         views named in `outputs`. If `result` is one of them as a dense float matrix, `$epilogue` is the functor
-        (value, row, column, lanes) that must be applied to its elements. `work` counts floating-point operations.
-        A step that `can_fail` sets `bad` on meeting data for which eager raises. The .cpp file beside the header,
-        if there is one, is compiled once for all models.
+        (value, row, column, lanes) that must be applied to its elements. `work` is its cost in floating-point
+        operations, and `flops` those that its definition needs. A step that `can_fail` sets `bad` on meeting data for
+        which eager raises. The .cpp file beside the header, if there is one, is compiled once for all models.
         """
         name = getattr(self.node.target, "__name__", "").partition(".")[0]
-        self.steps.append(Library(name, header, code, arguments, tuple(outputs), work, result, can_fail))
+        self.steps.append(Library(name, header, code, arguments, tuple(outputs), work, result, can_fail, flops))
 
     def store(self, output: View, expr: Expr) -> View:
         """Fills a new tensor, or a part of one that nothing else writes."""

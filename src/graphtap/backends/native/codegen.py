@@ -31,6 +31,7 @@ class Kernel:
     name: str
     work: Size
     headers: tuple[str, ...] = ("loops.h",)
+    flops: Size = 0
     arguments: list[View | Size | float | Object] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
@@ -328,7 +329,7 @@ def _epilogue(kernel: Kernel, loop: Loop, stored: Collection[Buffer]) -> tuple[s
 
 
 def library_kernel(library: Library, stored: Collection[Buffer]) -> Kernel:
-    kernel = Kernel(library.name, library.work, ("loops.h", library.header))
+    kernel = Kernel(library.name, library.work, ("loops.h", library.header), library.flops)
     names = {"epilogue": "[](Vec value, int64_t, int64_t, int) { return value; }", "fused": "false"}
     arguments = dict(library.arguments)
     if library.epilogue and library.result:

@@ -73,12 +73,12 @@ def _allocate(buffers: Sequence[Buffer]) -> dict[Buffer | Recipe, torch.Tensor]:
     """Side by side, and if they are large on huge pages, from which weights stream faster."""
     sizes = [hint(x.view.span) * x.dtype.itemsize for x in buffers]
     *starts, total = itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
-    memory = _huge_pages(total) if total >= HUGE_PAGE // 2 else torch.empty(total, dtype=torch.uint8, device="cpu")
+    memory = huge_pages(total) if total >= HUGE_PAGE // 2 else torch.empty(total, dtype=torch.uint8, device="cpu")
     parts = (memory[start : start + size].view(x.dtype) for x, start, size in zip(buffers, starts, sizes))
     return {x: part.as_strided(x.shape, x.strides) for x, part in zip(buffers, parts)}  # type: ignore[arg-type]
 
 
-def _huge_pages(size: int) -> torch.Tensor:
+def huge_pages(size: int) -> torch.Tensor:
     pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)

@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,8 +22,11 @@ from .fusion import fuse
 from .steps import Call, Library, Loop, Program, places
 from .translate import translate, translate_plainly
 
+# Given each new plan and its steps, it returns what is to be called in the plan's place.
+watcher: ContextVar[Callable[..., Any] | None] = ContextVar("watcher", default=None)
 
-def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_inputs: bool = False) -> _C.Plan:
+
+def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_inputs: bool = False) -> Callable[..., Any]:
     """With `check_inputs`, the plan leaves a call to ATen if an input's layout is not its placeholder's."""
     if _connect() and schemas.is_functional(module.graph) and toolchain.is_available():
         try:
@@ -35,7 +39,7 @@ def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_input
     return _plain_plan(module)
 
 
-def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: bool) -> _C.Plan:
+def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: bool) -> Callable[..., Any]:
     program = translate(module, frozen)
     steps = _generate(program)
     kernels = [step for step in steps if isinstance(step, Kernel)]
@@ -43,7 +47,7 @@ def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: boo
     plain = functools.cache(lambda: _plain_plan(module))
     plan = assemble(program, steps, addresses, lambda *inputs: plain()(*inputs), check_inputs)
     plan.source = "\n\n".join(toolchain.function_source(f"kernel_{n}", body) for n, body in enumerate(addresses))
-    return plan
+    return watch(plan, steps) if (watch := watcher.get()) else plan
 
 
 def _plain_plan(module: GraphModule) -> _C.Plan:

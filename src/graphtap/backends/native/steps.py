@@ -119,6 +119,7 @@ class Library:
     work: Size
     result: View | None  # the matrix whose elements pass through $epilogue
     can_fail: bool
+    flops: Size = 0
     epilogue: Loop | None = None
 
     @cached_property

@@ -61,7 +61,10 @@ def attention(
     out, lse = _new(b, q.shape), _new(b, (*q.shape[:3], 1)) if b.uses(1) else None
     code, arguments = _attention(q, k, v, attn_mask, out, lse, dropout_p, is_causal, scale)
     outputs = ("out0", "lse0") if lse else ("out0",)
-    b.library("attention.h", f"gt::attend({code}, thread, threads);", work=_work(q, k), outputs=outputs, **arguments)
+    b.library(
+        "attention.h", f"gt::attend({code}, thread, threads);",
+        work=_work(q, k), flops=4 * q.numel * k.shape[2], outputs=outputs, **arguments,
+    )  # fmt: skip
     return [out, lse and lse.squeeze(3)]
 
 
@@ -76,6 +79,7 @@ def attention_backward(
     gradients, more = _heads(dout=gradient, **results)
     b.library(
         "attention.h", f"gt::attend_backward({code}, {{{gradients}}}, thread, threads);",
-        work=2 * _work(q, k), outputs=[f"{name}0" for name in results], **arguments, **more,
+        work=2 * _work(q, k), flops=10 * q.numel * k.shape[2], outputs=[f"{name}0" for name in results],
+        **arguments, **more,
     )  # fmt: skip
     return list(results.values())

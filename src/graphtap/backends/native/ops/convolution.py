@@ -71,9 +71,10 @@ def _dense(b: Builder, x: View, weights: View, is_packed: bool, filters: Size, g
     header, function = ("winograd.h", "winograd_conv") if winograd else ("conv.h", "conv")
     shapes, arguments = geometry(x, window)
     conv = f"{{{shapes}, $weights, {str(is_packed).lower()}, $out, $filters, $groups}}"
+    work = _work(out, channels // groups, window)
     b.library(
         header, f"gt::{function}({conv}, gt::Epilogue($epilogue), thread, threads);",
-        work=_work(out, channels // groups, window), result=as_matrix(b, out),
+        work=work, flops=work, result=as_matrix(b, out),
         weights=weights, out=out, filters=filters, groups=groups, **arguments,
     )  # fmt: skip
     return out
@@ -84,7 +85,8 @@ def _depthwise(b: Builder, x: View, weight: View, window: Window) -> View:
     shapes, arguments = geometry(adjacent_channels(b, x), window)
     b.library(
         "depthwise.h", f"gt::depthwise_conv({shapes}, $weights, $out, gt::Epilogue($epilogue), thread, threads);",
-        work=_work(out, 2, window), result=as_matrix(b, out), weights=b.dense(weight), out=out, **arguments,
+        work=_work(out, 2, window), flops=_work(out, 1, window), result=as_matrix(b, out),
+        weights=b.dense(weight), out=out, **arguments,
     )  # fmt: skip
     return out
 
@@ -139,7 +141,7 @@ def _weight_gradient(b: Builder, gradient: View, x: View, weight: View, window: 
     shapes, arguments = geometry(x if hint(x.shape[1]) < FEW_CHANNELS else adjacent_channels(b, x), window)
     b.library(
         "conv_backward.h", f"gt::weight_gradient({shapes}, $gradient, $filters, $out, $parts, thread, threads);",
-        work=_work(gradient, x.shape[1], window),
+        work=_work(gradient, x.shape[1], window), flops=_work(gradient, x.shape[1], window),
         gradient=gradient, filters=filters, out=sums, parts=parts, **arguments,
     )  # fmt: skip
     total = sums if parts == 1 else b.reduce("add", load(sums), [0])

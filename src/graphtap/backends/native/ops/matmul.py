@@ -70,7 +70,7 @@ def _product(b: Builder, x: View, weight: View) -> View:
     b.library(
         "gemm.h", GEMM.format(packed=str(pack).lower()),
         # Reading a weight takes about as long as multiplying it by four rows.
-        work=2 * batches * (m + 4) * n * k, result=b.reshape(out, (batches * m, n)),
+        work=2 * batches * (m + 4) * n * k, flops=2 * batches * m * n * k, result=b.reshape(out, (batches * m, n)),
         a=x, b=packed(b, weight) if pack else weight, out=out, m=m, n=n, k=k, batches=batches,
         a_batch=a_batch, a_row=a_row, a_k=a_k, b_batch=b_batch, b_k=b_k, b_col=b_col,
     )  # fmt: skip
