@@ -16,9 +16,10 @@ SOURCES = Path(__file__).parent / "extensions"
 TORCH = Path(torch.__file__).parent
 NANOBIND = Path(nanobind.__file__).parent
 NANOBIND_PATHS = [f"-I{NANOBIND / part}" for part in ("include", "src", "ext/robin_map/include")]
+PYBIND11_PATHS = [f"-I{TORCH / 'include'}", f"-I{sys.prefix}/include"]  # pip's, and conda's
 COMMANDS = {
     "plain_ops": ["cc", SOURCES / "plain_ops.c"],
-    "pybind11_ops": ["c++", "-std=c++17", f"-I{TORCH / 'include'}", SOURCES / "bound_ops.cpp"],
+    "pybind11_ops": ["c++", "-std=c++17", *PYBIND11_PATHS, SOURCES / "bound_ops.cpp"],
     "nanobind_ops": ["c++", "-std=c++17", "-DNANOBIND", *NANOBIND_PATHS, SOURCES / "bound_ops.cpp"],
 }
 SHARED = ["-shared", "-fPIC", "-fvisibility=hidden", f"-I{sysconfig.get_path('include')}"]
