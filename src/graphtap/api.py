@@ -11,7 +11,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from graphtap import formats
+from graphtap import formats, torch_details
 from graphtap import graph as ir
 from graphtap.analysis import nans
 from graphtap.analysis.profile import Profile, measure
@@ -41,6 +41,7 @@ class Graph(ir.Graph):
 
     def to_exported_program(self) -> ExportedProgram:
         """What `save` puts in a .pt2 file."""
+        torch_details.EXPORT.require()
         from graphtap.formats.export.pipeline import to_exported_program
 
         return to_exported_program(self)

@@ -23,3 +23,7 @@ class CheckFailedError(GraphtapError):
 
 class NotReplayableError(GraphtapError):
     """The program does something that cannot be repeated without running it."""
+
+
+class ExportError(GraphtapError):
+    """No file was written, since it could not be made or did not do what the program does."""

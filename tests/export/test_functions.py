@@ -16,7 +16,8 @@ from recorder.conftest import bound_ops, built  # noqa: F401 (fixtures)
 
 import graphtap
 from graphtap import GraphtapWarning
-from graphtap.formats.export import ExportError, hooks
+from graphtap.errors import ExportError
+from graphtap.formats.export import hooks
 
 
 class Warp(torch.autograd.Function):

@@ -9,7 +9,8 @@ from torch import nn
 
 import graphtap
 from graphtap import GraphtapWarning
-from graphtap.formats.export import ExportError, coreml_ops, rewrites
+from graphtap.errors import ExportError
+from graphtap.formats.export import coreml_ops, rewrites
 from graphtap.formats.export.verification import error_of
 
 

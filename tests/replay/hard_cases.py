@@ -392,9 +392,9 @@ def history_onto_argument_in_step(wrap):
 
     def p(x, total):
         m.zero_grad()
-        l = m(x).pow(2).mean()
-        l.backward()
-        total += l
+        loss = m(x).pow(2).mean()
+        loss.backward()
+        total += loss
 
     f = wrap(p)
     r = [torch.zeros(()) for _ in range(5)]

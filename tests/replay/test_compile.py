@@ -296,5 +296,6 @@ def test_an_interrupt_while_recording_leaves_torch_as_it_was():
 def test_other_devices_replay_through_aten():
     with torch.device("meta"):
         model, x = Net().eval().requires_grad_(False), torch.ones(2, 4)
+    model(x)  # some versions of torch import their meta functions now, through pytest's hook
     result = warmed(graphtap.compile(model), x)(x)
     assert result.is_meta and result.shape == (2, 4)

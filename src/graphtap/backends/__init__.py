@@ -2,7 +2,5 @@
 
 from graphtap.backends.checking import check
 from graphtap.backends.claims import only
-from graphtap.backends.segments import compile_segment as compile_segment
-from graphtap.backends.segments import resolve as resolve
 
 __all__ = ["check", "only"]

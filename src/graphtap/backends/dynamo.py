@@ -7,6 +7,8 @@ from typing import Any
 
 import torch.fx
 
+from graphtap.backends.native import compile_graph
+
 
 def backend(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     from torch._dynamo.backends.common import aot_autograd
@@ -17,10 +19,8 @@ def backend(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Call
 
 
 def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    from .native.planner import build_plan
-
     # Nothing guards a backward graph's inputs, which a hook on saved tensors may have laid out anew.
-    plan = build_plan(module, check_inputs=True)
+    plan = compile_graph(module, example_inputs, check_inputs=True)
 
     def run(inputs: list[Any]) -> Any:
         taken = tuple(inputs)

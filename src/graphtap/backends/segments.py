@@ -111,15 +111,20 @@ def _split(module: fx.GraphModule, examples: Sequence[Any], claim: Claim, frozen
             parts[node] = parts.get(node.args[0], part)
         elif node.op == "call_function":
             part = parts[node] = part + (claim.takes(node.target) != part % 2)
-    chain = split_module(module, module, parts.__getitem__, keep_original_order=True, tuple_return=True)
+    chain = split_module(module, module, parts.__getitem__, keep_original_order=True)
     fixed = [node for i, node in enumerate(chain.graph.find_nodes(op="placeholder")) if i in frozen]
     for node in chain.graph.find_nodes(op="call_module"):
         piece: Any = chain._modules.pop(node.target)
+        output = piece.graph.output_node()
+        if is_lone := not isinstance(output.args[0], tuple):  # backends are promised a graph that gives a tuple
+            output.args = (output.args,)
+            piece.recompile()
         if int(node.target.rpartition("_")[2]) % 2:
-            vars(chain)[node.target] = _foreign(claim.compiler, piece, _examples_for(piece))
+            run = _foreign(claim.compiler, piece, _examples_for(piece))
         else:
             kept = [position for position, source in enumerate(node.args) if source in fixed]
-            vars(chain)[node.target] = _native(piece, _examples_for(piece), kept)
+            run = _native(piece, _examples_for(piece), kept)
+        vars(chain)[node.target] = (lambda *inputs, run=run: run(*inputs)[0]) if is_lone else run
     return chain.forward
 
 

@@ -19,8 +19,7 @@ from graphtap.formats.files import staged
 from graphtap.formats.pictures import views
 from graphtap.graph import Node
 
-_PICTURES = (".html", ".svg", ".png", ".dot")
-_EXPORTS = (".onnx", ".pt2", ".mlpackage")
+_PICTURES = formats.suffixes("pictures")
 
 
 def check_output(path: Path | None, suffixes: tuple[str, ...] = (*_PICTURES, ".json")) -> None:
@@ -126,7 +125,7 @@ def diff(options: Namespace, output: Output) -> int:
 
 
 def export(options: Namespace, output: Output) -> int:
-    check_output(options.output, _EXPORTS)
+    check_output(options.output, formats.suffixes("export"))
     with output.progress(f"Capturing {options.model}") as advance:
         graph = models.graph_of(options.model, options)
         report = graph.save(options.output, progress=advance)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from graphtap.cli import bench, commands, script
+from graphtap.formats import suffixes
 from graphtap.graph.printer import printable
 
 _EXAMPLES = """examples:
@@ -58,9 +59,9 @@ _OPTIONS: dict[str, _Option] = {
     "arguments": ("arguments", {"metavar": "ARGS", "nargs": REMAINDER, "help": "all that follows is the script's"}),
     "input": ("-i --input", {"metavar": "SHAPE", "action": "append", "default": [], "help": _INPUT}),
     "steps": ("--steps", {"metavar": "N[-M]", "type": script.steps, "help": "keep only these optimizer steps, from 1"}),
-    "file": _output("write a .html, .svg, .png, .dot or .json file"),
+    "file": _output(f"write it as one of {' '.join(suffixes('pictures', 'json'))}"),
     "page": _output("also write a .html page, coloured by the result"),
-    "export": _output("a .onnx, .pt2 or .mlpackage", required=True),
+    "export": _output(f"one of {' '.join(suffixes('export'))}", required=True),
     "train": _switch("--train", "training mode, with gradients; a module is otherwise in eval mode"),
     "meta": _switch("--meta", "build it on the meta device, with no weights or memory"),
     "values": _switch("--values", "keep statistics of each tensor, and look for the first NaN"),

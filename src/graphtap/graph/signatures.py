@@ -117,14 +117,24 @@ def _candidates(node: Node) -> Iterator[list[str]]:
     elif isinstance(target, _SCRIPTS):
         yield [argument.name for argument in target.schema.arguments][isinstance(target, torch._C.ScriptMethod) :]
     elif target is not None:
-        try:
-            yield _names_of(list(inspect.signature(target).parameters.values()), len(node.args))
-        except (ValueError, TypeError):
+        if parameters := _declared_parameters(target):
+            yield _names_of(parameters, len(node.args))
+        else:
             packet = None if node.kind == "extension" else getattr(torch.ops.aten, short_name(target), None)
             if isinstance(packet, torch._ops.OpOverloadPacket):
                 yield from (_schema_names(getattr(packet, overload)) for overload in packet.overloads())
             is_method = isinstance(target, types.MethodDescriptorType)  # whose docstring leaves `self` out
             yield from (["self"] * is_method + names for names in _documented_names(target))
+
+
+def _declared_parameters(target: Any) -> list[inspect.Parameter]:
+    try:
+        signature = inspect.signature(target)
+    except (ValueError, TypeError):
+        return []
+    # Some versions of Python say this of any object that C code makes callable.
+    is_guess = str(signature) == "(*args, **kwargs)" and not inspect.isfunction(target)
+    return [] if is_guess else list(signature.parameters.values())
 
 
 def _names_of(parameters: list[inspect.Parameter], count: int) -> list[str]:

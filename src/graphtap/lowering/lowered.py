@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from graphtap import torch_details
 from graphtap.graph import Value
 from graphtap.lowering.calls import calls_in, is_symbolic
 from graphtap.lowering.layouts import StaticLayouts
@@ -66,6 +67,8 @@ def _lowering_for(segment: Segment, examples: Sequence[Any]) -> StaticLowering:
     varies = any(value.is_tensor and value.varies for value in segment.inputs)
     if not varies and not any(map(is_symbolic, calls_in(segment.nodes))):
         return StaticLowering(segment, examples, StaticLayouts())
+    if not torch_details.SYMBOLIC.holds():
+        raise LoweringError("this version of torch cannot be given sizes that vary")
     from graphtap.lowering.symbolic import SymbolicLowering  # it imports sympy and Dynamo
 
     return SymbolicLowering(segment, examples)

@@ -16,7 +16,8 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from graphtap import _C, backends
+from graphtap import _C
+from graphtap.backends.segments import resolve
 from graphtap.monitor.callees import Wrapper
 from graphtap.replay.inner import InnerFrames
 from graphtap.replay.options import Options
@@ -146,7 +147,7 @@ def compile(  # type: ignore[misc]
     fullgraph: raise NotReplayableError rather than run anything as Python.
     level: "module" keeps leaf modules whole in the graphs that a backend gets.
     """
-    options = Options(backends.resolve(backend, level), freeze, dynamic, fullgraph, level, _is_set("GRAPHTAP_VERIFY"))
+    options = Options(resolve(backend, level), freeze, dynamic, fullgraph, level, _is_set("GRAPHTAP_VERIFY"))
     if program is None:
         return cast(Any, functools.partial(_compile, options=options))
     if not callable(program) or isinstance(program, type):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphtap import backends
+from graphtap.backends.segments import compile_segment
 from graphtap.graph import Graph, Mode, Value
 from graphtap.lowering import LoweringError, Segment, can_lower
 from graphtap.monitor import settings
@@ -58,7 +58,7 @@ class Differentiable:
         self._positions = [inputs.index(value) for value in self._forward.inputs]
         fixed = [index for index, position in enumerate(self._positions) if position in frozen]
         shown = [examples[position] for position in self._positions]
-        self._forward_plan = backends.compile_segment(self._forward, shown, options.backend, frozen=fixed)
+        self._forward_plan = compile_segment(self._forward, shown, options.backend, frozen=fixed)
         at_hand = [*inputs, *self._forward.outputs]
         self._saved = [at_hand.index(value) for value in self._backward.inputs if value is not self._tangent]
         self._sources = [at_hand.index(value) for value in self._outputs]
@@ -127,9 +127,9 @@ class Differentiable:
 
     def _compile_backward(self, inputs: list[Tensor]) -> Callable[..., Any]:
         try:
-            return backends.compile_segment(self._backward, inputs, self._options.backend)
+            return compile_segment(self._backward, inputs, self._options.backend)
         except LoweringError:
-            return backends.compile_segment(self._backward, inputs, "reference")
+            return compile_segment(self._backward, inputs, "reference")
 
     def _through_autograd(self, run: _Run, tangent: Tensor) -> Sequence[Tensor | None]:
         """For a second derivative, or under a transform: make the calls again, and let autograd do it."""

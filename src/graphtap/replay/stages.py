@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
-from graphtap import backends
+from graphtap.backends.segments import compile_segment
 from graphtap.errors import CheckFailedError, GraphtapWarning
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
@@ -66,7 +66,7 @@ class BackendStage:
 
     def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
         options, segment = self._options, self.segment
-        plan = backends.compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen)
+        plan = compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen)
         return verified(plan, segment, self._written, options.backend, options.level) if options.verify else plan
 
     @cached_property

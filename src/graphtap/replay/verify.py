@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphtap.backends import compile_segment
 from graphtap.backends.checking import Trial
+from graphtap.backends.segments import compile_segment
 from graphtap.errors import GraphtapError, GraphtapWarning
 from graphtap.graph import Graph, Node
 from graphtap.lowering import Segment

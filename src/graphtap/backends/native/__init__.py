@@ -7,14 +7,23 @@ from typing import Any
 
 import torch.fx
 
+from graphtap import torch_details
+
 
 def compile_graph(
-    module: torch.fx.GraphModule, example_inputs: Sequence[object], *, frozen: Collection[int] = ()
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    frozen: Collection[int] = (),
+    check_inputs: bool = False,
 ) -> Callable[..., tuple[Any, ...]]:
     """A plan that computes the graph's outputs from inputs with the metadata that its placeholders record.
 
     `frozen` has the positions of inputs that never change without their version counter or their memory moving.
     """
+    if not torch_details.NATIVE.holds():
+        return module
+    torch_details.THREADS.holds()  # the executor finds that out too, but cannot say so
     from .planner import build_plan
 
-    return build_plan(module, frozenset(frozen))
+    return build_plan(module, frozenset(frozen), check_inputs=check_inputs)

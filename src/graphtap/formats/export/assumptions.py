@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from graphtap.errors import ExportError
 from graphtap.formats.export import extensions
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.hooks import hook_of
 from graphtap.formats.export.interface import Interface
-from graphtap.formats.export.report import ExportError
 from graphtap.formats.export.tracing import Dialect, Tracer
 from graphtap.graph import Graph, Node, Value, Varies
 from graphtap.graph.signatures import full_name

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from graphtap.errors import ExportError
 from graphtap.formats.export import coreml_ops, decompositions, naming, standins
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.hooks import Lowering
 from graphtap.formats.export.interface import Interface, identifiers
 from graphtap.formats.export.pipeline import Format, export
-from graphtap.formats.export.report import ExportError, ExportReport
+from graphtap.formats.export.report import ExportReport
 from graphtap.formats.export.verification import NotRunnableError, Runner
 from graphtap.graph import Graph, Node, Value
 from graphtap.graph.signatures import full_name, short_name
@@ -29,7 +30,7 @@ _LAYERS = itertools.count()
 GREATEST_SIZE, GREATEST_GROWTH = 4096, 4
 
 
-def save(graph: Graph, path: Path, *, precision: str = "float32", **options: Any) -> ExportReport:
+def write(graph: Graph, path: Path, *, precision: str = "float32", **options: Any) -> ExportReport:
     if precision not in ("float32", "float16"):
         raise ExportError(f"Core ML has no precision {precision!r}", remedy='Pass "float32" or "float16".')
     return export(CoreML(is_half=precision == "float16"), graph, path, **options)

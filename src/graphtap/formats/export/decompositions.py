@@ -11,8 +11,9 @@ from torch import Tensor
 from torch._decomp import decomposition_table, get_decompositions
 from torch.export import ExportedProgram
 
+from graphtap.errors import ExportError
 from graphtap.formats.export import naming
-from graphtap.formats.export.report import ExportError, first_line
+from graphtap.formats.export.report import first_line
 
 aten = torch.ops.aten
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphtap.errors import ExportError
 from graphtap.formats.export import reference
 from graphtap.formats.export.interface import Interface
-from graphtap.formats.export.report import ExportError
 from graphtap.formats.export.tracing import Dialect
 from graphtap.graph import Node, evaluator
 from graphtap.graph.signatures import full_name

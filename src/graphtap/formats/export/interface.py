@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphtap.formats.export.report import ExportError
+from graphtap.errors import ExportError
 from graphtap.graph import Graph, Value
 from graphtap.graph.targets import set_data
 from graphtap.graph.trees import named_leaves

@@ -26,7 +26,7 @@ DOMAIN = "graphtap"
 LARGEST_SINGLE_FILE = 1536 << 20  # bytes of weights; protobuf stops at 2 GiB
 
 
-def save(graph: Graph, path: Path, **options: Any) -> ExportReport:
+def write(graph: Graph, path: Path, **options: Any) -> ExportReport:
     return export(Onnx(), graph, path, **options)
 
 

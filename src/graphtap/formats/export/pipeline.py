@@ -16,11 +16,11 @@ from typing import Any, ClassVar
 import torch
 from torch.export import ExportedProgram
 
-from graphtap.errors import GraphtapWarning
+from graphtap.errors import ExportError, GraphtapWarning
 from graphtap.formats.export import assumptions, reference
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.interface import Interface
-from graphtap.formats.export.report import ExportError, ExportReport, first_line
+from graphtap.formats.export.report import ExportReport, first_line
 from graphtap.formats.export.tracing import Dialect, Tracer
 from graphtap.formats.export.verification import NotRunnableError, Runner, Verifier, resized_case
 from graphtap.graph import Graph, Value

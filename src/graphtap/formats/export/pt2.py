@@ -18,7 +18,7 @@ from graphtap.graph import Graph
 from graphtap.graph.trees import leaves
 
 
-def save(graph: Graph, path: Path, **options: Any) -> ExportReport:
+def write(graph: Graph, path: Path, **options: Any) -> ExportReport:
     return export(Pt2(), graph, path, **options)
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphtap.errors import ExportError
 from graphtap.formats.export.interface import Interface, as_tensor
-from graphtap.formats.export.report import ExportError
 from graphtap.graph import Node, Value, evaluator
 from graphtap.graph.modes import current_mode, switched
 from graphtap.graph.trees import map_tree, named_leaves, put_together, take_apart

@@ -4,12 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from graphtap.errors import GraphtapError
-
-
-class ExportError(GraphtapError):
-    """No file was written, since it could not be made or did not do what the program does."""
-
 
 @dataclass(repr=False)
 class ExportReport:

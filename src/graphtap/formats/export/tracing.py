@@ -11,15 +11,17 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram, _patches
+from torch.export import Dim, ExportedProgram
 from torch.fx import traceback
 from torch.fx.experimental import _config
 
+from graphtap import torch_details
+from graphtap.errors import ExportError
 from graphtap.formats.export import naming, rewrites
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.hooks import Lowering, hook_of
 from graphtap.formats.export.interface import Interface, as_tensor, identifiers
-from graphtap.formats.export.report import ExportError, first_line
+from graphtap.formats.export.report import first_line
 from graphtap.graph import Mode, Node, Value, evaluator
 from graphtap.graph.modes import switched
 from graphtap.graph.signatures import full_name
@@ -46,8 +48,8 @@ class Dialect:
             if is_dynamic and self.has_recurrent_ops:
                 _forget_recurrent_kernels()
                 stack.callback(_forget_recurrent_kernels)
-                stack.enter_context(_patches.register_lstm_while_loop_decomposition())
-                stack.enter_context(_patches.register_gru_while_loop_decomposition())
+                for patch in torch_details.recurrent_loops():
+                    stack.enter_context(patch)
             yield
 
     def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:

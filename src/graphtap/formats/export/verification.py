@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphtap.errors import CheckFailedError
+from graphtap.errors import CheckFailedError, ExportError
 from graphtap.formats.export import assumptions, reference
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.reference import Case
-from graphtap.formats.export.report import ExportError, ExportReport, first_line
+from graphtap.formats.export.report import ExportReport, first_line
 from graphtap.graph import Node, Value
 from graphtap.graph.evaluator import flatten
 from graphtap.graph.signatures import full_name
