@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/native/kernels/*) $(wildcard examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint browser bench zoo ops fuzz exports clean
+.PHONY: demo test lint browser bench zoo ops fuzz exports packages clean
 
 demo: $(VENV)/.transformers
 	$(BIN)/python examples/demo.py
@@ -46,6 +46,15 @@ fuzz: $(VENV)/.test
 
 exports: $(VENV)/.test
 	$(BIN)/python benchmarks/exports.py
+
+# Installs the sdist, the wheel and the repository afresh, beside the oldest and the newest torch.
+TORCHES ?= build/torch-2.10.0/bin/python build/torch-2.14.1/bin/python
+packages: $(TORCHES)
+	$(PYTHON) tests/packages.py $(TORCHES)
+
+build/torch-%/bin/python:
+	$(PYTHON) -m venv build/torch-$*
+	$@ -m pip install --quiet torch==$* || { rm -r build/torch-$*; exit 1; }
 
 # The viewer's tests need Chromium. Without it they are skipped, except in CI.
 browser:
