@@ -1,26 +1,104 @@
-"""The examples that a newcomer tries first."""
+"""The docs' examples run, their links lead somewhere, and the API reference is the API."""
 
+import importlib
+import inspect
 import re
+import types
+import webbrowser
 from pathlib import Path
 
 import pytest
 
 import graphtap
+from graphtap import formats
+from graphtap.analysis.diff import Diff
+from graphtap.analysis.profile import Profile
+from graphtap.formats.export import pipeline
+from graphtap.formats.export.report import ExportReport
+from graphtap.formats.pictures import page
+from graphtap.graph import Node, Value
+from graphtap.replay import Explanation
 
 ROOT = Path(__file__).parents[1]
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+EXAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
+MODULES = {module.__name__: module for module in (graphtap, graphtap.backends, graphtap.frames)}
+CLASSES = [graphtap.Graph, Node, Value, Explanation, Profile, Diff, ExportReport, graphtap.frames.Frame]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/compile.md"])
-def test_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
+def test_examples_run(name, tmp_path, monkeypatch):
+    """Those of one page run in turn, as one script."""
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, space := {})
-        assert graphtap.explain(space.get("fast") or space["step"]).traces
+    monkeypatch.setattr(webbrowser, "open", lambda url: True)
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(EXAMPLES[name]))
+    exec(compile(script.read_text(), script, "exec"), space := {"__name__": "example"})
+    if "graphtap.compile(" in script.read_text():
+        assert graphtap.explain(space["fast"]).traces
 
 
-def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def anchors(text):
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", PAGES[name]):
+        path = (ROOT / name).parent / target if target else ROOT / name
+        assert path.exists() and (not anchor or anchor in anchors(path.read_text())), f"{target}#{anchor}"
+
+
+def table(title):
+    """For each row under a heading of the reference, the code in each cell."""
+    section = re.search(rf"^#+ {re.escape(title)}\n(.*?)(?=^#|\Z)", PAGES["docs/api.md"], re.DOTALL | re.M)[1]
+    rows = re.findall(r"^\| (`.*)", section, re.M)
+    return [[re.findall(r"`(.+?)`", cell) for cell in row.split(" | ")] for row in rows]
+
+
+def documented(title):
+    return {entry.partition("(")[0]: entry for row in table(f"`{title}`") for entry in row[0]}
+
+
+def spelled(name, thing):
+    """As the reference has to give it: with no annotations, and with no signature if users do not call it."""
+    if not inspect.isfunction(thing) and not (inspect.isclass(thing) and name.islower()):
+        return name
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values()]
+    return name + str(inspect.Signature([p for p in parameters if p.name != "self"]))
+
+
+@pytest.mark.parametrize("title", MODULES)
+def test_the_reference_has_all_that_a_module_offers(title):
+    module = MODULES[title]
+    assert documented(title) == {name: spelled(name, getattr(module, name)) for name in module.__all__}
+    visible = {name for name, thing in vars(module).items() if name[0] != "_" and type(thing) is not types.ModuleType}
+    assert visible <= set(module.__all__)
+
+
+@pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
+def test_the_members_in_the_reference_exist(cls):
+    names = {*dir(cls), *cls.__dataclass_fields__}
+    entries = documented(cls.__name__)
+    assert entries and entries == {name: spelled(name, getattr(cls, name, None)) for name in names & set(entries)}
+
+
+def test_the_reference_has_every_method_of_a_graph():
+    methods = {name for name, _ in inspect.getmembers(graphtap.Graph, inspect.isfunction) if name[0] != "_"}
+    assert methods <= set(documented("Graph"))
+
+
+def test_the_reference_has_every_format_with_its_options():
+    def options(suffix):
+        writer = importlib.import_module(f"graphtap.formats.{formats._WRITERS[suffix]}")
+        passed_to = [pipeline.export] * (suffix in formats.suffixes("export")) + [page.render] * (writer is page)
+        return [name for function in (writer.write, *passed_to) for name in inspect.getfullargspec(function).kwonlyargs]
+
+    listed = {suffix: row[1] for row in table("Options of `save`") for suffix in row[0]}
+    assert listed == {suffix: options(suffix) for suffix in formats._WRITERS}
+
+
+def test_the_reference_has_every_environment_variable():
+    source = "".join(path.read_text() for path in Path(graphtap.__file__).parent.rglob("*.py"))
+    listed = {name for row in table("Environment variables") for name in row[0]}
+    assert listed == {"CXX", *re.findall(r'"(GRAPHTAP_\w+)"', source)}
