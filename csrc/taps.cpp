@@ -200,6 +200,47 @@ PyObject* remove_tap_hook(PyObject*, PyObject* hook) {
   Py_RETURN_NONE;
 }
 
+// One class method can be diverted in its definition, which all its bound copies share, old and new.
+struct {
+  PyMethodDef* definition;
+  PyCFunction real;
+  PyObject* stand_in;  // lives as long as the process
+  int users;
+} diversion;
+
+PyObject* call_stand_in(PyObject* cls, PyObject* args, PyObject* kwargs) {
+  Ref bound = Ref::steal(PyMethod_New(diversion.stand_in, cls));
+  return bound ? PyObject_Call(bound.get(), args, kwargs) : nullptr;
+}
+
+// (class method, stand_in): until as many calls of end_diversion, stand_in(cls, *args, **kwargs) runs in its place.
+PyObject* divert(PyObject*, PyObject* args) {
+  PyMethodDescrObject* method;
+  PyObject* stand_in;
+  if (!PyArg_ParseTuple(args, "O!O", &PyClassMethodDescr_Type, &method, &stand_in)) return nullptr;
+  if (method->d_method->ml_flags != (METH_CLASS | METH_VARARGS | METH_KEYWORDS)) {
+    return PyErr_Format(PyExc_TypeError, "%R has an unknown calling convention", method);
+  }
+  if (!diversion.definition) diversion = {method->d_method, method->d_method->ml_meth, Py_NewRef(stand_in), 0};
+  if (diversion.users++ == 0) diversion.definition->ml_meth = as_method(call_stand_in);
+  Py_RETURN_NONE;
+}
+
+PyObject* end_diversion(PyObject*, PyObject*) {
+  if (diversion.users && --diversion.users == 0) diversion.definition->ml_meth = diversion.real;
+  Py_RETURN_NONE;
+}
+
+// (cls, args, kwargs) -> what the method itself gives.
+PyObject* call_diverted(PyObject*, PyObject* given) {
+  PyObject *cls, *args, *kwargs;
+  if (!PyArg_ParseTuple(given, "O!O!O!", &PyType_Type, &cls, &PyTuple_Type, &args, &PyDict_Type, &kwargs)) {
+    return nullptr;
+  }
+  const auto real = reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void*>(diversion.real));
+  return real(cls, args, PyDict_GET_SIZE(kwargs) ? kwargs : nullptr);
+}
+
 }  // namespace
 
 int add_taps(PyObject* module) {
@@ -210,6 +251,9 @@ int add_taps(PyObject* module) {
       {"add_tap_hook", add_tap_hook, METH_O, nullptr},
       {"remove_tap_hook", remove_tap_hook, METH_O, nullptr},
       {"tap", tap, METH_O, nullptr},
+      {"divert", divert, METH_VARARGS, nullptr},
+      {"end_diversion", end_diversion, METH_NOARGS, nullptr},
+      {"call_diverted", call_diverted, METH_VARARGS, nullptr},
       {},
   };
   return PyModule_AddFunctions(module, functions);

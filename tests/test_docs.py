@@ -20,7 +20,9 @@ from graphtap.graph import Node, Value
 from graphtap.replay import Explanation
 
 ROOT = Path(__file__).parents[1]
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+}
 EXAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
 MODULES = {module.__name__: module for module in (graphtap, graphtap.backends, graphtap.frames)}
 CLASSES = [graphtap.Graph, Node, Value, Explanation, Profile, Diff, ExportReport, graphtap.frames.Frame]

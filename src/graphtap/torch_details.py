@@ -7,13 +7,15 @@ import ctypes
 import importlib
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import FunctionType, ModuleType
+from types import ClassMethodDescriptorType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
+from graphtap import _C
 from graphtap.errors import GraphtapError, GraphtapWarning
 
 # Owners that no dotted name leads to.
@@ -97,6 +99,11 @@ def _views_share_a_storage_object() -> bool:
     return (x := torch.empty(2)).untyped_storage() is x[1:].untyped_storage()
 
 
+def _functions_have_frames() -> bool:
+    with framed_functions():
+        return _is_apply_compiled() or hasattr(torch.autograd.Function.apply, "__code__")
+
+
 CORE = Part(
     "compiled programs run as plain Python, and nothing can be captured",
     {
@@ -123,9 +130,8 @@ CORE = Part(
         "torch._C._dynamo.guards: TensorGuards": "guarding all tensors in one call",
         "torch._C._autograd: _get_sequence_nr _get_current_graph_task_keep_graph": "following backward",
         "torch._C: _current_autograd_node _current_graph_task_id _FunctionBase": "following backward",
-        "torch.autograd.graph.Node: _sequence_nr": "linking a step of backward to its forward",
         "torch.autograd.Function: _backward_cls _backward_cls._forward_cls": "the class of a Function's grad_fn",
-        "torch._C._functions.SinBackward0: _raw_saved_self": "asking what a step has saved, by that prefix",
+        "torch._C._functions.SinBackward0: _sequence_nr _raw_saved_self": "a step's forward, and what it saved",
         "torch.Tensor: _grad _backward_hooks _post_accumulate_grad_hooks _make_subclass": "guards on leaves",
         "torch.Tensor: _version": "noticing writes",
         "torch._C._autograd: _unsafe_set_version_counter": "leaving version counters as eager does",
@@ -140,7 +146,7 @@ CORE = Part(
         "a TensorGuards that tells tensors apart": _guards_tell_tensors_apart,
         "version counters that can be set": _versions_can_be_set,
         "one Python object for each storage": _views_share_a_storage_object,
-        "a Function.apply with a Python frame": lambda: hasattr(torch.autograd.Function.apply, "__code__"),
+        "a Function.apply that has a frame, or can be given one": _functions_have_frames,
     },
 )
 
@@ -212,6 +218,26 @@ OPTIONAL = Part(
         "torch.fx: node._get_qualified_name graph._is_from_torch": "spelling a call by its name in an fx graph",
     },
 )
+
+
+def _is_apply_compiled() -> bool:
+    return type(vars(torch.autograd.Function)["apply"]) is ClassMethodDescriptorType  # from torch 2.14 on
+
+
+def apply_function(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return _C.call_diverted(cls, args, kwargs)
+
+
+@contextmanager
+def framed_functions() -> Iterator[None]:
+    """Meanwhile each call of an autograd.Function has a frame: that of `Function.apply`, or of `apply_function`."""
+    if is_compiled := _is_apply_compiled():
+        _C.divert(vars(torch.autograd.Function)["apply"], apply_function)
+    try:
+        yield
+    finally:
+        if is_compiled:
+            _C.end_diversion()
 
 
 def undispatched(function: Any, kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:

@@ -79,7 +79,7 @@ class Monitor:
         if self.world.recorder.stopped:
             return None
         code = function.__code__
-        if arguments is not None:
+        if arguments is not None and watch.origin(code.co_filename) is not Origin.GRAPHTAP:
             self._know_function(function)
             if code.co_name == "__init__" and arguments and id(arguments[0]) not in self.world.old:
                 self.born(arguments[0])

@@ -38,6 +38,7 @@ _DEVICE_EVENTS = (
 _LANDMARKS = {
     (Origin.TORCH, "Module._call_impl"): "_module",
     (Origin.TORCH, "Function.apply"): "_function",
+    (Origin.GRAPHTAP, "apply_function"): "_function",
     (Origin.TORCH, "Optimizer.profile_hook_step.<locals>.wrapper"): "_optimizer",
     (Origin.TORCH, "Optimizer.zero_grad"): "_optimizer",
     **{(Origin.TORCH, name): "_device_event" for name in _DEVICE_EVENTS},
@@ -55,9 +56,9 @@ class FrameListener:
 
     def classify(self, code: CodeType) -> int:
         where = watch.origin(code.co_filename)
-        if where is Origin.GRAPHTAP:
-            return watch.MUTES * watch.is_muting(code)
         handler = _LANDMARKS.get((where, code.co_qualname))
+        if where is Origin.GRAPHTAP and not handler:
+            return watch.MUTES * watch.is_muting(code)
         if where is Origin.USER and is_scope(code):
             handler = "_python_function"
         if handler:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphtap import torch_details
 from graphtap.errors import GraphtapError
 from graphtap.frames import watch
 from graphtap.graph import Node, Value
@@ -29,6 +30,7 @@ def modes_on(calls: Calls) -> Iterator[None]:
         # A torch.compile'd function that is first called under a mode would stay uncompiled for good.
         if "torch._dynamo.eval_frame" in sys.modules and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch_details.framed_functions())
         # Pushed directly: entering a mode sets flags that the program could see.
         ops = Ops(calls)
         torch._C._push_on_torch_dispatch_stack(ops)
