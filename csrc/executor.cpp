@@ -161,7 +161,8 @@ PyObject* connect(PyObject*, PyObject* args) {
   return PyBool_FromLong(library && torch.connect(library, sample, implementation));
 }
 
-PyMethodDef functions[] = {{"connect_executor", connect, METH_VARARGS, nullptr}, {}};
+PyMethodDef functions[] = {
+    {"connect_executor", connect, METH_VARARGS, nullptr}, {"hold_interrupts", hold_interrupts, METH_O, nullptr}, {}};
 PyMethodDef methods[] = {
     {"profile", as_method(profile), METH_FASTCALL, "Runs the plan once, and lists each step with its seconds."}, {}};
 PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Plan, vectorcall), READONLY, nullptr},
@@ -183,6 +184,7 @@ PyType_Spec specification = {
 }  // namespace graphtap::executor
 
 int graphtap::add_executor(PyObject* module) {
+  executor::watch_forks();
   const Ref type = Ref::steal(PyType_FromSpec(&executor::specification));
   if (!type || PyModule_AddObjectRef(module, "Plan", type.get()) < 0) return -1;
   return PyModule_AddFunctions(module, executor::functions);

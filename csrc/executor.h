@@ -46,13 +46,19 @@ struct Instruction {
   std::span<const int32_t> operands;
 };
 
-// Runs kernel instructions, on up to `threads` threads, and says whether all data was good. Needs no GIL.
+// Runs kernel instructions, on up to `threads` threads, and says whether all had good data and memory. Needs no GIL.
 // A kernel gets a thread for each `grain` of its work. Adds each one's time to `seconds`, unless that is null.
 bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, int64_t grain,
                  double* seconds);
 
 // Finds the OpenMP runtime that torch uses. Without one, kernels run on the calling thread.
 void connect_thread_pool(void* torch_library);
+
+// The pool's threads do not survive a fork, and the child would wait for them. ATen may have started them too.
+void watch_forks();
+
+// Takes whether Ctrl-C is to wait from now on, and returns whether it did before. Raises one that need wait no more.
+PyObject* hold_interrupts(PyObject*, PyObject* flag);
 
 // False for a while after threads have had to wait for a core.
 bool threads_are_worthwhile();

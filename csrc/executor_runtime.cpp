@@ -8,6 +8,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <new>
 
 #include "executor.h"
 
@@ -27,6 +28,7 @@ int (*this_thread)();
 int (*team_size)();
 int (*pool_size)();
 std::atomic<bool> pool_started;
+bool pool_lost;
 std::atomic<double> paused_until;
 
 struct Run {
@@ -61,7 +63,11 @@ struct Run {
     const auto pairs = kernel.operands.subspan(2);
     auto* arguments = static_cast<int64_t*>(__builtin_alloca(pairs.size() / 2 * sizeof(int64_t)));
     for (size_t i = 0; i < pairs.size(); i += 2) arguments[i / 2] = words[pairs[i]] + words[pairs[i + 1]];
-    if (reinterpret_cast<Kernel*>(words[kernel.operands[0]])(arguments, thread, threads)) bad = true;
+    try {
+      if (reinterpret_cast<Kernel*>(words[kernel.operands[0]])(arguments, thread, threads)) bad = true;
+    } catch (const std::bad_alloc&) {
+      bad = true;
+    }
   }
 
   // After bad data the threads skip the kernels but still meet at each barrier, so that none waits for ever.
@@ -104,7 +110,7 @@ struct Run {
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
-bool threads_are_worthwhile() { return start_region && now() >= paused_until; }
+bool threads_are_worthwhile() { return start_region && !pool_lost && now() >= paused_until; }
 
 void connect_thread_pool(void* torch_library) {
   this_thread = reinterpret_cast<decltype(this_thread)>(dlsym(torch_library, "omp_get_thread_num"));
@@ -112,10 +118,11 @@ void connect_thread_pool(void* torch_library) {
   pool_size = reinterpret_cast<decltype(pool_size)>(dlsym(torch_library, "omp_get_max_threads"));
   if (!this_thread || !team_size || !pool_size) return;
   start_region = reinterpret_cast<decltype(start_region)>(dlsym(torch_library, "GOMP_parallel"));
-  // The pool's threads do not survive a fork, and the child would wait for them. ATen may have started them too.
-  pthread_atfork(nullptr, nullptr, [] {
-    if (pool_started || pool_size() > 1) start_region = nullptr;
-  });
+}
+
+void watch_forks() {
+  // Before the first plan is made, nothing is known of the pool.
+  pthread_atfork(nullptr, nullptr, [] { pool_lost |= pool_started || !pool_size || pool_size() > 1; });
 }
 
 bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, int64_t grain,

@@ -74,6 +74,7 @@ def connect_executor(
     implementation: int,
     /,
 ) -> bool: ...
+def hold_interrupts(held: bool, /) -> bool: ...
 
 class Plan:
     source: str

@@ -20,6 +20,7 @@ from graphtap.graph.evaluator import evaluate
 from graphtap.monitor import Hints
 from graphtap.monitor.session import capture_dynamic
 from graphtap.recorder import Recorder, record_call, recording
+from graphtap.recorder.interrupts import Tidy
 
 
 class Graph(ir.Graph):
@@ -73,10 +74,11 @@ def capture(
     """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
     graph = Graph()
     call = Recorder(graph, values=values), program, as_arguments(program, args), kwargs or {}
-    if dynamic is None or dynamic is False:
-        record_call(*call)
-    else:
-        capture_dynamic(*call, Hints(dynamic))
+    with Tidy():
+        if dynamic is None or dynamic is False:
+            record_call(*call)
+        else:
+            capture_dynamic(*call, Hints(dynamic))
     return graph
 
 
@@ -117,7 +119,7 @@ class record:
         self._recording.__enter__()
         return graph
 
-    def __exit__(self, *_: object) -> None:
-        self._recording.__exit__()
+    def __exit__(self, *raised: object) -> None:
+        self._recording.__exit__(*raised)
         if error := self._recorder.error:
             warnings.warn(f"graphtap stopped recording after an error of its own: {error!r}", GraphtapWarning, 2)

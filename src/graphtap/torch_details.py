@@ -109,6 +109,7 @@ CORE = Part(
     {
         "torch._C: _push_on_torch_function_stack _pop_torch_function_stack _len_torch_function_stack": "our mode",
         "torch._C: _push_on_torch_dispatch_stack _pop_torch_dispatch_stack _len_torch_dispatch_stack": "our mode",
+        "torch._C: _get_function_stack_at _get_dispatch_stack_at _set_grad_enabled": "tidying up after Ctrl-C",
         "torch.utils._python_dispatch: TorchDispatchMode": "seeing ATen ops",
         "torch._C: DisableTorchFunction _DisableTorchDispatch _DisableFuncTorch _DisableAutocast": "working unseen",
         "torch._C: _has_torch_function _has_torch_function_unary _has_torch_function_variadic": "keeping fast paths",
@@ -197,8 +198,8 @@ EXPORT = Part(
 OPTIONAL = Part(
     "a call is not replayed, or is recorded in less detail",
     {
-        "torch._C: _log_api_usage_once _get_tracing_state _set_grad_enabled _is_fwd_grad_enabled": "known builtins",
-        "torch._C: _get_dispatch_mode _get_dispatch_stack_at _is_torch_function_mode_enabled": "known builtins",
+        "torch._C: _log_api_usage_once _get_tracing_state _is_fwd_grad_enabled": "known builtins",
+        "torch._C: _get_dispatch_mode _is_torch_function_mode_enabled": "known builtins",
         "torch._C._nn: _parse_to": "a known builtin",
         "torch._C._functorch: unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor": "known builtins",
         "torch._C._functorch: peek_interpreter_stack": "a known builtin",

@@ -15,6 +15,7 @@ from graphtap.backends.claims import Claim, Compiler
 from graphtap.errors import GraphtapError
 from graphtap.graph import Node, Value, evaluator
 from graphtap.lowering import LoweringError, Segment, lower
+from graphtap.recorder.interrupts import interrupts
 
 if TYPE_CHECKING:
     from torch import fx
@@ -79,7 +80,8 @@ def _foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]
     """What a user's backend makes of the module, giving a tuple whatever it returns."""
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     name = getattr(compiler, "__qualname__", type(compiler).__name__)
-    compiled = compiler(module, list(examples))
+    with interrupts(held=False):
+        compiled = compiler(module, list(examples))
     if not callable(compiled):
         raise GraphtapError(f"the backend {name} returned {type(compiled).__name__}", remedy="Return a callable.")
     is_boxed = _takes_a_list(compiled)

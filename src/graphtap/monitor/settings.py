@@ -66,7 +66,9 @@ def guard_settings(world: World) -> None:
 
 def ignore_stance(world: World) -> None:
     """While we record, torch.compile is told to stand aside. What it reads of that is ours, not the user's."""
-    if module := sys.modules.get("torch._dynamo.eval_frame"):
+    if (module := sys.modules.get("torch._dynamo.eval_frame")) and hasattr(
+        module, "_stance"
+    ):  # it may be half imported
         world.pin(vars(module), "globals()")
         world.old[id(vars(module))].known.add("_stance")
         world.pin(module._stance, "the stance of torch.compile")

@@ -20,8 +20,11 @@ from graphtap.graph.trees import map_tree, named_leaves, take_apart
 from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.dispatch import Ops
+from graphtap.recorder.interrupts import Tidy
 from graphtap.recorder.listener import FrameListener
+from graphtap.recorder.process import dynamo_aside
 from graphtap.recorder.recorder import Recorder
+from graphtap.recorder.stacks import DISPATCH_MODES, FUNCTION_MODES
 
 
 @contextmanager
@@ -29,34 +32,12 @@ def modes_on(calls: Calls) -> Iterator[None]:
     with ExitStack() as stack:
         # A torch.compile'd function that is first called under a mode would stay uncompiled for good.
         if "torch._dynamo.eval_frame" in sys.modules and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(dynamo_aside())
         stack.enter_context(torch_details.framed_functions())
-        # Pushed directly: entering a mode sets flags that the program could see.
-        ops = Ops(calls)
-        torch._C._push_on_torch_dispatch_stack(ops)
-        stack.callback(_remove, ops, *_DISPATCH_STACK)
-        torch._C._push_on_torch_function_stack(calls)
-        stack.callback(_remove, calls, *_FUNCTION_STACK)
+        for modes, mode in ((DISPATCH_MODES, Ops(calls)), (FUNCTION_MODES, calls)):
+            stack.callback(modes.remove, mode)
+            modes.push(mode)
         yield
-
-
-_FUNCTION_STACK = (
-    torch._C._len_torch_function_stack,
-    torch._C._pop_torch_function_stack,
-    torch._C._push_on_torch_function_stack,
-)
-_DISPATCH_STACK = (
-    torch._C._len_torch_dispatch_stack,
-    lambda: torch._C._pop_torch_dispatch_stack(None),
-    torch._C._push_on_torch_dispatch_stack,
-)
-
-
-def _remove(ours: object, length: Callable[[], int], pop: Callable[[], Any], push: Callable[[Any], None]) -> None:
-    """The program may have left modes of its own above or below ours."""
-    for mode in reversed([pop() for _ in range(length())]):
-        if mode is not ours:  # after Ctrl-C, ours may be there twice
-            push(mode)
 
 
 class recording:
@@ -67,19 +48,22 @@ class recording:
 
     def __init__(self, recorder: Recorder) -> None:
         self._calls = Calls(recorder)
-        self._stack = ExitStack()
+        self._stack, self._tidy = ExitStack(), Tidy()
 
     def __enter__(self) -> None:
         self._calls.recorder.graph.mode = current_mode()
-        with ExitStack() as stack:
+        with self._tidy, ExitStack() as stack:
+            stack.push(self._tidy)
             stack.enter_context(extensions.tapped(self._calls))
             stack.enter_context(modes_on(self._calls))
             self._stack = stack.pop_all()
-        watch.start(FrameListener(self._calls), {})
+        with self._tidy:
+            watch.start(FrameListener(self._calls), {})
 
-    def __exit__(self, *_: object) -> None:
-        watch.stop()
-        self._stack.close()
+    def __exit__(self, *raised: Any) -> None:
+        with self._tidy:
+            watch.stop()
+            self._stack.__exit__(*raised)
 
 
 def record_call(recorder: Recorder, program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

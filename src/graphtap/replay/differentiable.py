@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
 from graphtap.graph import Graph, Mode, Value
 from graphtap.lowering import LoweringError, Segment, can_lower
@@ -68,7 +69,7 @@ class Differentiable:
         wanted = [i for i, item in enumerate(examples) if item.requires_grad]
         recorder = Recorder(graph := Graph())
         inputs = [recorder.declare(copy.requires_grad_(i in wanted), "input", "input") for i, copy in enumerate(copies)]
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with torch.random.fork_rng([], enabled=self._is_random), torch.enable_grad():
             with recording(recorder):
                 outputs = self._calls(*copies)
             middle, tangent = len(graph.nodes), torch.ones_like(outputs[self._result]).contiguous()
@@ -121,7 +122,8 @@ class Differentiable:
             tangent = tangent.as_strided(tangent.shape, self._tangent.strides or ())
         inputs = [tangent if value is self._tangent else next(remaining) for value in self._backward.inputs]
         if self._backward_plan is None:
-            self._backward_plan = self._compile_backward(inputs)
+            with exclusively():
+                self._backward_plan = self._backward_plan or self._compile_backward(inputs)
         found = dict(zip(self._backward.outputs, self._backward_plan(*inputs)))
         return [found.get(value, tangent) for value in self._gradients]
 
@@ -138,7 +140,7 @@ class Differentiable:
                 "a tensor needed for gradient computation has been freed, or modified by an inplace operation"
             )
         create_graph = torch.is_grad_enabled()
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with torch.random.fork_rng([], enabled=self._is_random), torch.enable_grad():
             if run.random_state is not None:
                 torch.set_rng_state(run.random_state)
             # Views, so that an input that was computed from another does not pass its gradient on twice.

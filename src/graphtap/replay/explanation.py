@@ -39,7 +39,7 @@ def explain(compiled: Any) -> Explanation:
     site, inner = compiled._graphtap
     program = compiled.__wrapped__
     lines = list(_report(getattr(program, "__qualname__", type(program).__name__), site))
-    if used := [(key, part) for key, part in inner.sites.values() if part.hits]:
+    if used := [(key, part) for key, part in [*inner.sites.values()] if part.hits]:
         lines += ["", "Replayed inside it:"]
         lines += [f"  {_name(key)}: {_counts(part)}" for key, part in used]
     text = "\n".join(map(printable, lines))
@@ -79,7 +79,7 @@ def _report(name: str, site: Site) -> Iterator[str]:
 
 def _section(title: str, reasons: Counter[Miss]) -> Iterator[str]:
     yield from ["", title] * bool(reasons)
-    for reason, count in reasons.items():
+    for reason, count in [*reasons.items()]:
         yield f"  {reason.what}" + f" ({count} times)" * (count > 1)
         yield from [f"    at {reason.source}"] * bool(reason.source) + [f"    {reason.advice}"] * bool(reason.advice)
 
@@ -95,5 +95,5 @@ def _describe(number: int, trace: Trace) -> Iterator[str]:
     pins = [node for node in checks if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)]
     for node in pins[:_MOST_PINS]:
         yield f"     {readable(node.args[0].name)} is pinned to {show_leaf(node.args[1])} at {node.source}"
-    for note in trace.plan.notes if trace.plan else ():
+    for note in plan.notes if (plan := trace.wiring.plan) else ():
         yield f"     some calls are made one by one: {note}"

@@ -34,15 +34,16 @@ class InnerFrames:
     def run(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls += 1
         if self._calls - self._last_useful > _TRIAL:
-            hits = sum(site.hits for _, site in self.sites.values()) if self._calls % _TRIAL == 1 else self._hits
+            hits = sum(site.hits for _, site in [*self.sites.values()]) if self._calls % _TRIAL == 1 else self._hits
             if hits == self._hits:
                 return program(*args, **kwargs)
             self._hits, self._last_useful = hits, self._calls
         root = getattr(program, "__func__", program)
         if isinstance(root, FunctionType):
             self._ignored[id(root.__code__)] = root.__code__
-        outer = _C.set_interceptor((partial(self._decide, program), self._ignored))
-        try:
+        outer = None
+        try:  # Ctrl-C may come as soon as the hook is on
+            outer = _C.set_interceptor((partial(self._decide, program), self._ignored))
             if outer is not None and not isinstance(outer, tuple):  # the user's own, which comes first
                 _C.set_interceptor(outer)
             return program(*args, **kwargs)

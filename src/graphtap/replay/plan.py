@@ -220,6 +220,8 @@ class Plan:
         writes_at_its_end = backend and self._options.backend != "reference" and self._options.level == "aten"
         if self._commit is None and not (writes_at_its_end and is_last):
             self._save_outside([value for node in nodes for value in node.writes])
+        elif self._commit is None and any(node.writes for node in nodes) and self._changes_more():
+            emit.add(_C.hold_interrupts, True)  # these writes cannot be undone, so the rest has to follow them
         if backend is None:
             emit.calls(nodes)
             if nodes[0] in self._forks:
@@ -234,6 +236,10 @@ class Plan:
         self._stages[step] = backend
         for index, value in enumerate(backend.segment.outputs):
             emit.bind(value, emit.add(operator.getitem, step, index))
+
+    def _changes_more(self) -> bool:
+        recording = self._recording
+        return bool(recording.effects or self._saved or any("random" in node.marks for node in recording.graph.nodes))
 
     def _uneven_bumps(self, segment: Segment) -> tuple[Step, tuple[int, ...]]:
         """A backend writes each input once. These are the inputs whose version eager would move by another amount."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from graphtap import _C
@@ -12,6 +14,7 @@ from graphtap.errors import CheckFailedError, NotReplayableError
 from graphtap.graph import Node
 from graphtap.graph.printer import show_leaf
 from graphtap.monitor import Hints, Recording, observe, settings
+from graphtap.recorder.interrupts import Tidy
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, diagnose, readable
 from graphtap.replay.options import Options
@@ -28,6 +31,10 @@ _MAX_REASONS = 20
 
 _Program = Callable[..., Any]
 _Call = tuple[_Program, tuple[Any, ...], dict[str, Any]]
+
+# Following a number in the program's state means swapping it for a tagged one, which one recording may do at a time.
+_tagging: dict[None, Hints] = {}
+os.register_at_fork(after_in_child=_tagging.clear)
 
 
 class Site:
@@ -52,22 +59,27 @@ class Site:
             return self._plainly(program, args, kwargs)
         tried: list[Trace] = []
         failure = None
-        for trace in self.traces:
+        for trace in (traces := self.traces):
             if (loaded := trace.guards(program, args, kwargs)) is None:
                 continue
             journal = Journal()
             try:
-                outcome = trace.replay(journal, loaded, (program, args, kwargs), tried)
-            finally:
+                try:
+                    outcome = trace.replay(journal, loaded, (program, args, kwargs), tried, trace.wiring)
+                    if type(outcome) is Failure:
+                        _undo(journal, outcome)
+                finally:
+                    _C.hold_interrupts(False)
+                    journal.leave_mode()
+            except KeyboardInterrupt as interrupt:
                 journal.leave_mode()
+                Tidy(trace.recording.graph.mode).after(interrupt)
+                raise
             if type(outcome) is not Failure:
                 self.hits += 1
-                if trace is not self.traces[0]:
+                if trace is not traces[0]:
                     self.traces = [trace, *(other for other in self.traces if other is not trace)]
                 return outcome
-            journal.undo()
-            if outcome.error and not isinstance(outcome.error, Exception):
-                raise outcome.error
             failure = _describe(outcome)
             del outcome, loaded
         return self._miss((program, args, kwargs), tried, failure)
@@ -109,12 +121,22 @@ class Site:
         self.traces = [trace for trace in self.traces if trace.recording is not stale]
         if miss:
             _count(self.misses, miss)
-        return self._record(call, tried)
+        hints = replace(self.hints, varying=set(self.hints.varying))  # other threads may learn more meanwhile
+        try:
+            if not hints.varying or _tagging.setdefault(None, hints) is hints:
+                return self._record(call, tried, hints)
+        finally:
+            if _tagging.get(None) is hints:
+                del _tagging[None]
+        self.plain_runs += 1
+        return _run(*call)
 
-    def _record(self, call: _Call, tried: list[Trace]) -> Any:
+    def _record(self, call: _Call, tried: list[Trace], hints: Hints) -> Any:
         self._credit -= 1
         self.recordings += 1
-        seen = observe(*call, self.hints, self._pinned)
+        with Tidy():
+            seen = observe(*call, hints, self._pinned)
+        self.hints.keeps_autograd |= hints.keeps_autograd
         try:
             if seen.refusal:
                 raise seen.refusal
@@ -162,6 +184,13 @@ class Site:
 
 def _run(program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return program(*args, **kwargs)
+
+
+def _undo(journal: Journal, failure: Failure) -> None:
+    _C.hold_interrupts(True)
+    journal.undo()
+    if failure.error and not isinstance(failure.error, Exception):
+        raise failure.error
 
 
 def _fits(traces: list[Trace]) -> bool:

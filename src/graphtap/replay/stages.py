@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection
-from functools import cached_property
 from typing import Any
 
+from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
 from graphtap.errors import CheckFailedError, GraphtapWarning
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
+from graphtap.recorder.interrupts import Tidy
 from graphtap.replay.calls import routine_of
 from graphtap.replay.differentiable import Differentiable
 from graphtap.replay.journal import Journal
@@ -31,6 +32,7 @@ class BackendStage:
         self._recording, self._options, self._frozen, self._written = recording, options, frozen, written
         self._varies = any(value.varies for value in segment.inputs)
         self._plans: list[Callable[..., Any]] = []
+        self._routine: Callable[..., Any] | None = None
 
     @property
     def shortcut(self) -> Callable[..., Any]:
@@ -38,41 +40,47 @@ class BackendStage:
         return self._plans[0] if self._plans and not self._varies else self.run
 
     def run(self, *inputs: Any) -> Any:
-        for plan in self._plans:
+        plans = self._plans
+        for plan in plans:
             if (outputs := plan(*inputs)) is not None:
                 return outputs
-        if not self._plans and (fresh := self._compile(inputs)) and (outputs := fresh(*inputs)) is not None:
+        if not plans and (fresh := self._compile(inputs, plans)) and (outputs := fresh(*inputs)) is not None:
             return outputs
         # These sizes may well fail a check, which the calls find out far sooner than a compiler would.
         outputs = self._one_by_one(inputs)
-        if 0 < len(self._plans) < MAX_PLANS:
-            self._compile(inputs)
+        if 0 < len(plans) < MAX_PLANS:
+            self._compile(inputs, plans)
         return outputs
 
-    def _compile(self, inputs: tuple[Any, ...]) -> Callable[..., Any] | None:
+    def _compile(self, inputs: tuple[Any, ...], tried: list[Callable[..., Any]]) -> Callable[..., Any] | None:
         if self.note:
             return None
+        with Tidy(), exclusively():
+            if self._plans is tried and not self.note:  # else another thread came first
+                self._add_plan(inputs)
+        return None if self._plans is tried else self._plans[-1]
+
+    def _add_plan(self, inputs: tuple[Any, ...]) -> None:
         try:
-            plan = self._build(inputs)
+            self._plans = [*self._plans, self._build(inputs)]
         except CheckFailedError:
             raise
         except Exception as error:
             self.note = f"{error}" if isinstance(error, LoweringError) else f"the backend failed with {error!r:.300}"
             if not isinstance(error, LoweringError):
                 warnings.warn(f"graphtap: {self.note}. Those calls run as they do in eager.", GraphtapWarning, 2)
-            return None
-        self._plans = [*self._plans, plan]
-        return plan
 
     def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
         options, segment = self._options, self.segment
         plan = compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen)
         return verified(plan, segment, self._written, options.backend, options.level) if options.verify else plan
 
-    @cached_property
+    @property
     def _calls(self) -> Callable[..., Any]:
-        segment = self.segment
-        return routine_of(self._recording, segment.nodes, segment.inputs, tuple(segment.outputs), segment.mode)
+        if self._routine is None:  # not by cached_property, whose lock a fork could leave held
+            part = self.segment
+            self._routine = routine_of(self._recording, part.nodes, part.inputs, tuple(part.outputs), part.mode)
+        return self._routine
 
     def _one_by_one(self, inputs: tuple[Any, ...]) -> Any:
         journal = Journal()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from graphtap import _C
@@ -22,6 +23,15 @@ def _miss(step: Step, error: BaseException | None, read: Any) -> None:
         raise error
 
 
+@dataclass(slots=True)
+class Wiring:
+    """What a trace takes from its parent and hands to its branches. A change makes a new one, as threads may use it."""
+
+    carried: list[Address] = field(default_factory=list)
+    handed: dict[Node, list[Address]] = field(default_factory=dict)
+    plan: Plan | None = None
+
+
 class Trace:
     def __init__(self, recording: Recording, options: Options) -> None:
         self.recording, self._options = recording, options
@@ -29,10 +39,8 @@ class Trace:
         self.start = 0  # of a branch: the number of the check at which it leaves its parent
         self.branches: dict[Node, list[Trace]] = {}
         self.hits = 0
-        self.plan: Plan | None = None
+        self.wiring = Wiring()
         self.guards: Any = self._first_check
-        self._carried: list[Address] = []
-        self._handed: dict[Node, list[Address]] = {}
 
     def _first_check(self, program: Any, args: Any, kwargs: Any) -> Any:
         """What the guards loaded, or None if one of them fails."""
@@ -40,9 +48,14 @@ class Trace:
         self.guards = assemble([PROGRAM, ARGS, KWARGS], self.recording.guards, loaded, _miss)
         return self.guards(program, args, kwargs)
 
-    def replay(self, journal: Journal, inputs: tuple[Any, ...], call: tuple[Any, ...], tried: list[Trace]) -> Any:
+    def replay(
+        self, journal: Journal, inputs: tuple[Any, ...], call: tuple[Any, ...], tried: list[Trace], wiring: Wiring
+    ) -> Any:
         """The result, or a Failure. `call` is what guards take."""
-        plan = self.plan or self._make_plan()
+        try:
+            plan = wiring.plan or self._make_plan(wiring)
+        except KeyboardInterrupt as interrupt:  # what a parent has done must be undone
+            return Failure(None, interrupt)
         outcome = plan.run(journal, *inputs)
         if type(outcome) is not Failure:
             self.hits += 1
@@ -53,10 +66,12 @@ class Trace:
         if outcome.carried is None or outcome.node is None:
             return outcome
         journal.leave_mode()
-        at_hand = dict(zip(self._handed[outcome.node], outcome.carried))
+        at_hand = dict(zip(wiring.handed[outcome.node], outcome.carried))
         for branch in self.branches[outcome.node]:
-            if all(map(at_hand.__contains__, branch._carried)) and (loaded := branch.guards(*call)) is not None:
-                further = branch.replay(journal, (*loaded, *map(at_hand.__getitem__, branch._carried)), call, tried)
+            onward = branch.wiring
+            if all(map(at_hand.__contains__, onward.carried)) and (loaded := branch.guards(*call)) is not None:
+                carried = map(at_hand.__getitem__, onward.carried)
+                further = branch.replay(journal, (*loaded, *carried), call, tried, onward)
                 if type(further) is not Failure or not branch._has_not_begun(further):
                     return further
         return outcome
@@ -64,16 +79,16 @@ class Trace:
     def _has_not_begun(self, failure: Failure) -> bool:
         return failure.node is self.recording.graph.nodes[self.start]
 
-    def _make_plan(self) -> Plan:
-        forks = {check: list(map(self._value_at, addresses)) for check, addresses in self._handed.items()}
-        self.plan = Plan(self.recording, self._options, self.start, list(map(self._value_at, self._carried)), forks)
-        return self.plan
+    def _make_plan(self, wiring: Wiring) -> Plan:
+        forks = {check: list(map(self._value_at, addresses)) for check, addresses in wiring.handed.items()}
+        wiring.plan = Plan(self.recording, self._options, self.start, list(map(self._value_at, wiring.carried)), forks)
+        return wiring.plan
 
     def _value_at(self, address: Address) -> Value:
         return values_made(self.recording.graph.nodes[address[0]])[address[1]]
 
     def family(self) -> list[Trace]:
-        return [self, *(kin for branches in self.branches.values() for branch in branches for kin in branch.family())]
+        return [self, *(kin for group in [*self.branches.values()] for branch in group for kin in branch.family())]
 
     def fork_for(self, other: Trace) -> int:
         """The number of the check after which `other`, whose guards held along with ours, went another way. Or 0."""
@@ -95,7 +110,7 @@ class Trace:
         used = values_in([recording.result, *(effect.step for effect in recording.effects)])
         needed = {value.same or value for value in (*used, *(v for node in nodes[index:] for v in values_used(node)))}
         branch.parent, branch.start = self, index
-        branch._carried = [
+        branch.wiring.carried = [
             (number, position)
             for number, node in enumerate(nodes[:index])
             for position, value in enumerate(values_made(node))
@@ -111,12 +126,12 @@ class Trace:
         """Have each trace on the way here keep the values that this one needs."""
         child = self
         while parent := child.parent:
-            handed = parent._handed.setdefault(parent.recording.graph.nodes[child.start], [])
-            absent = [address for address in child._carried if address not in handed]
+            old, check = parent.wiring, parent.recording.graph.nodes[child.start]
+            handed = old.handed.get(check, [])
+            absent = [address for address in child.wiring.carried if address not in handed]
             if absent or not handed:
-                parent.plan = None
-            handed += absent
-            parent._carried += [a for a in absent if a[0] < parent.start and a not in parent._carried]
+                carried = [address for address in absent if address[0] < parent.start and address not in old.carried]
+                parent.wiring = Wiring(old.carried + carried, old.handed | {check: handed + absent})
             child = parent
 
 

@@ -22,11 +22,11 @@ ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was ki
 CHECKSUM_SIZE = 32
 
 
-def default_folder() -> Path:
-    if chosen := os.environ.get("GRAPHTAP_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute() / "kernels"
-    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default)).absolute() / "graphtap" / "kernels"
+def default_folder() -> Path | None:
+    """None for a user who has no home."""
+    caches = os.environ.get("XDG_CACHE_HOME") or ("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    folder = os.path.expanduser(os.environ.get("GRAPHTAP_CACHE_DIR") or os.path.join(caches, "graphtap"))
+    return None if folder.startswith("~") else Path(folder, "kernels")
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -46,7 +46,7 @@ class Cache:
         if folder is None:
             return
         with contextlib.suppress(OSError):
-            path = folder.resolve()
+            path = Path(os.path.realpath(folder))
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if _is_private(path.stat()) and all(_is_safe_parent(parent.stat()) for parent in path.parents):
                 self.path = path
@@ -58,7 +58,8 @@ class Cache:
         try:
             status = entry.lstat()
             if status.st_ino not in self._verified:
-                content = entry.read_bytes() if stat.S_ISREG(status.st_mode) and _is_private(status) else b""
+                is_ours = stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= SIZE_LIMIT
+                content = entry.read_bytes() if is_ours else b""
                 if hashlib.sha256(content[:-CHECKSUM_SIZE]).digest() != content[-CHECKSUM_SIZE:]:
                     return None
                 self._verified[status.st_ino] = content
@@ -84,18 +85,25 @@ class Cache:
                 first.unlink(missing_ok=True)
                 link.unlink(missing_ok=True)
 
+    def remove(self, key: str) -> None:
+        if self.path is not None:
+            with contextlib.suppress(OSError):
+                (self.path / f"{key}.so").unlink()
+
     def trim(self) -> None:
         """Removes the entries that have gone unused longest, until the rest are within the limit."""
         if self.path is None:
             return
-        with contextlib.suppress(OSError):
-            entries = [(entry.lstat(), entry) for entry in self.path.iterdir() if entry.suffix in (".so", ".partial")]
-            total = 0.0
-            for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
-                total += status.st_size / max(status.st_nlink, 1)
-                abandoned = time.time() - status.st_mtime > ABANDONED_AFTER
-                if abandoned if entry.suffix == ".partial" else total > SIZE_LIMIT:
-                    entry.unlink(missing_ok=True)
+        entries, total = [], 0.0
+        for entry in (*self.path.glob("*.so"), *self.path.glob("*.partial")):
+            with contextlib.suppress(OSError):  # another process may remove any of them meanwhile
+                entries.append((entry.lstat(), entry))
+        for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+            total += status.st_size / max(status.st_nlink, 1)
+            abandoned = time.time() - status.st_mtime > ABANDONED_AFTER
+            if abandoned if entry.suffix == ".partial" else total > SIZE_LIMIT:
+                with contextlib.suppress(OSError):
+                    entry.unlink()
 
 
 def _link(source: Path, target: Path) -> None:

@@ -15,7 +15,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,7 +23,9 @@ from typing import NamedTuple
 
 import torch
 
+from graphtap.backends.exclusion import exclusively
 from graphtap.errors import GraphtapWarning
+from graphtap.recorder.interrupts import interrupts
 
 from .cache import Cache, default_folder
 
@@ -39,23 +40,13 @@ INSTRUCTION_SETS = {
     "portable": (),
 }
 FLAGS = (
-    *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fno-exceptions", "-fno-rtti"),
+    *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fno-rtti"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-fno-semantic-interposition"),
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
 )
 
-_lock = threading.RLock()
 _addresses: dict[str, int] = {}  # by key
 _failed: set[tuple[str, ...]] = set()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class CompilerError(Exception):
@@ -80,7 +71,14 @@ def instruction_set() -> str:
 
 def _compiler() -> tuple[str, ...]:
     chosen = os.environ.get("CXX") or next(filter(shutil.which, ("g++", "clang++")), "c++")
-    return tuple(shlex.split(chosen))
+    return _words(chosen)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:  # a quotation mark is part of a name
+        return (text,)
 
 
 def is_available() -> bool:
@@ -88,6 +86,8 @@ def is_available() -> bool:
 
 
 def give_up(error: CompilerError) -> None:
+    if not is_available():  # another thread has said so
+        return
     _failed.add(_compiler())
     message = f"Graphs run on ATen, without native kernels: {error}. Install g++ or clang++, or name one in CXX"
     warnings.warn(message, GraphtapWarning, stacklevel=2)
@@ -118,16 +118,22 @@ def _files(*headers: str) -> tuple[str, ...]:
 
 
 @functools.cache
-def _command(compiler: tuple[str, ...], isa: str) -> tuple[str, ...]:
+def _command(compiler: tuple[str, ...], isa: str, extra: str) -> tuple[str, ...]:
     program = shutil.which(compiler[0]) if compiler else None
     if program is None:
         raise CompilerError(f"no C++ compiler was found as {shlex.join(compiler)!r}")
-    flags = (*compiler[1:], *FLAGS, *INSTRUCTION_SETS[isa])
+    flags = (*compiler[1:], *FLAGS, *INSTRUCTION_SETS[isa], *_words(extra))
     status = os.stat(program)
-    system = (platform.machine(), sys.platform, platform.libc_ver())
+    processor = _processor() if any(flag.endswith("=native") for flag in flags) else platform.machine()
+    system = (processor, sys.platform, platform.libc_ver())
     identity = _hash(os.path.realpath(program), status.st_size, status.st_mtime_ns, flags, system, _library())
     # The namespace's name keeps apart the libraries of different builds in one process, and is every key's salt.
     return (program, *flags, f"-Dgt=gt_{identity[:16]}")
+
+
+def _processor() -> object:
+    """What -march=native depends on."""
+    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else platform.uname()
 
 
 def function_source(name: str, body: str) -> str:
@@ -139,12 +145,12 @@ def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """The address of the function for each body, given the headers that it needs."""
     if not kernels:
         return {}
-    command = _command(_compiler(), instruction_set())
+    command = _command(_compiler(), instruction_set(), os.environ.get("GRAPHTAP_CXXFLAGS", ""))
     files = _files(*sorted({header for headers in kernels.values() for header in headers}))
     units = {name: _hash(command[-1], name) for name in files if name.endswith(".cpp")}
     # Kernels share a library, which loads only if the units that any of them calls are loaded.
     keys = {body: _hash(command[-1], body, headers, *units) for body, headers in kernels.items()}
-    with _lock:
+    with exclusively():
         for folder in (default_folder(), None):  # a cache may lose a file, or lie where nothing may be executed
             try:
                 if not _addresses.keys() >= {*units.values(), *keys.values()}:
@@ -168,12 +174,16 @@ def _provide(
     absent = {key for key, path in paths.items() if path is None}
     jobs = [_unit_job(name, key) for name, key in units.items() if key in absent]
     jobs += _kernel_jobs({body: key for body, key in keys.items() if key in absent}, headers)
-    with tempfile.TemporaryDirectory(prefix="graphtap-") if jobs else contextlib.nullcontext("") as folder:
-        for job, library in zip(jobs, _build(command, jobs, Path(folder))):
+    with contextlib.ExitStack() as stack:
+        for job, library in zip(jobs, _build(command, jobs, stack)):
             cache.add(library, job.keys)
             paths.update({key: cache.find(key) or library for key in job.keys})
         for key, path in paths.items():
-            _addresses[key] = _address(str(path), key, shared=key in units.values())
+            try:
+                _addresses[key] = _address(str(path), key, shared=key in units.values())
+            except (OSError, AttributeError):
+                cache.remove(key)  # or every later process would stumble over it
+                raise
     if jobs:
         cache.trim()
 
@@ -199,11 +209,16 @@ def _processors() -> int:
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 
 
-def _build(command: Sequence[str], jobs: Sequence[_Job], folder: Path) -> list[Path]:
+def _build(command: Sequence[str], jobs: Sequence[_Job], stack: contextlib.ExitStack) -> list[Path]:
+    """The libraries, which last as long as `stack`."""
+    if not jobs:
+        return []
+    folder = Path(tempfile.mkdtemp(prefix="graphtap-"))
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
     stems = [folder / _hash(job.keys) for job in jobs]
-    with contextlib.ExitStack() as running:
-        processes = [_start(command, job, stem, running) for job, stem in zip(jobs, stems)]
-        deadline = time.monotonic() + TIMEOUT + sum(len(job.keys) for job in jobs) / 10
+    processes = [_start(command, job, stem, stack) for job, stem in zip(jobs, stems)]
+    deadline = time.monotonic() + TIMEOUT + sum(len(job.keys) for job in jobs) / 10
+    with interrupts(held=False):
         for stem, process in zip(stems, processes):
             if process.wait(deadline - time.monotonic()):
                 raise _diagnosis(command, stem)
@@ -215,8 +230,12 @@ def _start(command: Sequence[str], job: _Job, stem: Path, running: contextlib.Ex
     # Eager rounds after every op, so generated code must not contract a product and a sum.
     contraction = f"-ffp-contract={'fast' if job.is_unit else 'off'}"
     arguments = [*command, contraction, f"-I{KERNELS}", f"{stem}.cpp", "-o", f"{stem}.so"]
+    # A compiler that is killed leaves its temporary files behind, and `_diagnosis` reads English.
+    environment = os.environ | {"TMPDIR": str(stem.parent), "LC_ALL": "C"}
     with stem.with_suffix(".log").open("wb") as log:
-        process = subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
     running.callback(_stop, process)
     return process
 

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include <new>
+
 namespace gt {
 namespace {
 
@@ -19,9 +21,9 @@ void* scratch_bytes(Slot slot, int64_t bytes) {
   static thread_local Scratch own;
   if (bytes > own.bytes[slot]) {
     free(own.data[slot]);
-    own.bytes[slot] = round_up(bytes, 4096);
-    own.data[slot] = aligned_alloc(4096, own.bytes[slot]);
-    if (!own.data[slot]) abort();
+    own.data[slot] = aligned_alloc(4096, round_up(bytes, 4096));
+    own.bytes[slot] = own.data[slot] ? round_up(bytes, 4096) : 0;
+    if (!own.data[slot]) throw std::bad_alloc();  // the executor then leaves the call to ATen
   }
   return own.data[slot];
 }

@@ -1,0 +1,41 @@
+import shutil
+
+import pytest
+import torch
+
+from graphtap.backends.native import toolchain
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+class Compiler:
+    """A script that stands for the compiler and counts its runs."""
+
+    def __init__(self, path):
+        self.path, self._real = path, shutil.which(toolchain._compiler()[0])
+        self.does()
+
+    def does(self, first=""):
+        """The script's own size and time, which are part of every key, stay as they are."""
+        self.path.with_suffix(".first").write_text(first)
+        if not self.path.exists():
+            self.path.write_text(f'#!/bin/sh\necho $$ >> "$0.runs"\n. "$0.first"\nexec {self._real} "$@"\n')
+            self.path.chmod(0o700)
+
+    @property
+    def runs(self):
+        """The id of each process."""
+        log = self.path.with_suffix(".runs")
+        return list(map(int, log.read_text().split())) if log.exists() else []
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """With an empty cache."""
+    script = Compiler(tmp_path / "compiler")
+    monkeypatch.setenv("CXX", str(script.path))
+    monkeypatch.setenv("GRAPHTAP_CACHE_DIR", str(tmp_path / "cache"))
+    return script

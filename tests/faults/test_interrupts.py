@@ -1,0 +1,217 @@
+"""Ctrl-C, from another process and at any moment, leaves the thread and the program's state sane."""
+
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+
+import pytest
+import torch
+from faults.children import PATIENCE, Child
+from torch import nn
+from torch.testing import assert_close
+
+import graphtap
+
+SENDER = """
+import os, signal, sys, time
+for line in sys.stdin:
+    time.sleep(float(line))
+    os.kill(os.getppid(), signal.SIGINT)
+"""
+many = pytest.mark.parametrize("count", [60, pytest.param(3000, marks=pytest.mark.slow)])
+
+
+def thread_state():
+    return {
+        "function modes": torch._C._len_torch_function_stack(),
+        "dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "dispatch keys": (
+            str(torch._C._dispatch_tls_local_include_set()),
+            str(torch._C._dispatch_tls_local_exclude_set()),
+        ),
+        "overrides": torch._C._is_torch_function_enabled(),
+        "gradients": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "stance": getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None),
+        "hooks": (graphtap._C.is_watching(), graphtap._C.set_interceptor(None), sys.gettrace(), sys.getprofile()),
+        "interrupts": (graphtap._C.hold_interrupts(False), signal.getsignal(signal.SIGINT)),
+    }
+
+
+def bombard(step, count, verify=lambda: None):
+    """Interrupts a loop over `step` that many times, each at a random point of its first two rounds."""
+    for _ in range(3):
+        start = time.perf_counter()
+        step()
+        span = 2 * (time.perf_counter() - start)
+    before, rng, swallowed = thread_state(), random.Random(0), []
+    sys.unraisablehook = lambda report: swallowed.append(None)  # CPython drops what a finaliser raises
+    with subprocess.Popen([sys.executable, "-S", "-c", SENDER], stdin=subprocess.PIPE, bufsize=0) as sender:
+        for _ in range(count):
+            swallowed.clear()
+            try:
+                deadline = time.monotonic() + PATIENCE / 5
+                sender.stdin.write(b"%f\n" % rng.uniform(0, span))
+                while not swallowed:
+                    assert time.monotonic() < deadline, "Ctrl-C was lost"
+                    step()
+            except KeyboardInterrupt:
+                assert thread_state() == before, traceback.format_exc()
+            assert thread_state() == before
+            verify()
+    gc.collect()
+    assert thread_state() == before
+
+
+def model():
+    return nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.LayerNorm(4))
+
+
+CAPTURES = {
+    "capture": graphtap.capture,
+    "dynamic": lambda program, x: graphtap.capture(program, x, dynamic=True),
+    "compile": lambda program, x: graphtap.compile(program)(x),
+}
+
+
+@many
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_in_capture(capture, count):
+    net, x = model(), torch.randn(2, 4)
+
+    def program(x):
+        with torch.no_grad():
+            x = net(x)
+        net(x).sum().backward()
+
+    def scenario():
+        captures = lambda: [node.name for node in graphtap.capture(net, x).nodes]  # noqa: E731
+        before = captures()
+        bombard(lambda: CAPTURES[capture](program, x), count)
+        assert captures() == before
+
+    torch.compiler.reset()  # which imports Dynamo, whose stance a recording changes
+    Child(scenario).result()
+
+
+def test_in_a_record_block():
+    before = thread_state()
+    with pytest.raises(KeyboardInterrupt), graphtap.record() as graph:
+        torch.ones(2).sin()
+        raise KeyboardInterrupt
+    assert thread_state() == before and graph.nodes[-1].name == "sin"
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_in_lowering_and_planning(dynamic, count):
+    net, x, latest = model().requires_grad_(False), torch.randn(2, 4), []
+
+    def step():
+        latest[:] = [graphtap.compile(net, dynamic=dynamic)]
+        latest[0](x), latest[0](x)
+
+    def verify():
+        assert_close([latest[0](x) for _ in range(3)], [net(x)] * 3)
+        report = graphtap.explain(latest[0])
+        assert report.hits >= 2 and "one by one" not in str(report)
+
+    Child(bombard, step, count, verify).result()
+
+
+def test_while_the_compiler_runs(compiler, tmp_path):
+    def scenario():
+        tempfile.tempdir = str(tmp_path)
+        fast, x = graphtap.compile(lambda x: x.mul_(2) + 1), torch.ones(3)
+        fast(x)
+        before = thread_state()
+        compiler.does("kill -INT $PPID; exec sleep 600")
+        with pytest.raises(KeyboardInterrupt):
+            fast(x)
+        assert thread_state() == before and x.tolist() == [2] * 3 and not list(tmp_path.glob("graphtap-*"))
+        with pytest.raises(ProcessLookupError):
+            os.kill(*compiler.runs, 0)
+        compiler.does()
+        assert fast(x).tolist() == [5] * 3 and len(compiler.runs) == 2
+
+    Child(scenario).result()
+
+
+def test_the_first_waits_for_our_compilation_and_the_second_does_not():
+    from graphtap.backends.exclusion import exclusively
+
+    def scenario(presses):
+        survived = 0
+        with pytest.raises(KeyboardInterrupt), exclusively():
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGINT)
+                survived += 1
+        return survived
+
+    assert [Child(scenario, presses).result() for presses in (1, 2)] == [1, 1]
+
+
+def test_in_a_users_backend():
+    def scenario():
+        waited = []
+        fast = graphtap.compile(torch.sin, backend=lambda *_: waited.append(signal.raise_signal(signal.SIGINT)))
+        fast(torch.ones(2))
+        with pytest.raises(KeyboardInterrupt):
+            fast(torch.ones(2))
+        return waited
+
+    assert Child(scenario).result() == []
+
+
+@many
+def test_a_replayed_step_happens_wholly_or_not_at_all(count):
+    """The rate varies, as an optimizer's does, so Python stands between the kernels and the effects."""
+    total, early, done = torch.zeros(1 << 18), torch.zeros(()), {"steps": 0}
+
+    @graphtap.compile(dynamic=True)
+    def step(rate):
+        done["steps"] += 1
+        with torch.no_grad():
+            early.add_(1)
+        total.add_(rate * 2 if early > 0 else 0)
+
+    def verify():
+        assert total[0] == total[-1] == early == done["steps"]
+
+    def scenario():
+        for _ in range(4):
+            step(0.5)
+        before = graphtap.explain(step)
+        bombard(lambda: step(0.5), count, verify)
+        assert graphtap.explain(step).misses == before.misses
+
+    Child(scenario).result()
+
+
+@many
+@pytest.mark.parametrize("is_replayable", [True, False])
+def test_in_a_replay_that_switches_modes(is_replayable, count):
+    net, x = model(), torch.randn(2, 4)
+
+    def switching(x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            x = net(x)
+        with torch.inference_mode():
+            return net(x.float())
+
+    def scenario():
+        fast = graphtap.compile(
+            switching if is_replayable else lambda x: time.time() and switching(x), backend="reference"
+        )
+        for _ in range(8):
+            fast(x)
+        bombard(lambda: fast(x), count)
+        assert_close(fast(x), switching(x))
+        assert bool(graphtap.explain(fast).hits) if is_replayable else "Replayed inside" in str(graphtap.explain(fast))
+
+    Child(scenario).result()

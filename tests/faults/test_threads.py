@@ -1,0 +1,172 @@
+"""One compiled program, called from many threads or from inside itself."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from faults.children import PATIENCE
+from torch import nn
+from torch.testing import assert_close
+
+import graphtap
+
+
+@pytest.fixture
+def restless():
+    """Threads change places as often as CPython lets them."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
+
+
+def together(*jobs):
+    start = threading.Barrier(len(jobs), timeout=PATIENCE)
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return list(pool.map(lambda job: (start.wait(), job())[1], jobs))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.scale = nn.Linear(4, 4), 0.5
+
+    def forward(self, x):
+        for _ in range(3):
+            x = self.body(x).tanh() * self.scale if x[0, 0] > 0 else x.flip(1) + self.scale
+        return x
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_eight_threads_call_one_model_while_another_captures(backend, restless):
+    """They start cold, and meet new branches together."""
+    model = Net().requires_grad_(False)
+    fast = graphtap.compile(model, backend=backend)
+
+    def call():
+        for x in torch.randn(40, 2, 4):
+            assert_close(fast(x), model(x))
+
+    def capture():
+        for _ in range(5):
+            assert listing() == alone
+            assert "Net" in str(graphtap.explain(fast))
+
+    def listing():
+        return str(graphtap.capture(model.body, torch.ones(4)))
+
+    alone = listing()
+    together(capture, *[call] * 8)
+    assert graphtap.explain(fast).hits > 40
+
+
+def test_threads_that_record_at_once_all_follow_a_number_that_changes(restless):
+    class Scaled(nn.Module):
+        scale = None
+
+        def forward(self, x):
+            for _ in range(30):
+                x = x + self.scale
+            return x
+
+    model, x = Scaled(), torch.zeros(1)
+    programs = [graphtap.compile(model, backend="reference") for _ in range(2)]
+    for model.scale in (1.0, 2.0, 3.0, 4.0, 5.0):
+        results = together(*[lambda fast=fast: fast(x).item() for fast in programs * 2])
+        assert results == [30 * model.scale] * 4
+    assert all(graphtap.explain(fast).hits for fast in programs)
+
+
+def test_threads_train_through_one_model(restless):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    fast = graphtap.compile(model)
+
+    def work():
+        for x in torch.randn(6, 2, 4):
+            assert_close(*(torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (fast, model)))
+
+    together(*[work] * 8)
+    assert graphtap.explain(fast).hits >= 40
+
+
+def test_a_stage_is_compiled_once_however_many_threads_want_it(restless):
+    graphs = []
+    fast, x = graphtap.compile(lambda x: x.sin(), backend=lambda gm, _: graphs.append(gm) or gm), torch.ones(2)
+    fast(x)
+    assert_close(together(*[lambda: fast(x)] * 8), [x.sin()] * 8)
+    assert len(graphs) == 1
+
+
+def test_recordings_that_overlap_leave_torch_compile_working():
+    graphs = []
+    theirs = torch.compile(lambda x: x + 1, backend=lambda gm, _: graphs.append(gm) or gm)
+    began, joined, ended = (threading.Event() for _ in range(3))
+
+    def first():
+        graphtap.capture(lambda: (began.set(), joined.wait(PATIENCE)))
+        ended.set()
+
+    def second():
+        began.wait(PATIENCE)
+        graphtap.capture(lambda: (joined.set(), ended.wait(PATIENCE)))
+
+    together(first, second)
+    theirs(torch.ones(1))
+    assert len(graphs) == 1
+
+
+def test_replay_releases_the_gil():
+    """Python sees a kernel's work half done."""
+    x, is_seen = torch.zeros(1 << 21), threading.Event()
+    fast, array = graphtap.compile(lambda x: x.add_(1)), x.numpy()
+    for _ in range(2):
+        fast(x)
+
+    def replay():
+        calls = next((n for n in range(20_000) if is_seen.is_set() or fast(x) is None), None)
+        is_seen.set()
+        return calls
+
+    def look():
+        while not is_seen.is_set():
+            if array[0] > array[-1]:
+                is_seen.set()
+
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert "aten::add_" not in {event.name for event in profile.events()}  # which would release it too
+    assert together(replay, look)[0] is not None
+
+
+def test_a_program_that_calls_itself():
+    @graphtap.compile
+    def power(x, n):
+        return x * power(x, n - 1) if n else torch.ones_like(x)
+
+    for x in torch.randn(3, 5):
+        assert_close(power(x, 3), x**3)
+    assert graphtap.explain(power).hits == 2
+
+
+def test_a_replay_inside_a_replay_of_the_same_program():
+    pending = []
+
+    @torch.library.custom_op("faults::again", mutates_args=())
+    def again(x: torch.Tensor) -> torch.Tensor:
+        return run(pending.pop()) if pending else x.clone()
+
+    again.register_fake(torch.empty_like)
+
+    def program(x):
+        return (x @ x).t() @ again(x + 1)
+
+    fast, (x, y), results = graphtap.compile(program), torch.randn(2, 4, 4), []
+    for run in (fast, fast, program):
+        results.append(run(x))
+    for run in (fast, program):
+        pending.append(y)
+        results.append(run(x))
+    assert_close(results[-2], results[-1], rtol=1e-4, atol=1e-4)
+    assert graphtap.explain(fast).hits >= 2 and not pending
