@@ -17,6 +17,7 @@ from graphtap.analysis import nans
 from graphtap.analysis.profile import Profile, measure
 from graphtap.errors import GraphtapWarning
 from graphtap.graph.evaluator import evaluate
+from graphtap.graph.signatures import as_arguments
 from graphtap.monitor import Hints
 from graphtap.monitor.session import capture_dynamic
 from graphtap.recorder import Recorder, record_call, recording
@@ -96,14 +97,6 @@ def profile(
 ) -> Profile:
     """Run the program once, then time each of its calls `runs` times. Print the result, or show its graph with it."""
     return measure(Graph(), program, as_arguments(program, args), kwargs or {}, runs)
-
-
-def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:
-    if not callable(program):
-        raise TypeError(f"expected a module or a function to run, not {type(program).__name__}")
-    if isinstance(args, dict):
-        raise TypeError("args is a dict. Pass it as kwargs=, or as (args,) if the program takes a dict.")
-    return tuple(args) if type(args) in (tuple, list) else (args,)
 
 
 class record:

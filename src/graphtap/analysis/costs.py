@@ -32,7 +32,7 @@ def flops(node: Node) -> int:
 def memory(node: Node) -> int:
     """The bytes of the tensors that it makes. Views and writes in place make none."""
     made = {value for op in (node, *node.walk()) for value in op.outputs if value.same is None}
-    return sum(map(nbytes, made & {value.base or value for value in node.outputs}))
+    return sum(map(nbytes, made & {value.root for value in node.outputs}))
 
 
 def nbytes(value: Value) -> int:
@@ -41,14 +41,14 @@ def nbytes(value: Value) -> int:
 
 def is_held(value: Value) -> bool:
     """Whether it is a parameter, a buffer or an optimizer's state, as first seen or after writes in place."""
-    node = (value.same or value).node
+    node = value.first.node
     # A parameter made during the recording appears as a view that no op made.
     return node.kind == "parameter" or (node.kind == "op" and not node.inner and _is_adopted(node))
 
 
 def is_weight(graph: Graph, value: Value) -> bool:
     """Whether it counts as a parameter. Buffers do not."""
-    first = value.same or value
+    first = value.first
     return is_held(first) and (first.requires_grad or isinstance(graph.tensors.get(first), torch.nn.Parameter))
 
 

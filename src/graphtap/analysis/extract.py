@@ -91,7 +91,7 @@ class _Keeper(Observer):
         if node and node.outputs and node.outputs[0] in graph.tensors:
             return graph.tensors[node.outputs[0]]
         for tensor in self._outside:  # a view that was made unseen
-            if (entry := self.recorder.tracker.entry(tensor)) and (entry.value.same or entry.value).node is node:
+            if (entry := self.recorder.tracker.entry(tensor)) and entry.value.first.node is node:
                 return tensor
         raise unknown_name(name, [*(node.name for node in graph.nodes), *sorted(self._paths)])
 

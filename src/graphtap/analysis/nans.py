@@ -80,7 +80,7 @@ def _is_absorbed(birth: Node, kinds: list[str], readers: dict[object, list[Node]
 
 def _made(node: Node) -> list[Value]:
     """Its results, and what it wrote in place."""
-    written = {value.base or value for value in node.writes}
+    written = {value.root for value in node.writes}
     inner = (
         [value for op in node.walk() if op.writes for value in op.outputs if value.base in written] if written else []
     )
@@ -94,5 +94,5 @@ def _kinds(values: Iterable[Value]) -> list[str]:
 
 def _is_garbage(value: Value) -> bool:
     """Memory from `torch.empty` holds anything until all of it is written. A NaN put there is blamed on its reader."""
-    first = value.base or value
+    first = value.root
     return first in first.node.outputs and short_name(first.node.target) in _UNINITIALISED

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ import torch
 
 from graphtap.analysis import costs, units
 from graphtap.errors import GraphtapError
-from graphtap.graph import Graph, Node, evaluator
+from graphtap.graph import Graph, Node, evaluator, outward
 from graphtap.graph.modes import switched
 from graphtap.graph.printer import printable
+from graphtap.graph.restoring import accelerators_of, restoring
 from graphtap.graph.trees import leaves
 from graphtap.recorder import Recorder, record_call
 from graphtap.recorder.recorder import Observer
@@ -88,7 +89,7 @@ def measure(
     calls = [node for node in graph.nodes if node.target is not None and node.kind != "check"]
     devices = {value.device for node in graph.nodes for value in node.outputs if value.device}
     runs *= torch.device("meta") not in devices
-    times = np.array([_time(graph, calls, devices) for _ in range(runs + 1)][1:] if runs else [[0.0] * len(calls)])
+    times = np.array([_time(graph, calls) for _ in range(runs + 1)][1:] if runs else [[0.0] * len(calls)])
     flops, sizes = [costs.flops(node) for node in calls], [costs.memory(node) for node in calls]
 
     def cost(members: Sequence[int]) -> Cost:
@@ -105,10 +106,7 @@ def measure(
 
 
 def _modules_around(node: Node) -> list[str]:
-    paths, scope = [], node.scope
-    while scope:
-        paths += [scope.name] * (scope.kind == "module" and scope.name != "")
-        scope = scope.parent
+    paths = [scope.name for scope in outward(node.scope) if scope.kind == "module" and scope.name]
     return list(dict.fromkeys(reversed(paths)))
 
 
@@ -137,11 +135,11 @@ class _PeakMemory(Observer):
             self.peak = max(self.peak, self._held)
 
 
-def _time(graph: Graph, calls: list[Node], devices: set[torch.device]) -> list[float]:
-    accelerators = [device for device in devices if device.type != "cpu"]
+def _time(graph: Graph, calls: list[Node]) -> list[float]:
+    accelerators = accelerators_of(graph)
     dead = evaluator.last_uses(list(evaluator.flatten(calls)), keep=())
     times = [0.0] * len(calls)
-    with _undone(graph, accelerators):
+    with restoring(graph):
         env = graph.tensors | {value: _example(graph, value) for value in graph.inputs}
         for index, node in enumerate(calls):
             for call in evaluator.flatten([node]):
@@ -170,21 +168,3 @@ def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.
         cause = f"{printable(call.name)} could not be run again ({type(error).__name__}: {error})"
         raise GraphtapError(cause, place=call.source, remedy="Profile a part that repeats as it is.") from error
     return seconds
-
-
-@contextmanager
-def _undone(graph: Graph, accelerators: list[torch.device]) -> Iterator[None]:
-    """A timed run leaves weights, buffers and random generators as it found them."""
-    roots = {value.base or value for node in graph.nodes for value in node.writes}
-    written = [tensor for value, tensor in graph.tensors.items() if (value.base or value) in roots]
-    saved = [(tensor.data, tensor.detach().clone()) for tensor in written]
-    generators = {g: g.get_state() for n in graph.nodes for g in leaves((n.args, n.kwargs), torch.Generator)}
-    try:
-        with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cpu"):
-            yield
-    finally:
-        for generator, state in generators.items():
-            generator.set_state(state)
-        for data, copy in saved:
-            with torch.inference_mode(data.is_inference()):
-                data.copy_(copy)

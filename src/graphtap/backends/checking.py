@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from torch.nn import functional
 from graphtap.backends.segments import Backend, compile_segment, resolve
 from graphtap.errors import GraphtapError
 from graphtap.graph import Graph, Node, Value, evaluator
-from graphtap.graph.signatures import full_name
+from graphtap.graph.restoring import restoring
+from graphtap.graph.signatures import as_arguments, full_name
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import Segment, can_lower
 from graphtap.recorder import Recorder, record_call
@@ -35,11 +35,11 @@ def check(
     """
     backend = resolve(backend, level)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        given = [(program, tuple(args) if type(args) in (tuple, list) else (args,), None)] if program else _samples()
+        given = [(program, as_arguments(program, args), None)] if program else _samples()
         for function, arguments, fresh in given:
             graph = Graph()
             record_call(Recorder(graph), function, arguments, {})
-            with _restoring(graph):
+            with restoring(graph):
                 Trial(graph, fresh, backend, level, {"rtol": rtol, "atol": atol}).run()
 
 
@@ -113,9 +113,9 @@ class Trial:
 
         def outputs(backend: Backend) -> Any:
             shown, given = (evaluator.substitute(segment.inputs, _copied(env)) for env in (examples, inputs))
-            with _restoring(self._graph):
+            with restoring(self._graph):
                 plan = compile_segment(segment, shown, backend, level=self._level)
-            with _restoring(self._graph):
+            with restoring(self._graph):
                 return map_tree(_copy, (plan(*given), given))
 
         expected = outputs("reference")
@@ -137,22 +137,9 @@ def _copy(item: Any) -> Any:
 
 
 def _is_state(value: Value) -> bool:
-    return (value.same or value).node.kind in ("parameter", "constant")
+    return value.first.node.kind in ("parameter", "constant")
 
 
 def _copied(env: dict[Value, Any]) -> dict[Value, Any]:
     """The program may write any of these. Its state stays its own, since a module that is called whole uses that."""
     return {value: item if _is_state(value) else _copy(item) for value, item in env.items()}
-
-
-@contextmanager
-def _restoring(graph: Graph) -> Iterator[None]:
-    """Puts back the generator, and the parameters and constants that the graph writes."""
-    written = {value.base or value for node in graph.nodes for value in node.writes}
-    saved = [(tensor, tensor.clone()) for value, tensor in graph.tensors.items() if (value.base or value) in written]
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for tensor, before in saved:
-            tensor.copy_(before)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from graphtap.backends.claims import Claim, Compiler
+from graphtap.backends.native import compile_graph
 from graphtap.errors import GraphtapError
 from graphtap.graph import Node, Value, evaluator
 from graphtap.lowering import LoweringError, Segment, lower
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 Backend = str | Compiler | Claim
 Plan = Callable[..., tuple[Any, ...] | None]
 
-NAMES = ("native", "reference")
+# By name, functions (GraphModule, example_inputs, *, frozen) -> callable. "reference" takes calls, not ATen ops.
+BUILT_IN: dict[str, Callable[..., Any]] = {"native": compile_graph}
+NAMES = (*BUILT_IN, "reference")
 LEVELS = ("aten", "module")
 
 
@@ -48,7 +51,7 @@ def compile_segment(
     lowered = lower(segment, examples)
     fixed = [position for position, source in enumerate(lowered.sources) if source in frozen]
     if isinstance(backend, str):
-        compiled = _native(lowered.module, lowered.examples, fixed)
+        compiled = BUILT_IN[backend](lowered.module, lowered.examples, frozen=fixed)
     elif isinstance(backend, Claim):
         compiled = _split(lowered.module, lowered.examples, backend, fixed)
     else:
@@ -68,12 +71,6 @@ def _reference(segment: Segment) -> Plan:
         return tuple(evaluator.substitute(segment.outputs, env))
 
     return run
-
-
-def _native(module: fx.GraphModule, examples: Sequence[Any], frozen: Collection[int]) -> Callable[..., Any]:
-    from graphtap.backends.native import compile_graph
-
-    return compile_graph(module, examples, frozen=frozen)
 
 
 def _foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., tuple[Any, ...]]:
@@ -125,7 +122,7 @@ def _split(module: fx.GraphModule, examples: Sequence[Any], claim: Claim, frozen
             run = _foreign(claim.compiler, piece, _examples_for(piece))
         else:
             kept = [position for position, source in enumerate(node.args) if source in fixed]
-            run = _native(piece, _examples_for(piece), kept)
+            run = compile_graph(piece, _examples_for(piece), frozen=kept)
         vars(chain)[node.target] = (lambda *inputs, run=run: run(*inputs)[0]) if is_lone else run
     return chain.forward
 
@@ -149,7 +146,7 @@ def _by_layer(segment: Segment, examples: Sequence[Any], backend: Backend, froze
     from graphtap.formats.layers import by_layer
 
     if isinstance(backend, str):
-        return _unclaimed(segment, examples, frozen)
+        return _unclaimed(segment, examples, frozen, backend)
     calls = by_layer(segment.nodes, segment.outputs)
     if isinstance(backend, Claim):
         return _chain(segment, calls, backend, frozen)
@@ -194,10 +191,10 @@ def _held_by_modules(segment: Segment, calls: list[Node], examples: Sequence[Any
     return held
 
 
-def _unclaimed(segment: Segment, examples: Sequence[Any], frozen: Collection[int]) -> Plan:
+def _unclaimed(segment: Segment, examples: Sequence[Any], frozen: Collection[int], name: str = "native") -> Plan:
     """Native kernels are invisible to autograd, so calls that it has to see are made as they are."""
     needs_grad = any(call.mode.grad and value.requires_grad for call in segment.nodes for value in call.outputs)
-    return compile_segment(segment, examples, "reference" if needs_grad else "native", frozen=frozen)
+    return compile_segment(segment, examples, "reference" if needs_grad else name, frozen=frozen)
 
 
 def _chain(segment: Segment, calls: list[Node], claim: Claim, frozen: Collection[int]) -> Plan:

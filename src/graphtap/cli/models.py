@@ -20,16 +20,18 @@ import torch
 from torch import nn
 
 import graphtap
-from graphtap.api import Graph, as_arguments
+from graphtap.api import Graph
 from graphtap.cli import hub, inputs
 from graphtap.errors import GraphtapError
-from graphtap.graph import Node, Scope, ir
+from graphtap.formats import suffixes
+from graphtap.graph import Node, Scope, ir, outward
+from graphtap.graph.signatures import as_arguments
 
 G = TypeVar("G", bound=ir.Graph)
 
 _REFERENCE = re.compile(r"(?P<where>.+?\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)(?P<call>\(.*\))?", re.DOTALL)
 _WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".pkl", ".npz", ".tar", ".gguf")
-_PRODUCTS = (".onnx", ".pt2", ".mlpackage", ".html", ".svg", ".png", ".dot")
+_PRODUCTS = suffixes("export", "pictures")
 _KINDS = "MODEL is a saved graph (.json), file.py:name, package.module:name, or a Hugging Face name or folder."
 
 
@@ -53,10 +55,7 @@ def forget_launcher(graph: G) -> G:
     """In a model made of torch's modules alone, the nearest line that is not torch's is the one that started us."""
     launcher = getattr(sys.modules["__main__"], "__file__", None)
     for node in graph.nodes:
-        holders: list[Node | Scope] = [node, *node.walk()]
-        scope = node.scope
-        while scope:
-            holders, scope = [*holders, scope], scope.parent
+        holders: list[Node | Scope] = [node, *node.walk(), *outward(node.scope)]
         for holder in holders:
             if holder.source and holder.source.file == launcher:
                 holder.source = None

@@ -40,8 +40,8 @@ def _mode_if_lowerable(node: Node) -> Mode | None:
 
 def _lower(segment: Segment, graph: Graph) -> Lowered | None:
     # Stand-ins share no memory, so the lowering could not tell that a write shows in another input.
-    owners = Counter(value.base or value for value in {value.same or value for value in segment.inputs})
-    if any(owners[value.base or value] > 1 for node in segment.nodes for value in node.writes):
+    owners = Counter(value.root for value in {value.first for value in segment.inputs})
+    if any(owners[value.root] > 1 for node in segment.nodes for value in node.writes):
         return None
     try:
         return lower(segment, [_example(value, graph) for value in segment.inputs])

@@ -5,8 +5,8 @@ from itertools import groupby
 
 from graphtap import _C
 from graphtap.graph.evaluator import flatten
-from graphtap.graph.ir import Node, Value
-from graphtap.graph.trees import map_tree
+from graphtap.graph.ir import Node, Value, outward
+from graphtap.graph.trees import all_leaves
 
 
 def by_layer(nodes: Sequence[Node], needed: Iterable[Value]) -> list[Node]:
@@ -24,29 +24,21 @@ def by_layer(nodes: Sequence[Node], needed: Iterable[Value]) -> list[Node]:
 
 
 def _module_call(node: Node) -> Node | None:
-    call, scope = None, node.scope
-    while scope:
-        call, scope = scope.call or call, scope.parent
-    return call if call and call.phase == node.phase else None
+    calls = [scope.call for scope in outward(node.scope) if scope.call]
+    return calls[-1] if calls and calls[-1].phase == node.phase else None
 
 
 def _stands_for(call: Node, group: list[Node], later: set[Value]) -> bool:
     made = {value for node in group for part in (node, *node.walk()) for value in part.outputs}
     lost = [value for value in made & later if value not in call.outputs and (not value.same or value.same in made)]
     is_whole = bool(call.inner) and not any(map(_touches_tensors, set(call.inner) - set(group)))
-    is_known = not any(leaf is _C.MISSING for leaf in _leaves((call.args, call.kwargs, call.result)))
+    is_known = not any(leaf is _C.MISSING for leaf in all_leaves((call.args, call.kwargs, call.result)))
     # A plain result would be taken on trust, once the checks that it rests on were gone.
     is_trusted = any(node.kind == "check" for node in call.inner) and any(
-        leaf is not None and type(leaf) is not Value for leaf in _leaves(call.result)
+        leaf is not None and type(leaf) is not Value for leaf in all_leaves(call.result)
     )
     return is_whole and is_known and not lost and not is_trusted
 
 
 def _touches_tensors(node: Node) -> bool:
     return node.target is not None and bool(node.writes or any(value.is_tensor for value in node.outputs))
-
-
-def _leaves(tree: object) -> list[object]:
-    found: list[object] = []
-    map_tree(found.append, tree)
-    return found

@@ -82,6 +82,16 @@ class Value:
         return self.dtype is not None
 
     @property
+    def first(self) -> Value:
+        """The first value of this tensor object, which may be this one."""
+        return self.same or self
+
+    @property
+    def root(self) -> Value:
+        """The first value on this memory, which may be this one."""
+        return self.base or self
+
+    @property
     def name(self) -> str:
         outputs = self.node.outputs
         if self in outputs:
@@ -105,10 +115,14 @@ class Scope:
 
     @property
     def module(self) -> str:
-        scope: Scope | None = self
-        while scope and scope.kind != "module":
-            scope = scope.parent
-        return scope.name if scope else ""
+        return next((scope.name for scope in outward(self) if scope.kind == "module"), "")
+
+
+def outward(scope: Scope | None) -> Iterator[Scope]:
+    """The scope and those around it, from the innermost."""
+    while scope:
+        yield scope
+        scope = scope.parent
 
 
 @dataclass(eq=False, slots=True, repr=False)

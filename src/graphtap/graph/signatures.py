@@ -154,3 +154,12 @@ def _documented_names(target: Any) -> Iterator[list[str]]:
         while (flat := re.sub(r"\[[^\[\]]*\]|\([^()]*\)", "", listed)) != listed:
             listed = flat
         yield re.findall(r"(?:^|,)\s*(\w+)", listed)
+
+
+def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:
+    """What the user gave as `args`: a tuple, a list, or the only argument."""
+    if not callable(program):
+        raise TypeError(f"expected a module or a function to run, not {type(program).__name__}")
+    if isinstance(args, dict):
+        raise TypeError("args is a dict. Pass it as kwargs=, or as (args,) if the program takes a dict.")
+    return tuple(args) if type(args) in (tuple, list) else (args,)

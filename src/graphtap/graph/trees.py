@@ -50,6 +50,12 @@ map_tree: Callable[..., Any] = partial(_C.map_tree, Record, _map_rare)
 leaves: _Leaves = partial(_C.leaves, Record)
 
 
+def all_leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tree(found.append, tree)
+    return found
+
+
 def make_tuple(cls: Any, *items: Any) -> Any:
     """A tuple subclass's instance, without running a constructor written in Python."""
     return cls(items) if cls is torch.Size or hasattr(cls, "n_sequence_fields") else tuple.__new__(cls, items)

@@ -96,7 +96,7 @@ def _refuse_aliases(inputs: list[Value], examples: Sequence[Any], written: list[
     """The graph takes its inputs to be apart, so a write to one would not show in another."""
     if not written:
         return
-    objects = {value.same or value: example for value, example in zip(inputs, examples) if value.is_tensor}
+    objects = {value.first: example for value, example in zip(inputs, examples) if value.is_tensor}
     owners = Counter(tensor.untyped_storage()._cdata for tensor in objects.values())
     for i in written:
         if owners[examples[i].untyped_storage()._cdata] > 1:

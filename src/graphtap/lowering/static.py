@@ -34,7 +34,7 @@ class StaticLowering:
             if value.is_tensor:
                 slot = self.builder.input(value.name, self.describe(value, given))
                 self.arguments[slot.node] = given
-                self.env.setdefault(value.same or value, self.admit(slot))
+                self.env.setdefault(value.first, self.admit(slot))
             else:
                 self.env[value] = given
 
@@ -56,7 +56,7 @@ class StaticLowering:
         return slot
 
     def look_up(self, leaf: Any) -> Any:
-        return self.env[leaf.same or leaf] if type(leaf) is Value else leaf
+        return self.env[leaf.first] if type(leaf) is Value else leaf
 
     def operand(self, number: Any) -> fx.Node:
         """The placeholder for a number or a generator."""
@@ -113,7 +113,7 @@ class StaticLowering:
 
     def bind(self, template: Any, result: Any) -> None:
         if type(template) is Value:
-            self.env[template.same or template] = result
+            self.env[template.first] = result
         elif isinstance(template, (tuple, list)):
             if len(template) != len(result):
                 raise CheckFailedError(f"a call gave {len(template)} results when recorded, and now {len(result)}")
@@ -134,7 +134,7 @@ class StaticLowering:
             slots = self.builder.add(target, args, kwargs, partial(map_tree, self._fake, op.result))
             for value, slot in zip(op.result if isinstance(op.result, (tuple, list)) else [op.result], slots):
                 if type(value) is Value:
-                    self.env[value.same or value] = slot
+                    self.env[value.first] = slot
 
     def _with_values(self, call: Node, ops: Sequence[Node]) -> list[scalars.Call]:
         """Each op, with the call's numbers and generator as Values."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
@@ -278,7 +277,7 @@ class SymbolicLowering(StaticLowering):
         for dispatcher in (nullcontext, enable_python_dispatcher)[would_pin:]:
             trace = _Trace(self.layouts)
             try:
-                with _unlogged(), switched(Mode(), Mode(autocast=call.mode.autocast)), self.mode, dispatcher(), trace:
+                with switched(Mode(), Mode(autocast=call.mode.autocast)), self.mode, dispatcher(), trace:
                     return trace.ops, call.target(*args, **kwargs)
             except RuntimeError:
                 if dispatcher is not nullcontext or any(rule_of(op[0]).kind == "layout" for op in trace.ops):
@@ -312,17 +311,6 @@ class SymbolicLowering(StaticLowering):
         for fake, slot in zip(result if isinstance(result, (tuple, list)) else [result], slots):
             if isinstance(fake, Tensor):
                 self._slots[id(fake)] = slot, fake
-
-
-@contextmanager
-def _unlogged() -> Iterator[None]:
-    """torch logs a traceback for each meta function that raises."""
-    logger = logging.getLogger(FakeTensor.__module__)
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
 
 
 def _hint(number: Any) -> Any:

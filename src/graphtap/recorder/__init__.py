@@ -1,6 +1,6 @@
 """Turns the torch calls of a running program into nodes."""
 
-from graphtap.recorder.recorder import MAX_NODES, Observer, Recorder
+from graphtap.recorder.recorder import Observer, Recorder
 from graphtap.recorder.session import record_call, recording
 
-__all__ = ["MAX_NODES", "Observer", "Recorder", "record_call", "recording"]
+__all__ = ["Observer", "Recorder", "record_call", "recording"]

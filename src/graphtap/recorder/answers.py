@@ -57,7 +57,7 @@ class Answers:
         if not node.writes and node.kind == "op" and name not in ops.ALWAYS_SAME:
             for value in node.outputs:
                 for given in node.inputs:
-                    if value.same and value.same is (given.same or given):
+                    if value.same and value.same is given.first:
                         recorder.check(recorder.compute(operator.is_, (value, given), True))
 
     def to_query(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:

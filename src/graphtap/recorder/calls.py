@@ -1,4 +1,4 @@
-"""The two modes through which torch hands us its calls and ops, and what each kind of call becomes."""
+"""The function mode, through which torch hands us its calls, and what each kind of call becomes."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 _unobserved = torch._C.DisableTorchFunction  # neither modes nor subclasses hear of what we ask of tensors
 _is_transformed = torch._C._are_functorch_transforms_active  # by vmap, grad and their kin
+_RECEIPTS = (torch.Generator, RemovableHandle)  # what manual_seed() and register_hook() give
 _VISIBLE = (Tensor, dict, int, float, complex, str, type(None))  # any other object from an extension may hide a tensor
 
 
@@ -67,7 +68,7 @@ class Calls(TorchFunctionMode):
 
     def _is_already(self, tensor: Tensor, requires_grad: bool = True) -> bool:
         entry = self.recorder.tracker.entry(tensor)
-        is_outside = entry is None or (entry.value.same or entry.value).node.target is None
+        is_outside = entry is None or entry.value.first.node.target is None
         return is_outside and tensor.requires_grad is requires_grad and tensor.is_leaf
 
     def _changes_nothing(self, tensor: Tensor, data: Any) -> bool:
@@ -75,8 +76,8 @@ class Calls(TorchFunctionMode):
         ours, theirs = self.recorder.tracker.entry(tensor), self.recorder.tracker.entry(data)
         if tensor is data or not (ours and theirs):
             return tensor is data
-        maker = _object_of(theirs.value).node
-        is_own = maker.target is getattr and _object_of(maker.args[0]) is _object_of(ours.value)
+        maker = theirs.value.first.node
+        is_own = maker.target is getattr and maker.args[0].first is ours.value.first
         return is_own and maker.args[1] == "data" and _layout(tensor) == _layout(data)
 
     def safely(self, step: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
@@ -132,9 +133,7 @@ class Calls(TorchFunctionMode):
         recorder.finish(args[0] if node.target is set_data else result, marks)
         if node.outputs and not node.outputs[0].is_tensor:
             return self._answers.to_call(node.outputs[0], target, result)
-        if not node.outputs and isinstance(
-            result, torch.Generator | RemovableHandle
-        ):  # what manual_seed() and register_hook() give
+        if not node.outputs and isinstance(result, _RECEIPTS):
             node.result = None
         if type(node.result) is not Value and any(type(leaf) not in (Value, type(None)) for leaf in _flat(node.result)):
             recorder.observer.unexplained(
@@ -172,7 +171,7 @@ class Calls(TorchFunctionMode):
                 or type(result) is RemovableHandle
                 or node.name.endswith("_")
             )
-            is_outside = changes and (node.args[0].base or node.args[0]).node.target is None
+            is_outside = changes and node.args[0].root.node.target is None
             if (
                 changes
                 or not leaves(result, Tensor)
@@ -189,9 +188,9 @@ class Calls(TorchFunctionMode):
         """A tensor that no op used and that is not returned was read through its pointer, as lengths are."""
         if len(opened.inner) == 1 and opened.inner[0].inputs == opened.inputs:
             return False
-        used = {value.same or value for op in opened.inner for value in op.inputs}
+        used = {value.first for op in opened.inner for value in op.inputs}
         copies = [op.outputs[0] for op in opened.inner if op.name == "_to_copy"]
-        unused = [v for v in (*opened.inputs, *copies) if v.is_tensor and (v.same or v) not in used]
+        unused = [v for v in (*opened.inputs, *copies) if v.is_tensor and v.first not in used]
         if not unused or ops.reads_metadata_only(opened.node.name):
             return False
         returned = [entry.value for entry in map(self.recorder.tracker.entry, leaves(result, Tensor)) if entry]
@@ -236,10 +235,6 @@ class Calls(TorchFunctionMode):
 
 def _has_tensors(opened: Open, result: Any) -> bool:
     return any(value.is_tensor for value in opened.inputs) or bool(leaves(result, Tensor))
-
-
-def _object_of(value: Value) -> Value:
-    return value.same or value
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -39,11 +39,11 @@ def stand_in(recorder: Recorder, function: Callable[..., Any], args: tuple[Any, 
 def _compute(recorder: Recorder, tensor: Tensor) -> Any:
     wanted = recorder.entry(tensor).value
     calls = [*recorder.graph.nodes, *(call for opened in recorder.open for call in opened.inner)]
-    needed, cone = {wanted.base or wanted}, list[Node]()
+    needed, cone = {wanted.root}, list[Node]()
     for op in reversed([op for call in calls for op in (call, *call.walk()) if not op.inner]):
-        if op.target is not None and any((value.base or value) in needed for value in (*op.outputs, *op.writes)):
+        if op.target is not None and any(value.root in needed for value in (*op.outputs, *op.writes)):
             cone.append(op)
-            needed.update(value.base or value for value in op.inputs)
+            needed.update(value.root for value in op.inputs)
     known = recorder.graph.tensors
     outside = [value for value in needed if value.node.target is None or value in known]
     if any(value not in known or known[value].is_meta for value in outside):

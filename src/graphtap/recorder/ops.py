@@ -41,16 +41,7 @@ ALWAYS_SAME = frozenset(
     "bfloat16 int long bool cpu cuda as_tensor flatten requires_grad_".split()
 )
 # Only the type or shape of some arguments matters to these, so the ops inside need not touch them all.
-_READS_METADATA = (
-    "_as",
-    "_like",
-    "to",
-    "new_zeros",
-    "new_ones",
-    "new_empty",
-    "new_full",
-    "multi_head_attention_forward",
-)
+_READS_METADATA = frozenset("to new_zeros new_ones new_empty new_full multi_head_attention_forward".split())
 
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 _SCRIPT_EFFECTS = ("prim::Print", "prim::SetAttr", "aten::warn", "aten::manual_seed", "aten::backward", "aten::save")
@@ -126,7 +117,7 @@ def reads_data(op: Any, args: tuple[Any, ...]) -> bool:
 
 
 def reads_metadata_only(name: str) -> bool:
-    return name in _READS_METADATA or name.endswith(_READS_METADATA[:2])
+    return name in _READS_METADATA or name.endswith(("_as", "_like"))
 
 
 def is_extension(op: Any) -> bool:

@@ -68,7 +68,7 @@ _has_storage, _storage_of = torch._C._has_storage, torch._C.TensorBase.untyped_s
 
 def _statistics(tensor: Tensor) -> Stats | None:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if not is_plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized or not torch._C._has_storage(tensor):
+    if not is_plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized or not _has_storage(tensor):
         return None
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.no_grad():
         numbers = (tensor.abs() if tensor.is_complex() else tensor).to("cpu", torch.float64)

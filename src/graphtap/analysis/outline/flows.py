@@ -6,7 +6,7 @@ from collections import defaultdict
 from graphtap.analysis import costs
 from graphtap.analysis.outline.headlines import class_of, line_of
 from graphtap.analysis.outline.items import READS, WRITES, Flow, State
-from graphtap.graph import Graph, Node, Scope, Value
+from graphtap.graph import Graph, Node, Scope, Value, outward
 
 _ATTRIBUTE = re.compile(r"\s*self\.(\w+)\s*=\s*")
 
@@ -32,8 +32,8 @@ class Flows:
                 phase = node.phase
 
     def is_drawn(self, value: Value) -> bool:
-        if (value.same or value).node.kind == "constant":
-            return self._is_block and (value.same or value).node.phase == "forward"
+        if value.first.node.kind == "constant":
+            return self._is_block and value.first.node.phase == "forward"
         return not costs.is_held(value)
 
     def _needs(self, node: Node, is_seed: bool) -> dict[Flow, None]:
@@ -52,10 +52,10 @@ class Flows:
     def _origin(self, value: Value, reader: Node) -> Value:
         """`x.float()` may hand back `x` itself. A residual connection does not pass through the norm that did so."""
         while value.same and not value.node.writes and value.node.scope:
-            if _is_within(reader.scope, value.node.scope):
+            if value.node.scope in outward(reader.scope):
                 self._is_local.add(value)
                 break
-            given = next((v for v in value.node.inputs if (v.same or v) is value.same), None)
+            given = next((v for v in value.node.inputs if v.first is value.same), None)
             if given is None or value not in self._is_local:
                 break
             value = given
@@ -65,7 +65,7 @@ class Flows:
         return self.is_drawn(value) and self._held_state(value) is None
 
     def _reads_state(self, node: Node, value: Value) -> bool:
-        first = value.same or value
+        first = value.first
         if state := self._held_state(first):
             if node.phase != "backward" and not costs.is_weight(self._graph, first):  # every layer reads those
                 self._touch(node, state, READS)
@@ -91,16 +91,16 @@ class Flows:
                 self._attributes[node.outputs[0]] = stored[1]
 
     def _held_state(self, value: Value) -> State | None:
-        return self._held.get(value.same or value)
+        return self._held.get(value.first)
 
     def _find_held_state(self) -> None:
         """What modules and optimizers hold and the program changes, be it made before the recording or in it."""
         writers: dict[Value, set[Scope | None]] = defaultdict(set)
         for node in self._graph.nodes:
             for value in node.writes:
-                writers[value.same or value].add(outermost_module(node.scope))
+                writers[value.first].add(outermost_module(node.scope))
             for value in node.outputs if node.phase == "optimizer" else ():
-                first = value.same or value
+                first = value.first
                 if value.label and first.node.phase == "optimizer" and not value.label.endswith(".grad"):
                     self._held[first] = self._state("optimizer state", first, first, value.label.rpartition(".")[2])
         for first, calls in writers.items():
@@ -123,17 +123,9 @@ class Flows:
         self.states[node][state] = self.states[node].get(state, 0) | access
 
 
-def _is_within(scope: Scope | None, outer: Scope) -> bool:
-    while scope and scope is not outer:
-        scope = scope.parent
-    return scope is outer
-
-
 def outermost_module(scope: Scope | None) -> Scope | None:
-    found = None
-    while scope:
-        found, scope = scope if scope.kind == "module" else found, scope.parent
-    return found
+    modules = [each for each in outward(scope) if each.kind == "module"]
+    return modules[-1] if modules else None
 
 
 def _owner(scope: Scope | None) -> str:

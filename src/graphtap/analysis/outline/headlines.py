@@ -62,7 +62,7 @@ def of_op(node: Node) -> str:
 
 def of_values(values: Iterable[Value]) -> str:
     """What an edge says."""
-    values = list({value.same or value: value for value in values}.values())
+    values = list({value.first: value for value in values}.values())
     if len(values) > 1 and all(value.label.endswith(".grad") for value in values):
         return units.plural(len(values), "gradient")
     types = list(dict.fromkeys(show_type(value).partition("@")[0] for value in values))

@@ -113,7 +113,7 @@ class _Builder:
         item.needs, item.states = self._flows.needs[node], self._flows.states.get(node, {})
         item.gives = self._used([*item.gives, node])
         if node.phase == "forward" and not _is_setup(node):
-            item.weights = frozenset(v.same or v for v in inputs if costs.is_weight(self._graph, v))
+            item.weights = frozenset(v.first for v in inputs if costs.is_weight(self._graph, v))
         if node.writes and not item.states:
             item.tags.append("writes in place")
         item.tags += sorted(node.marks & {"failed", "escape"})
@@ -146,11 +146,11 @@ class _Builder:
         for name, values in _bundle(list(named_leaves(self._graph.output, Value)), "outputs"):
             headline = name if name and not name[0].isdigit() else f"output {name}".rstrip()
             item = Item("output", headline, "output" * (not headline.startswith("output")), node.name)
-            written = {value.base or value for value in values}
+            written = {value.root for value in values}
             item.needs = {
                 flow: None
                 for flow in self._flows.needs[node]
-                if flow in values or (isinstance(flow, Node) and written & {v.base or v for v in flow.writes})
+                if flow in values or (isinstance(flow, Node) and written & {v.root for v in flow.writes})
             }
             item.end = self._positions[node]
             yield item

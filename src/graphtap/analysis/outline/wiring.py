@@ -66,8 +66,8 @@ def wire(group: Item, ways_in: Ports = (), ways_out: Ports = ()) -> None:
 def _links(group: Item, ways_in: Ports, ways_out: Ports) -> dict[tuple[int, int, int, int], list[Flow]]:
     makers = {flow: (FRAME, port) for port, flows in enumerate(ways_in) for flow in flows}
     if group.node:  # its ops read the tensor itself, whoever wrote it last
-        tensors = {_first(v): at for f, at in makers.items() for v in (f.writes if isinstance(f, Node) else [f])}
-        makers |= {value: tensors[_first(value)] for value in group.node.inputs if _first(value) in tensors}
+        tensors = {v.first: at for f, at in makers.items() for v in (f.writes if isinstance(f, Node) else [f])}
+        makers |= {value: tensors[value.first] for value in group.node.inputs if value.first in tensors}
     readers = Counter(flow for child in group.children for flow in child.needs)
     links: dict[tuple[int, int, int, int], list[Flow]] = {}
     drawn: set[Flow] = set()
@@ -87,10 +87,6 @@ def _links(group: Item, ways_in: Ports, ways_out: Ports) -> dict[tuple[int, int,
             if flow in makers and makers[flow][0] != FRAME:
                 links.setdefault((*makers[flow], FRAME, port), []).append(flow)
     return links
-
-
-def _first(value: Value) -> Value:
-    return value.same or value
 
 
 def _short_name(flow: Flow) -> str:

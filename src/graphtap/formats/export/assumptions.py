@@ -98,13 +98,13 @@ def random_memory(graph: Graph) -> dict[Value, Node]:
     """For the first value on each memory that depends on random numbers, a call that draws them."""
     drawn: dict[Value, Node] = {}
     for node in graph.nodes:
-        sources = [drawn[root] for value in node.inputs if (root := value.base or value) in drawn]
+        sources = [drawn[root] for value in node.inputs if (root := value.root) in drawn]
         if source := node if "random" in node.marks else next(iter(sources), None):
             made = [value for call in (node, *node.walk()) for value in call.outputs if not value.base]
-            drawn |= {value.base or value: source for value in (*node.writes, *made)}
+            drawn |= {value.root: source for value in (*node.writes, *made)}
     return drawn
 
 
 def random_outputs(interface: Interface) -> dict[str, Node]:
     drawn = random_memory(interface.graph)
-    return {name: drawn[root] for name, value in interface.outputs.items() if (root := value.base or value) in drawn}
+    return {name: drawn[root] for name, value in interface.outputs.items() if (root := value.root) in drawn}

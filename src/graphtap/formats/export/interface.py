@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphtap.errors import ExportError
 from graphtap.graph import Graph, Value
-from graphtap.graph.targets import set_data
+from graphtap.graph.restoring import written_memory
 from graphtap.graph.trees import named_leaves
 
 
@@ -33,10 +33,8 @@ class Interface:
         self.keys: dict[Value, str] = {}  # in the file's state dict, once it is traced
         self.paths = dict(named_leaves(graph.output, Value))
         self.results = {self._result_name(path): path for path in self.paths}
-        changed = [value for node in graph.nodes for value in node.writes]
-        changed += [node.args[0] for node in graph.nodes if node.target is set_data]
-        roots = {value.base or value for value in changed}
-        self.written = [value for value in (*self.inputs.values(), *self.state) if (value.base or value) in roots]
+        roots = written_memory(graph)
+        self.written = [value for value in (*self.inputs.values(), *self.state) if value.root in roots]
         self.outputs = {name: self.paths[path] for name, path in self.results.items()}
         self.outputs |= {f"updated.{value.name}": value for value in self.written}
         if not self.outputs:

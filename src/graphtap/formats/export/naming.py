@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
 
 from graphtap.formats.export.interface import Interface
-from graphtap.graph import Node, Scope
+from graphtap.graph import Node, outward
 from graphtap.graph.signatures import full_name, short_name
 
 KEY = "graphtap"
@@ -26,7 +26,8 @@ def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> N
         chain = calls[index]
         top, call = chain[0], chain[-1]
         about = {"call": top.name, "module": call.module, "source": str(call.source or "")}
-        stack = [("", "torch.nn.Module"), *_modules(call.scope)]
+        modules = [(scope.name, scope.type) for scope in outward(call.scope) if scope.kind == "module" and scope.name]
+        stack = [("", "torch.nn.Module"), *reversed(modules)]
         if owner := next((node for node in chain if node.kind != "op" and node.kind != "check"), None):
             about |= {"function": full_name(owner.target), "parameters": json.dumps(scalars_of(owner))}
             stack.append((f"{owner.name}({_listed(scalars_of(owner))})", short_name(owner.target)))
@@ -34,13 +35,6 @@ def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> N
         op.meta["nn_module_stack"] = {f"L__self__{path}": (path, cls) for path, cls in stack}
         if call.source:
             op.meta["stack_trace"] = f'  File "{call.source.file}", line {call.source.line}, in {top.name}\n'
-
-
-def _modules(scope: Scope | None) -> Iterator[tuple[str, str]]:
-    if scope:
-        yield from _modules(scope.parent)
-        if scope.kind == "module" and scope.name:
-            yield scope.name, scope.type
 
 
 def _listed(scalars: dict[str, Any]) -> str:

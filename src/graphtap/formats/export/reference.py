@@ -16,6 +16,7 @@ from graphtap.errors import ExportError
 from graphtap.formats.export.interface import Interface, as_tensor
 from graphtap.graph import Node, Value, evaluator
 from graphtap.graph.modes import current_mode, switched
+from graphtap.graph.restoring import restoring
 from graphtap.graph.trees import map_tree, named_leaves, put_together, take_apart
 from graphtap.recorder.session import name_arguments
 
@@ -64,8 +65,6 @@ def user_case(interface: Interface, name: str, given: Any) -> Case:
 def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
     """Afterwards the RNG, the tensors that the graph writes and the attributes of modules are as they were."""
     graph = interface.graph
-    tensors = [(t, t.detach(), t.detach().clone()) for v in interface.written for t in [graph.tensors[v]]]
-    generators = {g: g.get_state() for node in graph.nodes if "random" in node.marks for g in generators_of(node)}
     contents: dict[int, tuple[Any, Any]] = {}
 
     def remember(module: nn.Module, args: Any = ()) -> None:
@@ -81,7 +80,7 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
     if isinstance(owner := getattr(graph.program, "__self__", graph.program), nn.Module):
         remember(owner)
     try:
-        with torch.random.fork_rng(), nn.modules.module.register_module_forward_pre_hook(remember):
+        with restoring(graph), torch.random.fork_rng(), nn.modules.module.register_module_forward_pre_hook(remember):
             torch.manual_seed(seed)
             yield
     finally:
@@ -89,16 +88,6 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
             if type(container).__module__ in ("builtins", "collections"):
                 container.clear()
                 container.extend(before) if isinstance(container, list) else container.update(before)
-        for generator, state in generators.items():
-            generator.set_state(state)
-        for tensor, memory, before in tensors:
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.data = memory.copy_(before)
-
-
-def generators_of(node: Node) -> list[torch.Generator]:
-    given = [leaf.sample if type(leaf) is Value else leaf for leaf in (*node.args, *node.kwargs.values())]
-    return [leaf for leaf in given if isinstance(leaf, torch.Generator)]
 
 
 def run_program(interface: Interface, case: Case, seed: int = SEED) -> list[Tensor]:

@@ -17,6 +17,7 @@ from graphtap.formats.export.reference import Case
 from graphtap.formats.export.report import ExportReport, first_line
 from graphtap.graph import Node, Value
 from graphtap.graph.evaluator import flatten
+from graphtap.graph.restoring import generators_of
 from graphtap.graph.signatures import full_name
 
 Runner = Callable[[list[Tensor]], list[Tensor]]
@@ -78,7 +79,7 @@ class Verifier:
         self.interface, self.report, self.tolerance = interface, report, tolerance
         graph = interface.graph
         draws = [node for node in graph.nodes if "random" in node.marks]
-        is_seeded = shares_rng and not any(map(reference.generators_of, draws))
+        is_seeded = shares_rng and not any(map(generators_of, draws))
         self.random = {} if is_seeded else assumptions.random_outputs(interface)
         # Running a training step again would step the user's optimizer.
         trains = any(node.phase != "forward" for node in graph.nodes)
@@ -165,7 +166,7 @@ class Verifier:
             is_unwritten = "empty" in full_name(node.target)
             for value in node.outputs:
                 is_plain = value.is_tensor and value.strides is not None and all(value.shape)
-                if is_plain and not is_unwritten and (value.base or value) not in drawn:
+                if is_plain and not is_unwritten and value.root not in drawn:
                     yield value
 
 

@@ -77,7 +77,7 @@ def _type(value: Value) -> str:
 
 
 def _name(value: Value) -> str:
-    return printable(value.label or ((value.same or value).name if costs.is_held(value) else ""))
+    return printable(value.label or (value.first.name if costs.is_held(value) else ""))
 
 
 def _values(values: Iterable[Value]) -> Rows:
