@@ -38,27 +38,28 @@ PyObject* evaluate_intercepted(PyThreadState* thread, cpython::Frame* frame) {
   if (PyTuple_CheckExact(interceptor)) {
     Ref id = Ref::steal(PyLong_FromVoidPtr(cpython::code_of(frame)));
     int is_ignored = id ? PyDict_Contains(PyTuple_GET_ITEM(interceptor, 1), id.get()) : -1;
-    if (is_ignored) return is_ignored < 0 ? nullptr : evaluate_watched(thread, frame, 0);
+    if (is_ignored) return is_ignored < 0 ? abandon(thread, frame) : evaluate_watched(thread, frame, 0);
     callback = Ref::borrow(PyTuple_GET_ITEM(interceptor, 0));
   }
   Ref arguments = cpython::arguments_of(frame);
-  if (!arguments) return nullptr;
+  if (!arguments) return abandon(thread, frame);
   deciding = true;
   Ref stand_in =
       Ref::steal(PyObject_CallFunctionObjArgs(callback.get(), cpython::function_of(frame), arguments.get(), nullptr));
   deciding = false;
-  if (!stand_in) return nullptr;
-  if (stand_in.get() != Py_None) return PyObject_CallNoArgs(stand_in.get());
+  if (!stand_in) return abandon(thread, frame);
   arguments = {};
-  return evaluate_watched(thread, frame, 0);
+  if (stand_in.get() == Py_None) return evaluate_watched(thread, frame, 0);
+  PyObject* result = PyObject_CallNoArgs(stand_in.get());
+  cpython::discard(thread, frame);
+  return result;
 }
 
 PyObject* evaluate(PyThreadState* thread, cpython::Frame* frame, int throwing) {
   thread_local const char* floor = stack_floor();
   if (static_cast<const char*>(__builtin_frame_address(0)) < floor && !throwing) {
     PyErr_SetString(PyExc_RecursionError, "maximum recursion depth exceeded: the C stack is nearly full");
-    // A generator has to be told, or it would stay marked as running.
-    return cpython::is_resuming(frame) ? evaluate_plainly(thread, frame, 1) : nullptr;
+    return abandon(thread, frame);
   }
   if (deciding) return evaluate_plainly(thread, frame, throwing);
   bool is_new_call = !throwing && !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & CO_OPTIMIZED;
@@ -91,7 +92,17 @@ void release_hook() {
 }
 
 PyObject* evaluate_plainly(PyThreadState* thread, cpython::Frame* frame, int throwing) {
-  return previous(thread, frame, throwing);
+  cpython::credit_recursion(thread, 1);
+  PyObject* result = previous(thread, frame, throwing);
+  cpython::credit_recursion(thread, -1);
+  return result;
+}
+
+PyObject* abandon(PyThreadState* thread, cpython::Frame* frame) {
+  // A generator has to be told, or it would stay marked as running.
+  if (cpython::is_resuming(frame)) return evaluate_plainly(thread, frame, 1);
+  cpython::discard(thread, frame);
+  return nullptr;
 }
 
 int add_frames(PyObject* module) {

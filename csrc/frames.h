@@ -17,21 +17,7 @@ PyObject* evaluate_plainly(PyThreadState* thread, cpython::Frame* frame, int thr
 // Runs a frame, telling this thread's watcher, if there is one.
 PyObject* evaluate_watched(PyThreadState* thread, cpython::Frame* frame, int throwing);
 
-// Keeps the current exception aside, so that Python can be called meanwhile. A newer one wins.
-class SavedError {
- public:
-  SavedError() { PyErr_Fetch(&type_, &value_, &traceback_); }
-  SavedError(const SavedError&) = delete;
-  ~SavedError() {
-    if (!PyErr_Occurred()) {
-      PyErr_Restore(type_, value_, traceback_);
-      return;
-    }
-    for (PyObject* part : {type_, value_, traceback_}) Py_XDECREF(part);
-  }
-
- private:
-  PyObject *type_, *value_, *traceback_;
-};
+// For a frame that an error keeps from running. Returns null.
+PyObject* abandon(PyThreadState* thread, cpython::Frame* frame);
 
 }  // namespace graphtap

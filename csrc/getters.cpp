@@ -43,6 +43,12 @@ PyObject* cell_contents(PyObject*, PyObject* cell) {
   return or_missing(PyCell_Check(cell) ? PyCell_GET(cell) : nullptr);
 }
 
+PyObject* version_of(PyObject*, PyObject* object) {
+  if (!PyDict_Check(object) && !PyType_Check(object)) return wrong_arguments();
+  cpython::track(object);
+  return PyLong_FromUnsignedLongLong(cpython::version_of(object));
+}
+
 // distinct(pinned ids, *objects): whether no object is there twice, or has its id in the set.
 PyObject* distinct(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count < 1 || !PyAnySet_Check(args[0])) return wrong_arguments();
@@ -72,6 +78,7 @@ int add_getters(PyObject* module) {
       {"type_attributes", as_method(type_attributes), METH_FASTCALL, nullptr},
       {"instance_dict", instance_dict, METH_O, nullptr},
       {"cell_contents", cell_contents, METH_O, nullptr},
+      {"version_of", version_of, METH_O, nullptr},
       {"distinct", as_method(distinct), METH_FASTCALL, nullptr},
       {"make_tuple", as_method(make_tuple), METH_FASTCALL, nullptr},
       {},

@@ -32,6 +32,33 @@ class Ref {
   PyObject* object_ = nullptr;
 };
 
+// Keeps the current exception aside, so that Python can be called meanwhile. A newer one wins.
+class SavedError {
+ public:
+  SavedError() { PyErr_Fetch(&type_, &value_, &traceback_); }
+  SavedError(const SavedError&) = delete;
+  ~SavedError() {
+    if (!PyErr_Occurred()) {
+      PyErr_Restore(type_, value_, traceback_);
+      return;
+    }
+    for (PyObject* part : {type_, value_, traceback_}) Py_XDECREF(part);
+  }
+
+ private:
+  PyObject *type_, *value_, *traceback_;
+};
+
+// The current exception, which is cleared. Null if there is none.
+inline Ref take_error() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  Ref owned[] = {Ref::steal(type), Ref::steal(traceback)};
+  if (traceback) PyException_SetTraceback(value, traceback);
+  return Ref::steal(value);
+}
+
 // A function of any calling convention, as PyMethodDef wants it.
 template <typename Function>
 PyCFunction as_method(Function* function) {

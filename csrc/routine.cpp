@@ -103,17 +103,13 @@ class Run {
 
   // What on_failure(index, exception or None, registers) returns is the routine's result.
   PyObject* fail(Py_ssize_t index) {
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    Ref owned[] = {Ref::steal(type), Ref::steal(value), Ref::steal(traceback)};
-    if (traceback) PyException_SetTraceback(value, traceback);
+    Ref error = take_error();
     Ref registers = Ref::steal(PyList_New(routine_.registers));
     if (!registers) return nullptr;
     for (int i = 0; i < routine_.registers; ++i) {
       PyList_SET_ITEM(registers.get(), i, Py_NewRef(registers_[i] ? registers_[i] : missing()));
     }
-    return PyObject_CallFunction(routine_.on_failure, "nOO", index, value ? value : Py_None, registers.get());
+    return PyObject_CallFunction(routine_.on_failure, "nOO", index, error ? error.get() : Py_None, registers.get());
   }
 
   Routine& routine_;
@@ -140,7 +136,10 @@ bool append_operands(Routine& routine, PyObject* indices) {
 // A row is (function, operands, keywords, result, released, (expected,) or ()), or (watched, covers).
 bool append_step(Routine& routine, PyObject* row) {
   Step& step = routine.steps.emplace_back();
-  if (PyTuple_Size(row) == 2) return PyArg_ParseTuple(row, "Oi", &step.watched, &step.covers);
+  if (PyTuple_Size(row) == 2) {
+    cpython::track(PyTuple_GET_ITEM(row, 0));
+    return PyArg_ParseTuple(row, "Oi", &step.watched, &step.covers);
+  }
   PyObject *operands, *released, *expected;
   if (!PyArg_ParseTuple(row, "OO!O!iO!O!", &step.function, &PyTuple_Type, &operands, &PyTuple_Type, &step.keywords,
                         &step.result, &PyTuple_Type, &released, &PyTuple_Type, &expected))

@@ -13,10 +13,12 @@ namespace {
 
 using cpython::Frame;
 
+constexpr int kSuspends = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR;
+
 enum Interest { kFrames = 1, kInstructions = 2, kMutes = 4, kUsers = 8, kSealed = 16, kAlways = 32 };
 
 // What a handler gets in place of the instruction's argument.
-enum Argument { kNumber, kName, kGlobalName, kSlot, kConstant };
+enum Argument { kNumber, kName, kGlobalName, kSlot, kKeywords, kCall, kCallWithNames, kCallUnpacked };
 
 struct Handler {
   Ref function;
@@ -24,18 +26,22 @@ struct Handler {
   int operands = 0;
   int per_argument = 0;  // more operands for each unit of the argument, or if it has the bit `flag`
   int flag = 0;
+  int shift = 0;        // the low bits of the argument that are flags
   int skips_plain = 0;  // no event if every operand is a plain value
 };
 
 struct Code {
-  Ref code, bytecode;
+  Ref code, bytecode, depths;
   long interest = 0;
 };
 
 struct Activation {
   Frame* frame;
   const Code* code;
-  Ref pending;  // wants the result of the instruction that is running
+  Ref pending;                   // wants the result of the instruction that is running
+  PyObject* keywords = nullptr;  // of the next call, where an instruction of their own names them
+  int height = 0, callee = 0;    // during an event: how many slots are in use, and which holds the callable
+  bool heard = false;
 };
 
 thread_local Watcher* watcher = nullptr;
@@ -44,7 +50,7 @@ thread_local Watcher* watcher = nullptr;
 
 class Watcher {
  public:
-  Ref listener, intruder;
+  Ref listener, intruder, find_depths;
   Ref tagged;  // a dict whose keys are the ids of the numbers and strings that are not plain
   std::array<Handler, 256> handlers;
   Watcher* outer = nullptr;
@@ -85,12 +91,51 @@ class Watcher {
     Ref interest = tell("classify", reinterpret_cast<PyObject*>(code));
     if (!interest) return nullptr;
     long bits = interest.get() == Py_None ? 0 : PyLong_AsLong(interest.get());
-    Ref bytecode = bits & kInstructions ? Ref::steal(PyCode_GetCode(code)) : Ref::borrow(Py_None);
-    if (!bytecode) return nullptr;
-    return &(codes_[code] = {Ref::borrow(reinterpret_cast<PyObject*>(code)), bytecode, bits});
+    Code entry{Ref::borrow(reinterpret_cast<PyObject*>(code)), {}, {}, bits & ~kInstructions};
+    if (bits & kInstructions) {
+      if (subscribe(entry)) {
+        entry.interest = bits;
+      } else if (!recover()) {
+        return nullptr;
+      }
+    }
+    return &(codes_[code] = entry);
   }
 
-  Frame* traced_frame() const { return stack_.empty() ? nullptr : stack_.back().frame; }
+  Activation* traced() { return stack_.empty() ? nullptr : &stack_.back(); }
+
+  int step() {
+    stack_.back().heard = true;
+    if (!hears(stack_.back().code)) return 0;
+    Frame* frame = stack_.back().frame;
+    int height = stack_.back().height = cpython::height_of(frame, stack_.back().code->depths.get());
+    if (Ref pending = std::move(stack_.back().pending)) {
+      PyObject* top = height ? operand(height - 1) : missing();
+      Ref replacement = call(pending.get(), &top, 1);
+      if (!replacement) return -1;
+      if (replacement.get() != Py_None) cpython::set_slot(frame, height - 1, replacement);
+      if (!hears(stack_.back().code)) return 0;
+    }
+    auto [opcode, number] = cpython::decode(stack_.back().code->bytecode.get(), cpython::offset_of(frame));
+    const Handler& handler = handlers[opcode];
+    if (!handler.function) return 0;
+    int first = height - handler.operands - handler.per_argument * (handler.flag ? !!(number & handler.flag) : number);
+    if (handler.skips_plain && all_plain(first, height)) return 0;
+    if (handler.argument == kKeywords) {
+      stack_.back().keywords = PyTuple_GET_ITEM(cpython::code_of(frame)->co_consts, number);
+      return 0;
+    }
+    Ref answer = handler.argument >= kCall ? report_call(handler, first, height)
+                                           : report(handler, number >> handler.shift, first, height);
+    if (answer && answer.get() != Py_None && answer.get() != Py_True) stack_.back().pending = answer;
+    return answer ? 0 : -1;
+  }
+
+  int raised(PyObject* error) {
+    stack_.back().pending = {};
+    stack_.back().keywords = nullptr;
+    return deaf || tell("raised", error) ? 0 : -1;
+  }
 
   // Muting also pauses tracing, under which CPython runs several times slower.
   void set_muted(bool now) {
@@ -120,23 +165,29 @@ class Watcher {
 
   bool hears(const Code* code) const { return !deaf || code->interest & kAlways; }
 
-  static PyObject* abandon(PyThreadState* thread, Frame* frame) {
-    return cpython::is_resuming(frame) ? evaluate_plainly(thread, frame, 1) : nullptr;
+  bool subscribe(Code& entry) {
+    auto* code = reinterpret_cast<PyCodeObject*>(entry.code.get());
+    Muted scope(*this);
+    entry.bytecode = Ref::steal(PyCode_GetCode(code));
+    if (!entry.bytecode) return false;
+    if (cpython::kNeedsDepths) entry.depths = Ref::steal(PyObject_CallOneArg(find_depths.get(), entry.code.get()));
+    return (entry.depths || !cpython::kNeedsDepths) && events_.add(code);
   }
 
   // A failure of ours goes to the listener and never into the program. Only the likes of Ctrl-C give null.
+  Ref recover() {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return {};
+    Muted scope(*this);
+    Ref error = take_error();
+    deaf = true;
+    if (!Ref::steal(PyObject_CallMethod(listener.get(), "fail", "(O)", error.get()))) PyErr_Clear();
+    return Ref::borrow(Py_None);
+  }
+
   Ref call(PyObject* function, PyObject* const* arguments, size_t count) {
     Muted scope(*this);
     Ref result = Ref::steal(PyObject_Vectorcall(function, arguments, count, nullptr));
-    if (result || !PyErr_ExceptionMatches(PyExc_Exception)) return result;
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyErr_NormalizeException(&type, &value, &traceback);
-    Ref owned[] = {Ref::steal(type), Ref::steal(value), Ref::steal(traceback)};
-    if (traceback) PyException_SetTraceback(value, traceback);
-    deaf = true;
-    if (!Ref::steal(PyObject_CallMethod(listener.get(), "fail", "(O)", value))) PyErr_Clear();
-    return Ref::borrow(Py_None);
+    return result ? result : recover();
   }
 
   template <typename... Objects>
@@ -150,86 +201,77 @@ class Watcher {
   PyObject* trace(PyThreadState* thread, Frame* frame, int throwing, const Code* code) {
     if (stack_.empty()) {
       SavedError thrown;
-      displaced_ = cpython::tracer();
-      // A watcher further out is suspended; what matters is the tracer that it displaced.
-      forward_ = displaced_.function == on_event && outer ? outer->forward_ : displaced_;
-      PyEval_SetTrace(on_event, displaced_.argument.get());
+      events_.begin();
     }
     stack_.push_back({frame, code, {}});
-    PyObject* result = evaluate_plainly(thread, frame, throwing);
+    bool only_makes_generator = !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & kSuspends;
+    Ref result = Ref::steal(evaluate_plainly(thread, frame, throwing));
     SavedError raised;
+    bool heard = stack_.back().heard || only_makes_generator;
     stack_.pop_back();
-    // If the program started a debugger meanwhile, that one stays.
-    if (stack_.empty() && cpython::tracer().function == on_event) {
-      PyEval_SetTrace(displaced_.function, displaced_.argument.get());
+    if (stack_.empty()) events_.end();
+    if (result && !heard && !deaf && !(code->interest & kAlways)) {
+      PyErr_SetString(PyExc_RuntimeError, "a debugger or another tool kept the instruction events from coming");
+      if (!recover()) return nullptr;
     }
-    return result;
+    return result.release();
   }
 
-  static int on_event(PyObject*, PyFrameObject* object, int what, PyObject* detail) {
-    Watcher* self = watcher;
-    while (self && self->stack_.empty()) self = self->outer;
-    if (!self) return 0;
-    const cpython::Tracer& other = self->forward_;
-    bool ours = self == watcher && !self->muted && self->traced_frame() == cpython::frame_of(object);
-    if (ours && what == PyTrace_OPCODE) return self->hears(self->stack_.back().code) ? self->step() : 0;
-    if (ours && what == PyTrace_CALL) cpython::ask_for_events(object, true, other.function);
-    if (ours && what == PyTrace_RETURN) cpython::ask_for_events(object, false, true);
-    if (ours && what == PyTrace_EXCEPTION && !self->deaf) {
-      self->stack_.back().pending = {};
-      if (!self->tell("raised", PyTuple_GET_ITEM(detail, 1))) return -1;
-    }
-    return other.function ? other.function(other.argument.get(), object, what, detail) : 0;
+  PyObject* operand(int slot) const {
+    PyObject* found = cpython::slot_of(stack_.back().frame, slot);
+    return found ? found : missing();
   }
 
-  int step() {
-    Frame* frame = traced_frame();
-    std::span<PyObject*> slots = cpython::slots_of(frame);
-    if (Ref pending = std::move(stack_.back().pending)) {
-      PyObject* top = slots.empty() || !slots.back() ? missing() : slots.back();
-      Ref replacement = call(pending.get(), &top, 1);
-      if (!replacement) return -1;
-      if (replacement.get() != Py_None) Py_SETREF(slots.back(), replacement.release());
-      if (!hears(stack_.back().code)) return 0;
-    }
-    auto [opcode, number] = cpython::decode(stack_.back().code->bytecode.get(), cpython::offset_of(frame));
-    const Handler& handler = handlers[opcode];
-    if (!handler.function) return 0;
-    auto operands =
-        slots.last(handler.operands + handler.per_argument * (handler.flag ? !!(number & handler.flag) : number));
-    if (handler.skips_plain && all_plain(operands)) return 0;
-
-    Ref argument = argument_of(frame, handler.argument, number);
-    if (!argument) return -1;
+  Ref report(const Handler& handler, int number, int first, int height) {
+    Frame* frame = stack_.back().frame;
+    Ref argument = handler.argument == kNumber ? Ref::steal(PyLong_FromLong(number))
+                   : handler.argument == kSlot
+                       ? Ref::borrow(operand(number))
+                       : Ref::borrow(PyTuple_GET_ITEM(cpython::code_of(frame)->co_names, number));
+    if (!argument) return {};
     std::vector<PyObject*>& arguments = arguments_;
     arguments.assign(1, argument.get());
     if (handler.argument == kGlobalName) arguments.push_back(PyFunction_GET_GLOBALS(cpython::function_of(frame)));
-    for (PyObject* operand : operands) arguments.push_back(operand ? operand : missing());
+    for (int slot = first; slot < height; ++slot) arguments.push_back(operand(slot));
 
     Key key{handler.function.get(), handler.argument == kNumber ? nullptr : arguments[0], arguments.back()};
-    if (arguments.size() <= 2 && settled_.contains(key)) return 0;
+    bool can_settle = arguments.size() <= 2;
+    if (can_settle && settled_.contains(key)) return Ref::borrow(Py_None);
     Ref answer = call(handler.function.get(), arguments.data(), arguments.size());
-    if (!answer) return -1;
-    if (answer.get() == Py_True) {
-      if (arguments.size() <= 2) settled_.insert(key);
-    } else if (answer.get() != Py_None) {
-      stack_.back().pending = answer;
+    if (can_settle && answer.get() == Py_True) settled_.insert(key);
+    return answer;
+  }
+
+  // The handler gets (function, args, kwargs), however this version of CPython lays a call out.
+  Ref report_call(const Handler& handler, int first, int height) {
+    auto [callee, self] = cpython::callee_at(stack_.back().frame, first);
+    stack_.back().callee = callee;
+    first += 2;
+    if (handler.argument == kCallUnpacked) {
+      PyObject* parts[] = {operand(callee), operand(first), first + 1 < height ? operand(first + 1) : missing()};
+      return call(handler.function.get(), parts, 3);
     }
-    return 0;
+    PyObject* names = std::exchange(stack_.back().keywords, nullptr);
+    if (handler.argument == kCallWithNames) names = operand(--height);
+    int named = height - (names ? PyTuple_GET_SIZE(names) : 0), has_self = self != nullptr;
+    Ref args = Ref::steal(PyTuple_New(has_self + named - first)), kwargs = Ref::steal(PyDict_New());
+    if (!args || !kwargs) return {};
+    for (int slot = first - has_self; slot < named; ++slot) {
+      PyTuple_SET_ITEM(args.get(), slot - first + has_self, Py_NewRef(operand(slot)));
+    }
+    for (int slot = named; slot < height; ++slot) {
+      if (PyDict_SetItem(kwargs.get(), PyTuple_GET_ITEM(names, slot - named), operand(slot)) < 0) return {};
+    }
+    PyObject* parts[] = {operand(callee), args.get(), kwargs.get()};
+    return call(handler.function.get(), parts, 3);
   }
 
-  static Ref argument_of(Frame* frame, int kind, int number) {
-    if (kind == kNumber) return Ref::steal(PyLong_FromLong(number));
-    if (kind == kConstant) return Ref::borrow(PyTuple_GET_ITEM(cpython::code_of(frame)->co_consts, number));
-    if (kind == kSlot) return Ref::borrow(cpython::slot_of(frame, number));
-    return Ref::borrow(PyTuple_GET_ITEM(cpython::code_of(frame)->co_names, kind == kName ? number : number >> 1));
-  }
-
-  bool all_plain(std::span<PyObject*> operands) const {
-    for (PyObject* operand : operands) {
-      if (!operand || operand == Py_None || PyBool_Check(operand)) continue;
-      bool is_value = PyLong_CheckExact(operand) || PyFloat_CheckExact(operand) || PyUnicode_CheckExact(operand);
-      if (!is_value || is_tagged(operand)) return false;
+  bool all_plain(int first, int height) const {
+    for (int slot = first; slot < height; ++slot) {
+      PyObject* object = operand(slot);
+      if (object == missing() || object == Py_None || PyBool_Check(object)) continue;
+      bool is_value = PyLong_CheckExact(object) || PyFloat_CheckExact(object) || PyUnicode_CheckExact(object);
+      if (!is_value || is_tagged(object)) return false;
     }
     return true;
   }
@@ -246,10 +288,16 @@ class Watcher {
   std::unordered_map<const char*, Ref> methods_;
   std::vector<Activation> stack_;
   std::vector<PyObject*> arguments_;
-  cpython::Tracer displaced_, forward_;
+  cpython::Events events_;
   bool paused_ = false;
   int tracing_depth_ = cpython::tracing_depth();
 };
+
+bool cpython::is_followed(Frame* frame) {
+  return watcher && !watcher->muted && watcher->traced() && watcher->traced()->frame == frame;
+}
+int cpython::on_instruction() { return watcher->step(); }
+int cpython::on_raise(PyObject* error) { return watcher->raised(error); }
 
 PyObject* evaluate_watched(PyThreadState* thread, Frame* frame, int throwing) {
   return watcher ? watcher->evaluate(thread, frame, throwing) : evaluate_plainly(thread, frame, throwing);
@@ -263,18 +311,21 @@ Watcher* required_watcher() {
 }
 
 PyObject* start_watching(PyObject*, PyObject* args) {
-  PyObject *listener, *table, *tagged, *opcode, *row;
-  if (!PyArg_ParseTuple(args, "OO!O!", &listener, &PyDict_Type, &table, &PyDict_Type, &tagged)) return nullptr;
+  PyObject *listener, *table, *tagged, *find_depths, *opcode, *row;
+  if (!PyArg_ParseTuple(args, "OO!O!O", &listener, &PyDict_Type, &table, &PyDict_Type, &tagged, &find_depths))
+    return nullptr;
   auto fresh = std::make_unique<Watcher>();
   for (Py_ssize_t position = 0; PyDict_Next(table, &position, &opcode, &row);) {
     Handler& h = fresh->handlers[PyLong_AsLong(opcode) & 255];
     PyObject* function;
-    if (!PyArg_ParseTuple(row, "Oiiiip", &function, &h.argument, &h.operands, &h.per_argument, &h.flag, &h.skips_plain))
+    if (!PyArg_ParseTuple(row, "Oiiiiip", &function, &h.argument, &h.operands, &h.per_argument, &h.flag, &h.shift,
+                          &h.skips_plain))
       return nullptr;
     h.function = Ref::borrow(function);
   }
   fresh->listener = Ref::borrow(listener);
   fresh->tagged = Ref::borrow(tagged);
+  fresh->find_depths = Ref::borrow(find_depths);
   fresh->outer = watcher;
   watcher = fresh.release();
   retain_hook();
@@ -321,6 +372,7 @@ PyObject* take_intruder(PyObject*, PyObject*) {
 
 PyObject* user_position(PyObject*, PyObject*) {
   for (Frame* frame = cpython::current_frame(); watcher && frame; frame = cpython::caller_of(frame)) {
+    if (cpython::is_shim(frame)) continue;
     const Code* code = watcher->classify(cpython::code_of(frame));
     if (!code) return nullptr;
     if (code->interest & kUsers) return Py_BuildValue("Oi", code->code.get(), cpython::offset_of(frame));
@@ -329,11 +381,16 @@ PyObject* user_position(PyObject*, PyObject*) {
 }
 
 PyObject* replace_operand(PyObject*, PyObject* args) {
-  Py_ssize_t depth;
+  int depth;
   PyObject* replacement;
-  if (!PyArg_ParseTuple(args, "nO", &depth, &replacement) || !required_watcher()) return nullptr;
-  auto slots = cpython::slots_of(watcher->traced_frame());
-  Py_XSETREF(slots[slots.size() - 1 - depth], Py_NewRef(replacement));
+  if (!PyArg_ParseTuple(args, "iO", &depth, &replacement) || !required_watcher()) return nullptr;
+  cpython::set_slot(watcher->traced()->frame, watcher->traced()->height - 1 - depth, Ref::borrow(replacement));
+  Py_RETURN_NONE;
+}
+
+PyObject* replace_callee(PyObject*, PyObject* replacement) {
+  if (!required_watcher()) return nullptr;
+  cpython::set_slot(watcher->traced()->frame, watcher->traced()->callee, Ref::borrow(replacement));
   Py_RETURN_NONE;
 }
 
@@ -343,7 +400,8 @@ PyObject* peek(PyObject*, PyObject* args) {
   int depth;
   if (!PyArg_ParseTuple(args, "O!i", &PyFrame_Type, &object, &depth)) return nullptr;
   Frame* frame = cpython::frame_of(reinterpret_cast<PyFrameObject*>(object));
-  return Py_NewRef(cpython::slot_of(frame, cpython::code_of(frame)->co_nlocalsplus + depth));
+  PyObject* found = cpython::slot_of(frame, cpython::code_of(frame)->co_nlocalsplus + depth);
+  return Py_NewRef(found ? found : missing());
 }
 
 // An equal number that is no other object.
@@ -366,6 +424,7 @@ int add_watcher(PyObject* module) {
       {"take_intruder", take_intruder, METH_NOARGS, nullptr},
       {"user_position", user_position, METH_NOARGS, nullptr},
       {"replace_operand", replace_operand, METH_VARARGS, nullptr},
+      {"replace_callee", replace_callee, METH_O, nullptr},
       {"peek", peek, METH_VARARGS, nullptr},
       {"copy_number", copy_number, METH_O, nullptr},
       {},

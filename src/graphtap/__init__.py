@@ -1,6 +1,6 @@
 """Capture the graph of any PyTorch program by running it."""
 
-from graphtap import torch_details
+from graphtap import _interpreter, torch_details  # noqa: F401
 from graphtap.errors import CheckFailedError, ExportError, GraphtapError, GraphtapWarning, NotReplayableError
 
 __all__ = [

@@ -510,7 +510,7 @@ def default_dtype_changed(wrap):
 def second_derivative_through_the_call(wrap):
     """The caller differentiates twice, and with batched gradients."""
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh())
-    f, seen = wrap(model), []
+    f, seen = wrap(lambda x: model(x)), []
     for _ in range(4):
         x = torch.randn(3, 4, requires_grad=True)
         (slope,) = torch.autograd.grad(f(x).square().sum(), x, create_graph=True)

@@ -1,6 +1,7 @@
-"""Every detail of CPython's bytecode that we rely on. csrc/cpython.h is its C++ half."""
+"""Every detail of CPython's bytecode that we rely on, for 3.11 to 3.14. csrc/cpython.h is its C++ half."""
 
 import dis
+import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
@@ -9,8 +10,12 @@ from typing import Any, NamedTuple
 
 from graphtap import _C
 
+_MINOR = sys.version_info.minor
+
 # What a handler gets first, before the operands.
-NUMBER, NAME, GLOBAL_NAME, SLOT, CONSTANT = range(5)
+NUMBER, NAME, GLOBAL_NAME, SLOT = range(4)
+# The parts of a call. Their handlers get (function, args, kwargs), and KEYWORDS is only remembered for the next CALL.
+KEYWORDS, CALL, CALL_WITH_NAMES, CALL_UNPACKED = range(4, 8)
 
 
 class Event(NamedTuple):
@@ -19,20 +24,27 @@ class Event(NamedTuple):
     operands: int = 1
     per_argument: int = 0  # more operands for each unit of the argument, or if it has the bit `flag`
     flag: int = 0
+    shift: int = 0  # the low bits of the argument that are flags, and are dropped
     skips_plain: bool = False  # no event if each operand is None, a bool, or a number or string with no tag
 
 
 _TRUTH = Event("on_truth", skips_plain=True)
+_UNSUPPORTED = """
+    LOAD_BUILD_CLASS IMPORT_STAR GET_AWAITABLE GET_AITER BEFORE_ASYNC_WITH LOAD_FROM_DICT_OR_DEREF
+    LOAD_FROM_DICT_OR_GLOBALS
+"""
+# A version has only some of these.
 _EVENTS = {
-    "LOAD_GLOBAL": Event("on_load_global", GLOBAL_NAME, 0),
+    "LOAD_GLOBAL": Event("on_load_global", GLOBAL_NAME, 0, shift=1),
     "LOAD_NAME": Event("on_load_name", NAME, 0),
     "STORE_GLOBAL": Event("on_store_global", NAME),
     "DELETE_GLOBAL": Event("on_delete_global", NAME, 0),
     "LOAD_DEREF": Event("on_load_cell", SLOT, 0),
     "STORE_DEREF": Event("on_store_cell", SLOT),
     "DELETE_DEREF": Event("on_delete_cell", SLOT, 0),
-    "LOAD_ATTR": Event("on_load_attribute", NAME),
+    "LOAD_ATTR": Event("on_load_attribute", NAME, shift=_MINOR >= 12),
     "LOAD_METHOD": Event("on_load_attribute", NAME),
+    "LOAD_SUPER_ATTR": Event("on_load_super", NAME, 3, shift=2),
     "STORE_ATTR": Event("on_store_attribute", NAME, 2),
     "DELETE_ATTR": Event("on_delete_attribute", NAME),
     "IMPORT_NAME": Event("on_import", NAME, 2),
@@ -40,20 +52,17 @@ _EVENTS = {
     "BINARY_SUBSCR": Event("on_load_item", operands=2, skips_plain=True),
     "STORE_SUBSCR": Event("on_store_item", operands=3),
     "DELETE_SUBSCR": Event("on_delete_item", operands=2),
+    "BINARY_SLICE": Event("on_load_slice", operands=3, skips_plain=True),
+    "STORE_SLICE": Event("on_store_slice", operands=4),
     "CONTAINS_OP": Event("on_contains", operands=2, skips_plain=True),
     "IS_OP": Event("on_identity", operands=2, skips_plain=True),
-    "COMPARE_OP": Event("on_compare", operands=2, skips_plain=True),
+    "COMPARE_OP": Event("on_compare", operands=2, shift=4 * (_MINOR >= 12), skips_plain=True),
     "BINARY_OP": Event("on_binary", operands=2, skips_plain=True),
     "UNARY_NEGATIVE": Event("on_negative", skips_plain=True),
     "UNARY_POSITIVE": Event("on_use", skips_plain=True),
     "UNARY_INVERT": Event("on_use", skips_plain=True),
-    "UNARY_NOT": _TRUTH,
-    "POP_JUMP_FORWARD_IF_TRUE": _TRUTH,
-    "POP_JUMP_FORWARD_IF_FALSE": _TRUTH,
-    "POP_JUMP_BACKWARD_IF_TRUE": _TRUTH,
-    "POP_JUMP_BACKWARD_IF_FALSE": _TRUTH,
-    "JUMP_IF_TRUE_OR_POP": _TRUTH,
-    "JUMP_IF_FALSE_OR_POP": _TRUTH,
+    "CALL_INTRINSIC_1": Event("on_intrinsic"),
+    "TO_BOOL": _TRUTH,
     "GET_ITER": Event("on_iterate"),
     "GET_YIELD_FROM_ITER": Event("on_iterate"),
     "GET_LEN": Event("on_iterate"),
@@ -66,25 +75,66 @@ _EVENTS = {
     "SET_ADD": Event("on_use", skips_plain=True),
     "BUILD_SET": Event("on_use", operands=0, per_argument=1, skips_plain=True),
     "MATCH_KEYS": Event("on_use", operands=2),
+    "MATCH_MAPPING": Event("on_type_test"),
+    "MATCH_SEQUENCE": Event("on_type_test"),
     "MATCH_CLASS": Event("on_match_class", operands=3),
     "BUILD_MAP": Event("on_build_dict", operands=0, per_argument=2, skips_plain=True),
     "MAP_ADD": Event("on_build_dict", operands=2, skips_plain=True),
-    "FORMAT_VALUE": Event("on_format", NUMBER, 1, 1, 4, skips_plain=True),
+    "FORMAT_VALUE": Event("on_format", per_argument=1, flag=4, skips_plain=True),
+    "CONVERT_VALUE": Event("on_format", skips_plain=True),
+    "FORMAT_SIMPLE": Event("on_format", skips_plain=True),
+    "FORMAT_WITH_SPEC": Event("on_format", operands=2, skips_plain=True),
     "BUILD_STRING": Event("on_join", operands=0, per_argument=1, skips_plain=True),
     "BEFORE_WITH": Event("on_with"),
-    "KW_NAMES": Event("on_keywords", CONSTANT, 0),
-    "CALL": Event("on_call", operands=2, per_argument=1),
-    "CALL_FUNCTION_EX": Event("on_call_unpacked", operands=2, per_argument=1, flag=1),
-    **dict.fromkeys(
-        ["LOAD_BUILD_CLASS", "IMPORT_STAR", "GET_AWAITABLE", "GET_AITER", "BEFORE_ASYNC_WITH"],
-        Event("on_unsupported", operands=0),
-    ),
+    "LOAD_SPECIAL": Event("on_type_test"),  # finds __enter__ or __exit__, for a CALL to call
+    "KW_NAMES": Event("on_call", KEYWORDS, 0),
+    "CALL": Event("on_call", CALL, 2, per_argument=1),
+    "CALL_KW": Event("on_call", CALL_WITH_NAMES, 3, per_argument=1),
+    "CALL_FUNCTION_EX": Event("on_call_unpacked", CALL_UNPACKED, 3 + (_MINOR >= 14), _MINOR < 14, flag=1),
+    **dict.fromkeys(_UNSUPPORTED.split(), Event("on_unsupported", operands=0)),
 }
-INSTRUCTIONS = {dis.opmap[name]: event for name, event in _EVENTS.items()}
+if _MINOR < 13:  # after that, TO_BOOL comes first
+    _EVENTS |= {name: _TRUTH for name in dis.opmap if name == "UNARY_NOT" or "_IF_TRUE" in name or "_IF_FALSE" in name}
+INSTRUCTIONS = {op: _EVENTS[name] for name, op in dis.opmap.items() if name in _EVENTS and op < 256}
 
 BINARY_OPERATORS: list[str] = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
-COMPARISONS = dis.cmp_op
-CONVERSIONS = (None, str, repr, ascii)  # by the low two bits of FORMAT_VALUE's argument
+# Each relation, and whether the instruction goes on to take the truth of its result.
+COMPARISONS = [(symbol, truth) for symbol in dis.cmp_op for truth in (False, True)[: 1 + (_MINOR >= 13)]]
+INTRINSICS: list[str] = getattr(dis, "_intrinsic_1_descs", [])
+CONVERSION_BITS = 3  # of on_format's argument: none, str, repr or ascii
+
+_JUMPS = {op: -1 if "BACKWARD" in dis.opname[op] else 1 for op in dis.hasjrel}
+_ENDINGS = "RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT"
+_NO_NEXT = {dis.opmap.get(name) for name in _ENDINGS.split()}
+
+
+@lru_cache(maxsize=4096)
+def depths(code: CodeType) -> tuple[int, ...]:
+    """The depth of the value stack before each code unit, where the interpreter does not say. -1 if never reached."""
+    opcodes, arguments = code.co_code[::2], code.co_code[1::2]
+    found = [-1] * len(opcodes)
+    starts = [(0, 0), *((entry.target // 2, entry.depth + 1 + entry.lasti) for entry in _handlers(code))]
+    for at, depth in starts:
+        prefix = 0
+        while at < len(found) and found[at] < 0:
+            op, argument, found[at] = opcodes[at], prefix | arguments[at], depth
+            at += 1
+            while at < len(found) and not opcodes[at]:  # inline caches, which co_code shows as zeros
+                at += 1
+            if op in _JUMPS:
+                starts.append((at + _JUMPS[op] * argument, depth + _effect(op, argument, True)))
+            if op in _NO_NEXT:
+                break
+            depth += _effect(op, argument, False)
+            prefix = argument << 8 if op == dis.EXTENDED_ARG else 0
+    return tuple(found)
+
+
+@lru_cache(maxsize=4096)
+def _effect(op: int, argument: int, jump: bool) -> int:
+    if dis.opname[op] == "RETURN_GENERATOR":  # the first resumption pushes what was sent
+        return 1
+    return dis.stack_effect(op, argument if op >= dis.HAVE_ARGUMENT else None, jump=jump)
 
 
 def position(code: CodeType, offset: int) -> tuple[int, tuple[int, int, int] | None]:
@@ -99,12 +149,17 @@ def _handlers(code: CodeType) -> list[Any]:
 
 
 def open_blocks(frame: FrameType) -> Iterator[Any]:
-    """For each block that would see an exception raised now: a `with`'s bound `__exit__`, or None for a `try`."""
+    """For each block that would see an exception raised now: a `with`'s manager, or None for a `try`."""
     code, offset = frame.f_code, frame.f_lasti
     while entry := next((e for e in _handlers(code) if e.start <= offset < e.end), None):
         first, second = (dis.opname[code.co_code[entry.target + step]] for step in (0, 2))
         if second == "WITH_EXCEPT_START":
-            yield _C.peek(frame, entry.depth - 1)
-        elif first != "COPY":  # which only tidies up after a handler that raised
+            top = _C.peek(frame, entry.depth - 1)  # a bound __exit__, which 3.14 keeps as two parts where it can
+            yield top if _MINOR >= 14 and top is not _C.MISSING else _manager(frame, entry.depth - 1 - (_MINOR >= 14))
+        elif first == "PUSH_EXC_INFO":  # other handlers only tidy up, and raise again
             yield None
         offset = entry.target
+
+
+def _manager(frame: FrameType, depth: int) -> Any:
+    return getattr(_C.peek(frame, depth), "__self__", None)

@@ -58,7 +58,10 @@ class intercept:
     def __exit__(self, *_: object) -> None:
         # Generators that hold an intercept() open may leave in any order.
         callbacks = _thread.callbacks
-        del callbacks[max(i for i, callback in enumerate(callbacks) if callback is self._callback)]
+        last = len(callbacks) - 1
+        while callbacks[last] is not self._callback:  # a further frame could be one too many for the recursion limit
+            last -= 1
+        del callbacks[last]
         if not callbacks:
             _C.set_interceptor(None)
 

@@ -51,7 +51,7 @@ def start(listener: Listener, tagged: dict[int, Any]) -> None:
     rows = cpython.INSTRUCTIONS.items()
     handlers = {op: (getattr(listener, name), *shape) for op, (name, *shape) in rows if hasattr(listener, name)}
     gc.callbacks.append(_C.on_collection)
-    _C.start_watching(listener, handlers, tagged)
+    _C.start_watching(listener, handlers, tagged, cpython.depths)
 
 
 def stop() -> None:

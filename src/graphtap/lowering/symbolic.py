@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
+from graphtap.errors import CheckFailedError
 from graphtap.graph import Mode, Node, Value
 from graphtap.graph.modes import switched
 from graphtap.graph.trees import leaves, map_tree
@@ -30,6 +31,7 @@ from graphtap.lowering.numbers import Number
 from graphtap.lowering.segment import Segment
 from graphtap.lowering.static import StaticLowering, example_of
 from graphtap.lowering.writes import LoweringError, rule_of
+from graphtap.recorder.answers import may_stop_aliasing
 
 aten = torch.ops.aten
 
@@ -269,7 +271,15 @@ class SymbolicLowering(StaticLowering):
             operands = map_tree(lambda leaf: self._as_operand(leaf, generators), operands)
             args, kwargs = self._place(operands, placed[i][1:]) if placed else operands
             self._add(op, args, kwargs, outcome)
+        self._check_identities(call, result)
         self.bind(call.result, result)
+
+    def _check_identities(self, call: Node, result: Any) -> None:
+        """A call that handed its input back may make a new tensor at these sizes, and `env` has one place for both."""
+        if may_stop_aliasing(call):
+            for value, fake in zip(leaves(call.result, Value), leaves(result, Tensor)):
+                if value.same and self.env.get(value.same, fake) is not fake:
+                    raise CheckFailedError(f"{call.name} returned its input when recorded, and now makes a new tensor")
 
     def _trace(self, call: Node, args: Any, kwargs: Any) -> tuple[list[tuple[Any, Any, Any, Any]], Any]:
         """The C++ of composite ops is what eager runs, so it comes first. Some of it cannot take symbols."""

@@ -88,7 +88,7 @@ def dispatch(monitor: Monitor, call: Call) -> Pending:
         return function.row(monitor, call)
     if issubclass(kind, Wrapper):
         monitor.attributes.load_natively(function, "__wrapped__")
-        return dispatch(monitor, call._replace(function=function.__wrapped__, depth=None))
+        return dispatch(monitor, call._replace(function=function.__wrapped__, is_direct=False))
     method = _C.type_attribute(monitor.world.know_type(function), "__call__")
     if kinds.is_python(method) or method is MISSING:
         return None
@@ -189,7 +189,7 @@ def _extension(monitor: Monitor, call: Call) -> Pending:
     is_method = function in methods_of(owner) and monitor.world.hold_fast(owner)
     if not (is_method or monitor.world.hold_fast(function) or isinstance(function, torch._C.ScriptMethod)):
         return _unknown(monitor, call)
-    monitor.replace(call, lambda *_, **__: calls.call("extension", function, function, call.args, call.kwargs))
+    monitor.replace(call, calls.call, "extension", function, function, call.args, call.kwargs)
     return _torch(monitor, call)
 
 
@@ -243,6 +243,8 @@ def _callable_object(monitor: Monitor, call: Call, method: Any) -> Pending:
     if str(getattr(function, "__module__", "")).startswith("numpy.random") and call.args:
         is_method = isinstance(call.args[0], np.random.Generator | np.random.RandomState)
         return libraries.draws(monitor, call) if is_method else _unknown(monitor, call)
+    if type(method) is staticmethod:  # a `__call__` that does not get the object
+        return dispatch(monitor, call._replace(function=method.__func__))
     if type(method) in _DESCRIPTORS and owner is None and (found := _row_of(method)):
         return found(monitor, call._replace(function=method, args=(function, *call.args)))
     return _unknown(monitor, call)

@@ -57,11 +57,11 @@ def _pure(monitor: Monitor, call: Call) -> Pending:
     world, function, calls = monitor.world, call.function.__wrapped__, monitor.calls
     world.hold_fast(call.function)
     if leaves(call.values, Tensor):
-        monitor.replace(call, lambda *args, **kwargs: calls.call_sealed(function, args, kwargs))
+        monitor.replace(call, calls.call_sealed, function, call.args, call.kwargs)
         return None
     values.pure(monitor, call)
     map_tree(world.hold_fast, call.values)
-    monitor.replace(call, function)
+    monitor.replace(call, function, *call.args, **call.kwargs)
 
     def keep(result: Any) -> Any:
         found: list[Any] = []

@@ -32,19 +32,15 @@ from graphtap.monitor.world import World
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.listener import FrameListener
 
-_SYMBOLS = dict(
-    zip(
-        "+ - * / // % ** @ & | ^ << >>".split(),
-        "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift".split(),
+_OPERATORS = {
+    symbol: getattr(operator, name)
+    for symbol, name in zip(
+        "+ - * / // % ** @ & | ^ << >> [] < <= == != > >=".split(),
+        "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift getitem lt le eq ne gt ge".split(),
     )
-)
-_BINARY = [
-    (getattr(operator, _SYMBOLS[symbol.rstrip("=")]), symbol.endswith("=")) for symbol in cpython.BINARY_OPERATORS
-]
-_RELATIONS = dict(
-    zip("< <= == != > >=".split(), (operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge))
-)
-_COMPARISONS = [_RELATIONS[symbol] for symbol in cpython.COMPARISONS]
+}
+_BINARY = [(_OPERATORS[symbol.rstrip("=")], symbol.endswith("=")) for symbol in cpython.BINARY_OPERATORS]
+_COMPARISONS = [(_OPERATORS[symbol], takes_truth) for symbol, takes_truth in cpython.COMPARISONS]
 # C code acts on what these return.
 _CONSUMED = frozenset(
     f"__{name}__"
@@ -65,7 +61,6 @@ class Monitor:
         self.must_not_raise: str | None = None  # what is running, if its failure cannot be replayed
         self.on_raise: Callable[[], None] | None = None
         self._frames = FrameListener(calls)
-        self._keywords: tuple[str, ...] = ()
 
     # Frames
 
@@ -164,6 +159,11 @@ class Monitor:
             return None if callable(getattr(np.ndarray, name, None)) else self.on_array(getattr, thing, name)
         return id(thing) in self.world.old or None
 
+    def on_load_super(self, name: str, function: Any, cls: Any, thing: Any) -> None:
+        if function is not super:
+            self.world.refuse("the program has a `super` of its own")
+        self.attributes.load(super(cls, thing), name)
+
     def on_store_attribute(self, name: str, item: Any, thing: Any) -> None:
         self.attributes.store(thing, name, item)
 
@@ -210,6 +210,12 @@ class Monitor:
 
     def on_store_item(self, _: int, item: Any, container: Any, key: Any) -> Pending:
         return self.store_item_natively(container, key, item) if self._is_native(container, "__setitem__") else None
+
+    def on_load_slice(self, _: int, container: Any, start: Any, stop: Any) -> Pending:
+        return self.on_load_item(0, container, slice(start, stop))
+
+    def on_store_slice(self, _: int, item: Any, container: Any, start: Any, stop: Any) -> Pending:
+        return self.on_store_item(0, item, container, slice(start, stop))
 
     def on_delete_item(self, _: int, container: Any, key: Any) -> Pending:
         return self.store_item_natively(container, key, MISSING) if self._is_native(container, "__delitem__") else None
@@ -269,6 +275,9 @@ class Monitor:
                 self.attributes.load(pairs, "keys")
             self.containers.scan(pairs)
 
+    def on_type_test(self, _: int, thing: Any) -> None:
+        self.world.know_type(thing)
+
     def on_match_class(self, count: int, subject: Any, cls: Any, names: tuple[str, ...]) -> None:
         self.call(Call(isinstance, (subject, cls), {}))
         self.attributes.load(cls, "__match_args__")
@@ -298,16 +307,18 @@ class Monitor:
                     self.numbers.pin(number)
                     _C.replace_operand(depth, number + 0)
 
-    def on_compare(self, relation: int, left: Any, right: Any) -> Pending:
+    def on_compare(self, index: int, left: Any, right: Any) -> Pending:
+        relation, takes_truth = _COMPARISONS[index]
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
         if np.ndarray in (type(left), type(right)):
-            return arrays.compute(self, _COMPARISONS[relation], (left, right), keeps_shape=True)
+            function = functools.partial(_holds, relation) if takes_truth else relation
+            return arrays.compute(self, function, (left, right), keeps_shape=True)
         for side in (left, right):
             if type(side) is list:
                 self.containers.scan(side)
         if self.numbers.among((left, right)):
-            return self.numbers.compute(_COMPARISONS[relation], (left, right))
+            return self.numbers.compute(relation, (left, right))
         return self.on_use(0, left, right)
 
     def _with_tensor(self, left: Any, right: Any) -> None:
@@ -322,6 +333,8 @@ class Monitor:
 
     def on_binary(self, index: int, left: Any, right: Any) -> Pending:
         function, in_place = _BINARY[index]
+        if function is operator.getitem:
+            return self.on_load_item(0, left, right)
         if type(left) is str and function is operator.mod and output.is_varying(self, right):
             text = output.text_of(self, operator.mod, left, right)
             _C.replace_operand(1, "%s")
@@ -352,15 +365,16 @@ class Monitor:
     def on_negative(self, _: int, thing: Any) -> Pending:
         return self.numbers.compute(operator.neg, (thing,)) if self.numbers.among(thing) else self.on_use(0, thing)
 
-    def on_format(self, flags: int, thing: Any, spec: str = "") -> Pending:
-        if type(thing) in PLAIN and not flags & 3 and self.numbers.among((thing, spec)):
-            return self.numbers.compute(format, (thing, spec))
-        if flags & 3 < 2 and type(thing) not in PLAIN and output.is_varying(self, thing):
-            text = output.text_of(self, format, output.text_of(self, str, thing) if flags & 3 else thing, spec)
-            for depth in range(1 + bool(flags & 4)):
+    def on_format(self, flags: int, thing: Any, *spec: str) -> Pending:
+        conversion = flags & cpython.CONVERSION_BITS
+        if type(thing) in PLAIN and not conversion and self.numbers.among((thing, *spec)):
+            return self.numbers.compute(format, (thing, *spec))
+        if conversion < 2 and type(thing) not in PLAIN and output.is_varying(self, thing):
+            text = output.text_of(self, format, output.text_of(self, str, thing) if conversion else thing, *spec)
+            for depth in range(1 + len(spec)):
                 _C.replace_operand(depth, "")
             return lambda _: text
-        return self.on_use(0, thing, spec)
+        return self.on_use(0, thing, *spec)
 
     def on_join(self, _: int, *parts: str) -> Pending:
         return self.numbers.compute("".join, (parts,)) if self.numbers.among(parts) else None
@@ -370,43 +384,38 @@ class Monitor:
             return self.call(Call(_C.type_attribute(type(manager), "__enter__"), (manager,), {}))
         return None
 
+    def on_intrinsic(self, index: int, thing: Any) -> None:
+        if cpython.INTRINSICS[index] == "INTRINSIC_UNARY_POSITIVE":
+            self.containers.use(thing)
+        elif cpython.INTRINSICS[index] not in ("INTRINSIC_LIST_TO_TUPLE", "INTRINSIC_STOPITERATION_ERROR"):
+            self.on_unsupported(index)
+
     def on_unsupported(self, _: int) -> None:
         self.world.refuse("the program defines a class, runs a module's body, or awaits")
 
     # Calls
 
-    def on_keywords(self, names: tuple[str, ...]) -> None:
-        self._keywords = names
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
+        self._frames.on_call(function)
+        return self.call(Call(function, args, kwargs, is_direct=True))
 
-    def on_call(self, count: int, method: Any, function: Any, *args: Any) -> Pending:
-        kwargs = {}
-        if names := self._keywords:
-            self._keywords, kwargs, args = (), dict(zip(names, args[-len(names) :])), args[: -len(names)]
-        if method is not MISSING:
-            return self.call(Call(method, (function, *args), kwargs, count + 1))
-        self._frames.on_call(count, method, function)
-        return self.call(Call(function, args, kwargs, count))
-
-    def on_call_unpacked(self, _: int, function: Any, args: Any, kwargs: Any = None) -> Pending:
-        depth = 1 if kwargs is None else 2
+    def on_call_unpacked(self, function: Any, args: Any, kwargs: Any) -> Pending:
         self.containers.scan(args)
-        if type(args) is list:
-            args = tuple(args)
-        elif type(args) is not tuple:  # we must not run an iterator, so the call waits until CPython has
-            _C.replace_operand(depth, functools.partial(watch.relay, function))
+        if type(args) not in (list, tuple):  # we must not run an iterator, so the call waits until CPython has
+            _C.replace_callee(functools.partial(watch.relay, function))
             return None
-        return self.call(Call(function, args, kwargs or {}, depth))
+        return self.call(Call(function, tuple(args), {} if kwargs is MISSING else kwargs, is_direct=True))
 
     def call(self, call: Call) -> Pending:
         self.must_not_raise = None
         return callees.dispatch(self, call)
 
-    def replace(self, call: Call, stand_in: Callable[..., Any]) -> None:
-        """Have the program call `stand_in`, unwatched, with the arguments that are on the stack."""
-        if call.depth is None:
-            self.world.refuse(f"{call.function.__name__} is called through a wrapper written in C")
+    def replace(self, call: Call, stand_in: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        """Have the program make another call in place of this one, unwatched."""
+        if call.is_direct:
+            _C.replace_callee(functools.partial(_muted, functools.partial(stand_in, *args, **kwargs)))
         else:
-            _C.replace_operand(call.depth, functools.partial(_muted, stand_in))
+            self.world.refuse(f"{call.function.__name__} is called through a wrapper written in C")
 
     def will_call_back(self, function: Any) -> None:
         callees.allow_callback(self, function)
@@ -416,8 +425,12 @@ class Monitor:
 
 
 @watch.mutes
-def _muted(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def _muted(action: Callable[[], Any], /, *_: Any, **__: Any) -> Any:
+    return action()
+
+
+def _holds(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
+    return bool(relation(left, right))
 
 
 def _both(inspect: Callable[[Any], None], leave: Callable[[Any], None] | None) -> Callable[[Any], None]:

@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from graphtap import _C
+from graphtap.frames import probe
 from graphtap.monitor.world import World
 
 _Getter = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -52,6 +53,11 @@ def interference() -> str | None:
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation"
     return next((name for name, (getter, args) in _INTERFERENCE.items() if getter(*args)), None)
+
+
+def obstacle() -> str | None:
+    """Why a call cannot be recorded now, if it cannot."""
+    return f"{name} is on, and has to see every call" if (name := interference()) else probe.obstacle()
 
 
 def guard_settings(world: World) -> None:

@@ -224,7 +224,7 @@ class Tensors(Observer):
         while frame and frame is not self._root:
             if watch.origin(frame.f_code.co_filename) is watch.Origin.USER:
                 for block in cpython.open_blocks(frame):
-                    if not isinstance(getattr(block, "__self__", None), _HARMLESS_BLOCKS):
+                    if not isinstance(block, _HARMLESS_BLOCKS):
                         assert self.commit
                         self._world.refuse(
                             f"a try or with block is open after {self.commit.name}, which cannot be undone"

@@ -19,6 +19,7 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.errors import NotReplayableError
+from graphtap.frames import probe
 from graphtap.monitor import kinds
 from graphtap.monitor.hints import Hints
 from graphtap.monitor.kinds import PLAIN
@@ -56,6 +57,7 @@ class World:
         self.sources: dict[Any, Any] = {}
         self.at_end: list[Callable[[], None]] = []
         self._guarded: set[Any] = set()
+        self._has_versions = probe.versions_follow_changes()
 
     def refuse(self, cause: str, remedy: str = KEEP_OUT) -> None:
         """The call cannot be replayed. A capture that wants only the graph goes on."""
@@ -65,7 +67,7 @@ class World:
     def guard(
         self, function: Any, args: tuple[Any, ...], expected: Any = ANYTHING, path: str = "", watch: Any = None
     ) -> Step:
-        step = Step(function, args, expected, path, watch, _C.user_position())
+        step = Step(function, args, expected, path, watch if self._has_versions else None, _C.user_position())
         self.guards.append(step)
         return step
 

@@ -16,6 +16,11 @@ from graphtap.recorder.recorder import Open, Recorder
 _LONGEST_FOLLOWED_LIST = 64
 
 
+def may_stop_aliasing(node: Node) -> bool:
+    """Whether a call that hands an input back might, at other sizes, make a new tensor."""
+    return not node.writes and node.kind == "op" and getattr(node.target, "__name__", "") not in ops.ALWAYS_SAME
+
+
 class Answers:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -54,7 +59,7 @@ class Answers:
         recorder, name = self._recorder, getattr(node.target, "__name__", "")
         if name.startswith("squeeze"):
             recorder.check(recorder.compute(Tensor.dim, (result,), result.dim()))
-        if not node.writes and node.kind == "op" and name not in ops.ALWAYS_SAME:
+        if may_stop_aliasing(node):
             for value in node.outputs:
                 for given in node.inputs:
                     if value.same and value.same is given.first:

@@ -82,11 +82,11 @@ class FrameListener:
     def fail(self, error: Exception) -> None:
         self._recorder.stop(error)
 
-    def on_call(self, count: int, method: Any, function: Any, *args: Any) -> None:
+    def on_call(self, function: Any, *_: Any) -> None:
         if type(function) is BuiltinFunctionType and function in _QUESTIONS:
             code = watch.running_frame().f_code
             if code in _FAST_PATHS or watch.origin(code.co_filename) is Origin.USER:
-                _C.replace_operand(count, partial(self._without_us, function))
+                _C.replace_callee(partial(self._without_us, function))
 
     @watch.mutes
     def _without_us(self, question: Callable[..., bool], *things: Any) -> bool:

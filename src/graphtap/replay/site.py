@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from graphtap import _C
 from graphtap.errors import CheckFailedError, NotReplayableError
 from graphtap.graph import Node
 from graphtap.graph.printer import show_leaf
@@ -113,8 +112,8 @@ class Site:
             if self.traces and self._streak > _PATIENCE:
                 self._rest, self._next_rest = self._next_rest, min(2 * self._next_rest, _LONGEST_REST)
             return self._plainly(*call)
-        if obstacle := settings.interference() or (None if _C.can_trace() else "a debugger"):
-            self._refused(NotReplayableError(f"{obstacle} is on, and has to see every call", remedy=""), wait=False)
+        if obstacle := settings.obstacle():
+            self._refused(NotReplayableError(obstacle, remedy=""), wait=False)
             self.plain_runs += 1
             return _run(*call)
         miss, stale = (failure, None) if failure else diagnose([t.recording for t in self.traces[:4]], call, self.hints)

@@ -39,7 +39,7 @@ def _cached(monitor: Monitor, call: Call) -> Pending:
     pure(monitor, call._replace(args=tuple(args)))
     if not world.hold_fast((cached, *args, *call.kwargs.values())):
         world.refuse(f"{cached.__name__} is cached by an argument that each call makes anew")
-    monitor.replace(call, cached)
+    monitor.replace(call, cached, *args, **call.kwargs)
     nodes = len(world.recorder.graph.nodes)
 
     def read(result: Any) -> None:
@@ -75,7 +75,7 @@ def _key_in(cache: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 def _makes_class(monitor: Monitor, call: Call) -> Pending:
     """A class that is the same every time but for its identity."""
     pure(monitor, call)
-    monitor.replace(call, call.function)
+    monitor.replace(call, call.function, *call.args, **call.kwargs)
     return monitor.world.know_class
 
 
@@ -93,7 +93,7 @@ def draws(monitor: Monitor, call: Call) -> Pending:
     method = functools.partial(call.function, generator, *map_tree(lambda leaf: leaf, args), **call.kwargs)
     if world.first_time(("generator", id(generator))):
         monitor.tensors.generators.append(generator)
-    monitor.replace(call, lambda *_, **__: method())
+    monitor.replace(call, method)
 
     def follow(result: Any) -> Any:
         items = result if type(result) is list else [result]
@@ -125,7 +125,7 @@ def _controls_generator(monitor: Monitor, call: Call) -> None:
     if not is_method and monitor.world.first_time("default generator"):
         monitor.tensors.generators.append(torch.default_generator)
         monitor.world.pin(torch.default_generator, "torch.default_generator")
-    monitor.replace(call, lambda *_, **__: calls.call_sealed(function, call.args, call.kwargs, "random"))
+    monitor.replace(call, calls.call_sealed, function, call.args, call.kwargs, "random")
 
 
 @row(torch.Generator)

@@ -79,11 +79,11 @@ def _text(monitor: Monitor, thing: Any) -> Any:
 def _format(monitor: Monitor, call: Call) -> None:
     if any("." in (field or "") for _, field, _, _ in string.Formatter().parse(call.args[0])):
         monitor.world.refuse("the program reads attributes from inside a format string", "Use an f-string.")
-    if call.kwargs or call.function.__name__ != "format" or call.depth is None or not is_varying(monitor, call.args):
+    if call.kwargs or call.function.__name__ != "format" or not call.is_direct or not is_varying(monitor, call.args):
         pure(monitor, call)
     else:
         text = text_of(monitor, str.format, *call.args)
-        monitor.replace(call, lambda *_: text)
+        monitor.replace(call, lambda: text)
 
 
 @row(print)
@@ -92,7 +92,7 @@ def _print(monitor: Monitor, call: Call) -> None:
     if not monitor.world.hold_fast(call.kwargs.get("file")):
         monitor.world.refuse("the program prints to a file that it opened")
     monitor.world.effect(print, *texts, **call.kwargs)
-    monitor.replace(call, lambda *_, **kwargs: print(*texts, **kwargs))
+    monitor.replace(call, print, *texts, **call.kwargs)
 
 
 @row(warnings.warn)
@@ -110,7 +110,7 @@ def _warn(monitor: Monitor, call: Call) -> None:
     if monitor.world.first_time(warnings):  # a filter can make it raise, and then what follows must not happen
         monitor.world.guard(_filters, (), _filters(), "warnings.filters")
     monitor.world.effect(_warn_at, message, category, *place, space)
-    monitor.replace(call, lambda *_, **__: _warn_at(message, category, *place, space))
+    monitor.replace(call, _warn_at, message, category, *place, space)
     monitor.must_not_raise = "warnings.warn"
 
 
@@ -136,7 +136,7 @@ def _log(monitor: Monitor, call: Call) -> None:
     logger, *args = call.args
     level = _LEVELS.get(call.function) or args.pop(0)
     if not _is_enabled(monitor, Call(None, (logger, level), {})):
-        monitor.replace(call, lambda *_, **__: None)
+        monitor.replace(call, lambda: None)
         return
     if call.kwargs:
         monitor.world.refuse(f"the program logs with {next(iter(call.kwargs))}=")
@@ -148,7 +148,7 @@ def _log(monitor: Monitor, call: Call) -> None:
     if re.search("%[sr]", str(args[0])) and any(unobserved(getattr, t, "requires_grad") for t in leaves(args, Tensor)):
         monitor.world.refuse("the program logs a tensor's grad_fn", "Log its item(), or detach it.")
     monitor.world.effect(_emit, logger, level, place, *map_tree(functools.partial(_as_now, monitor), args))
-    monitor.replace(call, lambda *_, **__: unobserved(_emit, logger, level, place, *args))
+    monitor.replace(call, unobserved, _emit, logger, level, place, *args)
 
 
 def _as_now(monitor: Monitor, leaf: Any) -> Any:
@@ -173,13 +173,13 @@ def _is_enabled(monitor: Monitor, call: Call) -> bool:
 @row(logging.Logger.isEnabledFor)
 def _asks_level(monitor: Monitor, call: Call) -> None:
     enabled = _is_enabled(monitor, call)
-    monitor.replace(call, lambda *_: enabled)
+    monitor.replace(call, lambda: enabled)
 
 
 @row(logging.getLogger)
 def _finds_logger(monitor: Monitor, call: Call) -> Pending:
     pure(monitor, call)
-    monitor.replace(call, logging.getLogger)
+    monitor.replace(call, logging.getLogger, *call.args, **call.kwargs)
     return lambda logger: monitor.world.pin(logger, f"getLogger({logger.name!r})")
 
 

@@ -16,7 +16,7 @@ class Call(NamedTuple):
     function: Any  # a method is unbound, with its object first in `args`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    depth: int | None = None  # where the callable is on the value stack, if it may be replaced there
+    is_direct: bool = False  # whether the running instruction makes this very call, which may then be replaced
 
     @property
     def values(self) -> tuple[Any, ...]:

@@ -31,7 +31,7 @@ def _from_numpy(monitor: Monitor, call: Call) -> None:
 
 def _is_called_again(monitor: Monitor, call: Call) -> None:
     calls = monitor.calls
-    monitor.replace(call, lambda *_, **__: calls.call_sealed(call.function, call.args, call.kwargs))
+    monitor.replace(call, calls.call_sealed, call.function, call.args, call.kwargs)
 
 
 @row(torch._C._group_tensors_by_device_and_dtype)
@@ -48,7 +48,7 @@ def _copies_tensor(monitor: Monitor, call: Call) -> None:
     with torch._C.DisableTorchFunction():
         if monitor.world.recorder.entry(tensor).value.base:
             monitor.world.refuse("the program deep-copies tensors that share memory")
-    monitor.replace(call, lambda *_: calls.call_sealed(copy.deepcopy, (tensor,), {}))
+    monitor.replace(call, calls.call_sealed, copy.deepcopy, (tensor,), {})
 
 
 @row(torch.range, Tensor, *torch._tensor_classes)
@@ -70,7 +70,7 @@ def _rewraps(monitor: Monitor, call: Call) -> None:
     """Both make another tensor on the same memory, which only a node of our own can show."""
     monitor.tensors.arguments(call.args, call.kwargs)
     calls, cls = monitor.calls, call.function
-    monitor.replace(call, lambda *args, **kwargs: calls.call("op", cls, cls, args, kwargs))
+    monitor.replace(call, calls.call, "op", cls, cls, call.args, call.kwargs)
 
 
 @row(of=torch._C._FunctionBase, named="apply")

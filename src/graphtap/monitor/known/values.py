@@ -96,9 +96,9 @@ def pure(monitor: Monitor, call: Call) -> None:
 def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     if call.function in (int, float) and len(call.args) == 1 and isinstance(call.args[0], Tensor):
         return _converts_tensor(monitor, call.args[0])
-    is_direct = call.depth == len(call.args) == 1 and not call.kwargs
-    if call.function in _FOLDS and is_direct and type(call.args[0]) is types.GeneratorType:
-        _C.replace_operand(1, _FOLDS[call.function])
+    is_fold = call.function in _FOLDS and call.is_direct and len(call.args) == 1 and not call.kwargs
+    if is_fold and type(call.args[0]) is types.GeneratorType:
+        _C.replace_callee(lambda *_: _FOLDS[call.function](*call.args))
         return monitor.containers.scan(call.args[0])
     if not call.kwargs and any(map(monitor.containers.is_followed, call.args)):
         return monitor.on_array(call.function, *call.args)
