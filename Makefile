@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/native/kernels/*) $(wildcard examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint browser bench zoo ops fuzz exports packages clean
+.PHONY: demo test lint browser bench zoo ops fuzz exports packages matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
 	$(BIN)/python examples/demo.py
@@ -46,6 +46,32 @@ fuzz: $(VENV)/.test
 
 exports: $(VENV)/.test
 	$(BIN)/python benchmarks/exports.py
+
+# The other Pythons, each with a CPU build of torch from conda-forge: the oldest that we support, and the newest, too.
+PYTHONS := 3.12 3.13 3.14
+TORCH_3.12 := 2.13.0
+TORCH_3.13 := 2.14.1
+TORCH_3.14 := 2.10.0
+MICROMAMBA ?= micromamba
+QUICK := tests/frames tests/test_cases.py tests/replay/test_hard_cases.py tests/replay/test_generated_programs.py
+WITH = PATH="$(abspath build/python-$*/bin):$$PATH" OMP_WAIT_POLICY=passive
+
+matrix: test $(PYTHONS:%=test-%)
+matrix-quick: $(PYTHONS:%=quick-%)
+
+test-%: build/python-%/.ready browser
+	$(WITH) python -m pip install --quiet --editable ".[test]"
+	$(WITH) python -m pytest -n 2 --dist loadfile -m "not slow"
+
+quick-%: build/python-%/.ready
+	$(WITH) CPPFLAGS=-Werror python -m pip install --quiet --editable . pytest hypothesis
+	$(WITH) python -m pytest -q -m "not slow" -k "not native" $(QUICK)
+
+.PRECIOUS: build/python-%/.ready
+build/python-%/.ready:
+	@command -v $(MICROMAMBA) >/dev/null || { echo "Install micromamba, or set MICROMAMBA to mamba or conda."; exit 1; }
+	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) -c conda-forge python=$* "pytorch=$(TORCH_$*)=cpu*" pip
+	touch $@
 
 # Installs the sdist, the wheel and the repository afresh, beside the oldest and the newest torch.
 TORCHES ?= build/torch-2.10.0/bin/python build/torch-2.14.1/bin/python

@@ -1,8 +1,14 @@
 """Builds the C++ extension, against Python.h alone: no torch is needed at build time."""
 
+import runpy
 from glob import glob
 
 from setuptools import Extension, setup
+
+try:
+    runpy.run_path("src/graphtap/_interpreter.py")
+except ImportError as error:
+    raise SystemExit(error) from None
 
 extension = Extension(
     "graphtap._C",
