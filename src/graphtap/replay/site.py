@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from graphtap import _C
 from graphtap.errors import CheckFailedError, NotReplayableError
 from graphtap.graph import Node
 from graphtap.graph.printer import show_leaf

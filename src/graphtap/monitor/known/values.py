@@ -110,7 +110,7 @@ def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     return pure(monitor, call)
 
 
-_FOLDS = {
+_FOLDS: dict[Any, Any] = {
     sum: lambda items: watch.relay_folded(operator.add, items, 0),
     min: functools.partial(watch.relay_folded, min),
     max: functools.partial(watch.relay_folded, max),
