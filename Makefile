@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/native/kernels/*) $(wildcard examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint browser bench zoo ops fuzz exports packages matrix matrix-quick clean
+.PHONY: demo test lint browser bench zoo ops fuzz soak sanitize exports packages matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
 	$(BIN)/python examples/demo.py
@@ -42,6 +42,7 @@ ops: $(VENV)/.test
 	$(BIN)/pytest -n 2 -m slow tests/native/test_op_samples.py
 
 fuzz: $(VENV)/.test
+	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py
 	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/formats
 
 exports: $(VENV)/.test
@@ -81,6 +82,21 @@ packages: $(TORCHES)
 build/torch-%/bin/python:
 	$(PYTHON) -m venv build/torch-$*
 	$@ -m pip install --quiet torch==$* || { rm -r build/torch-$*; exit 1; }
+
+soak: $(VENV)/.test
+	$(BIN)/pytest -rP -m slow tests/faults/test_soak.py tests/faults/test_interrupts.py
+
+# The suite, or TESTS, under AddressSanitizer and UBSan, with a package and a cache of its own. Needs GCC on Linux.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+SANITIZED := $(abspath build/sanitize)
+sanitize: $(VENV)/.test
+	CPPFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+		PYTHONMALLOC=malloc PYTHONPATH=$(SANITIZED)/lib OMP_WAIT_POLICY=passive \
+		GRAPHTAP_CACHE_DIR=$(SANITIZED) GRAPHTAP_CXXFLAGS="$(SANITIZERS) -O1 -g1" \
+		$(BIN)/pytest --capture=sys -m "not slow" $(TESTS)
 
 # The viewer's tests need Chromium. Without it they are skipped, except in CI.
 browser:

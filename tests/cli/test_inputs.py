@@ -56,6 +56,9 @@ def test_names():
         ("1x3:flaot", "'flaot' is neither"),
         ("1x3:nn", "'nn' is neither"),
         ("99999x99999x99", "too many"),
+        ("0x9999999999999999999", "too many"),
+        ("2x3:qint8", "torch cannot make that"),
+        pytest.param("1" + " " * 5000 + "!", "more than 200 characters", id="long"),
     ],
 )
 def test_what_cannot_be_read_says_why(spec, cause):

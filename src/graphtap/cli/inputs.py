@@ -11,6 +11,7 @@ import torch
 from graphtap.errors import GraphtapError
 
 MOST_ELEMENTS = 1 << 31  # of one input, unless it is on the meta device
+_LONGEST = 200  # characters
 
 _REMEDY = "Write it like 1x3x224x224, 1x16:int64 or mask=1x16:bool."
 _WORDS = {"true": True, "false": False, "none": None}
@@ -27,14 +28,17 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
     """Positional and named arguments. Floats are normal, integers are 0 or 1, and masks are all True."""
     args, kwargs = [], {}
     for spec in specs:
-        text = unicodedata.normalize("NFKC", spec).strip().strip("\"'“”")
+        place = f"--input {spec!r:.{_LONGEST}}"
+        text = unicodedata.normalize("NFKC", spec).replace("\N{BOM}", "").strip().strip("\"'“”")
+        if len(text) > _LONGEST:
+            raise GraphtapError(f"that is more than {_LONGEST} characters", place=place, remedy=_REMEDY)
         name, text = re.fullmatch(r"(?:([^\W\d]\w*)\s*=)?\s*(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
         if name in kwargs:
-            raise GraphtapError(f"{name} is given twice", place=f"--input {spec!r}")
+            raise GraphtapError(f"{name} is given twice", place=place)
         try:
             value = _WORDS[text.lower()] if text.lower() in _WORDS else _tensor(text.lower(), device)
         except ValueError as error:
-            raise GraphtapError(str(error), place=f"--input {spec!r}", remedy=_REMEDY) from None
+            raise GraphtapError(str(error), place=place, remedy=_REMEDY) from None
         if name:
             kwargs[name] = value
         else:
@@ -46,13 +50,20 @@ def _tensor(text: str, device: str) -> torch.Tensor:
     text = re.sub(r"(torch\.)?size\((.*)\)", r"\2", text)
     found = next(match for form in _FORMS if (match := re.fullmatch(form, text, re.DOTALL)))
     shape, dtype = _shape(found["shape"]), _dtype(found["dtype"] or "float32")
-    if math.prod(shape) > (MOST_ELEMENTS if device != "meta" else 1 << 60):
-        raise ValueError(f"that is {math.prod(shape):,} elements, which is too many to make")
+    if (count := math.prod(filter(None, shape))) > (MOST_ELEMENTS if device != "meta" else 1 << 58):
+        raise ValueError(f"that is {count:,} elements, which is too many to make")
+    try:
+        return _example(shape, dtype, device)
+    except RuntimeError as error:
+        raise ValueError(f"torch cannot make that: {str(error).splitlines()[0]:.200}") from None
+
+
+def _example(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
     if dtype is torch.bool:
         return torch.ones(shape, dtype=dtype, device=device)
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(shape, device=device).to(dtype)
-    return torch.randint(2, shape, device=device).to(dtype)
+    return torch.randint(2, shape, dtype=torch.uint8, device=device).to(dtype)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -64,8 +75,8 @@ def _shape(text: str) -> tuple[int, ...]:
     if len({mark.strip() == "," for mark in re.findall(separator, inside.strip())}) > 1:
         raise ValueError("a comma among other separators could also mark thousands")
     for size in sizes:
-        if not re.fullmatch(r"[0-9][0-9_]{0,18}", size):
-            raise ValueError(f"{size!r} is not a size, which is a whole number" if size else "a size is missing")
+        if not re.fullmatch(r"[0-9](_?[0-9]){0,18}", size):
+            raise ValueError(f"{size!r:.40} is not a size, which is a whole number" if size else "a size is missing")
         if len(size) > 1 and size.startswith("0"):
             raise ValueError(f"{size!r} is not a size. Leave out the comma that marks thousands")
     return tuple(map(int, sizes))
@@ -77,5 +88,5 @@ def _dtype(text: str) -> torch.dtype:
         name = _DTYPE_PREFIXES[short[1]] + short[2]
     dtype = vars(torch).get(_OTHER_DTYPES.get(name, name))
     if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{text!r} is neither a size nor a dtype such as float32, bfloat16, int64 or bool")
+        raise ValueError(f"{text!r:.40} is neither a size nor a dtype such as float32, bfloat16, int64 or bool")
     return dtype

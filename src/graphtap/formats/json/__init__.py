@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from graphtap.graph.printer import printable
+
 FORMAT = "graphtap"
 VERSION = 1
 MAX_BYTES = 1 << 30
@@ -10,6 +12,12 @@ MAX_DEPTH = 100  # of a literal, and of nodes within nodes
 
 class MalformedError(Exception):
     """What is wrong with a part of a file. The reader adds where."""
+
+
+def brief(message: object) -> str:
+    """For a message that may quote the file, and so hold anything."""
+    text = printable(str(message)[:1000])
+    return text if len(text) <= 400 else f"{text[:400]}..."
 
 
 def weights_beside(path: Path) -> Path:

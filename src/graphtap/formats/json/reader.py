@@ -16,11 +16,10 @@ from typing import Any, get_args
 import torch
 
 from graphtap.errors import GraphtapError, GraphtapWarning
-from graphtap.formats.json import FORMAT, MAX_BYTES, MAX_DEPTH, VERSION, MalformedError, known, weights_beside
+from graphtap.formats.json import FORMAT, MAX_BYTES, MAX_DEPTH, VERSION, MalformedError, brief, known, weights_beside
 from graphtap.formats.json.literals import Decoder, checked, torch_constant
 from graphtap.formats.json.weights import read_weights
 from graphtap.graph import Graph, Mode, Node, Scope, Source, Stats, Value, Varies, ir
-from graphtap.graph.printer import printable
 from graphtap.graph.targets import Unbound
 from graphtap.graph.trees import leaves
 from graphtap.graph.verifier import verify
@@ -39,10 +38,10 @@ def read(graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
     try:
         reader.read(document)
     except (MalformedError, GraphtapError, ValueError, TypeError, RuntimeError, IndexError, OverflowError) as error:
-        cause = printable(f"the file is damaged{reader.where and f' at {reader.where}'}: {error}")
+        cause = brief(f"the file is damaged{reader.where and f' at {reader.where}'}: {error}")
         raise GraphtapError(cause, place=path, remedy=_AGAIN) from None
     if strangers := [key for key in bind if key not in reader.symbols]:
-        remedy = f"It can bind {printable(', '.join(reader.bindable)) or 'nothing'}."
+        remedy = f"It can bind {brief(', '.join(reader.bindable)) or 'nothing'}."
         raise GraphtapError(f"nothing in the file is named {strangers[0]!r}", place=path, remedy=remedy)
     if reader.weights and weights_beside(path).exists():
         graph.tensors = read_weights(reader.weights, weights_beside(path))
@@ -182,6 +181,8 @@ class _Reader:
         graph.arguments = {name: self._literal(item) for name, item in top.take("arguments", dict).items()}
         if not top.take("weights", bool):
             self.weights = {}
+        if len(set(self.weights.values())) < len(self.weights):  # each would be a copy, without bound
+            raise MalformedError("two values name the same weight")
         top.close()
         for function, parameters in self._parameters:
             function.parameters = [self._parameter(*checked(item, list, "a parameter")) for item in parameters]

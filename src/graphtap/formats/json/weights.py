@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from graphtap.errors import GraphtapError
+from graphtap.formats.json import brief
 from graphtap.graph import Graph, Value
 
 _WITHOUT = "Save it without weights=True."
@@ -52,15 +53,16 @@ def read_weights(keys: dict[Value, str], path: Path) -> dict[Value, Any]:
     try:
         with safe_open(path, "pt") as file:
             return {value: _restored(file.get_tensor(key), value, path) for value, key in keys.items()}
-    except (SafetensorError, OSError, UnicodeError) as error:
-        raise GraphtapError(f"cannot read the weights: {error}", place=path, remedy="Save the graph again.") from error
+    except (SafetensorError, OSError, ValueError, TypeError, RuntimeError) as error:  # torch may refuse their layout
+        cause = f"cannot read the weights: {brief(error)}"
+        raise GraphtapError(cause, place=path, remedy="Save the graph again.") from None
 
 
 def _restored(tensor: Tensor, value: Value, path: Path) -> Tensor:
     """As it was recorded: which views are possible, and the last bits of results, depend on the strides."""
     if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
         cause = f"{value.name} is {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(value.shape)}"
-        raise GraphtapError(cause, place=path, remedy="These weights belong to another graph.")
+        raise GraphtapError(brief(cause), place=path, remedy="These weights belong to another graph.")
     here = torch.accelerator.current_accelerator(check_available=True) if value.device != tensor.device else None
     device = value.device if here and value.device and here.type == value.device.type else tensor.device
     strides = value.strides or tensor.stride()
