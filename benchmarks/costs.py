@@ -2,7 +2,7 @@
 
 usage: python costs.py peak|warmup|memory|scaling [--only WORKLOAD,...]
 
-peak:    each large transformer's FLOP/s with freeze=True, over those of a loop of multiply-adds before and after.
+peak:    each large transformer's FLOP/s with freeze=True, over those of a loop of multiply-adds, in turns.
 warmup:  seconds from importing graphtap until the first replay has returned, with freeze=True: with a cache that is
          wholly empty, and then with what that left in it.
 memory:  the peak resident size over five calls, recording and compiling included, on Linux.
@@ -12,10 +12,13 @@ Each figure of warmup and memory is from a new process, forked when torch and tr
 """
 
 import argparse
+import compileall
 import gc
+import importlib.util
 import multiprocessing
 import os
 import re
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -63,9 +66,9 @@ def peak(name):
 
     model, args = workloads.build(name)
     fast, flops = replaying(model, args), graph_costs(model, args)[1]
-    before, seconds = profile.peak(), in_turns({"graphtap": lambda: fast(*args)})["graphtap"]
-    limit, reached = max(before, profile.peak()) / 1e9, flops / seconds / 1e9
-    return f"{seconds * 1e3:.2f} ms  {reached:.0f} of {limit:.0f} GFLOP/s  {reached / limit:.0%}"
+    turns = [(flops / in_turns({name: lambda: fast(*args)})[name], profile.peak()) for _ in range(5)]
+    reached, limit = (statistics.median(rates) / 1e9 for rates in zip(*turns))
+    return f"{flops / reached / 1e6:.2f} ms  {reached:.0f} of {limit:.0f} GFLOP/s  {reached / limit:.0%}"
 
 
 def first_replay(name, cache):
@@ -75,6 +78,7 @@ def first_replay(name, cache):
 
 
 def warmup(name):
+    compileall.compile_dir(Path(importlib.util.find_spec("graphtap").origin).parent, quiet=1)  # as installing does
     with tempfile.TemporaryDirectory() as cache:
         empty, warm = (in_new_process(first_replay, name, cache) for _ in range(2))
     return f"empty cache {empty:.2f} s  warm cache {warm:.2f} s"

@@ -29,7 +29,8 @@ def masks(batch, heads, _, queries, keys, size):
     full[0, 0, 0], full[-1, -1, -1, : keys * 3 // 4] = -torch.inf, -torch.inf
     padding = torch.zeros(batch, 1, 1, keys)
     padding[..., keys // 2 + 1 :] = torch.finfo(torch.float32).min
-    return {"full": full, "padding": padding, "transposed": random(keys, queries).t()}
+    by_head = random(1, queries, keys, heads).permute(0, 3, 1, 2).expand(batch, -1, -1, -1)
+    return {"full": full, "padding": padding, "transposed": random(keys, queries).t(), "heads inside": by_head}
 
 
 def attend(q, k, v, mask=None, **options):

@@ -160,3 +160,14 @@ def test_a_product_is_rounded_before_it_is_added():
 def test_a_long_sum_stays_accurate():
     x = torch.full((3_000_017,), 0.1)
     assert plan_for(torch.sum, x)(x)[0].item() == pytest.approx(x.double().sum().item(), rel=3e-6)
+
+
+def test_rows_are_read_backwards_in_every_dtype(instruction_set):
+    def flipped(*tensors):
+        return [x.flip(1) for x in tensors]
+
+    x = torch.randint(-128, 128, (3, 37))
+    inputs = [x, x > 0, *(x.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.uint8, torch.int16))]
+    plan = plan_for(flipped, *inputs)
+    assert not aten_calls(plan)
+    check(plan, flipped, *inputs, rtol=0, atol=0)

@@ -88,14 +88,16 @@ class Builder:
         shape: Sequence[Size],
         dtype: torch.dtype = torch.float32,
         strides: Sequence[Size] | None = None,
+        fills: bool = False,
     ) -> View:
-        """A constant: `function(*args)`, with tensors for the constant views among them.
+        """A constant: `function(*args)`, with tensors for the constant views among them, and `out` if it `fills` that.
 
         It runs before the first call, and again whenever a frozen input has changed.
         """
         layout = dense_strides(shape) if strides is None else tuple(strides)
         frozen = any(x.buffer.frozen for x in leaves(args) if isinstance(x, View))
-        return Buffer(self.node.name, dtype, tuple(shape), layout, recipe=Recipe(function, args), frozen=frozen).view
+        recipe = Recipe(function, args, fills=fills)
+        return Buffer(self.node.name, dtype, tuple(shape), layout, recipe=recipe, frozen=frozen).view
 
     def can_fold(self, arguments: Any, results: Any) -> bool:
         views = [x for x in leaves(arguments) if isinstance(x, View)]
@@ -159,9 +161,8 @@ class Builder:
     def copy(self, view: View, strides: Sequence[Size]) -> View:
         """A new tensor with exactly these strides. It is never a constant."""
         output = Buffer(view.buffer.name, view.dtype, view.shape, tuple(strides)).view
-        target, source = output, view
-        for dim in (dim for dim, stride in enumerate(strides) if stride == 0 and view.shape[dim] != 0):
-            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+        target = output.distinct
+        source = View(view.buffer, target.shape, view.strides, view.offset)
         if step := transposition(source, target):
             self.steps.append(step)
         else:

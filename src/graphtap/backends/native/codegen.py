@@ -217,7 +217,7 @@ class _Body:
 
     def _stride(self, view: View, dim: int) -> str:
         stride = view.strides[dim]
-        return str(stride) if stride in (0, 1) else self.kernel.number(stride, dim)
+        return str(stride) if stride in (0, 1, -1) else self.kernel.number(stride, dim)
 
     def _offset(self, view: View) -> str:
         strides = ((dim, self._stride(view, dim)) for dim in range(view.ndim))
@@ -233,7 +233,11 @@ class _Body:
 
     def _gather(self, table: View, indices: list[Index]) -> _Value:
         def located(index: Index) -> str:
-            numbers = (self.kernel.number(n, "index") for n in (index.stride, index.size, index.lowest))
+            numbers = [
+                "1" if index.stride == 1 else self.kernel.number(index.stride, "index"),
+                self.kernel.number(index.size, "index"),
+                "0" if index.lowest == 0 else self.kernel.number(index.lowest, "index"),
+            ]
             step = self._stride(index.view, self.vector)
             return f"locate(&{self._element(index.view)} + lane * {step}, {', '.join(numbers)}, bad)"
 

@@ -88,7 +88,7 @@ def huge_pages(size: int) -> torch.Tensor:
 
 def _ingredients(item: Buffer | Recipe) -> list[Buffer | Recipe]:
     if isinstance(item, Buffer):
-        return [item.recipe] if item.recipe else []
+        return [] if item.recipe is None else _ingredients(item.recipe) if item.recipe.fills else [item.recipe]
     found = (x.buffer if isinstance(x, View) else x for x in leaves((item.args, item.kwargs)))
     return [x for x in found if isinstance(x, Buffer | Recipe)]
 
@@ -116,15 +116,16 @@ class Folding:
         with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             results = _allocate(self.targets)
             for item, ingredients in self.order.items():
-                value = self._compute(item, values, inputs)
-                values[item] = _fill(results[item], value) if item in results else value
+                out = results.get(item)
+                value = self._compute(item, values, inputs, out)
+                values[item] = value if out is None or value is out else _fill(out, value)
                 uses.subtract(ingredients)
                 for spent in {x for x in ingredients if not uses[x]}:
                     del values[spent]
         return tuple(results.values())
 
     @staticmethod
-    def _compute(item: Buffer | Recipe, values: dict[Buffer | Recipe, Any], inputs: Sequence[Any]) -> Any:
+    def _compute(item: Buffer | Recipe, values: dict[Buffer | Recipe, Any], inputs: Sequence[Any], out: Any) -> Any:
         def argument(x: Any) -> Any:
             if isinstance(x, View):
                 base = values[x.buffer]
@@ -135,6 +136,9 @@ class Folding:
             return item.function(*map_leaves(argument, item.args), **map_leaves(argument, item.kwargs))
         if item.input is not None:
             return inputs[item.input].detach()
+        if item.recipe and item.recipe.fills:
+            out = torch.empty(item.shape, dtype=item.dtype, device="cpu") if out is None else out  # type: ignore[arg-type]
+            return item.recipe.function(*map_leaves(argument, item.recipe.args), out=out)
         tensor = argument(item.recipe)
         if tensor.shape != item.shape or tensor.dtype != item.dtype:
             raise ValueError(f"{item.name} is {tensor.dtype}{list(tensor.shape)}, not {item.dtype}{list(item.shape)}")

@@ -16,7 +16,7 @@ from . import planner, toolchain
 from .assembly import assemble
 from .codegen import Kernel
 from .folding import huge_pages
-from .sizes import hint, product
+from .sizes import hint
 from .steps import Call, Program
 from .values import Buffer, View, leaves
 
@@ -72,6 +72,7 @@ def profile(call: Callable[[], Any], runs: int) -> Profile | None:
 
 
 def _describe(step: Call | Kernel) -> Step:
+    operands: Any
     if isinstance(step, Kernel):
         name, operands, flops = step.name, step.arguments, hint(step.flops)
     else:
@@ -82,13 +83,12 @@ def _describe(step: Call | Kernel) -> Step:
 
 
 def _bytes(view: View) -> int:
-    distinct = product(n for n, stride in zip(view.shape, view.strides) if stride != 0)
-    return min(hint(distinct), hint(view.span)) * view.dtype.itemsize
+    return min(hint(view.distinct.numel), hint(view.span)) * view.dtype.itemsize
 
 
 def peak() -> float:
-    """The float32 operations a second that torch's threads can do."""
-    return PROBE_FLOPS / min(_probe(f"multiply_only(*a0, {PROBE_FLOPS}, threads)", torch.zeros(1)))
+    """The float32 operations a second that torch's threads keep up."""
+    return PROBE_FLOPS / statistics.median(_probe(f"multiply_only(*a0, {PROBE_FLOPS}, threads)", torch.zeros(1)))
 
 
 def bandwidth(size: int) -> float:
@@ -96,7 +96,7 @@ def bandwidth(size: int) -> float:
     size = min(max(size, 1 << 14), PROBE_BYTES) // 4 * 4
     data = huge_pages(size)[:size].view(torch.float32).fill_(1)
     code = f"read_only(a0, a1, {PROBE_BYTES // 4} / a1, thread, threads)"
-    return PROBE_BYTES // size * size / min(_probe(code, data))
+    return PROBE_BYTES // size * size / statistics.median(_probe(code, data))
 
 
 def _probe(code: str, data: torch.Tensor) -> Iterator[float]:

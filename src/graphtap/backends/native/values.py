@@ -24,6 +24,7 @@ class Recipe:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
+    fills: bool = False  # it writes to `out`, which spares a copy of a weight
 
 
 @dataclass(eq=False)
@@ -86,6 +87,11 @@ class View:
     def span(self) -> Size:
         """How many elements lie from the first to the last."""
         return 0 if 0 in self.shape else sum(((n - 1) * s for n, s in zip(self.shape, self.strides)), start=1)
+
+    @property
+    def distinct(self) -> View:
+        """Without the repeats that broadcasting makes."""
+        return replace(self, shape=tuple(1 if s == 0 and n != 0 else n for n, s in zip(self.shape, self.strides)))
 
     @property
     def is_constant(self) -> bool:

@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kPanel = 64;             // columns that are finished together
 constexpr int64_t kMaxDepth = 512;         // a panel this deep, the next one and...
 constexpr int64_t kLhsFloats = 96 * 1024;  // ...this much of A stay in a core's L2 cache
+constexpr int64_t kResultFloats = 64 * 1024;
 constexpr int64_t kEpilogueRows = 24;
 constexpr int64_t kFewRows = 32;
 
@@ -178,8 +179,14 @@ void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue)
   int64_t offsets[kMaxDepth];
   if (!p.a.k_offsets) strided_offsets(offsets, blocking.depth, p.a.k_stride);
   const int64_t row_step = even_block(rows.size(), kLhsFloats / most(blocking.depth, 128), kTileRows);
+  // Each step of depth passes over C again, so a very wide C is done in parts that stay in the cache.
+  const bool revisited = p.depth > blocking.depth && blocking.width <= 2 * kPanel;
+  const int64_t col_step =
+      revisited ? even_block(cols.size(), most(kResultFloats / row_step, 32 * kPanel), 2 * kPanel) : cols.size();
   for (int64_t row = rows.begin; row < rows.end; row += row_step) {
-    multiply_blocks(p, blocking, rows.piece(row, row_step), cols, offsets, epilogue);
+    for (int64_t col = cols.begin; col < cols.end; col += col_step) {
+      multiply_blocks(p, blocking, rows.piece(row, row_step), cols.piece(col, col_step), offsets, epilogue);
+    }
   }
 }
 

@@ -40,6 +40,16 @@ GT_INLINE To bits_as(From value) {
 // GCC converts lane by lane unless each step at most doubles the size, and integers become floats from 32 bits.
 template <class T, class V>
 GT_INLINE Vector<T, kWidth<V>> each_as(V v) {
+#if GT_AVX512 && !defined(__clang__)
+  using To = Vector<T, kWidth<V>>;
+  if constexpr (kSame<V, Vector<uint8_t, 16>> && kSame<T, int32_t>) {
+    return __builtin_ia32_pmovzxbd512_mask((Vector<char, 16>)v, To{}, -1);
+  } else if constexpr (kSame<V, Vector<uint16_t, 16>> && kSame<T, uint32_t>) {
+    return (To)__builtin_ia32_pmovzxwd512_mask((Vector<int16_t, 16>)v, IVec{}, -1);
+  } else if constexpr (kSame<V, Vector<uint32_t, 16>> && kSame<T, uint16_t>) {
+    return (To)__builtin_ia32_pmovdw512_mask((IVec)v, Vector<int16_t, 16>{}, -1);
+  }
+#endif
   if constexpr (sizeof(v[0]) == 1 && sizeof(T) > 2) {
     return each_as<T>(each_as<int16_t>(v));
   } else if constexpr (sizeof(v[0]) == 2 && (sizeof(T) > 4 || kFloating<T>)) {
@@ -102,6 +112,10 @@ struct Format<bool> {
   }
   template <class V>
   static GT_INLINE auto encode(V v) {
+#if GT_AVX512 && !defined(__clang__)
+    if constexpr (kSame<V, IVec>)
+      return (Vector<uint8_t, 16>)__builtin_ia32_pmovdb512_mask(v & 1, Vector<char, 16>{}, -1);
+#endif
     return each_as<uint8_t>(each_as<uint16_t>(v & 1));
   }
 };
@@ -192,13 +206,24 @@ GT_INLINE auto read_each(const T* p, int64_t stride, int lanes, Place place) {
 }
 
 template <int W, class T>
+GT_INLINE auto read_whole(const T* p) {
+  Vector<Stored<T>, W> v;
+  __builtin_memcpy(&v, p, sizeof(v));
+  return Format<T>::decode(v);
+}
+
+template <int W, class T>
 GT_INLINE auto read(const T* p, int64_t stride, int lanes) {
   using V = Vector<Stored<T>, W>;
+#if !defined(__clang__)
+  if (__builtin_constant_p(stride) && stride == -1 && lanes == W) {
+    const auto v = read_whole<W>(p - (W - 1));
+    return __builtin_shuffle(v, __builtin_convertvector(W - 1 - lane_numbers<W>(), decltype(v == v)));
+  }
+#endif
   if (stride != 1) return read_each<W>(p, stride, lanes, [](int) { return 0; });
   if (lanes != W) return Format<T>::decode(read_some<V>(reinterpret_cast<const Stored<T>*>(p), lanes));
-  V v;
-  __builtin_memcpy(&v, p, sizeof(V));
-  return Format<T>::decode(v);
+  return read_whole<W>(p);
 }
 
 // As read_each, where the place is the same for every lane.
@@ -224,8 +249,8 @@ GT_INLINE void write(T* p, int64_t stride, V value, int lanes) {
 template <class T>
 GT_INLINE int64_t locate(const T* index, int64_t stride, int64_t size, int64_t lowest, bool& bad) {
   const int64_t i = *index;
-  if (__builtin_expect(i < lowest || i >= size, 0)) return bad = true, 0;
-  return (i < 0 ? i + size : i) * stride;
+  if (__builtin_expect(uint64_t(i - lowest) >= uint64_t(size - lowest), 0)) return bad = true, 0;
+  return (lowest && i < 0 ? i + size : i) * stride;
 }
 
 }  // namespace gt

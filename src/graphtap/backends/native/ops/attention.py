@@ -10,12 +10,14 @@ from ..builder import Builder, lowering
 from ..sizes import Shape, Size, hint, is_static
 from ..values import Unsupported, View
 from .matmul import require_floats
+from .widening import has_matrix_unit, narrowed, widened
 from .windows import fields
 
 aten = torch.ops.aten
 
 # With the heads inside the positions, joining them afterwards copies nothing.
 HEADS_INSIDE = (0, 2, 1, 3)
+MANY_QUERIES = 16
 
 
 def _new(b: Builder, shape: Shape) -> View:
@@ -28,9 +30,17 @@ def _heads(**tensors: View | None) -> tuple[str, dict[str, Any]]:
     return ", ".join(code for code, _ in parts), {name: x for _, named in parts for name, x in named.items()}
 
 
+def _readable(b: Builder, mask: View) -> View:
+    """The kernel reads a mask in vectors only if its queries or its keys are adjacent. Layers share the copy."""
+    if mask.ndim < 2 or 1 in mask.shape[-2:] or not {0, 1}.isdisjoint(mask.strides[-2:]):
+        return mask
+    return b.dense(mask.distinct, (*range(mask.ndim - 2), mask.ndim - 1, mask.ndim - 2))
+
+
 def _attention(
-    q: View, k: View, v: View, mask: View | None, out: View, lse: View | None, dropout: Any, causal: Any, scale: Any
-) -> tuple[str, dict[str, Any]]:
+    b: Builder, q: View, k: View, v: View, mask: View | None, out: View, lse: View | None,
+    dropout: Any, causal: Any, scale: Any,
+) -> tuple[str, dict[str, Any]]:  # fmt: skip
     """Code for a gt::Attention, and its arguments."""
     require_floats(q, k, v, mask)
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
@@ -40,7 +50,7 @@ def _attention(
         raise Unsupported
     if [hint(n) for n in k.shape] != [hint(n) for n in v.shape] or hint(k.shape[0]) != hint(batch):
         raise Unsupported
-    mask = mask and mask.expand((batch, heads, queries, keys))
+    mask = mask and _readable(b, mask).expand((batch, heads, queries, keys))
     tensors, arguments = _heads(q=q, k=k, v=v, mask=mask, out=out, lse=lse)
     sizes, more = fields("size", (batch, heads, kv_heads, queries, keys, size))
     code = f"{{{tensors}, {sizes[1:-1]}, float($scale), {str(causal).lower()}}}"
@@ -57,15 +67,18 @@ def attention(
     b: Builder, q: View, k: View, v: View, dropout_p: float = 0.0, is_causal: bool = False, *,
     attn_mask: View | None = None, scale: float | None = None,
 ) -> list[View | None]:  # fmt: skip
+    # A copy of the keys and values costs more than a few queries' use of them, unless there are few of those too.
+    if not has_matrix_unit() and hint(q.shape[2]) >= min(hint(k.shape[2]), MANY_QUERIES):
+        q, k, v, attn_mask = (*widened(b, q, k, v), *widened(b, attn_mask))
     require_floats(q)
     out, lse = _new(b, q.shape), _new(b, (*q.shape[:3], 1)) if b.uses(1) else None
-    code, arguments = _attention(q, k, v, attn_mask, out, lse, dropout_p, is_causal, scale)
+    code, arguments = _attention(b, q, k, v, attn_mask, out, lse, dropout_p, is_causal, scale)
     outputs = ("out0", "lse0") if lse else ("out0",)
     b.library(
         "attention.h", f"gt::attend({code}, thread, threads);",
         work=_work(q, k), flops=4 * q.numel * k.shape[2], outputs=outputs, **arguments,
     )  # fmt: skip
-    return [out, lse and lse.squeeze(3)]
+    return [narrowed(b, out, b.meta(0).dtype), lse and lse.squeeze(3)]
 
 
 @lowering(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
@@ -74,7 +87,7 @@ def attention_backward(
     attn_mask: View | None = None, scale: float | None = None,
 ) -> list[View]:  # fmt: skip
     require_floats(gradient, out, lse)
-    code, arguments = _attention(q, k, v, attn_mask, out, lse.unsqueeze(3), dropout_p, is_causal, scale)
+    code, arguments = _attention(b, q, k, v, attn_mask, out, lse.unsqueeze(3), dropout_p, is_causal, scale)
     results = {"dq": _new(b, q.shape), "dk": _new(b, k.shape), "dv": _new(b, v.shape)}
     gradients, more = _heads(dout=gradient, **results)
     b.library(

@@ -13,6 +13,7 @@ from ..expressions import load
 from ..sizes import Size, hint, is_static, product
 from ..values import CHANNELS_LAST, Unsupported, View
 from .matmul import STRIP, packed, require_floats
+from .widening import has_matrix_unit, narrowed, widened
 from .windows import Axis, Window, adjacent_channels, as_matrix, geometry, new_image, pair
 
 aten = torch.ops.aten
@@ -107,14 +108,16 @@ def convolution(
     b: Builder, x: View, weight: View, bias: View | None, stride: Any, padding: Any, dilation: Any, transposed: bool,
     output_padding: Any, groups: int,
 ) -> View:  # fmt: skip
-    require_floats(x, weight, bias)
     if transposed or not isinstance(groups, int):
         raise Unsupported
     x, window = _without_pad(b, x, _window(weight, b.meta(), stride, padding, dilation))
+    if not has_matrix_unit():
+        x, weight, bias = widened(b, x, weight, bias)
+    require_floats(x, weight, bias)
     out = _convolve(b, _as_image(x), weight, groups, window)
     if bias is not None:
         out = b.pointwise(load(out) + bias.unsqueeze(1).unsqueeze(2))
-    return out.squeeze(3) if x.ndim == 3 else out
+    return narrowed(b, out.squeeze(3) if x.ndim == 3 else out, b.meta().dtype)
 
 
 def _input_gradient(b: Builder, gradient: View, x: View, weight: View, window: Window) -> View:

@@ -11,6 +11,7 @@ from ..expressions import load
 from ..sizes import hint
 from ..values import Unsupported, View
 from .sequences import product_of_step
+from .widening import narrowed, widened
 
 aten = torch.ops.aten
 
@@ -18,6 +19,7 @@ STRIP = 16  # kStrip in kernels/gemm_tile.h
 FEW_COLUMNS = 4  # kDotCols in kernels/gemm_dot.h: a strip would be mostly padding
 # ATen is quicker to get through very many tiny products.
 MANY_BATCHES, TINY_PRODUCT = 64, 100
+SMALL_PRODUCT, WIDENING_COST = 1 << 21, 16  # in multiplications
 
 GEMM = (
     "gt::gemm({{{{$a, $a_row, $a_k}}, {{$b, $b_k, $b_col, {packed}}}, $out, $m, $n, $k, $batches, $a_batch, $b_batch}},"
@@ -30,23 +32,20 @@ def require_floats(*tensors: Any) -> None:
         raise Unsupported
 
 
-def _strips(weight: torch.Tensor) -> torch.Tensor:
-    *groups, depth, columns = weight.shape
-    whole, rest = divmod(columns, STRIP)
-    strips = weight.new_empty(*groups, whole + bool(rest), depth, STRIP)
-    strips[..., :whole, :, :] = weight[..., : whole * STRIP].unflatten(-1, (whole, STRIP)).transpose(-2, -3)
+def _strips(weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    whole, rest = divmod(weight.shape[-1], STRIP)
+    out[..., :whole, :, :] = weight[..., : whole * STRIP].unflatten(-1, (whole, STRIP)).transpose(-2, -3)
     if rest:
-        strips[..., whole, :, :] = torch.nn.functional.pad(weight[..., whole * STRIP :], (0, STRIP - rest))
-    return strips
+        out[..., whole, :, :] = torch.nn.functional.pad(weight[..., whole * STRIP :], (0, STRIP - rest))
+    return out
 
 
 def packed(b: Builder, weight: View) -> View:
     """A constant [..., k, n] as the kernels like it best: in strips of columns, [..., strip, k, column]."""
     if ("packed", weight) not in b.memo:
         *groups, depth, columns = weight.shape
-        b.memo["packed", weight] = b.fold(
-            _strips, weight, shape=(*groups, (columns + STRIP - 1) // STRIP, depth, STRIP)
-        )
+        shape = (*groups, (columns + STRIP - 1) // STRIP, depth, STRIP)
+        b.memo["packed", weight] = b.fold(_strips, weight, shape=shape, fills=True)
     strips: View = b.memo["packed", weight]
     return strips
 
@@ -77,12 +76,10 @@ def _product(b: Builder, x: View, weight: View) -> View:
     return out
 
 
-@lowering(aten.bmm.default)
 def bmm(b: Builder, x: View, weight: View) -> View:
     return _product(b, x, weight)
 
 
-@lowering(aten.mm.default)
 def mm(b: Builder, x: View, weight: View) -> View:
     require_floats(x, weight)
     return product_of_step(b, x, weight, _matrix_product) or _matrix_product(b, x, weight)
@@ -92,17 +89,29 @@ def _matrix_product(b: Builder, x: View, weight: View) -> View:
     return _product(b, x.unsqueeze(0), weight.unsqueeze(0)).squeeze(0)
 
 
-@lowering(aten.mv.default)
 def mv(b: Builder, matrix: View, vector: View) -> View:
     require_floats(matrix, vector)
     return mm(b, vector.unsqueeze(0), matrix.permute((1, 0))).squeeze(0)
 
 
+PRODUCTS: dict[Any, Any] = {aten.mm.default: mm, aten.bmm.default: bmm, aten.mv.default: mv}
 ADDED: dict[Any, Any] = {aten.addmm.default: mm, aten.baddbmm.default: bmm, aten.addmv.default: mv}
+
+
+def _operands(b: Builder, x: View, weight: View, *bias: View) -> list[View]:
+    """In bfloat16, a product is ours if it takes less time than starting ATen's."""
+    is_small = hint(b.meta().numel * x.shape[-1]) + WIDENING_COST * hint(x.numel + weight.numel) <= SMALL_PRODUCT
+    return widened(b, x, weight, *bias) if is_small else [x, weight, *bias]
+
+
+@lowering(*PRODUCTS)
+def plain_product(b: Builder, x: View, weight: View) -> View:
+    return narrowed(b, PRODUCTS[b.node.target](b, *_operands(b, x, weight)), b.meta().dtype)
 
 
 @lowering(*ADDED)
 def add_product(b: Builder, bias: View, x: View, weight: View, *, beta: Any = 1, alpha: Any = 1) -> View:
+    x, weight, bias = _operands(b, x, weight, bias)
     require_floats(bias)
     # With a factor of 0, whether a NaN on that side shows is up to the BLAS for alpha, and it never does for beta.
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
@@ -111,4 +120,4 @@ def add_product(b: Builder, bias: View, x: View, weight: View, *, beta: Any = 1,
     total = product if alpha == 1 else product * alpha
     if beta != 0:
         total = total + (load(bias) if beta == 1 else load(bias) * beta)
-    return b.pointwise(total)
+    return b.pointwise(total, b.meta().dtype)

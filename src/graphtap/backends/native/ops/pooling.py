@@ -10,6 +10,7 @@ from ..builder import Builder, lowering
 from ..sizes import Size
 from ..values import CHANNELS_LAST, Unsupported, View
 from .matmul import require_floats
+from .widening import narrowed, widened
 from .windows import Window, adjacent_channels, as_matrix, geometry, new_image, pair, window
 
 aten = torch.ops.aten
@@ -29,6 +30,7 @@ def _work(out: View, window: Window) -> Size:
 def max_pool(
     b: Builder, x: View, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> list[View | None]:
+    (x,), dtype = widened(b, x), x.dtype
     _check(x)
     out = new_image(b, b.meta(0).shape)
     slid = window(pair(size), stride or size, padding, dilation, out.shape[2:])
@@ -36,11 +38,11 @@ def max_pool(
     if not b.uses(1):
         code = f"gt::max_pool({shapes}, $out, gt::Epilogue($epilogue), thread, threads);"
         b.library("pool.h", code, work=_work(out, slid), result=as_matrix(b, out), out=out, **arguments)
-        return [out, None]
+        return [narrowed(b, out, dtype), None]
     indices = new_image(b, out.shape, torch.int64)
     code = f"gt::max_pool_with_indices({shapes}, $out, $indices, thread, threads);"
     b.library("pool.h", code, work=_work(out, slid), outputs=("out", "indices"), out=out, indices=indices, **arguments)
-    return [out, indices]
+    return [narrowed(b, out, dtype), indices]
 
 
 @lowering(aten.max_pool2d_with_indices_backward.default)
@@ -66,6 +68,7 @@ def avg_pool(
     b: Builder, x: View, size: Any, stride: Any = (), padding: Any = 0, ceil_mode: bool = False,
     count_include_pad: bool = True, divisor_override: int | None = None,
 ) -> View:  # fmt: skip
+    (x,), dtype = widened(b, x), x.dtype
     _check(x)
     out = new_image(b, b.meta().shape)
     slid = window(pair(size), stride or size, padding, 1, out.shape[2:])
@@ -75,4 +78,4 @@ def avg_pool(
         work=_work(out, slid), result=as_matrix(b, out), out=out, count_padding=int(count_include_pad),
         divisor=divisor_override or 0, **arguments,
     )  # fmt: skip
-    return out
+    return narrowed(b, out, dtype)
