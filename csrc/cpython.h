@@ -173,11 +173,8 @@ class Events {
   bool add(PyCodeObject*) { return true; }
 
   void begin() {
-    PyThreadState* thread = PyThreadState_Get();
-    function_ = thread->c_tracefunc;
-    argument_ = Ref::borrow(thread->c_traceobj);
     outer_ = std::exchange(innermost_, this);
-    PyEval_SetTrace(trace, argument_.get());
+    displace();
   }
 
   void end() {
@@ -197,7 +194,18 @@ class Events {
       if (what == PyTrace_RETURN) object->f_trace_opcodes = false, object->f_trace_lines = true;
       if (what == PyTrace_EXCEPTION && on_raise(PyTuple_GET_ITEM(detail, 1)) < 0) return -1;
     }
-    return displaced ? displaced(owner->argument_.get(), object, what, detail) : 0;
+    if (!displaced) return 0;
+    int status = displaced(owner->argument_.get(), object, what, detail);
+    if (PyThreadState_Get()->c_tracefunc != trace) owner->displace();  // as a debugger's `continue` does
+    return status;
+  }
+
+  void displace() {
+    SavedError saved;
+    PyThreadState* thread = PyThreadState_Get();
+    function_ = thread->c_tracefunc;
+    argument_ = Ref::borrow(thread->c_traceobj);
+    PyEval_SetTrace(trace, argument_.get());
   }
 
   inline static thread_local Events* innermost_ = nullptr;

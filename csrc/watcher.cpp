@@ -199,10 +199,7 @@ class Watcher {
   }
 
   PyObject* trace(PyThreadState* thread, Frame* frame, int throwing, const Code* code) {
-    if (stack_.empty()) {
-      SavedError thrown;
-      events_.begin();
-    }
+    if (stack_.empty()) events_.begin();
     stack_.push_back({frame, code, {}});
     bool only_makes_generator = !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & kSuspends;
     Ref result = Ref::steal(evaluate_plainly(thread, frame, throwing));
