@@ -54,10 +54,11 @@ class Watcher {
   Ref tagged;  // a dict whose keys are the ids of the numbers and strings that are not plain
   std::array<Handler, 256> handlers;
   Watcher* outer = nullptr;
-  bool muted = false, suspicious = false, deaf = false, collecting = false;
+  bool muted = false, suspicious = false, deaf = false, collecting = false, prompted = false;
 
   PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
     bool is_debugger = cpython::tracing_depth() > tracing_depth_ + paused_;  // or a profiler: their callbacks
+    prompted |= is_debugger && !muted && !(cpython::code_of(frame)->co_flags & CO_OPTIMIZED);
     if (collecting || is_debugger || (muted && !suspicious)) return evaluate_plainly(thread, frame, throwing);
     const Code* code = classify(cpython::code_of(frame));
     if (!code) return abandon(thread, frame);
@@ -334,7 +335,7 @@ PyObject* stop_watching(PyObject*, PyObject*) {
   std::unique_ptr<Watcher> finished(watcher);
   watcher = finished->outer;
   release_hook();
-  Py_RETURN_NONE;
+  return PyBool_FromLong(finished->prompted);
 }
 
 PyObject* is_watching(PyObject*, PyObject*) { return PyBool_FromLong(watcher != nullptr); }

@@ -39,6 +39,8 @@ def recorded(x):
 def compiled(x):
     fast = graphtap.compile(program, backend="reference")
     result = fast(x)
+    if "typed at a debugger's prompt" in str(graphtap.explain(fast)):
+        fast(x)
     assert graphtap.explain(fast).traces == 1
     assert_close(fast(x + 1), ((x + 2).sin().sin() * 2))
     assert graphtap.explain(fast).hits == 1

@@ -54,9 +54,11 @@ def start(listener: Listener, tagged: dict[int, Any]) -> None:
     _C.start_watching(listener, handlers, tagged, cpython.depths)
 
 
-def stop() -> None:
-    _C.stop_watching()
+def stop() -> bool:
+    """Whether a debugger ran source text meanwhile, as typed at its prompt. No events came from that."""
+    was_prompted = _C.stop_watching()
     gc.callbacks.remove(_C.on_collection)
+    return was_prompted
 
 
 def running_frame() -> FrameType:

@@ -127,7 +127,9 @@ def _run(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dic
         try:
             return watch.relay(program, *args, **kwargs)
         finally:
-            watch.stop()
+            if watch.stop():
+                world = monitor.world
+                world.at_end.append(lambda: world.refuse("something was typed at a debugger's prompt", remedy=""))
 
 
 def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
