@@ -299,3 +299,14 @@ def test_other_devices_replay_through_aten():
     model(x)  # some versions of torch import their meta functions now, through pytest's hook
     result = warmed(graphtap.compile(model), x)(x)
     assert result.is_meta and result.shape == (2, 4)
+
+
+def test_a_question_to_torch_that_raises_is_guarded_like_an_answer():
+    def program(x):
+        try:
+            return x + torch._C._get_fp32_precision_getter("no such backend", "all")
+        except RuntimeError:
+            return x * 2
+
+    x = torch.ones(2)
+    assert torch.equal(warmed(graphtap.compile(program, fullgraph=True), x)(x), x * 2)

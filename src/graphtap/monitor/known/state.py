@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -26,7 +26,18 @@ def getter(monitor: Monitor, call: Call) -> None:
         monitor.world.refuse(f"the program calls {call.function.__name__}(), which graphtap cannot guard")
     elif monitor.world.first_time((call.function, call.args)):
         path = f"{call.function.__name__}({', '.join(map(repr, call.args))})"
-        monitor.world.load(call.function, call.args, call.function(*call.args), path, True)
+        if error := _error_of(call.function, *call.args):  # as CUDA's getters give on a machine with no driver
+            monitor.world.guard(_error_of, (call.function, *call.args), error, path)
+        else:
+            monitor.world.load(call.function, call.args, call.function(*call.args), path, True)
+
+
+def _error_of(function: Any, *args: Any) -> str | None:
+    try:
+        function(*args)
+    except Exception as error:
+        return repr(error)
+    return None
 
 
 @row(of=torch._C, named="is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_any_autocast_enabled")
