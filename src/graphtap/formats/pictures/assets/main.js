@@ -181,7 +181,8 @@ byId("panel").addEventListener("click", (event) => {
 });
 searchBox.addEventListener("input", onSearch);
 addEventListener("keydown", onKey);
-addEventListener("resize", fit);
+// In a notebook the frame may get its size only after this script has run, and with no resize event.
+new ResizeObserver(fit).observe(document.body);
 followPointer(onCanvasClick);
 reset();
 // The page opens on the answer that it was saved for.
