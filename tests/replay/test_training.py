@@ -96,6 +96,38 @@ def test_backward_outside_goes_to_the_backend_too():
     assert "addmm" in forward and "threshold_backward" in backward
 
 
+class Branches(nn.Module):
+    """Returns a trunk, a head on it, and a tower of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.head, self.tower = (
+            nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh()))) for _ in range(3)
+        )
+
+    def forward(self, x):
+        features = self.trunk(x) + x
+        return features, self.head(features), self.tower(x)
+
+
+def test_several_differentiable_results_each_go_to_the_backend():
+    def questions(run):
+        model.zero_grad()
+        features, scores, other = run(x)
+        features.retain_grad()
+        (slope,) = torch.autograd.grad(scores.sum(), features, retain_graph=True)
+        other.square().sum().backward()
+        untouched = [p.grad is None for p in model.parameters()]
+        (scores.square().sum() + features.sum()).backward()
+        return slope, features.grad, untouched, [p.grad for p in model.parameters()]
+
+    graphs, model, x = [], Branches(), torch.randn(5, 6)
+    fast = graphtap.compile(model, backend=lambda module, _: graphs.append(module) or module)
+    for _ in range(3):
+        assert_close(questions(fast), questions(model))
+    assert graphtap.explain(fast).hits == 2 and len(graphs) == 6
+
+
 def test_a_retained_graph_can_be_differentiated_twice_and_a_freed_one_cannot():
     layer, x = nn.Linear(3, 3), torch.randn(2, 3)
     fast = graphtap.compile(lambda x: layer(x).tanh().sum())

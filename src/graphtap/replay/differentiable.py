@@ -2,11 +2,12 @@
 
 Both come from recording the stage's calls once more, together with their backward. It is used only
 where a single differentiable tensor leaves the stage, so that no program can ask about one inside.
+A stage with more is first cut into pieces that have one each.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
-from graphtap.graph import Graph, Mode, Value
+from graphtap.graph import Graph, Mode, Node, Value
 from graphtap.lowering import LoweringError, Segment, can_lower
 from graphtap.monitor import settings
 from graphtap.monitor.tensors import history_changed_by
@@ -22,6 +23,7 @@ from graphtap.recorder import Recorder, recording
 from graphtap.replay.options import Options
 
 _Calls = Callable[..., tuple[Any, ...]]
+_FEWEST_CALLS = 8  # a piece with fewer saves less than its autograd node costs
 
 
 def is_eligible(segment: Segment) -> bool:
@@ -38,6 +40,38 @@ def is_eligible(segment: Segment) -> bool:
         v.device.type == "cpu" for n in segment.nodes if "random" in n.marks for v in n.outputs if v.device
     )
     return is_fixed and is_reproducible and not changes_history and all(node.kind == "op" for node in segment.nodes)
+
+
+def cut(nodes: list[Node], needed: Collection[Value]) -> Iterator[list[Node]]:
+    """The nodes, in the longest runs that one differentiable tensor leaves, and what lies between those."""
+    last_use = {value.same or value: index for index, node in enumerate(nodes) for value in node.inputs}
+    last_use |= {value: len(nodes) for node in nodes for value in node.outputs if value in needed}
+    done = start = 0
+    while start < len(nodes):
+        end, looked = _longest_run(nodes, start, last_use)
+        if end - start < _FEWEST_CALLS and (start, end) != (0, len(nodes)):
+            start += 1 + (looked - start) // 16  # so that the search stays about linear
+            continue
+        yield from filter(None, [nodes[done:start], nodes[start:end]])
+        done = start = end
+    yield from filter(None, [nodes[done:]])
+
+
+def _longest_run(nodes: list[Node], start: int, last_use: dict[Value, int]) -> tuple[int, int]:
+    """Where the run from `start` ends, and how far the search went."""
+    end, made, leaving, lasting = start, set[Value](), set[Value](), 0
+    for index in range(start, len(nodes)):
+        node = nodes[index]
+        if lasting > 1 or any((value.base or value) not in made for value in history_changed_by(node)):
+            return end, index
+        made.update(node.outputs)
+        fresh = {value.same or value for value in node.outputs if value.requires_grad} - leaving
+        fresh = set(filter(made.__contains__, fresh))  # an input that is only handed back does not leave from here
+        lasting += sum(last_use.get(value) == len(nodes) for value in fresh)
+        leaving = {value for value in leaving | fresh if last_use.get(value, index) > index}
+        if len(leaving) == 1:
+            end = index + 1
+    return end, len(nodes)
 
 
 class Differentiable:

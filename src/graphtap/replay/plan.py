@@ -19,7 +19,7 @@ from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import PROGRAM
 from graphtap.monitor.tensors import history_changed_by
 from graphtap.replay.calls import Emitter, placeholder
-from graphtap.replay.differentiable import is_eligible
+from graphtap.replay.differentiable import cut, is_eligible
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
 from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
@@ -160,12 +160,15 @@ class Plan:
         self._early = early_numbers(list(runnable(recording, recording.graph.nodes)))
         emit.calls(self._early)
         self._save_generators()
-        stages = list(self._schedule(start))
         needed = {value.same or value for value in (*self._final, *(v for vs in self._forks.values() for v in vs))}
+        stages: list[tuple[Stage, int]] = []
         outputs: dict[Stage, set[Value]] = {}
-        for stage, _ in reversed(stages):
-            outputs[stage] = _last_versions(stage.nodes, needed)
-            needed.update(value.same or value for node in stage.nodes for value in values_used(node))
+        for whole, position in reversed(list(self._schedule(start))):
+            for stage in reversed(self._pieces(whole, needed)):
+                outputs[stage] = _last_versions(stage.nodes, needed)
+                needed.update(value.same or value for node in stage.nodes for value in values_used(node))
+                stages.append((stage, position))
+        stages.reverse()
         for stage, position in stages:
             first = len(emit.steps)
             if self._commit is None and "irreversible" in stage.nodes[0].marks:
@@ -196,6 +199,12 @@ class Plan:
                     is_committed |= "irreversible" in node.marks
                     yield Stage(None, [node]), index
         yield from ((stage, position) for stage in schedule(region, self._place, self._is_ordered))
+
+    def _pieces(self, stage: Stage, needed: set[Value]) -> list[Stage]:
+        is_for_backend = self._keeps_autograd and stage.placement and self._options.backend != "reference"
+        if is_for_backend and sum(value.requires_grad for value in _last_versions(stage.nodes, needed)) > 1:
+            return [Stage(stage.placement, nodes) for nodes in cut(stage.nodes, needed)]
+        return [stage]
 
     def _place(self, node: Node) -> Placement:
         is_view_of_leaf = node in self._views_of_leaves and not node.mode.grad  # which requires grad all the same

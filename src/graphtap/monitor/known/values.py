@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import bisect
 import builtins
 import collections
@@ -176,7 +177,11 @@ _PEEKABLE: tuple[type, ...] = (itertools.count, type(iter(())), type(iter(range(
 
 
 def _peek(iterator: Any, ahead: int) -> Any:
-    return next(itertools.islice(copy.copy(iterator), ahead, None), MISSING)
+    if type(iterator) is itertools.count:  # which 3.14 cannot copy
+        twin = itertools.count(*ast.literal_eval(f"[{repr(iterator)[len('count(') : -1]}]"))
+    else:
+        twin = copy.copy(iterator)
+    return next(itertools.islice(twin, ahead, None), MISSING)
 
 
 def _advances(monitor: Monitor, old: Old) -> Pending:
