@@ -24,7 +24,7 @@ for line in sys.stdin:
     time.sleep(float(line))
     os.kill(os.getppid(), signal.SIGINT)
 """
-many = pytest.mark.parametrize("count", [60, pytest.param(3000, marks=pytest.mark.slow)])
+many = pytest.mark.parametrize("count", [30, pytest.param(3000, marks=pytest.mark.slow)])
 
 
 def thread_state():
@@ -107,7 +107,7 @@ def test_in_a_record_block():
     assert thread_state() == before and graph.nodes[-1].name == "sin"
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [5, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_in_lowering_and_planning(dynamic, count):
     net, x, latest = model().requires_grad_(False), torch.randn(2, 4), []

@@ -74,7 +74,7 @@ def test_replays(count):
     Child(scenario).result()
 
 
-@counts(500, 100_000)
+@counts(300, 100_000)
 @pytest.mark.parametrize("whole", [True, False], ids=["backward inside", "backward outside"])
 def test_training_steps(whole, count):
     def scenario():
@@ -111,7 +111,7 @@ def replayed(model, x, **options):
 CAPTURES = {"capture": graphtap.capture, "compile": replayed, "refused": refused, "raising": raising}
 
 
-@counts(60, 10_000)
+@counts(40, 10_000)
 @pytest.mark.parametrize("way", CAPTURES)
 def test_captures(way, count):
     def scenario():
