@@ -89,14 +89,19 @@ soak: $(VENV)/.test
 # The suite, or TESTS, under AddressSanitizer and UBSan, with a package and a cache of its own. Needs GCC on Linux.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := $(abspath build/sanitize)
-sanitize: $(VENV)/.test
+sanitize: $(VENV)/.test $(SANITIZED)/c++
 	CPPFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
 		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(SANITIZED)/lib OMP_WAIT_POLICY=passive \
-		GRAPHTAP_CACHE_DIR=$(SANITIZED) GRAPHTAP_CXXFLAGS="$(SANITIZERS) -O1 -g1" \
+		CXX=$(SANITIZED)/c++ GRAPHTAP_CACHE_DIR=$(SANITIZED) GRAPHTAP_CXXFLAGS="$(SANITIZERS) -O1 -g1" \
 		$(BIN)/pytest --capture=sys -m "not slow" $(TESTS)
+
+# Or the compiler itself would run on AddressSanitizer's allocator.
+$(SANITIZED)/c++:
+	mkdir -p $(@D)
+	printf '#!/bin/sh\nunset LD_PRELOAD\nexec $(CXX) "$$@"\n' > $@ && chmod +x $@
 
 # The viewer's tests need Chromium. Without it they are skipped, except in CI.
 browser:

@@ -195,7 +195,7 @@ def test_a_replayed_step_happens_wholly_or_not_at_all(count):
 
 @many
 @pytest.mark.parametrize("is_replayable", [True, False])
-def test_in_a_replay_that_switches_modes(is_replayable, count):
+def test_in_a_replay_that_switches_modes_or_under_the_frame_hook(is_replayable, count):
     net, x = model(), torch.randn(2, 4)
 
     def switching(x):
@@ -205,13 +205,11 @@ def test_in_a_replay_that_switches_modes(is_replayable, count):
             return net(x.float())
 
     def scenario():
-        fast = graphtap.compile(
-            switching if is_replayable else lambda x: time.time() and switching(x), backend="reference"
-        )
+        fast = graphtap.compile(switching if is_replayable else lambda x: time.time() and net(x), backend="reference")
         for _ in range(8):
             fast(x)
         bombard(lambda: fast(x), count)
-        assert_close(fast(x), switching(x))
+        assert_close(fast(x), fast.__wrapped__(x))
         assert bool(graphtap.explain(fast).hits) if is_replayable else "Replayed inside" in str(graphtap.explain(fast))
 
     Child(scenario).result()

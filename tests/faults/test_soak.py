@@ -31,7 +31,7 @@ def census(watched):
 
 
 def assert_flat(step, count, watched):
-    """A leak of one reference, one object or one allocation a call is well beyond these bounds."""
+    """One reference or object leaked by each call is beyond these bounds. At the full counts, so is one allocation."""
     gc.freeze()  # the collector need not go through torch each time
     watched = [*watched, torch.Tensor, torch.float32, graphtap._C.MISSING]
     figures = []
@@ -43,7 +43,7 @@ def assert_flat(step, count, watched):
     print(f"{count:,} calls: {after[1] - blocks:+} blocks, {after[2] - heap:+} bytes")
     assert after[0] == references
     assert after[1] - blocks < min(count / 2, 500)
-    assert after[2] - heap < min(count * 8 + 8192, 256 << 10)
+    assert after[2] - heap < min(count * 8 + (32 << 10), 128 << 10)
 
 
 class Counting(nn.Module):

@@ -160,6 +160,14 @@ def test_frames_inside_an_unreplayable_program_are_replayed():
     assert "Replayed inside it:\n  Net:" in str(graphtap.explain(fast))
 
 
+def test_inner_frames_that_keep_hitting_are_always_replayed():
+    model, x = Net().eval(), torch.randn(2, 4)
+    fast = reference(lambda x: time.time() and model(x))
+    for _ in range(100):
+        fast(x)
+    assert max(site.hits for _, site in fast._graphtap[1].sites.values()) > 90
+
+
 def test_pure_functions_become_constants_or_calls():
     calls = []
     width = graphtap.pure(lambda text: calls.append(text) or [len(text) + int(0 * time.time())])

@@ -33,8 +33,8 @@ class InnerFrames:
 
     def run(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls += 1
-        if self._calls - self._last_useful > _TRIAL:
-            hits = sum(site.hits for _, site in [*self.sites.values()]) if self._calls % _TRIAL == 1 else self._hits
+        if (idle := self._calls - self._last_useful) > _TRIAL:
+            hits = sum(site.hits for _, site in [*self.sites.values()]) if idle % _TRIAL == 1 else self._hits
             if hits == self._hits:
                 return program(*args, **kwargs)
             self._hits, self._last_useful = hits, self._calls

@@ -42,8 +42,8 @@ class Journal:
     def switch(self, ambient: Mode, mode: Mode) -> None:
         self.leave_mode()
         if mode != ambient:
-            self._mode = switched(ambient, mode)
-            self._mode.__enter__()
+            (switch := switched(ambient, mode)).__enter__()
+            self._mode = switch  # only now, since Ctrl-C may come first
 
     def leave_mode(self) -> None:
         if mode := self._mode:
