@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from graphtap.graph.trees import leaves, map_tree
+from graphtap.graph.trees import all_leaves, leaves, map_tree
 from graphtap.monitor import kinds
 from graphtap.monitor.known import values
 from graphtap.monitor.known.table import Call, Row
@@ -64,12 +64,10 @@ def _pure(monitor: Monitor, call: Call) -> Pending:
     monitor.replace(call, function, *call.args, **call.kwargs)
 
     def keep(result: Any) -> Any:
-        found: list[Any] = []
-        copy = map_tree(lambda leaf: found.append(leaf) or leaf, result)  # type: ignore[func-returns-value]
-        for leaf in found:
+        for leaf in all_leaves(result):
             if not kinds.is_plain(leaf):
                 world.pin(leaf, f"{function.__name__}()")
-        return copy
+        return map_tree(lambda leaf: leaf, result)  # a copy
 
     return keep
 

@@ -189,8 +189,8 @@ class Tensors(Observer):
         """No plan knows that a tensor and an array are one, so neither may be written."""
         is_followed = any(type(value.sample) is np.ndarray for value in (*node.inputs, *node.outputs))
         if is_followed and node.target is not torch.tensor and not isinstance(node.target, type):
-            self._shared.update(v.base or v for v in (*node.inputs, *node.outputs) if v.is_tensor)
-        if any((value.base or value) in self._shared for value in node.writes):
+            self._shared.update(v.root for v in (*node.inputs, *node.outputs) if v.is_tensor)
+        if any(value.root in self._shared for value in node.writes):
             self._world.refuse("the program writes to a tensor whose memory is a numpy array's", "Clone it first.")
         if node.target in (torch.as_tensor, torch.asarray) and type(node.args[0] if node.args else None) is np.ndarray:
             self._containers.share(self._latest_array())
@@ -198,7 +198,7 @@ class Tensors(Observer):
     def _count_bumps(self, node: Node) -> None:
         """How far the call moved the version counters of outside tensors. A write through `.data` moves none."""
         bumps = self.bumps[node] = Counter()
-        for memory in {value.base or value for value in node.writes}:
+        for memory in {value.root for value in node.writes}:
             source = self._world.sources.get(memory)
             tensor = self._held.get(source) if source else self._recorder.graph.tensors.get(memory)
             if id(tensor) in self._versions and tensor is not None:
@@ -287,7 +287,7 @@ class Tensors(Observer):
         path = "which tensors share memory"
         for step, tensor in self._held.items():
             if (entry := self._recorder.tracker.entry(tensor)) and entry.value.strides is not None:
-                memory = id((entry.value.same or entry.value).base or entry.value.same or entry.value)
+                memory = id(entry.value.first.root)
                 storage = world.guard(Tensor.untyped_storage, (step,))
                 if first.setdefault(memory, storage) is not storage:
                     world.guard(operator.is_, (storage, first[memory]), True, path)
@@ -320,7 +320,7 @@ def _is_pinned_state(step: Step) -> bool:
 
 
 def _is_outside(value: Value) -> bool:
-    return (value.base or value).node.target is None
+    return value.root.node.target is None
 
 
 def history_changed_by(node: Node) -> list[Value]:

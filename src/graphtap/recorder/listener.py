@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from graphtap import _C
 from graphtap.frames import watch
 from graphtap.frames.watch import Origin
-from graphtap.graph import Node, Scope, Value
+from graphtap.graph import Node, Scope, Value, outward
 from graphtap.graph.modes import current_mode
 from graphtap.graph.targets import unseen
-from graphtap.graph.trees import leaves, map_tree
+from graphtap.graph.trees import all_leaves, leaves, map_tree
 from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.recorder import Open
@@ -144,14 +144,12 @@ class FrameListener:
 
     def _complete_arguments(self, call: Node, given: Any) -> None:
         """A tensor that the module was the first to use has a Value only now."""
-        found: list[Any] = []
-        map_tree(found.append, self._known(given))
-        late = iter(found)
+        late = iter(all_leaves(self._known(given)))
 
         def complete(early: Any) -> Any:
             now = next(late, _C.MISSING)
-            is_outside = early is _C.MISSING and type(now) is Value and (now.same or now).node.target is None
-            return now.same or now if is_outside else early
+            is_outside = early is _C.MISSING and type(now) is Value and now.first.node.target is None
+            return now.first if is_outside else early
 
         call.args, call.kwargs = map_tree(complete, (call.args, call.kwargs))
 
@@ -160,13 +158,8 @@ class FrameListener:
             call.result = self._known(result)
             call.outputs = tuple(leaves(call.result, Value))
             last = call.outputs[0].node if call.outputs else None
-            if (
-                scope.name
-                and last
-                and last.target is not None
-                and _is_within(last.scope, scope)
-                and not self._recorder.open
-            ):
+            is_own = last and last.target is not None and scope in outward(last.scope)
+            if last and is_own and scope.name and not self._recorder.open:
                 last.name = self._scopes.unique(scope.name)
         self._recorder.observer.returned(scope.name, result)
 
@@ -233,9 +226,3 @@ class FrameListener:
 
 
 _PLAIN = (type(None), int, float, str, torch.dtype, torch.device)
-
-
-def _is_within(scope: Scope | None, outer: Scope) -> bool:
-    while scope and scope is not outer:
-        scope = scope.parent
-    return scope is outer

@@ -282,10 +282,10 @@ class Recorder:
         """Writes are told in terms of values that the caller can see, and those values keep their tensors."""
         node = opened.node
         made = {value for op in node.walk() for value in op.outputs}
-        visible = {value.base or value: value for value in reversed(opened.inputs)}
+        visible = {value.root: value for value in reversed(opened.inputs)}
         writes: dict[Value, None] = {}
         for before, _ in opened.rebound:
-            memory = before.value.base or before.value
+            memory = before.value.root
             if memory not in made:
                 writes[visible.get(memory, memory) if before.value in made else before.value] = None
         node.writes = tuple(writes)
@@ -378,7 +378,7 @@ def _is_literal(result: Any) -> bool:
 
 
 def _position(value: Value, tensor: Tensor) -> tuple[Any, ...]:
-    return value.base or value, tensor.storage_offset(), value.shape, value.strides, value.dtype
+    return value.root, tensor.storage_offset(), value.shape, value.strides, value.dtype
 
 
 def _may_decide_sizes(number: Value, node: Node) -> bool:

@@ -43,7 +43,7 @@ class Emitter:
 
     def bind(self, value: Value, operand: Any) -> None:
         self.bindings[value] = operand
-        self.bindings.setdefault(value.same or value, operand)
+        self.bindings.setdefault(value.first, operand)
 
     def mode_of(self, node: Node) -> Mode:
         return node.mode._replace(grad=False) if self.recording.differentiates else node.mode

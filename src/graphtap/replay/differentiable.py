@@ -28,13 +28,11 @@ _FEWEST_CALLS = 8  # a piece with fewer saves less than its autograd node costs
 
 def is_eligible(segment: Segment) -> bool:
     results = [value for value in segment.outputs if value.requires_grad]
-    given = {value.base or value for value in segment.inputs}
-    if len(results) != 1 or (results[0].base or results[0]) in given or segment.mode.autocast:
+    given = {value.root for value in segment.inputs}
+    if len(results) != 1 or results[0].root in given or segment.mode.autocast:
         return False
-    leaving = given | {value.base or value for value in segment.outputs if not value.requires_grad}
-    changes_history = any(
-        (value.base or value) in leaving for node in segment.nodes for value in history_changed_by(node)
-    )
+    leaving = given | {value.root for value in segment.outputs if not value.requires_grad}
+    changes_history = any(value.root in leaving for node in segment.nodes for value in history_changed_by(node))
     is_fixed = all(value.is_tensor and not value.varies for value in segment.inputs)
     is_reproducible = all(
         v.device.type == "cpu" for n in segment.nodes if "random" in n.marks for v in n.outputs if v.device

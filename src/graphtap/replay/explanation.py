@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import CodeType, MethodType
 from typing import Any
 
+from graphtap.analysis.units import plural
 from graphtap.graph import Varies
 from graphtap.graph.printer import printable, show_leaf
 from graphtap.replay.compiled import Compiled
@@ -54,13 +55,9 @@ def _name(key: Any) -> str:
     )
 
 
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _counts(site: Site) -> str:
     calls = site.hits + site.recordings + site.plain_runs
-    return f"{site.hits:,} of {_plural(calls, 'call')} replayed, {_plural(len(site.all_traces()), 'trace')}"
+    return f"{site.hits:,} of {plural(calls, 'call')} replayed, {plural(len(site.all_traces()), 'trace')}"
 
 
 def _report(name: str, site: Site) -> Iterator[str]:
@@ -91,7 +88,7 @@ def _describe(number: int, trace: Trace) -> Iterator[str]:
     counts = [(trace.hits, "hit"), (sum(node.kind in ("op", "extension", "function") for node in nodes), "call")]
     counts += [(len(recording.guards), "guard"), (len(checks), "check"), (len(recording.effects), "effect")]
     branch = f", a branch from {nodes[trace.start].source}" if trace.parent else ""
-    yield f"  {number}: {', '.join(_plural(*count) for count in counts)}{branch}"
+    yield f"  {number}: {', '.join(plural(*count) for count in counts)}{branch}"
     pins = [node for node in checks if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)]
     for node in pins[:_MOST_PINS]:
         yield f"     {readable(node.args[0].name)} is pinned to {show_leaf(node.args[1])} at {node.source}"

@@ -23,7 +23,7 @@ from graphtap.replay.differentiable import cut, is_eligible
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
 from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
-from graphtap.replay.schedule import Placement, Stage, early_numbers, memory_of, schedule, values_made, values_used
+from graphtap.replay.schedule import Placement, Stage, early_numbers, schedule, values_made, values_used
 from graphtap.replay.stages import BackendStage, DifferentiableStage
 
 _FOR_BACKWARD = (torch.Tensor.retain_grad, torch.Tensor.register_hook)  # done with, once backward is in the graph
@@ -119,7 +119,7 @@ class Plan:
         self._inputs = [emit.journal, *self.loaded, *parameters]
         self._final = values_in([recording.result, *(effect.step for effect in recording.effects)])
         self._views_of_leaves = {value.node for value in self._final if value.requires_grad}
-        self._written = {memory_of(value) for node in graph.nodes for value in node.writes}
+        self._written = {value.root for node in graph.nodes for value in node.writes}
         self._keeps_autograd = not recording.differentiates and options.level != "module"
         self._saved: set[Value] = set()
         self._kept: dict[Step, Sequence[Value]] = {}
@@ -160,13 +160,13 @@ class Plan:
         self._early = early_numbers(list(runnable(recording, recording.graph.nodes)))
         emit.calls(self._early)
         self._save_generators()
-        needed = {value.same or value for value in (*self._final, *(v for vs in self._forks.values() for v in vs))}
+        needed = {value.first for value in (*self._final, *(v for vs in self._forks.values() for v in vs))}
         stages: list[tuple[Stage, int]] = []
         outputs: dict[Stage, set[Value]] = {}
         for whole, position in reversed(list(self._schedule(start))):
             for stage in reversed(self._pieces(whole, needed)):
                 outputs[stage] = _last_versions(stage.nodes, needed)
-                needed.update(value.same or value for node in stage.nodes for value in values_used(node))
+                needed.update(value.first for node in stage.nodes for value in values_used(node))
                 stages.append((stage, position))
         stages.reverse()
         for stage, position in stages:
@@ -267,13 +267,13 @@ class Plan:
             if self._options.backend == "reference" or not is_eligible(segment):
                 return None
             kind = DifferentiableStage
-        changed = {memory_of(value) for node in nodes for value in node.writes}
-        written = [i for i, value in enumerate(segment.inputs) if memory_of(value) in changed]
+        changed = {value.root for node in nodes for value in node.writes}
+        written = [i for i, value in enumerate(segment.inputs) if value.root in changed]
         frozen = [i for i, value in enumerate(segment.inputs) if self._is_frozen(value)]
         return kind(self._recording, segment, self._options, frozen, written)
 
     def _is_frozen(self, value: Value) -> bool:
-        is_state = value.node.kind in ("parameter", "constant") and memory_of(value) not in self._written
+        is_state = value.node.kind in ("parameter", "constant") and value.root not in self._written
         return self._options.freeze and is_state
 
     def _sizes_for(self, nodes: list[Node]) -> list[Node]:
@@ -291,16 +291,16 @@ class Plan:
 
     def _save_outside(self, written: list[Value]) -> None:
         """A write through a view is undone by way of every outside tensor on that memory."""
-        memories = {memory_of(value) for value in written} - self._saved
+        memories = {value.root for value in written} - self._saved
         self._saved |= memories
-        if tensors := [value for value in self._recording.sources if value.is_tensor and memory_of(value) in memories]:
+        if tensors := [value for value in self._recording.sources if value.is_tensor and value.root in memories]:
             self._emit.add(Journal.save_tensors, self._emit.journal, *tensors)
 
 
 def _passes_on_history(segment: Segment) -> bool:
     """Whether autograd's record of these calls can matter afterwards."""
-    leaving = {memory_of(value) for value in (*segment.inputs, *segment.outputs)}
-    is_written = any(memory_of(value) in leaving for node in segment.nodes for value in history_changed_by(node))
+    leaving = {value.root for value in (*segment.inputs, *segment.outputs)}
+    is_written = any(value.root in leaving for node in segment.nodes for value in history_changed_by(node))
     return is_written or (segment.mode.grad and any(value.requires_grad for value in segment.outputs))
 
 
@@ -325,4 +325,4 @@ def _last_versions(nodes: list[Node], needed: set[Value]) -> set[Value]:
     """For each needed object that these nodes make, its latest Value."""
     made = [value for node in nodes for value in values_made(node)]
     objects = needed.intersection(made)
-    return set({value.same or value: value for value in made if (value.same or value) in objects}.values())
+    return set({value.first: value for value in made if value.first in objects}.values())

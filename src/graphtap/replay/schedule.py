@@ -37,10 +37,6 @@ def values_used(node: Node) -> list[Value]:
     return [value for call in (node, *node.walk()) for value in call.inputs]
 
 
-def memory_of(value: Value) -> Value:
-    return value.base or value
-
-
 def early_numbers(nodes: Iterable[Node]) -> list[Node]:
     """The arithmetic and checks that need only a call's inputs, and so can come before everything else."""
     early: list[Node] = []
@@ -98,13 +94,13 @@ def _link(units: list[_Unit], ordered: Callable[[Node], bool]) -> None:
     previous: _Unit | None = None
     for unit in units:
         used = [value for node in unit.nodes for value in values_used(node)]
-        before = [makers.get(value) for value in used] + [writers.get(memory_of(value)) for value in used]
+        before = [makers.get(value) for value in used] + [writers.get(value.root) for value in used]
         for value in used:
-            readers.setdefault(memory_of(value), []).append(unit)
+            readers.setdefault(value.root, []).append(unit)
         for node in unit.nodes:
             # What an opaque call does to its arguments, such as requires_grad_(), is not among its writes.
             changed = node.inputs if "opaque" in node.marks and not node.inner else node.writes
-            for memory in map(memory_of, changed):
+            for memory in (value.root for value in changed):
                 before += readers.pop(memory, ())
                 writers[memory] = unit
             makers.update(dict.fromkeys(values_made(node), unit))

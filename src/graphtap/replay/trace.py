@@ -108,7 +108,7 @@ class Trace:
         recording, nodes = branch.recording, branch.recording.graph.nodes
         early = set(early_numbers(list(runnable(recording, nodes))))
         used = values_in([recording.result, *(effect.step for effect in recording.effects)])
-        needed = {value.same or value for value in (*used, *(v for node in nodes[index:] for v in values_used(node)))}
+        needed = {value.first for value in (*used, *(v for node in nodes[index:] for v in values_used(node)))}
         branch.parent, branch.start = self, index
         branch.wiring.carried = [
             (number, position)

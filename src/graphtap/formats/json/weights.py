@@ -33,10 +33,10 @@ def write_weights(graph: Graph, path: Path) -> dict[Value, str]:
 
 def _refuse_shared_writes(graph: Graph) -> None:
     """Each tensor is saved apart, so a write to one would no longer show in another."""
-    owners = Counter(value.base or value for value in graph.tensors)
+    owners = Counter(value.root for value in graph.tensors)
     for node in graph.nodes:
         for value in node.writes:
-            if owners[value.base or value] > 1:
+            if owners[value.root] > 1:
                 cause = f"{value.name} is written, and shares its memory with another parameter, constant or input"
                 raise GraphtapError(cause, place=node.source, remedy=_WITHOUT)
 

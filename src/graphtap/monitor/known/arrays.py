@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphtap.graph import Varies
-from graphtap.graph.trees import map_tree
+from graphtap.graph.trees import all_leaves
 from graphtap.monitor import kinds
 from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
@@ -42,8 +42,7 @@ def numpy_call(monitor: Monitor, call: Call) -> Pending:
 
 def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
     """numpy is about to compute `function(*args)`."""
-    numbers, found = monitor.numbers, list[Any]()
-    map_tree(found.append, args)
+    numbers, found = monitor.numbers, all_leaves(args)
     followed = [leaf for leaf in found if monitor.containers.is_followed(leaf) or id(leaf) in numbers.followed]
     if not followed or not all(kinds.is_plain(leaf) or isinstance(leaf, np.ndarray | type) for leaf in found):
         monitor.on_use(0, *args)

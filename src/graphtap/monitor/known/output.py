@@ -16,7 +16,7 @@ from torch import Tensor
 
 from graphtap.frames import watch
 from graphtap.graph import Varies
-from graphtap.graph.trees import leaves, map_tree
+from graphtap.graph.trees import all_leaves, leaves, map_tree
 from graphtap.monitor import kinds
 from graphtap.monitor.backward import with_history
 from graphtap.monitor.known.table import Call, row
@@ -35,8 +35,7 @@ def unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 def is_varying(monitor: Monitor, tree: Any) -> bool:
     """Whether text made of `tree` has to be made again at replay, and can be."""
-    found: list[Any] = []
-    map_tree(found.append, tree)
+    found = all_leaves(tree)
     is_known = all(kinds.is_plain(leaf) or isinstance(leaf, (Tensor, type, np.ndarray)) for leaf in found)
     return is_known and any(isinstance(leaf, Tensor) or id(leaf) in monitor.numbers.followed for leaf in found)
 
