@@ -138,26 +138,27 @@ class Watcher {
     return deaf || tell("raised", error) ? 0 : -1;
   }
 
-  // Muting also pauses tracing, under which CPython runs several times slower.
-  void set_muted(bool now) {
-    muted = now;
+  // Muting also pauses tracing, under which CPython runs several times slower, and lets go of the frame hook, which
+  // keeps calls from being inlined. A suspicious watcher still needs to see who is called.
+  void set_muted(bool now, bool is_suspicious) {
+    bool had_hook = has_hook();
+    muted = now, suspicious = is_suspicious;
+    if (has_hook() != had_hook) (had_hook ? release_hook : retain_hook)();
     bool pause = now && !stack_.empty();
     if (pause == paused_) return;
     paused_ = pause;
     (pause ? PyThreadState_EnterTracing : PyThreadState_LeaveTracing)(PyThreadState_Get());
   }
 
+  bool has_hook() const { return !muted || suspicious; }
+
  private:
   class Muted {
    public:
     explicit Muted(Watcher& owner) : owner_(owner), was_(owner.muted), suspicious_(owner.suspicious) {
-      owner.suspicious = false;
-      owner.set_muted(true);
+      owner.set_muted(true, false);
     }
-    ~Muted() {
-      owner_.suspicious = suspicious_;
-      owner_.set_muted(was_);
-    }
+    ~Muted() { owner_.set_muted(was_, suspicious_); }
 
    private:
     Watcher& owner_;
@@ -334,7 +335,7 @@ PyObject* stop_watching(PyObject*, PyObject*) {
   if (!required_watcher()) return nullptr;
   std::unique_ptr<Watcher> finished(watcher);
   watcher = finished->outer;
-  release_hook();
+  if (finished->has_hook()) release_hook();
   return PyBool_FromLong(finished->prompted);
 }
 
@@ -356,11 +357,10 @@ PyObject* call_out(PyObject*, PyObject* const* args, Py_ssize_t count) {
   }
   Watcher* self = watcher;
   if (!self) return PyObject_Call(args[0], args[1], args[2]);
-  bool was_muted = self->muted, was_suspicious = std::exchange(self->suspicious, !kUnmute);
-  if (kUnmute) self->set_muted(false);
+  bool was_muted = self->muted, was_suspicious = self->suspicious;
+  self->set_muted(was_muted && !kUnmute, !kUnmute);
   PyObject* result = PyObject_Call(args[0], args[1], args[2]);
-  self->set_muted(was_muted);
-  self->suspicious = was_suspicious;
+  self->set_muted(was_muted, was_suspicious);
   return result;
 }
 

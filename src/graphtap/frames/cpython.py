@@ -137,6 +137,7 @@ def _effect(op: int, argument: int, jump: bool) -> int:
     return dis.stack_effect(op, argument if op >= dis.HAVE_ARGUMENT else None, jump=jump)
 
 
+@lru_cache(maxsize=16384)
 def position(code: CodeType, offset: int) -> tuple[int, tuple[int, int, int] | None]:
     """The line of an instruction and, if known, its last line, first column and last column."""
     line, last, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))

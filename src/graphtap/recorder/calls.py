@@ -149,7 +149,8 @@ class Calls(TorchFunctionMode):
         return result
 
     def _marks(self, opened: Open, target: Any, result: Any) -> set[Mark]:
-        node, marks = opened.node, set[Mark]()
+        node = opened.node
+        marks: set[Mark] = set()
         if node.kind == "extension" and ops.is_pure_script(target):
             return {"opaque", "random"}  # a branch that it did not take may draw
         if node.kind == "extension":

@@ -75,7 +75,8 @@ class Ops(TorchDispatchMode):
         return opened
 
     def _finish(self, opened: Open, op: ops.Op, args: _Arguments, kwargs: _Keywords, result: Any) -> None:
-        node, marks = opened.node, list[Mark]()
+        node = opened.node
+        marks: list[Mark] = []
         if op.is_foreign:
             marks += "opaque", "irreversible"
         elif opened.reads_data or (op.name.startswith("as_strided") and len(args) > 3):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 import warnings
 from collections.abc import Callable, Iterable
@@ -27,6 +28,7 @@ from graphtap.recorder.tracker import Entry, Tracker
 MAX_NODES = 2_000_000
 
 _LITERALS = {int, float, bool, complex, str, torch.dtype, torch.device, torch.layout}
+_marks_of = operator.attrgetter("marks")
 
 
 class Observer:
@@ -95,6 +97,7 @@ class Recorder:
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
         self._writers: list[Node | None] = []  # of the memory that the latest operands are on
         self._inputs: dict[tuple[Any, ...], Value] = {}  # by their place in memory
+        self._names: dict[int, tuple[str, Any]] = {}  # by the id of a target, which is held
         self._sequence = torch._C._autograd._get_sequence_nr()
 
     def stop(self, error: Exception | None = None) -> None:
@@ -197,13 +200,18 @@ class Recorder:
         writers = self._writers
         writers.clear()
         both = self.operands((args, kwargs))
-        node = Node(name or short_name(target), kind, target, *both)
+        node = Node(name or self._name_of(target), kind, target, *both)
         if writers:
             top = self.open[0].node if self.open else None
             node.after = tuple(writer for writer in dict.fromkeys(writers) if writer and writer is not top)
         self._place(node)
         self.open.append(opened := Open(node, leaves(both, Value), [], []))
         return opened
+
+    def _name_of(self, target: Any) -> str:
+        if id(target) not in self._names:
+            self._names[id(target)] = short_name(target), target
+        return self._names[id(target)][0]
 
     def note_op(self, target: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
         """An op has run inside the open call, and done nothing but compute. Most are like this, so it is kept short."""
@@ -250,7 +258,7 @@ class Recorder:
             node.result, node.outputs = entry.value, (entry.value,)
         else:
             self._bind(node, top, result)
-        if marks or any(op.marks for op in inner):
+        if marks or any(map(_marks_of, inner)):
             node.marks = node.marks.union(marks, *(op.marks for op in inner)) - {"unpacked", "failed"}
         if opened.rebound:
             self._settle_writes(opened)
