@@ -14,6 +14,7 @@ not measured, so the compilers keep their usual caches. graphtap fails a row unl
 
 import argparse
 import copy
+import logging
 import os
 import statistics
 import sys
@@ -102,6 +103,7 @@ def main():
     if mode == "one_thread":
         torch.set_num_threads(1)
     names = options.only.split(",") if options.only else pretrained.MODELS if mode == "pretrained" else WORKLOADS
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     warnings.simplefilter("default", graphtap.GraphtapWarning)
     print(f"{mode}: threads {torch.get_num_threads()}, {torch.backends.cpu.get_cpu_capability()}")
