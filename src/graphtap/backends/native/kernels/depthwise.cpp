@@ -17,7 +17,8 @@ struct WeightedSum {
   Vec result(Vec sum, const Run&, int, int64_t) const { return sum; }
 };
 
-constexpr int kPixels = 7;  // with as many weights and one input, they fit any target's registers
+constexpr int kPixels = 7;                     // with as many weights and one input, they fit any target's registers
+constexpr int64_t kCachedFloats = 128 * 1024;  // an image that stays in the L2 cache
 
 // Adjacent outputs of one row, and the inputs under them.
 struct Patch {
@@ -26,6 +27,7 @@ struct Patch {
   int64_t rows, row_stride, pixel_stride, tap_stride, channels;
   uint32_t inside;  // a bit for each column
   int pixels;
+  int lead;  // how many outputs ahead memory is fetched
 };
 
 // Loads each input once for all the outputs that it is under.
@@ -42,6 +44,7 @@ GT_NOINLINE void convolve_patch(const Patch& __restrict patch) {
       GT_UNROLL for (int column = 0; column < (kPixels - 1) * Stride + Taps; ++column, from += patch.pixel_stride) {
         if (__builtin_expect(!(patch.inside >> column & 1), false)) continue;
         const Vec x = load(from, lanes);
+        if (row >= patch.rows - Stride) prefetch(from + patch.lead * Stride * patch.pixel_stride);
         GT_UNROLL for (int p = 0; p < kPixels; ++p) {
           const int tap = column - p * Stride;
           if (tap >= 0 && tap < Taps) sums[p] = fma(x, weights[tap], sums[p]);
@@ -50,6 +53,7 @@ GT_NOINLINE void convolve_patch(const Patch& __restrict patch) {
     }
     float* to = patch.out + c;
     GT_UNROLL for (int p = 0; p < kPixels; ++p, to += patch.channels) {
+      prefetch(to + patch.lead * patch.channels);
       if (p < patch.pixels) store(to, sums[p], lanes);
     }
   }
@@ -72,6 +76,7 @@ uint32_t bits_below(int64_t count) { return (1u << most(0, least(count, 31))) - 
 void convolve_rows(PatchFunction function, const Image& in, const Window& window, WeightedSum taps, float* out,
                    const Epilogue& epilogue, Range rows) {
   const Axis &y = window.y, &x = window.x;
+  const int lead = in.batch * in.height * in.width * in.channels > kCachedFloats ? 2 * kPixels : 0;
   Position at(rows.begin, y.outputs, 1);
   for (int64_t row = rows.begin; row < rows.end; ++row, at.advance()) {
     const Range ys = y.taps_inside(at.y, in.height), pixels = {row * x.outputs, (row + 1) * x.outputs};
@@ -81,7 +86,7 @@ void convolve_rows(PatchFunction function, const Image& in, const Window& window
       function({inputs + column * in.pixel_stride, taps.weights + ys.begin * x.taps * taps.tap_stride,
                 out + (pixels.begin + first) * in.channels, ys.size(), y.dilation * in.row_stride, in.pixel_stride,
                 taps.tap_stride, in.channels, bits_below(in.width - column) & ~bits_below(-column),
-                static_cast<int>(count)});
+                static_cast<int>(count), lead});
     }
     epilogue(out, in.channels, pixels, {0, in.channels});
   }

@@ -46,13 +46,14 @@ Strips packed_from(const Product& p, int64_t k, int64_t col) {
 struct Blocking {
   int64_t depth, width;
   bool in_place;
+  bool tall = false;  // the weights are one small block
 };
 
 Blocking choose_blocking(const Product& p) {
   const int64_t rows = p.rows, cols = p.cols;
   const bool by_rows = !p.b.packed && p.b.col_stride == 1;
   // With small weights it is A and C that cost traffic, so their rows are read and written whole.
-  if (rows > 16 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth) return {p.depth, cols, p.b.packed};
+  if (rows > 16 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth) return {p.depth, cols, p.b.packed, true};
   // Nothing hides the wait for the first block, so blocks are small where there is little else to do.
   const bool shallow = rows > kTileRows && rows <= kFewRows && p.depth * cols > 2 * kColdFloats;
   if (!by_rows) return {even_block(p.depth, shallow ? 128 : kMaxDepth, kLanes), kPanel, p.b.packed};
@@ -63,6 +64,14 @@ Blocking choose_blocking(const Product& p) {
   const bool in_place = rows <= 2 * kFewRows && p.b.k_stride % 2048;
   if (rows <= 128) return {even_block(p.depth, 128), even_block(cols, 128, kPanel), in_place};
   return {even_block(p.depth, kMaxDepth), kPanel, false};
+}
+
+// Fetches those rows of A or of C, whichever are longer, during the product of as many.
+Prefetcher rows_prefetcher(const Product& p, int64_t row, int64_t count) {
+  const int64_t calls =
+      count / kTileRows * ceil_div(p.cols, kTileVectors * kLanes) * ceil_div(p.depth, kPrefetchPeriod);
+  if (p.depth > p.cols && p.a.row_stride == p.depth) return {p.a.data + row * p.depth, 1, count * p.depth, 0, calls};
+  return {p.c + row * p.c_stride, 1, count * p.cols, 0, calls};
 }
 
 // Multiplies rows of A, which fit the cache, by one block of B after another, fetching each during the one before.
@@ -92,6 +101,7 @@ void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Ran
                                           : prefetcher(p, all.piece(ks.end, blocking.depth), panel(cols.begin), calls);
       }
       for (int64_t row = rows.begin; row < rows.end; row += row_step) {
+        if (blocking.tall) block.ahead = rows_prefetcher(p, row + row_step, row_step);
         multiply(block, rows.piece(row, row_step), part.size());
         if (ks.end == p.depth) epilogue(p.c, p.c_stride, rows.piece(row, row_step), part);
       }

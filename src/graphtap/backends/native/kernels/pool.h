@@ -1,4 +1,4 @@
-// Max and average pooling of channels-last images.
+// Max pooling of channels-last images. The other kinds are apart, so that a model compiles only what it uses.
 #pragma once
 
 #include "image.h"
@@ -6,18 +6,5 @@
 namespace gt {
 
 void max_pool(const Image& in, const Window& window, float* out, const Epilogue& epilogue, int thread, int threads);
-
-// `indices` is laid out like `out`.
-void max_pool_with_indices(const Image& in, const Window& window, float* out, int64_t* indices, int thread,
-                           int threads);
-
-// A divisor of 0 stands for the number of taps.
-void avg_pool(const Image& in, const Window& window, bool count_padding, int64_t divisor, float* out,
-              const Epilogue& epilogue, int thread, int threads);
-
-// Adds each gradient to the input that its index names. All three are dense and channels-last, with images of `pooled`,
-// `pooled` and `pixels` pixels.
-void max_pool_gradient(const float* gradient, const int64_t* indices, float* out, int64_t batch, int64_t channels,
-                       int64_t pooled, int64_t pixels, int thread, int threads);
 
 }  // namespace gt

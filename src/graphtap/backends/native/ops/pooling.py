@@ -1,4 +1,4 @@
-"""Max and average pooling of images, on kernels/pool.h."""
+"""Max and average pooling of images, on kernels/pool*.h."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ def max_pool(
         return [narrowed(b, out, dtype), None]
     indices = new_image(b, out.shape, torch.int64)
     code = f"gt::max_pool_with_indices({shapes}, $out, $indices, thread, threads);"
-    b.library("pool.h", code, work=_work(out, slid), outputs=("out", "indices"), out=out, indices=indices, **arguments)
+    results: dict[str, Any] = {"out": out, "indices": indices}
+    b.library("pool_indices.h", code, work=_work(out, slid), outputs=results, **results, **arguments)
     return [narrowed(b, out, dtype), indices]
 
 
@@ -56,7 +57,7 @@ def max_pool_backward(
     batch, channels, height, width = x.shape
     code = "gt::max_pool_gradient($gradient, $indices, $out, $batch, $channels, $pooled, $pixels, thread, threads);"
     b.library(
-        "pool.h", code, work=16 * out.numel,
+        "pool_indices.h", code, work=16 * out.numel,
         gradient=b.dense(gradient, CHANNELS_LAST), indices=b.dense(indices, CHANNELS_LAST), out=out,
         batch=batch, channels=channels, pixels=height * width, pooled=gradient.shape[2] * gradient.shape[3],
     )  # fmt: skip
@@ -74,7 +75,8 @@ def avg_pool(
     slid = window(pair(size), stride or size, padding, 1, out.shape[2:])
     shapes, arguments = geometry(adjacent_channels(b, x), slid)
     b.library(
-        "pool.h", f"gt::avg_pool({shapes}, $count_padding, $divisor, $out, gt::Epilogue($epilogue), thread, threads);",
+        "pool_average.h",
+        f"gt::avg_pool({shapes}, $count_padding, $divisor, $out, gt::Epilogue($epilogue), thread, threads);",
         work=_work(out, slid), result=as_matrix(b, out), out=out, count_padding=int(count_include_pad),
         divisor=divisor_override or 0, **arguments,
     )  # fmt: skip
