@@ -87,12 +87,13 @@ soak: $(VENV)/.test
 	$(BIN)/pytest -rP -m slow tests/faults/test_soak.py tests/faults/test_interrupts.py
 
 # The suite, or TESTS, under AddressSanitizer and UBSan, with a package and a cache of its own. Needs GCC on Linux.
+# Instrumented functions take more stack.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := $(abspath build/sanitize)
 sanitize: $(VENV)/.test $(SANITIZED)/c++
 	CPPFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
 		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ulimit -s 65536 && LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(SANITIZED)/lib OMP_WAIT_POLICY=passive \
 		CXX=$(SANITIZED)/c++ GRAPHTAP_CACHE_DIR=$(SANITIZED) GRAPHTAP_CXXFLAGS="$(SANITIZERS) -O1 -g1" \

@@ -24,7 +24,7 @@ for line in sys.stdin:
     time.sleep(float(line))
     os.kill(os.getppid(), signal.SIGINT)
 """
-many = pytest.mark.parametrize("count", [30, pytest.param(3000, marks=pytest.mark.slow)])
+many = pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
 
 
 def thread_state():

@@ -14,36 +14,41 @@ from graphtap.recorder.interrupts import interrupts
 from graphtap.recorder.stacks import FUNCTION_MODES
 
 _lock = threading.RLock()
-_threads: list[int] = []  # an entry for each recording that needs the stance
+_threads: dict[object, int] = {}  # of each recording that needs the stance
 _stance = ExitStack()
 
 
 @contextmanager
 def dynamo_aside() -> Iterator[None]:
     """The stance belongs to the process, so the first recording to begin sets it and the last to end restores it."""
-    entry: list[int] = []
+    recording = object()
     try:
         with _lock, interrupts(held=True):
             if not _threads:
                 _stance.enter_context(torch.compiler.set_stance("force_eager"))
-            entry.append(threading.get_ident())
-            _threads.extend(entry)
+            _threads[recording] = threading.get_ident()
         yield
     finally:
-        with _lock, interrupts(held=True):
-            for thread in entry:
-                _threads.remove(thread)
-            if not _threads:
-                _stance.close()
+        try:
+            _end(recording)
+        except KeyboardInterrupt:  # it may have come before it could be held
+            _end(recording)
+            raise
+
+
+def _end(*recordings: object) -> None:
+    with _lock, interrupts(held=True):
+        for recording in recordings:
+            _threads.pop(recording, None)
+        if not _threads:
+            _stance.close()
 
 
 def _after_fork() -> None:
     """A worker would go on recording for ever, into a graph that nobody reads."""
     global _lock
     _lock = threading.RLock()
-    _threads[:] = [thread for thread in _threads if thread == threading.get_ident()]
-    if not _threads:
-        _stance.close()
+    _end(*(recording for recording, thread in _threads.items() if thread != threading.get_ident()))
     for mode in FUNCTION_MODES.modes():
         if isinstance(mode, Calls):
             mode.recorder.stop()
