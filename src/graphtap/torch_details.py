@@ -208,7 +208,7 @@ OPTIONAL = Part(
         "torch.Tensor: _typed_storage": "memory that leaves our sight",
         "torch.Tensor: _make_wrapper_subclass _dtensor__new__ _reduce_ex_internal": "what a saved graph may not call",
         "torch.Tensor: _view_func _view_func_unsafe _rev_view_func_unsafe": "what a saved graph may not call",
-        "torch.utils._python_dispatch.TorchDispatchMode: _should_skip_dynamo": "keeping Dynamo unimported",
+        "torch.utils._python_dispatch: TorchDispatchMode": "keeping Dynamo unimported, by `_should_skip_dynamo`",
         "torch._subclasses.fake_tensor: FakeTensorMode": "the same, by presetting the fields that FakeTensor reads",
         "torch.optim.Optimizer: profile_hook_step zero_grad": "the frames that mark the optimizer's phase",
         "torch._dynamo.eval_frame: _stance": "what torch.compile reads while it is told to stand aside",

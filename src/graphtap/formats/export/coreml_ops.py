@@ -71,7 +71,14 @@ def _attention(
     return _dropout(weights, dropout_p) @ value
 
 
-CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: _dropout}
+def _lstm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Taken apart by torch 2.10, it gives its states one dimension too many."""
+    output, *states = torch.lstm(x, *args)
+    initial = next(arg for arg in args if isinstance(arg, (tuple, list)))
+    return output, *(state.reshape(like.shape) for state, like in zip(states, initial))
+
+
+CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: _dropout, torch.lstm: _lstm}
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.gelu.default: _gelu,

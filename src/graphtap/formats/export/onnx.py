@@ -61,6 +61,8 @@ class Onnx(Format):
 
         program = decompositions.converted(exported, {}, convert, _culprit, "torch.onnx")
         model = program.model
+        for value, name in zip(model.graph.inputs, report.inputs):
+            value.name = name  # torch 2.10 renames an input that is also an output
         _name_dimensions(model.graph, dimensions)
         model.metadata_props.update(naming.metadata(interface, report.assumptions))
         size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
