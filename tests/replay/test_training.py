@@ -128,6 +128,33 @@ def test_several_differentiable_results_each_go_to_the_backend():
     assert graphtap.explain(fast).hits == 2 and len(graphs) == 6
 
 
+def _scaled_through_data(x, w):
+    y = x * w
+    (y + 1).register_hook(lambda gradient: gradient)  # which ends a stage
+    y.data.mul_(0.5)
+    return y, y + 1
+
+
+def _written_after_use(x, w):
+    y = x * w
+    z = ((y * 0.3 + 1) * 2 - w).mul(0.2).add(1).neg().sin()
+    y[0] = x[1]
+    return y, z
+
+
+@pytest.mark.parametrize("program", [_scaled_through_data, _written_after_use])
+def test_two_derivatives_of_a_tensor_that_is_written_later(program):
+    def derivatives(run):
+        (first,) = torch.autograd.grad(sum(y.square().sum() for y in run(x, w)), w, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), w)
+
+    x, w = torch.randn(3, 3), torch.randn(3, 3, requires_grad=True)
+    fast = graphtap.compile(program, backend=lambda module, _: module)
+    for _ in range(3):
+        assert_close(derivatives(fast), derivatives(program))
+    assert graphtap.explain(fast).hits == 2
+
+
 def test_a_retained_graph_can_be_differentiated_twice_and_a_freed_one_cannot():
     layer, x = nn.Linear(3, 3), torch.randn(2, 3)
     fast = graphtap.compile(lambda x: layer(x).tanh().sum())

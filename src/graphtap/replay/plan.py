@@ -19,7 +19,7 @@ from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import PROGRAM
 from graphtap.monitor.tensors import history_changed_by
 from graphtap.replay.calls import Emitter, placeholder
-from graphtap.replay.differentiable import cut, is_eligible
+from graphtap.replay.differentiable import cut, hidden_writes, is_eligible
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
 from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
@@ -121,6 +121,8 @@ class Plan:
         self._views_of_leaves = {value.node for value in self._final if value.requires_grad}
         self._written = {value.root for node in graph.nodes for value in node.writes}
         self._keeps_autograd = not recording.differentiates and options.level != "module"
+        self._hidden = hidden_writes(graph.nodes) if self._keeps_autograd else set()
+        self._overtaken: set[Stage] = set()  # later stages change what a second derivative would make these again from
         self._saved: set[Value] = set()
         self._kept: dict[Step, Sequence[Value]] = {}
         self._commit: int | None = None  # how many steps come before the commit point
@@ -163,10 +165,21 @@ class Plan:
         needed = {value.first for value in (*self._final, *(v for vs in self._forks.values() for v in vs))}
         stages: list[tuple[Stage, int]] = []
         outputs: dict[Stage, set[Value]] = {}
+        later, hidden = (
+            set[Value](),
+            set[Value](),
+        )  # the memory that later stages write, and that autograd is not told of
         for whole, position in reversed(list(self._schedule(start))):
             for stage in reversed(self._pieces(whole, needed)):
                 outputs[stage] = _last_versions(stage.nodes, needed)
-                needed.update(value.first for node in stage.nodes for value in values_used(node))
+                used = {value.first for node in stage.nodes for value in values_used(node)}
+                made = {value for node in stage.nodes for value in values_made(node)}
+                written = {value.root for node in stage.nodes for value in node.writes}
+                if {value.root for value in used - made} & (later - written) or made & hidden:
+                    self._overtaken.add(stage)
+                needed |= used
+                later |= written
+                hidden.update(value.root for node in self._hidden.intersection(stage.nodes) for value in node.writes)
                 stages.append((stage, position))
         stages.reverse()
         for stage, position in stages:
@@ -209,6 +222,8 @@ class Plan:
     def _place(self, node: Node) -> Placement:
         is_view_of_leaf = node in self._views_of_leaves and not node.mode.grad  # which requires grad all the same
         if self._keeps_autograd and (is_view_of_leaf or (node.kind == "function" and needs_autograd(node))):
+            return None
+        if node in self._hidden and node.mode.grad:  # a backend's write would be one that autograd sees
             return None
         return self._emit.mode_of(node) if can_lower(node) else None
 
@@ -264,7 +279,7 @@ class Plan:
             return None
         segment = Segment.of([*self._sizes_for(nodes), *nodes], outputs, stage.placement, self._recording.graph.tensors)
         if self._keeps_autograd and _passes_on_history(segment):
-            if self._options.backend == "reference" or not is_eligible(segment):
+            if self._options.backend == "reference" or stage in self._overtaken or not is_eligible(segment):
                 return None
             kind = DifferentiableStage
         changed = {value.root for node in nodes for value in node.writes}
