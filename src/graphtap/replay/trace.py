@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphtap import _C
+from graphtap.backends.exclusion import exclusively
 from graphtap.graph import Node, Value
 from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM
@@ -81,7 +82,9 @@ class Trace:
 
     def _make_plan(self, wiring: Wiring) -> Plan:
         forks = {check: list(map(self._value_at, addresses)) for check, addresses in wiring.handed.items()}
-        wiring.plan = Plan(self.recording, self._options, self.start, list(map(self._value_at, wiring.carried)), forks)
+        carried = list(map(self._value_at, wiring.carried))
+        with exclusively():  # or each thread would make a plan of its own, and compile its stages
+            wiring.plan = wiring.plan or Plan(self.recording, self._options, self.start, carried, forks)
         return wiring.plan
 
     def _value_at(self, address: Address) -> Value:
