@@ -318,3 +318,20 @@ def test_a_question_to_torch_that_raises_is_guarded_like_an_answer():
 
     x = torch.ones(2)
     assert torch.equal(warmed(graphtap.compile(program, fullgraph=True), x)(x), x * 2)
+
+
+def test_a_recorded_call_frees_intermediate_tensors_as_it_goes():
+    layer, made, alive = nn.Tanh(), [], []
+    note = graphtap.pure(
+        lambda x: (made.append(weakref.ref(x)), alive.append(sum(ref() is not None for ref in made)))[0]
+    )
+
+    def program(x):
+        for _ in range(100):
+            x = layer(x)
+            note(x)
+        return x
+
+    fast = graphtap.compile(program, backend="reference", fullgraph=True)
+    fast(torch.ones(3))
+    assert len(alive) == 100 and max(alive) < 15

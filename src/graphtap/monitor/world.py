@@ -7,6 +7,7 @@ and audited when the call ends.
 from __future__ import annotations
 
 import operator
+import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ class World:
         self.at_end: list[Callable[[], None]] = []
         self._guarded: set[Any] = set()
         self._has_versions = probe.versions_follow_changes()
+        self._sweep_at = 0
 
     def refuse(self, cause: str, remedy: str = KEEP_OUT) -> None:
         """The call cannot be replayed. A capture that wants only the graph goes on."""
@@ -83,7 +85,18 @@ class World:
         old = self.old.get(id(thing))
         if old is None:
             self.touched[id(thing)] = thing
+            if len(self.touched) > self._sweep_at:
+                self._sweep()
         return old
+
+    def _sweep(self) -> None:
+        """Lets go of what the program has, and with it of tensors that eager would have freed by now."""
+        for key in reversed([*self.touched, *self.born]):
+            homes = [table for table in (self.touched, self.born) if key in table]
+            if homes and type(homes[0][key]) in _SWEPT and sys.getrefcount(homes[0][key]) == len(homes) + 1:
+                for table in homes:
+                    del table[key]
+        self._sweep_at = len(self.touched) * 9 // 8 + 8
 
     def load(self, function: Any, args: tuple[Any, ...], found: Any, path: str, pins: bool, watch: Any = None) -> None:
         """`function(*args)` gave the program `found`. See to it that at replay it gives something as good."""
@@ -212,4 +225,6 @@ class World:
 
 
 _TYPE = object()
+# Nothing is known by the id of one of these, and their end runs none of the program's code.
+_SWEPT = (tuple, list, dict, types.CellType, types.FunctionType, types.MethodType)
 FOLLOWED = (int, float, np.float64, np.float32, np.int64)
