@@ -124,6 +124,8 @@ CORE = Part(
         "torch._C: _is_any_autocast_enabled _is_torch_function_enabled _get_deterministic_algorithms": "guards",
         "torch._C: _get_mkldnn_enabled _get_cudnn_enabled _get_flash_sdp_enabled _get_math_sdp_enabled": "guards",
         "torch._C: _get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled": "guards",
+        "torch._C: _set_sdp_use_flash _set_sdp_use_math": "attention inside sdpa_kernel",
+        "torch.overrides: _get_current_function_mode_stack": "hiding our mode from checkpoint",
         "torch._C: _is_tracing _are_functorch_transforms_active": "standing aside for other tools",
         "torch.autograd.forward_ad: _current_level": "standing aside for forward-mode differentiation",
         "torch._C._autograd: _top_saved_tensors_default_hooks": "standing aside for hooks on saved tensors",

@@ -7,14 +7,18 @@ import copy
 import dataclasses
 import enum
 import functools
+import gc
 import heapq
 import inspect
 import io
 import itertools
 import math
 import operator
+import os
 import re
+import sys
 import threading
+import time
 import types
 import typing
 import weakref
@@ -23,6 +27,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 
 def _run(f, *args):
@@ -609,3 +615,131 @@ def recurrent_layer_trained(wrap):
 
     f, g = wrap(step), wrap(lambda x: lstm(x)[0])
     return _run(f) + _run(f) + [torch.autograd.grad(y.sum(), lstm.weight_ih_l0) for y in _run(g)]
+
+
+def numpy_objects_written_in_python(wrap):
+    """mgrid, r_ and ndindex get numbers that come from tensors, and a list that grows; may run python"""
+    table = [1.0]
+    programs = [
+        lambda x: np.mgrid[0 : int((x > 0).sum()), 0:2],
+        lambda x: np.r_[table, 1.0],
+        lambda x: list(np.ndindex(int((x > 0).sum()))),
+        lambda x: [item for _, item in np.ndenumerate(x.numpy())],
+        lambda x: np.vectorize(lambda item: 2 * item)(x.numpy()),
+    ]
+    return [_across(wrap(program), lambda: table.append(2.0)) for program in programs]
+
+
+def numpy_weights_from_a_target(wrap):
+    """A loss fills, scales, takes apart and goes through arrays that it makes from a tensor."""
+
+    def program(x):
+        target, weights = np.array(x), np.ones((3, 4))
+        weights[0] = 3
+        weights[target > 0] = x.max().item()
+        weights /= weights.sum()
+        rows, columns = np.where(target > -9)
+        sums = torch.Tensor([index + row.sum() for index, row in enumerate(target)])
+        return np.abs(target).max() * np.exp(x) * torch.from_numpy(weights), x[rows, columns], sums
+
+    return _run(wrap(program))
+
+
+def numpy_write_shows_elsewhere(wrap):
+    """A view, an iterator and a tensor each see a later write of a number that varies; may run python"""
+
+    def program(x, make, alias, read):
+        array = make(x)
+        other = alias(array)
+        array[0] = x.sum().item()
+        return read(other)
+
+    makers = lambda x: np.zeros(4), lambda x: x.numpy().sum(0)
+    aliases = (lambda array: array[:2], np.copy), (iter, next), (torch.from_numpy, torch.clone)
+    return [_run(wrap(program), make, *pair) for make in makers for pair in aliases]
+
+
+def math_of_tensors(wrap):
+    """Functions of math take tensors, and a legacy constructor takes an item."""
+    return _run(wrap(lambda x: (math.isnan(x.sum()), x * math.exp(x.mean()), torch.FloatTensor([x.max().item()]))))
+
+
+def timer_left_behind(wrap):
+    """A forward reads the clock and collects garbage, and nothing comes of either."""
+
+    def program(x):
+        start = time.time()
+        y = x + len(os.path.join("a", "b"))
+        gc.collect(0)
+        _elapsed = time.time() - start
+        return y
+
+    return _run(wrap(program))
+
+
+def standard_output_written(wrap):
+    """The program writes to sys.stdout and flushes it, between prints."""
+
+    def program(x):
+        print("sum", end="")
+        sys.stdout.write(": ")
+        print(x.sum().round())
+        sys.stdout.flush()
+
+    with contextlib.redirect_stdout(io.StringIO()) as stream:
+        _run(wrap(program))
+    return stream.getvalue()
+
+
+def attention_kernel_chosen(wrap):
+    """Only the kernel that the block chooses has a second derivative."""
+    layer = nn.Linear(4, 4)
+
+    def program(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*[layer(x)[None, None]] * 3)
+
+    slopes = [torch.autograd.grad(y.square().sum(), layer.weight, create_graph=True)[0] for y in _run(wrap(program))]
+    return [torch.autograd.grad(slope.sum(), layer.weight) for slope in slopes], torch.backends.cuda.flash_sdp_enabled()
+
+
+def checkpoints_without_gradients(wrap):
+    """Both kinds of checkpoint get a closure over a tensor."""
+
+    def program(x):
+        scale = x.sum()
+        return [checkpoint(lambda y: y * scale, x, use_reentrant=flag) for flag in (False, True)]
+
+    with torch.no_grad():
+        return _run(wrap(program))
+
+
+def checkpoint_of_a_closure(wrap):
+    """A Function keeps a new closure over a module for its backward."""
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    f = wrap(lambda x: checkpoint(lambda y: second(y).tanh(), first(x), use_reentrant=True))
+    sum(_run(f)).sum().backward()
+    return first.weight.grad, second.weight.grad
+
+
+def floats_summed_from_a_generator(wrap):
+    """From Python 3.12 on, sum makes up for the rounding of floats."""
+    return _run(wrap(lambda x: (sum(0.1 for _ in range(10)) == 1, sum(n for n in (1, 0.1, 2, 0.2, x, 0.3)))))
+
+
+def partial_with_a_gap(wrap):
+    """From Python 3.14 on, a partial can leave its first argument open."""
+    config, gap = types.SimpleNamespace(scale=2), getattr(functools, "Placeholder", None)
+    read = functools.partial(getattr, gap, "scale") if gap else operator.attrgetter("scale")
+    return _across(wrap(lambda x: x * read(config)), lambda: setattr(config, "scale", 3))
+
+
+def stack_of_managers(wrap):
+    """ExitStack asks for the current exception, with sys.exception from Python 3.13 on."""
+
+    def program(x):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            return x + 1
+
+    return _run(wrap(program))

@@ -144,7 +144,7 @@ def test_frames_inside_an_unreplayable_program_are_replayed():
     model, entered = Net().eval(), []
 
     def program(x):
-        time.time()
+        time.time_ns()
         return model(x)
 
     fast, x = reference(program), torch.randn(2, 4)

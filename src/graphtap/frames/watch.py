@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
@@ -116,7 +116,33 @@ def relay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def relay_folded(step: Callable[[Any, Any], Any], items: Any, /, *total: Any) -> Any:
-    """So is this: sum, min or max, which would go through a generator out of the monitor's sight."""
+    """So is this: min or max, which would go through a generator out of the monitor's sight."""
     for item in items:
         total = (step(total[0], item),) if total else (item,)
     return total[0] if total else step(())  # type: ignore[call-arg]
+
+
+def relay_summed(items: Any, /) -> Any:
+    """And sum. A leading run of floats goes to the builtin, which from 3.12 on makes up for their rounding."""
+    total: Any = 0
+    floats: list[Any] = []
+    for item in items:
+        if type(total) is int and (type(item) is float or (floats and type(item) in (int, bool))):
+            floats.append(item)
+        else:
+            total, floats = (sum(floats, total) if floats else total) + item, []
+    return sum(floats, total) if floats else total
+
+
+def relay_converted(function: Callable[[float], Any], tensor: Any, /) -> Any:
+    """And a function of `math`, which would take a tensor's float unseen."""
+    return function(float(tensor))
+
+
+def relay_indexed(array: Any, /) -> Iterator[Any]:
+    """And a numpy array's iterator."""
+    for index in range(len(array)):
+        yield array[index]
+
+
+RELAYS = frozenset(f.__code__ for f in (relay, relay_folded, relay_summed, relay_converted, relay_indexed))

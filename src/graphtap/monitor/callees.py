@@ -47,6 +47,7 @@ _SEALED = {
 }
 # Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for ours.
 _SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.", "is_dynamo_compiling", "get_default_device")
+_PLACEHOLDER = getattr(functools, "Placeholder", object())
 _NOT_SEALED = ("cast", "wrapped")
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _GETTERS = ("_get_", "get_", "is_", "_is_", "_has_", "_cuda_get", "_cuda_is", "_accelerator_", "_jit_is", "_mps_is")
@@ -71,6 +72,10 @@ def _is_sealed_file(file: str) -> bool:
     return (is_listed and "collections" not in file) or file.startswith(_NUMPY)
 
 
+def is_watched(method: Any) -> bool:
+    return kinds.is_python(method) and not method.__code__.co_filename.startswith(_NUMPY)
+
+
 def dispatch(monitor: Monitor, call: Call) -> Pending:
     function = call.function
     kind = type(function)
@@ -90,8 +95,10 @@ def dispatch(monitor: Monitor, call: Call) -> Pending:
         monitor.attributes.load_natively(function, "__wrapped__")
         return dispatch(monitor, call._replace(function=function.__wrapped__, is_direct=False))
     method = _C.type_attribute(monitor.world.know_type(function), "__call__")
-    if kinds.is_python(method) or method is MISSING:
+    if is_watched(method) or method is MISSING:
         return None
+    if kinds.is_python(method):  # numpy's, such as vectorize, which calls back
+        return _unknown(monitor, call)
     if issubclass(kind, type):
         return _constructor(monitor, call)
     return _callable_object(monitor, call, method)
@@ -212,6 +219,8 @@ def _constructor(monitor: Monitor, call: Call) -> Pending:
         return found(monitor, call)
     new, init = _C.type_attributes(cls, ("__new__", "__init__"))
     base = kinds.native_base(cls)
+    if kinds.is_python(init) and not is_watched(init):
+        values.pure(monitor, call)
     if base is object or issubclass(base, BaseException) or type(new) is staticmethod:
         if issubclass(base, BaseException) and not kinds.is_python(init):
             monitor.on_use(0, *(value for value in call.values if kinds.is_plain(value)))
@@ -234,7 +243,9 @@ def _callable_object(monitor: Monitor, call: Call, method: Any) -> Pending:
         for name in ("func", "args", "keywords"):
             monitor.attributes.load_natively(function, name)
         monitor.containers.scan(function.keywords)
-        return dispatch(monitor, Call(function.func, (*function.args, *call.args), function.keywords | call.kwargs))
+        given = iter(call.args)
+        bound = [next(given, None) if argument is _PLACEHOLDER else argument for argument in function.args]
+        return dispatch(monitor, Call(function.func, (*bound, *given), function.keywords | call.kwargs))
     if type(function).__name__ in ("staticmethod", "instancemethod"):
         return dispatch(monitor, call._replace(function=function.__func__))
     if is_extension(function):

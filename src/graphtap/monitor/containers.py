@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
-from graphtap.graph import Varies
+from graphtap.graph import Value, Varies
 from graphtap.monitor import kinds
 from graphtap.monitor.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.numbers import Pending
@@ -67,6 +67,8 @@ class Containers:
         self.inspected: set[int] = set()  # ids of code objects whose results C code looks into
         self.arrays: list[np.ndarray[Any, Any]] = []  # the old ones that were read
         self.shared: dict[int, Any] = {}
+        self.lent: set[int] = set()  # arrays whose memory can be reached by a way that we do not follow
+        self._superseded: set[int] = set()
         self.addresses: set[int] = set()  # what id() returned for objects that change between calls
 
     # Reads
@@ -312,8 +314,9 @@ class Containers:
         return type(array) is np.ndarray and id(array) in self._numbers.followed
 
     def array(self, array: np.ndarray[Any, Any]) -> None:
-        if self.is_followed(array):
+        if self.is_followed(array) or self.is_stale(array):
             self._world.refuse("the program writes or goes through a numpy array whose contents vary", "Use a tensor.")
+        self.lend(array)  # an iterator or a view may come of this
         if shared := self.shared.pop(id(_owner(array)), None):
             self._must_stay(*shared)
         old = self._world.find(array)
@@ -325,8 +328,25 @@ class Containers:
             self._must_stay(array, array_state(array))
             self.arrays.append(array)
 
+    def supersede(self, array: np.ndarray[Any, Any], value: Value) -> None:
+        """After a write the array stands for `value`, and its views for nothing."""
+        followed = self._numbers.followed
+        for key, earlier in list(followed.items()):
+            if type(earlier.sample) is np.ndarray and _owner(earlier.sample) is array:
+                del followed[key]
+                earlier.sample = np.empty(0, array.dtype)
+        self._superseded.add(id(array))
+        self._numbers.tag(value)
+
+    def is_stale(self, array: np.ndarray[Any, Any]) -> bool:
+        return id(array.base) in self._superseded and id(array) not in self._numbers.followed
+
+    def lend(self, array: np.ndarray[Any, Any]) -> None:
+        self.lent.add(id(_owner(array)))
+
     def share(self, array: np.ndarray[Any, Any]) -> None:
         """A tensor is made on the array's memory. Torch may write to it, if numpy never comes back to it."""
+        self.lend(array)
         self.shared.setdefault(id(_owner(array)), (array, array_state(array)))
 
     def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[Any, ...]) -> None:

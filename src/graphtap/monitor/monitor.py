@@ -67,7 +67,7 @@ class Monitor:
     def classify(self, code: CodeType) -> int:
         interest = self._frames.classify(code)
         if watch.origin(code.co_filename) is Origin.GRAPHTAP:
-            return watch.INSTRUCTIONS if code in (watch.relay.__code__, watch.relay_folded.__code__) else interest
+            return watch.FRAMES | watch.INSTRUCTIONS if code in watch.RELAYS else interest
         return watch.SEALED if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
 
     def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
@@ -128,7 +128,7 @@ class Monitor:
     # Variables and attributes
 
     def on_load_global(self, name: str, space: dict[str, Any]) -> bool:
-        if self.containers.item(space, name, name) is MISSING:
+        if space is not vars(watch) and self.containers.item(space, name, name) is MISSING:
             self.world.pin(vars(builtins), "builtins")
             self.containers.item(vars(builtins), name, name)
         return True
@@ -181,9 +181,9 @@ class Monitor:
     # Items
 
     def _is_native(self, thing: Any, method: str) -> bool:
-        """Whether C code, other than torch's, is about to act on `thing`."""
+        """Whether C code other than torch's, or numpy's Python, is about to act on `thing`."""
         kind = self.world.know_type(thing)
-        return not issubclass(kind, Tensor) and not kinds.is_python(_C.type_attribute(kind, method))
+        return not issubclass(kind, Tensor) and not callees.is_watched(_C.type_attribute(kind, method))
 
     def on_load_item(self, _: int, container: Any, key: Any) -> Pending:
         return self.load_item_natively(container, key) if self._is_native(container, "__getitem__") else None
@@ -221,6 +221,8 @@ class Monitor:
         return self.store_item_natively(container, key, MISSING) if self._is_native(container, "__delitem__") else None
 
     def store_item_natively(self, container: Any, key: Any, item: Any) -> Pending:
+        if arrays.follows_write(self, operator.setitem, container, key, item):
+            return None
         self.containers.use(key)
         if isinstance(container, dict):
             return (
@@ -252,7 +254,10 @@ class Monitor:
         return self.on_use(0, key, container)
 
     def on_iterate(self, _: int, thing: Any) -> None:
-        self.containers.scan(thing)
+        if self.containers.is_followed(thing) and thing.ndim:
+            _C.replace_operand(0, watch.relay_indexed(thing))
+        else:
+            self.containers.scan(thing)
 
     def on_use(self, _: int, *things: Any) -> None:
         for thing in things:
@@ -321,15 +326,23 @@ class Monitor:
             return self.numbers.compute(relation, (left, right))
         return self.on_use(0, left, right)
 
-    def _with_tensor(self, left: Any, right: Any) -> None:
+    def _with_tensor(self, left: Any, right: Any) -> Pending:
         """The recorder hears of it, unless the other side is one that acts first, like a list or an array."""
         for side in (left, right):
+            if isinstance(side, np.number) and self.numbers.is_data(side):
+                return functools.partial(self._pin_unless_heard, side, len(self.world.recorder.graph.nodes))
             if self.containers.is_followed(side) and side is right:
                 continue
             if not isinstance(side, int | float | Tensor) or (side is left and isinstance(side, np.generic)):
                 self.containers.use(side)
             elif type(side) not in PLAIN:
                 self.world.know_type(side)
+        return None
+
+    def _pin_unless_heard(self, number: Any, start: int, _: Any) -> None:
+        value = self.numbers.followed.get(id(number))
+        if not any(value in node.inputs for node in self.world.recorder.graph.nodes[start:]):
+            self.numbers.pin(number)
 
     def on_binary(self, index: int, left: Any, right: Any) -> Pending:
         function, in_place = _BINARY[index]
@@ -347,6 +360,8 @@ class Monitor:
             return self.containers.rewrite(left)
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
+        if in_place and arrays.follows_write(self, getattr(operator, f"i{function.__name__.rstrip('_')}"), left, right):
+            return None
         if np.ndarray in (type(left), type(right)) and not (in_place and type(left) is np.ndarray):
             return arrays.compute(self, function, (left, right), keeps_shape=True)
         if isinstance(left, list | tuple | dict) or (

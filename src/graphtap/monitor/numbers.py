@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphtap import _C
-from graphtap.graph import Value
+from graphtap.graph import Value, Varies
 from graphtap.graph.trees import leaves
 from graphtap.monitor import kinds
 from graphtap.recorder import Recorder
@@ -41,6 +41,10 @@ class Numbers:
     def pin(self, thing: Any) -> None:
         if type(thing) is not np.ndarray and (value := self.followed.pop(id(thing), None)):
             self._recorder.check(value)
+
+    def is_data(self, thing: Any) -> bool:
+        """Whether it came out of a tensor or a generator, so that a check on its value would hardly ever hold."""
+        return id(thing) in self.followed and self.followed[id(thing)].varies >= Varies.WITH_DATA
 
     def among(self, tree: Any) -> bool:
         """Whether `tree` holds a followed number, and only plain values otherwise."""

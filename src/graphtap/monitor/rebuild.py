@@ -46,7 +46,9 @@ class Rebuilder:
 
     def operand(self, thing: Any) -> Any:
         world = self._world
-        if id(thing) in world.numbers.followed:
+        if followed := world.numbers.followed.get(id(thing)):
+            if followed in world.unwanted:
+                raise world.unwanted[followed]()
             return world.recorder.operands(thing)
         if old := world.old.get(id(thing)):
             return old.operand
@@ -82,6 +84,8 @@ class Rebuilder:
         if kind is np.ndarray and not thing.dtype.hasobject and id(thing.base) not in self._world.old:
             if id(thing if thing.base is None else thing.base) in self._containers.shared:
                 self._world.refuse("a numpy array that shares a tensor's memory outlives the call", _REMEDY)
+            if self._containers.is_stale(thing):
+                self._world.refuse("a view of a numpy array whose contents vary outlives a write to it", "Copy it.")
             return Step(np.copy, (thing.copy("K"),))
         if kind is functools.partial:
             return Step(

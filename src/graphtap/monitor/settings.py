@@ -1,5 +1,7 @@
 """State that only torch's C++ reads, and that every trace therefore guards."""
 
+import functools
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +11,8 @@ from torch.autograd import forward_ad
 
 from graphtap import _C
 from graphtap.frames import probe
+from graphtap.graph import Node
+from graphtap.graph.signatures import short_name
 from graphtap.monitor.world import World
 
 _Getter = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -46,6 +50,37 @@ _AUTOCAST: dict[str, _Getter] = {
         for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype)
     },
 }
+
+
+class Switches:
+    """The flags that a program has switched for the time being, as `sdpa_kernel` does."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._flags: dict[Any, tuple[bool, bool]] = {}  # by the setter: what it was at the start, and what it is
+
+    def set(self, setter: Callable[[bool], None], getter: Callable[[], bool], new: bool) -> None:
+        first = self._flags.pop(setter, (getter(),))[0]
+        if new != first:
+            self._flags[setter] = first, new
+
+    def apply_to(self, node: Node) -> None:
+        if not (self._flags and self._world.strict):
+            return
+        if "irreversible" in node.marks or node.phase == "backward":
+            self._world.refuse(f"{node.name} runs while a setting is switched", "Switch it outside.")
+        if node.kind == "op" and re.search("attention|transformer", short_name(node.target)):
+            node.target = functools.partial(_switched, dict(self._flags), node.target)
+
+
+def _switched(flags: dict[Any, tuple[bool, bool]], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        for setter, (_, new) in flags.items():
+            setter(new)
+        return function(*args, **kwargs)
+    finally:
+        for setter, (first, _) in flags.items():
+            setter(first)
 
 
 def interference() -> str | None:

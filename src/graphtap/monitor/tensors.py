@@ -45,6 +45,7 @@ class Tensors(Observer):
         self.last_failure: Node | None = None
         self.commit: Node | None = None
         self.backward = Backward(world, attributes)
+        self.switches = settings.Switches(world)
         self.bumps: dict[Node, Counter[Value]] = {}
         self._versions: dict[int, int] = {}  # of outside tensors, by id, as last seen
         self._shared: set[Value] = set()  # memory that followed arrays are on
@@ -79,7 +80,7 @@ class Tensors(Observer):
             world.refuse(f"a {type(thing).__name__} is passed to torch")
 
     def _is_lasting(self, hook: Any) -> bool:
-        """Whether this very callable can serve as the hook of every replay."""
+        """Whether this very callable can serve every replay, as a hook or on a ctx."""
         if type(hook) is MethodType:
             return self._world.hold_fast((hook.__func__, hook.__self__))
         if type(hook) is not FunctionType or id(hook) in self._world.old:
@@ -93,7 +94,7 @@ class Tensors(Observer):
 
     def _must_still_hold(self, cells: list[Any], held: tuple[Any, ...]) -> None:
         if any(_C.cell_contents(cell) is not before for cell, before in zip(cells, held)):
-            self._world.refuse("a variable changes after a tensor hook has captured it")
+            self._world.refuse("a variable changes after a function that backward will call has captured it")
 
     def _is_same_number(self, thing: Any) -> bool:
         """Subclasses of numbers and strings are what they are, once they are the same objects."""
@@ -166,6 +167,7 @@ class Tensors(Observer):
             self._finish_function(node)
         if recorder.open and recorder.open[-1].node.kind != "function":
             return
+        self.switches.apply_to(node)
         if result is _C.MISSING:
             self.answers, self.last_failure = self.answers + 1, node
         if node.writes and any(map(_is_outside, history_changed_by(node))):
@@ -188,6 +190,9 @@ class Tensors(Observer):
     def _watch_shared_memory(self, node: Node) -> None:
         """No plan knows that a tensor and an array are one, so neither may be written."""
         is_followed = any(type(value.sample) is np.ndarray for value in (*node.inputs, *node.outputs))
+        if is_followed and node.target is not torch.tensor and any(value.is_tensor for value in node.outputs):
+            for value in (value for value in node.inputs if type(value.sample) is np.ndarray):
+                self._containers.lend(value.sample)
         if is_followed and node.target is not torch.tensor and not isinstance(node.target, type):
             self._shared.update(v.root for v in (*node.inputs, *node.outputs) if v.is_tensor)
         if any(value.root in self._shared for value in node.writes):
@@ -208,13 +213,18 @@ class Tensors(Observer):
 
     def _finish_function(self, node: Node) -> None:
         state = self._attributes.contexts.pop(node, {})
+        needs_autograd = node.mode.grad and any(value.requires_grad for value in (*node.outputs, *node.inputs))
+        if self._world.strict and not needs_autograd and "failed" not in node.marks:
+            state = {}  # only its calls are replayed, so the trace need not hold a closure that it was given
+            node.args = map_tree(lambda leaf: None if callable(leaf) else leaf, node.args)
         self.contexts[node] = map_tree(self._kept, state)
 
     def _kept(self, leaf: Any) -> Any:
         """Replay sets these from inside its own forward, so they do not count as leaving the Function."""
         if isinstance(leaf, Tensor):
             return self._recorder.entry(leaf).value
-        if id(leaf) not in self._recorder.followed and not self._world.hold_fast(leaf):
+        is_lasting = self._is_lasting if type(leaf) in (FunctionType, MethodType) else self._world.hold_fast
+        if id(leaf) not in self._recorder.followed and not is_lasting(leaf):
             self._world.refuse(f"an autograd.Function keeps a {type(leaf).__name__} on its ctx")
         return self._recorder.followed.get(id(leaf), leaf)
 

@@ -56,6 +56,7 @@ class World:
         self.guards: list[Step] = []
         self.effects: list[Effect] = []  # their arguments are still the program's objects
         self.sources: dict[Any, Any] = {}
+        self.unwanted: dict[Any, Callable[[], Exception]] = {}  # Values that must not outlive the call, and why
         self.at_end: list[Callable[[], None]] = []
         self._guarded: set[Any] = set()
         self._has_versions = probe.versions_follow_changes()

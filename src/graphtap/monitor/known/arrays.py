@@ -1,20 +1,25 @@
 """numpy. An array is a constant, guarded by its bytes, unless it is followed like a number that varies.
 
 Followed arrays are those drawn at random, made from tensors, or seen to change. What numpy computes
-from them becomes a node. They are never written, nor are tensors on their memory.
+from them becomes a node. A write is replayed on a copy, so it ends the life of the array's views. Memory that an array
+and a tensor share is never written.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from graphtap.graph import Varies
-from graphtap.graph.trees import all_leaves
+from graphtap.graph.trees import all_leaves, leaves
 from graphtap.monitor import kinds
+from graphtap.monitor.known.output import unobserved
 from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
@@ -23,6 +28,8 @@ if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
 
 _NOT_PURE = "load save savez savez_compressed savetxt loadtxt genfromtxt fromfile tofile dump memmap seterr".split()
+_REDUCTIONS = (np.mean, np.sum, np.std, np.median, np.max, np.min, np.argmax, np.argmin, np.argsort, np.stack)
+_LARGEST_WRITTEN = 1 << 20  # bytes; each write copies them all
 
 
 @row(of=(np.ndarray, np.ufunc, type(np.sum)))
@@ -37,7 +44,64 @@ def numpy_call(monitor: Monitor, call: Call) -> Pending:
     monitor.on_use(0, *call.kwargs.values())
     args = call.args[1:] if callee is not call.function else call.args
     keeps_shape = isinstance(callee, np.ufunc) or callee.__name__ in ("astype", "copy")
+    if leaves(args, Tensor) and monitor.world.strict and call.is_direct and _are_data(args):
+        function = partial(callee, **call.kwargs)
+        if isinstance(callee, np.ufunc) and len(args) == callee.nin and Tensor in map(type, args):  # it gives a tensor
+            monitor.replace(call, monitor.calls.call_sealed, callee, args, call.kwargs)
+            return None
+        if callee in (np.array, np.asarray) or (callee in _REDUCTIONS and not isinstance(args[0], Tensor)):
+            monitor.replace(call, unobserved, function, *args)
+            monitor.must_not_raise = callee.__name__
+            return partial(_result_of_tensors, monitor, function, args)
     return compute(monitor, partial(callee, **call.kwargs) if call.kwargs else callee, args, keeps_shape)
+
+
+def _are_data(args: tuple[Any, ...], kinds_of_data: tuple[type, ...] = (Tensor, np.ndarray)) -> bool:
+    """Whether numpy runs none of the user's Python on these."""
+    return all(
+        kinds.is_plain(leaf) or (type(leaf) in kinds_of_data and leaf.dtype != object) or type(leaf) is type
+        for leaf in all_leaves(args)
+    )
+
+
+def _result_of_tensors(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], result: Any) -> Any:
+    if not _are_data((result,), (np.ndarray,)) or any(result is leaf for leaf in all_leaves(args)):
+        monitor.world.refuse("the program keeps tensors in a numpy array")
+    monitor.tensors.arguments(args, {})
+    with torch._C.DisableTorchFunction():
+        return _follow(monitor, function, args, result, Varies.WITH_DATA)
+
+
+def _follow(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any) -> Any:
+    value = monitor.world.recorder.compute(function, args, result, varies)
+    value.node.marks |= {"opaque"}
+    return monitor.numbers.result(value)
+
+
+def follows_write(monitor: Monitor, write: Callable[..., Any], array: Any, *operands: Any) -> bool:
+    """numpy is about to run `write(array, *operands)`. True if that is seen to; if it varies, the array is followed."""
+    if type(array) is not np.ndarray or not monitor.world.strict:
+        return False
+    containers, followed, args = monitor.containers, monitor.numbers.followed, (array, *operands)
+    is_new = id(array) not in monitor.world.old and (id(array) in monitor.world.born or id(array) in followed)
+    is_own = is_new and array.base is None and id(array) not in containers.lent
+    if not (is_own and array.nbytes <= _LARGEST_WRITTEN and _are_data(args, (np.ndarray,))):
+        return False
+    if not any(containers.is_followed(leaf) or monitor.numbers.is_data(leaf) for leaf in all_leaves(args)):
+        monitor.on_use(0, *operands)
+        return True
+    monitor.tensors.arguments(operands, {})
+    shape_varies = followed[id(array)].varies if id(array) in followed else Varies.NEVER
+    value = monitor.world.recorder.compute(partial(_on_copy, write), args, array, shape_varies)
+    value.node.marks |= {"opaque"}
+    containers.supersede(array, value)
+    monitor.must_not_raise = "a write to a numpy array"
+    return True
+
+
+def _on_copy(write: Callable[..., Any], array: np.ndarray[Any, Any], *operands: Any) -> np.ndarray[Any, Any]:
+    write(copy := array.copy("K"), *operands)
+    return copy
 
 
 def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
@@ -53,12 +117,19 @@ def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...
     arrays = [numbers.followed[id(leaf)] for leaf in followed if type(leaf) is np.ndarray]
 
     def record(result: Any) -> Any:
+        is_several = isinstance(result, tuple) and {type(part) for part in result} == {np.ndarray}
+        if is_several and arrays and not any(part is leaf for part in result for leaf in found):
+            recorder = monitor.world.recorder
+            whole = recorder.compute(function, args, (), Varies.WITH_DATA)
+            whole.node.marks |= {"opaque"}
+            recorder.check(recorder.compute(len, (whole,), len(result)))
+            for index, part in enumerate(result):
+                _follow(monitor, operator.getitem, (whole, index), part, Varies.WITH_DATA)
+            return None
         is_array = type(result) is np.ndarray and bool(arrays) and not any(result is leaf for leaf in found)
         if not is_array and (result is None or not kinds.is_plain(tuple(result) if type(result) is list else result)):
             return monitor.on_use(0, *args)  # it wrote to an argument, or gave what we do not follow
         varies = max(array.varies for array in arrays) if is_array and keeps_shape else Varies.WITH_DATA
-        value = monitor.world.recorder.compute(function, args, result, varies if arrays else None)
-        value.node.marks |= {"opaque"}
-        return numbers.result(value)
+        return _follow(monitor, function, args, result, varies if arrays else None)
 
     return record

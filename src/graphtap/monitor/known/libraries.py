@@ -1,4 +1,4 @@
-"""Rows for libraries with state of their own: caches and random generators."""
+"""Rows for libraries with state of their own: caches, clocks and random generators."""
 
 from __future__ import annotations
 
@@ -8,18 +8,22 @@ import functools
 import gc
 import operator
 import random
+import time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from graphtap import _C
-from graphtap.graph import Varies
+from graphtap.errors import NotReplayableError
+from graphtap.graph import Value, Varies
 from graphtap.graph.trees import map_tree
 from graphtap.monitor import kinds
 from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
+from graphtap.monitor.steps import source_at
+from graphtap.monitor.world import KEEP_OUT
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
@@ -77,6 +81,37 @@ def _makes_class(monitor: Monitor, call: Call) -> Pending:
     pure(monitor, call)
     monitor.replace(call, call.function, *call.args, **call.kwargs)
     return monitor.world.know_class
+
+
+# Clocks
+
+
+@row(gc.collect, of=time, named="time perf_counter monotonic process_time")
+def _measures(monitor: Monitor, call: Call) -> Pending:
+    """A replay does its work in another order, so it serves only if nothing comes of what was measured."""
+    world, function = monitor.world, call.function
+    pure(monitor, call)
+
+    def must_be_unused(first: Value) -> None:
+        derived = {first}
+        for node in (node for outer in world.recorder.graph.nodes for node in (outer, *outer.walk())):
+            if not derived.isdisjoint(node.inputs):
+                derived.update(node.outputs)
+                if node.kind == "check" or node.inner or any(value.is_tensor for value in node.inputs):
+                    raise refusal()
+        world.unwanted |= dict.fromkeys(derived, refusal)
+
+    def follow(result: Any) -> Any:
+        value = world.recorder.compute(
+            functools.partial(function, *call.args, **call.kwargs), (), result, Varies.WITH_DATA
+        )
+        value.node.marks |= {"opaque"}
+        world.at_end.append(functools.partial(must_be_unused, value))
+        return monitor.numbers.result(value)
+
+    cause = f"the program calls {function.__module__}.{function.__name__}, and uses what that measures"
+    refusal = functools.partial(NotReplayableError, cause, place=source_at(_C.user_position()), remedy=KEEP_OUT)
+    return follow if world.strict else None
 
 
 # Random numbers

@@ -84,7 +84,7 @@ def _vars(monitor: Monitor, call: Call) -> None:
 def _own_variables(monitor: Monitor, call: Call) -> None:
     """The globals are pinned already, and locals() shows what the frame holds, its cells too."""
     pure(monitor, call)
-    if call.function is eval and len(call.args) > 1:
+    if call.function is eval and len(call.values) > 1:
         monitor.world.refuse("the program calls eval() with namespaces of its own")
     if call.function is not globals:
         for name in watch.running_frame().f_code.co_freevars:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import _io
 import functools
+import io
 import logging
 import re
 import string
+import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -94,10 +97,22 @@ def _print(monitor: Monitor, call: Call) -> None:
     monitor.replace(call, print, *texts, **call.kwargs)
 
 
+@row(of=(io.TextIOWrapper, io.StringIO, _io._IOBase), named="write flush")
+def _write(monitor: Monitor, call: Call) -> None:
+    stream, *texts = call.args
+    if (stream is not sys.stdout and stream is not sys.stderr) or not monitor.world.hold_fast(stream):
+        monitor.world.refuse("the program writes to a file")
+    pure(monitor, call._replace(args=tuple(texts)))
+    monitor.world.effect(call.function, *call.args)
+    monitor.must_not_raise = call.function.__name__
+
+
 @row(warnings.warn)
 def _warn(monitor: Monitor, call: Call) -> None:
     named = dict(zip(("message", "category", "stacklevel"), call.args)) | call.kwargs
     message, category = named["message"], named.get("category") or UserWarning
+    if named.get("skip_file_prefixes"):
+        monitor.world.refuse("the program warns with skip_file_prefixes")
     if type(message) is not str:
         monitor.world.refuse("the program warns with an object", "Pass the text and the category.")
     frame = watch.running_frame()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphtap.graph.trees import leaves
+from graphtap.graph.trees import all_leaves, leaves
 from graphtap.monitor import kinds
 from graphtap.monitor.known.state import getter
 from graphtap.monitor.known.table import Call, row
@@ -18,6 +18,9 @@ from graphtap.monitor.known.values import pure
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
+
+
+_ATTENTION_FLAGS = (torch._C._set_sdp_use_flash, torch._C._set_sdp_use_math)
 
 
 @row(torch.from_numpy)
@@ -57,7 +60,9 @@ def _legacy_constructor(monitor: Monitor, call: Call) -> None:
     """The function mode may not hear of these. Their ops hold sizes and data as constants."""
     monitor.tensors.arguments(call.args, call.kwargs)
     data = [value for value in call.values if not isinstance(value, Tensor)]
-    if leaves(data, Tensor) or any(map(monitor.containers.is_followed, data)):
+    items = all_leaves([part for part in data if type(part) is list])
+    varies = monitor.world.strict and any(map(monitor.numbers.is_data, items))
+    if varies or leaves(data, Tensor) or any(map(monitor.containers.is_followed, data)):
         _is_called_again(monitor, call)
     else:
         pure(monitor, call)
@@ -80,6 +85,13 @@ def _applies_function(monitor: Monitor, call: Call) -> None:
         monitor.attributes.load(call.args[0], name)
 
 
+@row(torch.overrides._get_current_function_mode_stack)
+def _lists_modes(monitor: Monitor, call: Call) -> None:
+    """The stack is guarded to be empty but for ours."""
+    if monitor.world.strict:
+        monitor.replace(call, list)
+
+
 def getter_for(setter: Any) -> Any:
     """The function that reads the flag which `setter` sets, if it is such a one."""
     name = setter.__name__
@@ -90,12 +102,17 @@ def getter_for(setter: Any) -> Any:
 
 
 def sets_flag(monitor: Monitor, call: Call, reader: Any) -> None:
-    """As an effect a flag changes after all ops have run, so it may only be set to what it is, or to no purpose."""
+    """As an effect a flag changes after all ops have run, so it may only be set to what it is, or to no purpose.
+
+    Those that choose a kernel for attention are also set around each call that they concern.
+    """
     *which, new = call.args
     getter(monitor, Call(reader, tuple(which), {}))
     is_idle = not torch.cuda.is_available() and re.search(
         "cudnn|cublas|cuda|mem_efficient|overrideable", f"{reader} {which}"
     )
-    if call.kwargs or not kinds.is_plain(call.args) or not (is_idle or reader(*which) == new):
+    if call.function in _ATTENTION_FLAGS and type(new) is bool and not monitor.tensors.commit:
+        monitor.tensors.switches.set(call.function, reader, new)
+    elif call.kwargs or not kinds.is_plain(call.args) or not (is_idle or reader(*which) == new):
         monitor.world.refuse(f"the program switches a setting, with {call.function.__name__}", "Switch it outside.")
     monitor.world.effect(call.function, *call.args)

@@ -12,6 +12,7 @@ import gc
 import itertools
 import math
 import operator
+import os
 import re
 import sys
 import types
@@ -35,12 +36,7 @@ if TYPE_CHECKING:
 
 
 @row(type(None), slice, super, object, staticmethod, classmethod, property, functools.partial, types.MethodType)
-@row(
-    types.SimpleNamespace,
-    operator.is_,
-    operator.is_not,
-    sys.exc_info,
-)
+@row(types.SimpleNamespace, operator.is_, operator.is_not, sys.exc_info, sys.exception)
 @row(of=(object, type, BaseException), named="__init__ __init_subclass__ __subclasshook__ with_traceback mro")
 @row(of=(types.FunctionType, property, classmethod, staticmethod), named="__get__")
 @row(torch._C._FunctionBase)
@@ -78,6 +74,7 @@ def _reads_nothing(monitor: Monitor, call: Call) -> None:
     torch.promote_types,
     torch.can_cast,
     sys.intern,
+    os.fspath,
     np.dtype,
     operator.attrgetter,
 )
@@ -97,8 +94,11 @@ def pure(monitor: Monitor, call: Call) -> None:
 def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     if call.function in (int, float) and len(call.args) == 1 and isinstance(call.args[0], Tensor):
         return _converts_tensor(monitor, call.args[0])
-    is_fold = call.function in _FOLDS and call.is_direct and len(call.args) == 1 and not call.kwargs
-    if is_fold and type(call.args[0]) is types.GeneratorType:
+    is_simple = call.is_direct and len(call.args) == 1 and not call.kwargs
+    if is_simple and call.function in _OF_A_FLOAT and type(call.args[0]) in (Tensor, torch.nn.Parameter):
+        _C.replace_callee(lambda *_: watch.relay_converted(call.function, *call.args))
+        return None
+    if is_simple and call.function in _FOLDS and type(call.args[0]) is types.GeneratorType:
         _C.replace_callee(lambda *_: _FOLDS[call.function](*call.args))
         return monitor.containers.scan(call.args[0])
     if not call.kwargs and any(map(monitor.containers.is_followed, call.args)):
@@ -111,8 +111,12 @@ def _arithmetic(monitor: Monitor, call: Call) -> Pending:
     return pure(monitor, call)
 
 
+_OF_A_FLOAT = {
+    getattr(math, name)
+    for name in "isnan isinf isfinite sqrt exp log log2 log10 log1p fabs sin cos tan tanh acos".split()
+}
 _FOLDS: dict[Any, Any] = {
-    sum: lambda items: watch.relay_folded(operator.add, items, 0),
+    sum: watch.relay_summed,
     min: functools.partial(watch.relay_folded, min),
     max: functools.partial(watch.relay_folded, max),
 }
@@ -153,7 +157,7 @@ def calls_back(monitor: Monitor, call: Call) -> None:
     pure(monitor, call)
 
 
-@row(list, tuple, enumerate, zip, reversed, collections.deque, torch.Size, types.MappingProxyType)
+@row(list, tuple, reversed, collections.deque, torch.Size, types.MappingProxyType)
 @row(of=itertools, named="chain islice repeat cycle product permutations combinations zip_longest pairwise tee")
 @row(of=(tuple, torch.Size), named="__new__ __iter__ __len__ __getitem__ __add__")
 @row(of=(*CONTAINERS, *DICTS), named="__new__ __iter__ __reversed__ keys values items copy")
@@ -162,6 +166,16 @@ def calls_back(monitor: Monitor, call: Call) -> None:
 def goes_through(monitor: Monitor, call: Call) -> None:
     for argument in call.values:
         monitor.containers.scan(argument)
+
+
+@row(enumerate, zip)
+@without_effects
+def _pairs_up(monitor: Monitor, call: Call) -> None:
+    is_array = [call.is_direct and monitor.containers.is_followed(part) and part.ndim > 0 for part in call.args]
+    parts = tuple(watch.relay_indexed(part) if flag else part for part, flag in zip(call.args, is_array))
+    goes_through(monitor, call._replace(args=parts))
+    if any(is_array):
+        _C.replace_callee(lambda *_, **__: watch.relay(call.function, *parts, **call.kwargs))
 
 
 @row(iter, next)
