@@ -17,7 +17,6 @@ CASES = Path(__file__).parent / "cases"
 NEVER_REPLAYED = {
     "autograd": {"func_grad_of_custom_function"},
     "control": {"branch_after_python_effect", "numpy_writes_shared_memory"},
-    "state": {"python_random_shuffle"},
 }
 
 

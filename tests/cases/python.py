@@ -15,6 +15,7 @@ import itertools
 import math
 import operator
 import os
+import random
 import re
 import sys
 import threading
@@ -619,10 +620,12 @@ def recurrent_layer_trained(wrap):
 
 def numpy_objects_written_in_python(wrap):
     """mgrid, r_ and ndindex get numbers that come from tensors, and a list that grows; may run python"""
-    table = [1.0]
+    table, indices = [1.0], np.ndindex(9)
     programs = [
         lambda x: np.mgrid[0 : int((x > 0).sum()), 0:2],
         lambda x: np.r_[table, 1.0],
+        lambda x: np.matrix(table).tolist(),
+        lambda x: next(indices),
         lambda x: list(np.ndindex(int((x > 0).sum()))),
         lambda x: [item for _, item in np.ndenumerate(x.numpy())],
         lambda x: np.vectorize(lambda item: 2 * item)(x.numpy()),
@@ -657,6 +660,18 @@ def numpy_write_shows_elsewhere(wrap):
     makers = lambda x: np.zeros(4), lambda x: x.numpy().sum(0)
     aliases = (lambda array: array[:2], np.copy), (iter, next), (torch.from_numpy, torch.clone)
     return [_run(wrap(program), make, *pair) for make in makers for pair in aliases]
+
+
+def indices_shuffled(wrap):
+    """A new list and a new array of indices are shuffled in place."""
+
+    def program(x):
+        rows, columns = list(range(3)), np.arange(4)
+        random.shuffle(rows)
+        np.random.shuffle(columns)
+        return x[rows][:, columns], rows
+
+    return _run(wrap(program)) + [random.random(), np.random.rand()]
 
 
 def math_of_tensors(wrap):

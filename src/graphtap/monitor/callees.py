@@ -219,7 +219,7 @@ def _constructor(monitor: Monitor, call: Call) -> Pending:
         return found(monitor, call)
     new, init = _C.type_attributes(cls, ("__new__", "__init__"))
     base = kinds.native_base(cls)
-    if kinds.is_python(init) and not is_watched(init):
+    if any(kinds.is_python(part) and not is_watched(part) for part in (getattr(new, "__func__", None), init)):
         values.pure(monitor, call)
     if base is object or issubclass(base, BaseException) or type(new) is staticmethod:
         if issubclass(base, BaseException) and not kinds.is_python(init):

@@ -272,6 +272,8 @@ class Containers:
             return
         old = self._world.find(thing) if not callable(thing) else self._world.old.get(id(thing))
         base = kinds.native_base(kind)
+        if old and kind.__module__.split(".")[0] == "numpy" and hasattr(kind, "__next__"):  # its Python is not watched
+            base = kind
         if old and base not in (object, str, int, float, Exception) and not callable(thing):
             if base is types.SimpleNamespace:
                 self.use(self.namespace(thing))
@@ -337,6 +339,11 @@ class Containers:
                 earlier.sample = np.empty(0, array.dtype)
         self._superseded.add(id(array))
         self._numbers.tag(value)
+
+    def is_own(self, array: np.ndarray[Any, Any]) -> bool:
+        """Whether the call made it, and all that is on its memory is followed."""
+        is_new = id(array) not in self._world.old and (id(array) in self._world.born or self.is_followed(array))
+        return is_new and array.base is None and id(array) not in self.lent
 
     def is_stale(self, array: np.ndarray[Any, Any]) -> bool:
         return id(array.base) in self._superseded and id(array) not in self._numbers.followed

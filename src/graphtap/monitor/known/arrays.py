@@ -83,9 +83,7 @@ def follows_write(monitor: Monitor, write: Callable[..., Any], array: Any, *oper
     if type(array) is not np.ndarray or not monitor.world.strict:
         return False
     containers, followed, args = monitor.containers, monitor.numbers.followed, (array, *operands)
-    is_new = id(array) not in monitor.world.old and (id(array) in monitor.world.born or id(array) in followed)
-    is_own = is_new and array.base is None and id(array) not in containers.lent
-    if not (is_own and array.nbytes <= _LARGEST_WRITTEN and _are_data(args, (np.ndarray,))):
+    if not (containers.is_own(array) and array.nbytes <= _LARGEST_WRITTEN and _are_data(args, (np.ndarray,))):
         return False
     if not any(containers.is_followed(leaf) or monitor.numbers.is_data(leaf) for leaf in all_leaves(args)):
         monitor.on_use(0, *operands)

@@ -122,6 +122,8 @@ def _measures(monitor: Monitor, call: Call) -> Pending:
 def draws(monitor: Monitor, call: Call) -> Pending:
     """Replay draws again, from the same generator, and puts its state back if it has to undo."""
     world, (generator, *args) = monitor.world, call.args
+    if call.function.__name__ == "shuffle" and _can_shuffle(monitor, call):
+        return _shuffles(monitor, call)
     pure(monitor, call._replace(args=tuple(args)))
     if not world.hold_fast(generator) or isinstance(generator, random.SystemRandom):
         world.refuse("the program draws from a generator whose state cannot be put back")
@@ -145,6 +147,39 @@ def draws(monitor: Monitor, call: Call) -> Pending:
         ]
 
     return follow
+
+
+def _can_shuffle(monitor: Monitor, call: Call) -> bool:
+    items = call.args[-1]
+    if not (monitor.world.strict and call.is_direct and len(call.values) == len(call.args) == 2):
+        return False
+    if type(items) is np.ndarray:
+        return monitor.containers.is_own(items) and not monitor.containers.is_followed(items)
+    return type(items) is list and not monitor.world.find(items) and all(type(item) is int for item in items)
+
+
+@row(random.Random.shuffle)
+def _shuffles(monitor: Monitor, call: Call) -> Pending:
+    """Shuffling the call's own indices is drawing a shuffled copy."""
+    if not _can_shuffle(monitor, call):
+        return None
+    generator, items = call.args
+    before = items.copy()
+    monitor.born(before)
+
+    def shuffled(generator: Any, original: Any, shuffle: Any = call.function) -> Any:
+        shuffle(generator, copy := original.copy())
+        return copy
+
+    follow: Any = draws(monitor, call._replace(function=shuffled, args=(generator, before)))
+    monitor.replace(call, call.function, generator, items)
+
+    def deliver(_: Any) -> None:
+        followed = follow(items)
+        if type(items) is list:
+            items[:] = followed
+
+    return deliver
 
 
 @row(torch.manual_seed, torch.get_rng_state, torch.set_rng_state)
