@@ -135,6 +135,12 @@ def _scaled_through_data(x, w):
     return y, y + 1
 
 
+def _saved_and_scaled(x, w):
+    y = (x * w).tanh()
+    y.data.mul_(0.5)
+    return y, x * w
+
+
 def _written_after_use(x, w):
     y = x * w
     z = ((y * 0.3 + 1) * 2 - w).mul(0.2).add(1).neg().sin()
@@ -142,7 +148,7 @@ def _written_after_use(x, w):
     return y, z
 
 
-@pytest.mark.parametrize("program", [_scaled_through_data, _written_after_use])
+@pytest.mark.parametrize("program", [_scaled_through_data, _saved_and_scaled, _written_after_use])
 def test_two_derivatives_of_a_tensor_that_is_written_later(program):
     def derivatives(run):
         (first,) = torch.autograd.grad(sum(y.square().sum() for y in run(x, w)), w, create_graph=True)

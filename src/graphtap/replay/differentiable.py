@@ -7,7 +7,7 @@ A stage with more is first cut into pieces that have one each.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,14 +40,15 @@ def is_eligible(segment: Segment) -> bool:
     return is_fixed and is_reproducible and not changes_history and all(node.kind == "op" for node in segment.nodes)
 
 
-def hidden_writes(nodes: Iterable[Node]) -> set[Node]:
-    """The calls that change a differentiable tensor behind autograd's back, as through `.data`."""
+def hidden_writes(nodes: Sequence[Node]) -> set[Node]:
+    """The calls that change a differentiable tensor behind autograd's back, and the reads of `.data` that they use."""
     differentiable, found = set[Value](), set[Node]()
     for node in nodes:
         if any(value.root in differentiable for value in node.writes) and not history_changed_by(node):
             found.add(node)
         differentiable.update(value.root for value in node.outputs if value.requires_grad)
-    return found
+    written = {value.root for node in found for value in node.writes}
+    return found | {n for n in nodes if n.target is getattr and n.args[1] == "data" and n.args[0].root in written}
 
 
 def cut(nodes: list[Node], needed: Collection[Value]) -> Iterator[list[Node]]:

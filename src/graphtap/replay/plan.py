@@ -122,7 +122,7 @@ class Plan:
         self._written = {value.root for node in graph.nodes for value in node.writes}
         self._keeps_autograd = not recording.differentiates and options.level != "module"
         self._hidden = hidden_writes(graph.nodes) if self._keeps_autograd else set()
-        self._overtaken: set[Stage] = set()  # later stages change what a second derivative would make these again from
+        self._overtaken: set[Stage] = set()  # later stages write what the gradients of these depend on
         self._saved: set[Value] = set()
         self._kept: dict[Step, Sequence[Value]] = {}
         self._commit: int | None = None  # how many steps come before the commit point
@@ -175,11 +175,12 @@ class Plan:
                 used = {value.first for node in stage.nodes for value in values_used(node)}
                 made = {value for node in stage.nodes for value in values_made(node)}
                 written = {value.root for node in stage.nodes for value in node.writes}
-                if {value.root for value in used - made} & (later - written) or made & hidden:
+                views = {value.root for value in outputs[stage] if value.requires_grad and value.base}
+                if {value.root for value in used - made} & (later - written) or made & hidden or views & later:
                     self._overtaken.add(stage)
                 needed |= used
                 later |= written
-                hidden.update(value.root for node in self._hidden.intersection(stage.nodes) for value in node.writes)
+                hidden.update(v.root for node in stage.nodes if not history_changed_by(node) for v in node.writes)
                 stages.append((stage, position))
         stages.reverse()
         for stage, position in stages:
