@@ -47,6 +47,7 @@ def hidden_writes(nodes: Sequence[Node]) -> set[Node]:
         if any(value.root in differentiable for value in node.writes) and not history_changed_by(node):
             found.add(node)
         differentiable.update(value.root for value in node.outputs if value.requires_grad)
+        differentiable.update(value.root for value in history_changed_by(node))
     written = {value.root for node in found for value in node.writes}
     return found | {n for n in nodes if n.target is getattr and n.args[1] == "data" and n.args[0].root in written}
 
