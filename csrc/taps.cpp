@@ -135,13 +135,17 @@ PyObject* library_of(PyObject*, PyObject* object) {
   return Py_XNewRef(path.get());
 }
 
-// (objects, paths) -> those of the objects that are functions compiled into these libraries.
+// (paths, hidden) -> the functions compiled into these libraries, among all that the collector knows and `hidden`.
+// No other thread may run while we hold those objects: a tuple that it is filling must have no second owner.
 PyObject* functions_in(PyObject*, PyObject* args) {
-  PyObject *objects, *paths;
-  if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &objects, &PySet_Type, &paths)) return nullptr;
-  Ref found = Ref::steal(PyList_New(0));
-  for (Py_ssize_t i = 0; found && i < PyList_GET_SIZE(objects); ++i) {
-    PyObject* object = PyList_GET_ITEM(objects, i);
+  PyObject *paths, *hidden;
+  if (!PyArg_ParseTuple(args, "O!O!", &PySet_Type, &paths, &PyList_Type, &hidden)) return nullptr;
+  Ref found = Ref::steal(PyList_New(0)), gc = Ref::steal(PyImport_ImportModule("gc"));
+  Ref known = found && gc ? Ref::steal(PyObject_CallMethod(gc.get(), "get_objects", nullptr)) : Ref();
+  Ref objects = known ? Ref::steal(PySequence_InPlaceConcat(known.get(), hidden)) : Ref();
+  if (!objects) return nullptr;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(objects.get()); ++i) {
+    PyObject* object = PyList_GET_ITEM(objects.get(), i);
     if (!Py_TYPE(object)->tp_call) continue;
     Ref path = Ref::steal(library_of(nullptr, object));
     int wanted = path ? PySet_Contains(paths, path.get()) : -1;

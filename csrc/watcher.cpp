@@ -343,9 +343,12 @@ PyObject* is_watching(PyObject*, PyObject*) { return PyBool_FromLong(watcher != 
 
 PyObject* can_trace(PyObject*, PyObject*) { return PyBool_FromLong(cpython::tracing_depth() == 0); }
 
-// For gc.callbacks. Finalisers that the collector happens to run meanwhile are no part of the program.
+// The first and the last of gc.callbacks. Finalisers and other callbacks that run between are no part of the program.
+template <bool kIsFirst>
 PyObject* on_collection(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (watcher && count) watcher->collecting = PyUnicode_CompareWithASCIIString(args[0], "start") == 0;
+  if (watcher && count && PyUnicode_CompareWithASCIIString(args[0], kIsFirst ? "start" : "stop") == 0) {
+    watcher->collecting = kIsFirst;
+  }
   Py_RETURN_NONE;
 }
 
@@ -416,7 +419,8 @@ int add_watcher(PyObject* module) {
       {"stop_watching", stop_watching, METH_NOARGS, nullptr},
       {"is_watching", is_watching, METH_NOARGS, nullptr},
       {"can_trace", can_trace, METH_NOARGS, nullptr},
-      {"on_collection", as_method(on_collection), METH_FASTCALL, nullptr},
+      {"before_collection", as_method(on_collection<true>), METH_FASTCALL, nullptr},
+      {"after_collection", as_method(on_collection<false>), METH_FASTCALL, nullptr},
       {"call_muted", as_method(call_out<false>), METH_FASTCALL, nullptr},
       {"call_watched", as_method(call_out<true>), METH_FASTCALL, nullptr},
       {"take_intruder", take_intruder, METH_NOARGS, nullptr},

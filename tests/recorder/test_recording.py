@@ -269,7 +269,9 @@ def interrupter(moment):
 
 
 @pytest.mark.filterwarnings("error")
-def test_ctrl_c_at_any_moment_leaves_nothing_behind():
+def test_ctrl_c_at_any_moment_leaves_nothing_behind(monkeypatch):
+    # Once another test has imported an extension, each of these recordings would search the heap for its functions.
+    monkeypatch.setattr("graphtap.recorder.extensions._extension_functions", list)
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), example()
     for moment in range(0, 100_000, 3):
         model.zero_grad()

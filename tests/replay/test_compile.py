@@ -335,3 +335,26 @@ def test_a_recorded_call_frees_intermediate_tensors_as_it_goes():
     fast = graphtap.compile(program, backend="reference", fullgraph=True)
     fast(torch.ones(3))
     assert len(alive) == 100 and max(alive) < 15
+
+
+def test_callbacks_of_the_garbage_collector_are_no_part_of_the_program():
+    def program(x):
+        return x + len([[] for _ in range(5000)])
+
+    fast, phases = graphtap.compile(program, backend="reference", fullgraph=True), []
+    gc.callbacks.insert(0, first := lambda phase, _: phases.append((phase, time.time_ns())))
+    try:
+        assert [fast(torch.tensor(n)).item() for n in range(2)] == [5000, 5001]
+    finally:
+        gc.callbacks.remove(first)
+    assert phases and graphtap.explain(fast).hits == 1
+
+
+def test_versions_move_as_in_eager_after_a_refusal():
+    def program(tensors):
+        time.time_ns()
+        torch._foreach_add_(tensors, 1)
+
+    ours, eagers = [torch.ones(2)], [torch.ones(2)]
+    graphtap.compile(program)(ours), program(eagers)
+    assert ours[0]._version == eagers[0]._version == 1

@@ -50,14 +50,16 @@ def start(listener: Listener, tagged: dict[int, Any]) -> None:
     """`tagged` has the ids of the numbers and strings whose every use the listener wants to hear of."""
     rows = cpython.INSTRUCTIONS.items()
     handlers = {op: (getattr(listener, name), *shape) for op, (name, *shape) in rows if hasattr(listener, name)}
-    gc.callbacks.append(_C.on_collection)
+    gc.callbacks.insert(0, _C.before_collection)
+    gc.callbacks.append(_C.after_collection)
     _C.start_watching(listener, handlers, tagged, cpython.depths)
 
 
 def stop() -> bool:
     """Whether a debugger ran source text meanwhile, as typed at its prompt. No events came from that."""
     was_prompted = _C.stop_watching()
-    gc.callbacks.remove(_C.on_collection)
+    gc.callbacks.remove(_C.before_collection)
+    gc.callbacks.remove(_C.after_collection)
     return was_prompted
 
 

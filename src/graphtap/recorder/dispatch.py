@@ -34,9 +34,9 @@ class Ops(TorchDispatchMode):
     @mutes
     def __torch_dispatch__(self, func: Any, kinds: Any, args: _Arguments = (), kwargs: _Keywords | None = None) -> Any:
         calls, kwargs = self._calls, kwargs or {}
-        if not calls.is_listening():
-            return _C.call_muted(func, args, kwargs)
         op = ops.describe(func)
+        if not calls.is_listening():
+            return _run(func, func, op, args, kwargs)
         if op.is_simple and calls.busy and self._recorder.open:
             result = _C.call_muted(func._op, args, kwargs)
             calls.safely(self._recorder.note_op, func, op.name, args, kwargs, result)
@@ -46,7 +46,7 @@ class Ops(TorchDispatchMode):
         opened = None if op.is_silent else calls.safely(self._begin, func, op, args, kwargs)
         was_busy, calls.busy = calls.busy, True
         try:
-            result = _C.call_muted(meta.stand_in(self._recorder, func, args), args, kwargs)
+            result = _run(meta.stand_in(self._recorder, func, args), func, op, args, kwargs)
         except BaseException:
             if opened:
                 calls.safely(self._recorder.abort, opened)
@@ -83,8 +83,14 @@ class Ops(TorchDispatchMode):
             marks.append("opaque")
         if op.is_random and ops.draws(node.target, args, kwargs):
             marks.append("random")
-        if op.name.startswith("_foreach_") and op.written:  # in eager the ops inside do this; under a mode they cannot
-            torch.autograd.graph.increment_version(leaves(ops.written(node.target, args, kwargs), Tensor))
         self._recorder.finish(result, marks)
         if not self._calls.busy and node.outputs and not node.outputs[0].is_tensor:  # C++ may have branched on it
             self._recorder.check(node.outputs[0])
+
+
+def _run(function: Any, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> Any:
+    result = _C.call_muted(function, args, kwargs)
+    if op.written and op.name.startswith("_foreach_"):  # in eager the ops inside do this; under a mode they cannot
+        with torch._C.DisableTorchFunction():
+            torch.autograd.graph.increment_version(leaves(ops.written(func, args, kwargs), Tensor))
+    return result

@@ -103,7 +103,7 @@ def _extension_functions() -> list[Any]:
     # A library that only registers torch.library ops has no function objects, and the search takes a while.
     if not any(_exports(path, "PyInit_" + os.path.basename(path).partition(".")[0]) for path in paths):
         return []
-    return _C.functions_in(gc.get_objects() + (_module_members(paths) if gc.get_freeze_count() else []), paths)
+    return _C.functions_in(paths, _module_members(paths) if gc.get_freeze_count() else [])
 
 
 def _module_members(paths: set[str]) -> list[Any]:
