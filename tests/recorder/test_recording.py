@@ -1,5 +1,6 @@
 import cProfile
 import ctypes
+import gc
 import inspect
 import itertools
 import os
@@ -289,3 +290,11 @@ def test_ctrl_c_at_any_moment_leaves_nothing_behind(monkeypatch):
         verify(graph)
         assert str(graph)
     assert moment > 500 and graph.complete and graph.find(phase="backward")
+
+
+def test_the_collector_is_left_as_it_was_found():
+    before = gc.get_threshold(), list(gc.callbacks)
+    with graphtap.record():
+        graphtap.capture(torch.sin, torch.ones(2))
+        assert gc.get_threshold()[0] > before[0][0]
+    assert (gc.get_threshold(), gc.callbacks) == before

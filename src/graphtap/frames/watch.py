@@ -65,8 +65,8 @@ def stop() -> bool:
 
 def running_frame() -> FrameType:
     """The innermost frame that is not ours."""
-    here = sys._getframe()
-    return caller_of(here) or here
+    # A variable that held this frame would make a cycle, and keep the callers' tensors until the next collection.
+    return caller_of(sys._getframe()) or sys._getframe()
 
 
 def caller_of(frame: FrameType) -> FrameType | None:

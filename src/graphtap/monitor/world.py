@@ -92,12 +92,11 @@ class World:
 
     def _sweep(self) -> None:
         """Lets go of what the program has, and with it of tensors that eager would have freed by now."""
-        for key in reversed([*self.touched, *self.born]):
-            homes = [table for table in (self.touched, self.born) if key in table]
-            if homes and type(homes[0][key]) in _SWEPT and sys.getrefcount(homes[0][key]) == len(homes) + 1:
-                for table in homes:
-                    del table[key]
-        self._sweep_at = len(self.touched) * 9 // 8 + 8
+        touched, born = self.touched, self.born
+        for key in reversed([key for key, thing in (born | touched).items() if type(thing) in _SWEPT]):
+            if sys.getrefcount(touched.get(key, born.get(key))) == 1 + (key in touched) + (key in born):
+                touched.pop(key, None), born.pop(key, None)
+        self._sweep_at = len(touched) + (len(touched) + len(born)) // 8 + 8
 
     def load(self, function: Any, args: tuple[Any, ...], found: Any, path: str, pins: bool, watch: Any = None) -> None:
         """`function(*args)` gave the program `found`. See to it that at replay it gives something as good."""

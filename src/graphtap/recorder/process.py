@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from graphtap.recorder.calls import Calls
 from graphtap.recorder.interrupts import interrupts
 from graphtap.recorder.stacks import FUNCTION_MODES
 
+_THRESHOLD = 50_001  # objects; about 3,000 ops
 _lock = threading.RLock()
 _threads: dict[object, int] = {}  # of each recording that needs the stance
 _stance = ExitStack()
@@ -42,6 +44,20 @@ def _end(*recordings: object) -> None:
             _threads.pop(recording, None)
         if not _threads:
             _stance.close()
+
+
+@contextmanager
+def collecting_less() -> Iterator[None]:
+    """A graph's objects count toward the next collection, and would bring it many times sooner than in eager."""
+    before = gc.get_threshold()[0]
+    is_ours = 0 < before < _THRESHOLD  # if not, the program or another recording has seen to it
+    try:
+        if is_ours:
+            gc.set_threshold(_THRESHOLD)
+        yield
+    finally:
+        if is_ours and gc.get_threshold()[0] == _THRESHOLD:
+            gc.set_threshold(before)
 
 
 def _after_fork() -> None:

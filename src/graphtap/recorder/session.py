@@ -22,7 +22,7 @@ from graphtap.recorder.calls import Calls
 from graphtap.recorder.dispatch import Ops
 from graphtap.recorder.interrupts import Tidy
 from graphtap.recorder.listener import FrameListener
-from graphtap.recorder.process import dynamo_aside
+from graphtap.recorder.process import collecting_less, dynamo_aside
 from graphtap.recorder.recorder import Recorder
 from graphtap.recorder.stacks import DISPATCH_MODES, FUNCTION_MODES
 
@@ -34,6 +34,7 @@ def modes_on(calls: Calls) -> Iterator[None]:
         if "torch._dynamo.eval_frame" in sys.modules and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None:
             stack.enter_context(dynamo_aside())
         stack.enter_context(torch_details.framed_functions())
+        stack.enter_context(collecting_less())
         for modes, mode in ((DISPATCH_MODES, Ops(calls)), (FUNCTION_MODES, calls)):
             stack.callback(modes.remove, mode)
             modes.push(mode)

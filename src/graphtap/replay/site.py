@@ -15,6 +15,7 @@ from graphtap.graph import Node
 from graphtap.graph.printer import show_leaf
 from graphtap.monitor import Hints, Recording, observe, settings
 from graphtap.recorder.interrupts import Tidy
+from graphtap.recorder.process import collecting_less
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, diagnose, readable
 from graphtap.replay.options import Options
@@ -134,7 +135,7 @@ class Site:
     def _record(self, call: _Call, tried: list[Trace], hints: Hints) -> Any:
         self._credit -= 1
         self.recordings += 1
-        with Tidy():
+        with Tidy(), collecting_less():  # until the monitor has let go of its objects
             seen = observe(*call, hints, self._pinned)
         self.hints.keeps_autograd |= hints.keeps_autograd
         try:
