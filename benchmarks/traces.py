@@ -1,6 +1,6 @@
 """What replay costs besides time on the ten workloads: memory, open sizes, programs that never hit, and drift.
 
-usage: python replay.py [dynamic] [misses] [lengths] [memory] [digits]
+usage: python traces.py [dynamic] [misses] [lengths] [memory] [digits]
 
 Memory is the peak resident size of a process of its own, counted from after the warm-up, on Linux.
 """
