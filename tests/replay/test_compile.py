@@ -339,12 +339,12 @@ def test_a_recorded_call_frees_intermediate_tensors_as_it_goes():
 
 def test_callbacks_of_the_garbage_collector_are_no_part_of_the_program():
     def program(x):
-        return x + len([[] for _ in range(5000)])
+        return x + len([[] for _ in range(60_000)])
 
     fast, phases = graphtap.compile(program, backend="reference", fullgraph=True), []
     gc.callbacks.insert(0, first := lambda phase, _: phases.append((phase, time.time_ns())))
     try:
-        assert [fast(torch.tensor(n)).item() for n in range(2)] == [5000, 5001]
+        assert [fast(torch.tensor(n)).item() for n in range(2)] == [60_000, 60_001]
     finally:
         gc.callbacks.remove(first)
     assert phases and graphtap.explain(fast).hits == 1
