@@ -54,19 +54,23 @@ TORCH_3.12 := 2.13.0
 TORCH_3.13 := 2.14.1
 TORCH_3.14 := 2.10.0
 MICROMAMBA ?= micromamba
-QUICK := tests/frames tests/test_cases.py tests/replay/test_hard_cases.py tests/replay/test_generated_programs.py
+QUICK := tests/frames tests/test_cases.py tests/replay/test_generated_programs.py \
+	-k "not native and (bytecode or not every_case)"
 WITH = PATH="$(abspath build/python-$*/bin):$$PATH" OMP_WAIT_POLICY=passive
 
 matrix: test $(PYTHONS:%=test-%)
-matrix-quick: $(PYTHONS:%=quick-%)
+matrix-quick: $(PYTHONS:%=extension-%)
+	$(MAKE) --jobs --output-sync $(PYTHONS:%=quick-%)
 
 test-%: build/python-%/.ready browser
 	$(WITH) python -m pip install --quiet --editable ".[test]"
 	$(WITH) python -m pytest -n 2 --dist loadfile -m "not slow"
 
-quick-%: build/python-%/.ready
+extension-%: build/python-%/.ready
 	$(WITH) CPPFLAGS=-Werror python -m pip install --quiet --editable . pytest hypothesis
-	$(WITH) python -m pytest -q -m "not slow" -k "not native" $(QUICK)
+
+quick-%:
+	$(WITH) python -m pytest -q -p no:cacheprovider -m "not slow" $(QUICK)
 
 .PRECIOUS: build/python-%/.ready
 build/python-%/.ready:

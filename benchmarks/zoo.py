@@ -129,6 +129,10 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     hf.logging.set_verbosity_error()
     hf.BertModel, hf.LlamaModel  # noqa: B018 (imports what most models share, before forking)
+    with torch.no_grad():  # and what the tool imports when it is first used
+        layer, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+        warmed = prepare(options.tool, layer, ((x,), {}), options.resize)
+        warmed(x), warmed(x)
     MEMBERS = architectures.collection(options.collection)
     counts, running = collections.Counter(), collections.deque()
     for name in options.only.split(",") if options.only else list(MEMBERS)[:: options.every]:
