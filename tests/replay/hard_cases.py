@@ -177,13 +177,16 @@ def list_filled_after_commit_no_grad(wrap):
     return _n(wrap(p))
 
 
+def _logger(name):
+    log, stream = logging.getLogger(name), io.StringIO()
+    log.handlers, log.propagate = [logging.StreamHandler(stream)], False
+    log.setLevel(logging.DEBUG)
+    return log, stream
+
+
 def logged_list_changes_later(wrap):
     """Logging formats its argument at once."""
-    log = logging.getLogger("rv1")
-    s = io.StringIO()
-    log.handlers = [logging.StreamHandler(s)]
-    log.setLevel(10)
-    log.propagate = False
+    log, s = _logger("rv1")
 
     def p(x):
         seen = []
@@ -198,11 +201,7 @@ def logged_list_changes_later(wrap):
 
 def logged_tensor_changes_later(wrap):
     """Logging a tensor that needs grad and is then written."""
-    log = logging.getLogger("rv2")
-    s = io.StringIO()
-    log.handlers = [logging.StreamHandler(s)]
-    log.setLevel(10)
-    log.propagate = False
+    log, s = _logger("rv2")
     w = nn.Parameter(torch.ones(4))
 
     def p(x):

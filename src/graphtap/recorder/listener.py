@@ -21,6 +21,7 @@ from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.recorder import Open
 from graphtap.recorder.scopes import is_scope
+from graphtap.recorder.stacks import FUNCTION_MODES
 
 Leave = Callable[[Any], None] | None
 
@@ -90,12 +91,12 @@ class FrameListener:
 
     @watch.mutes
     def _without_us(self, question: Callable[..., bool], *things: Any) -> bool:
-        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+        modes = FUNCTION_MODES.modes()
         try:
+            FUNCTION_MODES.become([])
             return any(not isinstance(mode, Calls) for mode in modes) or question(*things)
         finally:
-            for mode in reversed(modes):
-                torch._C._push_on_torch_function_stack(mode)
+            FUNCTION_MODES.become(modes)
 
     def _python_function(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
         scopes = self._scopes

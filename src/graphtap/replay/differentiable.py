@@ -54,7 +54,7 @@ def hidden_writes(nodes: Sequence[Node]) -> set[Node]:
 
 def cut(nodes: list[Node], needed: Collection[Value]) -> Iterator[list[Node]]:
     """The nodes, in the longest runs that one differentiable tensor leaves, and what lies between those."""
-    last_use = {value.same or value: index for index, node in enumerate(nodes) for value in node.inputs}
+    last_use = {value.first: index for index, node in enumerate(nodes) for value in node.inputs}
     last_use |= {value: len(nodes) for node in nodes for value in node.outputs if value in needed}
     done = start = 0
     while start < len(nodes):
@@ -72,11 +72,11 @@ def _longest_run(nodes: list[Node], start: int, last_use: dict[Value, int]) -> t
     end, made, leaving, lasting = start, set[Value](), set[Value](), 0
     for index in range(start, len(nodes)):
         node = nodes[index]
-        if lasting > 1 or any((value.base or value) not in made for value in history_changed_by(node)):
+        if lasting > 1 or any(value.root not in made for value in history_changed_by(node)):
             return end, index
         made.update(node.outputs)
-        fresh = {value.same or value for value in node.outputs if value.requires_grad} - leaving
-        fresh = set(filter(made.__contains__, fresh))  # an input that is only handed back does not leave from here
+        # An input that is only handed back was not made here, and does not leave from here.
+        fresh = {value.first for value in node.outputs if value.requires_grad and value.first in made} - leaving
         lasting += sum(last_use.get(value) == len(nodes) for value in fresh)
         leaving = {value for value in leaving | fresh if last_use.get(value, index) > index}
         if len(leaving) == 1:

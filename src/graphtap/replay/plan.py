@@ -162,13 +162,24 @@ class Plan:
         self._early = early_numbers(list(runnable(recording, recording.graph.nodes)))
         emit.calls(self._early)
         self._save_generators()
+        stages, outputs = self._divide(start)
+        for stage, position in stages:
+            first = len(emit.steps)
+            if self._commit is None and "irreversible" in stage.nodes[0].marks:
+                self._commit = first
+            self._stage(stage, outputs[stage], stage is stages[-1][0])
+            self._reached.update(dict.fromkeys(emit.steps[first:], position))
+        emit.switch(emit.ambient)
+        self._commit = len(emit.steps) if self._commit is None else self._commit
+        emit.steps += [effect.step for effect in recording.effects]
+
+    def _divide(self, start: int) -> tuple[list[tuple[Stage, int]], dict[Stage, set[Value]]]:
+        """The scheduled stages in their pieces, and what each must hand on. That is worked out from the last."""
         needed = {value.first for value in (*self._final, *(v for vs in self._forks.values() for v in vs))}
         stages: list[tuple[Stage, int]] = []
         outputs: dict[Stage, set[Value]] = {}
-        later, hidden = (
-            set[Value](),
-            set[Value](),
-        )  # the memory that later stages write, and that autograd is not told of
+        later: set[Value] = set()  # the memory that later stages write
+        hidden: set[Value] = set()  # the part of it that autograd is not told of
         for whole, position in reversed(list(self._schedule(start))):
             for stage in reversed(self._pieces(whole, needed)):
                 outputs[stage] = _last_versions(stage.nodes, needed)
@@ -182,16 +193,7 @@ class Plan:
                 later |= written
                 hidden.update(v.root for node in stage.nodes if not history_changed_by(node) for v in node.writes)
                 stages.append((stage, position))
-        stages.reverse()
-        for stage, position in stages:
-            first = len(emit.steps)
-            if self._commit is None and "irreversible" in stage.nodes[0].marks:
-                self._commit = first
-            self._stage(stage, outputs[stage], stage is stages[-1][0])
-            self._reached.update(dict.fromkeys(emit.steps[first:], position))
-        emit.switch(emit.ambient)
-        self._commit = len(emit.steps) if self._commit is None else self._commit
-        emit.steps += [effect.step for effect in recording.effects]
+        return stages[::-1], outputs
 
     def _schedule(self, start: int) -> Iterator[tuple[Stage, int]]:
         """The stages, each with a number of nodes that have run before it.
