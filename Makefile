@@ -29,8 +29,8 @@ bench: $(VENV)/.bench
 	for mode in pretrained one_thread avx2 bfloat16 autocast; do python benchmarks/general.py $$mode || exit; done
 	for mode in peak warmup memory scaling; do python benchmarks/costs.py $$mode || exit; done
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
-	$(BIN)/python benchmarks/recording.py
 	$(BIN)/python benchmarks/traces.py
+	$(BIN)/python benchmarks/recording.py
 
 zoo: $(VENV)/.test
 	$(BIN)/pytest -m slow tests/replay/test_dynamic.py
