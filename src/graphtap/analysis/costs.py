@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from graphtap.graph import Graph, Node, Value
+from graphtap.graph.ir import values_made
 from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import map_tree
 
@@ -31,7 +32,7 @@ def flops(node: Node) -> int:
 
 def memory(node: Node) -> int:
     """The bytes of the tensors that it makes. Views and writes in place make none."""
-    made = {value for op in (node, *node.walk()) for value in op.outputs if value.same is None}
+    made = {value for value in values_made(node) if value.same is None}
     return sum(map(nbytes, made & {value.root for value in node.outputs}))
 
 

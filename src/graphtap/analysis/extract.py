@@ -12,6 +12,7 @@ from graphtap import _C
 from graphtap.errors import GraphtapError
 from graphtap.graph import Graph, Node, trees
 from graphtap.graph.ir import unknown_name
+from graphtap.graph.signatures import name_arguments
 from graphtap.recorder import Observer, Recorder, recording, session
 
 
@@ -35,7 +36,7 @@ class Extractor(nn.Module):
         keeper = _Keeper(self.names)
         recorder = keeper.recorder
         session.declare_program(recorder, self.model)
-        for name, tree in session.name_arguments(self.model, args, kwargs).items():
+        for name, tree in name_arguments(self.model, args, kwargs).items():
             for path, tensor in trees.named_leaves(trees.take_apart(tree), Tensor, name):
                 if recorder.tracker.entry(tensor) is None:
                     keeper.recorded(recorder.declare(tensor, "input", path).node, tensor)

@@ -19,8 +19,7 @@ from graphtap.graph.modes import switched
 from graphtap.graph.printer import printable
 from graphtap.graph.restoring import accelerators_of, restoring
 from graphtap.graph.trees import leaves
-from graphtap.recorder import Recorder, record_call
-from graphtap.recorder.recorder import Observer
+from graphtap.recorder import Observer, Recorder, record_call
 
 COLUMNS = ("time", "spread", "share", "FLOPs", "memory")
 

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from graphtap.errors import GraphtapError
 from graphtap.formats.layers import by_layer
 from graphtap.graph import Graph, Mode, Node, Value, evaluator, modes, trees
-from graphtap.graph.signatures import short_name
+from graphtap.graph.signatures import SCRIPTS, short_name
 from graphtap.graph.targets import expect, set_data
 
 LEVELS = ("call", "module", "aten")
@@ -179,7 +179,7 @@ def _has_usable_name(target: Any) -> bool:
             return root == "torch" and operator.attrgetter(rest)(torch) is target
     except (AttributeError, RuntimeError):
         return False
-    return target is not operator.pow and not isinstance(target, torch._C.ScriptFunction | torch._C.ScriptMethod)
+    return target is not operator.pow and not isinstance(target, SCRIPTS)
 
 
 def _with_modes(body: list[str]) -> list[str]:

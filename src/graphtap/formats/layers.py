@@ -5,7 +5,7 @@ from itertools import groupby
 
 from graphtap import _C
 from graphtap.graph.evaluator import flatten
-from graphtap.graph.ir import Node, Value, outward
+from graphtap.graph.ir import Node, Value, outward, values_made
 from graphtap.graph.trees import all_leaves
 
 
@@ -29,7 +29,7 @@ def _module_call(node: Node) -> Node | None:
 
 
 def _stands_for(call: Node, group: list[Node], later: set[Value]) -> bool:
-    made = {value for node in group for part in (node, *node.walk()) for value in part.outputs}
+    made = {value for node in group for value in values_made(node)}
     lost = [value for value in made & later if value not in call.outputs and (not value.same or value.same in made)]
     is_whole = bool(call.inner) and not any(map(_touches_tensors, set(call.inner) - set(group)))
     is_known = not any(leaf is _C.MISSING for leaf in all_leaves((call.args, call.kwargs, call.result)))

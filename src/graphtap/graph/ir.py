@@ -174,6 +174,15 @@ class Node:
         return printer.show_node(self)
 
 
+def values_made(node: Node) -> list[Value]:
+    """By the node, and by those inside it."""
+    return [value for call in (node, *node.walk()) for value in call.outputs]
+
+
+def values_used(node: Node) -> list[Value]:
+    return [value for call in (node, *node.walk()) for value in call.inputs]
+
+
 @dataclass(eq=False, repr=False)
 class Graph:
     """What a program did to tensors, in order."""

@@ -15,7 +15,7 @@ from graphtap.graph.targets import Unbound
 if TYPE_CHECKING:
     from graphtap.graph.ir import Node
 
-_SCRIPTS: Any = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+SCRIPTS: Any = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 _TORCH_NAMESPACES = {
     "torch._C._nn": "torch.nn.functional",
     "torch._C._linalg": "torch.linalg",
@@ -30,7 +30,7 @@ def short_name(target: Any) -> str:
     """`linear` for F.linear, `setitem` for Tensor.__setitem__, `addmm` for aten.addmm.default."""
     if isinstance(target, torch._ops.OpOverload):
         target = target.overloadpacket
-    if isinstance(target, _SCRIPTS):
+    if isinstance(target, SCRIPTS):
         return str(target.name)
     name = str(getattr(target, "__name__", None) or type(target).__name__)
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name.strip("<>")
@@ -40,7 +40,7 @@ def full_name(target: Any) -> str:
     """`torch.nn.functional.linear`, `Tensor.view`, `aten.addmm.default`, `my_ops.affine`."""
     if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return str(target)
-    if isinstance(target, _SCRIPTS):
+    if isinstance(target, SCRIPTS):
         return f"script.{target.name}"
     if isinstance(target, Unbound):
         return target.name
@@ -90,6 +90,19 @@ def positional_names(node: Node) -> tuple[str, ...]:
     return _spread(fallback[:-1], fallback[-1] if fallback else "arg", count)
 
 
+class NameCache:
+    """`positional_names` for the nodes of one graph. Finding a signature takes longer than writing a node."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[Any, ...], tuple[str, ...]] = {}
+
+    def of(self, node: Node) -> tuple[str, ...]:
+        key = id(node.target), node.kind, node.names, len(node.args), *node.kwargs
+        if key not in self._names:
+            self._names[key] = positional_names(node)
+        return self._names[key]
+
+
 def _spread(names: list[str], rest: str, count: int) -> tuple[str, ...]:
     return (*names, *(f"{rest}{i}" for i in range(count - len(names))))[:count]
 
@@ -114,7 +127,7 @@ def _candidates(node: Node) -> Iterator[list[str]]:
         yield _names_of(forward_parameters(target), len(node.args))
     elif isinstance(target, torch._ops.OpOverload):
         yield _schema_names(target)
-    elif isinstance(target, _SCRIPTS):
+    elif isinstance(target, SCRIPTS):
         yield [argument.name for argument in target.schema.arguments][isinstance(target, torch._C.ScriptMethod) :]
     elif target is not None:
         if parameters := _declared_parameters(target):
@@ -163,3 +176,12 @@ def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:
     if isinstance(args, dict):
         raise TypeError("args is a dict. Pass it as kwargs=, or as (args,) if the program takes a dict.")
     return tuple(args) if type(args) in (tuple, list) else (args,)
+
+
+def name_arguments(program: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    function = program.forward if isinstance(program, torch.nn.Module) else program
+    try:
+        names = _names_of(list(inspect.signature(function).parameters.values()), len(args))
+    except (ValueError, TypeError):
+        names = []
+    return dict(zip(_spread(names, "arg", len(args)), args)) | kwargs

@@ -16,6 +16,7 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.frames import watch
 from graphtap.graph import Graph, Varies
+from graphtap.graph.signatures import name_arguments
 from graphtap.monitor import audit, kinds, settings
 from graphtap.monitor.hints import Hints
 from graphtap.monitor.known.libraries import WarmingUpError
@@ -25,6 +26,7 @@ from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
 from graphtap.monitor.world import World
 from graphtap.recorder import Recorder, extensions, session
 from graphtap.recorder.calls import Calls
+from graphtap.recorder.process import collecting_less
 
 _Program = Callable[..., Any]
 
@@ -43,7 +45,7 @@ def observe(
 ) -> Observation:
     """Run the program. If it is not pinned, another function with the same code may take its place at replay."""
     monitor = _monitor(recorder := Recorder(Graph()), program, hints, strict=True)
-    names = list(session.name_arguments(program, args, kwargs))
+    names = list(name_arguments(program, args, kwargs))
     hints.check_names(names)
     try:
         args, kwargs = _adopt_roots(monitor.world, program, pin, names, args, kwargs)
@@ -186,12 +188,12 @@ def capture_dynamic(
 ) -> None:
     """`recorder.record_call`, with the sizes of inputs followed through the program's Python."""
     monitor = _monitor(recorder, program, hints, strict=False)
-    arguments = session.name_arguments(program, args, kwargs)
+    arguments = name_arguments(program, args, kwargs)
     hints.check_names(list(arguments))
     session.declare_arguments(recorder, arguments)
     for value in recorder.graph.inputs:
         value.dims = hints.dims(value.name, len(value.shape), is_argument=True)
         value.varies = Varies(bool(value.dims))
-    with extensions.tapped(monitor.calls):
+    with extensions.tapped(monitor.calls), collecting_less():
         result = _run(monitor, program, args, kwargs)
     session.declare_result(recorder, result)

@@ -14,12 +14,13 @@ from torch.utils.hooks import RemovableHandle
 
 from graphtap import _C, torch_details
 from graphtap.frames.watch import mutes
-from graphtap.graph import Value
+from graphtap.graph import Node, Value
 from graphtap.graph.ir import Kind, Mark
 from graphtap.graph.targets import set_data
 from graphtap.graph.trees import leaves
 from graphtap.recorder import meta, ops
 from graphtap.recorder.answers import Answers
+from graphtap.recorder.marks import marks_of, parts_of
 from graphtap.recorder.recorder import Open, Recorder
 
 _Arguments = tuple[Any, ...]
@@ -27,7 +28,6 @@ _Keywords = dict[str, Any]
 _unobserved = torch._C.DisableTorchFunction  # neither modes nor subclasses hear of what we ask of tensors
 _is_transformed = torch._C._are_functorch_transforms_active  # by vmap, grad and their kin
 _RECEIPTS = (torch.Generator, RemovableHandle)  # what manual_seed() and register_hook() give
-_VISIBLE = (Tensor, dict, int, float, complex, str, type(None))  # any other object from an extension may hide a tensor
 
 
 class Calls(TorchFunctionMode):
@@ -124,7 +124,7 @@ class Calls(TorchFunctionMode):
             recorder.open.pop()  # nothing to do with tensors, like torch.device("cpu")
             return result
         self._account_for(target)
-        marks = self._marks(opened, target, result)
+        marks = marks_of(recorder, opened, target, result)
         if type(result) is np.ndarray and target in ops.ESCAPES and recorder.observer.follows_arrays:
             return self._answers.to_array(opened, result)
         if recorder.followed and (arrays := [value for value in opened.inputs if type(value.sample) is np.ndarray]):
@@ -133,13 +133,8 @@ class Calls(TorchFunctionMode):
         recorder.finish(args[0] if node.target is set_data else result, marks)
         if node.outputs and not node.outputs[0].is_tensor:
             return self._answers.to_call(node.outputs[0], target, result)
-        if not node.outputs and isinstance(result, _RECEIPTS):
-            node.result = None
-        if type(node.result) is not Value and any(type(leaf) not in (Value, type(None)) for leaf in _flat(node.result)):
-            recorder.observer.unexplained(
-                f"{node.name}() gives a {type(result).__name__}, which graphtap cannot follow"
-            )
-            node.result = node.result if node.outputs else None  # it may hold the tensor's memory
+        if type(node.result) is not Value:
+            self._vet_objects(node, result)
         if recorder.followed and node.outputs and node.outputs[0].same and not node.writes:
             for value in opened.inputs:  # as dropout does at 0, it hands its input back only for these numbers
                 if not value.is_tensor and value.sample is not None:
@@ -148,54 +143,14 @@ class Calls(TorchFunctionMode):
             self._answers.check_structure(node, result)
         return result
 
-    def _marks(self, opened: Open, target: Any, result: Any) -> set[Mark]:
-        node = opened.node
-        marks: set[Mark] = set()
-        if node.kind == "extension" and ops.is_pure_script(target):
-            return {"opaque", "random"}  # a branch that it did not take may draw
-        if node.kind == "extension":
-            keeps = getattr(target, "__name__", None) == "__init__" or not all(
-                isinstance(leaf, _VISIBLE) for leaf in _flat(result)
-            )
-            return {"opaque", "irreversible", "escape"} if keeps else {"opaque", "irreversible"}
-        if node.marks:  # it is sealed
-            return marks
-        if target in ops.ESCAPES:
-            self.recorder.has_escaped = True
-            marks.add("escape")
-        is_meta_literal = not opened.inputs and isinstance(result, Tensor) and result.is_meta  # made with no op
-        if not opened.inner and is_meta_literal:
-            marks.add("opaque")
-        elif not opened.inner:  # it asks, or changes, something that ATen has no op for
-            changes = (
-                (result is None and node.target is not getattr)
-                or type(result) is RemovableHandle
-                or node.name.endswith("_")
-            )
-            is_outside = changes and node.args[0].root.node.target is None
-            if (
-                changes
-                or not leaves(result, Tensor)
-                or any(self.recorder.tracker.entry(t) is None for t in leaves(result, Tensor))
-            ):
-                marks |= {"opaque", "irreversible"} if is_outside else {"opaque"}
-                opened.reads_data = not changes
-        elif opened.reads_data or self._reads_behind_our_back(opened, result):
-            opened.reads_data = True
-            marks.add("opaque")
-        return marks
-
-    def _reads_behind_our_back(self, opened: Open, result: Any) -> bool:
-        """A tensor that no op used and that is not returned was read through its pointer, as lengths are."""
-        if len(opened.inner) == 1 and opened.inner[0].inputs == opened.inputs:
-            return False
-        used = {value.first for op in opened.inner for value in op.inputs}
-        copies = [op.outputs[0] for op in opened.inner if op.name == "_to_copy"]
-        unused = [v for v in (*opened.inputs, *copies) if v.is_tensor and v.first not in used]
-        if not unused or ops.reads_metadata_only(opened.node.name):
-            return False
-        returned = [entry.value for entry in map(self.recorder.tracker.entry, leaves(result, Tensor)) if entry]
-        return any(value not in returned for value in unused)
+    def _vet_objects(self, node: Node, result: Any) -> None:
+        """What a call gives besides tensors is not in the graph, so the observer hears of it."""
+        if not node.outputs and isinstance(result, _RECEIPTS):
+            node.result = None
+        elif any(type(part) not in (Value, type(None)) for part in parts_of(node.result)):
+            cause = f"{node.name}() gives a {type(result).__name__}, which graphtap cannot follow"
+            self.recorder.observer.unexplained(cause)
+            node.result = node.result if node.outputs else None  # it may hold the tensor's memory
 
     def _query(self, func: Any, args: _Arguments, kwargs: _Keywords, result: Any) -> Any:
         self._account_for(func)
@@ -240,7 +195,3 @@ def _has_tensors(opened: Open, result: Any) -> bool:
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-def _flat(tree: Any) -> list[Any]:
-    return [leaf for item in tree for leaf in _flat(item)] if isinstance(tree, (tuple, list)) else [tree]

@@ -15,12 +15,12 @@ import torch
 
 from graphtap import _C
 from graphtap.frames.watch import mutes
+from graphtap.graph.signatures import SCRIPTS
 from graphtap.recorder.calls import Calls
 
 _TORCH = Path(torch.__file__).resolve().parent
 _TORCH_SYMBOL = "_ZN3c1013IsNUMAEnabledEv"  # of libc10, on which all of libtorch depends
-_SCRIPTS = (torch._C.ScriptFunction, torch._C.ScriptMethod)
-_SCRIPT_CALLS = [vars(cls)["__call__"].__func__ for cls in _SCRIPTS]
+_SCRIPT_CALLS = [vars(cls)["__call__"].__func__ for cls in SCRIPTS]
 
 
 def is_extension(function: object) -> bool:
@@ -28,7 +28,7 @@ def is_extension(function: object) -> bool:
     cls = type(function)
     if cls is types.MethodType or cls.__name__ in ("instancemethod", "nb_bound_method"):
         return is_extension(function.__func__)  # type: ignore[attr-defined]
-    return cls in _SCRIPTS or _links_torch(_C.library_of(function))
+    return cls in SCRIPTS or _links_torch(_C.library_of(function))
 
 
 def methods_of(thing: object) -> list[Any]:

@@ -50,7 +50,7 @@ def _end(*recordings: object) -> None:
 def collecting_less() -> Iterator[None]:
     """A graph's objects count toward the next collection, and would bring it many times sooner than in eager."""
     before = gc.get_threshold()[0]
-    is_ours = 0 < before < _THRESHOLD  # if not, the program or another recording has seen to it
+    is_ours = 0 < before < _THRESHOLD  # if not, the program or another thread has seen to it
     try:
         if is_ours:
             gc.set_threshold(_THRESHOLD)

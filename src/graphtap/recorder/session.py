@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +15,7 @@ from graphtap.errors import GraphtapError
 from graphtap.frames import watch
 from graphtap.graph import Node, Value
 from graphtap.graph.modes import current_mode
+from graphtap.graph.signatures import name_arguments
 from graphtap.graph.trees import map_tree, named_leaves, take_apart
 from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
@@ -34,7 +34,6 @@ def modes_on(calls: Calls) -> Iterator[None]:
         if "torch._dynamo.eval_frame" in sys.modules and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None:
             stack.enter_context(dynamo_aside())
         stack.enter_context(torch_details.framed_functions())
-        stack.enter_context(collecting_less())
         for modes, mode in ((DISPATCH_MODES, Ops(calls)), (FUNCTION_MODES, calls)):
             stack.callback(modes.remove, mode)
             modes.push(mode)
@@ -56,6 +55,7 @@ class recording:
         with self._tidy, ExitStack() as stack:
             stack.push(self._tidy)
             stack.enter_context(extensions.tapped(self._calls))
+            stack.enter_context(collecting_less())
             stack.enter_context(modes_on(self._calls))
             self._stack = stack.pop_all()
         with self._tidy:
@@ -83,16 +83,6 @@ def declare_program(recorder: Recorder, program: Callable[..., Any]) -> None:
     owner = getattr(program, "__self__", program)
     if isinstance(owner, nn.Module):
         recorder.scopes.add_root(owner)
-
-
-def name_arguments(program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(program.forward if isinstance(program, nn.Module) else program).parameters
-    except (ValueError, TypeError):
-        return {f"arg{i}": arg for i, arg in enumerate(args)} | kwargs
-    names = [p.name for p in parameters.values() if p.kind < p.VAR_POSITIONAL]
-    rest = next((p.name for p in parameters.values() if p.kind == p.VAR_POSITIONAL), "arg")
-    return dict(zip([*names, *(f"{rest}{i}" for i in range(len(args)))], args)) | kwargs
 
 
 def declare_arguments(recorder: Recorder, arguments: dict[str, Any]) -> None:

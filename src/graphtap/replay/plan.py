@@ -13,6 +13,7 @@ import torch
 from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value, Varies
+from graphtap.graph.ir import values_made, values_used
 from graphtap.lowering import Segment, can_lower
 from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording, Step
@@ -23,7 +24,7 @@ from graphtap.replay.differentiable import cut, hidden_writes, is_eligible
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
 from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
-from graphtap.replay.schedule import Placement, Stage, early_numbers, schedule, values_made, values_used
+from graphtap.replay.schedule import Placement, Stage, early_numbers, schedule
 from graphtap.replay.stages import BackendStage, DifferentiableStage
 
 _FOR_BACKWARD = (torch.Tensor.retain_grad, torch.Tensor.register_hook)  # done with, once backward is in the graph

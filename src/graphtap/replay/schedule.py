@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from graphtap.graph import Mode, Node, Value
+from graphtap.graph.ir import values_made, values_used
 from graphtap.lowering.calls import is_about_numbers
 
 Placement = Mode | None  # the mode in which a backend may take a node; None if it has to be called
@@ -27,14 +28,6 @@ class _Unit:
     nodes: list[Node]
     index: int
     followers: set[_Unit] = field(default_factory=set)
-
-
-def values_made(node: Node) -> list[Value]:
-    return [value for call in (node, *node.walk()) for value in call.outputs]
-
-
-def values_used(node: Node) -> list[Value]:
-    return [value for call in (node, *node.walk()) for value in call.inputs]
 
 
 def early_numbers(nodes: Iterable[Node]) -> list[Node]:

@@ -8,13 +8,14 @@ from typing import Any
 from graphtap import _C
 from graphtap.backends.exclusion import exclusively
 from graphtap.graph import Node, Value
+from graphtap.graph.ir import values_made, values_used
 from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
 from graphtap.replay.plan import Failure, Plan, loaded_by_guards, runnable, values_in
 from graphtap.replay.routine import assemble
-from graphtap.replay.schedule import early_numbers, values_made, values_used
+from graphtap.replay.schedule import early_numbers
 
 Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far
 

@@ -11,6 +11,7 @@ from graphtap.formats.export.hooks import hook_of
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.tracing import Dialect, Tracer
 from graphtap.graph import Graph, Node, Value, Varies
+from graphtap.graph.ir import values_made
 from graphtap.graph.signatures import full_name
 
 
@@ -100,7 +101,7 @@ def random_memory(graph: Graph) -> dict[Value, Node]:
     for node in graph.nodes:
         sources = [drawn[root] for value in node.inputs if (root := value.root) in drawn]
         if source := node if "random" in node.marks else next(iter(sources), None):
-            made = [value for call in (node, *node.walk()) for value in call.outputs if not value.base]
+            made = [value for value in values_made(node) if not value.base]
             drawn |= {value.root: source for value in (*node.writes, *made)}
     return drawn
 

@@ -17,8 +17,8 @@ from graphtap.formats.export.interface import Interface, as_tensor
 from graphtap.graph import Node, Value, evaluator
 from graphtap.graph.modes import current_mode, switched
 from graphtap.graph.restoring import restoring
+from graphtap.graph.signatures import name_arguments
 from graphtap.graph.trees import map_tree, named_leaves, put_together, take_apart
-from graphtap.recorder.session import name_arguments
 
 SEED = 0
 

@@ -291,7 +291,7 @@ class _Reader:
 
     def _verify_owners(self) -> None:
         """A value's name comes from its place in the node that made it."""
-        owners = {value: node for node in self._graph.nodes for part in (node, *node.walk()) for value in part.outputs}
+        owners = {value: node for node in self._graph.nodes for value in ir.values_made(node)}
         for position, value in enumerate(self._values):
             if owners.get(value) is not value.node:
                 raise MalformedError(f"values[{position}] is not made by the node that it names")

@@ -72,7 +72,7 @@ class _Writer:
         self._symbols: dict[str, Row] = {}
         self._keys: dict[int, tuple[Any, str]] = {}  # by id; it holds the object, so that the id stays its own
         self._namesakes: Counter[str] = Counter()
-        self._names: dict[Any, tuple[str, ...]] = {}
+        self._names = signatures.NameCache()
 
     def document(self) -> dict[str, str]:
         graph = self._graph
@@ -103,7 +103,7 @@ class _Writer:
         row = {"name": node.name, "kind": node.kind} | _without_defaults(
             target=None if node.target is None else self._target(node),
             args=self._literal(list(node.args)),
-            names=self._positional_names(node),
+            names=self._names.of(node),
             kwargs={key: self._literal(item) for key, item in node.kwargs.items()},
             writes=[self._value(value) for value in node.writes],
             after=[self._nodes[other] for other in node.after],
@@ -118,12 +118,6 @@ class _Writer:
             if getattr(node, key) != getattr(around, key):
                 row[key] = encode(getattr(node, key))
         return row
-
-    def _positional_names(self, node: Node) -> tuple[str, ...]:
-        key = id(node.target), node.kind, len(node.args), tuple(node.kwargs), node.names
-        if key not in self._names:
-            self._names[key] = signatures.positional_names(node)
-        return self._names[key]
 
     def _target(self, node: Node) -> str:
         key = self._symbol(node.target)

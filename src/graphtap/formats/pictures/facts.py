@@ -9,7 +9,7 @@ from graphtap.analysis.outline.headlines import of_op, shorten
 from graphtap.analysis.outline.items import value_of
 from graphtap.graph import Node, Stats, Value
 from graphtap.graph.printer import printable, show_tree, show_type
-from graphtap.graph.signatures import positional_names
+from graphtap.graph.signatures import NameCache
 from graphtap.graph.trees import map_tree
 
 Rows = tuple[tuple[str, str], ...]
@@ -25,7 +25,7 @@ class _Text(str):
 
 class Facts:
     def __init__(self) -> None:
-        self._names: dict[Any, tuple[str, ...]] = {}  # finding a signature takes longer than all the rest
+        self._names = NameCache()
 
     def of(self, item: Item) -> Sections:
         sections = self._of_call(item.node) if item.node else _of_group(item)
@@ -48,12 +48,7 @@ class Facts:
         }
 
     def _arguments(self, node: Node) -> dict[str, Any]:
-        if node.kind == "function":
-            return node.arguments
-        key = (id(node.target), node.names, len(node.args), *node.kwargs)
-        if key not in self._names:
-            self._names[key] = positional_names(node)
-        return dict(zip(self._names[key], node.args)) | node.kwargs
+        return node.arguments if node.kind == "function" else dict(zip(self._names.of(node), node.args)) | node.kwargs
 
 
 def _of_group(item: Item) -> dict[str, Rows]:

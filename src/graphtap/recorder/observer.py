@@ -1,0 +1,50 @@
+"""What a recorder tells those who record with it: the monitor, `profile` and `extract`."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from graphtap.graph import Node, Value
+
+
+class Observer:
+    """Hears of what is recorded, with the real objects at hand. Nothing that it does is recorded."""
+
+    follows = False  # whether it can tell what the program does with a number
+    follows_arrays = False  # and with a numpy array
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A call is about to be recorded."""
+
+    def outside(self, tensor: Tensor) -> None:
+        """The program uses a tensor that no recorded call made."""
+
+    def recorded(self, node: Node, result: Any) -> None:
+        """A node is complete."""
+
+    def returned(self, path: str, result: Any) -> None:
+        """A module's call is complete."""
+
+    def answered(self, target: Any) -> None:
+        """A call was accounted for, with or without a node."""
+
+    def follow(self, value: Value, target: Any) -> Any:
+        """A number is about to reach the program. Return what it gets instead, or None to have it checked."""
+
+    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """The program is about to run the autograd engine. False makes that one node, with nothing inside."""
+        return True
+
+    def differentiated(self) -> None:
+        """It has."""
+
+    def trusts(self, function: Callable[..., Any]) -> None:
+        """The recorder is about to run this function of torch's for the program."""
+
+    def called_back(self, code: types.CodeType, node: Node | None) -> None:
+        """The user's Python ran inside a call."""
+
+    def unexplained(self, cause: str) -> None:
+        """Something happened that the graph does not capture."""
