@@ -9,9 +9,9 @@ from torch import nn
 
 import graphtap
 from graphtap import GraphtapWarning
+from graphtap.analysis.accuracy import error_of
 from graphtap.errors import ExportError
 from graphtap.formats.export import coreml_ops, rewrites
-from graphtap.formats.export.verification import error_of
 
 
 def chain(x):

@@ -64,14 +64,7 @@ class Profile:
 
     def __repr__(self) -> str:
         tables = [[(title, *COLUMNS), *self.rows(table, 10)] for title, table in self.tables().items()]
-        widths = [max(map(len, column)) for column in zip(*(row for table in tables for row in table))]
-        lines = [self.summary()]
-        for table in tables:
-            lines += [
-                "",
-                *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
-            ]
-        return "\n".join(lines)
+        return "\n\n".join([self.summary(), *("\n".join(units.aligned(table)) for table in tables)])
 
     def tables(self) -> dict[str, dict[str, Cost]]:
         return {title: table for title, table in (("module", self.modules), ("node", self.nodes)) if table}

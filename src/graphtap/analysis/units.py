@@ -24,6 +24,13 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def aligned(rows: Sequence[Sequence[str]], words: int = 1) -> list[str]:
+    """The lines of a table whose first `words` columns are text, and the rest figures."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    pads = [str.ljust if index < words else str.rjust for index in range(len(widths))]
+    return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip() for row in rows]
+
+
 def _scaled(number: float, units: Sequence[str], step: int) -> str:
     power = 0
     while abs(number) >= 999.5 and power < len(units) - 1:

@@ -1,6 +1,7 @@
 """`graphtap bench` and `graphtap explain`: the commands that compile a model."""
 
 import copy
+import math
 import statistics
 import time
 from argparse import Namespace
@@ -11,6 +12,7 @@ import torch
 
 import graphtap
 from graphtap.analysis import units
+from graphtap.analysis.accuracy import error_of
 from graphtap.cli import models
 from graphtap.cli.output import Output
 from graphtap.graph.trees import named_leaves, take_apart
@@ -132,12 +134,7 @@ def _compare(expected: dict[str, torch.Tensor], actual: dict[str, torch.Tensor])
     """The largest error, relative to its tensor's largest element, and whether each is within tolerance."""
     if [(path, t.shape, t.dtype) for path, t in expected.items()] != [(p, t.shape, t.dtype) for p, t in actual.items()]:
         return None, False
-    worst, is_equal = 0.0, True
-    for wanted, got in zip(expected.values(), actual.values()):
-        is_inexact = wanted.is_floating_point() or wanted.is_complex()
-        finite = wanted.isfinite() & got.isfinite() & is_inexact
-        is_equal &= bool(((wanted == got) | (wanted.isnan() & got.isnan()) | finite).all())
-        if finite.any():
-            error = float((wanted[finite] - got[finite]).abs().max()) / (float(wanted[finite].abs().max()) or 1)
-            worst, is_equal = max(worst, error), is_equal and error <= _TOLERANCES.get(wanted.dtype, _TOLERANCE)
-    return worst, is_equal
+    errors = {path: error_of(actual[path], wanted) for path, wanted in expected.items()}
+    is_equal = all(error <= _TOLERANCES.get(expected[path].dtype, _TOLERANCE) for path, error in errors.items())
+    worst = max(errors.values(), default=0.0)
+    return worst if math.isfinite(worst) else None, is_equal

@@ -53,7 +53,7 @@ def show(options: Namespace, output: Output) -> int:
     with output.progress(f"Capturing {options.model}"):
         graph = models.graph_of(options.model, options, values=options.values)
         root = outline(graph)
-    opened = views.first_view(root) if options.depth is None else views.to_depth(root, options.depth)
+    opened = views.open_groups(root, options.depth)
     totals = f"{units.count(root.parameters)} parameters, {units.flops(root.flops)}, {units.plural(root.calls, 'call')}"
     output.line(f"{root.headline}: {totals}\n", "bold")
     output.table(("name", "what", "gives", "parameters", "FLOPs"), list(_rows(root, opened, "")), words=3)

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
+from graphtap.analysis import units
 from graphtap.graph.printer import printable
 
 
@@ -47,12 +48,10 @@ class Output:
         if self.as_json:
             return
         cells = [list(map(printable, row)) for row in (columns, *rows)]
-        widths = [max(map(len, column)) for column in zip(*cells)]
         if not self.is_terminal:
-            for row in cells:
-                padded = (cell.ljust(n) if i < words else cell.rjust(n) for i, (cell, n) in enumerate(zip(row, widths)))
-                self.line("  ".join(padded).rstrip())
+            self.line("\n".join(units.aligned(cells, words)))
             return
+        widths = [max(map(len, column)) for column in zip(*cells)]
         for _ in range(sum(widths) + 2 * len(widths) - 2 - self._results.width):  # figures are never cut short
             widest = max(range(words), key=lambda index: widths[index] * (2 if index == 1 else 1))
             widths[widest] = max(widths[widest] - 1, 4)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class Mode(NamedTuple):
@@ -22,7 +22,7 @@ def current_mode() -> Mode:
     mode = _PLAIN[torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
     if not torch._C._is_any_autocast_enabled():
         return mode
-    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    enabled = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
     return mode._replace(autocast=tuple((device, torch.get_autocast_dtype(device)) for device in enabled))
 
 

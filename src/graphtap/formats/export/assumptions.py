@@ -7,37 +7,38 @@ from collections.abc import Iterable, Iterator
 from graphtap.errors import ExportError
 from graphtap.formats.export import extensions
 from graphtap.formats.export.dimensions import Dimensions
+from graphtap.formats.export.format import Format
 from graphtap.formats.export.hooks import hook_of
 from graphtap.formats.export.interface import Interface
-from graphtap.formats.export.tracing import Dialect, Tracer
+from graphtap.formats.export.tracing import Tracer
 from graphtap.graph import Graph, Node, Value, Varies
 from graphtap.graph.ir import values_made
 from graphtap.graph.signatures import full_name
 
 
-def inlined_calls(nodes: Iterable[Node], format: str) -> Iterator[Node]:
+def _inlined_calls(nodes: Iterable[Node], format: Format) -> Iterator[Node]:
     """The calls that reach the file as they were recorded."""
     for node in nodes:
-        if not hook_of(node, format):
+        if not hook_of(node, format.name):
             yield node
-            yield from inlined_calls(node.inner if node.kind == "function" else (), format)
+            yield from _inlined_calls(node.inner if node.kind == "function" else (), format)
 
 
-def of_graph(interface: Interface, dialect: Dialect) -> list[str]:
+def of_graph(interface: Interface, format: Format) -> list[str]:
     """Raises if the file would be wrong for nearly every input."""
-    calls = list(inlined_calls(interface.graph.nodes, dialect.name))
+    calls = list(_inlined_calls(interface.graph.nodes, format))
     _refuse_escapes(calls)
-    found = list(extensions.probe(interface, [node for node in calls if node.kind == "extension"], dialect))
+    found = list(extensions.probe(interface, [node for node in calls if node.kind == "extension"], format))
     from_data = _from_data(calls)
     for node in calls:
         if node.kind == "check" and node.args[0] in from_data:
-            then = "whatever the inputs hold" if dialect.is_pure else "and raises where the program would take another"
+            then = "whatever the inputs hold" if format.is_pure else "and raises where the program would take another"
             found.append(f"{node.source}: a value was {node.args[1]!r:.60} here. The file takes that path, {then}")
         elif "escape" in node.marks:
             found.append(f"{node.source}: what is done to a tensor's memory after {node.name} is not in the file")
         elif node.kind == "input" and not node.outputs[0].is_tensor:
             found.append(f"{node.name} is {node.outputs[0].sample!r:.60}, as in the example")
-    if dialect.is_pure:
+    if format.is_pure:
         state = [value.name for value in interface.written if value.node.kind != "input"]
         if state:
             listed = ", ".join(state[:5]) + (f" and {len(state) - 5} more" if len(state) > 5 else "")

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from graphtap.errors import ExportError
 from graphtap.formats.export import reference
+from graphtap.formats.export.format import Format
 from graphtap.formats.export.interface import Interface
-from graphtap.formats.export.tracing import Dialect
 from graphtap.graph import Node, evaluator
 from graphtap.graph.signatures import full_name
 from graphtap.graph.trees import map_tree
 from graphtap.lowering.scalars import Log
 
 
-def probe(interface: Interface, calls: list[Node], dialect: Dialect) -> Iterator[str]:
+def probe(interface: Interface, calls: list[Node], format: Format) -> Iterator[str]:
     """An assumption for each of these calls. Raises for one that cannot be inlined."""
     if not calls:
         return
@@ -26,7 +26,7 @@ def probe(interface: Interface, calls: list[Node], dialect: Dialect) -> Iterator
     for node in calls:
         name = full_name(node.target)
         if any(getattr(op.target, "namespace", "aten") != "aten" for op in node.inner):
-            fault = "is an op that only its own library can run" if dialect.is_pure else None
+            fault = "is an op that only its own library can run" if format.is_pure else None
             assumption = "stays an op of its own, so import its library before loading the file"
         else:
             with reference.undisturbed(interface):

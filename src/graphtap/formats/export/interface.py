@@ -29,7 +29,8 @@ class Interface:
         self.state = [value for value in state if value.is_tensor]
         for value in (*self.inputs.values(), *self.state):
             if value not in graph.tensors:
-                raise ExportError(f"there is no tensor for {value.name}", remedy="Save the graph with weights=True.")
+                remedy = "A saved graph can be exported only if it was saved with weights=True."
+                raise ExportError(f"there is no tensor for {value.name}", remedy=remedy)
         self.keys: dict[Value, str] = {}  # in the file's state dict, once it is traced
         self.paths = dict(named_leaves(graph.output, Value))
         self.results = {self._result_name(path): path for path in self.paths}

@@ -17,7 +17,7 @@ from coremltools.converters.mil.frontend.milproto.load import load
 from coremltools.converters.mil.mil import Builder, Function, types
 from torch import Tensor
 
-from graphtap.formats.export.verification import NotRunnableError
+from graphtap.formats.export.format import NotRunnableError
 
 
 class Program:

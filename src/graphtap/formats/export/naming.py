@@ -29,16 +29,14 @@ def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> N
         modules = [(scope.name, scope.type) for scope in outward(call.scope) if scope.kind == "module" and scope.name]
         stack = [("", "torch.nn.Module"), *reversed(modules)]
         if owner := next((node for node in chain if node.kind != "op" and node.kind != "check"), None):
-            about |= {"function": full_name(owner.target), "parameters": json.dumps(scalars_of(owner))}
-            stack.append((f"{owner.name}({_listed(scalars_of(owner))})", short_name(owner.target)))
+            parameters = scalars(owner.arguments)
+            about |= {"function": full_name(owner.target), "parameters": json.dumps(parameters)}
+            listed = ", ".join(f"{name}={scalar!r}" for name, scalar in parameters.items())
+            stack.append((f"{owner.name}({listed})", short_name(owner.target)))
         op.meta["custom"] = {KEY: about}
         op.meta["nn_module_stack"] = {f"L__self__{path}": (path, cls) for path, cls in stack}
         if call.source:
             op.meta["stack_trace"] = f'  File "{call.source.file}", line {call.source.line}, in {top.name}\n'
-
-
-def _listed(scalars: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={scalar!r}" for name, scalar in scalars.items())
 
 
 def about(op: fx.Node) -> dict[str, str]:
@@ -46,21 +44,23 @@ def about(op: fx.Node) -> dict[str, str]:
     return found if isinstance(found, dict) else {}
 
 
-def is_scalar(argument: Any) -> bool:
+def _is_scalar(argument: Any) -> bool:
     if isinstance(argument, (tuple, list)):
         return bool(argument) and all(type(item) in (int, float) for item in argument)
     return type(argument) in _SCALARS
 
 
-def scalars_of(node: Node) -> dict[str, Any]:
-    return {name: argument for name, argument in node.arguments.items() if is_scalar(argument)}
+def scalars(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: argument for name, argument in arguments.items() if _is_scalar(argument)}
 
 
 def metadata(interface: Interface, assumptions: list[str]) -> dict[str, str]:
     """What every format keeps about the whole file."""
     owners = [node for node in interface.graph.nodes if node.kind in ("function", "extension")]
     entries = {
-        "functions": [{"call": n.name, "class": full_name(n.target), "parameters": scalars_of(n)} for n in owners],
+        "functions": [
+            {"call": n.name, "class": full_name(n.target), "parameters": scalars(n.arguments)} for n in owners
+        ],
         "dimensions": {name: value.dims for name, value in interface.inputs.items() if any(value.dims)},
         "assumptions": assumptions,
     }

@@ -13,11 +13,11 @@ from torch.export import ExportedProgram
 
 from graphtap.formats.export import decompositions, naming, standins
 from graphtap.formats.export.dimensions import Dimensions
+from graphtap.formats.export.format import Format, NotRunnableError, Runner
 from graphtap.formats.export.hooks import Lowering
 from graphtap.formats.export.interface import Interface
-from graphtap.formats.export.pipeline import Format, export
+from graphtap.formats.export.pipeline import export
 from graphtap.formats.export.report import ExportReport
-from graphtap.formats.export.verification import NotRunnableError, Runner
 from graphtap.graph import Graph, Node
 from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import leaves
@@ -35,15 +35,11 @@ class Onnx(Format):
     packages = ("onnx", "onnxscript", "onnxruntime")
     is_pure = True
 
-    def __init__(self) -> None:
-        self._stand_ins: list[standins.StandIn] = []
-
     def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
-        self._stand_ins.append(stand_in := standins.StandIn(node, lowering, arguments))
         if callable(lowering):
-            return stand_in.trace()
-        tensors = leaves(arguments, Tensor)
-        attributes = {name: scalar for name, scalar in arguments.items() if naming.is_scalar(scalar)}
+            return super().hooked(node, lowering, arguments)
+        self.stand_ins.append(stand_in := standins.StandIn(node, lowering, arguments))
+        tensors, attributes = leaves(arguments, Tensor), naming.scalars(arguments)
         dtypes: list[Any] = [value.dtype for value in node.outputs]
         name = f"{DOMAIN}::{short_name(node.target)}"
         shapes = stand_in.shapes(tensors)
@@ -72,7 +68,7 @@ class Onnx(Format):
         import onnx
         import onnxruntime
 
-        if custom := [short_name(each.node.target) for each in self._stand_ins if not callable(each.lowering)]:
+        if custom := self.custom_calls():
             onnx.checker.check_model(path)
             raise NotRunnableError(f"onnxruntime has no kernel for the custom op {DOMAIN}::{custom[0]}")
         options = onnxruntime.SessionOptions()

@@ -11,41 +11,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
 from graphtap.errors import ExportError, GraphtapWarning
-from graphtap.formats.export import assumptions, reference
+from graphtap.formats.export import assumptions
+from graphtap.formats.export.cases import case_of, resized_case, user_case
 from graphtap.formats.export.dimensions import Dimensions
+from graphtap.formats.export.format import Format, NotRunnableError, Runner
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.report import ExportReport, first_line
-from graphtap.formats.export.tracing import Dialect, Tracer
-from graphtap.formats.export.verification import NotRunnableError, Runner, Verifier, resized_case
+from graphtap.formats.export.tracing import Tracer
+from graphtap.formats.export.verification import Verifier
 from graphtap.graph import Graph, Value
 
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 5e-2
-
-
-class Format(Dialect):
-    title = ""
-    suffix = ""
-    runtime = ""
-    packages: ClassVar[tuple[str, ...]] = ()  # which the extra of its name installs
-    is_half = False
-
-    def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
-        """As the file can spell them."""
-        return inputs, outputs
-
-    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
-        raise NotImplementedError
-
-    def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
-        """Raises NotRunnableError, now or when it is run, if the file is sound but cannot be run here."""
-        raise NotImplementedError
 
 
 def export(
@@ -63,9 +46,11 @@ def export(
         raise ExportError(f"exporting to {format.title} needs {', '.join(missing)}", remedy=remedy)
     if not isinstance(check_inputs, list | None):
         raise TypeError("check_inputs takes a list, with a tuple of arguments for each check")
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise ExportError(f"tolerance is {tolerance!r}", remedy="Give a number, 0 or more.")
     interface = Interface(graph)
-    cases = [reference.case_of(interface, "the example inputs", interface.examples())]
-    cases += [reference.user_case(interface, f"check_inputs[{i}]", given) for i, given in enumerate(check_inputs or [])]
+    cases = [case_of(interface, "the example inputs", interface.examples())]
+    cases += [user_case(interface, f"check_inputs[{i}]", given) for i, given in enumerate(check_inputs or [])]
     tell("Tracing")
     exported, report = _trace(interface, format)
     if report.dimensions:

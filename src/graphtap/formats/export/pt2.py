@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from graphtap.formats.export import naming
+from graphtap.formats.export.format import Format, Runner
 from graphtap.formats.export.interface import Interface, identifiers
-from graphtap.formats.export.pipeline import Format, export
+from graphtap.formats.export.pipeline import export
 from graphtap.formats.export.report import ExportReport
-from graphtap.formats.export.verification import Runner
 from graphtap.graph import Graph
 from graphtap.graph.trees import leaves
 

@@ -32,35 +32,6 @@ class Case:
     arguments: dict[str, Any]
 
 
-def case_of(interface: Interface, name: str, tensors: list[Tensor]) -> Case:
-    known = dict(zip(interface.inputs.values(), tensors))
-
-    def actual(leaf: Any) -> Any:
-        return known.get(leaf, interface.graph.tensors.get(leaf, leaf.sample)) if type(leaf) is Value else leaf
-
-    return Case(name, tensors, map_tree(actual, interface.graph.arguments))
-
-
-def user_case(interface: Interface, name: str, given: Any) -> Case:
-    """From a tuple of arguments, a dict of keyword arguments, or a lone argument."""
-    args, kwargs = (
-        (given, {}) if type(given) in (tuple, list) else ((), given) if type(given) is dict else ((given,), {})
-    )
-    program = interface.graph.program
-    named = name_arguments(program, args, kwargs) if program else dict(zip(interface.graph.arguments, args)) | kwargs
-    arguments = {key: take_apart(argument) for key, argument in named.items()}
-    tensors = dict(named_leaves(arguments, Tensor))
-    for path, value in interface.inputs.items():
-        if path not in tensors:
-            raise ExportError(f"{name} has no tensor for {path}", remedy="Give each as a tuple of arguments.")
-        tensor, dims = tensors[path], value.dims or [None] * len(value.shape)
-        fits = all(dim or now == then for dim, now, then in zip(dims, tensor.shape, value.shape))
-        if not fits or (tensor.dim(), tensor.dtype) != (len(value.shape), value.dtype):
-            cause = f"{path} in {name} is {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(value.shape)}"
-            raise ExportError(cause, remedy="For other sizes, capture with dynamic=.")
-    return Case(name, [tensors[path].detach() for path in interface.inputs], arguments)
-
-
 @contextmanager
 def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
     """Afterwards the RNG, the tensors that the graph writes and the attributes of modules are as they were."""

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import traceback
-from torch.fx.experimental import _config
 
-from graphtap import torch_details
 from graphtap.errors import ExportError
 from graphtap.formats.export import naming, rewrites
 from graphtap.formats.export.dimensions import Dimensions
-from graphtap.formats.export.hooks import Lowering, hook_of
+from graphtap.formats.export.format import Format
+from graphtap.formats.export.hooks import hook_of
 from graphtap.formats.export.interface import Interface, as_tensor, identifiers
 from graphtap.formats.export.report import first_line
 from graphtap.graph import Mode, Node, Value, evaluator
@@ -31,44 +29,6 @@ from graphtap.recorder.ops import LAYOUT_QUERIES
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class Dialect:
-    """What differs between formats in how calls are traced."""
-
-    name = "pt2"
-    is_pure = False  # whether the file can neither change its inputs nor raise
-    has_recurrent_ops = True
-    calls: ClassVar[dict[Any, Callable[..., Any]]] = rewrites.CALLS
-
-    @contextmanager
-    def tracing(self, *, is_dynamic: bool) -> Iterator[None]:
-        """Without these settings, torch fixes the length of an LSTM's input, and any dimension that is 1."""
-        with ExitStack() as stack:
-            if is_dynamic:
-                stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
-            if is_dynamic and self.has_recurrent_ops:
-                _forget_recurrent_kernels()
-                stack.callback(_forget_recurrent_kernels)
-                for patch in torch_details.recurrent_loops():
-                    stack.enter_context(patch)
-            yield
-
-    def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
-        """The results of a call whose lowering is written in the format's own language."""
-        raise NotImplementedError
-
-    def example(self, tensor: Tensor) -> Tensor:
-        """An input as the file takes it."""
-        return tensor
-
-    def entering(self, tensor: Tensor, value: Value) -> Tensor:
-        """The inverse of `example`."""
-        return tensor
-
-    def leaving(self, tensor: Tensor) -> Tensor:
-        """An output as the file gives it."""
-        return tensor
-
-
 @dataclass(eq=False)
 class _Read:
     """A number, or a list of them, that the program took out of a tensor."""
@@ -77,8 +37,8 @@ class _Read:
 
 
 class Tracer:
-    def __init__(self, interface: Interface, dialect: Dialect, watched: Sequence[Value] = ()) -> None:
-        self.interface, self.dialect = interface, dialect
+    def __init__(self, interface: Interface, format: Format, watched: Sequence[Value] = ()) -> None:
+        self.interface, self.format = interface, format
         self.conditions: list[tuple[Node, torch.SymBool]] = []  # on sizes
         self.pinned: dict[str, Node] = {}  # for a dimension's name, the call that fixed its size
         self._open: dict[str, torch.SymInt] = {}
@@ -102,9 +62,9 @@ class Tracer:
 
     def _export(self, free: set[tuple[Value, int]]) -> ExportedProgram:
         self.conditions, self.sized_by_data, self.calls = [], [], []
-        examples = tuple(map(self.dialect.example, self.interface.examples()))
+        examples = tuple(map(self.format.example, self.interface.examples()))
         dims = [{dim: Dim.AUTO for owner, dim in free if owner is value} for value in self.interface.inputs.values()]
-        with torch.inference_mode(False), torch.no_grad(), self.dialect.tracing(is_dynamic=bool(free)):
+        with torch.inference_mode(False), torch.no_grad(), self.format.tracing(is_dynamic=bool(free)):
             exported = torch.export.export(
                 self._module(), examples, dynamic_shapes=dims if free else None, strict=False
             )
@@ -135,17 +95,17 @@ class Tracer:
     def _forward(self, inputs: Sequence[Tensor], weights: dict[Value, Tensor]) -> Any:
         interface, graph = self.interface, self.interface.graph
         env = self._env = {node.outputs[0]: node.outputs[0].sample for node in graph.nodes[:-1] if node.target is None}
-        env |= weights | {v: self.dialect.entering(t, v) for v, t in zip(interface.inputs.values(), inputs)}
+        env |= weights | {v: self.format.entering(t, v) for v, t in zip(interface.inputs.values(), inputs)}
         self._open = _tie_dimensions({value: env[value] for value in interface.inputs.values()})
-        if self.dialect.is_pure:
+        if self.format.is_pure:
             env |= {value: env[value].clone() for value in interface.written}
         with traceback.preserve_node_meta():
             self._run(evaluator.flatten(graph.nodes), ())
         if self._watched:
-            return tuple(map(self.dialect.leaving, self._watched.values()))
+            return tuple(map(self.format.leaving, self._watched.values()))
         results = {name: as_tensor(self._substitute(value, reads=False)) for name, value in interface.outputs.items()}
-        if self.dialect.is_pure:
-            return tuple(map(self.dialect.leaving, results.values()))
+        if self.format.is_pure:
+            return tuple(map(self.format.leaving, results.values()))
         if type(graph.output) is Value:
             return results[next(iter(interface.results))]
         is_flat = type(graph.output) in (tuple, list) and all(type(item) is Value for item in graph.output)
@@ -183,7 +143,7 @@ class Tracer:
     def _call(self, node: Node, within: tuple[Node, ...]) -> None:
         if node.kind == "check":
             self._check(node)
-        elif hook := hook_of(node, self.dialect.name):
+        elif hook := hook_of(node, self.format.name):
             self._hooked(node, *hook)
         elif node.kind == "function" or (node.kind == "extension" and self._is_as_recorded(node)):
             self._run(node.inner, (*within, node))
@@ -197,7 +157,7 @@ class Tracer:
         else:
             args, kwargs = self._substitute((node.args, node.kwargs))
             table = rewrites.ON_SYMBOLS if any(leaves(args, kind) for kind in _SYMBOLIC) else {}
-            target = self.dialect.calls.get(node.target) or table.get(node.target, node.target)
+            target = self.format.calls.get(node.target) or table.get(node.target, node.target)
             with switched(Mode(), Mode(autocast=() if _is_inside_call(within) else node.mode.autocast)):
                 evaluator.bind(node.result, result := target(*args, **kwargs), self._env)
             if _has_unknown_size(result) and not _has_unknown_size((args, kwargs)):
@@ -212,14 +172,14 @@ class Tracer:
 
     def _hooked(self, node: Node, language: str, lowering: Any) -> None:
         arguments = self._substitute(node.arguments)
-        results = lowering(**arguments) if language == "torch" else self.dialect.hooked(node, lowering, arguments)
+        results = lowering(**arguments) if language == "torch" else self.format.hooked(node, lowering, arguments)
         self._env.update(zip(node.outputs, leaves(results, Tensor), strict=True))
 
     def _check(self, node: Node) -> None:
         value, expected = self._env[node.args[0]], node.args[1]
         message = f"the program took another path than the one that was exported, at {node.source}"
         if type(value) is _Read:
-            if not self.dialect.is_pure:
+            if not self.format.is_pure:
                 wanted = torch.tensor(expected, dtype=value.tensor.dtype, device=value.tensor.device)
                 torch._assert_async(((value.tensor == wanted) | (wanted != wanted)).all(), message)
         elif isinstance(value, _SYMBOLIC):
@@ -229,12 +189,6 @@ class Tracer:
             torch._check(holds, lambda: message)
         else:
             node.target(value, expected)
-
-
-def _forget_recurrent_kernels() -> None:
-    """torch's patches leave the kernel that was last used in a cache."""
-    for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-        op._dispatch_cache.clear()
 
 
 def _has_unknown_size(tree: Any) -> bool:

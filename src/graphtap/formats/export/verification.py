@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphtap.analysis.accuracy import error_of
 from graphtap.errors import CheckFailedError, ExportError
 from graphtap.formats.export import assumptions, reference
-from graphtap.formats.export.dimensions import Dimensions
+from graphtap.formats.export.format import NotRunnableError, Runner
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.reference import Case
 from graphtap.formats.export.report import ExportReport, first_line
@@ -19,59 +19,6 @@ from graphtap.graph import Node, Value
 from graphtap.graph.evaluator import flatten
 from graphtap.graph.restoring import generators_of
 from graphtap.graph.signatures import full_name
-
-Runner = Callable[[list[Tensor]], list[Tensor]]
-
-_OTHER_SIZES: list[Callable[[int], int]] = [lambda n: n + 1, lambda n: n * 2, lambda n: n - 1, lambda n: n // 2]
-
-
-def error_of(actual: Tensor, expected: Tensor) -> float:
-    """The largest difference, as a fraction of the largest finite magnitude expected. Integers must be equal."""
-    if actual.shape != expected.shape and not (actual.numel() == 1 and expected.dim() == 0):
-        return math.inf
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    got, wanted = actual.detach().to("cpu", wide).flatten(), expected.to("cpu", wide).flatten()
-    same = (got == wanted) | (got.isnan() & wanted.isnan())
-    if same.all():
-        return 0.0
-    if not (expected.is_floating_point() or expected.is_complex()) or not wanted[~same].isfinite().all():
-        return math.inf
-    scale = float(wanted[wanted.isfinite()].abs().max()) or 1.0
-    return float((got - wanted)[~same].abs().nan_to_num(math.inf, math.inf).max()) / scale
-
-
-def resized_case(interface: Interface, dimensions: Dimensions) -> Case | None:
-    """The examples, repeated or cut to other sizes that both the file and the graph allow."""
-    examples, shapes, symbols = interface.examples(), dimensions.shapes, dict(dimensions.examples)
-
-    def fits(sizes: dict[Any, int]) -> Case | None:
-        if not dimensions.allows(sizes):
-            return None
-        changed = [f"{dimensions.names[s]} = {n}" for s, n in sizes.items() if n != dimensions.examples[s]]
-        try:
-            tensors = [_resized(example, shape, sizes) for example, shape in zip(examples, shapes)]
-            case = reference.case_of(interface, f"inputs with {', '.join(changed[:4])}", tensors)
-            reference.run_graph(interface, case)
-        except (CheckFailedError, RuntimeError, IndexError, ValueError, TypeError):
-            return None
-        return case
-
-    # Dimensions that are equal in the examples move together, since the program may rely on that unawares.
-    best = None
-    for size in dict.fromkeys(dimensions.examples.values()):
-        equals = [symbol for symbol, example in dimensions.examples.items() if example == size]
-        for change in _OTHER_SIZES:
-            if case := fits(tried := symbols | dict.fromkeys(equals, change(size))):
-                best, symbols = case, tried
-                break
-    return best
-
-
-def _resized(tensor: Tensor, shape: Sequence[Any], sizes: dict[Any, int]) -> Tensor:
-    for dim, size in enumerate(shape[: tensor.dim()]):
-        if type(size) is not int:
-            tensor = tensor.index_select(dim, torch.arange(int(size.xreplace(sizes))) % tensor.shape[dim])
-    return tensor
 
 
 class Verifier:
@@ -168,7 +115,3 @@ class Verifier:
                 is_plain = value.is_tensor and value.strides is not None and all(value.shape)
                 if is_plain and not is_unwritten and value.root not in drawn:
                     yield value
-
-
-class NotRunnableError(Exception):
-    """The file loads, but nothing here can run it."""

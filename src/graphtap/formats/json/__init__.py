@@ -8,6 +8,7 @@ FORMAT = "graphtap"
 VERSION = 1
 MAX_BYTES = 1 << 30
 MAX_DEPTH = 100  # of a literal, and of nodes within nodes
+AGAIN = "Save the graph again."
 
 
 class MalformedError(Exception):

@@ -12,19 +12,13 @@ import numpy as np
 import torch
 
 from graphtap.formats.json import MAX_DEPTH, MalformedError
+from graphtap.formats.json.rows import checked
 from graphtap.graph import Value
 from graphtap.graph.trees import Record, make_tuple
 
 _EXACT = 1 << 53  # beyond it, tools that hold numbers as doubles would change an integer
 _TORCH_CONSTANTS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
 _ARRAY_TYPE = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16)")
-
-
-def checked(item: Any, kind: Any, what: str) -> Any:
-    """The item, if it has that JSON type."""
-    if type(item) is not kind:
-        raise MalformedError(f"{what} should be of type {kind.__name__}, but is {item!r:.40}")
-    return item
 
 
 def torch_constant(kind: type, name: Any) -> Any:

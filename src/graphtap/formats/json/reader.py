@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import json
 import operator
-import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
@@ -16,30 +14,27 @@ from typing import Any, get_args
 import torch
 
 from graphtap.errors import GraphtapError, GraphtapWarning
-from graphtap.formats.json import FORMAT, MAX_BYTES, MAX_DEPTH, VERSION, MalformedError, brief, known, weights_beside
-from graphtap.formats.json.literals import Decoder, checked, torch_constant
+from graphtap.formats.json import AGAIN, MAX_DEPTH, VERSION, MalformedError, brief, known, weights_beside
+from graphtap.formats.json.document import read_document
+from graphtap.formats.json.literals import Decoder, torch_constant
+from graphtap.formats.json.rows import Row, at, checked, count, maybe, one_of, string
 from graphtap.formats.json.weights import read_weights
 from graphtap.graph import Graph, Mode, Node, Scope, Source, Stats, Value, Varies, ir
+from graphtap.graph.modes import AUTOCAST_DEVICES
 from graphtap.graph.targets import Unbound
 from graphtap.graph.trees import leaves
 from graphtap.graph.verifier import verify
-
-_SIGNATURE = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
-_BEGINNING = f'{{"format":"{FORMAT}"'
-_AGAIN = "Save the graph again."
-_REQUIRED: Any = object()
-_LARGEST = 1 << 63
 
 
 def read(graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
     """Fill an empty graph."""
     reader = _Reader(graph, bind)
-    document = _document(path)
+    document = read_document(path)
     try:
         reader.read(document)
     except (MalformedError, GraphtapError, ValueError, TypeError, RuntimeError, IndexError, OverflowError) as error:
         cause = brief(f"the file is damaged{reader.where and f' at {reader.where}'}: {error}")
-        raise GraphtapError(cause, place=path, remedy=_AGAIN) from None
+        raise GraphtapError(cause, place=path, remedy=AGAIN) from None
     if strangers := [key for key in bind if key not in reader.symbols]:
         remedy = f"It can bind {brief(', '.join(reader.bindable)) or 'nothing'}."
         raise GraphtapError(f"nothing in the file is named {strangers[0]!r}", place=path, remedy=remedy)
@@ -47,105 +42,6 @@ def read(graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
         graph.tensors = read_weights(reader.weights, weights_beside(path))
     elif reader.weights:
         warnings.warn(f"{weights_beside(path)} is missing, so the graph cannot run", GraphtapWarning, stacklevel=3)
-
-
-def _document(path: Path) -> dict[str, Any]:
-    document = _parse(_text(path), path)
-    if type(document) is not dict or document.get("format") != FORMAT:
-        raise _foreign(path)
-    version = document.get("version")
-    if type(version) is int and version > VERSION:
-        cause = f"the file is newer than this graphtap: it has format version {version}, and this reads up to {VERSION}"
-        raise GraphtapError(cause, place=path, remedy="Upgrade graphtap.")
-    return document
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            size = path.stat().st_size  # zero for a pipe
-            data = b"" if size > MAX_BYTES else file.read(size or MAX_BYTES + 1)
-    except OSError as error:
-        raise GraphtapError(f"cannot read the file: {error.strerror}", place=path) from error
-    if max(size, len(data)) > MAX_BYTES:
-        raise GraphtapError(f"the file is too large: the format's limit is {MAX_BYTES:,} bytes", place=path)
-    if not data:
-        raise GraphtapError("the file is truncated: it is empty", place=path, remedy=_AGAIN)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        if not _SIGNATURE.search(data[:4096].decode("latin-1")):
-            raise _foreign(path) from None
-        cause = f"the file is damaged: byte {error.start} is not {error.encoding}"
-        raise GraphtapError(cause, place=path, remedy=_AGAIN) from None
-
-
-def _parse(text: str, path: Path) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if not _SIGNATURE.search(text) and not _BEGINNING.startswith("".join(text[:4096].split())):
-            raise _foreign(path) from None
-        cause = f"the file is damaged: {'it nests too deep' if isinstance(error, RecursionError) else error}"
-        # The parser stops at the start of the last token, if that is cut short.
-        if isinstance(error, json.JSONDecodeError) and (
-            error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*\s*", text[error.pos :])
-        ):
-            cause = cause if error.msg == "Extra data" else f"the file is truncated: it ends at line {error.lineno}"
-        raise GraphtapError(cause, place=path, remedy=_AGAIN) from None
-
-
-def _foreign(path: Path) -> GraphtapError:
-    return GraphtapError("this is not a graphtap file", place=path, remedy='One is written by graph.save("g.json").')
-
-
-class _Row:
-    """A JSON object whose keys are taken one by one. None may be left, so that a misspelt one is not passed over."""
-
-    def __init__(self, item: Any) -> None:
-        self.left = dict(checked(item, dict, "it"))
-
-    def take(self, key: str, kind: type | None, default: Any = _REQUIRED) -> Any:
-        if key not in self.left and default is _REQUIRED:
-            raise MalformedError(f"{key!r} is missing")
-        item = self.left.pop(key, default)
-        return item if item is default or kind is None else checked(item, kind, repr(key))
-
-    def choose(self, key: str, choices: Sequence[str], default: Any = _REQUIRED) -> Any:
-        return _one_of(self.take(key, str, default), choices)
-
-    def each(self, key: str, convert: Callable[[Any], Any]) -> tuple[Any, ...]:
-        return tuple(map(convert, self.take(key, list, ())))
-
-    def close(self) -> None:
-        if self.left:
-            raise MalformedError(f"the format has no key {next(iter(self.left))!r:.40} here")
-
-
-def _one_of(item: Any, choices: Sequence[str]) -> Any:
-    if item not in choices:
-        raise MalformedError(f"{item!r:.40} is none of {', '.join(choices)}")
-    return item
-
-
-def _at(table: Sequence[Any], position: Any, what: str) -> Any:
-    if type(position) is not int or not 0 <= position < len(table):
-        raise MalformedError(f"there is no {what} {position!r:.40} to refer to")
-    return table[position]
-
-
-def _maybe(table: Sequence[Any], position: Any, what: str) -> Any:
-    return None if position is None else _at(table, position, what)
-
-
-def _count(item: Any) -> int:
-    if type(item) is not int or not 0 <= item < _LARGEST:
-        raise MalformedError(f"{item!r:.40} is not a count")
-    return item
-
-
-def _string(item: Any) -> str:
-    return checked(item, str, "a name")  # type: ignore[no-any-return]
 
 
 class _Reader:
@@ -164,8 +60,8 @@ class _Reader:
         self._scopes, self._values = list[Scope](), list[Value]()
 
     def read(self, document: dict[str, Any]) -> None:
-        graph, top = self._graph, _Row(document)
-        _one_of(str(top.take("version", int)), [str(VERSION)])
+        graph, top = self._graph, Row(document)
+        one_of(str(top.take("version", int)), [str(VERSION)])
         top.take("format", str), top.take("torch", str, "")
         graph.name, graph.complete = top.take("name", str), top.take("complete", bool)
         rows = top.take("nodes", list)
@@ -177,7 +73,7 @@ class _Reader:
         self._table(top, "sources", self._sources, _source)
         self._table(top, "scopes", self._scopes, self._scope)
         self._table(top, "values", self._values, self._new_value)
-        graph.mode = _at(self._modes, top.take("mode", int), "mode")
+        graph.mode = at(self._modes, top.take("mode", int), "mode")
         graph.arguments = {name: self._literal(item) for name, item in top.take("arguments", dict).items()}
         if not top.take("weights", bool):
             self.weights = {}
@@ -193,33 +89,33 @@ class _Reader:
         self._verify_owners()
 
     @contextmanager
-    def _row(self, where: str, item: Any) -> Iterator[_Row]:
+    def _row(self, where: str, item: Any) -> Iterator[Row]:
         outer, self.where = self.where, where
-        yield (row := _Row(item))
+        yield (row := Row(item))
         row.close()
         self.where = outer
 
-    def _table(self, top: _Row, key: str, table: list[Any], make: Callable[[_Row], Any]) -> None:
+    def _table(self, top: Row, key: str, table: list[Any], make: Callable[[Row], Any]) -> None:
         """A row can refer only to those before it, so there are no cycles."""
         for position, item in enumerate(top.take(key, list)):
             with self._row(f"{key}[{position}]", item) as row:
                 table.append(make(row))
 
-    def _add_symbol(self, key: str, row: _Row) -> None:
+    def _add_symbol(self, key: str, row: Row) -> None:
         unbound = self._unbound[key] = Unbound(key, row.take("name", str), row.take("short", str))
         unbound.text = row.take("text", str, "") or unbound.name or "?"
         self._parameters.append((unbound, row.take("parameters", list, [])))
-        self._fields[key] = row.each("fields", _string)
+        self._fields[key] = row.each("fields", string)
         resolved = known.resolve(row.take("path", str, ""))
         self.symbols[key] = self._bind.get(key, unbound if resolved is None else resolved)
         self.bindable += [key] * (resolved is None)
 
     def _parameter(self, name: str, *default: Any) -> inspect.Parameter:
         given = self._literal(default[0]) if default else inspect.Parameter.empty
-        return inspect.Parameter(_string(name) or "?", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=given)
+        return inspect.Parameter(string(name) or "?", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=given)
 
     def _symbol(self, key: Any, use: str) -> Any:
-        if _string(key) not in self.symbols:
+        if string(key) not in self.symbols:
             raise MalformedError(f"there is no symbol {key!r:.40}")
         found = self.symbols[key]
         if key in self._bind or use == "target" or (use != "record" and known.is_literal(found)):
@@ -230,32 +126,32 @@ class _Reader:
             self._classes[key, use] = _stand_in(self._unbound[key], use, self._fields[key])
         return self._classes[key, use]
 
-    def _scope(self, row: _Row) -> Scope:
+    def _scope(self, row: Row) -> Scope:
         return Scope(
             row.choose("kind", ("module", "function")),
             row.take("name", str),
-            _maybe(self._scopes, row.take("parent", int, None), "scope"),
+            maybe(self._scopes, row.take("parent", int, None), "scope"),
             row.take("type", str, ""),
-            _maybe(self._sources, row.take("source", int, None), "source"),
+            maybe(self._sources, row.take("source", int, None), "source"),
         )
 
     def _value(self, position: Any) -> Value:
-        return _at(self._values, position, "value")  # type: ignore[no-any-return]
+        return at(self._values, position, "value")  # type: ignore[no-any-return]
 
-    def _new_value(self, row: _Row) -> Value:
-        value = Value(_at(self._graph.nodes, row.take("node", int), "node"))
+    def _new_value(self, row: Row) -> Value:
+        value = Value(at(self._graph.nodes, row.take("node", int), "node"))
         if "dtype" in row.left:
             _describe_tensor(value, row)
         else:
             value.sample = self._literal(row.take("sample", None))
-        value.base, value.same = (_maybe(self._values, row.take(key, int, None), "value") for key in ("base", "same"))
+        value.base, value.same = (maybe(self._values, row.take(key, int, None), "value") for key in ("base", "same"))
         value.varies = Varies[row.choose("varies", [member.name.lower() for member in Varies], "never").upper()]
         value.label = row.take("label", str, "")
         if (key := row.take("weight", str, None)) is not None:
             self.weights[value] = key
         return value
 
-    def _fill(self, node: Node, row: _Row, outer: Node, depth: int) -> None:
+    def _fill(self, node: Node, row: Row, outer: Node, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise MalformedError(f"nodes nest more than {MAX_DEPTH} deep")
         nodes = self._graph.nodes
@@ -264,23 +160,21 @@ class _Reader:
         node.result = self._literal(row.take("result", None, None))
         node.outputs = tuple(leaves(node.result, Value))
         node.writes = row.each("writes", self._value)
-        node.after = row.each("after", lambda position: _at(nodes, position, "node"))
-        node.forward = _maybe(nodes, row.take("forward", int, None), "node")
-        node.marks = frozenset(row.each("marks", lambda mark: _one_of(mark, get_args(ir.Mark))))
+        node.after = row.each("after", lambda position: at(nodes, position, "node"))
+        node.forward = maybe(nodes, row.take("forward", int, None), "node")
+        node.marks = frozenset(row.each("marks", lambda mark: one_of(mark, get_args(ir.Mark))))
         node.phase = row.choose("phase", get_args(ir.Phase), outer.phase)
-        node.mode = _at(self._modes, row.take("mode", int), "mode") if "mode" in row.left else outer.mode
-        node.scope = _maybe(self._scopes, row.take("scope", None), "scope") if "scope" in row.left else outer.scope
-        node.source = (
-            _maybe(self._sources, row.take("source", None), "source") if "source" in row.left else outer.source
-        )
+        node.mode = at(self._modes, row.take("mode", int), "mode") if "mode" in row.left else outer.mode
+        node.scope = maybe(self._scopes, row.take("scope", None), "scope") if "scope" in row.left else outer.scope
+        node.source = maybe(self._sources, row.take("source", None), "source") if "source" in row.left else outer.source
         inner = row.take("inner", list, ())
         node.inner = tuple(Node("", "op") for _ in inner)
         for position, item in enumerate(inner):
             with self._row(f"{self.where}.inner[{position}]", item) as part:
                 self._fill(node.inner[position], part, node, depth + 1)
 
-    def _fill_call(self, node: Node, row: _Row) -> None:
-        node.args, node.names = row.each("args", self._literal), row.each("names", _string)
+    def _fill_call(self, node: Node, row: Row) -> None:
+        node.args, node.names = row.each("args", self._literal), row.each("names", string)
         node.kwargs = {key: self._literal(item) for key, item in row.take("kwargs", dict, {}).items()}
         if len(node.names) != len(node.args) or (node.kind == "output" and len(node.args) != 1):
             raise MalformedError(f"it has {len(node.args)} args and {len(node.names)} names")
@@ -297,36 +191,35 @@ class _Reader:
                 raise MalformedError(f"values[{position}] is not made by the node that it names")
 
 
-def _mode(row: _Row) -> Mode:
-    devices = ("cpu", "cuda", "mps", "xpu")
+def _mode(row: Row) -> Mode:
     autocast = [
-        (_one_of(k, devices), torch_constant(torch.dtype, v)) for k, v in row.take("autocast", dict, {}).items()
+        (one_of(k, AUTOCAST_DEVICES), torch_constant(torch.dtype, v)) for k, v in row.take("autocast", dict, {}).items()
     ]
     return Mode(row.take("grad", bool, False), row.take("inference", bool, False), tuple(autocast))
 
 
-def _source(row: _Row) -> Source:
-    line, span = _count(row.take("line", int)), row.each("span", _count)
+def _source(row: Row) -> Source:
+    line, span = count(row.take("line", int)), row.each("span", count)
     if span and (len(span) != 3 or span[0] < line):
         raise MalformedError("a span is a line at or after the first, and two columns")
     return Source(row.take("file", str), line, span or None)
 
 
-def _describe_tensor(value: Value, row: _Row) -> None:
+def _describe_tensor(value: Value, row: Row) -> None:
     value.dtype = torch_constant(torch.dtype, row.take("dtype", str))
     value.device, value.requires_grad = torch.device(row.take("device", str)), row.take("requires_grad", bool, False)
-    value.shape = tuple(map(_count, row.take("shape", list)))
+    value.shape = tuple(map(count, row.take("shape", list)))
     strides = row.take("strides", None)
-    value.strides = None if strides is None else tuple(map(_count, checked(strides, list, "'strides'")))
-    value.dims = row.each("dims", lambda name: name and _string(name))
+    value.strides = None if strides is None else tuple(map(count, checked(strides, list, "'strides'")))
+    value.dims = row.each("dims", lambda name: name and string(name))
     if (strides is not None and len(strides) != len(value.shape)) or len(value.dims) not in (0, len(value.shape)):
         raise MalformedError("its shape, strides and dims differ in length")
     if "stats" in row.left:
-        stats = _Row(row.take("stats", dict))
+        stats = Row(row.take("stats", dict))
         numbers = [stats.take(name, None) for name in Stats._fields]
         stats.close()
         low, high, mean, spread = numbers[:4] if numbers[:4] == [None] * 4 else map(float, numbers[:4])
-        value.stats = Stats(low, high, mean, spread, *map(_count, numbers[4:]))
+        value.stats = Stats(low, high, mean, spread, *map(count, numbers[4:]))
 
 
 def _stand_in(symbol: Unbound, use: str, fields: tuple[str, ...]) -> type:

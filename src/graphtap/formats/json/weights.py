@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from graphtap.errors import GraphtapError
-from graphtap.formats.json import brief
+from graphtap.formats.json import AGAIN, brief
 from graphtap.graph import Graph, Value
 
 _WITHOUT = "Save it without weights=True."
@@ -55,7 +55,7 @@ def read_weights(keys: dict[Value, str], path: Path) -> dict[Value, Any]:
             return {value: _restored(file.get_tensor(key), value, path) for value, key in keys.items()}
     except (SafetensorError, OSError, ValueError, TypeError, RuntimeError) as error:  # torch may refuse their layout
         cause = f"cannot read the weights: {brief(error)}"
-        raise GraphtapError(cause, place=path, remedy="Save the graph again.") from None
+        raise GraphtapError(cause, place=path, remedy=AGAIN) from None
 
 
 def _restored(tensor: Tensor, value: Value, path: Path) -> Tensor:

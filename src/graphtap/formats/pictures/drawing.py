@@ -46,7 +46,7 @@ _DIRECTIONS = {READS: "back", WRITES: "forward", READS | WRITES: "both"}
 
 def write(graph: Graph, path: Path, *, depth: int | None = None) -> None:
     root = outline(graph)
-    drawing = _Drawing(views.first_view(root) if depth is None else views.to_depth(root, depth))
+    drawing = _Drawing(views.open_groups(root, depth))
     text = "\n".join(drawing.lines(root)) + "\n"
     if path.suffix.lower() == ".dot":
         path.write_text(text, encoding="utf-8")

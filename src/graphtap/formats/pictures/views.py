@@ -63,7 +63,9 @@ def _share(item: Item, root: Item) -> float:
     return share if item.phase == "forward" else min(share, _LEAST_SHARE)
 
 
-def to_depth(root: Item, depth: int) -> set[Item]:
+def open_groups(root: Item, depth: int | None) -> set[Item]:
+    if depth is None:
+        return first_view(root)
     if type(depth) is not int or depth < 0:
         raise GraphtapError(f"depth is {depth!r}", remedy="Give the number of levels to open: 0, 1, 2 and so on.")
     return set(_open(root, depth))
