@@ -93,3 +93,4 @@ def check_sizes(function, make_inputs, sizes, *, frozen=()):
         inputs = make_inputs(*size)
         with threads(2):
             assert_close(plan(*inputs)[0], function(*inputs), size)
+    return plan

@@ -13,7 +13,7 @@ from . import folding
 from .expressions import POSITIONS, Expr, cast, load
 from .sizes import Shape, Size, dense_strides, hint, is_static, memory_order
 from .stages import in_stages
-from .steps import Concatenation, Library, Loop, Statement, Step
+from .steps import Concatenation, Library, Loop, Stage, Statement, Step
 from .symbols import Symbols
 from .transposes import transposition
 from .values import Buffer, Object, Recipe, Unsupported, View, leaves
@@ -117,6 +117,7 @@ class Builder:
         outputs: Collection[str] = ("out",),
         result: View | None = None,
         can_fail: bool = False,
+        stage: Stage | None = None,
         **arguments: View | Size | float | Object,
     ) -> None:
         """Adds a step that runs C++ statements which use kernels/`header`, on each of `threads` threads.
@@ -128,7 +129,7 @@ class Builder:
         which eager raises. The .cpp file beside the header, if there is one, is compiled once for all models.
         """
         name = getattr(self.node.target, "__name__", "").partition(".")[0]
-        self.steps.append(Library(name, header, code, arguments, tuple(outputs), work, result, can_fail, flops))
+        self.steps.append(Library(name, header, code, arguments, tuple(outputs), work, result, can_fail, flops, stage))
 
     def store(self, output: View, expr: Expr) -> View:
         """Fills a new tensor, or a part of one that nothing else writes."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from string import Template
 from typing import Any, NamedTuple
@@ -332,8 +332,10 @@ def _epilogue(kernel: Kernel, loop: Loop, stored: Collection[Buffer]) -> tuple[s
     return "\n  ".join(functor), returned.output
 
 
-def library_kernel(library: Library, stored: Collection[Buffer]) -> Kernel:
-    kernel = Kernel(library.name, library.work, ("loops.h", library.header), library.flops)
+def _names(
+    kernel: Kernel, library: Library, stored: Collection[Buffer], absent: Collection[Buffer] = ()
+) -> dict[str, str]:
+    """The code for each of a library's placeholders."""
     names = {"epilogue": "[](Vec value, int64_t, int64_t, int) { return value; }", "fused": "false"}
     arguments = dict(library.arguments)
     if library.epilogue and library.result:
@@ -343,9 +345,26 @@ def library_kernel(library: Library, stored: Collection[Buffer]) -> Kernel:
             if isinstance(view, View) and view.buffer is library.result.buffer:
                 arguments[name] = View(target.buffer, view.shape, view.strides, view.offset + moved)
     for name, value in arguments.items():
-        if isinstance(value, View):
-            names[name] = kernel.pointer(value, written=name in library.outputs, key=name)
+        if not isinstance(value, View):
+            names[name] = kernel.number(value, (library, name))
+        elif value.buffer in absent:
+            names[name] = "nullptr"
         else:
-            names[name] = kernel.number(value, name)
-    kernel.lines.append(Template(library.code).substitute(names))
+            names[name] = kernel.pointer(value, written=name in library.outputs, key=(library, name))
+    return names
+
+
+def library_kernel(library: Library, stored: Collection[Buffer]) -> Kernel:
+    kernel = Kernel(library.name, library.work, ("loops.h", library.header), library.flops)
+    kernel.lines.append(Template(library.code).substitute(_names(kernel, library, stored)))
+    return kernel
+
+
+def chain_kernel(chain: Sequence[Library], stored: Collection[Buffer]) -> Kernel:
+    headers = ("loops.h", "bands.h", *dict.fromkeys(library.header for library in chain))
+    kernel = Kernel("chain", sum(library.work for library in chain), headers, sum(library.flops for library in chain))
+    stages = [(library, library.stage) for library in chain if library.stage]
+    between = [stage.image.buffer for _, stage in stages[1:]]
+    codes = [Template(stage.code).substitute(_names(kernel, library, stored, between)) for library, stage in stages]
+    kernel.lines += ["gt::in_bands({", *(f"{code}," for code in codes), "}, thread, threads);"]
     return kernel

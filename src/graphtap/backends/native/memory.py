@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
@@ -44,6 +46,12 @@ def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer
         starts[block] = end
         end += (functools.reduce(maximum, block.sizes) + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
     return {buffer: starts[block] for buffer, block in homes.items()}, end
+
+
+def release_free_heap() -> None:
+    """glibc keeps the pages of the tensors that a recording freed, and a plan's memory would come on top of them."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _take(free: list[_Block], size: int) -> _Block | None:

@@ -17,8 +17,10 @@ from graphtap.errors import GraphtapWarning
 
 from . import ops, schemas, toolchain  # noqa: F401  (importing ops fills the table of lowerings)
 from .assembly import assemble
-from .codegen import Kernel, library_kernel, loop_kernel
+from .bands import chained
+from .codegen import Kernel, chain_kernel, library_kernel, loop_kernel
 from .fusion import fuse
+from .memory import release_free_heap
 from .steps import Call, Library, Loop, Program, places
 from .translate import translate, translate_plainly
 
@@ -40,6 +42,7 @@ def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_input
 
 
 def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: bool) -> Callable[..., Any]:
+    release_free_heap()
     program = translate(module, frozen)
     steps = _generate(program)
     kernels = [step for step in steps if isinstance(step, Kernel)]
@@ -62,10 +65,13 @@ def _generate(program: Program) -> list[Call | Kernel]:
     readers = Counter(places(program.outputs))
     for step in steps:
         readers.update(set(step.reads))
+    kept = {step: {x for x in step.writes if x.input is not None or readers[x] > (x in step.reads)} for step in steps}
     generated: list[Call | Kernel] = []
-    for step in steps:
-        stored: Any = {x for x in step.writes if x.input is not None or readers[x] > (x in step.reads)}
-        if isinstance(step, Loop):
+    for *earlier, step in chained(kept, readers):
+        stored: Any = kept[step].union(*(kept[other] for other in earlier))
+        if earlier:
+            generated.append(chain_kernel([x for x in (*earlier, step) if isinstance(x, Library)], stored))
+        elif isinstance(step, Loop):
             generated.append(loop_kernel(step, stored))
         elif isinstance(step, Library):
             generated.append(library_kernel(step, stored))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .expressions import POSITIONS, Expr, cast
 from .sizes import Shape, Size, memory_order, product
@@ -107,6 +107,16 @@ class Loop:
         return self.reindexed(shape, [self.reduced[dim] for dim in inner], lambda s: (s[dim] for dim in inner))
 
 
+class Stage(NamedTuple):
+    """How a kernel computes some rows of one image from another: see bands.py."""
+
+    code: str  # a gt::Stage
+    image: View
+    output: View
+    stride: int  # of its window, down the image
+    reach: Size  # the rows under one window
+
+
 @dataclass(eq=False)
 class Library:
     """A call of a hand-written kernel: see `Builder.library`."""
@@ -120,6 +130,7 @@ class Library:
     result: View | None  # the matrix whose elements pass through $epilogue
     can_fail: bool
     flops: Size = 0
+    stage: Stage | None = None
     epilogue: Loop | None = None
 
     @cached_property

@@ -74,6 +74,11 @@ Windows windows_of(const Image& image, const Window& window, int64_t channels, R
 
 void convolve(const Conv& conv, Range pixels, Range cols, const Epilogue& epilogue) {
   if (cols.empty()) return;
+  if (is_matrix_product(conv)) {
+    const Lhs a = {conv.in.data, conv.in.pixel_stride, conv.in.channel_stride};
+    return compute({a, weights_of(conv, 0), conv.out, conv.filters, conv.pixels(), conv.filters, conv.depth()}, pixels,
+                   cols, epilogue);
+  }
   const int64_t channels = conv.in.channels / conv.groups, filters = conv.filters / conv.groups;
   const int64_t inputs_per_pixel = conv.in.channels * conv.window.y.stride * conv.window.x.stride;
   const int64_t limit = most(most(96, least(1024, kWindowFloats / most(inputs_per_pixel, 1))), conv.window.x.outputs);
@@ -91,12 +96,14 @@ void convolve(const Conv& conv, Range pixels, Range cols, const Epilogue& epilog
   }
 }
 
+void conv_rows(const Conv& conv, Range rows, const Epilogue& epilogue) {
+  const int64_t width = conv.window.x.outputs;
+  convolve(conv, {rows.begin * width, rows.end * width}, {0, conv.filters / conv.groups}, epilogue);
+}
+
 void conv(const Conv& conv, const Epilogue& epilogue, int thread, int threads) {
   const Portion own = share_grid(conv.pixels(), 1, conv.filters / conv.groups, thread, threads);
-  if (!is_matrix_product(conv)) return convolve(conv, own.rows, own.cols, epilogue);
-  const Lhs a = {conv.in.data, conv.in.pixel_stride, conv.in.channel_stride};
-  compute({a, weights_of(conv, 0), conv.out, conv.filters, conv.pixels(), conv.filters, conv.depth()}, own.rows,
-          own.cols, epilogue);
+  convolve(conv, own.rows, own.cols, epilogue);
 }
 
 }  // namespace gt

@@ -6,20 +6,6 @@
 
 namespace gt {
 
-// The output is dense and channels-last. Weights are dense [filter][channel][y][x], or, if `packed`, each group's
-// are strips of filters.
-struct Conv {
-  Image in;
-  Window window;
-  const float* weights;
-  bool packed;
-  float* out;
-  int64_t filters, groups;
-
-  int64_t depth() const { return in.channels / groups * window.taps(); }
-  int64_t pixels() const { return in.batch * window.outputs(); }
-};
-
 // The windows of some output pixels: tap k of pixel p is data[pixel_offsets[p] + tap_offsets[k]].
 struct Windows {
   const float* data;
@@ -36,6 +22,8 @@ inline Rhs weights_of(const Conv& conv, int64_t group) {
 
 // Computes these output pixels, for these filters of each group, on this thread.
 void convolve(const Conv& conv, Range pixels, Range cols, const Epilogue& epilogue);
+
+void conv_rows(const Conv& conv, Range rows, const Epilogue& epilogue);
 
 void conv(const Conv& conv, const Epilogue& epilogue, int thread, int threads);
 

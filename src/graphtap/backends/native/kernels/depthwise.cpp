@@ -1,5 +1,6 @@
 #include "depthwise.h"
 
+#include "gemm.h"
 #include "slide.h"
 
 namespace gt {
@@ -17,92 +18,84 @@ struct WeightedSum {
   Vec result(Vec sum, const Run&, int, int64_t) const { return sum; }
 };
 
-constexpr int kPixels = 7;                     // with as many weights and one input, they fit any target's registers
-constexpr int64_t kCachedFloats = 128 * 1024;  // an image that stays in the L2 cache
-
-// Adjacent outputs of one row, and the inputs under them.
-struct Patch {
-  const float *corner, *weights;  // at the first of the window's rows that is inside the image
-  float* out;
-  int64_t rows, row_stride, pixel_stride, tap_stride, channels;
-  uint32_t inside;  // a bit for each column
-  int pixels;
-  int lead;  // how many outputs ahead memory is fetched
-};
-
-// Loads each input once for all the outputs that it is under.
+// Walks along one row of outputs for each vector of channels. Each input is loaded once, and added to all the sums
+// that are open over it. A row of the padding is loaded as no lanes, and so are its weights.
 template <int Taps, int Stride>
-GT_NOINLINE void convolve_patch(const Patch& __restrict patch) {
-  for (int64_t c = 0; c < patch.channels; c += kLanes) {
-    const int lanes = lanes_for(patch.channels - c);
-    const float* weight = patch.weights + c;
-    Vec sums[kPixels] = {};
-    for (int64_t row = 0; row < patch.rows; ++row) {
-      Vec weights[Taps];
-      GT_UNROLL for (int j = 0; j < Taps; ++j, weight += patch.tap_stride) weights[j] = in_register(load(weight));
-      const float* from = patch.corner + row * patch.row_stride + c;
-      GT_UNROLL for (int column = 0; column < (kPixels - 1) * Stride + Taps; ++column, from += patch.pixel_stride) {
-        if (__builtin_expect(!(patch.inside >> column & 1), false)) continue;
-        const Vec x = load(from, lanes);
-        if (row >= patch.rows - Stride) prefetch(from + patch.lead * Stride * patch.pixel_stride);
-        GT_UNROLL for (int p = 0; p < kPixels; ++p) {
-          const int tap = column - p * Stride;
-          if (tap >= 0 && tap < Taps) sums[p] = fma(x, weights[tap], sums[p]);
+void convolve_row(const Conv& conv, WeightedSum by_tap, const Position& at, float* out, Range channels) {
+  constexpr int kOpen = ceil_div(Taps, Stride);
+  const Image in = conv.in;
+  const Axis y = conv.window.y, x = conv.window.x;
+  const Range ys = y.taps_inside(at.y, in.height);
+  const float* rows[Taps];
+  GT_UNROLL for (int i = 0; i < Taps; ++i) {
+    rows[i] = in.data + at.image * in.batch_stride + most(0, least(y.input(at.y, i), in.height - 1)) * in.row_stride;
+  }
+  for (int64_t c = channels.begin; c < channels.end; c += kLanes) {
+    const int lanes = lanes_for(channels.end - c);
+    int loaded[Taps];
+    Vec weights[Taps][Taps], sums[kOpen] = {};
+    const float* weight = by_tap.weights + c - channels.begin;
+    GT_UNROLL for (int i = 0; i < Taps; ++i) {
+      loaded[i] = i >= ys.begin && i < ys.end ? lanes : 0;
+      GT_UNROLL for (int j = 0; j < Taps; ++j, weight += by_tap.tap_stride) weights[i][j] = load(weight, loaded[i]);
+    }
+    int64_t column = -x.padding, offset = column * in.pixel_stride + c;
+    for (int64_t pixel = 1 - kOpen; pixel < x.outputs; ++pixel) {
+      GT_UNROLL for (int j = 0; j < Stride; ++j, ++column, offset += in.pixel_stride) {
+        if (__builtin_expect(static_cast<uint64_t>(column) >= static_cast<uint64_t>(in.width), false)) continue;
+        GT_UNROLL for (int i = 0; i < Taps; ++i) {
+          const Vec input = load(rows[i] + offset, loaded[i]);
+          GT_UNROLL for (int k = 0; k * Stride + j < Taps; ++k) sums[k] =
+              fma(input, weights[i][k * Stride + j], sums[k]);
         }
       }
-    }
-    float* to = patch.out + c;
-    GT_UNROLL for (int p = 0; p < kPixels; ++p, to += patch.channels) {
-      prefetch(to + patch.lead * patch.channels);
-      if (p < patch.pixels) store(to, sums[p], lanes);
+      if (pixel >= 0) store(out + pixel * in.channels + c, sums[kOpen - 1], lanes);
+      GT_UNROLL for (int k = kOpen - 1; k > 0; --k) sums[k] = sums[k - 1];
+      sums[0] = Vec{};
     }
   }
 }
 
-using PatchFunction = void (*)(const Patch&);
+using RowFunction = void (*)(const Conv&, WeightedSum, const Position&, float*, Range);
 
-PatchFunction patch_function(const Axis& x) {
-  constexpr PatchFunction kFunctions[3][2] = {
-      {convolve_patch<3, 1>, convolve_patch<3, 2>},
-      {convolve_patch<5, 1>, convolve_patch<5, 2>},
-      {convolve_patch<7, 1>, nullptr},
+RowFunction row_function(const Window& window) {
+  constexpr RowFunction kFunctions[3][2] = {
+      {convolve_row<3, 1>, convolve_row<3, 2>},
+      {convolve_row<5, 1>, convolve_row<5, 2>},
+      {convolve_row<7, 1>, nullptr},
   };
+  const Axis& x = window.x;
   const bool listed = (x.taps == 3 || x.taps == 5 || x.taps == 7) && x.stride <= 2 && x.dilation == 1;
-  return listed ? kFunctions[x.taps / 2 - 1][x.stride - 1] : nullptr;
+  return listed && window.y.taps == x.taps ? kFunctions[x.taps / 2 - 1][x.stride - 1] : nullptr;
 }
 
-uint32_t bits_below(int64_t count) { return (1u << most(0, least(count, 31))) - 1; }
-
-void convolve_rows(PatchFunction function, const Image& in, const Window& window, WeightedSum taps, float* out,
-                   const Epilogue& epilogue, Range rows) {
-  const Axis &y = window.y, &x = window.x;
-  const int lead = in.batch * in.height * in.width * in.channels > kCachedFloats ? 2 * kPixels : 0;
-  Position at(rows.begin, y.outputs, 1);
+// Takes only some of the channels if the window has a row function.
+void convolve_part(const Conv& conv, Range rows, Range channels, const Epilogue& epilogue) {
+  if (rows.empty() || channels.empty()) return;
+  const int64_t stride = round_up(channels.size(), kLanes), taps = conv.window.taps(), width = conv.window.x.outputs;
+  float* const by_tap = scratch(kWeightSlot, taps * stride);
+  copy_transposed(by_tap, stride, conv.weights + channels.begin * taps, taps, channels.size(), taps, true);
+  const RowFunction function = row_function(conv.window);
+  if (!function) return slide(conv.in, conv.window, conv.out, WeightedSum{by_tap, stride}, epilogue, rows);
+  Position at(rows.begin, conv.window.y.outputs, 1);
   for (int64_t row = rows.begin; row < rows.end; ++row, at.advance()) {
-    const Range ys = y.taps_inside(at.y, in.height), pixels = {row * x.outputs, (row + 1) * x.outputs};
-    const float* const inputs = in.data + at.image * in.batch_stride + y.input(at.y, ys.begin) * in.row_stride;
-    for (int64_t first = 0; first < x.outputs; first += kPixels) {
-      const int64_t column = x.input(first), count = least(kPixels, x.outputs - first);
-      function({inputs + column * in.pixel_stride, taps.weights + ys.begin * x.taps * taps.tap_stride,
-                out + (pixels.begin + first) * in.channels, ys.size(), y.dilation * in.row_stride, in.pixel_stride,
-                taps.tap_stride, in.channels, bits_below(in.width - column) & ~bits_below(-column),
-                static_cast<int>(count), lead});
-    }
-    epilogue(out, in.channels, pixels, {0, in.channels});
+    function(conv, {by_tap, stride}, at, conv.out + row * width * conv.filters, channels);
+    epilogue(conv.out, conv.filters, {row * width, (row + 1) * width}, channels);
   }
 }
 
 }  // namespace
 
-void depthwise_conv(const Image& in, const Window& window, const float* weights, float* out, const Epilogue& epilogue,
-                    int thread, int threads) {
-  const int64_t stride = round_up(in.channels, kLanes), taps = window.taps();
-  float* const by_tap = scratch(kWeightSlot, taps * stride);
-  copy_transposed(by_tap, stride, weights, taps, in.channels, taps, true);
-  const WeightedSum sum = {by_tap, stride};
-  const PatchFunction function = patch_function(window.x);
-  if (!function) return slide(in, window, out, sum, epilogue, thread, threads);
-  convolve_rows(function, in, window, sum, out, epilogue, share(in.batch * window.y.outputs, thread, threads));
+void depthwise_conv_rows(const Conv& conv, Range rows, const Epilogue& epilogue) {
+  convolve_part(conv, rows, {0, conv.filters}, epilogue);
+}
+
+void depthwise_conv(const Conv& conv, const Epilogue& epilogue, int thread, int threads) {
+  if (!row_function(conv.window)) return depthwise_conv_rows(conv, share(conv.rows(), thread, threads), epilogue);
+  // As a matrix product shares the input, so that a thread reads what it wrote itself.
+  const int64_t inputs = conv.window.y.stride * conv.in.width;
+  const Portion own = share_grid(conv.rows(), inputs, conv.filters, thread, threads);
+  convolve_part(conv, own.rows, own.cols, epilogue);
 }
 
 }  // namespace gt

@@ -1,12 +1,12 @@
-// Convolution with one filter for each channel.
+// Convolution with one filter for each channel. Its weights are never packed.
 #pragma once
 
 #include "image.h"
 
 namespace gt {
 
-// Weights are dense [channel][y][x].
-void depthwise_conv(const Image& in, const Window& window, const float* weights, float* out, const Epilogue& epilogue,
-                    int thread, int threads);
+void depthwise_conv_rows(const Conv& conv, Range rows, const Epilogue& epilogue);
+
+void depthwise_conv(const Conv& conv, const Epilogue& epilogue, int thread, int threads);
 
 }  // namespace gt

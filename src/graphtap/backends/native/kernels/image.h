@@ -33,6 +33,22 @@ struct Window {
   int64_t outputs() const { return y.outputs * x.outputs; }
 };
 
+// The output is dense and channels-last. Weights are dense [filter][channel][y][x], or, if `packed`, each group's
+// are strips of filters. Pooling has none.
+struct Conv {
+  Image in;
+  Window window;
+  const float* weights;
+  bool packed;
+  float* out;
+  int64_t filters, groups;
+
+  int64_t depth() const { return in.channels / groups * window.taps(); }
+  int64_t pixels() const { return in.batch * window.outputs(); }
+  // Rows are counted through the whole batch.
+  int64_t rows() const { return in.batch * window.y.outputs; }
+};
+
 // Counts through the (image, y, x) of a grid without dividing at each step.
 struct Position {
   int64_t image, y, x, height, width;

@@ -17,8 +17,12 @@ struct Largest {
 
 }  // namespace
 
-void max_pool(const Image& in, const Window& window, float* out, const Epilogue& epilogue, int thread, int threads) {
-  slide(in, window, out, Largest{}, epilogue, thread, threads);
+void max_pool_rows(const Conv& pool, Range rows, const Epilogue& epilogue) {
+  slide(pool.in, pool.window, pool.out, Largest{}, epilogue, rows);
+}
+
+void max_pool(const Conv& pool, const Epilogue& epilogue, int thread, int threads) {
+  max_pool_rows(pool, share(pool.rows(), thread, threads), epilogue);
 }
 
 }  // namespace gt

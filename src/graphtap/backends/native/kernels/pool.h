@@ -5,6 +5,8 @@
 
 namespace gt {
 
-void max_pool(const Image& in, const Window& window, float* out, const Epilogue& epilogue, int thread, int threads);
+void max_pool_rows(const Conv& pool, Range rows, const Epilogue& epilogue);
+
+void max_pool(const Conv& pool, const Epilogue& epilogue, int thread, int threads);
 
 }  // namespace gt

@@ -30,7 +30,8 @@ struct Mean {
 
 void avg_pool(const Image& in, const Window& window, bool count_padding, int64_t divisor, float* out,
               const Epilogue& epilogue, int thread, int threads) {
-  slide(in, window, out, Mean{window, in.height, in.width, divisor, count_padding}, epilogue, thread, threads);
+  slide(in, window, out, Mean{window, in.height, in.width, divisor, count_padding}, epilogue,
+        share(in.batch * window.y.outputs, thread, threads));
 }
 
 }  // namespace gt

@@ -47,7 +47,8 @@ void max_pool_with_indices(const Image& in, const Window& window, float* out, in
   for (int64_t tap = 0; tap < window.taps(); ++tap) {
     places[tap] = tap / window.x.taps * window.y.dilation * in.width + tap % window.x.taps * window.x.dilation;
   }
-  slide(in, window, out, LargestAndPlace{window, in.width, places, indices}, Epilogue(), thread, threads);
+  slide(in, window, out, LargestAndPlace{window, in.width, places, indices}, Epilogue(),
+        share(in.batch * window.y.outputs, thread, threads));
 }
 
 void max_pool_gradient(const float* gradient, const int64_t* indices, float* out, int64_t batch, int64_t channels,

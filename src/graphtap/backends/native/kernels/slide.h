@@ -55,9 +55,8 @@ inline Tap* list_taps(Tap* tap, const Image& in, const Window& window, Range ys,
 // The output is dense and channels-last. The input's channels are adjacent.
 template <class Reducer>
 GT_NOINLINE void slide(const Image& in, const Window& window, float* out, const Reducer reducer,
-                       const Epilogue& epilogue, int thread, int threads) {
+                       const Epilogue& epilogue, Range rows) {
   const Axis &y = window.y, &x = window.x;
-  const Range rows = share(in.batch * y.outputs, thread, threads);
   if (rows.empty()) return;
   Tap* const taps = scratch<Tap>(kOffsetsSlot, window.taps());
   const int64_t room = in.width + x.padding - (x.taps - 1) * x.dilation;

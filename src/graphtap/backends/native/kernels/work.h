@@ -37,7 +37,7 @@ inline int64_t even_block(int64_t size, int64_t limit, int64_t unit = 1) {
 }
 
 // Memory that one thread keeps between kernels. Buffers that are in use together need different slots.
-enum Slot { kPackedSlot, kInputSlot, kOutputSlot, kWeightSlot, kRowsSlot, kOffsetsSlot, kSlots };
+enum Slot { kPackedSlot, kInputSlot, kOutputSlot, kWeightSlot, kRowsSlot, kOffsetsSlot, kBandSlot, kSlots };
 
 void* scratch_bytes(Slot slot, int64_t bytes);
 

@@ -14,7 +14,7 @@ from ..sizes import Size, hint, is_static, product
 from ..values import CHANNELS_LAST, Unsupported, View
 from .matmul import STRIP, packed, require_floats
 from .widening import has_matrix_unit, narrowed, widened
-from .windows import Axis, Window, adjacent_channels, as_matrix, geometry, new_image, pair
+from .windows import Axis, Window, adjacent_channels, geometry, pair, slide
 
 aten = torch.ops.aten
 
@@ -67,29 +67,13 @@ def _work(out: View, channels: Size, window: Window) -> Size:
 def _dense(b: Builder, x: View, weights: View, is_packed: bool, filters: Size, groups: int, window: Window) -> View:
     channels = x.shape[1]
     x = x if hint(channels) < FEW_CHANNELS else adjacent_channels(b, x)
-    out = new_image(b, (x.shape[0], filters, window.y.outputs, window.x.outputs))
     winograd = groups == 1 and _suits_winograd(channels, filters, window)
     header, function = ("winograd.h", "winograd_conv") if winograd else ("conv.h", "conv")
-    shapes, arguments = geometry(x, window)
-    conv = f"{{{shapes}, $weights, {str(is_packed).lower()}, $out, $filters, $groups}}"
-    work = _work(out, channels // groups, window)
-    b.library(
-        header, f"gt::{function}({conv}, gt::Epilogue($epilogue), thread, threads);",
-        work=work, flops=work, result=as_matrix(b, out),
-        weights=weights, out=out, filters=filters, groups=groups, **arguments,
+    flops = 2 * (channels // groups)
+    return slide(
+        b, header, function, x, window, filters, cost=flops, flops=flops, weights=weights, packed=is_packed,
+        groups=groups, by_rows=not winograd,
     )  # fmt: skip
-    return out
-
-
-def _depthwise(b: Builder, x: View, weight: View, window: Window) -> View:
-    out = new_image(b, (*x.shape[:2], window.y.outputs, window.x.outputs))
-    shapes, arguments = geometry(adjacent_channels(b, x), window)
-    b.library(
-        "depthwise.h", f"gt::depthwise_conv({shapes}, $weights, $out, gt::Epilogue($epilogue), thread, threads);",
-        work=_work(out, 2, window), flops=_work(out, 1, window), result=as_matrix(b, out),
-        weights=b.dense(weight), out=out, **arguments,
-    )  # fmt: skip
-    return out
 
 
 def _convolve(b: Builder, x: View, weight: View, groups: int, window: Window) -> View:
@@ -97,7 +81,8 @@ def _convolve(b: Builder, x: View, weight: View, groups: int, window: Window) ->
     if max(hint(filters), hint(x.shape[1])) < FEW_CHANNELS and hint(x.numel) > SMALL_IMAGE:
         raise Unsupported
     if groups > 1 and x.shape[1] == groups == filters:
-        return _depthwise(b, x, weight, window)
+        x, weight = adjacent_channels(b, x), b.dense(weight)
+        return slide(b, "depthwise.h", "depthwise_conv", x, window, filters, cost=4, flops=2, weights=weight)
     by_group = b.reshape(b.dense(weight), (groups, filters // groups, product(weight.shape[1:])))
     weights = packed(b, by_group.permute((0, 2, 1))) if by_group.is_constant else by_group
     return _dense(b, x, weights, by_group.is_constant, filters, groups, window)

@@ -11,9 +11,11 @@ from ..sizes import Size
 from ..values import CHANNELS_LAST, Unsupported, View
 from .matmul import require_floats
 from .widening import narrowed, widened
-from .windows import Window, adjacent_channels, as_matrix, geometry, new_image, pair, window
+from .windows import Window, adjacent_channels, as_matrix, geometry, new_image, pair, slide, window
 
 aten = torch.ops.aten
+
+TAP_COST = 8
 
 
 def _check(x: View) -> None:
@@ -23,7 +25,7 @@ def _check(x: View) -> None:
 
 
 def _work(out: View, window: Window) -> Size:
-    return 8 * out.numel * window.y.taps * window.x.taps
+    return TAP_COST * out.numel * window.y.taps * window.x.taps
 
 
 @lowering(aten.max_pool2d_with_indices.default)
@@ -32,13 +34,11 @@ def max_pool(
 ) -> list[View | None]:
     (x,), dtype = widened(b, x), x.dtype
     _check(x)
-    out = new_image(b, b.meta(0).shape)
-    slid = window(pair(size), stride or size, padding, dilation, out.shape[2:])
-    shapes, arguments = geometry(adjacent_channels(b, x), slid)
+    x, shape = adjacent_channels(b, x), b.meta(0).shape
+    slid = window(pair(size), stride or size, padding, dilation, shape[2:])
     if not b.uses(1):
-        code = f"gt::max_pool({shapes}, $out, gt::Epilogue($epilogue), thread, threads);"
-        b.library("pool.h", code, work=_work(out, slid), result=as_matrix(b, out), out=out, **arguments)
-        return [narrowed(b, out, dtype), None]
+        return [narrowed(b, slide(b, "pool.h", "max_pool", x, slid, shape[1], cost=TAP_COST), dtype), None]
+    out, (shapes, arguments) = new_image(b, shape), geometry(x, slid)
     indices = new_image(b, out.shape, torch.int64)
     code = f"gt::max_pool_with_indices({shapes}, $out, $indices, thread, threads);"
     results: dict[str, Any] = {"out": out, "indices": indices}

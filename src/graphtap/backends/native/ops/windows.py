@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..builder import Builder
-from ..sizes import Shape, Size
+from ..sizes import Shape, Size, hint
+from ..steps import Stage
 from ..values import CHANNELS_LAST, Unsupported, View
 
 
@@ -51,6 +52,30 @@ def geometry(image: View, window: Window) -> tuple[str, dict[str, Any]]:
         fields("x", window.x),
     )
     return f"{image_code}, {{{y_code}, {x_code}}}", a | y | x
+
+
+def slide(
+    b: Builder, header: str, function: str, image: View, window: Window, filters: Size, *, cost: Size, flops: Size = 0,
+    weights: View | None = None, packed: bool = False, groups: Size = 1, by_rows: bool = True,
+) -> View:  # fmt: skip
+    """The output of a kernel that takes a gt::Conv. `cost` and `flops` are for each tap of each output.
+
+    `by_rows` says that the header has `function`_rows too.
+    """
+    out = new_image(b, (image.shape[0], filters, window.y.outputs, window.x.outputs))
+    shapes, arguments = geometry(image, window)
+    conv = f"{{{shapes}, {'$weights' if weights else 'nullptr'}, {str(packed).lower()}, $out, $filters, $groups}}"
+    operands = f"{conv}, gt::Epilogue($epilogue)"
+    reach, taps = (window.y.taps - 1) * window.y.dilation + 1, out.numel * window.y.taps * window.x.taps
+    # In a chain, every thread reads all the weights for every band.
+    light = not weights or hint(weights.numel) <= max(hint(image.numel), hint(out.numel))
+    stage = Stage(f"{{gt::{function}_rows, {operands}}}", image, out, window.y.stride, reach)
+    b.library(
+        header, f"gt::{function}({operands}, thread, threads);", work=cost * taps, flops=flops * taps,
+        result=as_matrix(b, out), stage=stage if by_rows and light else None, out=out, filters=filters, groups=groups,
+        **arguments | ({"weights": weights} if weights else {}),
+    )  # fmt: skip
+    return out
 
 
 def adjacent_channels(b: Builder, image: View) -> View:
