@@ -92,12 +92,13 @@ def test_the_reference_has_every_method_of_a_graph():
 
 def test_the_reference_has_every_format_with_its_options():
     def options(suffix):
-        writer = importlib.import_module(f"graphtap.formats.{formats._WRITERS[suffix]}")
+        writer = importlib.import_module(f"graphtap.formats.{formats._WRITERS[suffix].module}")
         passed_to = [pipeline.export] * (suffix in formats.suffixes("export")) + [page.render] * (writer is page)
         return [name for function in (writer.write, *passed_to) for name in inspect.getfullargspec(function).kwonlyargs]
 
     listed = {suffix: row[1] for row in table("Options of `save`") for suffix in row[0]}
     assert listed == {suffix: options(suffix) for suffix in formats._WRITERS}
+    assert listed == {suffix: list(writer.options) for suffix, writer in formats._WRITERS.items()}
 
 
 def test_the_reference_has_every_environment_variable():

@@ -3,6 +3,7 @@
 from graphtap import _interpreter, torch_details  # noqa: F401
 from graphtap.errors import CheckFailedError, ExportError, GraphtapError, GraphtapWarning, NotReplayableError
 
+__version__ = "0.1.0"
 __all__ = [
     "CheckFailedError",
     "ExportError",

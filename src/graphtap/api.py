@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from graphtap import formats, torch_details
 from graphtap import graph as ir
 from graphtap.analysis import nans
+from graphtap.analysis.diff import Diff
 from graphtap.analysis.profile import Profile, measure
 from graphtap.errors import GraphtapWarning
 from graphtap.graph.evaluator import evaluate
@@ -48,11 +49,11 @@ class Graph(ir.Graph):
 
         return to_exported_program(self)
 
-    def show(self, **options: Any) -> None:
-        """Open the page in a browser, or inline in a notebook. It takes the options of `save("g.html")`."""
+    def show(self, *, depth: int | None = None, profile: Profile | None = None, diff: Diff | None = None) -> None:
+        """Open the page in a browser, or inline in a notebook. The options are those of `save("g.html")`."""
         from graphtap.formats.pictures import page
 
-        page.show(self, **options)
+        page.show(self, depth=depth, profile=profile, diff=diff)
 
     def _repr_html_(self) -> str:
         from graphtap.formats.pictures import page
@@ -74,7 +75,7 @@ def capture(
 ) -> Graph:
     """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
     graph = Graph()
-    call = Recorder(graph, values=values), program, as_arguments(program, args), kwargs or {}
+    call = Recorder(graph, values=values), program, as_arguments(program, args), _as_keywords(kwargs)
     with Tidy():
         if dynamic is None or dynamic is False:
             record_call(*call)
@@ -96,7 +97,13 @@ def profile(
     program: Callable[..., Any], args: Any = (), kwargs: dict[str, Any] | None = None, *, runs: int = 10
 ) -> Profile:
     """Run the program once, then time each of its calls `runs` times. Print the result, or show its graph with it."""
-    return measure(Graph(), program, as_arguments(program, args), kwargs or {}, runs)
+    return measure(Graph(), program, as_arguments(program, args), _as_keywords(kwargs), runs)
+
+
+def _as_keywords(kwargs: Any) -> dict[str, Any]:
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs is a {type(kwargs).__name__}, not a dict. Pass several arguments as a tuple: (x, y).")
+    return dict(kwargs or {})
 
 
 class record:

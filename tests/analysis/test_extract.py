@@ -27,6 +27,11 @@ def test_modules_containers_repeats_inputs_and_the_result():
     assert_same(list(values.values()), expected)
 
 
+def test_a_dict_gives_the_keys():
+    net, x = Net(), example()
+    assert_same(graphtap.extract(net, {"body": "hidden"})(x), {"hidden": net.body(x)})
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_value_is_given_as_it_was_before_it_was_overwritten(mode):
     net, x = Net(), example()

@@ -119,6 +119,37 @@ def test_diff_exits_with_one_on_a_difference(cli):
     assert status == 1 and json.loads(out)["differences"][0]["text"] == "float32[8, 4] -> float32[16, 4]"
 
 
+def test_diff_of_a_saved_graph_and_code(cli):
+    cli("show net.py:Net -i 3x4 --values -o g.json")
+    assert cli("diff g.json net.py:Net -i 3x4")[0] == 0
+    assert cli("diff g.json net.py:Net -i 3x4 --train")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("other.PY", MODEL.encode(), ""),
+        ("other.py", MODEL.replace("\n", "\r\n").encode("utf-8-sig"), ""),
+        ("other.py", MODEL.encode("utf-16"), "other.py"),
+        ("other.py", MODEL.replace("import ", "import\N{NO-BREAK SPACE}").encode(), "other.py:2: SyntaxError"),
+        ("other.py", b"from . import layers", "relative imports. Name it with its package"),
+    ],
+    ids=["capitals", "windows", "utf-16", "pasted", "relative"],
+)
+def test_model_files_as_people_save_them(cli, monkeypatch, name, text, message):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path(name).write_bytes(text)
+    status, out, err = cli(f"show {name}:Net -i 3x4")
+    assert (status == 2 and message in err) if message else (status == 0 and "58 parameters" in out)
+
+
+@pytest.mark.parametrize("text", ["", '{"model_type": "lama"}', '{"model_type": "llama", "hidden_size": "n/a"}'])
+def test_a_bad_config_is_named(cli, text):
+    Path("config.json").write_text(text)
+    status, _, err = cli("show . --meta")
+    assert status == 2 and "cannot read its config.json" in err
+
+
 def test_bench_and_explain(cli):
     status, out, _ = cli("bench net.py:Net -i 3x4 --seconds 0 --json")
     result = json.loads(out)
@@ -145,7 +176,9 @@ def test_export(cli):
     [
         ("show weights.pt", "weights hold no graph"),
         ("show absent.json", "absent.json"),
+        ("show absent.json --train", "Leave out --train"),
         ("show absent.py:Net", "no such file"),
+        ("show net.py::Net", "names no file and no model"),
         ("show absent.module:Net", "no module absent"),
         ("show net.py", "net.py:NAME"),
         ("show net.py:net", "It has Net"),

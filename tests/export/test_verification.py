@@ -106,6 +106,8 @@ def test_bad_requests(tmp_path, monkeypatch):
     graph = graphtap.capture(chain, torch.randn(5))
     with pytest.raises(ExportError, match=r"x in check_inputs\[0\] is torch.float32\[4\]"):
         graph.save(tmp_path / "m.pt2", check_inputs=[torch.randn(4)])
+    with pytest.raises(ExportError, match="tolerance is nan"):
+        graph.save(tmp_path / "m.pt2", tolerance=float("nan"))
     with pytest.raises(ExportError, match="no precision"):
         graph.save(tmp_path / "m.mlpackage", precision="half")
     with pytest.raises(ExportError, match="no result"):

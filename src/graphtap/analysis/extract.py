@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,28 +12,30 @@ from graphtap import _C
 from graphtap.errors import GraphtapError
 from graphtap.graph import Graph, Node, trees
 from graphtap.graph.ir import unknown_name
-from graphtap.graph.signatures import name_arguments
+from graphtap.graph.signatures import name_arguments, require_program
 from graphtap.recorder import Observer, Recorder, recording, session
 
 
-def extract(model: Callable[..., Any], names: str | Iterable[str]) -> nn.Module:
-    """A module that runs `model` and returns a dict of these nodes' and submodules' results, with their gradients."""
-    if not callable(model):
-        raise TypeError(f"expected a module or a function to run, not {type(model).__name__}")
-    names = [names] if isinstance(names, str) else list(names)
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"expected the names of nodes or submodules, not {names!r:.60}")
-    return Extractor(model, names)
+def extract(model: Callable[..., Any], names: str | Iterable[str] | Mapping[str, str]) -> nn.Module:
+    """A module that runs `model` and returns a dict of these nodes' and submodules' results, with their gradients.
+
+    If `names` is a dict, it gives the key for each name.
+    """
+    require_program(model)
+    listed = [names] if isinstance(names, str) else list(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"expected the names of nodes or submodules, not {listed!r:.60}")
+    return Extractor(model, dict(names) if isinstance(names, Mapping) else {name: name for name in listed})
 
 
 class Extractor(nn.Module):
-    def __init__(self, model: Callable[..., Any], names: list[str]) -> None:
+    def __init__(self, model: Callable[..., Any], keys: dict[str, str]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self._keys = model, keys
         self.training = getattr(model, "training", True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        keeper = _Keeper(self.names)
+        keeper = _Keeper(self._keys)
         recorder = keeper.recorder
         session.declare_program(recorder, self.model)
         for name, tree in name_arguments(self.model, args, kwargs).items():
@@ -46,13 +48,13 @@ class Extractor(nn.Module):
         if recorder.stopped:
             raise GraphtapError("recording stopped at its limit, before the model had finished")
         keeper.recorded(recorder.graph.nodes[-1], result)
-        return {name: keeper.found(name) for name in self.names}
+        return {key: keeper.found(name) for name, key in self._keys.items()}
 
 
 class _Keeper(Observer):
     """Copies what is asked for as soon as it is made, since the model may go on to overwrite it."""
 
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: Iterable[str]) -> None:
         self.recorder = Recorder(Graph(), observer=self)
         self._wanted = set(names)
         self._by_node: dict[Node, Any] = {}  # a node's name may still change

@@ -50,6 +50,7 @@ def report_nan(graph: Graph, say: Callable[[str], None]) -> Node | None:
 
 def show(options: Namespace, output: Output) -> int:
     check_output(options.output)
+    models.refuse_unused_flags(options, options.model)
     with output.progress(f"Capturing {options.model}"):
         graph = models.graph_of(options.model, options, values=options.values)
         root = outline(graph)
@@ -58,6 +59,8 @@ def show(options: Namespace, output: Output) -> int:
     output.line(f"{root.headline}: {totals}\n", "bold")
     output.table(("name", "what", "gives", "parameters", "FLOPs"), list(_rows(root, opened, "")), words=3)
     culprit = report_nan(graph, lambda text: output.line(f"\n{text}"))
+    if options.values and not nans.has_statistics(graph):
+        output.note("It has no values to look at: it is on the meta device, or was saved without --values.")
     is_picture = options.output and options.output.suffix.lower() in _PICTURES
     if options.output:
         save(graph, options.output, output, **({"depth": options.depth} if is_picture else {}))
@@ -111,6 +114,7 @@ def diff(options: Namespace, output: Output) -> int:
     check_output(options.output, (".html",))
     if options.other is None and models.is_saved_graph(options.model):
         raise GraphtapError("there is nothing to compare it with", place=options.model, remedy="Name a second graph.")
+    models.refuse_unused_flags(options, options.model, options.other or options.model)
     with output.progress("Capturing"):
         a = models.graph_of(options.model, options, values=not options.meta)
         options.train |= options.other is None
@@ -126,6 +130,7 @@ def diff(options: Namespace, output: Output) -> int:
 
 def export(options: Namespace, output: Output) -> int:
     check_output(options.output, formats.suffixes("export"))
+    models.refuse_unused_flags(options, options.model)
     with output.progress(f"Capturing {options.model}") as advance:
         graph = models.graph_of(options.model, options)
         report = graph.save(options.output, progress=advance)

@@ -2,12 +2,14 @@
 
 import importlib
 import inspect
+import os
 from typing import Any
 
 import torch
 
 from graphtap.errors import GraphtapError
 
+KINDS = "MODEL is a saved graph (.json), file.py:name, package.module:name, or a Hugging Face name or folder."
 _TOKENS, _DECODER_TOKENS, _SAMPLES = 16, 4, 16_000
 
 
@@ -15,16 +17,18 @@ def load(name: str, is_meta: bool) -> Any:
     try:
         transformers = importlib.import_module("transformers")
     except ImportError:
-        cause = "this is no file here, and Hugging Face models need transformers"
+        cause = "this looks like a Hugging Face model, which needs transformers"
         raise GraphtapError(cause, place=name, remedy="Run: pip install transformers") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = f"found no such file, and no Hugging Face model that can be read ({str(error).splitlines()[0]})"
-        remedy = "MODEL is a saved graph, file.py:name, package.module:name, or a Hugging Face name or folder."
-        raise GraphtapError(cause, place=name, remedy=remedy) from None
+    except Exception as error:
+        reason = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")
+        if os.path.isdir(name):
+            raise GraphtapError(f"cannot read its config.json: {reason}", place=name) from None
+        cause = f"found no such file, and no Hugging Face model that can be read ({reason})"
+        raise GraphtapError(cause, place=name, remedy=KINDS) from None
     named = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
     cls: Any = next((c for c in named if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)), None)
     if is_meta:

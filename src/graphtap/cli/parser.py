@@ -3,10 +3,10 @@
 import math
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
+import graphtap
 from graphtap.cli import bench, commands, script
 from graphtap.formats import suffixes
 from graphtap.graph.printer import printable
@@ -134,7 +134,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     style: dict[str, Any] = {"formatter_class": RawDescriptionHelpFormatter, "allow_abbrev": False}
     summary = "Capture the graph of a PyTorch program by running it; see it, run it faster, or export it."
     parser = _Parser("graphtap", description=summary, epilog=_EXAMPLES, **style)
-    parser.add_argument("--version", action="version", version=f"graphtap {_version()}")
+    parser.add_argument("--version", action="version", version=f"graphtap {graphtap.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (command, purpose, options, examples) in _COMMANDS.items():
         epilog = "examples:" + "".join(f"\n  graphtap {name} {example}" for example in examples)
@@ -147,10 +147,3 @@ def parse(argv: Sequence[str]) -> Namespace:
             flags, settings = _OPTIONS[option]
             subparser.add_argument(*flags.split(), **settings)
     return parser.parse_args(argv or ["--help"])
-
-
-def _version() -> str:
-    try:
-        return metadata.version("graphtap")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

@@ -3,30 +3,35 @@
 import importlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphtap import torch_details
 from graphtap.errors import GraphtapError
 from graphtap.formats.files import staged
 from graphtap.graph import Graph
 
-# For each suffix, the module of this package whose `write(graph, path, **options)` makes it.
-# That gets a path in a scratch folder, and what it returns is what `save` returns.
+
+class _Writer(NamedTuple):
+    """`write(graph, path, **options)` gets a path in a scratch folder, and what it returns is what `save` returns."""
+
+    module: str  # of this package, with that function
+    options: tuple[str, ...]
+
+
+_VERIFYING = ("check_inputs", "tolerance", "progress")
 _WRITERS = {
-    ".html": "pictures.page",
-    ".svg": "pictures.drawing",
-    ".png": "pictures.drawing",
-    ".dot": "pictures.drawing",
-    ".json": "json.writer",
-    ".onnx": "export.onnx",
-    ".pt2": "export.pt2",
-    ".mlpackage": "export.coreml",
+    ".html": _Writer("pictures.page", ("depth", "profile", "diff")),
+    **dict.fromkeys([".svg", ".png", ".dot"], _Writer("pictures.drawing", ("depth",))),
+    ".json": _Writer("json.writer", ("weights",)),
+    ".onnx": _Writer("export.onnx", _VERIFYING),
+    ".pt2": _Writer("export.pt2", _VERIFYING),
+    ".mlpackage": _Writer("export.coreml", ("precision", *_VERIFYING)),
 }
 
 
 def suffixes(*packages: str) -> tuple[str, ...]:
     """Those that the modules of these packages write."""
-    return tuple(suffix for suffix, writer in _WRITERS.items() if writer.startswith(packages))
+    return tuple(suffix for suffix, writer in _WRITERS.items() if writer.module.startswith(packages))
 
 
 def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> Any:
@@ -35,8 +40,11 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> Any:
     if suffix not in _WRITERS:
         cause = f"graphtap cannot write {path.suffix or 'a name with no suffix'}"
         raise GraphtapError(cause, place=path, remedy=f"End the name in one of {', '.join(_WRITERS)}.")
+    writer = _WRITERS[suffix]
+    if strangers := [name for name in options if name not in writer.options]:
+        raise TypeError(f"{suffix} has no option {strangers[0]!r}. It takes {', '.join(writer.options)}.")
     if suffix in suffixes("export"):
         torch_details.EXPORT.require()
-    writer = importlib.import_module(f"{__name__}.{_WRITERS[suffix]}")
+    module = importlib.import_module(f"{__name__}.{writer.module}")
     with staged(path) as scratch:
-        return writer.write(graph, scratch, **options)
+        return module.write(graph, scratch, **options)

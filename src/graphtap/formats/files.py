@@ -20,6 +20,8 @@ def staged(path: Path) -> Iterator[Path]:
         yield fresh / path.name
         for part in sorted(fresh.iterdir(), key=lambda part: part.name == path.name):  # the file itself goes last
             target = path.with_name(part.name)
-            if part.is_dir() and target.is_dir():  # a package, which no rename can replace
+            if target.is_dir() and not part.is_dir():
+                raise GraphtapError("this is a folder", place=target, remedy="Choose another name.")
+            if target.is_dir():  # a package, which no rename can replace
                 os.replace(target, old)
             os.replace(part, target)

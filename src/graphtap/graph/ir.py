@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-from graphtap.errors import UnknownNameError
+from graphtap.errors import GraphtapError, UnknownNameError
 from graphtap.graph import printer, signatures, trees
 from graphtap.graph.modes import Mode
 
@@ -209,6 +209,9 @@ class Graph:
         self, *, kind: Kind | None = None, target: Any = None, module: str | None = None, phase: Phase | None = None
     ) -> list[Node]:
         """The nodes that match all that is given. `module` may hold `*`; `target` may be a name."""
+        for what, given, choices in (("kind", kind, get_args(Kind)), ("phase", phase, get_args(Phase))):
+            if given not in (None, *choices):
+                raise GraphtapError(f"there is no {what} {given!r}", remedy=f"Use one of {', '.join(choices)}.")
         return [
             node
             for node in self.nodes
@@ -217,6 +220,8 @@ class Graph:
             and (target is None or signatures.is_target(node.target, target))
             and (module is None or fnmatchcase(node.module, module))
         ]
+
+    __iter__ = None  # or Python would ask for the nodes named 0, 1, 2
 
     def __getitem__(self, name: str) -> Node:
         for node in self.nodes:

@@ -169,10 +169,16 @@ def _documented_names(target: Any) -> Iterator[list[str]]:
         yield re.findall(r"(?:^|,)\s*(\w+)", listed)
 
 
-def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:
-    """What the user gave as `args`: a tuple, a list, or the only argument."""
+def require_program(program: Any) -> None:
+    if isinstance(program, type):
+        raise TypeError(f"expected a module or a function to run, not the class {program.__name__}")
     if not callable(program):
         raise TypeError(f"expected a module or a function to run, not {type(program).__name__}")
+
+
+def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:
+    """What the user gave as `args`: a tuple, a list, or the only argument."""
+    require_program(program)
     if isinstance(args, dict):
         raise TypeError("args is a dict. Pass it as kwargs=, or as (args,) if the program takes a dict.")
     return tuple(args) if type(args) in (tuple, list) else (args,)

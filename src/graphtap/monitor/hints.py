@@ -26,7 +26,7 @@ class Hints:
 
     def check_names(self, arguments: Sequence[str]) -> None:
         for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
-            if path.partition(".")[0] not in arguments:
+            if str(path).partition(".")[0] not in arguments:
                 cause = f"dynamic= names {path!r}, but the arguments are {', '.join(arguments) or 'none'}"
                 raise GraphtapError(cause, remedy="Use one of their names.")
 

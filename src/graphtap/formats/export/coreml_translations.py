@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from coremltools.converters.mil import Builder
-from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY, register_torch_op
+from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
 from coremltools.converters.mil.mil import Operation, types
 from coremltools.converters.mil.mil.input_type import InputSpec, TensorInputType
 from coremltools.converters.mil.mil.ops.defs._op_reqs import register_op
@@ -17,40 +17,43 @@ from graphtap.formats.export.interface import identifiers
 from graphtap.graph.signatures import full_name, short_name
 
 _LAYERS = itertools.count()
+_ON_SIZES: dict[str, Any] = {
+    "sym_float": lambda x: _real(x),
+    "sym_int": lambda x: Builder.cast(x=x, dtype="int32"),
+    "sym_sqrt": lambda x: Builder.sqrt(x=_real(x)),
+    "sym_max": lambda x, y: Builder.maximum(x=x, y=y),
+    "sym_min": lambda x, y: Builder.minimum(x=x, y=y),
+    "truediv": lambda x, y: Builder.real_div(x=_real(x), y=_real(y)),
+    "mod": lambda x, y: Builder.mod(x=x, y=y),
+}
 
 
-@cache
 def register() -> None:
-    def translate(make: Any, context: Any, node: Any) -> None:
-        operands = [context[operand] if isinstance(operand, str) else operand for operand in node.inputs]
-        context.add(make(*operands), node.name)
-
-    def real(number: Any) -> Any:
-        return Builder.cast(x=number, dtype="fp32")
-
-    on_sizes: dict[str, Any] = {
-        "sym_float": real,
-        "sym_int": lambda x: Builder.cast(x=x, dtype="int32"),
-        "sym_sqrt": lambda x: Builder.sqrt(x=real(x)),
-        "sym_max": lambda x, y: Builder.maximum(x=x, y=y),
-        "sym_min": lambda x, y: Builder.minimum(x=x, y=y),
-        "truediv": lambda x, y: Builder.real_div(x=real(x), y=real(y)),
-        "mod": lambda x, y: Builder.mod(x=x, y=y),
-    }
-    for name, make in on_sizes.items():
+    translations: dict[str, Any] = {name: partial(_on_sizes, make) for name, make in _ON_SIZES.items()}
+    translations |= {"graphtap::output": _output, "graphtap::stand_in": _stand_in}
+    for name, translate in translations.items():
         if _TORCH_OPS_REGISTRY.get_func(name) is None:
-            _TORCH_OPS_REGISTRY.set_func_by_name(partial(translate, make), name)
+            _TORCH_OPS_REGISTRY.set_func_by_name(translate, name)
 
-    @register_torch_op(torch_alias=["graphtap::output"])  # type: ignore[untyped-decorator]
-    def graphtap_output(context: Any, node: Any) -> None:
-        context.add(Builder.identity(x=context[node.inputs[0]], name=node.name))
 
-    @register_torch_op(torch_alias=["graphtap::stand_in"])  # type: ignore[untyped-decorator]
-    def graphtap_stand_in(context: Any, node: Any) -> None:
-        stand_in, tensors = standins.numbered(node.inputs[1]), [context[name] for name in node.inputs[0]]
-        lowering = stand_in.lowering
-        results = lowering(**stand_in.arguments_with(tensors)) if callable(lowering) else _layer(stand_in, tensors)
-        context.add(list(results) if isinstance(results, (tuple, list)) else [results], node.name)
+def _real(number: Any) -> Any:
+    return Builder.cast(x=number, dtype="fp32")
+
+
+def _on_sizes(make: Any, context: Any, node: Any) -> None:
+    operands = [context[operand] if isinstance(operand, str) else operand for operand in node.inputs]
+    context.add(make(*operands), node.name)
+
+
+def _output(context: Any, node: Any) -> None:
+    context.add(Builder.identity(x=context[node.inputs[0]], name=node.name))
+
+
+def _stand_in(context: Any, node: Any) -> None:
+    stand_in, tensors = standins.numbered(node.inputs[1]), [context[name] for name in node.inputs[0]]
+    lowering = stand_in.lowering
+    results = lowering(**stand_in.arguments_with(tensors)) if callable(lowering) else _layer(stand_in, tensors)
+    context.add(list(results) if isinstance(results, (tuple, list)) else [results], node.name)
 
 
 def _layer(stand_in: standins.StandIn, tensors: list[Any]) -> Any:
