@@ -131,6 +131,14 @@ def stamped(x):
     return x + 0 * time.time()
 
 
+def test_explain_shows_only_the_first_changes_of_one_guard():
+    fast = graphtap.compile(lambda x, name: x * len(name))
+    for name in "abcdefg":
+        fast(torch.ones(2), name)
+    text = str(graphtap.explain(fast))
+    assert text.count(" -> ") == 3 and "and 3 more changes like these" in text
+
+
 def test_what_cannot_be_replayed_is_explained_or_raised():
     line = f"{__file__}:{stamped.__code__.co_firstlineno + 1}"
     fast = reference(stamped)

@@ -96,6 +96,24 @@ def test_backward_outside_goes_to_the_backend_too():
     assert "addmm" in forward and "threshold_backward" in backward
 
 
+def test_backward_outside_at_sizes_and_numbers_that_recur():
+    def program(x, scale):
+        return model(x * scale).reshape(x.size(0) * 3, -1) / x.size(0), x.size(0) + 1
+
+    def outcome(run, x, scale):
+        result, count = run(x, scale)
+        (slope,) = torch.autograd.grad(result.square().sum(), x, create_graph=len(x) == 3)
+        return result, count, slope, torch.autograd.grad(slope.sum(), x) if len(x) == 3 else None
+
+    graphs, model = [], nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
+    fast = graphtap.compile(program, backend=lambda module, _: graphs.append(module) or module, dynamic=True)
+    for rows, scale in [(5, 0.5), (3, 0.5), (5, 2.0)] * 4 + [(rows, 0.5) for rows in range(6, 12)]:
+        x = torch.randn(rows, 6, requires_grad=True)
+        assert_close(outcome(fast, x, scale), outcome(program, x, scale))
+    assert graphtap.explain(fast).traces == 1
+    assert len(graphs) == 6  # a forward and a backward for each that recurs, and none for the rest
+
+
 class Branches(nn.Module):
     """Returns a trunk, a head on it, and a tower of its own."""
 

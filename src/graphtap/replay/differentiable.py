@@ -2,7 +2,8 @@
 
 Both come from recording the stage's calls once more, together with their backward. It is used only
 where a single differentiable tensor leaves the stage, so that no program can ask about one inside.
-A stage with more is first cut into pieces that have one each.
+A stage with more is first cut into pieces that have one each. Backward's ops hold sizes as constants,
+so a node serves only the sizes and numbers that it was derived for.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from graphtap.recorder import Recorder, recording
 from graphtap.replay.options import Options
 
 _Calls = Callable[..., tuple[Any, ...]]
+_Change = Callable[[Tensor], Tensor]
+_NUMBERS = (int, float, bool, torch.Size)
 _FEWEST_CALLS = 8  # a piece with fewer saves less than its autograd node costs
 
 
@@ -33,11 +36,11 @@ def is_eligible(segment: Segment) -> bool:
         return False
     leaving = given | {value.root for value in segment.outputs if not value.requires_grad}
     changes_history = any(value.root in leaving for node in segment.nodes for value in history_changed_by(node))
-    is_fixed = all(value.is_tensor and not value.varies for value in segment.inputs)
+    is_plain = all(value.is_tensor or type(value.sample) in _NUMBERS for value in segment.inputs)
     is_reproducible = all(
         v.device.type == "cpu" for n in segment.nodes if "random" in n.marks for v in n.outputs if v.device
     )
-    return is_fixed and is_reproducible and not changes_history and all(node.kind == "op" for node in segment.nodes)
+    return is_plain and is_reproducible and not changes_history and all(n.kind != "function" for n in segment.nodes)
 
 
 def hidden_writes(nodes: Sequence[Node]) -> set[Node]:
@@ -88,14 +91,13 @@ class Differentiable:
     def __init__(
         self,
         segment: Segment,
-        examples: Sequence[Tensor],
+        examples: Sequence[Any],
         calls: _Calls,
         written: list[int],
         options: Options,
         frozen: Collection[int],
     ) -> None:
         self._calls, self._written, self._options = calls, written, options
-        self._count = len(segment.outputs)
         self._result = next(i for i, value in enumerate(segment.outputs) if value.requires_grad)
         self._is_random = any("random" in node.marks for node in segment.nodes)
         self._backward_plan: Callable[..., Any] | None = None
@@ -106,16 +108,21 @@ class Differentiable:
         self._forward_plan = compile_segment(self._forward, shown, options.backend, frozen=fixed)
         at_hand = [*inputs, *self._forward.outputs]
         self._saved = [at_hand.index(value) for value in self._backward.inputs if value is not self._tangent]
-        self._sources = [at_hand.index(value) for value in self._outputs]
+        self._sources = {i: at_hand.index(value) for i, value in enumerate(self._outputs) if type(value) is Value}
 
-    def _derive(self, examples: Sequence[Tensor]) -> list[Value]:
-        copies = [item.detach().clone() if i in self._written else item.detach() for i, item in enumerate(examples)]
-        wanted = [i for i, item in enumerate(examples) if item.requires_grad]
+    def _derive(self, examples: Sequence[Any]) -> list[Value | None]:
+        copies = self._with_tensors(examples, Tensor.detach, lambda item: item.detach().clone())
+        wanted = [i for i, item in enumerate(examples) if isinstance(item, Tensor) and item.requires_grad]
         recorder = Recorder(graph := Graph())
-        inputs = [recorder.declare(copy.requires_grad_(i in wanted), "input", "input") for i, copy in enumerate(copies)]
+        inputs = [
+            recorder.declare(copy.requires_grad_(i in wanted), "input", "input") if isinstance(copy, Tensor) else None
+            for i, copy in enumerate(copies)
+        ]
         with torch.random.fork_rng([], enabled=self._is_random), torch.enable_grad():
             with recording(recorder):
                 outputs = self._calls(*copies)
+            if recorder.operands(outputs[self._result]).root in inputs:
+                raise LoweringError("at some sizes their result is a view of an input")
             middle, tangent = len(graph.nodes), torch.ones_like(outputs[self._result]).contiguous()
             self._tangent = recorder.declare(tangent, "input", "tangent")
             with recording(recorder):
@@ -125,18 +132,25 @@ class Differentiable:
         self._reached = [i for i, gradient in zip(wanted, gradients) if gradient is not None]
         self._outputs = recorder.operands(list(outputs))
         self._gradients = recorder.operands([gradient for gradient in gradients if gradient is not None])
+        tensors = [value for value in self._outputs if type(value) is Value]
         before, after = (
             [n for n in part if n.target is not None] for part in (graph.nodes[:middle], graph.nodes[middle:])
         )
         if recorder.stopped or not all(can_lower(node) and node.kind == "op" for node in (*before, *after)):
             raise LoweringError("their backward holds ops that a backend cannot take")
         self._backward = Segment.of(after, set(self._gradients), Mode(), graph.tensors)
-        self._forward = Segment.of(before, {*self._outputs, *self._backward.inputs}, Mode(), graph.tensors)
+        self._forward = Segment.of(before, {*tensors, *self._backward.inputs}, Mode(), graph.tensors)
         if not set(self._forward.inputs) <= set(inputs):
             raise LoweringError("they use a tensor that is not among their inputs")
         return inputs
 
-    def __call__(self, *inputs: Tensor) -> tuple[Any, ...]:
+    def _with_tensors(self, inputs: Sequence[Any], read: _Change, written: _Change) -> list[Any]:
+        return [
+            (written if i in self._written else read)(item) if isinstance(item, Tensor) else item
+            for i, item in enumerate(inputs)
+        ]
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         run = _Run(self, list(inputs))
         result = _Replay.apply(run, *[inputs[position] for position in self._reached])  # type: ignore[no-untyped-call]
         outputs, run.outputs = run.outputs, []
@@ -149,10 +163,10 @@ class Differentiable:
         run.inputs = (
             [item.clone() if i in self._written else item for i, item in enumerate(inputs)] if self._written else inputs
         )
-        run.versions = [None if item.is_inference() else item._version for item in run.inputs]
+        run.versions = _versions(run.inputs)
         run.random_state = torch.get_rng_state() if self._is_random else None
         at_hand = [*inputs, *(self._forward_plan(*[inputs[position] for position in self._positions]) or ())]
-        run.outputs = [at_hand[position] for position in self._sources]
+        run.outputs = [at_hand[self._sources[i]] if i in self._sources else out for i, out in enumerate(self._outputs)]
         # Batch norm's statistics move with every call, and autograd lets them.
         saved = [at_hand[i].data if i in self._written else at_hand[i] for i in self._saved]
         return run.outputs[self._result].detach(), saved
@@ -179,7 +193,7 @@ class Differentiable:
 
     def _through_autograd(self, run: _Run, tangent: Tensor) -> Sequence[Tensor | None]:
         """For a second derivative, or under a transform: make the calls again, and let autograd do it."""
-        if not run.inputs or run.versions != [None if item.is_inference() else item._version for item in run.inputs]:
+        if not run.inputs or run.versions != _versions(run.inputs):
             raise RuntimeError(
                 "a tensor needed for gradient computation has been freed, or modified by an inplace operation"
             )
@@ -188,9 +202,13 @@ class Differentiable:
             if run.random_state is not None:
                 torch.set_rng_state(run.random_state)
             # Views, so that an input that was computed from another does not pass its gradient on twice.
-            inputs = [item.clone() if i in self._written else item.view_as(item) for i, item in enumerate(run.inputs)]
+            inputs = self._with_tensors(run.inputs, lambda item: item.view_as(item), Tensor.clone)
             result = self._calls(*inputs)[self._result]
         return torch.autograd.grad(result, [inputs[i] for i in self._reached], tangent, create_graph=create_graph)
+
+
+def _versions(inputs: list[Any]) -> list[int]:
+    return [item._version for item in inputs if isinstance(item, Tensor) and not item.is_inference()]
 
 
 class _Run:
@@ -198,10 +216,10 @@ class _Run:
 
     __slots__ = ("inputs", "outputs", "random_state", "stage", "versions")
     outputs: list[Any]
-    versions: list[int | None]
+    versions: list[int]
     random_state: Tensor | None
 
-    def __init__(self, stage: Differentiable, inputs: list[Tensor]) -> None:
+    def __init__(self, stage: Differentiable, inputs: list[Any]) -> None:
         self.stage, self.inputs = stage, inputs
 
 

@@ -17,6 +17,7 @@ from graphtap.replay.site import Site
 from graphtap.replay.trace import Trace
 
 _MOST_PINS = 5
+_MOST_ALIKE = 3  # changes of one guard
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,9 +77,14 @@ def _report(name: str, site: Site) -> Iterator[str]:
 
 def _section(title: str, reasons: Counter[Miss]) -> Iterator[str]:
     yield from ["", title] * bool(reasons)
+    alike: dict[tuple[object, ...], list[str]] = {}
     for reason, count in [*reasons.items()]:
-        yield f"  {reason.what}" + f" ({count} times)" * (count > 1)
-        yield from [f"    at {reason.source}"] * bool(reason.source) + [f"    {reason.advice}"] * bool(reason.advice)
+        lines = alike.setdefault((reason.source, reason.advice, reason.what.partition(": ")[0]), [])
+        lines.append(f"  {reason.what}" + f" ({count} times)" * (count > 1))
+    for (source, advice, _), lines in alike.items():
+        yield from lines[:_MOST_ALIKE]
+        yield from [f"  and {plural(len(lines) - _MOST_ALIKE, 'more change')} like these"] * (len(lines) > _MOST_ALIKE)
+        yield from [f"    at {source}"] * bool(source) + [f"    {advice}"] * bool(advice)
 
 
 def _describe(number: int, trace: Trace) -> Iterator[str]:

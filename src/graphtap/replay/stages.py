@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
+
+from torch import Tensor
 
 from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
@@ -19,6 +22,7 @@ from graphtap.replay.options import Options
 from graphtap.replay.verify import verified
 
 MAX_PLANS = 6  # of one stage, for sizes that one plan cannot serve together, such as 1 and more
+_RECENT = 8  # calls, within which sizes have to recur
 
 
 class BackendStage:
@@ -93,5 +97,31 @@ class BackendStage:
 
 
 class DifferentiableStage(BackendStage):
+    """Where sizes or numbers vary, each plan serves one set of them, and only those that recur get a plan."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._varying = [i for i, value in enumerate(self.segment.inputs) if value.varies or not value.is_tensor]
+        self._varies = bool(self._varying)
+        self._by_form: dict[Hashable, Callable[..., Any]] = {}
+        self._seen: deque[Hashable] = deque(maxlen=_RECENT)
+
+    def run(self, *inputs: Any) -> Any:
+        if not self._varies:
+            return super().run(*inputs)
+        if plan := self._by_form.get(form := self._form(inputs)):
+            return plan(*inputs)
+        plans, outputs = self._plans, self._one_by_one(inputs)
+        if len(plans) < MAX_PLANS and form in [*self._seen]:
+            self._compile(inputs, plans)
+        self._seen.append(form)
+        return outputs
+
+    def _form(self, inputs: tuple[Any, ...]) -> Hashable:
+        varying = map(inputs.__getitem__, self._varying)
+        return tuple([(item.shape, item.stride()) if isinstance(item, Tensor) else repr(item) for item in varying])
+
     def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
-        return Differentiable(self.segment, inputs, self._calls, self._written, self._options, self._frozen)
+        plan = Differentiable(self.segment, inputs, self._calls, self._written, self._options, self._frozen)
+        self._by_form[self._form(inputs)] = plan
+        return plan
