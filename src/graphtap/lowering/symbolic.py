@@ -69,10 +69,16 @@ class _Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._layouts = layouts
         self.ops: list[tuple[Any, Any, Any, Any]] = []
+        self._as_made: dict[int, Tensor] = {}  # for tensors that a later op has reshaped in place
+
+    def as_made(self, leaf: Any) -> Any:
+        return self._layouts.like(self._as_made.get(id(leaf), leaf)) if isinstance(leaf, Tensor) else leaf
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         kind = rule_of(func).kind
+        if kind == "layout":
+            self._as_made.setdefault(id(args[0]), self._layouts.like(args[0]))
         if kind in ("pure", "view") and func.namespace == "aten" and func is not aten.lift_fresh.default:
             result = self._layouts.recall(func, args, kwargs, is_view=kind == "view")
         else:
@@ -263,14 +269,14 @@ class SymbolicLowering(StaticLowering):
         # Floats that a pointwise call only passes on stay out of torch's sight: some of its ops would pin them.
         is_plain = any(type(number.example) is float and number.symbolic is None for number in numbers)
         placed = scalars.with_numbers(call) if is_plain and call.inner and scalars.is_pointwise(call) else None
-        ops, result = self._trace(call, *map_tree(example_of if placed else self._as_symbolic, (args, kwargs)))
-        if placed and [op[0] for op in ops] != [op[0] for op in placed]:
+        trace, result = self._trace(call, *map_tree(example_of if placed else self._as_symbolic, (args, kwargs)))
+        if placed and [op[0] for op in trace.ops] != [op[0] for op in placed]:
             raise LoweringError(f"{call.name} does more with a number than pass it on")
         generators = [number for number in numbers if isinstance(number.example, torch.Generator)]
-        for i, (op, *operands, outcome) in enumerate(ops):
+        for i, (op, *operands, outcome) in enumerate(trace.ops):
             operands = map_tree(lambda leaf: self._as_operand(leaf, generators), operands)
             args, kwargs = self._place(operands, placed[i][1:]) if placed else operands
-            self._add(op, args, kwargs, outcome)
+            self._add(op, args, kwargs, outcome, trace)
         self._check_identities(call, result)
         self.bind(call.result, result)
 
@@ -281,14 +287,14 @@ class SymbolicLowering(StaticLowering):
                 if value.same and self.env.get(value.same, fake) is not fake:
                     raise CheckFailedError(f"{call.name} returned its input when recorded, and now makes a new tensor")
 
-    def _trace(self, call: Node, args: Any, kwargs: Any) -> tuple[list[tuple[Any, Any, Any, Any]], Any]:
+    def _trace(self, call: Node, args: Any, kwargs: Any) -> tuple[_Trace, Any]:
         """The C++ of composite ops is what eager runs, so it comes first. Some of it cannot take symbols."""
         would_pin = any("upsample" in op.name for op in call.inner)
         for dispatcher in (nullcontext, enable_python_dispatcher)[would_pin:]:
             trace = _Trace(self.layouts)
             try:
                 with switched(Mode(), Mode(autocast=call.mode.autocast)), self.mode, dispatcher(), trace:
-                    return trace.ops, call.target(*args, **kwargs)
+                    return trace, call.target(*args, **kwargs)
             except RuntimeError:
                 if dispatcher is not nullcontext or any(rule_of(op[0]).kind == "layout" for op in trace.ops):
                     raise
@@ -309,15 +315,12 @@ class SymbolicLowering(StaticLowering):
             return type(placed)(self._place(*pair) for pair in zip([*traced, *[None] * len(placed)], placed))
         return placed
 
-    def _add(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        def fresh(leaf: Any) -> Any:
-            return self.layouts.like(leaf) if isinstance(leaf, Tensor) else leaf
-
+    def _add(self, op: Any, args: Any, kwargs: Any, result: Any, trace: _Trace) -> None:
         if rule_of(op).kind == "self" and torch.Tag.nondeterministic_seeded in op.tags and not result.is_contiguous():
             raise LoweringError(f"{op} draws into a tensor that is not contiguous")
         if rule_of(op).kind == "view" and self._slots.get(id(result), [None])[0] is args[0]:
             return
-        slots = self.builder.add(op, tuple(args), kwargs, lambda: map_tree(fresh, result))
+        slots = self.builder.add(op, tuple(args), kwargs, lambda: map_tree(trace.as_made, result))
         for fake, slot in zip(result if isinstance(result, (tuple, list)) else [result], slots):
             if isinstance(fake, Tensor):
                 self._slots[id(fake)] = slot, fake
