@@ -13,6 +13,7 @@ cpython::Evaluator previous = nullptr;
 
 thread_local PyObject* interceptor = nullptr;
 thread_local bool deciding = false;
+thread_local int tracing_depth = 0;  // when the interceptor was set. Deeper frames are a debugger's or an audit hook's
 
 // Under a hook each Python call takes C stack, which the recursion limit does not account for.
 const char* stack_floor() {
@@ -63,11 +64,13 @@ PyObject* evaluate(PyThreadState* thread, cpython::Frame* frame, int throwing) {
   }
   if (deciding) return evaluate_plainly(thread, frame, throwing);
   bool is_new_call = !throwing && !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & CO_OPTIMIZED;
-  return interceptor && is_new_call ? evaluate_intercepted(thread, frame) : evaluate_watched(thread, frame, throwing);
+  bool is_offered = interceptor && is_new_call && cpython::tracing_depth() <= tracing_depth;
+  return is_offered ? evaluate_intercepted(thread, frame) : evaluate_watched(thread, frame, throwing);
 }
 
 PyObject* set_interceptor(PyObject*, PyObject* callback) {
   PyObject* before = std::exchange(interceptor, callback == Py_None ? nullptr : Py_NewRef(callback));
+  tracing_depth = cpython::tracing_depth();
   if (interceptor) retain_hook();
   if (before) release_hook();
   return before ? before : Py_NewRef(Py_None);

@@ -43,6 +43,14 @@ PyObject* cell_contents(PyObject*, PyObject* cell) {
   return or_missing(PyCell_Check(cell) ? PyCell_GET(cell) : nullptr);
 }
 
+// Unlike getattr, these raise no audit event, whose hooks are Python.
+template <PyObject* (*get)(PyObject*)>
+PyObject* function_field(PyObject*, PyObject* function) {
+  if (!PyFunction_Check(function)) return Py_NewRef(missing());
+  PyObject* field = get(function);
+  return Py_NewRef(field ? field : Py_None);
+}
+
 PyObject* version_of(PyObject*, PyObject* object) {
   if (!PyDict_Check(object) && !PyType_Check(object)) return wrong_arguments();
   cpython::track(object);
@@ -78,6 +86,9 @@ int add_getters(PyObject* module) {
       {"type_attributes", as_method(type_attributes), METH_FASTCALL, nullptr},
       {"instance_dict", instance_dict, METH_O, nullptr},
       {"cell_contents", cell_contents, METH_O, nullptr},
+      {"function_code", function_field<PyFunction_GetCode>, METH_O, nullptr},
+      {"function_defaults", function_field<PyFunction_GetDefaults>, METH_O, nullptr},
+      {"function_kwdefaults", function_field<PyFunction_GetKwDefaults>, METH_O, nullptr},
       {"version_of", version_of, METH_O, nullptr},
       {"distinct", as_method(distinct), METH_FASTCALL, nullptr},
       {"make_tuple", as_method(make_tuple), METH_FASTCALL, nullptr},

@@ -55,6 +55,16 @@ def test_a_stand_in_gets_the_same_arguments(as_code):
     assert results == ((1, 2, (), 3, {}, 10), (1, 5, (6,), 7, {"a": 8}, 10))
 
 
+def test_audit_hooks_are_not_offered():
+    script = """if True:  # a hook cannot be removed again
+        import sys, graphtap.frames
+        sys.addaudithook(lambda event, _: event == "asked" and print(event))
+        def ask(): sys.audit("asked")
+        with graphtap.frames.intercept(lambda frame: print(frame.f_code.co_name)): ask()
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["ask", "asked"]
+
+
 def test_a_stand_in_may_call_what_it_replaces():
     def doubled(a, b):
         return add(a, b) + add(a, b)

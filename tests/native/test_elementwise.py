@@ -46,7 +46,7 @@ EXACT += [
     torch.isinf,
     F.hardtanh,
     F.leaky_relu,
-    lambda x: x.clamp(min=NAN),
+    lambda x: x.clamp_min(NAN),
     lambda x: x.bfloat16(),
     torch.Tensor.bool,
 ]

@@ -10,7 +10,7 @@ import warnings
 import pytest
 import torch
 from native.plans import copies
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import graphtap
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 SAMPLES = int(os.environ.get("SAMPLES", "6"))  # for each op, spread over all that torch has
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
-OPS = {op.full_name: op for op in op_db if not op.name.startswith(UNDEFINED_VALUES)}
+OPS = {op.full_name: op for op in invocations.op_db if not op.name.startswith(UNDEFINED_VALUES)}
 
 
 class Promises(torch.fx.Interpreter):
@@ -52,7 +52,7 @@ class Promises(torch.fx.Interpreter):
 
 
 def copy(tensor, with_gradient):
-    is_plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
     fresh = copies([tensor.detach()])[0] if is_plain else tensor.detach().clone()
     return fresh.requires_grad_(with_gradient and is_plain and tensor.is_floating_point())
 
@@ -106,7 +106,8 @@ def faults(variant, samples, dynamic, with_gradient):
 
 
 @pytest.mark.parametrize(("dynamic", "with_gradient"), [(False, False), (True, False), (True, True)])
-def test_samples_give_eagers_results(subtests, dynamic, with_gradient):
+def test_samples_give_eagers_results(subtests, monkeypatch, dynamic, with_gradient):
+    monkeypatch.setattr(invocations, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
     only, replayed, tried = os.environ.get("OPS", "").split(), 0, 0
     for name, op in OPS.items():
         variants = [op.op, op.inplace_variant] if not with_gradient else [op.op] * op.supports_autograd

@@ -91,13 +91,11 @@ class Monitor:
             return
         old.known.add(_FUNCTION)
         code, name, operand = function.__code__, function.__qualname__, old.operand
-        world.guard(getattr, (operand, "__code__"), code, f"{name}.__code__")
+        world.guard(_C.function_code, (operand,), code, f"{name}.__code__")
         if code.co_argcount:
-            world.load(getattr, (operand, "__defaults__"), function.__defaults__, f"{name}.__defaults__", old.pins)
+            world.load(_C.function_defaults, (operand,), function.__defaults__, f"{name}.__defaults__", old.pins)
         if code.co_kwonlyargcount:
-            world.load(
-                getattr, (operand, "__kwdefaults__"), function.__kwdefaults__, f"{name}.__kwdefaults__", old.pins
-            )
+            world.load(_C.function_kwdefaults, (operand,), function.__kwdefaults__, f"{name}.__kwdefaults__", old.pins)
             if function.__kwdefaults__:
                 self.containers.whole(function.__kwdefaults__)
         if not old.is_pinned:

@@ -31,6 +31,7 @@ class Tidy:
     def __init__(self, mode: Mode | None = None) -> None:
         self._mode, self._was_watching = mode or current_mode(), _C.is_watching()
         self._stacks = {stack: stack.modes() for stack in (FUNCTION_MODES, DISPATCH_MODES)}
+        self._had_overrides = torch._C._is_torch_function_enabled()
 
     def __enter__(self) -> None:
         pass
@@ -49,6 +50,8 @@ class Tidy:
                     frame.clear()
         for stack, modes in self._stacks.items():
             stack.become(modes)
+        if self._had_overrides:  # from 3.14 on, Ctrl-C can come between `__enter__` and its block
+            torch._C.DisableTorchFunction().__exit__(None, None, None)  # one that was never entered turns them on
         torch._C._set_grad_enabled(self._mode.grad)
         wanted = dict(self._mode.autocast)
         for device in dict(current_mode().autocast) | wanted:

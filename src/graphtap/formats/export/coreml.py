@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,9 @@ class CoreML(Format):
 
         from graphtap.formats.export import coreml_translations
 
+        if not find_spec("coremltools.libmilstoragepython"):
+            cause = f"coremltools {ct.__version__} was installed without the compiled parts that write a model"
+            raise ExportError(cause, remedy="Export from a version of Python that it has a wheel for.")
         coreml_translations.register()
         inputs = _input_types(exported, interface, report)
         options: dict[str, Any] = {"convert_to": "neuralnetwork"}  # the only kind in which Apple runs custom layers

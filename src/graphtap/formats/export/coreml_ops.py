@@ -113,6 +113,9 @@ def tidy(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> No
             op.replace_all_uses_with(op.args[0])
         if op.target in _POOLS:  # coremltools does not know that the stride defaults to the kernel's size
             op.args = (*op.args[:2], (op.args[2:3] or [[]])[0] or op.args[1], *op.args[3:])
+        if op.target is aten.rms_norm.default:  # nor torch's default for eps
+            *rest, eps = (*op.args, None, None)[:4]
+            op.args = (*rest, torch.finfo(op.meta["val"].dtype).eps if eps is None else eps)
         if op.op == "call_function" and not op.users:
             graph.erase_node(op)
     _rename(exported, inputs, outputs)

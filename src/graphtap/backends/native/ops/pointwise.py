@@ -230,6 +230,8 @@ def _promoted(operands: Sequence[Any]) -> torch.dtype:
 def _elementwise(b: Builder, rule: Rule, result: View, args: Sequence[Any], kwargs: dict[str, Any]) -> View:
     if any(isinstance(x, View) for x in kwargs.values()) or (kwargs and rule.formula is _clamp):
         raise Unsupported
+    if rule.formula is _clamp and any(type(x) is float and x != x for x in args):  # versions of torch disagree
+        raise Unsupported
     operands = args[: rule.operands]
     dtype = _promoted(operands) if rule.common == "promoted" else result.dtype
 
