@@ -13,6 +13,7 @@ import graphtap
 from graphtap import formats
 from graphtap.analysis.diff import Diff
 from graphtap.analysis.profile import Profile
+from graphtap.cli import main
 from graphtap.formats.export import pipeline
 from graphtap.formats.export.report import ExportReport
 from graphtap.formats.pictures import page
@@ -105,3 +106,13 @@ def test_the_reference_has_every_environment_variable():
     source = "".join(path.read_text() for path in Path(graphtap.__file__).parent.rglob("*.py"))
     listed = {name for row in table("Environment variables") for name in row[0]}
     assert listed == {"CXX", *re.findall(r'"(GRAPHTAP_\w+)"', source)}
+
+
+def test_the_page_of_commands_has_every_option(capsys):
+    text = PAGES["docs/cli.md"]
+    rows = re.findall(r"^\| `(--\w+)`[^|]*\| ([\w ]+) \|", text, re.M)
+    for command in re.findall(r"^\| `graphtap (\w+)", text, re.M):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        offered = set(re.findall(r"^  (?:-\w[^,]*, )?(--\w+)", capsys.readouterr().out, re.M)) - {"--help"}
+        assert offered == {flag for flag, commands in rows if command in commands.split()}, command

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pygraphviz
 import pytest
+import torch
 from viewer import subjects
 
 import graphtap
@@ -34,6 +35,18 @@ def test_dot_joins_edges_through_open_groups(tmp_path):
     drawing = pygraphviz.AGraph(str(tmp_path / "g.dot"))
     (write,) = (node for node in drawing if "x[mask" in node.attr["label"])
     assert sum("<b>up</b>" in node.attr["label"] for node in drawing.successors(write)) == 1
+
+
+def test_an_edge_is_labelled_with_what_it_carries(tmp_path):
+    def program(x):
+        values, indices = x.max(0)
+        return values.exp() + indices.neg()
+
+    graphtap.capture(program, torch.ones(2, 3)).save(tmp_path / "g.dot")
+    drawing = pygraphviz.AGraph(str(tmp_path / "g.dot"))
+    for reader, carried in [("values.exp", "float32[3&#93;"), ("indices.neg", "int64[3&#93;")]:
+        node = next(node for node in drawing if reader in node.attr["label"])
+        assert [edge.attr["label"].strip("< >") for edge in drawing.in_edges(node)] == [carried]
 
 
 def test_png(tmp_path, capfd):

@@ -22,6 +22,7 @@ from graphtap.formats.export.cases import case_of, resized_case, user_case
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.format import Format, NotRunnableError, Runner
 from graphtap.formats.export.interface import Interface
+from graphtap.formats.export.reference import Case
 from graphtap.formats.export.report import ExportReport, first_line
 from graphtap.formats.export.tracing import Tracer
 from graphtap.formats.export.verification import Verifier
@@ -61,16 +62,7 @@ def export(
     tell(f"Converting to {format.title}")
     _write(format, exported, interface, report, path)
     tell(f"Verifying with {format.runtime}")
-    tolerance = _tolerance(graph, format) if tolerance is None else tolerance
-    try:
-        with _quietly():
-            run = _load(format, path, interface, report)
-            Verifier(interface, report, tolerance, not format.is_pure).compare(
-                run, cases, partial(_watching, format, interface)
-            )
-        report.runtime = format.runtime
-    except NotRunnableError as reason:
-        report.not_compared.append(f"the file loads, but {reason}")
+    _verify(format, interface, report, path, cases, _tolerance(graph, format) if tolerance is None else tolerance)
     _warn([*report.assumptions, *(f"not compared: {reason}" for reason in report.not_compared)])
     return report
 
@@ -106,6 +98,18 @@ def _write(format: Format, exported: ExportedProgram, interface: Interface, repo
         raise
     except Exception as error:
         raise ExportError(f"converting to {format.title} failed, with {first_line(error)}") from error
+
+
+def _verify(
+    format: Format, interface: Interface, report: ExportReport, path: Path, cases: list[Case], tolerance: float
+) -> None:
+    verifier = Verifier(interface, report, tolerance, shares_rng=not format.is_pure)
+    try:
+        with _quietly():
+            verifier.compare(_load(format, path, interface, report), cases, partial(_watching, format, interface))
+        report.runtime = format.runtime
+    except NotRunnableError as reason:
+        report.not_compared.append(f"the file loads, but {reason}")
 
 
 def _load(format: Format, path: Path, interface: Interface, report: ExportReport) -> Runner:

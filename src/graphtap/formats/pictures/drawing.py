@@ -80,7 +80,7 @@ class _Drawing:
     def __init__(self, opened: set[Item]) -> None:
         self.names: dict[Item, str] = {}
         self._opened = opened
-        self._labelled: set[Item] = set()
+        self._labelled: set[tuple[Item, str]] = set()
 
     def lines(self, root: Item) -> Iterator[str]:
         yield "digraph {"
@@ -135,10 +135,16 @@ class _Drawing:
             ends.append(self.names[item])
         if edge.access:
             attributes.append(f'style=dashed color="{_STATE}" dir={_DIRECTIONS[edge.access]}')
-        elif source not in self._labelled:
-            self._labelled.add(source)
-            attributes.append(f"label=<  {_escaped(edge.label if source in self._opened else source.label)}>")
+        elif (source, label := self._label(source, edge)) not in self._labelled:
+            self._labelled.add((source, label))
+            attributes.append(f"label=<  {_escaped(label)}>")
         return f"  {ends[0]} -> {ends[1]} [{' '.join(attributes)}]"
+
+    def _label(self, source: Item, edge: Edge) -> str:
+        """What this box puts on the edge. What leaves a repeat was made by another instance than the one shown."""
+        if source in self._opened:
+            return edge.label
+        return edge._replace(flows=tuple(flow for flow in edge.flows if flow in source.gives)).label or source.label
 
 
 def _text(item: Item, is_open: bool) -> str:
