@@ -2,11 +2,13 @@
 
 usage: python traces.py [dynamic] [misses] [lengths] [memory] [digits]
 
-Memory is the peak resident size of a process of its own, counted from after the warm-up, on Linux.
+Memory is the peak resident size of a process of its own, on Linux, and in brackets what one round adds to it after the
+warm-up. malloc returns what is freed, and the plans' arena is emptied first, so that all it uses counts.
 """
 
 import gc
 import itertools
+import os
 import re
 import statistics
 import subprocess
@@ -21,8 +23,10 @@ from speed import timed
 from torch import nn
 
 import graphtap
+from graphtap.backends.native.memory import release_free_heap
 
 NAMES = [workload.__name__ for workload in workloads.SMALL + workloads.LARGE]
+FRUGAL = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0", "MALLOC_TOP_PAD_": "0"}
 
 
 def ratio(first, second):
@@ -99,7 +103,10 @@ def peak(name, tool):
         run = getattr(loops, name)()(tool)
         for n in range(2):
             run(n)
+        if tool != "eager":  # dropping any plan frees the arena
+            [*map(graphtap.compile(lambda x: x + 1), [torch.ones(2)] * 2)]
     gc.collect()
+    release_free_heap()
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")
     run(2)
@@ -111,7 +118,8 @@ def memory():
         found = []
         for tool in ("eager", "graphtap"):
             command = [sys.executable, __file__, "--peak", name, tool]
-            before, most = map(float, subprocess.check_output(command, stderr=subprocess.DEVNULL).split()[-2:])
+            said = subprocess.check_output(command, stderr=subprocess.DEVNULL, env=os.environ | FRUGAL)
+            before, most = map(float, said.split()[-2:])
             found.append(f"{tool} {most:.0f} MB (+{most - before:.1f})")
         print(f"{name:16}", *found, sep="  ", flush=True)
 

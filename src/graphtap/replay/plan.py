@@ -278,7 +278,8 @@ class Plan:
         return Step(_C.make_tuple, tuple(uneven)), tuple(uneven.values())
 
     def _backend_for(self, stage: Stage, outputs: set[Value]) -> BackendStage | None:
-        nodes, kind = stage.nodes, BackendStage
+        nodes = stage.nodes
+        kind: type[BackendStage] = BackendStage
         if stage.placement is None or all(map(is_about_numbers, nodes)):
             return None
         segment = Segment.of([*self._sizes_for(nodes), *nodes], outputs, stage.placement, self._recording.graph.tensors)

@@ -1,4 +1,4 @@
-"""Lays temporaries out in one arena, where those that are never alive together share a block."""
+"""Lays temporaries out in one arena, where those that are never alive together share memory."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .sizes import Size, hint, maximum
 from .values import Buffer
 
+_Numbers = NDArray[np.int64]
 ALIGNMENT = 64
 # A free block is not used for a buffer this many times smaller, since a larger one may want it next.
 WASTE_LIMIT = 8
@@ -25,6 +29,27 @@ class _Block:
 
 def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, Size], Size]:
     """Each buffer's offset, and the arena's size, in bytes. A lifetime is a first and a last step."""
+    sizes = [buffer.view.span * buffer.dtype.itemsize for buffer in lifetimes]
+    if sizes and all(type(size) is int for size in sizes):
+        starts, end = _pack(np.array(sizes), *np.array([*lifetimes.values()]).T)
+        return dict(zip(lifetimes, starts)), end
+    return _in_blocks(lifetimes)
+
+
+def _pack(sizes: _Numbers, firsts: _Numbers, lasts: _Numbers) -> tuple[list[int], int]:
+    """The largest first, each in the lowest gap among those that are alive with it."""
+    sizes = -(-sizes // ALIGNMENT) * ALIGNMENT
+    starts = np.full_like(sizes, -1)
+    for index in np.argsort(-sizes, kind="stable"):
+        others = np.flatnonzero((starts >= 0) & (firsts <= lasts[index]) & (lasts >= firsts[index]))
+        others = others[np.argsort(starts[others])]
+        gaps = np.maximum.accumulate(np.append(0, starts[others] + sizes[others]))
+        starts[index] = gaps[np.argmax(np.append(starts[others] - gaps[:-1] >= sizes[index], True))]
+    return starts.tolist(), int((starts + sizes).max())
+
+
+def _in_blocks(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, Size], Size]:
+    """For sizes that vary: buffers take turns in a block, which is as large as the largest of them."""
     blocks: list[_Block] = []
     free: list[_Block] = []
     homes: dict[Buffer, _Block] = {}
