@@ -35,7 +35,7 @@ class Compiled(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _C.is_watching():  # whoever is recording wants the program itself
             return self.__wrapped__(*args, **kwargs)
-        return self._graphtap[0](self.__wrapped__, args, kwargs)
+        return self._graphtap[0].call(self.__wrapped__, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap[0].options)

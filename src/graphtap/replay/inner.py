@@ -77,7 +77,7 @@ class InnerFrames:
     def _replay(self, site: Site, program: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ours = _C.set_interceptor(None)
         try:
-            return site(program, args, kwargs)
+            return site.call(program, args, kwargs)
         finally:
             _C.set_interceptor(ours)
             if site.recordings <= 2 and not site.traces:

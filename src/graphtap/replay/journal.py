@@ -15,29 +15,32 @@ from graphtap.graph.modes import switched
 
 
 class Journal:
-    __slots__ = ("_mode", "_undo")
+    """Most stay empty, and every call makes one, so it has no `__init__`."""
 
-    def __init__(self) -> None:
-        self._undo: list[Callable[[], Any]] = []
-        self._mode: AbstractContextManager[None] | None = None
+    _undo: list[Callable[[], Any]] | None = None
+    _mode: AbstractContextManager[None] | None = None
+
+    def _on_undo(self, function: Callable[..., Any], *args: Any) -> None:
+        self._undo = self._undo or []
+        self._undo.append(partial(function, *args))
 
     def save_tensors(self, *tensors: Tensor) -> None:
         for tensor in tensors:
             version = None if tensor.is_inference() else tensor._version
-            self._undo.append(partial(_restore, tensor, tensor.detach().clone(), version))
+            self._on_undo(_restore, tensor, tensor.detach().clone(), version)
 
     def save_generators(self, *generators: Any) -> None:
         """torch's, Python's and numpy's, and for a device, its default one."""
         for generator in generators:
             if isinstance(generator, torch.device):
                 module = torch.get_device_module(generator)
-                self._undo.append(partial(module.set_rng_state, module.get_rng_state(generator), generator))
+                self._on_undo(module.set_rng_state, module.get_rng_state(generator), generator)
             elif hasattr(generator, "getstate"):
-                self._undo.append(partial(generator.setstate, generator.getstate()))
+                self._on_undo(generator.setstate, generator.getstate())
             elif hasattr(generator, "get_state"):
-                self._undo.append(partial(generator.set_state, generator.get_state()))
+                self._on_undo(generator.set_state, generator.get_state())
             else:
-                self._undo.append(partial(setattr, generator.bit_generator, "state", generator.bit_generator.state))
+                self._on_undo(setattr, generator.bit_generator, "state", generator.bit_generator.state)
 
     def switch(self, ambient: Mode, mode: Mode) -> None:
         self.leave_mode()

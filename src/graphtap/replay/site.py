@@ -54,7 +54,7 @@ class Site:
         self._wait, self._next_wait = 0, 64 if fewest_ops else 0
         self._rest, self._next_rest, self._streak = 0, _PATIENCE, 0
 
-    def __call__(self, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._rest:
             self._rest -= 1
             return self._plainly(program, args, kwargs)
