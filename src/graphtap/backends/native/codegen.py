@@ -22,6 +22,8 @@ ACCESS_COST, STRIDED_ACCESS_COST = 4, 32
 RECOMPUTE_LIMIT = 6
 # A sum of more elements than this is a cascade, whose rounding error does not grow with its length.
 SHORT_SUM = 4096
+# Vectors are computed four at a time in a pass that calls exp or its like, unless it calls more or is longer than this.
+TOGETHER_CALLS, TOGETHER_LINES = 2, 40
 
 
 @dataclass
@@ -303,7 +305,13 @@ def loop_kernel(loop: Loop, stored: Collection[Buffer]) -> Kernel:
     sweep += [vectors] * (vector in inner)
     lines: list[str] = []
     for before, within, stores in zip(body.before, body.within, body.stores):
-        lines += before + (_nested(sweep, within + stores) if within or stores else [])
+        calls = sum("on_floats" in line for line in within)
+        if vector in inner and 0 < calls <= TOGETHER_CALLS and len(within) <= TOGETHER_LINES:
+            together = (vectors[0].replace("each_vector", "each_vector_together"), vectors[1])
+            later = _nested([("return [=]() GT_LAMBDA {", "};")], stores)
+            lines += before + _nested([*sweep[:-1], together], within + later)
+        else:
+            lines += before + (_nested(sweep, within + stores) if within or stores else [])
     lines = [f"const int64_t i{dim} = at.index[{n}];" for n, dim in enumerate(rows)] + _nested(
         [vectors] * (vector not in inner), lines
     )

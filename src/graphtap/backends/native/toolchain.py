@@ -200,7 +200,7 @@ def _unit_job(name: str, key: str) -> _Job:
 def _kernel_jobs(keys: Mapping[str, str], headers: Mapping[str, Sequence[str]]) -> Iterable[_Job]:
     runs = min(_processors(), -(-len(keys) // KERNELS_PER_RUN))
     for bodies in (sorted(keys, key=len)[run::runs] for run in range(runs)):
-        includes = [f'#include "{name}"' for name in sorted({name for body in bodies for name in headers[body]})]
+        includes = [f'#include "{name}"' for name in dict.fromkeys(name for body in bodies for name in headers[body])]
         functions = [function_source(f"kernel_{keys[body]}", body) for body in bodies]
         yield _Job("\n".join([*includes, "using namespace gt;", *functions]), [keys[body] for body in bodies], False)
 

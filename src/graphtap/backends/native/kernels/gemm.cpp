@@ -128,11 +128,15 @@ void compute_dots(const Product& p, Range rows, Range cols) {
 
 // Computes the columns that the kernels for very few rows are faster at, and returns the rest.
 Range compute_thin(const Product& p, Range rows, Range cols) {
-  if (p.b.packed || p.accumulate || p.a.k_stride != 1 || p.a.row_offsets || p.a.k_offsets) return cols;
+  if (p.accumulate || p.a.k_stride != 1 || p.a.row_offsets || p.a.k_offsets) return cols;
   const Matrix a = {p.a.data + rows.begin * p.a.row_stride, p.a.row_stride, 1};
   const Matrix w = {p.b.data + cols.begin * p.b.col_stride, p.b.k_stride, p.b.col_stride};
   float* const c = p.c + rows.begin * p.c_stride + cols.begin;
   const bool cold = p.depth * p.cols > 2 * kColdFloats;
+  if (p.b.packed) {
+    if (p.rows > 1 || cold || p.depth > kMaxDepth) return cols;
+    return {cols.begin + row_by_strips(c, a.data, packed_from(p, 0, cols.begin), p.depth, cols.size()), cols.end};
+  }
   if (p.rows == 1 && w.row_stride == 1 && !cold) {
     row_by_columns(c, a.data, w.data, w.col_stride, p.depth, cols.size() & -kLanes);
     return {cols.begin + (cols.size() & -kLanes), cols.end};

@@ -1,6 +1,11 @@
 // The skeleton of a generated loop: a thread's share of it, the sweep along a row, and reductions.
 #pragma once
 
+// On x86, GCC interleaves independent work only if asked. Before version 12 this pragma would discard other flags.
+#if __GNUC__ >= 12 && !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include "functions.h"
 
 namespace gt {
@@ -56,6 +61,17 @@ GT_INLINE void each_vector(int64_t begin, int64_t end, Body body) {
     if (lanes >= W) __builtin_unreachable();
     if (lanes > 0) body(begin, lanes);
   }
+}
+
+// For a body that is one long chain of dependent operations, of which a processor can overlap too few by itself. It
+// returns its stores as a function, so that the compiler is free to interleave the work for several vectors.
+template <int W, bool kWhole, class Body>
+GT_INLINE void each_vector_together(int64_t begin, int64_t end, Body body) {
+  for (; begin + 4 * W <= end; begin += 4 * W) {
+    const auto a = body(begin, W), b = body(begin + W, W), c = body(begin + 2 * W, W), d = body(begin + 3 * W, W);
+    a(), b(), c(), d();
+  }
+  each_vector<W, kWhole>(begin, end, [&](int64_t i, int lanes) GT_LAMBDA { body(i, lanes)(); });
 }
 
 template <class T>
