@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from graphtap import _C
 from graphtap.backends.segments import resolve
+from graphtap.graph.signatures import require_program
 from graphtap.monitor.callees import Wrapper
 from graphtap.replay.inner import InnerFrames
 from graphtap.replay.options import Options
@@ -150,7 +151,5 @@ def compile(  # type: ignore[misc]
     options = Options(resolve(backend, level), freeze, dynamic, fullgraph, level, _is_set("GRAPHTAP_VERIFY"))
     if program is None:
         return cast(Any, functools.partial(_compile, options=options))
-    if not callable(program) or isinstance(program, type):
-        what = f"the class {program.__name__}" if isinstance(program, type) else f"a {type(program).__name__}"
-        raise TypeError(f"graphtap.compile takes a module or a function, not {what}")
+    require_program(program)
     return _compile(program, options)
