@@ -4,6 +4,9 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from graphtap.errors import CheckFailedError, GraphtapError, GraphtapWarning
 from graphtap.graph.ir import Graph, Node, Value
 from graphtap.graph.modes import Mode, switched
@@ -65,6 +68,8 @@ def flatten(nodes: Iterable[Node]) -> Iterable[Node]:
 
 def run_node(node: Node, env: Environment) -> None:
     args, kwargs = substitute((node.args, node.kwargs), env)
+    if node.target in (torch.as_tensor, torch.asarray) and node.args and type(node.args[0]) is np.ndarray:
+        args = (args[0].copy("K"), *args[1:])  # the result shares its memory, and may be written
     try:
         result = callable_of(node)(*args, **kwargs)
     except CheckFailedError as error:

@@ -81,6 +81,8 @@ def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:
     """Where a tensor was only scaled or shifted by `number`, make backward use it too."""
     if "unpacked" in forward.marks or len(forward.inner) != 1 or forward.kwargs or len(forward.inputs) != 2:
         return False
+    if any(node.mode.grad for node in backward):  # a second derivative would hold it too
+        return False
     op = forward.inner[0].target
     scalings = [node for node in backward if node.target is op and type(node.args[1]) is not Value]
     if op in (ops.aten.mul.Tensor, ops.aten.div.Tensor) and type(forward.inner[0].args[1]) is not Value:

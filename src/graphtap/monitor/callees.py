@@ -45,8 +45,11 @@ _SEALED = {
         "/re/__init__.py",
     ),
 }
-# Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for ours.
-_SEALED_FUNCTIONS = ("GenerationTracker.", "ExactWeakKeyDictionary.", "is_dynamo_compiling", "get_default_device")
+_SEALED_FUNCTIONS = {
+    # Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for ours.
+    Origin.TORCH: ("GenerationTracker.", "ExactWeakKeyDictionary.", "is_dynamo_compiling", "get_default_device"),
+    Origin.PYTHON: ("_showwarnmsg",),  # of a warning that C code gives
+}
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 _NOT_SEALED = ("cast", "wrapped")
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
@@ -63,7 +66,7 @@ class Wrapper:
 def is_sealed(code: CodeType) -> bool:
     if _is_sealed_file(code.co_filename):
         return code.co_name not in _NOT_SEALED
-    return code.co_qualname.startswith(_SEALED_FUNCTIONS) and watch.origin(code.co_filename) is Origin.TORCH
+    return code.co_qualname.startswith(_SEALED_FUNCTIONS.get(watch.origin(code.co_filename), ()))
 
 
 @functools.cache
@@ -149,7 +152,7 @@ def _row_of(function: Any) -> Row | None:
 def _inherited_row(owner: type, name: str) -> Row | None:
     if issubclass(owner, BaseException):
         return ROWS.get((BaseException, name))
-    return values.pure if issubclass(owner, np.generic | np.dtype) else None
+    return arrays.numpy_call if issubclass(owner, np.generic) else values.pure if issubclass(owner, np.dtype) else None
 
 
 def _native(monitor: Monitor, call: Call) -> Pending:
@@ -227,14 +230,11 @@ def _constructor(monitor: Monitor, call: Call) -> Pending:
         return None
     if base in ROWS and base is not torch.Tensor:
         is_filled_by_python = kinds.is_python(init) and not issubclass(base, tuple | frozenset | int | float | str)
-        return (
-            None
-            if is_filled_by_python
-            else ROWS[base](monitor, call._replace(function=base if base not in (int, float, str) else repr))
-        )
+        found = values.pure if base in (int, float, str) else ROWS[base]
+        return None if is_filled_by_python else found(monitor, Call(base, call.args, call.kwargs))
     if issubclass(base, tuple):
-        return ROWS[tuple](monitor, call)
-    return values.pure(monitor, call) if issubclass(base, np.generic) else _unknown(monitor, call)
+        return values.goes_through(monitor, call)
+    return (arrays.numpy_call if issubclass(base, np.generic) else _unknown)(monitor, call)
 
 
 def _callable_object(monitor: Monitor, call: Call, method: Any) -> Pending:
@@ -251,9 +251,9 @@ def _callable_object(monitor: Monitor, call: Call, method: Any) -> Pending:
     if is_extension(function):
         return _extension(monitor, call)
     owner = getattr(function, "__self__", None)
-    if str(getattr(function, "__module__", "")).startswith("numpy.random") and call.args:
-        is_method = isinstance(call.args[0], np.random.Generator | np.random.RandomState)
-        return libraries.draws(monitor, call) if is_method else _unknown(monitor, call)
+    if str(getattr(function, "__module__", "")).startswith("numpy.random"):
+        is_method = call.args and isinstance(call.args[0], np.random.Generator | np.random.RandomState)
+        return (libraries.draws if is_method else ROWS.get(function, _unknown))(monitor, call)
     if type(method) is staticmethod:  # a `__call__` that does not get the object
         return dispatch(monitor, call._replace(function=method.__func__))
     if type(method) in _DESCRIPTORS and owner is None and (found := _row_of(method)):

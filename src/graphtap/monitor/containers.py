@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import functools
 import gc
+import operator
 import types
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from graphtap import _C
@@ -20,6 +22,7 @@ from graphtap.monitor.numbers import Pending
 from graphtap.monitor.world import Old, World
 
 _BASES = (collections.OrderedDict, *CONTAINERS)
+_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))  # copies take these too
 _SIZE, _TRUTH, _CONTENTS = object(), object(), object()
 LARGEST_ARRAY = 1 << 24  # bytes; a guard compares them all
 
@@ -53,6 +56,14 @@ def _owner(array: np.ndarray[Any, Any]) -> Any:
     return array if array.base is None else array.base
 
 
+def is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        if tensor.layout is not torch.strided or not tensor.is_cpu:
+            return False
+        storage, (low, high) = tensor.untyped_storage(), np.lib.array_utils.byte_bounds(array)
+    return storage.data_ptr() < high and low < storage.data_ptr() + storage.nbytes()
+
+
 def array_type(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
     return array.dtype, array.shape, array.strides
 
@@ -69,6 +80,7 @@ class Containers:
         self.shared: dict[int, Any] = {}
         self.lent: set[int] = set()  # arrays whose memory can be reached by a way that we do not follow
         self._superseded: set[int] = set()
+        self._written: set[int] = set()  # arrays whose memory torch wrote
         self.addresses: set[int] = set()  # what id() returned for objects that change between calls
 
     # Reads
@@ -167,6 +179,9 @@ class Containers:
         if old is None or old.whole:
             return
         old.whole = True
+        for kind, name in _FIELDS:
+            if isinstance(container, kind) and name not in old.known:
+                world.load(getattr, (old.operand, name), getattr(container, name), f"{old.path}.{name}", old.pins)
         items = items_of(container) if old.before is None else old.before
         is_dict = isinstance(container, dict)
         keys = tuple([key for key, _ in items] if is_dict else items)
@@ -279,7 +294,7 @@ class Containers:
                 self.use(self.namespace(thing))
             elif not issubclass(base, kinds.TRANSPARENT):
                 self._world.refuse(f"{old.path} is a {kind.__name__}, whose state graphtap cannot see")
-        if old and base in (str, int, float):
+        if old and base in (str, int, float, operator.itemgetter):
             self._world.hold_fast(thing)
 
     def behind(self, proxy: Any) -> Any:
@@ -314,6 +329,10 @@ class Containers:
             self._numbers.tag(value)
             self.arrays.append(array)
         return type(array) is np.ndarray and id(array) in self._numbers.followed
+
+    def is_data(self, thing: Any) -> bool:
+        """Whether it would be of no use to pin it."""
+        return isinstance(thing, Tensor) or self.is_followed(thing) or self._numbers.is_data(thing)
 
     def array(self, array: np.ndarray[Any, Any]) -> None:
         if self.is_followed(array) or self.is_stale(array):
@@ -356,9 +375,15 @@ class Containers:
         self.lend(array)
         self.shared.setdefault(id(_owner(array)), (array, array_state(array)))
 
+    def written_through(self, tensor: Tensor) -> None:
+        """The write may happen to leave the bytes as they are this time, so comparing them is not enough."""
+        for array in (*self.arrays, *(array for array, _ in self.shared.values())):
+            if is_on(array, tensor):
+                self._written.add(id(_owner(array)))
+
     def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[Any, ...]) -> None:
         def verify() -> None:
-            if array_state(array) != state:
+            if id(_owner(array)) in self._written or array_state(array) != state:
                 self._world.refuse("the program writes to a numpy array whose memory is shared", "Write to a tensor.")
 
         self._world.at_end.append(verify)

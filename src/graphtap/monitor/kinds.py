@@ -53,7 +53,7 @@ SLOTS = tuple(
         *"new init del call getattribute getattr setattr delattr get set delete class hash eq ne lt le gt ge".split(),
         *"bool len iter next reversed contains getitem setitem delitem missing class_getitem enter exit".split(),
         *"str repr format int float index complex neg pos abs invert round trunc floor ceil length_hint".split(),
-        *"instancecheck subclasscheck torch_function torch_dispatch".split(),
+        *"instancecheck subclasscheck torch_function torch_dispatch array array_wrap".split(),
         *(prefix + name for name in _BINARY for prefix in ("", "r", "i")),
     )
 )
@@ -65,7 +65,11 @@ def is_plain(thing: Any) -> bool:
         return True
     if kind is tuple or kind is torch.Size:
         return all(map(is_plain, thing))
-    if issubclass(kind, _PLAIN) or kind.__module__ == "typing" or _is_native_enum(kind):
+    if (
+        (issubclass(kind, _PLAIN) and not issubclass(kind, np.void))
+        or kind.__module__ == "typing"
+        or _is_native_enum(kind)
+    ):
         PLAIN.add(kind)
         return True
     return False

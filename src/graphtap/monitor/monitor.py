@@ -57,7 +57,7 @@ class Monitor:
         self.containers = Containers(world)
         self.attributes = Attributes(world, self.containers)
         self.tensors = Tensors(world, self.containers, self.attributes, root)
-        self.failures: dict[Any, type] = {}
+        self._failures: dict[Any, tuple[int, tuple[type, str]]] = {}
         self.must_not_raise: str | None = None  # what is running, if its failure cannot be replayed
         self.on_raise: Callable[[], None] | None = None
         self._frames = FrameListener(calls)
@@ -110,7 +110,7 @@ class Monitor:
 
     def raised(self, error: BaseException) -> None:
         if node := self.tensors.last_failure:
-            self.tensors.last_failure, self.failures[node] = None, type(error)
+            self.tensors.last_failure, self._failures[node] = None, (id(error), (type(error), str(error)))
         self.tensors.claimed = None
         if self.must_not_raise:
             self.world.refuse(f"{self.must_not_raise} raised {type(error).__name__}")
@@ -119,6 +119,10 @@ class Monitor:
         if check := self.on_raise:
             self.on_raise = None
             check()
+
+    def failures(self) -> dict[Any, tuple[Any, ...]]:
+        """What each failed call has to raise again. The message counts only if the program looked at it."""
+        return {node: rest[: 1 + (key in self.world.touched)] for node, (key, rest) in self._failures.items()}
 
     def fail(self, error: Exception) -> None:
         self.world.recorder.stop(error)
@@ -152,6 +156,8 @@ class Monitor:
         self.containers.store_cell(cell, MISSING)
 
     def on_load_attribute(self, name: str, thing: Any) -> bool | Pending:
+        if isinstance(thing, np.number) and callable(getattr(np.number, name, None)):  # its row sees to the call
+            return None
         self.attributes.load(thing, name)
         if type(thing) is np.ndarray and self.containers.is_followed(thing):
             return None if callable(getattr(np.ndarray, name, None)) else self.on_array(getattr, thing, name)
@@ -187,7 +193,7 @@ class Monitor:
         return self.load_item_natively(container, key) if self._is_native(container, "__getitem__") else None
 
     def load_item_natively(self, container: Any, key: Any) -> Pending:
-        if self.containers.is_followed(container):
+        if type(container).__module__.startswith("numpy"):
             return self.on_array(operator.getitem, container, key)
         self.containers.use(key)
         if isinstance(container, dict):
@@ -309,6 +315,8 @@ class Monitor:
                 if left is not right and id(number) in self.numbers.followed:
                     self.numbers.pin(number)
                     _C.replace_operand(depth, number + 0)
+        elif type(left) is type(right) is tuple and id(left) in self.world.old and id(right) in self.world.old:
+            self.world.guard(operator.is_, tuple(map(self.world.operand, (left, right))), left is right, "`is`")
 
     def on_compare(self, index: int, left: Any, right: Any) -> Pending:
         relation, takes_truth = _COMPARISONS[index]
@@ -356,6 +364,8 @@ class Monitor:
         if isinstance(left, CONTAINERS) and in_place and self._is_native(left, "__iadd__"):
             (self.containers.scan if isinstance(left, list) else self.containers.use)(right)
             return self.containers.rewrite(left)
+        if isinstance(left, Tensor) and type(right) is np.ndarray and self.world.strict and not in_place:
+            return arrays.tensor_with_array(self, function, left, right)
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
         if in_place and arrays.follows_write(self, getattr(operator, f"i{function.__name__.rstrip('_')}"), left, right):

@@ -4,6 +4,7 @@ Arithmetic on one becomes a node of the graph, a comparison becomes a check, and
 pins it: a check that it has this very value.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from graphtap.monitor import kinds
 from graphtap.recorder import Recorder
 
 Pending = Callable[[Any], Any] | None
+_MOST_ITEMS = 256  # of a list whose numbers are followed one by one
 
 
 class Numbers:
@@ -26,7 +28,10 @@ class Numbers:
 
     def tag(self, value: Value) -> Any:
         """An object that stands for `value` and nothing else, or None if there cannot be one."""
-        sample = value.sample
+        sample, recorder = value.sample, self._recorder
+        if type(sample) is list and _are_few_numbers(sample):
+            recorder.check(recorder.compute(len, (value,), len(sample)))
+            return [self.tag(recorder.compute(operator.getitem, (value, i), item)) for i, item in enumerate(sample)]
         is_own_object = isinstance(sample, np.number | np.ndarray) or (type(sample) is str and len(sample) > 1)
         if type(sample) not in (int, float) and not is_own_object:
             return None
@@ -75,6 +80,13 @@ class Numbers:
         elif type_varies:
             self._recorder.check(self._recorder.compute(type, (value,), type(value.sample)))
         return tagged
+
+
+def _are_few_numbers(items: list[Any]) -> bool:
+    is_short = len(items) <= _MOST_ITEMS and len(_flat(items, 0)) <= _MOST_ITEMS
+    return is_short and all(
+        _are_few_numbers(item) if type(item) is list else type(item) in (int, float) for item in items
+    )
 
 
 def _flat(tree: Any, depth: int) -> list[Any]:

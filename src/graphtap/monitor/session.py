@@ -168,7 +168,7 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
     graph.program = None
     return Recording(
         *(graph, world.guards, tensors.types, world.sources, effects, result),
-        *(tensors.generators, tensors.contexts, monitor.failures, tensors.bumps, tensors.backward.has_run),
+        *(tensors.generators, tensors.contexts, monitor.failures(), tensors.bumps, tensors.backward.has_run),
     )
 
 

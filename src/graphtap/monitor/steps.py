@@ -76,6 +76,6 @@ class Recording:
     result: Any
     generators: list[Any] = field(default_factory=list)  # Python's and numpy's, as operands
     contexts: dict[Node, dict[str, Any]] = field(default_factory=dict)  # what each Function's forward set on ctx
-    failures: dict[Node, type] = field(default_factory=dict)  # calls that raised, and were caught
+    failures: dict[Node, tuple[Any, ...]] = field(default_factory=dict)  # caught errors: the type, perhaps the message
     bumps: dict[Node, Counter[Value]] = field(default_factory=dict)  # how far calls move outside version counters
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from graphtap import _C
+from graphtap.errors import NotReplayableError
 from graphtap.frames import cpython, watch
 from graphtap.graph import Node, Value, Varies
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.backward import Backward
-from graphtap.monitor.containers import Containers
+from graphtap.monitor.containers import Containers, is_on
 from graphtap.monitor.hints import dotted
 from graphtap.monitor.steps import Step, TensorType
 from graphtap.monitor.world import World
@@ -43,6 +44,7 @@ class Tensors(Observer):
         self.claimed: Any = None  # a tensor whose int(), float() or len() the program is about to get
         self.converted: Any = None  # and the followed number for it
         self.last_failure: Node | None = None
+        self.unseen_read: Node | None = None  # C code took a tensor for an array, and nothing accounts for that yet
         self.commit: Node | None = None
         self.backward = Backward(world, attributes)
         self.switches = settings.Switches(world)
@@ -161,6 +163,9 @@ class Tensors(Observer):
         self.claimed, self.converted = None, self._world.numbers.tag(value)
         return self.converted
 
+    def writes(self, tensor: Tensor) -> None:
+        self._containers.written_through(tensor)
+
     def recorded(self, node: Node, result: Any) -> None:
         recorder = self._recorder
         if node.kind == "function":
@@ -175,13 +180,8 @@ class Tensors(Observer):
         if node.writes:
             self._count_bumps(node)
         self._watch_shared_memory(node)
-        for value in node.outputs:
-            if (
-                (first := value.same)
-                and first.node.target is None
-                and (first.shape, first.strides) != (value.shape, value.strides)
-            ):
-                self._world.refuse(f"the program changes the shape of {first.name} in place")
+        if self._world.strict and any(map(_reshapes_outside, node.outputs)):
+            node.marks |= {"opaque", "irreversible"}
         if "irreversible" in node.marks:
             self.commit = self.commit or node
         if self.commit:
@@ -189,6 +189,8 @@ class Tensors(Observer):
 
     def _watch_shared_memory(self, node: Node) -> None:
         """No plan knows that a tensor and an array are one, so neither may be written."""
+        if node.target is Tensor.__array__ and not self.unseen_read:
+            self.unseen_read = node
         is_followed = any(type(value.sample) is np.ndarray for value in (*node.inputs, *node.outputs))
         if is_followed and node.target is not torch.tensor and any(value.is_tensor for value in node.outputs):
             for value in (value for value in node.inputs if type(value.sample) is np.ndarray):
@@ -258,6 +260,9 @@ class Tensors(Observer):
     def guard_all(self) -> None:
         """Called once our modes are off, since torch's guard remembers the dispatch keys in force."""
         world = self._world
+        if self.unseen_read:
+            cause = "a tensor is handed to numpy in a way that graphtap cannot follow"
+            raise NotReplayableError(cause, place=self.unseen_read.source, remedy="Call its numpy() first.")
         for old in list(world.old.values()):  # an extension may have used one before the program read it
             if (
                 isinstance(old.thing, Tensor)
@@ -265,7 +270,7 @@ class Tensors(Observer):
                 and self._recorder.tracker.entry(old.thing)
             ):
                 self.outside(old.thing)
-        tensors = [_as_it_came(tensor, kind) for tensor, kind in zip(self._held.values(), self.types.values())]
+        tensors = list(map(self._as_it_came, self._held.values(), self.types.values()))
         for (step, kind), tensor in zip(self.types.items(), tensors):
             sizes = zip(kind.shape + kind.strides, (*tensor.shape, *(tensor.stride() if any(kind.strides) else ())))
             is_same = tensor.dim() == len(kind.shape) and all(size in (None, now) for size, now in sizes)
@@ -288,11 +293,20 @@ class Tensors(Observer):
         if any(_is_outside(value) for node in self._recorder.graph.nodes for value in node.writes):
             self._guard_overlap()
 
+    def _as_it_came(self, tensor: Tensor, kind: TensorType) -> Tensor:
+        """Replay repeats a `requires_grad_()` or an `unsqueeze_()`, so the guard is for the tensor as it was."""
+        entry = self._recorder.tracker.entry(tensor)
+        if entry and entry.value.first.strides is not None and _reshapes_outside(entry.value):
+            tensor = tensor.new_empty_strided(entry.value.first.shape, entry.value.first.strides)
+        elif tensor.requires_grad == kind.requires_grad:
+            return tensor
+        return Tensor._make_subclass(kind.cls, tensor.detach(), kind.requires_grad)
+
     def _guard_overlap(self) -> None:
         """Which tensors share memory matters as soon as one of them is written."""
         world, first = self._world, dict[int, Step]()
         for array in self._containers.arrays:
-            if any(_is_on(array, tensor) for tensor in self._held.values()):
+            if any(is_on(array, tensor) for tensor in self._held.values()):
                 world.refuse("the program reads a numpy array, and uses a tensor on the same memory")
         path = "which tensors share memory"
         for step, tensor in self._held.items():
@@ -304,18 +318,9 @@ class Tensors(Observer):
         world.guard(_C.distinct, (frozenset(), *first.values()), True, path)
 
 
-def _as_it_came(tensor: Tensor, kind: TensorType) -> Tensor:
-    """Replay repeats a `requires_grad_()` or `detach_()`, so the guard is for the flag as it was."""
-    if tensor.requires_grad == kind.requires_grad:
-        return tensor
-    return Tensor._make_subclass(kind.cls, tensor.detach(), kind.requires_grad)
-
-
-def _is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:
-    if tensor.layout is not torch.strided or not tensor.is_cpu:
-        return False
-    storage, (low, high) = tensor.untyped_storage(), np.lib.array_utils.byte_bounds(array)
-    return storage.data_ptr() < high and low < storage.data_ptr() + storage.nbytes()
+def _reshapes_outside(value: Value) -> bool:
+    first = value.first
+    return first.node.target is None and (first.shape, first.strides) != (value.shape, value.strides)
 
 
 def _overrides_calls(kind: type) -> bool:

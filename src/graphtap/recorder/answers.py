@@ -13,8 +13,6 @@ from graphtap.graph.trees import leaves
 from graphtap.recorder import ops
 from graphtap.recorder.recorder import Open, Recorder
 
-_LONGEST_FOLLOWED_LIST = 64
-
 
 def may_stop_aliasing(node: Node) -> bool:
     """Whether a call that hands an input back might, at other sizes, make a new tensor."""
@@ -32,11 +30,6 @@ class Answers:
         follows = self._recorder.observer.follows
         if target in ops.TEXTS and not follows:  # printing a tensor is no reason to hold the graph to its values
             return result
-        is_short_list = type(result) is list and len(result) <= _LONGEST_FOLLOWED_LIST
-        if follows and is_short_list and all(type(item) in (int, float) for item in result):
-            self._recorder.check(self._recorder.compute(len, (value,), len(result)))
-            items = (self._recorder.compute(operator.getitem, (value, i), item) for i, item in enumerate(result))
-            return [self._follow(item, target, item.sample) for item in items]
         return self._follow(value, target, result)
 
     def to_array(self, opened: Open, array: Any) -> Any:

@@ -194,4 +194,4 @@ def _has_tensors(opened: Open, result: Any) -> bool:
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tensor.shape, tensor.stride(), tensor.data_ptr()

@@ -21,6 +21,9 @@ class Observer:
     def outside(self, tensor: Tensor) -> None:
         """The program uses a tensor that no recorded call made."""
 
+    def writes(self, tensor: Tensor) -> None:
+        """An op is about to write it."""
+
     def recorded(self, node: Node, result: Any) -> None:
         """A node is complete."""
 

@@ -204,6 +204,7 @@ class Recorder:
         """The innermost open call is about to write these."""
         for tensor in tensors:
             entry = self.entry(tensor)
+            self.observer.writes(tensor)
             entry.memory.writer = self.open[0].node
             self.open[-1].rebound.append((entry, tensor))
 

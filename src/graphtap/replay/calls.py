@@ -72,9 +72,8 @@ class Emitter:
         args = [*map(self.operand, node.args), *map(self.operand, node.kwargs.values())]
         if "failed" in node.marks:
             function = node.target.apply if node.kind == "function" else node.target
-            self.add(
-                _raised_by, function, *args, keywords=tuple(node.kwargs), expected=self.recording.failures.get(node)
-            )
+            error = self.recording.failures.get(node, (None,))
+            self.add(_raised_by, len(error), function, *args, keywords=tuple(node.kwargs), expected=error)
         elif node.kind == "function":
             self._bind_result(node.result, self._function(node))
         else:
@@ -154,11 +153,11 @@ def routine_of(
     return run
 
 
-def _raised_by(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _raised_by(detail: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
         function(*args, **kwargs)
     except Exception as error:
-        return type(error)
+        return (type(error), str(error))[:detail]
     return _C.MISSING
 
 

@@ -27,7 +27,7 @@ class Journal:
     def save_tensors(self, *tensors: Tensor) -> None:
         for tensor in tensors:
             version = None if tensor.is_inference() else tensor._version
-            self._on_undo(_restore, tensor, tensor.detach().clone(), version)
+            self._on_undo(_restore, tensor, alias := tensor.detach(), alias.clone(), version)
 
     def save_generators(self, *generators: Any) -> None:
         """torch's, Python's and numpy's, and for a device, its default one."""
@@ -59,9 +59,10 @@ class Journal:
             self._undo.pop()()
 
 
-def _restore(tensor: Tensor, saved: Tensor, version: int | None) -> None:
+def _restore(tensor: Tensor, target: Tensor, saved: Tensor, version: int | None) -> None:
     with torch.inference_mode(version is None):
-        target = tensor.detach()
+        if target.layout is torch.strided and (tensor.shape, tensor.stride()) != (target.shape, target.stride()):
+            tensor.data = target  # at other sizes than were recorded, resize_() or out= did change the shape
         for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
             if stride == 0 and target.size(dim) > 1:  # copy_ refuses to write an element twice
                 target, saved = target.narrow(dim, 0, 1), saved.narrow(dim, 0, 1)

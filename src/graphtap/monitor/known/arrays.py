@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphtap import _C
 from graphtap.graph import Varies
 from graphtap.graph.trees import all_leaves, leaves
 from graphtap.monitor import kinds
@@ -32,7 +33,7 @@ _REDUCTIONS = (np.mean, np.sum, np.std, np.median, np.max, np.min, np.argmax, np
 _LARGEST_WRITTEN = 1 << 20  # bytes; each write copies them all
 
 
-@row(of=(np.ndarray, np.ufunc, type(np.sum)))
+@row(of=(np.ndarray, np.generic, np.ufunc, type(np.sum)))
 def numpy_call(monitor: Monitor, call: Call) -> Pending:
     callee = call.args[0] if call.function.__name__ == "__call__" else call.function
     is_callback = any(kinds.is_python(value) for value in call.values)
@@ -56,6 +57,14 @@ def numpy_call(monitor: Monitor, call: Call) -> Pending:
     return compute(monitor, partial(callee, **call.kwargs) if call.kwargs else callee, args, keeps_shape)
 
 
+def tensor_with_array(monitor: Monitor, function: Callable[..., Any], tensor: Tensor, array: Any) -> Pending:
+    """Torch leaves such an operator to numpy, which wraps its result. It is done here, and the program's is idle."""
+    result = monitor.calls.call_sealed(function, (tensor, array), {})
+    for depth in (0, 1):
+        _C.replace_operand(depth, np.ones(1, int))
+    return lambda _: result
+
+
 def _are_data(args: tuple[Any, ...], kinds_of_data: tuple[type, ...] = (Tensor, np.ndarray)) -> bool:
     """Whether numpy runs none of the user's Python on these."""
     return all(
@@ -70,6 +79,15 @@ def _result_of_tensors(monitor: Monitor, function: Callable[..., Any], args: tup
     monitor.tensors.arguments(args, {})
     with torch._C.DisableTorchFunction():
         return _follow(monitor, function, args, result, Varies.WITH_DATA)
+
+
+def _with_tensors(monitor: Monitor, function: Any, args: tuple[Any, ...], earlier: Any, result: Any) -> Any:
+    """numpy has either called the tensors' own methods, which are recorded, or read their memory."""
+    is_argument = type(result) is np.ndarray and any(np.may_share_memory(result, a) for a in leaves(args, np.ndarray))
+    if result is None or is_argument or isinstance(result, tuple | list) or not _are_data((result,), (np.ndarray,)):
+        return monitor.on_use(0, *args)
+    monitor.tensors.unseen_read = earlier
+    return _result_of_tensors(monitor, function, args, result)
 
 
 def _follow(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any) -> Any:
@@ -102,16 +120,22 @@ def _on_copy(write: Callable[..., Any], array: np.ndarray[Any, Any], *operands: 
     return copy
 
 
+def _is_new(monitor: Monitor, result: Any) -> None:
+    if type(result) is np.ndarray and id(result) not in monitor.world.old:
+        monitor.born(result)
+
+
 def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
     """numpy is about to compute `function(*args)`."""
     numbers, found = monitor.numbers, all_leaves(args)
+    if monitor.world.strict and leaves(args, Tensor) and _are_data(args):
+        return partial(_with_tensors, monitor, function, args, monitor.tensors.unseen_read)
     followed = [leaf for leaf in found if monitor.containers.is_followed(leaf) or id(leaf) in numbers.followed]
     if not followed or not all(kinds.is_plain(leaf) or isinstance(leaf, np.ndarray | type) for leaf in found):
         monitor.on_use(0, *args)
-        return lambda result: (
-            monitor.born(result) if type(result) is np.ndarray and id(result) not in monitor.world.old else None
-        )
+        return partial(_is_new, monitor)
     monitor.tensors.arguments(args, {})
+    has_data = any(map(numbers.is_data, followed))
     arrays = [numbers.followed[id(leaf)] for leaf in followed if type(leaf) is np.ndarray]
 
     def record(result: Any) -> Any:
@@ -124,10 +148,16 @@ def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...
             for index, part in enumerate(result):
                 _follow(monitor, operator.getitem, (whole, index), part, Varies.WITH_DATA)
             return None
-        is_array = type(result) is np.ndarray and bool(arrays) and not any(result is leaf for leaf in found)
-        if not is_array and (result is None or not kinds.is_plain(tuple(result) if type(result) is list else result)):
-            return monitor.on_use(0, *args)  # it wrote to an argument, or gave what we do not follow
-        varies = max(array.varies for array in arrays) if is_array and keeps_shape else Varies.WITH_DATA
+        if result is found[0] and getattr(getattr(function, "func", function), "__name__", "").startswith("as"):
+            return None  # asarray() and its like had nothing to convert
+        is_array = type(result) is np.ndarray and not any(result is leaf for leaf in found)
+        is_array = is_array and (bool(arrays) or (has_data and result.base is None))
+        if not is_array and (
+            result is None or not kinds.is_plain(tuple(all_leaves(result)) if type(result) is list else result)
+        ):
+            monitor.on_use(0, *args)  # it wrote to an argument, or gave what we do not follow
+            return _is_new(monitor, result)
+        varies = max(array.varies for array in arrays) if is_array and arrays and keeps_shape else Varies.WITH_DATA
         return _follow(monitor, function, args, result, varies if arrays else None)
 
     return record

@@ -17,8 +17,9 @@ import torch
 from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Value, Varies
-from graphtap.graph.trees import map_tree
+from graphtap.graph.trees import all_leaves
 from graphtap.monitor import kinds
+from graphtap.monitor.known.output import unobserved
 from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
@@ -118,35 +119,64 @@ def _measures(monitor: Monitor, call: Call) -> Pending:
 
 
 @row(random.Random.randint, random.Random.randrange, random.Random.uniform, random.Random.gauss, random.Random.sample)
+@row(random.Random.normalvariate, random.Random.gammavariate, random.Random.betavariate, random.Random.seed)
 @row(of=_random.Random, named="random getrandbits")
 def draws(monitor: Monitor, call: Call) -> Pending:
     """Replay draws again, from the same generator, and puts its state back if it has to undo."""
-    world, (generator, *args) = monitor.world, call.args
-    if call.function.__name__ == "shuffle" and _can_shuffle(monitor, call):
+    world, (generator, *args), name = monitor.world, call.args, call.function.__name__
+    if name == "shuffle" and _can_shuffle(monitor, call):
         return _shuffles(monitor, call)
-    pure(monitor, call._replace(args=tuple(args)))
+    varies = world.strict and any(map(monitor.containers.is_data, all_leaves((args, call.kwargs))))
+    if varies:
+        monitor.tensors.arguments(tuple(args), call.kwargs)
+    else:
+        pure(monitor, call._replace(args=tuple(args)))
     if not world.hold_fast(generator) or isinstance(generator, random.SystemRandom):
         world.refuse("the program draws from a generator whose state cannot be put back")
-    method = functools.partial(call.function, generator, *map_tree(lambda leaf: leaf, args), **call.kwargs)
     if world.first_time(("generator", id(generator))):
         monitor.tensors.generators.append(generator)
-    monitor.replace(call, method)
+    if "out" in call.kwargs or name == "shuffle":
+        world.refuse(f"the program has {name}() write to an array or a list", "Use a function that returns its draw.")
+    method = functools.partial(call.function, generator)
+    monitor.replace(call, unobserved, method, *args, **call.kwargs)
 
     def follow(result: Any) -> Any:
-        items = result if type(result) is list else [result]
+        items = result if type(result) is list else [] if name == "seed" else [result]
         is_array = type(result) is np.ndarray and not result.dtype.hasobject
         if not is_array and not all(isinstance(item, int | float | np.number) for item in items):
-            world.refuse(f"{call.function.__name__}() draws a {type(result).__name__}", "Draw it with torch.")
-        recorder = world.recorder
-        value = recorder.compute(operator.call, (method,), result, Varies.NEVER if is_array else Varies.WITH_DATA)
+            world.refuse(f"{name}() draws a {type(result).__name__}", "Draw it with torch.")
+        recorder, is_fixed = world.recorder, is_array and not varies
+        with torch._C.DisableTorchFunction():
+            value = recorder.compute(
+                method, tuple(args), result, Varies.NEVER if is_fixed else Varies.WITH_DATA, call.kwargs
+            )
         value.node.marks |= {"random", "opaque"}
         if type(result) is not list:
-            return monitor.numbers.result(value)
+            return monitor.numbers.result(value, name == "choice" and not is_array) if items else None
+        recorder.check(recorder.compute(len, (value,), len(result)))
         return [
             monitor.numbers.result(recorder.compute(operator.getitem, (value, i), n), True) for i, n in enumerate(items)
         ]
 
     return follow
+
+
+@row(random.Random.choice)
+def _chooses(monitor: Monitor, call: Call) -> Pending:
+    """Among numbers it is a draw. Among other things its Python is watched, and each outcome is a branch."""
+    items = call.args[-1]
+    is_simple = call.is_direct and type(items) in (list, tuple, range)
+    is_of_numbers = is_simple and (type(items) is range or all(type(item) in (int, float) for item in items))
+    return draws(monitor, call) if is_of_numbers else None
+
+
+@row(np.random.seed)
+def _seeds_numpy(monitor: Monitor, call: Call) -> Pending:
+    def seed(_: Any, /, *args: Any, **kwargs: Any) -> None:
+        np.random.seed(*args, **kwargs)
+
+    monitor.world.pin(generator := np.random.random.__self__, "np.random")  # type: ignore[attr-defined]
+    return draws(monitor, call._replace(function=seed, args=(generator, *call.args)))
 
 
 def _can_shuffle(monitor: Monitor, call: Call) -> bool:

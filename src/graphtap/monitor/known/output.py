@@ -22,7 +22,7 @@ from graphtap.graph import Varies
 from graphtap.graph.trees import all_leaves, leaves, map_tree
 from graphtap.monitor import kinds
 from graphtap.monitor.backward import with_history
-from graphtap.monitor.known.table import Call, row
+from graphtap.monitor.known.table import Call, row, without_effects
 from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
 
@@ -77,15 +77,25 @@ def _text(monitor: Monitor, thing: Any) -> Any:
     return str(thing)
 
 
+@row(str, repr, format)
+@without_effects
+def _makes_text(monitor: Monitor, call: Call) -> None:
+    if not call.is_direct or not is_varying(monitor, call.values):
+        pure(monitor, call)
+    else:
+        text = text_of(monitor, functools.partial(_with_keywords, call.function), call.args, call.kwargs)
+        monitor.replace(call, lambda: text)
+
+
+def _with_keywords(function: Callable[..., str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    return function(*args, **kwargs)
+
+
 @row(of=str, named="format format_map")
 def _format(monitor: Monitor, call: Call) -> None:
     if any("." in (field or "") for _, field, _, _ in string.Formatter().parse(call.args[0])):
         monitor.world.refuse("the program reads attributes from inside a format string", "Use an f-string.")
-    if call.kwargs or call.function.__name__ != "format" or not call.is_direct or not is_varying(monitor, call.args):
-        pure(monitor, call)
-    else:
-        text = text_of(monitor, str.format, *call.args)
-        monitor.replace(call, lambda: text)
+    (_makes_text if call.function is str.format else pure)(monitor, call)
 
 
 @row(print)

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from graphtap.graph.trees import all_leaves, leaves
 from graphtap.monitor import kinds
+from graphtap.monitor.containers import is_on
 from graphtap.monitor.known.state import getter
 from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
+from graphtap.monitor.numbers import Pending
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
@@ -56,18 +58,19 @@ def _copies_tensor(monitor: Monitor, call: Call) -> None:
 
 @row(torch.range, Tensor, *torch._tensor_classes)
 @row(of=torch._C.TensorBase, named="new")
-def _legacy_constructor(monitor: Monitor, call: Call) -> None:
+def _legacy_constructor(monitor: Monitor, call: Call) -> Pending:
     """The function mode may not hear of these. Their ops hold sizes and data as constants."""
     monitor.tensors.arguments(call.args, call.kwargs)
     data = [value for value in call.values if not isinstance(value, Tensor)]
-    items = all_leaves([part for part in data if type(part) is list])
-    varies = monitor.world.strict and any(map(monitor.numbers.is_data, items))
-    if varies or leaves(data, Tensor) or any(map(monitor.containers.is_followed, data)):
+    if leaves(data, Tensor) or (monitor.world.strict and any(map(monitor.containers.is_data, all_leaves(data)))):
+        is_method = getattr(call.function, "__name__", "") == "new"
+        if len(call.args) == 1 + is_method and type(size := call.args[-1]) is torch.Size:
+            call = call._replace(args=(*call.args[:-1], *size))  # a graph's plain tuple would be taken for data
         _is_called_again(monitor, call)
-    else:
-        pure(monitor, call)
-        for array in leaves(data, np.ndarray):  # which it shares if the dtype is right
-            monitor.containers.share(array)
+        return None
+    pure(monitor, call)
+    array = data[0] if data and type(data[0]) is np.ndarray else None  # which it shares if the dtype is right
+    return None if array is None else lambda made: monitor.containers.share(array) if is_on(array, made) else None
 
 
 @row(torch.autograd.Variable, torch.nn.Parameter)

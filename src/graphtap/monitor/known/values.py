@@ -60,9 +60,9 @@ def _reads_nothing(monitor: Monitor, call: Call) -> None:
     """Its result depends on the identity of its arguments at most, and on settings that are always guarded."""
 
 
-@row(of=builtins, named="repr ascii format hash ord chr bin hex oct all any range complex bytes frozenset set divmod")
+@row(of=builtins, named="ascii hash ord chr bin hex oct all any range complex bytes frozenset set divmod")
 @row(of=operator, named="index not_ truth contains concat countOf indexOf invert inv pos")
-@row(of=(int, float, complex, str, bytes, range, frozenset, slice, np.generic, np.dtype, re.Pattern, re.Match))
+@row(of=(int, float, complex, str, bytes, range, frozenset, slice, np.dtype, re.Pattern, re.Match))
 @row(of=(torch.dtype, torch.device, operator.itemgetter, *VIEWS))
 @row(of=(tuple, torch.Size, *SEQUENCES), named="index count __contains__")
 @row(of=(object, tuple, list, *DICTS), named="__eq__ __ne__ __hash__ __repr__ __str__ __format__")
@@ -88,7 +88,7 @@ def pure(monitor: Monitor, call: Call) -> None:
 
 
 @row(of=math, named=" ".join(name for name in dir(math) if callable(getattr(math, name)) and name[0] != "_"))
-@row(of=builtins, named="abs round pow sum int float str bool")
+@row(of=builtins, named="abs round pow sum int float bool")
 @row(of=operator, named="add sub mul truediv floordiv mod pow neg abs lt le gt ge eq ne and_ or_ xor matmul")
 @without_effects
 def _arithmetic(monitor: Monitor, call: Call) -> Pending:
@@ -157,8 +157,9 @@ def calls_back(monitor: Monitor, call: Call) -> None:
     pure(monitor, call)
 
 
-@row(list, tuple, reversed, collections.deque, torch.Size, types.MappingProxyType)
+@row(reversed, collections.deque, torch.Size, types.MappingProxyType)
 @row(of=itertools, named="chain islice repeat cycle product permutations combinations zip_longest pairwise tee")
+@row(of=itertools, named="combinations_with_replacement batched")
 @row(of=(tuple, torch.Size), named="__new__ __iter__ __len__ __getitem__ __add__")
 @row(of=(*CONTAINERS, *DICTS), named="__new__ __iter__ __reversed__ keys values items copy")
 @row(of=types.GeneratorType, named="send throw __next__")
@@ -168,9 +169,9 @@ def goes_through(monitor: Monitor, call: Call) -> None:
         monitor.containers.scan(argument)
 
 
-@row(enumerate, zip)
+@row(enumerate, zip, list, tuple)
 @without_effects
-def _pairs_up(monitor: Monitor, call: Call) -> None:
+def _goes_through_arrays_too(monitor: Monitor, call: Call) -> None:
     is_array = [call.is_direct and monitor.containers.is_followed(part) and part.ndim > 0 for part in call.args]
     parts = tuple(watch.relay_indexed(part) if flag else part for part, flag in zip(call.args, is_array))
     goes_through(monitor, call._replace(args=parts))
