@@ -8,7 +8,8 @@ warmup:  seconds from importing graphtap until the first replay has returned, wi
 memory:  the peak resident size over five calls, recording and compiling included, on Linux.
 scaling: a replay's time per op, and the time to record and compile, at ten times the depth and ten times the batch.
 
-Each figure of warmup and memory is from a new process, forked when torch and transformers alone had been imported.
+Each figure of warmup and memory is from a new process. That of warmup is forked when torch and transformers alone had
+been imported. That of memory is not, since a child maps the libraries' pages anew, and would count them as ours.
 """
 
 import argparse
@@ -31,11 +32,11 @@ from speed import timed
 NAMES = [workload.__name__ for workload in workloads.SMALL + workloads.LARGE]
 
 
-def in_new_process(function, *args):
+def in_new_process(function, *args, method="fork"):
     import transformers.modeling_utils  # noqa: F401  (every process needs it, and it takes seconds)
 
     assert "graphtap" not in sys.modules
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with multiprocessing.get_context(method).Pool(1) as pool:
         return pool.apply(function, args)
 
 
@@ -78,7 +79,6 @@ def first_replay(name, cache):
 
 
 def warmup(name):
-    compileall.compile_dir(Path(importlib.util.find_spec("graphtap").origin).parent, quiet=1)  # as installing does
     with tempfile.TemporaryDirectory() as cache:
         empty, warm = (in_new_process(first_replay, name, cache) for _ in range(2))
     return f"empty cache {empty:.2f} s  warm cache {warm:.2f} s"
@@ -88,6 +88,7 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+@torch.no_grad()
 def peak_size(name, tool):
     """Megabytes at the peak, and of the weights."""
     model, args = workloads.build(name)
@@ -101,7 +102,7 @@ def peak_size(name, tool):
 
 def memory(name):
     (eager, weights), (frozen, _), (live, _) = (
-        in_new_process(peak_size, name, t) for t in ("eager", "graphtap", "unfrozen")
+        in_new_process(peak_size, name, t, method="spawn") for t in ("eager", "graphtap", "unfrozen")
     )
     return f"MB: eager {eager:.0f}  weights {weights:.1f}  graphtap {frozen - eager:+.1f}  unfrozen {live - eager:+.1f}"
 
@@ -150,5 +151,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     measure, names = MODES[options.mode]
     torch.set_grad_enabled(False)
+    compileall.compile_dir(Path(importlib.util.find_spec("graphtap").origin).parent, quiet=1)  # as installing does
     for name in options.only.split(",") if options.only else names:
         print(f"{name:16}{measure(name)}", flush=True)
