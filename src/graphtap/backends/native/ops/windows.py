@@ -64,6 +64,8 @@ def slide(
     """
     out = new_image(b, (image.shape[0], filters, window.y.outputs, window.x.outputs))
     shapes, arguments = geometry(image, window)
+    if weights:
+        arguments["weights"] = weights
     conv = f"{{{shapes}, {'$weights' if weights else 'nullptr'}, {str(packed).lower()}, $out, $filters, $groups}}"
     operands = f"{conv}, gt::Epilogue($epilogue)"
     reach, taps = (window.y.taps - 1) * window.y.dilation + 1, out.numel * window.y.taps * window.x.taps
@@ -73,7 +75,7 @@ def slide(
     b.library(
         header, f"gt::{function}({operands}, thread, threads);", work=cost * taps, flops=flops * taps,
         result=as_matrix(b, out), stage=stage if by_rows and light else None, out=out, filters=filters, groups=groups,
-        **arguments | ({"weights": weights} if weights else {}),
+        **arguments,
     )  # fmt: skip
     return out
 
