@@ -1,5 +1,9 @@
 """numpy inside a program: constant arrays, arrays that vary, shared memory and random draws."""
 
+import collections
+import functools
+import io
+import logging
 import random
 
 import numpy as np
@@ -135,6 +139,12 @@ def generators_seeded_inside(wrap):
     return _run(f), random.random(), np.random.rand(), _run(f)
 
 
+def numpy_schedule_on_the_left(wrap):
+    """A numpy scalar that changes on each call comes before a tensor."""
+    f = wrap(lambda x, step: (np.exp(-step) * x, np.float32(step) / (x + 9), np.int64(step) - x))
+    return [f(torch.randn(3), step) for step in range(1, 6)]
+
+
 def numpy_is_handed_tensors(wrap):
     """Functions and operators of numpy's read tensors that were never converted."""
     f = wrap(lambda x: (np.concatenate([x, x]), np.dot(x, x.T), np.percentile(x, 50), x * np.arange(4)))
@@ -185,3 +195,42 @@ def record_of_an_array(wrap):
     table = np.zeros(2, [("scale", "f")])
     row = table[0]
     return _across(wrap(lambda x: x * float(row["scale"])), lambda: table["scale"].fill(3))
+
+
+def numpy_fails_only_sometimes(wrap):
+    """An index and a bound that come from the data are first out of range, and then not; may run python"""
+
+    def attempt(function, x):
+        try:
+            return x + function(int(x))
+        except (IndexError, ValueError):
+            return x - 1
+
+    functions = (lambda n: np.arange(3)[n], lambda n: np.random.randint(3 - n))
+    programs = [wrap(functools.partial(attempt, function)) for function in functions]
+    return [f(torch.tensor(n)) for f in programs for n in (5.0, 5.0, 2.0)]
+
+
+def numpy_calls_back(wrap):
+    """numpy's own Python calls a method, and goes through a sequence of the user's; may run python"""
+
+    class Ramp(collections.UserList):
+        def at(self, index):
+            return index * self[0]
+
+    ramp = Ramp([1.0, 2.0])
+    programs = (lambda x: x + np.fromfunction(ramp.at, (4,))[1], lambda x: x + np.mean(ramp))
+    return [_across(wrap(program), lambda: ramp.insert(0, len(ramp))) for program in programs]
+
+
+def array_logged_and_then_written(wrap):
+    """The message shows the array as it was."""
+    logger, seen = logging.Logger("arrays"), io.StringIO()
+    logger.addHandler(logging.StreamHandler(seen))
+
+    def program(x):
+        logger.warning("%s", counts := np.ones(2))
+        counts += 1
+        return x + 1
+
+    return _run(wrap(program)), seen.getvalue()

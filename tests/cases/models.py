@@ -395,3 +395,49 @@ def penalty_scaled_by_a_schedule(wrap):
 
     f = wrap(step)
     return [f(torch.randn(3, 4), 0.9**power) for power in range(1, 6)]
+
+
+def context_keeps_python_objects(wrap):
+    """A Function keeps a shape that varies, a list of its own that backward empties, and a dict that changes later."""
+    options = {"scale": 2.0}
+
+    class Total(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, options):
+            ctx.shape, ctx.stack, ctx.options, ctx.scratch = x.shape, [3.0], options, x
+            del ctx.scratch
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            scale = ctx.stack.pop() * ctx.options["scale"] + hasattr(ctx, "scratch")
+            return gradient.new(ctx.shape).fill_(scale), None
+
+    f, seen = wrap(lambda x: Total.apply(x, options)), []
+    for rows in (2, 2, 3, 4, 5):
+        total = f(x := torch.randn(rows, 4, requires_grad=True))
+        options["scale"] += 1
+        seen += torch.autograd.grad(total, x)
+    return seen
+
+
+def context_keeps_a_list_that_grows(wrap):
+    """The program appends to a list after a Function has kept it; may run python"""
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, users):
+            ctx.users = users
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * len(ctx.users), None
+
+    def program(x):
+        y = Scale.apply(x, users := [])
+        users.append("head")
+        return y.sum()
+
+    f, x = wrap(program), torch.ones(2, requires_grad=True)
+    return [torch.autograd.grad(f(x), x) for _ in range(3)]

@@ -14,6 +14,7 @@ import io
 import itertools
 import operator
 import os
+import random
 import re
 import sys
 import threading
@@ -400,3 +401,46 @@ def getters_as_arguments(wrap):
     twin = (a[0],)
     rows = [(first, a, a), (second, a, a), (second, a, twin), (second, a, b)]
     return [_run(f, *row) for row in rows]
+
+
+def pattern_calls_back(wrap):
+    """re.sub calls a function that reads state."""
+    state = types.SimpleNamespace(text="a")
+    f = wrap(lambda x: (x + 1, re.sub("1", lambda match: state.text, "a1")))
+    return _across(f, lambda: setattr(state, "text", "bb"))
+
+
+def protocol_comes_to_hold(wrap):
+    """An object gains the attribute that a runtime protocol asks for."""
+
+    @typing.runtime_checkable
+    class Scaled(typing.Protocol):
+        scale: float
+
+    config = types.SimpleNamespace()
+    return _across(wrap(lambda x: x + isinstance(config, Scaled)), lambda: setattr(config, "scale", 2.0))
+
+
+def hidden_python_reads_state(wrap):
+    """A cached function raises, and a generator's subclass draws what it is told; may run python"""
+    table = {}
+
+    class Loaded(random.Random):
+        def random(self):
+            return table["odds"]
+
+    generator, look_up = Loaded(), functools.cache(lambda key: table[key])
+
+    def catches(x):
+        try:
+            return x * look_up("scale")
+        except KeyError:
+            return x + 1
+
+    def draws(x):
+        table["odds"] = 0.25
+        drawn = generator.uniform(0, 1)
+        table["odds"] = 0.75
+        return x + drawn
+
+    return _across(wrap(catches), lambda: table.update(scale=2)), _run(wrap(draws))

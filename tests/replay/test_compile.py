@@ -12,6 +12,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 
@@ -137,6 +138,27 @@ def test_explain_shows_only_the_first_changes_of_one_guard():
         fast(torch.ones(2), name)
     text = str(graphtap.explain(fast))
     assert text.count(" -> ") == 3 and "and 3 more changes like these" in text
+
+
+def test_explain_says_where_a_pinned_number_came_from_and_when_recording_has_stopped():
+    fast = reference(lambda x: x + len(range(x.size(0) + 1)))
+    for rows in range(2, 16):
+        fast(torch.ones(rows))
+    text = str(graphtap.explain(fast))
+    assert "a value computed from x.size(0) is no longer 4" in text and "Too many recordings had no hit" in text
+
+
+def test_explain_names_the_library_function_that_the_program_called():
+    fast = reference(lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False))
+    for _ in range(2):
+        fast(torch.ones(2, requires_grad=True))
+    assert "inside checkpoint(), " in (text := str(graphtap.explain(fast))) and "graphtap.pure" not in text
+
+
+def test_a_pure_function_is_given_a_size_as_a_size():
+    kind = graphtap.pure(lambda x, shape: x * isinstance(shape, torch.Size))
+    fast = reference(lambda x: kind(x, x.shape))
+    assert all(fast(torch.ones(rows)).sum() == rows for rows in (2, 3, 4, 4)) and graphtap.explain(fast).hits == 1
 
 
 def test_what_cannot_be_replayed_is_explained_or_raised():

@@ -3,6 +3,7 @@
 import enum
 import gc
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -75,6 +76,16 @@ def caller_of(frame: FrameType) -> FrameType | None:
     while caller and caller.f_code.co_filename.startswith(_PACKAGE):
         caller = caller.f_back
     return caller
+
+
+def library_call() -> str | None:
+    """The public function of torch's or Python's that the user's innermost frame is inside a call of."""
+    frame, name = caller_of(sys._getframe()), None
+    while frame and origin(frame.f_code.co_filename) is not Origin.USER:
+        qualified = frame.f_code.co_qualname
+        name = name if re.search(r"<|\b_[^_]", qualified) else qualified
+        frame = caller_of(frame)
+    return name
 
 
 class Origin(enum.Enum):

@@ -117,6 +117,8 @@ class Attributes:
     def _load_field(self, thing: Any, name: str, descriptor: Any) -> None:
         """An attribute that C code serves: a slot, or a getter."""
         world = self._world
+        if name == "__dict__" and isinstance(thing, _CONTEXT):
+            world.refuse("an autograd.Function uses the __dict__ of its ctx", "Set attributes one by one.")
         if name == "__class__" or isinstance(thing, _CONTEXT):
             return
         if name == "__dict__":

@@ -51,7 +51,7 @@ _SEALED_FUNCTIONS = {
     Origin.PYTHON: ("_showwarnmsg",),  # of a warning that C code gives
 }
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
-_NOT_SEALED = ("cast", "wrapped")
+_NOT_SEALED = ("cast", "wrapped", "sub", "subn")
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _GETTERS = ("_get_", "get_", "is_", "_is_", "_has_", "_cuda_get", "_cuda_is", "_accelerator_", "_jit_is", "_mps_is")
 
@@ -183,12 +183,10 @@ def _torch(monitor: Monitor, call: Call) -> Pending:
     answers = monitor.tensors.answers
 
     def verify(_: Any = None) -> None:
-        monitor.on_raise = None
         if monitor.tensors.answers == answers:
             _unknown(monitor, call)
 
-    monitor.on_raise = verify
-    return verify
+    return monitor.either(verify, verify)
 
 
 def _extension(monitor: Monitor, call: Call) -> Pending:

@@ -384,7 +384,9 @@ class Containers:
     def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[Any, ...]) -> None:
         def verify() -> None:
             if id(_owner(array)) in self._written or array_state(array) != state:
-                self._world.refuse("the program writes to a numpy array whose memory is shared", "Write to a tensor.")
+                old = self._world.old.get(id(array))
+                name = f"the numpy array {old.path}" if old else "a numpy array whose memory a tensor shares"
+                self._world.refuse(f"the program writes to {name}", "Use a tensor alone.")
 
         self._world.at_end.append(verify)
 

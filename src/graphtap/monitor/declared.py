@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from graphtap.graph.trees import all_leaves, leaves, map_tree
@@ -57,6 +58,7 @@ def _pure(monitor: Monitor, call: Call) -> Pending:
     world, function, calls = monitor.world, call.function.__wrapped__, monitor.calls
     world.hold_fast(call.function)
     if leaves(call.values, Tensor):
+        monitor.containers.use(leaves(call.values, torch.Size))  # in a graph these would be plain tuples
         monitor.replace(call, calls.call_sealed, function, call.args, call.kwargs)
         return None
     values.pure(monitor, call)

@@ -335,7 +335,7 @@ class Monitor:
     def _with_tensor(self, left: Any, right: Any) -> Pending:
         """The recorder hears of it, unless the other side is one that acts first, like a list or an array."""
         for side in (left, right):
-            if isinstance(side, np.number) and self.numbers.is_data(side):
+            if isinstance(side, np.number) and id(side) in self.numbers.followed:
                 return functools.partial(self._pin_unless_heard, side, len(self.world.recorder.graph.nodes))
             if self.containers.is_followed(side) and side is right:
                 continue
@@ -439,6 +439,16 @@ class Monitor:
             _C.replace_callee(functools.partial(_muted, functools.partial(stand_in, *args, **kwargs)))
         else:
             self.world.refuse(f"{call.function.__name__} is called through a wrapper written in C")
+
+    def either(self, on_result: Callable[[Any], Any], on_raise: Callable[[], None]) -> Pending:
+        """Hear how the running instruction ends, whichever way that is."""
+        self.on_raise = on_raise
+
+        def ended(result: Any) -> Any:
+            self.on_raise = None
+            return on_result(result)
+
+        return ended
 
     def will_call_back(self, function: Any) -> None:
         callees.allow_callback(self, function)

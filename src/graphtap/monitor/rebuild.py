@@ -141,6 +141,8 @@ class Rebuilder:
         base: Any = kinds.native_base(kind)
         if base not in (object, types.SimpleNamespace, *_FILLED) or hasattr(kind, "__del__"):
             self._world.refuse(f"a {kind.__name__} that the program made outlives the call", _REMEDY)
+        if id(thing) in self._tensors.on_contexts:
+            self._world.refuse(f"a {kind.__name__} that an autograd.Function keeps also outlives the call", "Copy it.")
         self._world.know_class(kind)
         shell = self._built[id(thing)] = Step(base.__new__, (kind,))
         fills = []

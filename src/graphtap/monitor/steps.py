@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -34,6 +34,19 @@ class Step:
 
     def __repr__(self) -> str:
         return self.path or f"<{getattr(self.function, '__name__', 'step')}>"
+
+
+def values_in(operands: Sequence[Any]) -> list[Value]:
+    """The Values that these operands are built from."""
+    found, seen, pending = list[Value](), set[Step](), list(operands)
+    while pending:
+        operand = pending.pop()
+        if type(operand) is Value:
+            found.append(operand)
+        elif type(operand) is Step and operand not in seen:
+            seen.add(operand)
+            pending += operand.args
+    return found
 
 
 def source_at(position: tuple[CodeType, int] | None) -> Source | None:
@@ -75,7 +88,7 @@ class Recording:
     effects: list[Effect]
     result: Any
     generators: list[Any] = field(default_factory=list)  # Python's and numpy's, as operands
-    contexts: dict[Node, dict[str, Any]] = field(default_factory=dict)  # what each Function's forward set on ctx
+    contexts: dict[Node, Step] = field(default_factory=dict)  # builds what each Function's forward set on ctx
     failures: dict[Node, tuple[Any, ...]] = field(default_factory=dict)  # caught errors: the type, perhaps the message
     bumps: dict[Node, Counter[Value]] = field(default_factory=dict)  # how far calls move outside version counters
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it

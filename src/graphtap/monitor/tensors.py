@@ -18,11 +18,11 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.frames import cpython, watch
 from graphtap.graph import Node, Value, Varies
-from graphtap.graph.trees import leaves, map_tree
+from graphtap.graph.trees import all_leaves, leaves, make_tuple, map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.backward import Backward
-from graphtap.monitor.containers import Containers, is_on
+from graphtap.monitor.containers import Containers, is_on, items_of
 from graphtap.monitor.hints import dotted
 from graphtap.monitor.steps import Step, TensorType
 from graphtap.monitor.world import World
@@ -39,7 +39,8 @@ class Tensors(Observer):
         self.follows, self.follows_arrays = True, world.strict
         self.types: dict[Step, TensorType] = {}
         self.generators: list[Any] = []
-        self.contexts: dict[Node, dict[str, Any]] = {}
+        self.contexts: dict[Node, Step] = {}
+        self.on_contexts: set[int] = set()  # new containers that Functions keep; replay makes them a copy
         self.answers = 0
         self.claimed: Any = None  # a tensor whose int(), float() or len() the program is about to get
         self.converted: Any = None  # and the followed number for it
@@ -79,7 +80,8 @@ class Tensors(Observer):
         elif extensions.methods_of(thing) and world.hold_fast(thing):  # the extension gets this very object again
             return
         elif not (kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)):
-            world.refuse(f"a {type(thing).__name__} is passed to torch")
+            made = "that each call makes anew " * (id(thing) not in world.old)
+            world.refuse(f"a {type(thing).__name__} {made}is passed to torch")
 
     def _is_lasting(self, hook: Any) -> bool:
         """Whether this very callable can serve every replay, as a hook or on a ctx."""
@@ -219,16 +221,30 @@ class Tensors(Observer):
         if self._world.strict and not needs_autograd and "failed" not in node.marks:
             state = {}  # only its calls are replayed, so the trace need not hold a closure that it was given
             node.args = map_tree(lambda leaf: None if callable(leaf) else leaf, node.args)
-        self.contexts[node] = map_tree(self._kept, state)
+        pairs = tuple(pair for pair in state.items() if pair[1] is not _C.MISSING)
+        self.contexts[node] = Step(dict, (self._kept(pairs),))
 
-    def _kept(self, leaf: Any) -> Any:
+    def _kept(self, thing: Any) -> Any:
         """Replay sets these from inside its own forward, so they do not count as leaving the Function."""
-        if isinstance(leaf, Tensor):
-            return self._recorder.entry(leaf).value
-        is_lasting = self._is_lasting if type(leaf) in (FunctionType, MethodType) else self._world.hold_fast
-        if id(leaf) not in self._recorder.followed and not is_lasting(leaf):
-            self._world.refuse(f"an autograd.Function keeps a {type(leaf).__name__} on its ctx")
-        return self._recorder.followed.get(id(leaf), leaf)
+        kind, world = type(thing), self._world
+        if isinstance(thing, Tensor):
+            return self._recorder.entry(thing).value
+        if isinstance(thing, tuple):
+            return Step(make_tuple, (kind, *map(self._kept, thing)))
+        if kind is slice:
+            return Step(slice, tuple(map(self._kept, (thing.start, thing.stop, thing.step))))
+        if kind in (list, dict) and id(thing) not in world.old:
+            self.on_contexts.add(id(thing))
+            world.at_end.append(partial(self._must_be_unchanged, thing, all_leaves(thing)))
+            return Step(kind, (self._kept(tuple(items_of(thing))),))
+        is_lasting = self._is_lasting if kind in (FunctionType, MethodType) else world.hold_fast
+        if id(thing) not in self._recorder.followed and not is_lasting(thing):
+            world.refuse(f"an autograd.Function keeps a {kind.__name__} on its ctx")
+        return self._recorder.followed.get(id(thing), thing)
+
+    def _must_be_unchanged(self, container: Any, before: list[Any]) -> None:
+        if list(map(id, all_leaves(container))) != list(map(id, before)):
+            self._world.refuse(f"a {type(container).__name__} changes after an autograd.Function has kept it")
 
     def _check_nothing_can_intervene(self, node: Node) -> None:
         """After a commit point the program cannot be run again, so nothing there may depend on catching an error."""

@@ -20,7 +20,7 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.errors import NotReplayableError
-from graphtap.frames import probe
+from graphtap.frames import probe, watch
 from graphtap.monitor import kinds
 from graphtap.monitor.hints import Hints
 from graphtap.monitor.kinds import PLAIN
@@ -65,6 +65,8 @@ class World:
     def refuse(self, cause: str, remedy: str = KEEP_OUT) -> None:
         """The call cannot be replayed. A capture that wants only the graph goes on."""
         if self.strict:
+            if _C.is_watching() and (name := watch.library_call()):  # then the remedy is for code that is not theirs
+                cause, remedy = f"inside {name}(), {cause}", KEEP_OUT
             raise NotReplayableError(cause, place=source_at(_C.user_position()), remedy=remedy)
 
     def guard(

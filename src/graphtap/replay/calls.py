@@ -18,6 +18,7 @@ from graphtap.graph.evaluator import flatten
 from graphtap.graph.trees import leaves, make_tuple
 from graphtap.lowering import Segment
 from graphtap.monitor import Recording, Step
+from graphtap.monitor.steps import values_in
 from graphtap.replay.journal import Journal
 from graphtap.replay.routine import assemble
 
@@ -107,7 +108,7 @@ class Emitter:
         context = self.recording.contexts[node]
         inner = [call for call in node.inner if call.target is not None]
         made = {value for call in node.walk() for value in call.outputs}
-        used = [*Segment.of(inner, (), node.mode, {}).inputs, *leaves(context, Value), *node.outputs]
+        used = [*Segment.of(inner, (), node.mode, {}).inputs, *values_in([context]), *node.outputs]
         given = list(
             dict.fromkeys(
                 value.same if value in node.outputs and value not in made else value
@@ -116,7 +117,8 @@ class Emitter:
             )
         )
         inside = inner[0].mode if inner else node.mode
-        forward = routine_of(self.recording, inner, given, (node.result, context), inside._replace(grad=False))
+        results = Step(_C.make_tuple, (self.operand(node.result), context))
+        forward = routine_of(self.recording, inner, given, results, inside._replace(grad=False))
         takes_context = node.target.setup_context is torch.autograd.Function.setup_context
         arguments = node.args if takes_context and not node.kwargs else tuple(node.arguments.values())
         return self.add(

@@ -12,7 +12,7 @@ from graphtap.analysis.units import plural
 from graphtap.graph import Varies
 from graphtap.graph.printer import printable, show_leaf
 from graphtap.replay.compiled import Compiled
-from graphtap.replay.misses import Miss, readable
+from graphtap.replay.misses import Miss, named
 from graphtap.replay.site import Site
 from graphtap.replay.trace import Trace
 
@@ -68,6 +68,8 @@ def _report(name: str, site: Site) -> Iterator[str]:
     yield f"{name}: {_counts(site)}."
     if site.traces and not site.hits and site.recordings == 1:
         yield "The first call is recorded; the next one like it will be replayed."
+    if site.traces and site.is_out_of_credit:
+        yield "Too many recordings had no hit, so calls that miss now run as Python."
     yield from _section("Ran as Python because:", site.refusals)
     yield from _section("Recorded again because:", site.misses)
     for number, trace in enumerate(site.all_traces(), 1):
@@ -97,6 +99,6 @@ def _describe(number: int, trace: Trace) -> Iterator[str]:
     yield f"  {number}: {', '.join(plural(*count) for count in counts)}{branch}"
     pins = [node for node in checks if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)]
     for node in pins[:_MOST_PINS]:
-        yield f"     {readable(node.args[0].name)} is pinned to {show_leaf(node.args[1])} at {node.source}"
+        yield f"     {named(node.args[0])} is pinned to {show_leaf(node.args[1])} at {node.source}"
     for note in plan.notes if (plan := trace.wiring.plan) else ():
         yield f"     some calls are made one by one: {note}"

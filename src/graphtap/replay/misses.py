@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from graphtap import _C
+from graphtap.graph import Value
 from graphtap.graph.printer import show_leaf
+from graphtap.graph.signatures import short_name
 from graphtap.monitor import Hints, Recording, Step, kinds
 from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
 from graphtap.monitor.world import FOLLOWED
@@ -48,7 +50,8 @@ def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -
     advice = [_learn(change, hints) for change in changes]
     first = changes[0]
     more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
-    what = f"{readable(first.step.path)}: {_show(first.before)} -> {_show(first.now)}{more}"
+    before, now = _show(first.before), _show(first.now)
+    what = f"{readable(first.step.path)}: {before} -> {'another' if now == before else now}{more}"
     return Miss(what, first.step.source, advice[0]), nearest if is_stale else None
 
 
@@ -56,6 +59,19 @@ def readable(path: str) -> str:
     while (shorter := _NAMESPACE.sub(r"\1.\2", path)) != path:
         path = shorter
     return _REGISTRIES.sub(r".\1", path)
+
+
+def named(number: Value) -> str:
+    """A followed number in the user's terms: where it was read, or what it was computed from."""
+    first = number
+    while sources := [value for value in first.node.inputs if not value.is_tensor and first.node.target is not None]:
+        first = sources[0]
+    node, tensors = first.node, [value.name for value in first.node.inputs]
+    if node.target is Tensor.size and first in node.outputs and len(node.args) == 1:
+        name = f"{tensors[0]}.size({node.outputs.index(first)})"
+    else:
+        name = first.name if node.target is None else f"the result of {short_name(node.target)}()"
+    return readable(name if first is number else f"a value computed from {name}")
 
 
 def _survey(recording: Recording, call: tuple[Any, ...]) -> list[_Change]:

@@ -17,7 +17,7 @@ from graphtap.graph.ir import values_made, values_used
 from graphtap.lowering import Segment, can_lower
 from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording, Step
-from graphtap.monitor.steps import PROGRAM
+from graphtap.monitor.steps import PROGRAM, values_in
 from graphtap.monitor.tensors import history_changed_by
 from graphtap.replay.calls import Emitter, placeholder
 from graphtap.replay.differentiable import cut, hidden_writes, is_eligible
@@ -72,7 +72,8 @@ def vet(recording: Recording) -> None:
             raise _refusal(check.inputs, cause, check, "Compile the parts before and after it separately.")
         if "unpacked" in node.marks or (node.phase == "backward" and not node.inner):
             if any(value.varies for value in (*node.inputs, *node.outputs) if value.is_tensor):
-                raise _refusal((*node.inputs, *node.outputs), "backward runs on sizes that depend on data", node, "")
+                remedy = "Multiply by a mask rather than select with it, or call backward outside."
+                raise _refusal((*node.inputs, *node.outputs), "backward's sizes depend on the data", node, remedy)
             if node.inner and ("opaque" in node.marks or (node.kind == "function")):
                 raise _refusal((), f"the program uses what {node.name} computed on the way", node, "")
 
@@ -80,19 +81,6 @@ def vet(recording: Recording) -> None:
 def _refusal(values: Sequence[Value], cause: str, node: Node, remedy: str) -> NotReplayableError:
     is_about_sizes = max((value.varies for value in values), default=Varies.NEVER) is Varies.WITH_INPUTS
     return (FixedSizesNeededError if is_about_sizes else NotReplayableError)(cause, place=node.source, remedy=remedy)
-
-
-def values_in(operands: Sequence[Any]) -> list[Value]:
-    """The Values that these operands are built from."""
-    found, seen, pending = list[Value](), set[Step](), list(operands)
-    while pending:
-        operand = pending.pop()
-        if type(operand) is Value:
-            found.append(operand)
-        elif type(operand) is Step and operand not in seen:
-            seen.add(operand)
-            pending += operand.args
-    return found
 
 
 class Plan:

@@ -17,7 +17,7 @@ from graphtap.monitor import Hints, Recording, observe, settings
 from graphtap.recorder.interrupts import Tidy
 from graphtap.recorder.process import collecting_less
 from graphtap.replay.journal import Journal
-from graphtap.replay.misses import Miss, diagnose, readable
+from graphtap.replay.misses import Miss, diagnose, named, readable
 from graphtap.replay.options import Options
 from graphtap.replay.plan import Failure, FixedSizesNeededError, vet
 from graphtap.replay.trace import Trace
@@ -91,6 +91,10 @@ class Site:
     @property
     def is_disabled(self) -> bool:
         return self._rest > _LONGEST_REST
+
+    @property
+    def is_out_of_credit(self) -> bool:
+        return self._credit + (self.hits - self._hits_counted) * _EARNED_BY_HIT < 1
 
     def declines(self) -> bool:
         """Whether this call would only run the program. If so, it counts as having done that."""
@@ -227,6 +231,8 @@ def _describe(failure: Failure) -> Miss:
         return Miss(f"{node.name if node else 'an op'} raised {type(error).__name__}", node and node.source)
     if node and node.kind == "check":
         value, expected = node.args
-        what = f"{readable(value.name)} is no longer {show_leaf(expected)}, and the program depends on that"
-        return Miss(what, node.source, "Each outcome gets a trace of its own.")
+        if type(expected) is bool:
+            return Miss(f"a condition is no longer {expected}", node.source, "Each outcome gets a trace of its own.")
+        advice = "Python needs the value itself here, as range() or a key does, so each gets a trace of its own."
+        return Miss(f"{named(value)} is no longer {show_leaf(expected)}", node.source, advice)
     return Miss(f"{node.name if node else 'a call'} gave a result of another form", node and node.source)

@@ -10,10 +10,10 @@ from graphtap.backends.exclusion import exclusively
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
 from graphtap.monitor import Recording, Step
-from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM
+from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, values_in
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
-from graphtap.replay.plan import Failure, Plan, loaded_by_guards, runnable, values_in
+from graphtap.replay.plan import Failure, Plan, loaded_by_guards, runnable
 from graphtap.replay.routine import assemble
 from graphtap.replay.schedule import early_numbers
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,7 +37,7 @@ _LARGEST_WRITTEN = 1 << 20  # bytes; each write copies them all
 @row(of=(np.ndarray, np.generic, np.ufunc, type(np.sum)))
 def numpy_call(monitor: Monitor, call: Call) -> Pending:
     callee = call.args[0] if call.function.__name__ == "__call__" else call.function
-    is_callback = any(kinds.is_python(value) for value in call.values)
+    is_callback = any(map(_may_run_python, all_leaves(call.values)))
     if is_callback or callee.__name__ in _NOT_PURE or "random" in str(getattr(callee, "__module__", "")):
         monitor.world.refuse(f"the program calls numpy's {callee.__name__}")
     if "out" in call.kwargs or not all(map(kinds.is_plain, call.kwargs.values())):
@@ -55,6 +56,14 @@ def numpy_call(monitor: Monitor, call: Call) -> Pending:
             monitor.must_not_raise = callee.__name__
             return partial(_result_of_tensors, monitor, function, args)
     return compute(monitor, partial(callee, **call.kwargs) if call.kwargs else callee, args, keeps_shape)
+
+
+def _may_run_python(thing: Any) -> bool:
+    """Beneath numpy's own Python, nothing is watched."""
+    kind = type(thing)
+    if kinds.is_mutable_type(kind) and not issubclass(kind, Tensor | type | int | float | str):
+        return not (kinds.is_plain(thing) or kind.__module__.startswith("numpy"))
+    return kind in (FunctionType, MethodType, partial)
 
 
 def tensor_with_array(monitor: Monitor, function: Callable[..., Any], tensor: Tensor, array: Any) -> Pending:
@@ -127,9 +136,9 @@ def _is_new(monitor: Monitor, result: Any) -> None:
 
 def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
     """numpy is about to compute `function(*args)`."""
-    numbers, found = monitor.numbers, all_leaves(args)
+    numbers, found, pin = monitor.numbers, all_leaves(args), partial(monitor.on_use, 0, *args)
     if monitor.world.strict and leaves(args, Tensor) and _are_data(args):
-        return partial(_with_tensors, monitor, function, args, monitor.tensors.unseen_read)
+        return monitor.either(partial(_with_tensors, monitor, function, args, monitor.tensors.unseen_read), pin)
     followed = [leaf for leaf in found if monitor.containers.is_followed(leaf) or id(leaf) in numbers.followed]
     if not followed or not all(kinds.is_plain(leaf) or isinstance(leaf, np.ndarray | type) for leaf in found):
         monitor.on_use(0, *args)
@@ -160,4 +169,4 @@ def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...
         varies = max(array.varies for array in arrays) if is_array and arrays and keeps_shape else Varies.WITH_DATA
         return _follow(monitor, function, args, result, varies if arrays else None)
 
-    return record
+    return monitor.either(record, pin)

@@ -60,7 +60,7 @@ def _cached(monitor: Monitor, call: Call) -> Pending:
             again = functools.partial(cached, *args, **call.kwargs)  # which is sure to hit
             world.load(again, (), result, path, True, cache if kinds.is_plain(result) else None)
 
-    return read
+    return monitor.either(read, functools.partial(world.refuse, f"{cached.__name__}(), which is cached, raised"))
 
 
 def _key_in(cache: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -131,7 +131,7 @@ def draws(monitor: Monitor, call: Call) -> Pending:
         monitor.tensors.arguments(tuple(args), call.kwargs)
     else:
         pure(monitor, call._replace(args=tuple(args)))
-    if not world.hold_fast(generator) or isinstance(generator, random.SystemRandom):
+    if not world.hold_fast(generator) or random.Random in type(generator).__mro__[1:]:
         world.refuse("the program draws from a generator whose state cannot be put back")
     if world.first_time(("generator", id(generator))):
         monitor.tensors.generators.append(generator)
@@ -158,7 +158,7 @@ def draws(monitor: Monitor, call: Call) -> Pending:
             monitor.numbers.result(recorder.compute(operator.getitem, (value, i), n), True) for i, n in enumerate(items)
         ]
 
-    return follow
+    return monitor.either(follow, functools.partial(world.refuse, f"{name}() raised"))
 
 
 @row(random.Random.choice)

@@ -45,6 +45,9 @@ def _is_instance(monitor: Monitor, call: Call) -> None:
             monitor.tensors.reads_type(thing)
         elif type(wanted) is not type and isinstance(wanted, type):
             world.know_class(type(wanted))
+            if call.function is isinstance and getattr(wanted, "_is_protocol", False) and id(thing) in world.old:
+                args = world.operand(thing), wanted  # a protocol asks the object itself for its attributes
+                world.guard(isinstance, args, isinstance(thing, wanted), f"isinstance(..., {wanted.__name__})")
             if type(wanted) is abc.ABCMeta and world.first_time((cls, wanted)):  # register() may change the answer
                 world.guard(
                     issubclass, (cls, wanted), issubclass(cls, wanted), f"issubclass({cls.__name__}, {wanted.__name__})"

@@ -179,6 +179,8 @@ def _as_now(monitor: Monitor, leaf: Any) -> Any:
     """Handlers format their arguments when the effects run, and by then a tensor may have been written."""
     if isinstance(leaf, Tensor):
         return leaf.clone()
+    if type(leaf) is np.ndarray and not (id(leaf) in monitor.world.old or monitor.containers.is_followed(leaf)):
+        return leaf.copy()
     if not (kinds.is_plain(leaf) or isinstance(leaf, (np.ndarray, *kinds.GLOBAL))):
         monitor.world.refuse(f"the program writes out a {type(leaf).__name__}", "Pass str() of it.")
     return leaf

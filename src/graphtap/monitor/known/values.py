@@ -145,7 +145,7 @@ def _extreme(monitor: Monitor, call: Call) -> Pending:
     return calls_back(monitor, call) if call.kwargs else _arithmetic(monitor, call)
 
 
-@row(sorted, map, filter, functools.reduce)
+@row(sorted, map, filter, functools.reduce, of=re.Pattern, named="sub subn")
 @row(of=itertools, named="accumulate starmap takewhile dropwhile filterfalse groupby compress")
 def calls_back(monitor: Monitor, call: Call) -> None:
     callbacks = [value for value in call.values if callable(value) and not isinstance(value, torch.nn.Module)]
