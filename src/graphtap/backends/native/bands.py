@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from .values import CHANNELS_LAST, View
 STAGE_LIMIT = 8  # kMaxStages in kernels/bands.h
 # In floating-point operations: what an element costs more if it passes between two steps, and not along a chain.
 HANDOVER_COST = 64
+WEIGHT_LIMIT = 128 * 1024  # a chain's weights are read for every band, so they must stay in a core's L2 cache
 
 
 def chained(steps: Mapping[Step, Collection[Place]], readers: Mapping[Place, int]) -> Iterator[Sequence[Step]]:
@@ -57,6 +59,8 @@ def _split(run: list[Library]) -> list[list[Library]]:
 
 def _cost(chain: Sequence[Library]) -> float:
     """Each thread gets whole rows of a chain, and computes those at its borders although its neighbour does too."""
+    if len(chain) > 1 and sum(step.stage.weights for step in chain if step.stage) > WEIGHT_LIMIT:
+        return math.inf
     threads, work, rows = torch.get_num_threads(), 0.0, 0.0
     for step in reversed(chain):
         assert step.stage

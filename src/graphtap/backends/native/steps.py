@@ -115,6 +115,7 @@ class Stage(NamedTuple):
     output: View
     stride: int  # of its window, down the image
     reach: Size  # the rows under one window
+    weights: int  # how many
 
 
 @dataclass(eq=False)

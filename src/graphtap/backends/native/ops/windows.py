@@ -69,9 +69,9 @@ def slide(
     conv = f"{{{shapes}, {'$weights' if weights else 'nullptr'}, {str(packed).lower()}, $out, $filters, $groups}}"
     operands = f"{conv}, gt::Epilogue($epilogue)"
     reach, taps = (window.y.taps - 1) * window.y.dilation + 1, out.numel * window.y.taps * window.x.taps
-    # In a chain, every thread reads all the weights for every band.
-    light = not weights or hint(weights.numel) <= max(hint(image.numel), hint(out.numel))
-    stage = Stage(f"{{gt::{function}_rows, {operands}}}", image, out, window.y.stride, reach)
+    count = hint(weights.numel) if weights else 0
+    light = count <= max(hint(image.numel), hint(out.numel))  # or else threads had better share the weights
+    stage = Stage(f"{{gt::{function}_rows, {operands}}}", image, out, window.y.stride, reach, count)
     b.library(
         header, f"gt::{function}({operands}, thread, threads);", work=cost * taps, flops=flops * taps,
         result=as_matrix(b, out), stage=stage if by_rows and light else None, out=out, filters=filters, groups=groups,
