@@ -39,7 +39,7 @@ zoo: $(VENV)/.test
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize
 
 ops: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m slow tests/native/test_op_samples.py
+	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
 
 fuzz: $(VENV)/.test
 	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py

@@ -26,6 +26,7 @@ from graphtap.graph.modes import switched
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import scalars
 from graphtap.lowering.builder import Slot
+from graphtap.lowering.conditions import require_sizes
 from graphtap.lowering.layouts import Layouts
 from graphtap.lowering.numbers import Number
 from graphtap.lowering.segment import Segment
@@ -77,6 +78,7 @@ class _Trace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         kind = rule_of(func).kind
+        require_sizes(func, args, kwargs, self._layouts)
         if kind == "layout":
             self._as_made.setdefault(id(args[0]), self._layouts.like(args[0]))
         if kind in ("pure", "view") and func.namespace == "aten" and func is not aten.lift_fresh.default:
