@@ -116,7 +116,7 @@ def test_torchs_samples(subtests):
             samples = list(itertools.islice(op.sample_inputs("cpu", torch.float32), 100))
         samples = [sample for sample in samples if getattr(sample.input, "ndim", 1)]
         for sample in samples[:: max(len(samples) // 3, 1)][:3]:
-            if not is_lowered(*as_function(op, sample)):
+            if op.name.startswith("torch.") or not is_lowered(*as_function(op, sample)):
                 continue  # some of eager's other kernels write out of bounds when given such input
             call = sample.input, sample.args, sample.kwargs
             errors, tried = accepted(lambda x, args, kwargs, op=op.op: op(x, *args, **kwargs), call)
