@@ -441,3 +441,65 @@ def context_keeps_a_list_that_grows(wrap):
 
     f, x = wrap(program), torch.ones(2, requires_grad=True)
     return [torch.autograd.grad(f(x), x) for _ in range(3)]
+
+
+def input_normalised_in_place(wrap):
+    """Backward needs an input that the call wrote twice."""
+    layer = nn.Conv2d(2, 2, 3)
+
+    def program(x):
+        x -= 0.5
+        x /= 2
+        return layer(x)
+
+    f = wrap(program)
+    return [torch.autograd.grad(f(torch.rand(1, 2, 4, 4)).sum(), layer.weight) for _ in range(3)]
+
+
+def written_input_changed_before_backward(wrap):
+    """The call writes part of an input that backward needs, and the caller then writes it again."""
+    layer, seen = nn.Conv2d(2, 2, 3), []
+
+    def program(x):
+        x[:, 0].sub_(0.5)
+        return layer(x)
+
+    f = wrap(program)
+    for _ in range(3):
+        total = f(x := torch.rand(1, 2, 4, 4)).sum()
+        x.zero_()
+        try:
+            seen += torch.autograd.grad(total, layer.weight)
+        except RuntimeError as error:
+            seen.append("modified by an inplace operation" in str(error))
+    return seen
+
+
+class _Tally(nn.Module):
+    seen: list[int]
+
+    def __init__(self):
+        super().__init__()
+        self.seen = [0]
+
+    def forward(self, x):
+        self.seen.append(1)
+        return x + len(self.seen)
+
+
+def scripted_module_keeps_a_list(wrap):
+    """A scripted module appends to its own list, and a branch after it changes; may run python"""
+    scripted = torch.jit.script(_Tally())
+    f = wrap(lambda x: y if (y := scripted(x)).sum() > 0 else -y)
+    return [f(torch.tensor([start])) for start in (1.0, 1.0, -50.0)]
+
+
+def scripted_module_then_sizes(wrap):
+    """The program asks about the result of a scripted module."""
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Dropout()))
+
+    def program(x):
+        y = scripted(x)
+        return y.flatten() if y.dim() == 2 and y.sum() < 1e9 else y
+
+    return _run(wrap(program))

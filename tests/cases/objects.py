@@ -444,3 +444,13 @@ def hidden_python_reads_state(wrap):
         return x + drawn
 
     return _across(wrap(catches), lambda: table.update(scale=2)), _run(wrap(draws))
+
+
+def keyword_default_changes_again(wrap):
+    """A keyword-only default takes a third value, after it was seen to vary."""
+
+    def program(x, *, scale=1):
+        return x * scale
+
+    changes = [functools.partial(program.__kwdefaults__.update, scale=scale) for scale in (2, 3)]
+    return _across(wrap(program), *changes)

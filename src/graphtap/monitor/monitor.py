@@ -20,6 +20,7 @@ from graphtap._C import MISSING
 from graphtap.frames import cpython, watch
 from graphtap.frames.watch import Origin
 from graphtap.graph import Varies
+from graphtap.graph.trees import map_tree
 from graphtap.monitor import callees, kinds
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.containers import Containers, contents
@@ -98,6 +99,7 @@ class Monitor:
             world.load(_C.function_kwdefaults, (operand,), function.__kwdefaults__, f"{name}.__kwdefaults__", old.pins)
             if function.__kwdefaults__:
                 self.containers.whole(function.__kwdefaults__)
+                map_tree(self.numbers.pin, function.__kwdefaults__)  # the frame has taken them already, untagged
         if not old.is_pinned:
             world.guard(getattr, (operand, "__globals__"), function.__globals__, f"{name}.__globals__")
         world.pin(function.__globals__, "globals()")

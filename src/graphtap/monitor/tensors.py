@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections import Counter
 from functools import partial
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -151,6 +152,8 @@ class Tensors(Observer):
 
     def called_back(self, code: CodeType, node: Node | None) -> None:
         """An op written in Python is called again, and sees the truth unless our effects are still waiting."""
+        if "opt_einsum" in Path(code.co_filename).parts:  # einsum asks it for an order, which changes only rounding
+            return
         if node is None or node.kind != "extension" or self._world.effects:
             self._world.refuse(f"torch called back into {code.co_qualname}")
 

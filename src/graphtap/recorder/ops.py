@@ -44,7 +44,10 @@ ALWAYS_SAME = frozenset(
 _READS_METADATA = frozenset("to new_zeros new_ones new_empty new_full multi_head_attention_forward".split())
 
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
-_SCRIPT_EFFECTS = ("prim::Print", "prim::SetAttr", "aten::warn", "aten::manual_seed", "aten::backward", "aten::save")
+_SCRIPT_EFFECTS = (
+    "prim::Print prim::SetAttr prim::CallMethod aten::warn aten::manual_seed aten::backward aten::save "
+    "aten::batch_norm aten::instance_norm"
+).split()
 SIZED_BY_FLOATS = ("range", "interpolate", "upsample", "fractional")  # in the names of calls
 _DATA_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _SIZED_BY_DATA = ("_pack_padded_sequence", "_padded_dense_to_jagged_forward")  # though torch has not tagged them
@@ -130,11 +133,11 @@ def is_silent(op: Any) -> bool:
 
 
 def is_pure_script(function: Any) -> bool:
-    """Whether it is a TorchScript function in which no branch writes, prints or leaves ATen."""
-    if not isinstance(function, torch._C.ScriptFunction):
+    """Whether it is a TorchScript function or method in which no branch writes, prints or leaves ATen."""
+    if not isinstance(function, torch._C.ScriptFunction | torch._C.ScriptMethod):
         return False
     kinds = set(re.findall(r"\b(\w+::\w+)[(\[]", text := str(function.inlined_graph)))
     is_effect = ((kind.endswith("_") and not kind.endswith("__")) or kind in _SCRIPT_EFFECTS for kind in kinds)
-    return (
-        " = ^" not in text and not any(is_effect) and not any(is_extension(kind.replace("::", ".")) for kind in kinds)
-    )
+    if re.search(r" = \^|(\[\]|Dict\().* = prim::GetAttr", text):  # Python, or a module's list, which it may edit
+        return False
+    return not any(is_effect) and not any(is_extension(kind.replace("::", ".")) for kind in kinds)

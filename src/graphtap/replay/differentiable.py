@@ -142,6 +142,11 @@ class Differentiable:
         self._forward = Segment.of(before, {*tensors, *self._backward.inputs}, Mode(), graph.tensors)
         if not set(self._forward.inputs) <= set(inputs):
             raise LoweringError("they use a tensor that is not among their inputs")
+        moved = {value.root for node in before for op in node.walk() if "batch_norm" in op.name for value in op.writes}
+        self._statistics = [i for i in self._written if inputs[i] in moved]
+        uneven = {inputs[i] for i in self._written if copies[i]._version != 1} - moved
+        if any(value.root in uneven for value in self._backward.inputs):  # its version is put right only after us
+            raise LoweringError("their backward needs an input that they write more than once")
         return inputs
 
     def _with_tensors(self, inputs: Sequence[Any], read: _Change, written: _Change) -> list[Any]:
@@ -168,7 +173,7 @@ class Differentiable:
         at_hand = [*inputs, *(self._forward_plan(*[inputs[position] for position in self._positions]) or ())]
         run.outputs = [at_hand[self._sources[i]] if i in self._sources else out for i, out in enumerate(self._outputs)]
         # Batch norm's statistics move with every call, and autograd lets them.
-        saved = [at_hand[i].data if i in self._written else at_hand[i] for i in self._saved]
+        saved = [at_hand[i].data if i in self._statistics else at_hand[i] for i in self._saved]
         return run.outputs[self._result].detach(), saved
 
     def backward(self, run: _Run, saved: Sequence[Tensor], tangent: Tensor) -> Sequence[Tensor | None]:

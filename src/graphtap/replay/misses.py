@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from graphtap.graph import Value
 from graphtap.graph.printer import show_leaf
 from graphtap.graph.signatures import short_name
 from graphtap.monitor import Hints, Recording, Step, kinds
+from graphtap.monitor.containers import array_state
 from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
 from graphtap.monitor.world import FOLLOWED
 
@@ -52,6 +54,8 @@ def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -
     more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
     before, now = _show(first.before), _show(first.now)
     what = f"{readable(first.step.path)}: {before} -> {'another' if now == before else now}{more}"
+    if first.step.function in (array_state, _C.distinct, operator.is_):  # whose results would tell a reader nothing
+        what = f"{readable(first.step.path)}: changed{more}"
     return Miss(what, first.step.source, advice[0]), nearest if is_stale else None
 
 
