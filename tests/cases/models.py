@@ -359,7 +359,7 @@ def text_from_builtins(wrap):
     """str(), repr() and format() with keywords are given sizes, items and tensors that vary."""
 
     def program(x):
-        return x + 1, str(x.shape), str(x.sum()), repr(x.mean().item()), "{top:.2f}".format(top=x.max().item())
+        return x + 1, str(x.shape), str(x.max()), repr(x.min().item()), "{top:.2f}".format(top=x.max().item())
 
     f = wrap(program)
     return [f(torch.randn(rows, 4)) for rows in (2, 2, 3, 4, 5)]
@@ -473,6 +473,14 @@ def written_input_changed_before_backward(wrap):
         except RuntimeError as error:
             seen.append("modified by an inplace operation" in str(error))
     return seen
+
+
+def backward_would_fail_but_is_never_run(wrap):
+    """A result that backward needs is changed in place, and nothing warns."""
+    layer = nn.Linear(4, 4)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        return _run(wrap(lambda x: layer(x).sigmoid().mul_(2))), len(seen)
 
 
 class _Tally(nn.Module):

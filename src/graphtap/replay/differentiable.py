@@ -125,10 +125,12 @@ class Differentiable:
                 raise LoweringError("at some sizes their result is a view of an input")
             middle, tangent = len(graph.nodes), torch.ones_like(outputs[self._result]).contiguous()
             self._tangent = recorder.declare(tangent, "input", "tangent")
-            with recording(recorder):
-                gradients = torch.autograd.grad(
-                    outputs[self._result], [copies[i] for i in wanted], tangent, allow_unused=True
-                )
+            try:
+                with recording(recorder):
+                    given = [copies[i] for i in wanted]
+                    gradients = torch.autograd.grad(outputs[self._result], given, tangent, allow_unused=True)
+            except RuntimeError as error:  # as it would in eager, if the program ever asked for it
+                raise LoweringError(f"their backward fails with {error!r:.120}") from None
         self._reached = [i for i, gradient in zip(wanted, gradients) if gradient is not None]
         self._outputs = recorder.operands(list(outputs))
         self._gradients = recorder.operands([gradient for gradient in gradients if gradient is not None])
