@@ -4,7 +4,7 @@ namespace gt {
 namespace {
 
 constexpr int64_t kBandFloats = 64 * 1024;  // of all the images between stages
-constexpr int64_t kBandPixels = 48;         // fewer do not repay reading the weights
+constexpr int64_t kBandPixels = 96;         // fewer do not repay reading the weights
 
 int64_t row_floats(const Conv& conv) { return conv.window.x.outputs * conv.filters; }
 
