@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from typing import Generic
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ LISTED = {f"{owner}.{name}" for part in PARTS.values() for owner, name in part.m
 WORDS = set(re.findall(r"\w+", " ".join([*LISTED, *(text for part in PARTS.values() for text in part.behaviours)])))
 OBJECTS = torch._C, torch.Tensor, torch.nn.Module(), torch.ops.aten.add.Tensor, torch.autograd.Function
 MEMBERS = {name for thing in OBJECTS for name in dir(thing) if re.fullmatch(r"_[A-Za-z]\w*", name)}
+MEMBERS -= set(dir(Generic))
 
 
 def unlisted(source):
