@@ -132,7 +132,7 @@ CORE = Part(
         "torch._C._dynamo.eval_frame: get_eval_frame_callback": "knowing whether torch.compile is running",
         "torch._C._dynamo.guards: TensorGuards": "guarding all tensors in one call",
         "torch._C._autograd: _get_sequence_nr _get_current_graph_task_keep_graph": "following backward",
-        "torch._C: _current_autograd_node _current_graph_task_id _FunctionBase": "following backward",
+        "torch._C: _current_autograd_node _current_graph_task_id _FunctionBase _ImperativeEngine": "following backward",
         "torch.autograd.Function: _backward_cls _backward_cls._forward_cls": "the class of a Function's grad_fn",
         "torch._C._functions.SinBackward0: _sequence_nr _raw_saved_self": "a step's forward, and what it saved",
         "torch.Tensor: _grad _backward_hooks _post_accumulate_grad_hooks _make_subclass": "guards on leaves",
@@ -202,11 +202,13 @@ OPTIONAL = Part(
     {
         "torch._C: _log_api_usage_once _get_tracing_state _is_fwd_grad_enabled": "known builtins",
         "torch._C: _get_dispatch_mode _is_torch_function_mode_enabled": "known builtins",
+        "torch._C: _skip_one_hop_torch_function": "running backward under our mode",
         "torch._C._nn: _parse_to": "a known builtin",
         "torch._C._functorch: unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor": "known builtins",
         "torch._C._functorch: peek_interpreter_stack": "a known builtin",
         "torch._C._dynamo.eval_frame: set_eval_frame set_skip_guard_eval_unsafe": "known builtins",
-        "torch.autograd.Variable._execution_engine: run_backward": "a known builtin",
+        "torch.autograd.Variable._execution_engine: run_backward is_checkpoint_valid": "known builtins",
+        "torch._C: _stash_obj_in_tls _remove_obj_from_tls": "known builtins",
         "torch.Tensor: _typed_storage": "memory that leaves our sight",
         "torch.Tensor: _make_wrapper_subclass _dtensor__new__ _reduce_ex_internal": "what a saved graph may not call",
         "torch.Tensor: _view_func _view_func_unsafe _rev_view_func_unsafe": "what a saved graph may not call",
@@ -245,7 +247,8 @@ def framed_functions() -> Iterator[None]:
 
 def undispatched(function: Any, kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
     """A call that runs the body of one of torch's Python functions, though a function mode is on."""
-    if redispatch := getattr(torch.overrides, "redispatch_function", None):  # which torch 2.10 lacks
+    # Its public wrapper is in torch.overrides, beneath which nothing is watched.
+    if redispatch := getattr(torch._C, "_skip_one_hop_torch_function", None):  # which torch 2.10 lacks
         return redispatch, (function, kinds, args, kwargs), {}
     # `callable` is a builtin that the monitor knows, and says no to every tensor and tuple.
     space = function.__globals__ | dict.fromkeys(["has_torch_function", "has_torch_function_unary"], callable)

@@ -192,6 +192,8 @@ class Attributes:
         descriptor = self.lookup(type(thing), name)
         if isinstance(thing, _CONTEXT):
             self._store_context(name, item)
+            if type(item) in (list, dict):  # the audit has to see what holds it
+                world.born[id(thing)] = thing
         elif type(descriptor) in _NATIVE_FIELDS:
             self._store_field(thing, name, descriptor, item)
         elif self._takes_precedence(descriptor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -40,6 +41,18 @@ class Backward:
                 self._attributes.set_gradient(tensor, tensor.grad)
         self._settle_scalars()
 
+    def defer_flags(self, outside: Iterable[Tensor]) -> None:
+        """With no autograd at replay, setting `requires_grad` of an outside tensor can wait, as an effect."""
+        switched = set()
+        for node in self._recorder.graph.nodes if self.has_run else ():
+            is_setter = node.target is setattr and node.args[1] == "requires_grad"
+            if (is_setter or node.target is Tensor.requires_grad_) and node.args[0].first.node.target is None:
+                switched.add(node.args[0].first)
+                node.target, node.marks = _leave_as_it_is, node.marks - {"irreversible"}
+        for tensor in outside if switched else ():
+            if (entry := self._recorder.tracker.entry(tensor)) and entry.value.first in switched:
+                self._world.effect(setattr, tensor, "requires_grad", tensor.requires_grad)
+
     def _settle_scalars(self) -> None:
         """Backward's ops hold the scalars of forward as constants, so those are put back in, or pinned."""
         nodes = list(self._recorder.graph.nodes)
@@ -65,6 +78,10 @@ class Backward:
                 world.guard(operator.not_, (world.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
         self._attributes.gradient(tensor)
         self._leaves[-1].append((tensor, tensor.grad))
+
+
+def _leave_as_it_is(tensor: Tensor, /, *_: Any, **__: Any) -> Tensor:
+    return tensor
 
 
 def _autograd_nodes(roots: list[Tensor]) -> set[Any]:
@@ -94,7 +111,7 @@ def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:
 
 def has_freed_history(tensor: Tensor) -> bool:
     """Whether differentiating it would fail, because backward has freed something that was saved on the way."""
-    for step in _autograd_nodes([tensor]):
+    for step in _autograd_nodes([tensor]) if tensor.grad_fn else ():
         saved = [name.removeprefix("_raw") for name in dir(type(step)) if name.startswith("_raw_saved_")]
         try:
             for name in ["saved_tensors"] if hasattr(step, "_forward_cls") else saved:

@@ -139,6 +139,7 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
     graph = world.recorder.graph
     while world.at_end:
         world.at_end.pop()()
+    tensors.backward.defer_flags(old.thing for old in world.old.values() if isinstance(old.thing, Tensor))
     builder = Rebuilder(world, monitor.containers, tensors)
     effects = [
         Effect(after, replace(step, args=tuple(map(builder.operand, step.args)))) for after, step in world.effects

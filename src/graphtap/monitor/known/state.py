@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from graphtap._C import MISSING
+from graphtap.frames import watch
 from graphtap.monitor import settings
 from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
@@ -46,6 +47,13 @@ def _error_of(function: Any, *args: Any) -> str | None:
 @row(of=torch._C, named="get_autocast_cpu_dtype get_autocast_gpu_dtype")
 def _autocast(monitor: Monitor, call: Call) -> None:
     settings.guard_autocast(monitor.world)
+
+
+@row(contextvars.copy_context)
+def _copies_context(monitor: Monitor, call: Call) -> None:
+    """Autograd makes a copy for its threads. What anyone else read from one would not be guarded."""
+    if watch.origin(watch.running_frame().f_code.co_filename) is not watch.Origin.TORCH:
+        monitor.world.refuse("the program calls contextvars.copy_context")
 
 
 @row(of=contextvars.ContextVar, named="get set reset")

@@ -86,6 +86,8 @@ def _applies_function(monitor: Monitor, call: Call) -> None:
     """The recorder has begun a node for it, and C is about to call these."""
     for name in ("forward", "setup_context", "backward", "vjp", "_backward_cls"):
         monitor.attributes.load(call.args[0], name)
+    for name in ("apply", "apply_boxed"):
+        monitor.attributes.load(call.args[0]._backward_cls, name)
 
 
 @row(torch.overrides._get_current_function_mode_stack)

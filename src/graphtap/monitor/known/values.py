@@ -50,6 +50,8 @@ if TYPE_CHECKING:
 @row(
     of=torch._C, named="_set_grad_enabled is_grad_enabled is_inference_mode_enabled _InferenceMode _is_fwd_grad_enabled"
 )
+@row(of=torch._C, named="_stash_obj_in_tls _remove_obj_from_tls")
+@row(of=torch._C._ImperativeEngine, named="is_checkpoint_valid")
 @row(of=torch._C, named="DisableTorchFunctionSubclass _is_torch_function_enabled _get_dispatch_stack_at")
 @row(of=torch._C._functorch, named="unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor peek_interpreter_stack")
 @row(of=torch._C._dynamo.eval_frame, named="set_eval_frame get_eval_frame_callback set_skip_guard_eval_unsafe")
