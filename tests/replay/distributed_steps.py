@@ -51,4 +51,5 @@ fast = graphtap.compile(summed)
 for n in range(6):
     x = torch.ones(6)[::2] if n == 3 and distributed.get_rank() == 1 else torch.ones(3)
     torch.testing.assert_close(fast(x), torch.full((3,), 5.0))
+distributed.barrier()  # on Python 3.14, gloo hangs if its thread frees a tensor while the interpreter exits
 distributed.destroy_process_group()
