@@ -91,7 +91,7 @@ soak: $(VENV)/.test
 	$(BIN)/pytest -rP -m slow tests/faults/test_soak.py tests/faults/test_interrupts.py
 
 # The suite, or TESTS, under AddressSanitizer and UBSan, with a package and a cache of its own. Needs GCC on Linux.
-# Instrumented functions take more stack.
+# Instrumented functions take more stack, and Chromium does not start with the sanitizers preloaded.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := $(abspath build/sanitize)
 sanitize: $(VENV)/.test $(SANITIZED)/c++
@@ -101,7 +101,7 @@ sanitize: $(VENV)/.test $(SANITIZED)/c++
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(SANITIZED)/lib OMP_WAIT_POLICY=passive \
 		CXX=$(SANITIZED)/c++ GRAPHTAP_CACHE_DIR=$(SANITIZED) GRAPHTAP_CXXFLAGS="$(SANITIZERS) -O1 -g1" \
-		$(BIN)/pytest --capture=sys -m "not slow" $(TESTS)
+		$(BIN)/pytest --capture=sys -m "not slow" --ignore tests/viewer/test_page.py $(TESTS)
 
 # Or the compiler itself would run on AddressSanitizer's allocator.
 $(SANITIZED)/c++:
