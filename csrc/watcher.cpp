@@ -56,6 +56,25 @@ class Watcher {
   Watcher* outer = nullptr;
   bool muted = false, suspicious = false, deaf = false, collecting = false, prompted = false;
 
+  // A watcher may be stopped from inside a frame that it is evaluating, so it lives until the last of these goes.
+  class Use {
+   public:
+    explicit Use(Watcher* owner) : owner_(owner) { ++owner->uses_; }
+    Use(const Use&) = delete;
+    ~Use() {
+      if (--owner_->uses_ == 0 && owner_->stopped_) delete owner_;
+    }
+    Watcher* operator->() const { return owner_; }
+
+   private:
+    Watcher* owner_;
+  };
+
+  void stop() {
+    if (has_hook()) release_hook();
+    stopped_ = true;
+  }
+
   PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
     bool is_debugger = cpython::tracing_depth() > tracing_depth_ + paused_;  // or a profiler: their callbacks
     prompted |= is_debugger && !muted && !(cpython::code_of(frame)->co_flags & CO_OPTIMIZED);
@@ -150,9 +169,9 @@ class Watcher {
     (pause ? PyThreadState_EnterTracing : PyThreadState_LeaveTracing)(PyThreadState_Get());
   }
 
-  bool has_hook() const { return !muted || suspicious; }
-
  private:
+  bool has_hook() const { return !stopped_ && (!muted || suspicious); }
+
   class Muted {
    public:
     explicit Muted(Watcher& owner) : owner_(owner), was_(owner.muted), suspicious_(owner.suspicious) {
@@ -288,7 +307,8 @@ class Watcher {
   std::vector<Activation> stack_;
   std::vector<PyObject*> arguments_;
   cpython::Events events_;
-  bool paused_ = false;
+  bool paused_ = false, stopped_ = false;
+  int uses_ = 0;
   int tracing_depth_ = cpython::tracing_depth();
 };
 
@@ -299,7 +319,7 @@ int cpython::on_instruction() { return watcher->step(); }
 int cpython::on_raise(PyObject* error) { return watcher->raised(error); }
 
 PyObject* evaluate_watched(PyThreadState* thread, Frame* frame, int throwing) {
-  return watcher ? watcher->evaluate(thread, frame, throwing) : evaluate_plainly(thread, frame, throwing);
+  return watcher ? Watcher::Use(watcher)->evaluate(thread, frame, throwing) : evaluate_plainly(thread, frame, throwing);
 }
 
 namespace {
@@ -333,9 +353,9 @@ PyObject* start_watching(PyObject*, PyObject* args) {
 
 PyObject* stop_watching(PyObject*, PyObject*) {
   if (!required_watcher()) return nullptr;
-  std::unique_ptr<Watcher> finished(watcher);
+  Watcher::Use finished(watcher);
   watcher = finished->outer;
-  if (finished->has_hook()) release_hook();
+  finished->stop();
   return PyBool_FromLong(finished->prompted);
 }
 
@@ -358,8 +378,8 @@ PyObject* call_out(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != 3 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2])) {
     return PyErr_Format(PyExc_TypeError, "expected a function, a tuple and a dict");
   }
-  Watcher* self = watcher;
-  if (!self) return PyObject_Call(args[0], args[1], args[2]);
+  if (!watcher) return PyObject_Call(args[0], args[1], args[2]);
+  Watcher::Use self(watcher);
   bool was_muted = self->muted, was_suspicious = self->suspicious;
   self->set_muted(was_muted && !kUnmute, !kUnmute);
   PyObject* result = PyObject_Call(args[0], args[1], args[2]);
