@@ -29,16 +29,19 @@ NAMES = [workload.__name__ for workload in workloads.SMALL + workloads.LARGE]
 FRUGAL = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0", "MALLOC_TOP_PAD_": "0"}
 
 
+def turn(run):
+    times = []
+    while sum(times) < 0.01 or len(times) < 3:
+        times.append(timed(run)[0])
+    return statistics.median(times)
+
+
 def ratio(first, second):
-    """The second's time over the first's, the two taking turns."""
-    medians = [], []
-    for _ in range(5):
-        for run, found in zip((first, second), medians):
-            turn = []
-            while sum(turn) < 0.1 or len(turn) < 3:
-                turn.append(timed(run)[0])
-            found.append(statistics.median(turn))
-    return statistics.median(medians[1]) / statistics.median(medians[0])
+    """The second's time over the first's. Only neighbouring turns are compared, since the machine's speed drifts."""
+    ratios, end = [], time.monotonic() + 4
+    while time.monotonic() < end or len(ratios) < 5:
+        ratios.append(turn(second) / turn(first))
+    return statistics.median(ratios)
 
 
 @torch.no_grad()
