@@ -56,7 +56,7 @@ Blocking choose_blocking(const Product& p) {
   if (rows > 16 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth) return {p.depth, cols, p.b.packed, true};
   // Nothing hides the wait for the first block, so blocks are small where there is little else to do.
   const bool shallow = rows > kTileRows && rows <= kFewRows && p.depth * cols > 2 * kColdFloats;
-  if (!by_rows) return {even_block(p.depth, shallow ? 128 : kMaxDepth, kLanes), kPanel, p.b.packed};
+  if (!by_rows) return {even_block(p.depth, shallow ? 256 : kMaxDepth, kLanes), kPanel, p.b.packed};
   if (p.b.k_stride <= 2 * kPanel) return {even_block(p.depth, kMaxDepth), kPanel, true};
   // Memory is fast only in long runs, so the less each weight is used, the wider and shallower the blocks.
   if (rows <= kTileRows) return {even_block(p.depth, 64), cols, true};

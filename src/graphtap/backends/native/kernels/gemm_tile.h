@@ -31,7 +31,7 @@ class Prefetcher {
 
   GT_INLINE void advance() {
     for (int64_t n = least(pace_, left_); n > 0; --n, --left_) {
-      GT_UNROLL for (int line = 0; line < kChunk; line += 16) __builtin_prefetch(run_ + at_ + line, 0, 3);
+      GT_UNROLL for (int line = 0; line < kChunk; line += 16) __builtin_prefetch(run_ + at_ + line, 0, 2);
       at_ += kChunk;
       if (at_ >= length_) at_ = 0, run_ += stride_;
     }
