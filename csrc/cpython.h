@@ -286,7 +286,8 @@ class Events {
 // A version changes whenever its dict or type does. Zero means unknown. `track` is called once beforehand.
 #if PY_MINOR_VERSION == 11
 inline void track(PyObject*) {}
-inline uint64_t dict_version(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
+inline uint64_t& changes_of(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
+inline uint64_t dict_version(PyObject* dict) { return changes_of(dict); }
 #else
 // Dicts share these counters, which costs a needless check now and then.
 inline uint64_t& changes_of(PyObject* dict) {
@@ -315,6 +316,16 @@ inline uint64_t version_of(PyObject* object) {
   auto* type = reinterpret_cast<PyTypeObject*>(object);
   return kMinor >= 13 || PyType_HasFeature(type, Py_TPFLAGS_VALID_VERSION_TAG) ? type->tp_version_tag : 0;
 }
+
+// Eight bytes that change with the version. Padding follows a type's tag, which a change sets to zero.
+inline const void* version_word(PyObject* object) {
+  static_assert(offsetof(PyTypeObject, tp_finalize) - offsetof(PyTypeObject, tp_version_tag) == sizeof(uint64_t));
+  if (PyDict_Check(object)) return &changes_of(object);
+  return &reinterpret_cast<PyTypeObject*>(object)->tp_version_tag;
+}
+
+// Where an object keeps its __dict__, for as long as it lives. Or null.
+inline PyObject** dict_field(PyObject* object) { return _PyObject_GetDictPtr(object); }
 
 // Borrowed, and null with no exception if absent.
 inline PyObject* lookup(PyTypeObject* type, PyObject* name) { return _PyType_Lookup(type, name); }

@@ -79,6 +79,19 @@ PyObject* make_tuple(PyObject*, PyObject* const* args, Py_ssize_t count) {
 
 }  // namespace
 
+Field field_behind(PyObject* getter, PyObject* object, PyObject* result) {
+  if (getter == reinterpret_cast<PyObject*>(&PyType_Type)) return {&object->ob_type, result};
+  const PyCFunction code = PyCFunction_Check(getter) ? PyCFunction_GET_FUNCTION(getter) : nullptr;
+  if (code == instance_dict && !PyType_Check(object)) return {cpython::dict_field(object), result};
+  if (code == cell_contents && PyCell_Check(object)) return {&reinterpret_cast<PyCellObject*>(object)->ob_ref, result};
+  if (!PyFunction_Check(object)) return {};
+  const auto* function = reinterpret_cast<PyFunctionObject*>(object);
+  PyObject* const content = result == Py_None ? nullptr : result;
+  if (code == function_field<PyFunction_GetCode>) return {&function->func_code, content};
+  if (code == function_field<PyFunction_GetDefaults>) return {&function->func_defaults, content};
+  return {};
+}
+
 int add_getters(PyObject* module) {
   static PyMethodDef functions[] = {
       {"item", as_method(item), METH_FASTCALL, nullptr},

@@ -71,6 +71,15 @@ inline PyObject* missing() {
   return marker;
 }
 
+// While `*address` is `content`, a getter gives a certain result.
+struct Field {
+  const void* address;
+  PyObject* content;
+};
+
+// What makes `getter(object)` give `result`. The address is null unless that depends on one field of the object.
+Field field_behind(PyObject* getter, PyObject* object, PyObject* result);
+
 // Each adds its functions and types to the module, and returns -1 with an exception set on failure.
 int add_executor(PyObject* module);
 int add_frames(PyObject* module);

@@ -30,14 +30,27 @@ int same(PyObject* a, PyObject* b) {
 }
 
 struct Step {
-  PyObject* function;  // borrowed, like all that steps refer to: Routine::source owns them
-  PyObject* keywords;  // or null
-  PyObject* expected;  // or null
-  PyObject* watched;   // or null. While this dict or type is unchanged, the next `covers` steps still hold
-  uint64_t version;
-  int covers;
+  PyObject* function;          // borrowed, like all that steps refer to: Routine::source owns them
+  PyObject* keywords;          // or null
+  PyObject* expected;          // or null
   int result;                  // a register, or -1
   int first, count, released;  // in Routine::operands: `count` arguments, then `released` registers to clear
+};
+
+uint64_t word_at(const void* address) {
+  uint64_t word;
+  std::memcpy(&word, address, sizeof word);
+  return word;
+}
+
+// Steps that are skipped while one word of memory has a known value: a dict's or a type's version, or the field that a
+// guard reads. A model's kernels drive its objects out of the caches, and these loads, unlike calls, wait side by side.
+struct Group {
+  static constexpr uint64_t kZero = 0, kUnknown = ~kZero;
+  const void* word = &kZero;
+  uint64_t known = kUnknown;
+  PyObject* watched = nullptr;  // whose version the word is
+  int first = 0, end = 0;       // in Routine::steps
 };
 
 // An operand is a register, or the complement of a constant's index.
@@ -47,6 +60,7 @@ struct Routine {
   PyObject* constants;
   PyObject* on_failure;
   std::vector<Step> steps;
+  std::vector<Group> groups;
   std::vector<int> operands;
   int inputs, registers, widest, result;
 };
@@ -66,27 +80,21 @@ class Run {
 
   PyObject* operator()(PyObject* const* inputs) {
     for (int i = 0; i < routine_.inputs; ++i) registers_[i] = Py_NewRef(inputs[i]);
-    Step* begin = routine_.steps.data();
-    Step* failed = run(begin, begin + routine_.steps.size());
-    return failed ? fail(failed - begin) : Py_NewRef(operand(routine_.result));
+    for (Group& group : routine_.groups) {
+      const uint64_t now = word_at(group.word);
+      if (now == group.known) continue;
+      const bool is_version = group.watched && cpython::version_of(group.watched);
+      for (int index = group.first; index < group.end; ++index) {
+        if (!call(routine_.steps[index])) return fail(index);
+      }
+      if (is_version) group.known = now;
+    }
+    return Py_NewRef(operand(routine_.result));
   }
 
  private:
   PyObject* operand(int index) const {
     return index >= 0 ? registers_[index] : PyTuple_GET_ITEM(routine_.constants, ~index);
-  }
-
-  // The first step that raises or gives something unexpected, if any.
-  Step* run(Step* step, Step* end) {
-    for (; step < end; step += 1 + step->covers) {
-      if (!step->watched) {
-        if (!call(*step)) return step;
-      } else if (uint64_t now = cpython::version_of(step->watched); !now || now != step->version) {
-        if (Step* failed = run(step + 1, step + 1 + step->covers)) return failed;
-        step->version = now;
-      }
-    }
-    return nullptr;
   }
 
   bool call(const Step& step) {
@@ -133,13 +141,9 @@ bool append_operands(Routine& routine, PyObject* indices) {
   return !PyErr_Occurred();
 }
 
-// A row is (function, operands, keywords, result, released, (expected,) or ()), or (watched, covers).
+// A row is (function, operands, keywords, result, released, (expected,) or ()).
 bool append_step(Routine& routine, PyObject* row) {
   Step& step = routine.steps.emplace_back();
-  if (PyTuple_Size(row) == 2) {
-    cpython::track(PyTuple_GET_ITEM(row, 0));
-    return PyArg_ParseTuple(row, "Oi", &step.watched, &step.covers);
-  }
   PyObject *operands, *released, *expected;
   if (!PyArg_ParseTuple(row, "OO!O!iO!O!", &step.function, &PyTuple_Type, &operands, &PyTuple_Type, &step.keywords,
                         &step.result, &PyTuple_Type, &released, &PyTuple_Type, &expected))
@@ -153,20 +157,51 @@ bool append_step(Routine& routine, PyObject* row) {
   return append_operands(routine, operands) && append_operands(routine, released);
 }
 
+// If all that a step does is to compare a field of a constant with a constant, that field.
+Field field_checked_by(const Routine& routine, const Step& step) {
+  const bool only_checks = step.count == 1 && !step.keywords && step.expected && step.result < 0;
+  const int operand = only_checks ? routine.operands[step.first] : 0;
+  return operand < 0 ? field_behind(step.function, PyTuple_GET_ITEM(routine.constants, ~operand), step.expected)
+                     : Field{};
+}
+
+// A group is (rows, watched or None).
+bool append_group(Routine& routine, PyObject* description) {
+  PyObject *rows, *watched;
+  if (!PyArg_ParseTuple(description, "O!O", &PyTuple_Type, &rows, &watched)) return false;
+  Group& group = routine.groups.emplace_back();
+  group.first = routine.steps.size();
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(rows); ++i) {
+    if (!append_step(routine, PyTuple_GET_ITEM(rows, i))) return false;
+  }
+  group.end = routine.steps.size();
+  const Field field = group.end == group.first + 1 ? field_checked_by(routine, routine.steps.back()) : Field{};
+  if (watched != Py_None) {
+    cpython::track(watched);
+    group.watched = watched;
+    group.word = cpython::version_word(watched);
+  } else if (field.address) {
+    group.word = field.address;
+    group.known = reinterpret_cast<uintptr_t>(field.content);
+  }
+  return true;
+}
+
 PyObject* new_routine(PyTypeObject* type, PyObject* args, PyObject*) {
   Ref self = Ref::steal(type->tp_alloc(type, 0));
   if (!self) return nullptr;
   auto& routine = *reinterpret_cast<Routine*>(self.get());
   new (&routine.steps) std::vector<Step>;
+  new (&routine.groups) std::vector<Group>;
   new (&routine.operands) std::vector<int>;
   routine.vectorcall = call_routine;
   routine.source = Py_NewRef(args);
-  PyObject* rows;
-  if (!PyArg_ParseTuple(args, "O!O!iiiO", &PyTuple_Type, &rows, &PyTuple_Type, &routine.constants, &routine.inputs,
+  PyObject* groups;
+  if (!PyArg_ParseTuple(args, "O!O!iiiO", &PyTuple_Type, &groups, &PyTuple_Type, &routine.constants, &routine.inputs,
                         &routine.registers, &routine.result, &routine.on_failure))
     return nullptr;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(rows); ++i) {
-    if (!append_step(routine, PyTuple_GET_ITEM(rows, i))) return nullptr;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(groups); ++i) {
+    if (!append_group(routine, PyTuple_GET_ITEM(groups, i))) return nullptr;
   }
   return self.release();
 }
@@ -181,6 +216,7 @@ void delete_routine(PyObject* self) {
   auto& routine = *reinterpret_cast<Routine*>(self);
   PyObject_GC_UnTrack(self);
   routine.steps.~vector();
+  routine.groups.~vector();
   routine.operands.~vector();
   Py_CLEAR(routine.source);
   PyTypeObject* type = Py_TYPE(self);

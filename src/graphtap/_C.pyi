@@ -59,7 +59,7 @@ def same(a: object, b: object, /) -> bool: ...
 class Routine:
     def __init__(
         self,
-        steps: tuple[tuple[Any, ...], ...],
+        groups: tuple[tuple[tuple[Any, ...], object], ...],
         constants: tuple[Any, ...],
         inputs: int,
         registers: int,

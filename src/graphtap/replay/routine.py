@@ -62,17 +62,14 @@ def assemble(
     for arg, step in last_use.items():
         if arg is not returned:
             released.setdefault(step, []).append(registers[arg])
-    rows: list[tuple[Any, ...]] = []
-    owners: list[Step] = []
-    for watched, group in _grouped(calls):
-        if watched is not None:
-            rows.append((watched, len(group)))
-            owners.append(group[0][0])
-        for step, args in group:
-            expected = () if step.expected is ANYTHING else (step.expected,)
-            places = tuple(map(operand, args)), step.keywords, registers.get(step, -1), tuple(released.get(step, ()))
-            rows.append((step.function, *places, expected))
-            owners.append(step)
+
+    def row(step: Step, args: list[Any]) -> tuple[Any, ...]:
+        places = tuple(map(operand, args)), step.keywords, registers.get(step, -1), tuple(released.get(step, ()))
+        return step.function, *places, () if step.expected is ANYTHING else (step.expected,)
+
+    grouped = _grouped(calls)
+    groups = tuple((tuple(row(*call) for call in group), watched) for watched, group in grouped)
+    owners = [step for _, group in grouped for step, _ in group]
 
     def fail(index: int, error: BaseException | None, held: list[Any]) -> Any:
         def read(wanted: Any) -> Any:
@@ -82,7 +79,7 @@ def assemble(
         return on_failure(owners[index], error, read)
 
     answer = operand(returned)
-    return _C.Routine(tuple(rows), tuple(constants), len(inputs), len(registers), answer, fail)
+    return _C.Routine(groups, tuple(constants), len(inputs), len(registers), answer, fail)
 
 
 def apply_anyway(steps: list[Step], read: Registers) -> None:
