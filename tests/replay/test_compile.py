@@ -350,6 +350,31 @@ def test_a_question_to_torch_that_raises_is_guarded_like_an_answer():
     assert torch.equal(warmed(graphtap.compile(program, fullgraph=True), x)(x), x * 2)
 
 
+@pytest.mark.parametrize("change", ["set", "delete and set", "clear and set", "update"])
+def test_a_tensor_that_is_replaced_after_many_hits_is_freed_and_the_new_one_read(change):
+    class Scale:
+        def apply(self, x):
+            return x * self.factor
+
+    scale, x = Scale(), torch.ones(3)
+    scale.factor = torch.zeros(3)
+    fast = graphtap.compile(scale.apply, backend="reference")
+    for turn in range(50):  # enough for the interpreter to specialise the writes
+        for _ in range(3):
+            assert_close(fast(x), torch.full((3,), float(turn)))
+        old, new = weakref.ref(scale.factor), torch.full((3,), turn + 1.0)
+        if change == "delete and set":
+            del scale.factor
+        elif change == "clear and set":
+            vars(scale).clear()
+        if change == "update":
+            vars(scale).update(factor=new)
+        else:
+            scale.factor = new
+        assert turn == 0 or old() is None
+    assert graphtap.explain(fast).hits == 149
+
+
 def test_a_recorded_call_frees_intermediate_tensors_as_it_goes():
     layer, made, alive = nn.Tanh(), [], []
     note = graphtap.pure(
