@@ -10,7 +10,9 @@ def pytest_runtest_call():
     """coremltools has no wheel for the newest Python, where a test that needs it is skipped."""
     try:
         return (yield)
-    except ExportError as error:
-        if sys.version_info >= (3, 14) and "without the compiled parts" in str(error):
-            pytest.skip(str(error))
+    except (Exception, pytest.fail.Exception) as failure:
+        for error in (failure, failure.__context__):  # `raises` and `warns` fail in their turn
+            is_missing = isinstance(error, ExportError) and "without the compiled parts" in str(error)
+            if is_missing and sys.version_info >= (3, 14):
+                pytest.skip(str(error))
         raise
