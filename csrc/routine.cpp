@@ -50,8 +50,6 @@ struct Group {
   const void* word = &kZero;
   uint64_t known = kUnknown;
   PyObject* watched = nullptr;  // whose version the word is
-  PyObject* found = nullptr;    // borrowed from `watched`: what a lone step last loaded from it
-  int result = -1;              // the register for that
   int first = 0, end = 0;       // in Routine::steps
 };
 
@@ -84,17 +82,12 @@ class Run {
     for (int i = 0; i < routine_.inputs; ++i) registers_[i] = Py_NewRef(inputs[i]);
     for (Group& group : routine_.groups) {
       const uint64_t now = word_at(group.word);
-      if (now == group.known) {
-        if (group.result >= 0) registers_[group.result] = Py_NewRef(group.found);
-        continue;
-      }
+      if (now == group.known) continue;
       const bool is_version = group.watched && cpython::version_of(group.watched);
       for (int index = group.first; index < group.end; ++index) {
         if (!call(routine_.steps[index])) return fail(index);
       }
-      if (!is_version) continue;
-      group.known = now;
-      if (group.result >= 0) group.found = registers_[group.result];
+      if (is_version) group.known = now;
     }
     return Py_NewRef(operand(routine_.result));
   }
@@ -186,7 +179,6 @@ bool append_group(Routine& routine, PyObject* description) {
   if (watched != Py_None) {
     cpython::track(watched);
     group.watched = watched;
-    group.result = routine.steps.back().result;
     group.word = cpython::version_word(watched);
   } else if (field.address) {
     group.word = field.address;

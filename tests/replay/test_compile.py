@@ -375,6 +375,23 @@ def test_a_tensor_that_is_replaced_after_many_hits_is_freed_and_the_new_one_read
     assert graphtap.explain(fast).hits == 149
 
 
+def test_a_call_made_while_a_replaced_tensor_is_being_freed_reads_the_new_one():
+    class State:
+        def replace(self, value):
+            self.weight = torch.tensor(value)
+
+    state, seen = State(), []
+    for index in range(40):  # too many for the class's shared keys
+        setattr(state, f"field{index}", index)
+    fast = graphtap.compile(lambda: state.weight + 1, backend="reference")
+    for turn in range(100):
+        state.replace(turn)
+        fast()
+    weakref.finalize(state.weight, lambda: seen.append(fast().item()))
+    state.replace(-5)
+    assert seen == [-4] and graphtap.explain(fast).hits == 100
+
+
 def test_a_recorded_call_frees_intermediate_tensors_as_it_goes():
     layer, made, alive = nn.Tanh(), [], []
     note = graphtap.pure(

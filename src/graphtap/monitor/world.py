@@ -118,9 +118,7 @@ class World:
             self.guard(function, args, found, path, watch)
             self.pin(found, path)
         else:
-            # A dict keeps its item alive for as long as its version stays. A class lets go a moment sooner.
-            step = self.guard(function, args, path=path, watch=watch if function is _C.item else None)
-            self.adopt(found, step, path, pins and path not in self.hints.varying)
+            self.adopt(found, self.guard(function, args, path=path), path, pins and path not in self.hints.varying)
 
     def _may_pin(self, thing: Any, path: str, pins: bool) -> bool:
         return pins and not isinstance(thing, (Tensor, tuple, types.MethodType)) and path not in self.hints.varying

@@ -126,13 +126,9 @@ def _in_order(steps: list[Step], done: set[Step], bindings: Mapping[Value, Any])
 
 
 def _grouped(calls: list[_Call]) -> list[tuple[Any, list[_Call]]]:
-    """Guards on one dict or class stand together, where the first of them stood, so that one version covers them.
-
-    A step that loads something stands alone.
-    """
+    """Guards on one dict or class stand together, where the first of them stood, so that one version covers them."""
     groups: dict[int, tuple[Any, list[_Call]]] = {}
     for call in calls:
-        step = call[0]
-        is_alone = step.watch is None or step.expected is ANYTHING
-        groups.setdefault(id(step if is_alone else step.watch), (step.watch, []))[1].append(call)
+        watch = call[0].watch
+        groups.setdefault(id(call[0] if watch is None else watch), (watch, []))[1].append(call)
     return list(groups.values())
