@@ -46,10 +46,7 @@ def in_turns(calls):
     medians = {name: [] for name in calls}
     for _ in range(TURNS):
         for name, call in calls.items():
-            turn = []
-            while sum(turn) < TURN_SECONDS or len(turn) < 3:
-                turn.append(speed.timed(call)[0])
-            medians[name].append(statistics.median(turn))
+            medians[name].append(speed.median_time(call, TURN_SECONDS))
             time.sleep(PAUSES.get(name, 0.02))
     return {name: statistics.median(found) for name, found in medians.items()}
 

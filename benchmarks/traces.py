@@ -19,7 +19,7 @@ from pathlib import Path
 import loops
 import torch
 import workloads
-from speed import timed
+from speed import median_time
 from torch import nn
 
 import graphtap
@@ -29,18 +29,11 @@ NAMES = [workload.__name__ for workload in workloads.SMALL + workloads.LARGE]
 FRUGAL = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0", "MALLOC_TOP_PAD_": "0"}
 
 
-def turn(run):
-    times = []
-    while sum(times) < 0.01 or len(times) < 3:
-        times.append(timed(run)[0])
-    return statistics.median(times)
-
-
 def ratio(first, second):
     """The second's time over the first's. Only neighbouring turns are compared, since the machine's speed drifts."""
     ratios, end = [], time.monotonic() + 4
     while time.monotonic() < end or len(ratios) < 5:
-        ratios.append(turn(second) / turn(first))
+        ratios.append(median_time(second, 0.01) / median_time(first, 0.01))
     return statistics.median(ratios)
 
 

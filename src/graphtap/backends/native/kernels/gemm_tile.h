@@ -14,6 +14,7 @@ constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kStrip = 16;
 
 // Walks over the memory that the next block will need, a little at a time, while this block is computed.
+// It fetches into L2, since in L1 the next block would push this one out.
 class Prefetcher {
  public:
   Prefetcher() = default;
