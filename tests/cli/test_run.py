@@ -58,6 +58,14 @@ def test_a_script_that_fails_keeps_its_traceback_and_gets_its_page(python, tmp_p
     assert "torch.ones(2).exp()" in (tmp_path / "train.html").read_text()
 
 
+@pytest.mark.parametrize("source", ["def broken(:", "import no_such_module"])
+def test_a_script_that_fails_before_any_tensor_replaces_nothing(python, tmp_path, source):
+    (tmp_path / "g.json").write_text("good")
+    status, _, err = python(source, "-m graphtap run -o g.json train.py")
+    assert status == 1 and "Error" in err and "wrote nothing" in err
+    assert (tmp_path / "g.json").read_text() == "good"
+
+
 def test_a_step_that_never_comes(python, tmp_path):
     status, _, err = python("", "-m graphtap run --steps 4 train.py")
     assert status == 2 and "only 0 optimizer steps" in err and not (tmp_path / "train.html").exists()

@@ -12,7 +12,7 @@ from torch import nn
 
 import graphtap
 from graphtap import GraphtapError
-from graphtap.formats.json import MAX_BYTES, known
+from graphtap.formats.json import MAX_BYTES, VERSION, known
 from graphtap.graph.printer import show_tree
 from graphtap.graph.signatures import full_name, short_name
 
@@ -190,8 +190,9 @@ def test_a_deeply_recursive_program(tmp_path):
     assert len(scopes(reloaded(graph, tmp_path)["add"].scope)) == 601
 
 
-def test_version_1_still_loads_and_runs():
-    graph = graphtap.load(SAVED / "version1.json", bind={"specimens.Reverse": Reverse})
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_each_version_still_loads_and_runs(version):
+    graph = graphtap.load(SAVED / f"version{version}.json", bind={"specimens.Reverse": Reverse})
     assert f"{graph}\n" == (SAVED / "version1.txt").read_text()
     weight, bias, x = graph.tensors[graph["dense.weight"].result], graph.tensors[graph["dense.bias"].result], example()
     hidden = torch.nn.functional.linear(x, weight, bias)
@@ -201,7 +202,14 @@ def test_version_1_still_loads_and_runs():
     assert_same(report.extra["data"], specimens.data(x))
 
 
-TEXT = (SAVED / "version1.json").read_text()
+def test_a_graph_of_version_1_refuses_the_weights_of_a_later_save(tmp_path):
+    graphtap.load(SAVED / "version1.json").save(tmp_path / "g.json", weights=True)
+    (tmp_path / "g.json").write_bytes((SAVED / "version1.json").read_bytes())
+    with pytest.raises(GraphtapError, match="another save"):
+        graphtap.load(tmp_path / "g.json")
+
+
+TEXT = (SAVED / "version2.json").read_text()
 
 
 def loading(data, folder):
@@ -224,7 +232,7 @@ def test_a_file_that_other_tools_rewrote(encoding, tmp_path):
         ('{"model_type": "bert"}', "not a graphtap file"),
         ("[1, 2]", "not a graphtap file"),
         ("name,value\n", "not a graphtap file"),
-        (TEXT.replace('"version": 1', '"version": 2, "new": []'), "newer than this graphtap.*Upgrade"),
+        (TEXT.replace('"version": 2', '"version": 3, "new": []'), "newer than this graphtap.*Upgrade"),
         (TEXT.replace('"kind":"op"', '"kind":"op",,', 1), "damaged.*line"),
         (TEXT.replace('"kwargs"', '"Kwargs"', 1), r"damaged at nodes\[\d+\].*'Kwargs'"),
         (TEXT.replace('"float32"', '"float33"', 1), r"damaged at values\[0\].*'float33'"),

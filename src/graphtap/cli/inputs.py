@@ -1,11 +1,14 @@
-"""Example inputs from the way people type shapes."""
+"""Example inputs from the way people type them: shapes, numbers and numpy files."""
 
+import inspect
 import math
+import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from graphtap.errors import GraphtapError
@@ -13,15 +16,26 @@ from graphtap.errors import GraphtapError
 MOST_ELEMENTS = 1 << 31  # of one input, unless it is on the meta device
 _LONGEST = 200  # characters
 
-_REMEDY = "Write it like 1x3x224x224, 1x16:int64 or mask=1x16:bool."
+_REMEDY = "Write it like 1x3x224x224, 1x16:int64, mask=1x16:bool, scale=0.5 or x.npy."
 _WORDS = {"true": True, "false": False, "none": None}
 _DTYPE_PREFIXES = {"fp": "float", "f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 _OTHER_DTYPES = {"byte": "uint8", "boolean": "bool", "integer": "int64", "int": "int64"}  # an index is what is meant
 _FORMS = (
-    r"(?P<shape>.*?)\s*[:;@ ]\s*(?:dtype\s*=\s*)?(?P<dtype>[a-wyz][\w.]*)",  # 1x16:int64
+    r"(?P<shape>.*?)\s*(?:[:;@, ]|(?<=\d)x(?!\w*x))\s*(?:dtype\s*=\s*)?(?P<dtype>[a-wyz][\w.]*)",  # 1x16:int64
     r"(?P<dtype>[a-z][\w.]*)\s*:?\s*(?P<shape>[(\[].*|(?<=[: ])\d.*)",  # int64[1, 16], as graphs print it
     r"(?P<shape>.*)(?P<dtype>)",
 )
+_FLOAT = r"[+-]?((\d+\.\d*|\.\d+)(e[+-]?\d+)?|\d+e[+-]?\d+|inf|nan)"
+_FILE = r"(?P<path>.*(?P<suffix>\.(?:np[yz]|pth?|safetensors|csv|json|txt|png|jpe?g|wav)))(?:\s*:\s*(?P<dtype>[\w.]+))?"
+_QUOTES = "\"'“”"
+
+
+class NumberOrVector(NamedTuple):
+    """A lone whole number, until `settle` has seen the parameter that it is for."""
+
+    number: int
+    vector: torch.Tensor | None  # None if it would be too large
+    place: str
 
 
 def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -29,14 +43,12 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
     args, kwargs = [], {}
     for spec in specs:
         place = f"--input {spec!r:.{_LONGEST}}"
-        text = unicodedata.normalize("NFKC", spec).replace("\N{BOM}", "").strip().strip("\"'“”")
-        if len(text) > _LONGEST:
-            raise GraphtapError(f"that is more than {_LONGEST} characters", place=place, remedy=_REMEDY)
-        name, text = re.fullmatch(r"(?:([^\W\d]\w*)\s*=)?\s*(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
+        text = spec.replace("\N{BOM}", "").strip().strip(_QUOTES)
+        name, text = re.fullmatch(r"(?:([^\W\d]\w*)\s*[=\N{FULLWIDTH EQUALS SIGN}])?\s*(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
         if name in kwargs:
             raise GraphtapError(f"{name} is given twice", place=place)
         try:
-            value = _WORDS[text.lower()] if text.lower() in _WORDS else _tensor(text.lower(), device)
+            value = _value(text.strip(_QUOTES), device, place)
         except ValueError as error:
             raise GraphtapError(str(error), place=place, remedy=_REMEDY) from None
         if name:
@@ -44,6 +56,72 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
         else:
             args.append(value)
     return tuple(args), kwargs
+
+
+def settle(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Decides what each lone whole number means, by the annotation or default of the function's parameter."""
+    try:
+        parameters = dict(inspect.signature(function).parameters)
+    except (TypeError, ValueError):  # it is compiled, and keeps no signature
+        parameters = {}
+    in_order = dict(enumerate(parameters.values()))
+    settled = tuple(_settled(value, in_order.get(index), None) for index, value in enumerate(args))
+    return settled, {name: _settled(value, parameters.get(name), name) for name, value in kwargs.items()}
+
+
+def _settled(value: Any, parameter: inspect.Parameter | None, name: str | None) -> Any:
+    if not isinstance(value, NumberOrVector):
+        return value
+    annotation = str(parameter.annotation) if parameter else ""
+    takes_tensor = "Tensor" in annotation
+    has_number_as_default = parameter is not None and isinstance(parameter.default, int | float)
+    takes_number = has_number_as_default or bool(re.search(r"\b(int|float)\b", annotation))
+    if takes_number and not takes_tensor:
+        return value.number
+    is_shape = name is None or (takes_tensor and not takes_number)
+    if is_shape and value.vector is not None:
+        return value.vector
+    n, given = value.number, f"{name}=" if name else ""
+    cause = f"that is {n:,} elements, which is too many to make" if is_shape else f"{n} could be a number or a length"
+    remedy = f"Write {given}+{n} for the int, {given}{n}.0 for the float, or {given}{n}:float32 for a random vector."
+    raise GraphtapError(cause, place=value.place, remedy=remedy)
+
+
+def _value(text: str, device: str, place: str) -> Any:
+    if file := re.fullmatch(_FILE, text, re.IGNORECASE | re.DOTALL):
+        return _from_file(file, place).to(device)
+    if len(text) > _LONGEST:
+        raise ValueError(f"that is more than {_LONGEST} characters")
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").lower()
+    if text in _WORDS:
+        return _WORDS[text]
+    if re.fullmatch(_FLOAT, text):
+        return float(text)
+    if re.fullmatch(r"[+-]\d+", text):
+        return int(text)
+    if re.fullmatch(r"\d+(_\d+)*", text):
+        return NumberOrVector(int(text), _tensor(text, device) if int(text) <= MOST_ELEMENTS else None, place)
+    if re.fullmatch(r"[^\W\d]+", text):
+        raise ValueError(f"{text!r:.40} is not a shape, a number, True, False, None or a .npy file")
+    return _tensor(text, device)
+
+
+def _from_file(file: re.Match[str], place: str) -> torch.Tensor:
+    if file["suffix"].lower() != ".npy":
+        remedy = "Save the input with numpy.save, or name a function that returns (model, inputs)."
+        raise GraphtapError(f"inputs are read from .npy files, not {file['suffix']}", place=place, remedy=remedy)
+    try:
+        with open(os.path.expanduser(file["path"]), "rb") as stream:
+            array = np.lib.format.read_array(stream, allow_pickle=False)
+        tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except OSError as error:
+        raise GraphtapError(f"cannot read the file: {error.strerror}", place=place) from None
+    except (ValueError, TypeError, EOFError) as error:
+        cause = f"the file holds no array of numbers: {error!s:.200}"
+        raise GraphtapError(cause, place=place, remedy="Write it with numpy.save.") from None
+    return tensor.to(_dtype(file["dtype"].lower())) if file["dtype"] else tensor
 
 
 def _tensor(text: str, device: str) -> torch.Tensor:

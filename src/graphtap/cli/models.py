@@ -77,6 +77,7 @@ def load(text: str, options: Namespace) -> Model:
     torch.manual_seed(0)
     args, kwargs = inputs.parse(options.input, device)
     program, own = _find(text, options.meta)
+    args, kwargs = inputs.settle(program.forward if isinstance(program, nn.Module) else program, args, kwargs)
     if not (args or kwargs) and own is not None:
         args, kwargs = ((), own) if isinstance(own, dict) else (as_arguments(program, own), {})
     elif hub.is_from_hub(program):

@@ -51,7 +51,7 @@ def _output(text: str, required: bool = False) -> _Option:
     return "-o --output", {"type": Path, "metavar": "FILE", "required": required, "help": text}
 
 
-_INPUT = "once for each input: 1x3x224x224, '(1, 16):int64', mask=1x16:bool, use_cache=False"
+_INPUT = "once for each input: 1x3x224x224, '(1, 16):int64', mask=1x16:bool, scale=0.5, use_cache=False, x.npy"
 _OPTIONS: dict[str, _Option] = {
     "model": ("model", {"metavar": "MODEL", "help": "see below"}),
     "other": ("other", {"metavar": "OTHER", "nargs": "?", "help": "without it, MODEL in eval against training mode"}),

@@ -78,6 +78,9 @@ def run(options: Namespace, output: Output) -> int:
     if window.graph is None or (options.steps and window.steps < options.steps[0]):
         output.error(f"wrote nothing: the script took only {units.plural(window.steps, 'optimizer step')}")
         return status or 2
+    if not window.graph.nodes:  # an empty graph would only replace a good one
+        output.error(f"wrote nothing: the script {'failed before it used' if status else 'used no'} tensors")
+        return status
     window.graph.name = script.name
     try:
         commands.save(window.graph, path, output)

@@ -11,11 +11,12 @@ import hashlib
 import os
 import shutil
 import stat
-import sys
 import time
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
+
+from graphtap.user_cache import cache_folder
 
 SIZE_LIMIT = 512 << 20
 ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was killed
@@ -23,10 +24,7 @@ CHECKSUM_SIZE = 32
 
 
 def default_folder() -> Path | None:
-    """None for a user who has no home."""
-    caches = os.environ.get("XDG_CACHE_HOME") or ("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    folder = os.path.expanduser(os.environ.get("GRAPHTAP_CACHE_DIR") or os.path.join(caches, "graphtap"))
-    return None if folder.startswith("~") else Path(folder, "kernels")
+    return cache_folder("kernels")
 
 
 def _is_private(status: os.stat_result) -> bool:

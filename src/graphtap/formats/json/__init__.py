@@ -1,11 +1,11 @@
-"""The saved form of a graph. docs/format.md is its specification, and what version 1 says never changes."""
+"""The saved form of a graph. docs/format.md is its specification, and what a version says never changes."""
 
 from pathlib import Path
 
 from graphtap.graph.printer import printable
 
 FORMAT = "graphtap"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 1 << 30
 MAX_DEPTH = 100  # of a literal, and of nodes within nodes
 AGAIN = "Save the graph again."

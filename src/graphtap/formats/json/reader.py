@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +15,13 @@ from typing import Any, get_args
 import torch
 
 from graphtap.errors import GraphtapError, GraphtapWarning
+from graphtap.formats.files import named_after
 from graphtap.formats.json import AGAIN, MAX_DEPTH, VERSION, MalformedError, brief, known, weights_beside
 from graphtap.formats.json.document import read_document
 from graphtap.formats.json.literals import Decoder, torch_constant
 from graphtap.formats.json.rows import Row, at, checked, count, maybe, one_of, string
-from graphtap.formats.json.weights import read_weights
+from graphtap.formats.json.weights import Weights, read_weights
+from graphtap.formats.paths import find_again
 from graphtap.graph import Graph, Mode, Node, Scope, Source, Stats, Value, Varies, ir
 from graphtap.graph.modes import AUTOCAST_DEVICES
 from graphtap.graph.targets import Unbound
@@ -28,7 +31,7 @@ from graphtap.graph.verifier import verify
 
 def read(graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
     """Fill an empty graph."""
-    reader = _Reader(graph, bind)
+    reader = _Reader(graph, path, bind)
     document = read_document(path)
     try:
         reader.read(document)
@@ -38,19 +41,25 @@ def read(graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
     if strangers := [key for key in bind if key not in reader.symbols]:
         remedy = f"It can bind {brief(', '.join(reader.bindable)) or 'nothing'}."
         raise GraphtapError(f"nothing in the file is named {strangers[0]!r}", place=path, remedy=remedy)
-    if reader.weights and weights_beside(path).exists():
-        graph.tensors = read_weights(reader.weights, weights_beside(path))
-    elif reader.weights:
-        warnings.warn(f"{weights_beside(path)} is missing, so the graph cannot run", GraphtapWarning, stacklevel=3)
+    if not reader.weights:
+        return
+    places = weights_beside(named_after(path)), weights_beside(path)
+    place = next(filter(os.path.lexists, places), places[0])
+    tensors = read_weights(Weights(reader.weights, reader.digest), place)
+    if tensors is None:
+        warnings.warn(f"{place} is missing, so the graph cannot run", GraphtapWarning, stacklevel=3)
+    else:
+        graph.tensors = tensors
 
 
 class _Reader:
-    def __init__(self, graph: Graph, bind: Mapping[str, Any]) -> None:
+    def __init__(self, graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
         self.where = ""
         self.weights: dict[Value, str] = {}
+        self.digest: str | None = None
         self.symbols: dict[str, Any] = {}
         self.bindable: list[str] = []
-        self._graph, self._bind = graph, bind
+        self._graph, self._path, self._bind = graph, path, bind
         self._literal = Decoder(self._value, self._symbol)
         self._unbound: dict[str, Unbound] = {}
         self._fields: dict[str, tuple[str, ...]] = {}
@@ -61,7 +70,7 @@ class _Reader:
 
     def read(self, document: dict[str, Any]) -> None:
         graph, top = self._graph, Row(document)
-        one_of(str(top.take("version", int)), [str(VERSION)])
+        version = int(one_of(str(top.take("version", int)), [str(n + 1) for n in range(VERSION)]))
         top.take("format", str), top.take("torch", str, "")
         graph.name, graph.complete = top.take("name", str), top.take("complete", bool)
         rows = top.take("nodes", list)
@@ -71,12 +80,16 @@ class _Reader:
                 self._add_symbol(key, row)
         self._table(top, "modes", self._modes, _mode)
         self._table(top, "sources", self._sources, _source)
+        self._sources = find_again(self._sources, self._path)
         self._table(top, "scopes", self._scopes, self._scope)
         self._table(top, "values", self._values, self._new_value)
         graph.mode = at(self._modes, top.take("mode", int), "mode")
         graph.arguments = {name: self._literal(item) for name, item in top.take("arguments", dict).items()}
-        if not top.take("weights", bool):
+        weights = top.take("weights", bool if version == 1 else None)
+        if weights is False:
             self.weights = {}
+        elif version > 1:
+            self.digest = checked(weights, str, "'weights'")
         if len(set(self.weights.values())) < len(self.weights):  # each would be a copy, without bound
             raise MalformedError("two values name the same weight")
         top.close()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
+import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,19 +19,33 @@ from graphtap.formats.json import AGAIN, brief
 from graphtap.graph import Graph, Value
 
 _WITHOUT = "Save it without weights=True."
+_TIED = "graphtap.digest"  # a key in the metadata of weights whose graph file holds their digest
 _SPARSEST = 16  # a layout with more gaps than this for each element is not worth its memory
 
 
-def write_weights(graph: Graph, path: Path) -> dict[Value, str]:
-    """Returns the key of each value's tensor."""
+class Weights(NamedTuple):
+    """What a graph file says of its weights file."""
+
+    keys: dict[Value, str]
+    digest: str | None  # version 1 has none
+
+
+def write_weights(graph: Graph, path: Path) -> Weights:
     _refuse_shared_writes(graph)
     keys = {value: value.name for value, tensor in graph.tensors.items() if isinstance(tensor, Tensor)}
     tensors = {key: _plain(graph.tensors[value], key) for value, key in keys.items()}
     try:
-        save_file(tensors, path)
+        save_file(tensors, path, metadata={_TIED: "sha256"})
     except (SafetensorError, KeyError, ValueError) as error:
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
         raise GraphtapError(f"safetensors cannot hold these tensors: {error}", remedy=_WITHOUT) from error
-    return keys
+    return Weights(keys, _digest(path))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _refuse_shared_writes(graph: Graph) -> None:
@@ -49,10 +66,21 @@ def _plain(tensor: Tensor, name: str) -> Tensor:
     return dense.resolve_conj().resolve_neg().contiguous()
 
 
-def read_weights(keys: dict[Value, str], path: Path) -> dict[Value, Any]:
+def read_weights(weights: Weights, path: Path) -> dict[Value, Any] | None:
+    """None if there is no such file."""
+    try:
+        digest = _digest(path)  # first, since safetensors calls any file that it cannot open missing
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise GraphtapError(f"cannot read the weights: {error.strerror}", place=path) from error
     try:
         with safe_open(path, "pt") as file:
-            return {value: _restored(file.get_tensor(key), value, path) for value, key in keys.items()}
+            is_tied = weights.digest is not None or _TIED in (file.metadata() or {})
+            if is_tied and digest != weights.digest:
+                cause = "these weights belong to another graph or another save, or have been changed since"
+                raise GraphtapError(cause, place=path, remedy=AGAIN)
+            return {value: _restored(file.get_tensor(key), value, path) for value, key in weights.keys.items()}
     except (SafetensorError, OSError, ValueError, TypeError, RuntimeError) as error:  # torch may refuse their layout
         cause = f"cannot read the weights: {brief(error)}"
         raise GraphtapError(cause, place=path, remedy=AGAIN) from None

@@ -14,7 +14,8 @@ import torch
 from graphtap.errors import GraphtapError
 from graphtap.formats.json import FORMAT, MAX_BYTES, MAX_DEPTH, VERSION, MalformedError, known, weights_beside
 from graphtap.formats.json.literals import Encoder, constant_name
-from graphtap.formats.json.weights import write_weights
+from graphtap.formats.json.weights import Weights, write_weights
+from graphtap.formats.paths import make_portable
 from graphtap.graph import Graph, Mode, Node, Scope, Source, Value, signatures
 from graphtap.graph.printer import show_leaf
 from graphtap.graph.verifier import verify
@@ -27,9 +28,9 @@ _dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 def write(graph: Graph, path: Path, *, weights: bool = False) -> None:
     verify(graph)  # as the reader will
-    keys = write_weights(graph, weights_beside(path)) if weights else None
+    written = write_weights(graph, weights_beside(path)) if weights else None
     try:
-        document = _Writer(graph, keys).document()
+        document = _Writer(graph, written).document()
     except MalformedError as error:
         raise GraphtapError(str(error), place=path.name) from None
     with path.open("w", encoding="ascii", newline="\n") as file:
@@ -63,10 +64,11 @@ def _without_defaults(**row: Any) -> Row:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, weights: dict[Value, str] | None) -> None:
+    def __init__(self, graph: Graph, weights: Weights | None) -> None:
         self._graph, self._weights = graph, weights
         self._nodes = {node: position for position, node in enumerate(graph.nodes)}
-        self._mode, self._source = _Table(_mode_row), _Table(_source_row)
+        self._mode = _Table(_mode_row)
+        self._sources: dict[Source, int] = {}  # their rows are made together, at the end
         self._scope, self._value = _Table(self._scope_row), _Table(self._value_row)
         self._literal = Encoder(self._value, self._symbol)
         self._symbols: dict[str, Row] = {}
@@ -82,7 +84,7 @@ class _Writer:
             "torch": str(torch.__version__),
             "name": graph.name,
             "complete": graph.complete,
-            "weights": self._weights is not None,
+            "weights": self._weights.digest if self._weights else False,
             "mode": self._mode(graph.mode),
             "arguments": {name: self._literal(tree) for name, tree in graph.arguments.items()},
         }
@@ -93,7 +95,7 @@ class _Writer:
             "nodes": _block(nodes),
             "values": _block(self._value.lines),
             "scopes": _block(self._scope.lines),
-            "sources": _block(self._source.lines),
+            "sources": _block([_dumps(_source_row(source)) for source in make_portable(list(self._sources))]),
             "modes": _block(self._mode.lines),
         }
 
@@ -118,6 +120,9 @@ class _Writer:
             if getattr(node, key) != getattr(around, key):
                 row[key] = encode(getattr(node, key))
         return row
+
+    def _source(self, source: Source | None) -> int | None:
+        return None if source is None else self._sources.setdefault(source, len(self._sources))
 
     def _target(self, node: Node) -> str:
         key = self._symbol(node.target)
@@ -157,7 +162,7 @@ class _Writer:
             dims=value.dims,
             label=value.label,
             stats=value.stats and {key: _statistic(number) for key, number in value.stats._asdict().items()},
-            weight=(self._weights or {}).get(value),
+            weight=self._weights.keys.get(value) if self._weights else None,
         )
 
     def _scope_row(self, scope: Scope) -> Row:

@@ -8,6 +8,7 @@ from graphtap.analysis.diff import Diff
 from graphtap.analysis.outline import FRAME, Item, headlines, outline
 from graphtap.analysis.profile import Profile
 from graphtap.errors import GraphtapError
+from graphtap.formats.paths import portable_path
 from graphtap.formats.pictures import views
 from graphtap.formats.pictures.facts import Facts
 from graphtap.formats.pictures.layout import Layout, caption, lay_out
@@ -47,7 +48,9 @@ def describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Dif
         "view": [_view(item, layouts[item]) if item in layouts else None for item in items],
     }
     columns = {key: [pool[cell] for cell in cells] for key, cells in pooled.items()}
-    sources = {pool[place]: _excerpt(Source(*place)) for place in set(pooled["source"]) if place}
+    places = [Source(*place) for place in set(pooled["source"]) if place]
+    paths = {file: portable_path(file) for file in {place.file for place in places}}
+    sources = {pool[place[:2]]: _excerpt(place, paths[place.file]) for place in places}
     columns |= {
         "children": [len(item.children) for item in items],
         "calls": [item.calls for item in items],
@@ -66,8 +69,8 @@ def describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Dif
     }
 
 
-def _excerpt(source: Source) -> tuple[str, int, str]:
-    return printable(source.file), source.line, printable(headlines.shorten(headlines.line_of(source).strip(), 300))
+def _excerpt(source: Source, path: str) -> tuple[str, int, str]:
+    return printable(path), source.line, printable(headlines.shorten(headlines.line_of(source).strip(), 300))
 
 
 def _layouts(group: Item, order_in: list[int], order_out: list[int]) -> Iterator[tuple[Item, Layout]]:
