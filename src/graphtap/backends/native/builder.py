@@ -47,8 +47,9 @@ def lowering(*ops: Any, free: bool = False) -> Callable[[Function], Function]:
 
 
 class Builder:
-    def __init__(self, symbols: Symbols, value: Callable[[Node], Any]) -> None:
+    def __init__(self, symbols: Symbols, value: Callable[[Node], Any], can_restart: bool) -> None:
         self.symbols = symbols
+        self.can_restart = can_restart  # whether the plan may give up on data for which eager does not raise
         self.value = value  # of any node, lowering it first if need be
         self.values: dict[Node, Any] = {}  # a lowering that covers later nodes as well enters theirs here
         self.constant_nodes: set[Node] = set()  # those that depend on no input but the frozen ones

@@ -20,8 +20,9 @@ from .values import Buffer, Object, View
 ACCESS_COST, STRIDED_ACCESS_COST = 4, 32
 # A later pass over a row computes a value again if that costs no more than this, and otherwise reads it back.
 RECOMPUTE_LIMIT = 6
-# A sum of more elements than this is a cascade, whose rounding error does not grow with its length.
-SHORT_SUM = 4096
+# A sum of more elements than this is a cascade, whose rounding error does not grow with its length. Along a row they
+# are spread over a vector's lanes, and down a column they all go to one.
+SHORT_ROW, SHORT_COLUMN = 4096, 256
 # Vectors are computed four at a time in a pass that calls exp or its like, unless it calls more or is longer than this.
 TOGETHER_CALLS, TOGETHER_LINES = 2, 40
 
@@ -154,9 +155,10 @@ class _Body:
     def _reduce(self, statement: Statement) -> None:
         value = self._evaluate(statement.expr, statement, {})
         length = product(self.loop.shape[dim] for dim in self.inner)
-        long_sum = statement.reduction == "add" and not (is_static(length) and hint(length) <= SHORT_SUM)
-        kind = "Cascade" if long_sum else "Reduce" + str(statement.reduction).title().replace("_", "")
         name, across = f"r{len(self.results)}", self.vector in self.inner
+        is_short = is_static(length) and hint(length) <= (SHORT_ROW if across else SHORT_COLUMN)
+        long_sum = statement.reduction == "add" and not is_short
+        kind = "Cascade" if long_sum else "Reduce" + str(statement.reduction).title().replace("_", "")
         self.before[self.current].append(f"Accumulator<{kind}, {self._type(statement.expr.dtype)}> {name};")
         self.within[self.current].append(f"{name}.take({value.name}, {'lanes' if across else 'W'});")
         self.current += 1
@@ -209,6 +211,7 @@ class _Body:
         special = {
             "cast": f"convert<{TYPE_NAMES[first.dtype]}, {scalar}>({{}})",
             "where": "select({}, {}, {})",
+            "checked": "checked({}, {}, lanes, bad)",
             "round_bfloat16": "round_bfloat16({})",
         }
         code = (special.get(expr.op) or OPERATIONS[expr.op].code).format(*(arg.name for arg in args))

@@ -82,7 +82,7 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Operand], Expr]
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Expr:
-    op: str  # a key of OPERATIONS, or load, gather, number, cast, round_bfloat16 or where
+    op: str  # a key of OPERATIONS, or load, gather, number, cast, round_bfloat16, where or checked
     dtype: torch.dtype
     args: tuple[Any, ...]
 
@@ -127,7 +127,7 @@ class Expr:
     @property
     def can_fail(self) -> bool:
         divides = self.op in ("floor_divide", "trunc_divide")
-        return self.op == "gather" or (divides and not literal(self.args[1]))
+        return self.op in ("gather", "checked") or (divides and not literal(self.args[1]))
 
 
 Operand: TypeAlias = Expr | View | Object | Size | float
@@ -195,6 +195,11 @@ def apply(op: str, *operands: Operand) -> Expr:
 def where(condition: Operand, a: Operand, b: Operand) -> Expr:
     first, second = _alike((a, b))
     return Expr("where", first.dtype, (cast(condition, torch.bool), first, second))
+
+
+def checked(value: Expr, condition: Expr) -> Expr:
+    """The value. Where the condition does not hold, the plan gives up and runs its graph on ATen."""
+    return Expr("checked", value.dtype, (value, condition))
 
 
 def position(shape: Sequence[Size], dim: int) -> Expr:

@@ -88,6 +88,12 @@ def sees_storage(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.__name__.startswith(("as_strided", "sym_storage"))
 
 
+def can_run_twice(graph: torch.fx.Graph) -> bool:
+    """Whether a run that stops before the write-backs leaves no trace, as drawing random numbers would."""
+    ops = (node for node in graph.nodes if isinstance(node.target, OpOverload))
+    return all(is_pure(node) or is_write_back(node) or "assert" in str(node.target) for node in ops)
+
+
 def is_functional(graph: torch.fx.Graph) -> bool:
     """Whether it changes no tensor, except by write-backs after which it only makes views."""
     writing = False

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from . import schemas
 from .builder import LOWERINGS, Builder
+from .overflow import check_numbers
 from .sizes import Polynomial, hint
 from .steps import Call, Program, places, without_dead_steps
 from .symbols import Symbols
@@ -83,7 +84,7 @@ class _Translator:
         self.module = module
         self.placeholders = list(module.graph.find_nodes(op="placeholder"))
         self.symbols = Symbols([node.meta.get("val") for node in self.placeholders])
-        self.b = Builder(self.symbols, self.value)
+        self.b = Builder(self.symbols, self.value, schemas.can_run_twice(module.graph))
         self.write_backs = [node for node in module.graph.nodes if schemas.is_write_back(node)]
         self.written = {schemas.operand(node) for node in self.write_backs}
         self.common: dict[Any, Any] = {}
@@ -187,6 +188,7 @@ class _Translator:
         try:
             result = _matching(lowering.function(self.b, *args, **kwargs), expected)
             if self._covers(node, result):
+                check_numbers(self.b, args, kwargs, expected)
                 return result
         except Unsupported:
             pass

@@ -100,9 +100,19 @@ void scale_column(float* column, int64_t rows, Vec factor) {
   for (int64_t row = 0; row < rows; ++row) store(column + row * kQueries, load(column + row * kQueries) * factor);
 }
 
+// Of a matrix with rows `stride` apart.
+bool is_finite(const float* matrix, int64_t stride, int64_t rows, int64_t cols) {
+  Vec total = {};
+  for (int64_t col = 0; col < cols; col += kLanes) {
+    const int lanes = lanes_for(cols - col);
+    for (int64_t row = 0; row < rows; ++row) total += load(matrix + row * stride + col, lanes);
+  }
+  return !any(total * 0 != 0);
+}
+
 Range keys_seen(const Attention& a, Range queries) { return {0, a.causal ? least(a.keys, queries.end) : a.keys}; }
 
-void attend_block(const Attention& a, const Head& head, Range queries) {
+bool attend_block(const Attention& a, const Head& head, Range queries) {
   float* const q = scratch(kOutputSlot, 2 * (a.size + kKeys) * kQueries);
   float *const sums = q + a.size * kQueries, *const scores = sums + a.size * kQueries;
   const int64_t vectors = ceil_div(queries.size(), kLanes);
@@ -128,6 +138,7 @@ void attend_block(const Attention& a, const Head& head, Range queries) {
   }
   copy_transposed(writable(head.out, queries.begin), head.out.row_stride, sums, kQueries, a.size, queries.size(),
                   false);
+  return is_finite(sums, kQueries, a.size, queries.size());
 }
 
 // Softmax of one query's scores, in place, with the keys along the vectors.
@@ -155,7 +166,7 @@ void weigh_row(const Attention& a, const Head& head, int64_t query, float* score
 }
 
 // Too few queries to fill a vector, as when decoding.
-void attend_few(const Attention& a, const Head& head) {
+bool attend_few(const Attention& a, const Head& head) {
   const int64_t stride = round_up(a.keys, kLanes);
   float* const scores = scratch(kOutputSlot, a.queries * stride);
   const Range queries = {0, a.queries};
@@ -177,6 +188,7 @@ void attend_few(const Attention& a, const Head& head) {
            a.size,
            a.keys},
           queries, {0, a.size}, Epilogue());
+  return is_finite(head.out.data, head.out.row_stride, a.queries, a.size);
 }
 
 // to[key] += weights[key][query] from[query]
@@ -191,7 +203,7 @@ struct HeadGradients {
   Matrix out, q, k, v;
 };
 
-void differentiate_block(const Attention& a, const Head& head, const HeadGradients& d, Range queries) {
+bool differentiate_block(const Attention& a, const Head& head, const HeadGradients& d, Range queries) {
   float* const q = scratch(kOutputSlot, (3 * a.size + 2 * kKeys) * kQueries);
   float *const d_out = q + a.size * kQueries, *const d_q = d_out + a.size * kQueries;
   float *const weights = d_q + a.size * kQueries, *const d_scores = weights + kKeys * kQueries;
@@ -227,26 +239,32 @@ void differentiate_block(const Attention& a, const Head& head, const HeadGradien
   }
   if (all.empty()) fill(d_q, 0, a.size * kQueries);
   copy_transposed(writable(d.q, queries.begin), d.q.row_stride, d_q, kQueries, a.size, queries.size(), false);
+  return is_finite(d_q, kQueries, a.size, queries.size());
 }
 
 }  // namespace
 
-void attend(const Attention& a, int thread, int threads) {
-  if (a.size == 0) return;
-  const bool few = a.queries <= kFewQueries || a.keys == 0;
+bool attend(const Attention& a, int thread, int threads) {
+  if (a.size == 0) return true;
+  bool finite = true;
+  // The gradient subtracts the logsumexp from scores that it computes in blocks. Large ones must round alike in both.
+  const bool few = (a.queries <= kFewQueries && !a.lse.data) || a.keys == 0;
   const int64_t vectors = ceil_div(a.queries, few ? most(a.queries, 1) : kLanes);
   const Range own = share(a.batches * a.heads * vectors, thread, threads);
   for (int64_t unit = own.begin; unit < own.end;) {
     const int64_t index = unit / vectors, first = unit - index * vectors, left = least(own.end - unit, vectors - first);
     const int64_t count = even_block(left, kQueries / kLanes);
     const Head head(a, index / a.heads, index % a.heads);
-    few ? attend_few(a, head) : attend_block(a, head, Range{0, a.queries}.piece(first * kLanes, count * kLanes));
+    finite &=
+        few ? attend_few(a, head) : attend_block(a, head, Range{0, a.queries}.piece(first * kLanes, count * kLanes));
     unit += count;
   }
+  return finite;
 }
 
-void attend_backward(const Attention& a, const AttentionGradients& gradients, int thread, int threads) {
-  if (a.size == 0) return;
+bool attend_backward(const Attention& a, const AttentionGradients& gradients, int thread, int threads) {
+  if (a.size == 0) return true;
+  bool finite = true;
   const Range own = share(a.batches * a.kv_heads, thread, threads), queries = {0, a.queries};
   for (int64_t index = own.begin; index < own.end; ++index) {
     const int64_t batch = index / a.kv_heads, kv_head = index % a.kv_heads, group = a.heads / a.kv_heads;
@@ -255,10 +273,11 @@ void attend_backward(const Attention& a, const AttentionGradients& gradients, in
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       const HeadGradients d = {gradients.out.of(batch, head), gradients.q.of(batch, head), d_k, d_v};
       for (int64_t query = 0; query < a.queries; query += kQueries) {
-        differentiate_block(a, Head(a, batch, head), d, queries.piece(query, kQueries));
+        finite &= differentiate_block(a, Head(a, batch, head), d, queries.piece(query, kQueries));
       }
     }
   }
+  return finite;
 }
 
 }  // namespace gt

@@ -25,7 +25,8 @@ struct Attention {
   bool causal;
 };
 
-void attend(const Attention& a, int thread, int threads);
+// These return whether the results, or the gradients of the queries, are finite.
+bool attend(const Attention& a, int thread, int threads);
 
 // The gradient of the result, and those that follow from it, which have adjacent columns.
 struct AttentionGradients {
@@ -33,6 +34,6 @@ struct AttentionGradients {
 };
 
 // Reads the result and the logsumexp.
-void attend_backward(const Attention& a, const AttentionGradients& gradients, int thread, int threads);
+bool attend_backward(const Attention& a, const AttentionGradients& gradients, int thread, int threads);
 
 }  // namespace gt

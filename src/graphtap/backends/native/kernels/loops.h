@@ -124,6 +124,17 @@ GT_INLINE V combine_lanes(V v) {
   }
 }
 
+// Passes the value on. The data is bad unless the condition holds in each of the first lanes.
+template <class V, class M>
+GT_INLINE V checked(V value, M condition, int lanes, bool& bad) {
+  const M failed = ~condition & (lane_numbers<kWidth<M>>() < lanes);
+  if constexpr (kSame<M, IVec>)
+    bad |= any(failed);
+  else
+    bad |= any((IVec)doubled((Vector<float, kWidth<M>>)failed, AllLanes{}));
+  return value;
+}
+
 template <class Op, class V>
 struct Accumulator {
   V total = Op::template start<V>();

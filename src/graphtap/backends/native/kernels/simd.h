@@ -164,7 +164,13 @@ GT_INLINE float reduce_min(Vec v) {
 }
 
 GT_INLINE bool any(IVec mask) {
-  return reduce((Vec)mask, [](Vec a, Vec b) { return (Vec)((IVec)a | (IVec)b); }) != 0;
+#if GT_AVX512
+  return __builtin_ia32_cvtd2mask512(mask) != 0;
+#elif GT_AVX2
+  return __builtin_ia32_movmskps256((Vec)mask) != 0;
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
 }
 
 // Lane i < Count of the result is the sum of v[i]'s lanes, added in the same order for any Count. Overwrites v.

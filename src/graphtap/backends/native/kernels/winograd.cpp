@@ -11,6 +11,10 @@ constexpr int kSums = kIn * kOut * kLanes;        // a tile's sums, transformed 
 constexpr int kMaxChannels = 64;              // that are multiplied together
 constexpr int64_t kInputFloats = 112 * 1024;  // of transformed inputs, which stay in the L2 cache
 
+// The transforms give all outputs of a tile the rounding error of its largest values. So a tile is convolved directly
+// if one part of its inputs, or of its outputs, is this many times larger than another.
+constexpr float kInputRange = 32, kOutputRange = 64;
+
 // The divisors that usually go with the weights are here, where they are paid for once.
 GT_INLINE void transform_inputs(Vec* d) {
   const Vec four = splat(4), even1 = fma(-four, d[2], d[4]), odd1 = fma(-four, d[1], d[3]);
@@ -36,7 +40,9 @@ struct Tiles {
   const Conv& conv;
   int64_t down, across, vectors;  // tiles in an image; vectors of channels
   float *inputs, *sums;
+  bool* direct;  // for each tile of the block
 
+  int64_t count() const { return conv.in.batch * down * across; }
   Position position(int64_t tile) const { return {tile, down, across}; }
   float* inputs_of(int64_t tile, int y) const {
     return inputs + (tile / kGroup * kIn + y) * vectors * kChunk + tile % kGroup * kLanes;
@@ -48,26 +54,64 @@ struct Tiles {
   int width(const Position& at) const { return least(kOut, conv.window.x.outputs - at.x * kOut); }
 };
 
-void load_tiles(const Tiles& tiles, Range block) {
-  const Image& in = tiles.conv.in;
-  float* const zeros = scratch(kInputSlot, in.channels);
-  fill(zeros, 0, in.channels);
-  Position at = tiles.position(block.begin);
-  for (int64_t tile = 0; tile < block.size(); ++tile, at.advance()) {
-    const float* pixels[kIn][kIn];
+// The pixels under a tile. Those in the padding are `zeros`.
+struct Patch {
+  const float* pixels[kIn][kIn];
+  const float* zeros;
+
+  GT_INLINE Patch(const Conv& conv, const Position& at, const float* zeros) : zeros(zeros) {
+    const Image& in = conv.in;
     for (int i = 0; i < kIn; ++i) {
       for (int j = 0; j < kIn; ++j) {
-        const int64_t y = tiles.conv.window.y.input(at.y * kOut, i), x = tiles.conv.window.x.input(at.x * kOut, j);
+        const int64_t y = conv.window.y.input(at.y * kOut, i), x = conv.window.x.input(at.x * kOut, j);
         const bool inside = y >= 0 && y < in.height && x >= 0 && x < in.width;
         pixels[i][j] = inside ? in.data + at.image * in.batch_stride + y * in.row_stride + x * in.pixel_stride : zeros;
       }
     }
+  }
+  // Whether the square of 2x2 pixels with this corner lies wholly in the padding.
+  bool is_padding(int i, int j) const {
+    return pixels[i][j] == zeros && pixels[i][j + 1] == zeros && pixels[i + 1][j] == zeros &&
+           pixels[i + 1][j + 1] == zeros;
+  }
+};
+
+const float* zero_pixel(int64_t channels) {
+  float* const zeros = scratch(kInputSlot, channels);
+  fill(zeros, 0, channels);
+  return zeros;
+}
+
+// The largest magnitude in each of N parts of a tile, by lane.
+template <int N>
+struct Peaks {
+  Vec of[N] = {};
+
+  // A NaN is ignored.
+  GT_INLINE void take(int part, Vec x) { of[part] = higher((Vec)((IVec)x & 0x7fffffff), of[part]); }
+  GT_INLINE float largest() const {
+    Vec all = of[0];
+    GT_UNROLL for (int part = 1; part < N; ++part) all = higher(all, of[part]);
+    return reduce(all, [](Vec a, Vec b) { return higher(a, b); });
+  }
+  GT_INLINE bool is_below(int part, float floor) const { return !any(of[part] >= floor); }
+};
+
+// Transforms the inputs, and marks the tiles whose range is too wide. The parts compared are the nine squares of 2x2
+// pixels, since every window holds one of them.
+void load_tiles(const Tiles& tiles, Range block) {
+  const int64_t channels = tiles.conv.in.channels, next_row = tiles.vectors * kChunk;
+  const float* const zeros = zero_pixel(channels);
+  Position at = tiles.position(block.begin);
+  for (int64_t tile = 0; tile < block.size(); ++tile, at.advance()) {
+    const Patch patch(tiles.conv, at, zeros);
     float* to = tiles.inputs_of(tile, 0);
-    const int64_t next_row = tiles.vectors * kChunk;
-    for (int64_t c = 0; c < in.channels; c += kLanes, to += kChunk) {
+    Peaks<9> squares;
+    for (int64_t c = 0; c < channels; c += kLanes, to += kChunk) {
       Vec across[kIn][kIn], d[kIn];
-      for (int i = 0; i < kIn; ++i) {
-        GT_UNROLL for (int j = 0; j < kIn; ++j) d[j] = load(pixels[i][j] + c);
+      GT_UNROLL for (int i = 0; i < kIn; ++i) {
+        GT_UNROLL for (int j = 0; j < kIn; ++j) d[j] = load(patch.pixels[i][j] + c);
+        GT_UNROLL for (int j = 0; j < kIn; ++j) squares.take(i / 2 * 3 + j / 2, d[j]);
         transform_inputs(d);
         GT_UNROLL for (int j = 0; j < kIn; ++j) across[i][j] = d[j];
       }
@@ -76,6 +120,11 @@ void load_tiles(const Tiles& tiles, Range block) {
         transform_inputs(d);
         GT_UNROLL for (int i = 0; i < kIn; ++i) store(to + i * next_row + j * kGroup * kLanes, d[i]);
       }
+    }
+    const float floor = squares.largest() / kInputRange;
+    tiles.direct[tile] = false;
+    GT_UNROLL for (int part = 0; part < 9; ++part) {
+      if (squares.is_below(part, floor) && !patch.is_padding(part / 3 * 2, part % 3 * 2)) tiles.direct[tile] = true;
     }
   }
 }
@@ -152,7 +201,7 @@ void multiply_filters(const Tiles& tiles, int64_t count, Range cols, Range next_
   const Conv& conv = tiles.conv;
   const Product product = {{}, weights_of(conv, 0), nullptr, 0, 0, 0, conv.depth()};
   const Range all = {0, conv.in.channels};
-  const int64_t step = conv.in.batch * tiles.down * tiles.across <= 2 * kGroup ? kMaxChannels / 2 : kMaxChannels,
+  const int64_t step = tiles.count() <= 2 * kGroup ? kMaxChannels / 2 : kMaxChannels,
                 calls = ceil_div(count, kGroup) * kIn * step / kLanes;
   const auto taps = [](Range channels) { return Range{9 * channels.begin, 9 * channels.end}; };
   for (int64_t c = 0; c < all.end; c += step) {
@@ -187,16 +236,87 @@ Vec store_tiles(const Tiles& tiles, Range block, int64_t col) {
   return total;
 }
 
-// The transforms spread a NaN or an infinity over a whole tile, so a block that has one is computed again, plainly.
-void finish(const Tiles& tiles, Range block, Range cols, bool finite, const Epilogue& epilogue) {
+// Finds the outliers that only the weights reveal, as in a channel of small values beside one of large values. The
+// parts compared are the corners, whose windows cover the tile between them.
+void mark_wide_outputs(const Tiles& tiles, Range block, Range cols) {
+  const Conv& conv = tiles.conv;
+  if (cols.size() < kStrip) return;  // a few filters may all be near 0 by chance
+  Position at = tiles.position(block.begin);
+  for (int64_t tile = 0; tile < block.size(); ++tile, at.advance()) {
+    const int64_t top = tiles.pixel(at, 0), bottom = tiles.pixel(at, tiles.height(at) - 1), right = tiles.width(at) - 1;
+    const int64_t corners[] = {top, top + right, bottom, bottom + right};
+    Peaks<4> peaks;
+    for (int64_t col = cols.begin; col + kLanes <= cols.end; col += kLanes) {
+      GT_UNROLL for (int part = 0; part < 4; ++part)
+          peaks.take(part, load(conv.out + corners[part] * conv.filters + col));
+    }
+    const float floor = peaks.largest() / kOutputRange;
+    GT_UNROLL for (int part = 0; part < 4; ++part) tiles.direct[tile] |= peaks.is_below(part, floor);
+  }
+}
+
+int64_t count_direct(const Tiles& tiles, Range block) {
+  int64_t count = 0;
+  for (int64_t tile = 0; tile < block.size(); ++tile) count += tiles.direct[tile];
+  return count;
+}
+
+// Calls visit(position) for each tile that is marked.
+template <class Visit>
+void each_direct(const Tiles& tiles, Range block, Visit visit) {
+  Position at = tiles.position(block.begin);
+  for (int64_t tile = 0; tile < block.size(); ++tile, at.advance()) {
+    if (tiles.direct[tile]) visit(at);
+  }
+}
+
+// Convolves the marked tiles as one batch of small images, which take the place of the transformed inputs.
+void convolve_directly(const Tiles& tiles, Range block, Range cols) {
+  const Conv& conv = tiles.conv;
+  const int64_t channels = conv.in.channels, filters = conv.filters, pixels = count_direct(tiles, block) * kOut * kOut;
+  if (pixels == 0) return;
+  const float* const zeros = zero_pixel(channels);
+  float* to = tiles.inputs;
+  each_direct(tiles, block, [&](const Position& at) {
+    const Patch patch(conv, at, zeros);
+    for (int i = 0; i < kIn * kIn; ++i, to += channels) copy(to, patch.pixels[i / kIn][i % kIn], channels);
+  });
+
+  // The order of the sums depends on the size of the batch, so that is given as if all tiles were in it.
+  const Image images = {tiles.inputs,   tiles.count(), channels, kIn, kIn, kIn * kIn * channels, 1,
+                        kIn * channels, channels};
+  const Axis axis = {3, 1, 0, 1, kOut};
+  float* results = scratch(kWeightSlot, pixels * filters);
+  convolve({images, {axis, axis}, conv.weights, conv.packed, results, filters, 1}, {0, pixels}, cols, Epilogue());
+
+  each_direct(tiles, block, [&](const Position& at) {
+    for (int y = 0; y < tiles.height(at); ++y) {
+      copy_matrix(conv.out + tiles.pixel(at, y) * filters + cols.begin, filters,
+                  {results + y * kOut * filters + cols.begin, filters, 1}, tiles.width(at), cols.size());
+    }
+    results += kOut * kOut * filters;
+  });
+}
+
+void convolve_transformed(const Tiles& tiles, Range block, Range cols) {
+  Vec total = {};
+  for (int64_t col = cols.begin; col < cols.end; col += kLanes) {
+    multiply_filters(tiles, block.size(), cols.piece(col, kLanes), cols.piece(col + kLanes, kLanes));
+    total += store_tiles(tiles, block, col);
+  }
+  mark_wide_outputs(tiles, block, cols);
+  // The transforms spread a NaN or an infinity over a whole tile.
+  if (any(total * 0 != 0)) __builtin_memset(tiles.direct, true, block.size());
+}
+
+void apply_epilogue(const Tiles& tiles, Range block, Range cols, const Epilogue& epilogue) {
   const Conv& conv = tiles.conv;
   for (int64_t tile = block.begin; tile < block.end;) {
     const Position at = tiles.position(tile);
     const int64_t run = least(block.end - tile, tiles.across - at.x);
     const int64_t width = least(run * kOut, conv.window.x.outputs - at.x * kOut);
     for (int y = 0; y < tiles.height(at); ++y) {
-      const Range pixels = {tiles.pixel(at, y), tiles.pixel(at, y) + width};
-      finite ? epilogue(conv.out, conv.filters, pixels, cols) : convolve(conv, pixels, cols, epilogue);
+      epilogue(conv.out, conv.filters, {tiles.pixel(at, y), tiles.pixel(at, y) + width}, cols);
     }
     tile += run;
   }
@@ -204,12 +324,9 @@ void finish(const Tiles& tiles, Range block, Range cols, bool finite, const Epil
 
 void convolve_tiles(const Tiles& tiles, Range block, Range cols, const Epilogue& epilogue) {
   load_tiles(tiles, block);
-  Vec total = {};
-  for (int64_t col = cols.begin; col < cols.end; col += kLanes) {
-    multiply_filters(tiles, block.size(), cols.piece(col, kLanes), cols.piece(col + kLanes, kLanes));
-    total += store_tiles(tiles, block, col);
-  }
-  finish(tiles, block, cols, !any(total * 0 != 0), epilogue);
+  if (count_direct(tiles, block) < block.size()) convolve_transformed(tiles, block, cols);
+  convolve_directly(tiles, block, cols);
+  apply_epilogue(tiles, block, cols, epilogue);
 }
 
 }  // namespace
@@ -224,8 +341,9 @@ void winograd_conv(const Conv& conv, const Epilogue& epilogue, int thread, int t
   if (all.empty() || own.cols.empty()) return;
   const int64_t step = round_up(even_block(all.size(), most(16, kInputFloats / (kIn * kIn * channels))), kGroup);
   const int64_t inputs = step * kIn * kIn * channels;
-  float* const memory = scratch(kOutputSlot, inputs + step * kSums);
-  const Tiles tiles = {conv, down, across, channels / kLanes, memory, memory + inputs};
+  float* const memory = scratch(kOutputSlot, inputs + step * kSums + step);
+  bool* const direct = reinterpret_cast<bool*>(memory + inputs + step * kSums);
+  const Tiles tiles = {conv, down, across, channels / kLanes, memory, memory + inputs, direct};
   for (int64_t tile = all.begin; tile < all.end; tile += step) {
     convolve_tiles(tiles, all.piece(tile, step), own.cols, epilogue);
   }

@@ -7,6 +7,7 @@ from . import (  # noqa: F401
     indexing,
     losses,
     matmul,
+    moments,
     norms,
     pieces,
     pointwise,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..builder import Builder, lowering
-from ..expressions import load
+from ..expressions import cast, load
 from ..sizes import hint
 from ..values import Unsupported, View
 from .sequences import product_of_step
@@ -116,8 +116,9 @@ def add_product(b: Builder, bias: View, x: View, weight: View, *, beta: Any = 1,
     # With a factor of 0, whether a NaN on that side shows is up to the BLAS for alpha, and it never does for beta.
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
         raise Unsupported
+    factor_dtype = b.meta().dtype if b.node.target is aten.addmv.default else torch.float32  # as ATen rounds them
     product = load(ADDED[b.node.target](b, x, weight))
-    total = product if alpha == 1 else product * alpha
+    total = product if alpha == 1 else product * cast(alpha, factor_dtype)
     if beta != 0:
-        total = total + (load(bias) if beta == 1 else load(bias) * beta)
+        total = total + (load(bias) if beta == 1 else load(bias) * cast(beta, factor_dtype))
     return b.pointwise(total, b.meta().dtype)

@@ -10,10 +10,12 @@ import torch
 
 from ..builder import Builder, lowering
 from ..expressions import Expr, apply, cast, computed_as, load, where
-from ..sizes import Size
+from ..schemas import operand
+from ..sizes import Size, dense_strides
 from ..values import Unsupported, View
+from .moments import moments, moments_by
 from .pointwise import exp, log, sqrt
-from .reductions import axes, count, finished, kept, moments, total
+from .reductions import axes, count, finished, kept, total
 
 aten = torch.ops.aten
 
@@ -54,10 +56,13 @@ def log_softmax_backward(b: Builder, grad: View, y: View, dim: int, input_dtype:
     return b.pointwise(load(grad) - exp(y) * total(b, load(grad), y, axes(y, dim)), b.meta().dtype, y.shape)
 
 
-def _standardised(b: Builder, x: View, dims: Sequence[int], eps: Any) -> tuple[Expr, View, View, Expr]:
+def _standardised(
+    b: Builder, x: View, dims: Sequence[int], eps: Any, in_float64: bool = False
+) -> tuple[Expr, View, View, Expr]:
     """x at mean 0 and variance 1; the mean; the reciprocal of the deviation; the sum of squared distances."""
-    mean, squares = moments(b, x, dims)
-    scale = b.pointwise(1 / sqrt(squares / count(x, dims) + eps), shape=kept(x, dims))
+    dtype = computed_as(x.dtype)
+    mean, squares = moments(b, x, dims, torch.float64 if in_float64 else dtype)
+    scale = b.pointwise(cast(1 / sqrt(squares / count(x, dims) + eps), dtype), shape=kept(x, dims))
     return (load(x) - mean) * scale, mean, scale, squares
 
 
@@ -106,10 +111,21 @@ def _all_but_channels(x: View) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
+def _is_strided_in_eager(b: Builder) -> bool:
+    """Whether the input is neither contiguous nor channels-last. ATen's batch norm is then more accurate."""
+    x = b.symbols.buffer("", operand(b.node).meta["val"])
+    if x is None:
+        raise Unsupported
+    channels_last = (0, *range(2, len(x.shape)), 1) if len(x.shape) > 3 else None
+    return not any(x.view.has_strides(dense_strides(x.shape, order)) for order in (None, channels_last))
+
+
 def _with_running_statistics(b: Builder, x: View, weight: Any, bias: Any, mean: Any, variance: Any, eps: Any) -> View:
     weight, bias, mean, variance = _per_channel(b, x, weight, bias, mean, variance)
     dtype = computed_as(x.dtype)
     scale = b.pointwise(_affine(1 / sqrt(cast(variance, dtype) + eps), weight, None), shape=variance.shape)
+    if _is_strided_in_eager(b):
+        return b.pointwise(_affine(load(x) - mean, scale, bias), x.dtype, x.shape)
     shift = b.pointwise(_affine(-(cast(mean, dtype) * scale), None, bias), shape=variance.shape)
     return b.pointwise(apply("fma", x, scale, shift), x.dtype, x.shape)
 
@@ -127,7 +143,8 @@ def batch_norm(
     if not training:
         return _with_running_statistics(b, x, weight, bias, mean, var, eps), None, None, *[mean, var] * updates
     dims = _all_but_channels(x)
-    value, batch_mean, scale, squares = _standardised(b, x, dims, eps)
+    in_float64 = x.dtype is torch.float32 and _is_strided_in_eager(b)
+    value, batch_mean, scale, squares = _standardised(b, x, dims, eps, in_float64)
     weight, bias, mean, var = _per_channel(b, x, weight, bias, mean, var)
     results = [b.pointwise(_affine(value, weight, bias), x.dtype, x.shape), *_statistics(b, x, dims, batch_mean, scale)]
     if updates:
@@ -175,14 +192,13 @@ def group_norm(b: Builder, x: View, weight: Any, bias: Any, batch: Size, channel
 def _standardised_by_channel(b: Builder, x: View, eps: Any) -> tuple[Expr, View, View]:
     """With channels last a group is too short for a vector, so each pass over x sees only values per channel."""
 
-    def group_mean(terms: Expr) -> Expr:
+    def group_sum(terms: Expr) -> Expr:
         sums = b.reduce("add", terms, [3], x.shape)
-        return total(b, load(sums), sums, [2]) / count(x, (2, 3))
+        return total(b, load(sums), sums, [2])
 
-    mean = b.pointwise(group_mean(load(x)), shape=kept(x, [3]))
-    distance = load(x) - mean
-    scale = b.pointwise(1 / sqrt(group_mean(distance * distance) + eps), shape=mean.shape)
-    return distance * scale, mean.narrow(2, 0, 1), scale.narrow(2, 0, 1)
+    mean, squares = moments_by(b, x, computed_as(x.dtype), group_sum, count(x, (2, 3)), kept(x, [3]))
+    scale = b.pointwise(1 / sqrt(squares / count(x, (2, 3)) + eps), shape=mean.shape)
+    return (load(x) - mean) * scale, mean.narrow(2, 0, 1), scale.narrow(2, 0, 1)
 
 
 @lowering(aten.native_group_norm_backward.default)

@@ -94,7 +94,8 @@ def _sign(x: Expr) -> Expr:
     return cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
 
 
-def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+def _lerp(start: Expr, end: Expr, weight: Operand) -> Expr:
+    weight = cast(weight, start.dtype)
     near = apply("abs", weight) < 0.5
     return apply("fma", where(near, weight, weight - 1), end - start, where(near, start, end))
 
@@ -142,19 +143,20 @@ class Rule(NamedTuple):
     operands: int  # how many of the arguments are converted to the common dtype; the rest are passed as they are
     common: str = "result"  # that dtype: the result's, the operands' promoted one, or bool
     exact_numbers: bool = False  # whether a number after the first operand escapes rounding to bfloat16
+    rounded_options: bool = False  # whether the rest, such as alpha, are rounded to bfloat16
 
 
 ARITHMETIC = {
-    "add.Tensor add.Scalar": Rule(_add, 2),
-    "sub.Tensor sub.Scalar": Rule(_sub, 2),
-    "rsub.Tensor rsub.Scalar": Rule(lambda a, b, alpha=1: _sub(b, a, alpha), 2),
+    "add.Tensor add.Scalar": Rule(_add, 2, rounded_options=True),
+    "sub.Tensor sub.Scalar": Rule(_sub, 2, rounded_options=True),
+    "rsub.Tensor rsub.Scalar": Rule(lambda a, b, alpha=1: _sub(b, a, alpha), 2, rounded_options=True),
     "mul.Tensor mul.Scalar": Rule(lambda a, b: a & b if _is_bool(a) else a * b, 2, exact_numbers=True),
     "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor": Rule(_div, 2, exact_numbers=True),
     "floor_divide": Rule(lambda a, b: apply("floor_divide", a, b), 2),
     "remainder.Tensor remainder.Scalar": Rule(lambda a, b: a - apply("floor_divide", a, b) * b, 2),
     "addcmul": Rule(lambda x, a, b, value=1: apply("fma", a * value, b, x), 3),
     "addcdiv": Rule(lambda x, a, b, value=1: x + a * value / b, 3),
-    "lerp.Scalar lerp.Tensor": Rule(_lerp, 3, exact_numbers=True),
+    "lerp.Scalar lerp.Tensor": Rule(_lerp, 2),
     "pow.Tensor_Scalar": Rule(_pow, 1),
     "maximum clamp_min clamp_min.Tensor": Rule(_maximum, 2),
     "minimum clamp_max clamp_max.Tensor": Rule(_minimum, 2),
@@ -186,7 +188,7 @@ LOGIC = {
 ACTIVATIONS = {
     "relu": Rule(lambda x: apply("at_least", x, 0), 1),
     "hardtanh": Rule(_between, 1),
-    "threshold": Rule(lambda x, threshold, value: where(x <= threshold, value, x), 3),
+    "threshold": Rule(lambda x, threshold, value: where(x <= threshold, value, x), 1),
     "leaky_relu": Rule(lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope), 1),
     "_prelu_kernel": Rule(lambda x, weight: where(x > 0, x, x * weight), 2),
     "hardsigmoid": Rule(lambda x: _between(x + 3, 0, 6) / 6, 1),
@@ -198,8 +200,8 @@ ACTIVATIONS = {
     "mish": Rule(lambda x: x * tanh(log1p(exp(x))), 1),
 }
 GRADIENTS = {
-    "threshold_backward": Rule(lambda grad, x, threshold: where(x <= threshold, 0, grad), 3),
-    "hardtanh_backward": Rule(lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad), 2),
+    "threshold_backward": Rule(lambda grad, x, threshold: where(x <= threshold, 0, grad), 2),
+    "hardtanh_backward": Rule(lambda grad, x, low, high: where((x > low) & (x < high), grad, 0), 2),
     "leaky_relu_backward": Rule(lambda grad, x, slope, _: where(x > 0, grad, grad * slope), 2),
     "sigmoid_backward": Rule(lambda grad, y: grad * (1 - y) * y, 2),
     "tanh_backward": Rule(lambda grad, y: grad * apply("fma", -y, y, 1), 2),
@@ -239,7 +241,12 @@ def _elementwise(b: Builder, rule: Rule, result: View, args: Sequence[Any], kwar
         is_number = x is not operands[0] and (not isinstance(x, View) or x.ndim == 0)
         return None if x is None else cast(x, computed_as(dtype) if is_number and rule.exact_numbers else dtype)
 
-    expr = rule.formula(*map(converted, operands), *args[rule.operands :], **kwargs)
+    def option(x: Any) -> Any:
+        is_rounded = isinstance(x, View) or (rule.rounded_options and dtype is torch.bfloat16 and not _is(x, 1))
+        return cast(x, dtype) if is_rounded else x
+
+    options = {name: option(x) for name, x in kwargs.items()}
+    expr = rule.formula(*map(converted, operands), *map(option, args[rule.operands :]), **options)
     return b.pointwise(expr, result.dtype, result.shape)
 
 

@@ -1,4 +1,4 @@
-"""Sums, extrema, moments and norms along dimensions."""
+"""Sums, extrema and norms along dimensions."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from ..builder import Builder, lowering
 from ..expressions import Expr, apply, cast, load, narrow_position, where
-from ..sizes import Size, maximum, product
+from ..sizes import Size, product
 from ..values import Unsupported, View
 from .pointwise import sqrt
 from .views import axis
@@ -47,13 +47,6 @@ def finished(b: Builder, expr: Expr, x: View, dims: Sequence[int], result: View)
     return b.reshape(b.pointwise(cast(expr, result.dtype), result.dtype, kept(x, dims)), result.shape)
 
 
-def moments(b: Builder, x: View, dims: Sequence[int]) -> tuple[View, Expr]:
-    """The mean, and the sum of squared distances from it."""
-    mean = b.pointwise(total(b, load(x), x, dims) / count(x, dims), shape=kept(x, dims))
-    distance = load(x) - mean
-    return mean, total(b, distance * distance, x, dims)
-
-
 def _combine(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: Any) -> View:
     dims, result = axes(x, dim), b.meta()
     if op in ("and", "or") and dim is not None and not isinstance(dim, int) and not dim:
@@ -80,31 +73,10 @@ def mean(b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: Any)
     return finished(b, total(b, cast(x, result.dtype), x, dims) / count(x, dims), x, dims, result)
 
 
-def _variance(b: Builder, x: View, dims: Sequence[int], correction: Any) -> tuple[Expr, View]:
-    correction = 1 if correction is None else correction
-    if not isinstance(correction, int):
-        raise Unsupported
-    average, squares = moments(b, x, dims)
-    return squares / maximum(count(x, dims) - correction, 0), average
-
-
-@lowering(aten.var.correction, aten.std.correction)
-def var(b: Builder, x: View, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> View:
-    dims = axes(x, dim)
-    variance, _ = _variance(b, x, dims, correction)
-    return finished(b, sqrt(variance) if b.node.target is aten.std.correction else variance, x, dims, b.meta())
-
-
-@lowering(aten.var_mean.correction)
-def var_mean(b: Builder, x: View, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> list[View]:
-    dims = axes(x, dim)
-    variance, average = _variance(b, x, dims, correction)
-    return [finished(b, variance, x, dims, b.meta(0)), finished(b, load(average), x, dims, b.meta(1))]
-
-
 def _norm(b: Builder, x: View, order: Any, dims: Sequence[int], result: View) -> View:
     value = cast(x, result.dtype)
-    if order == 2 and count(x, dims) != 1:
+    takes_magnitude = x.ndim > 0 and count(x, dims) == 1  # as eager does, so that no square overflows
+    if order == 2 and not takes_magnitude:
         return finished(b, sqrt(total(b, value * value, x, dims)), x, dims, result)
     if order not in (1, 2, math.inf):
         raise Unsupported
