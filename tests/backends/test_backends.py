@@ -123,6 +123,7 @@ def test_a_layer_is_not_run_twice_over():
     for seed in range(5):
         assert_same(fast(example(seed)), (example(seed) * 2 + 1).relu())
     assert (model[0].total, log) == (5, ["forward", "hook"] * 5)
+    assert graphtap.explain(fast).hits >= 3
 
 
 @torch.no_grad()
@@ -133,6 +134,7 @@ def test_a_layer_sees_what_the_program_set_and_is_the_one_passed_in():
     fast = graphtap.compile(program, backend=Spy(), level="module")
     for layer in [nn.Linear(4, 4)] * 3 + [nn.Linear(4, 4)] * 2:
         assert_same(fast(layer, example()), layer(example()))
+    assert graphtap.explain(fast).hits >= 2
 
     def switching(x):
         dropout.eval()
@@ -192,7 +194,8 @@ def test_check_passes_a_right_backend_and_leaves_the_generator_alone(level):
 @pytest.mark.parametrize("name", specimens.PROGRAMS)
 def test_check_takes_any_program_and_runs_it_once(name, level):
     program, twin = specimens.build(name), specimens.build(name)
-    check(Spy(), program, example(), level=level)
+    check(spy := Spy(), program, example(), level=level)
+    assert spy.calls
     torch.no_grad()(twin)(example())
     if isinstance(program, nn.Module):
         assert_same(program.state_dict(), twin.state_dict())

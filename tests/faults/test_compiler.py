@@ -65,4 +65,4 @@ def test_a_kernel_that_gets_no_scratch_memory(threads, monkeypatch):
     assert not aten_calls(starved)
     with kernel_checks.threads(threads):
         for plan in (sound, starved, sound):
-            check(plan, function, *inputs, rtol=1e-4, atol=1e-4)
+            check(plan, function, *inputs, gives_up=plan is starved, rtol=1e-4, atol=1e-4)

@@ -38,7 +38,7 @@ def test_a_float_is_neither_baked_in_nor_guarded(name, dynamic):
         x = torch.randn(3)
         torch.testing.assert_close(fast(x, n), program(x, n), rtol=0, atol=0)
         counts.append(len(modules))
-    assert counts[-1] == counts[-4] > 0
+    assert counts[-1] == counts[-4] > 0 and graphtap.explain(fast).hits >= 5
 
 
 def with_sizes(program, rows):

@@ -1,15 +1,19 @@
 """Compares the library's kernels with eager. Many cases share one graph, so that they share one compiler run."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
+from native.plans import aten_calls, compile_strictly, restarts, run_on_kernels
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from graphtap.backends.native import compile_graph
+from graphtap.backends.native import toolchain
 
-every_isa = pytest.mark.parametrize("isa", ["avx512", "avx2", "portable"])
+BEST_ISA = toolchain.instruction_set()
+_NAMES = list(toolchain.INSTRUCTION_SETS)
+_LACKING = pytest.mark.skip(reason=f"the best instruction set here is {BEST_ISA}")
+ISAS = [pytest.param(isa, marks=[_LACKING] * (isa in _NAMES[: _NAMES.index(BEST_ISA)])) for isa in _NAMES]
+every_isa = pytest.mark.parametrize("isa", ISAS)
 
 
 @pytest.fixture(autouse=True)
@@ -38,15 +42,12 @@ def channels_last(batch, channels, height, width):
     return random(batch, height, width, channels).permute(0, 3, 1, 2)
 
 
-def build(function, inputs, *, isa="avx512", frozen=(), dynamic=False):
+def build(function, inputs, *, isa=BEST_ISA, frozen=(), dynamic=False):
     module = make_fx(torch.func.functionalize(function), tracing_mode="symbolic" if dynamic else "fake")(*inputs)
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHTAP_ISA", isa)
-        return compile_graph(module, inputs, frozen=frozen)
-
-
-def aten_calls(plan):
-    return [line for line in str(plan).splitlines() if " call " in line]
+        assert toolchain.instruction_set() == isa
+        return compile_strictly(module, inputs, frozen)
 
 
 def assert_close(result, expected, label=""):
@@ -57,8 +58,11 @@ def assert_close(result, expected, label=""):
     )
 
 
-def check(cases, *, isa="avx512", freeze=False, native=True):
-    """`cases` maps a label to (function, tensor, more tensors...). `freeze` applies to all but each first tensor."""
+def check(cases, *, isa=BEST_ISA, freeze=False, on_aten=(), gives_up=False):
+    """`cases` maps a label to (function, tensor, more tensors...). `freeze` applies to all but each first tensor.
+
+    `on_aten` names the ops that have no kernel, in order. A plan that `gives_up` leaves all to ATen on these inputs.
+    """
     inputs = [tensor for _, *tensors in cases.values() for tensor in tensors]
     firsts = {id(first) for _, first, *_ in cases.values()}
 
@@ -70,13 +74,15 @@ def check(cases, *, isa="avx512", freeze=False, native=True):
 
     frozen = [position for position, tensor in enumerate(inputs) if freeze and id(tensor) not in firsts]
     plan = build(lambda *flat: tuple(x for _, x in labelled(*flat)), inputs, isa=isa, frozen=frozen)
-    assert not native or not aten_calls(plan)
+    assert [name.partition(".")[0] for name in aten_calls(plan)] == list(on_aten)
     runs = {}
-    for count in (1, 2, 5):
-        with threads(count):
-            runs[count] = plan(*inputs)
+    with restarts() as restarted:
+        for count in (1, 2, 5):
+            with threads(count):
+                runs[count] = plan(*inputs)
+    assert bool(restarted) == gives_up
     for index, (label, right) in enumerate(labelled(*inputs)):
-        repeatable = native and right.isfinite().all()
+        repeatable = not (on_aten or gives_up) and right.isfinite().all()
         for count, results in runs.items():
             if count > 1 and repeatable:
                 assert torch.equal(results[index], runs[1][index]), f"{label} differs on {count} threads"
@@ -92,5 +98,5 @@ def check_sizes(function, make_inputs, sizes, *, frozen=()):
     for size in sizes:
         inputs = make_inputs(*size)
         with threads(2):
-            assert_close(plan(*inputs)[0], function(*inputs), size)
+            assert_close(run_on_kernels(plan, *inputs)[0], function(*inputs), size)
     return plan

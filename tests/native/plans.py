@@ -1,12 +1,14 @@
 """Traces functions to ATen graphs, and compares their native plans with eager."""
 
+import contextlib
 import warnings
+from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from graphtap.backends.native import compile_graph
+from graphtap.backends.native import compile_graph, planner, schemas
 from graphtap.errors import GraphtapWarning
 
 
@@ -26,14 +28,41 @@ def trace(function, inputs, mode="real"):
 
 
 def compile_strictly(module, inputs, frozen=()):
-    """A failure of the backend is an error here, where a user would get a warning and ATen."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", GraphtapWarning)
-        return compile_graph(module, inputs, frozen=frozen)
+    """It is an error here that the backend leaves a whole graph to ATen, as it does silently once a compiler failed."""
+    with warnings.catch_warnings(action="error", category=GraphtapWarning), restarts() as left_to_aten:
+        plan = compile_graph(module, inputs, frozen=frozen)
+    assert bool(left_to_aten) != schemas.is_functional(module.graph)
+    return plan
 
 
 def plan_for(function, *inputs, frozen=(), mode="real"):
     return compile_strictly(trace(function, inputs, mode), inputs, frozen)
+
+
+@contextlib.contextmanager
+def restarts():
+    """A list of the graphs that are first run on ATen within the block, as when a plan gives up."""
+    graphs, plain_plan = [], planner._plain_plan
+    with mock.patch.object(planner, "_plain_plan", lambda module: graphs.append(module) or plain_plan(module)):
+        yield graphs
+
+
+@contextlib.contextmanager
+def plans_built():
+    """A list of the native plans that are built within the block."""
+    plans = []
+    token = planner.watcher.set(lambda plan, steps: plans.append(plan) or plan)
+    try:
+        yield plans
+    finally:
+        planner.watcher.reset(token)
+
+
+def run_on_kernels(plan, *inputs):
+    with restarts() as restarted:
+        results = plan(*inputs)
+    assert not restarted
+    return results
 
 
 def steps(plan):
@@ -52,11 +81,13 @@ def assert_same(found, expected, **tolerances):
         assert strides[0] == strides[1]
 
 
-def check(plan, function, *inputs, **tolerances):
+def check(plan, function, *inputs, gives_up=False, **tolerances):
     """The plan gives eager's results, and leaves the inputs as eager does."""
     ours, theirs = copies(inputs), copies(inputs)
     torch.manual_seed(1)
-    found = plan(*ours)
+    with restarts() as restarted:
+        found = plan(*ours)
+    assert bool(restarted) == gives_up
     torch.manual_seed(1)
     with torch.no_grad():
         expected = tree_leaves(function(*theirs))

@@ -1,5 +1,6 @@
 from functools import partial
 
+import pytest
 import torch
 from native.kernel_checks import check, check_sizes, every_isa, random, seeded  # noqa: F401
 
@@ -60,14 +61,28 @@ def test_results_and_gradients(isa):
 def test_extreme_values():
     cases = {}
     for queries in (3, 40):
-        q, k, v = tensors(1, 4, 4, queries, 160, 16)
-        q[0, 0, 1, 0], k[0, 1, 150, 3], v[0, 2, 7, 5] = torch.nan, torch.nan, torch.inf
-        cases[queries, "not finite"] = (lambda *inputs: attend(*inputs)[0], q, k, v)
         q, k, v = tensors(1, 2, 2, queries, 160, 16)
         cases[queries, "sharp"] = (attend, (q * 8).round() * 8, k.round(), v)
         lowest = torch.full((queries, 160), torch.finfo(torch.float32).min)
         cases[queries, "all nearly masked"] = (attend, *tensors(1, 2, 2, queries, 160, 16), lowest)
     check(cases)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 5), (40, 160)])
+@pytest.mark.parametrize("operand", range(3))
+def test_what_is_not_finite_is_left_to_aten(queries, keys, operand):
+    inputs = tensors(1, 2, 2, queries, keys, 16)
+    inputs[operand][0, 1, 2, 3] = torch.nan
+    check({"causal": (lambda *inputs: attend(*inputs, is_causal=True)[0], *inputs)}, gives_up=True)
+
+
+@pytest.mark.parametrize("queries", [3, 40])
+def test_huge_scores_round_alike_in_the_gradient(queries):
+    def of_values(*inputs):
+        return attend_and_differentiate(*inputs)[-1]
+
+    q, k, v = tensors(1, 2, 2, queries, 6, 24)
+    check({"huge": (of_values, random(*q.shape), q * 1e8, k, v)})
 
 
 def test_sizes_vary():

@@ -2,7 +2,8 @@ from functools import partial
 
 import pytest
 import torch
-from native.kernel_checks import channels_last, check, check_sizes, every_isa, random, seeded  # noqa: F401
+from native.kernel_checks import BEST_ISA, build, channels_last, check, check_sizes, every_isa, random, seeded  # noqa: F401
+from native.plans import aten_calls, run_on_kernels
 from torch.nn import functional
 
 # The image's shape, the weight's, and the options.
@@ -50,7 +51,7 @@ def test_convolutions(isa, freeze):
     for name, (image, weight, options) in (IMAGES | SIGNALS).items():
         if len(image) == 4:
             cases[name, "channels last"] = (layer(weight, options), channels_last(*image), random(*weight))
-        if image[1] < 8 or isa == "avx512":
+        if image[1] < 8 or isa == BEST_ISA:
             cases[name] = (layer(weight, options), random(*image), random(*weight))
     check(cases, isa=isa, freeze=freeze)
 
@@ -79,7 +80,7 @@ def test_pads():
         "cropped": (padded((-1, 2, 1, -2)), random(2, 4, 9, 9), random(5, 4, 3, 3)),
         "channels": (padded((0, 0, 1, 0, 1, 0)), random(2, 3, 9, 9), random(5, 4, 3, 3)),
     }
-    check(cases, native=False)
+    check(cases, on_aten=["constant_pad_nd"])
 
 
 @pytest.mark.parametrize("freeze", [False, True])
@@ -103,12 +104,69 @@ def gradients(gradient, x, weight, *, wanted, stride=1, padding=0, dilation=1):
 def test_gradients(isa):
     cases = {}
     for name, (image, weight, options) in (IMAGES | SIGNALS).items():
-        if "groups" not in options and (isa == "avx512" or name in ("stem", "winograd", "large")):
+        if "groups" not in options and (isa == BEST_ISA or name in ("stem", "winograd", "large")):
             x, w = random(*image), random(*weight)
             of_input = "stride" not in options and name not in ("pointwise, padded", "winograd, many blocks")
-            function = partial(gradients, wanted=[of_input, True, isa == "avx512"], **options)
+            function = partial(gradients, wanted=[of_input, True, isa == BEST_ISA], **options)
             cases[name] = (function, random(*layer(weight, options)(x, w).shape), x, w)
     check(cases, isa=isa)
+
+
+def uneven_images():
+    """Each has outputs that are far smaller than others in their tile."""
+    images = {}
+    for name, place, value in [
+        ("no data", (0, slice(None), 6, 6), -9999.0),
+        ("huge, in one channel", (1, 3, 9, 2), 1e20),
+        ("in a corner", (1, 3, -1, -1), 1e6),
+        ("a column", (..., 5), 1e8),
+        ("zeros", (..., slice(3, 9), slice(2, 11)), 0.0),
+        ("scattered", (..., slice(None, None, 5), slice(None, None, 7)), -9999.0),
+    ]:
+        images[name] = channels_last(2, 32, 14, 19)
+        images[name][place] = value
+    images["a faint half"] = channels_last(2, 32, 14, 19)
+    images["a faint half"][..., 9:] *= 1e-20
+    return images
+
+
+def assert_close_by_window(found, function, x, weight, label):
+    """Each output's error is small beside the products that it sums."""
+    error = (found - function(x.double(), weight.double())).abs()
+    assert (error <= 2e-5 * function(x.abs(), weight.abs())).all(), label
+
+
+@every_isa
+@pytest.mark.parametrize("freeze", [False, True])
+def test_an_outlier_reaches_only_its_windows(isa, freeze):
+    def forward(x, weight):
+        return functional.conv2d(x, weight, padding=1)
+
+    def backward(gradient, weight):
+        x = gradient.new_empty(2, 32, 16, 21)
+        return gradients(gradient, x, weight.transpose(0, 1), wanted=[True, False, False])[0]
+
+    images, weight = uneven_images(), random(32, 32, 3, 3)
+    cases = {name: (x, weight) for name, x in images.items()}
+    shift = torch.zeros(32, 32, 3, 3)
+    shift[..., 2, 2] = torch.eye(32)
+    units = torch.tensor([1e6, *[1.0] * 31]).view(32, 1, 1)
+    cases["beside a channel in other units"] = (channels_last(2, 32, 14, 19).mul_(units), weight / units)
+    cases["beside a channel in other units"][0][0, 1:, 6, 6] = -9999
+    for function in (forward, backward):
+        plan = build(lambda *inputs, f=function: (f(*inputs),), cases["no data"], isa=isa, frozen=[1] * freeze)
+        assert not aten_calls(plan) and "winograd" in plan.source
+        for label, inputs in cases.items():
+            assert_close_by_window(run_on_kernels(plan, *inputs)[0], function, *inputs, label)
+        (shifted,) = run_on_kernels(plan, images["no data"], shift)
+        torch.testing.assert_close(shifted, function(images["no data"], shift), rtol=1e-5, atol=1e-4)
+
+
+def test_uneven_images_give_the_same_bits_on_any_number_of_threads():
+    def block(x, weight, bias):
+        return functional.conv2d(x, weight, bias, padding=1).relu()
+
+    check({name: (block, x, random(40, 32, 3, 3), random(40)) for name, x in uneven_images().items()})
 
 
 def test_the_rest_is_left_to_aten():
@@ -120,7 +178,7 @@ def test_the_rest_is_left_to_aten():
         "no images": (functional.conv2d, random(0, 4, 5, 5), random(8, 4, 3, 3)),
         "strided gradient": (strided, random(1, 8, 2, 2), random(1, 4, 5, 5), random(8, 4, 3, 3)),
     }
-    check(cases, native=False)
+    check(cases, on_aten=["convolution"] * 4 + ["convolution_backward"])
 
 
 def test_sizes_vary():

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from native.plans import plans_built, restarts
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("error::graphtap.errors.GraphtapWarning")
@@ -27,12 +28,14 @@ def test_training_and_inference_at_varying_sizes(build):
     theirs, batch = build()
     ours = copy.deepcopy(theirs)
     compiled = torch.compile(ours, backend="graphtap", dynamic=True, fullgraph=True)
-    for n in (4, 7, 2):
-        x = batch(n)
-        for model in (compiled, theirs):
-            y = model(x)
-            F.cross_entropy(y, torch.arange(len(y)) % 5).backward()
-        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-        torch.testing.assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()])
-    with torch.no_grad():
-        torch.testing.assert_close(compiled.eval()(x), theirs.eval()(x))
+    with plans_built() as plans, restarts() as left_to_aten:
+        for n in (4, 7, 2):
+            x = batch(n)
+            for model in (compiled, theirs):
+                y = model(x)
+                F.cross_entropy(y, torch.arange(len(y)) % 5).backward()
+            torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+            torch.testing.assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()])
+        with torch.no_grad():
+            torch.testing.assert_close(compiled.eval()(x), theirs.eval()(x))
+    assert len(plans) >= 3 and all(plan.source for plan in plans) and not left_to_aten

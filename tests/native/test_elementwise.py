@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from native.plans import assert_same, aten_calls, check, plan_for
+from native.kernel_checks import ISAS
+from native.plans import assert_same, aten_calls, check, plan_for, run_on_kernels
 
 INF, NAN = math.inf, math.nan
 SPECIAL = [
@@ -68,7 +69,7 @@ PAIRWISE = [torch.add, torch.sub, torch.mul, torch.div, torch.lt, torch.ge, torc
 EXTREMA = [torch.maximum, torch.minimum]
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=ISAS)
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("GRAPHTAP_ISA", request.param)
 
@@ -79,7 +80,7 @@ def results(functions, *inputs):
 
     plan = plan_for(function, *inputs)
     assert not aten_calls(plan)
-    return zip(plan(*inputs), function(*inputs))
+    return zip(run_on_kernels(plan, *inputs), function(*inputs))
 
 
 def assert_same_zeros(found, expected):

@@ -65,7 +65,7 @@ def test_the_rest_is_left_to_aten():
         "double": (torch.mm, random(3, 5).double(), random(5, 4).double()),
         "alpha of 0": (lambda c, x, w: torch.addmm(c, x, w, alpha=0), random(4), random(3, 5), random(5, 4)),
     }
-    check(cases, native=False)
+    check(cases, on_aten=["addmm", "mm", "mm", "addmm"])
 
 
 def test_sizes_vary():

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from native.plans import assert_same, aten_calls, check, compile_strictly, plan_for, steps, trace
+from native.plans import assert_same, aten_calls, check, compile_strictly, plan_for, run_on_kernels, steps, trace
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from graphtap.errors import GraphtapError
@@ -55,7 +55,7 @@ FUSED = {
 def test_steps_are_fused(name):
     (function, count), inputs = FUSED[name], (torch.randn(8, 32), torch.randn(8, 32))
     plan = plan_for(function, *inputs)
-    assert len(steps(plan)) == count
+    assert len(steps(plan)) == count and not aten_calls(plan)
     check(plan, function, *inputs)
 
 
@@ -96,7 +96,9 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_large_reductions(name):
     x = torch.randn(4, 6, 45, 40)
-    check(plan_for(LARGE[name], x), LARGE[name], x, rtol=1e-4, atol=1e-4)
+    plan = plan_for(LARGE[name], x)
+    assert not aten_calls(plan)
+    check(plan, LARGE[name], x, rtol=1e-4, atol=1e-4)
 
 
 def test_outputs_are_fresh_and_views_are_views():
@@ -189,6 +191,7 @@ def test_only_what_changes_is_written():
 def test_inputs_are_written_back(function):
     inputs = [torch.randn(20, 20) for _ in range(3)]
     plan = plan_for(function, *inputs)
+    assert not aten_calls(plan)
     check(plan, function, *inputs)
     plan(*inputs)
     assert inputs[0]._version > 0
@@ -310,7 +313,9 @@ ON_ATEN = {
 @pytest.mark.parametrize("name", ON_ATEN)
 def test_ops_without_kernels(name):
     x = torch.randn(4, 6)
-    check(plan_for(ON_ATEN[name], x), ON_ATEN[name], x)
+    plan = plan_for(ON_ATEN[name], x)
+    assert aten_calls(plan) or name == "zeros without memory"
+    check(plan, ON_ATEN[name], x)
 
 
 def test_sizes_that_depend_on_data():
@@ -328,7 +333,9 @@ def test_a_graph_that_mutates_midway_runs_as_it_stands():
         y.mul_(2)
         return (z + 1,)
 
-    check(compile_strictly(make_fx(function)(torch.randn(2, 3)), []), function, torch.randn(2, 3))
+    plan = compile_strictly(make_fx(function)(torch.randn(2, 3)), [])
+    assert "mul_.Tensor" in aten_calls(plan)
+    check(plan, function, torch.randn(2, 3))
 
 
 def custom_op(name, real, fake):
@@ -454,10 +461,11 @@ def test_results_do_not_depend_on_the_number_of_threads():
     inputs = torch.randn(700, 1200), torch.randn(192, 1200), torch.randn(1, 32, 60, 60), torch.randn(48, 32, 3, 3)
     before, results = torch.get_num_threads(), []
     for plan in (plan_for(function, *inputs), plan_for(function, *inputs, frozen=[1, 3])):
+        assert not aten_calls(plan)
         try:
             for threads in (1, 2, 3):
                 torch.set_num_threads(threads)
-                results.append(plan(*inputs))
+                results.append(run_on_kernels(plan, *inputs))
         finally:
             torch.set_num_threads(before)
         torch.testing.assert_close(results[-2:], [results[-3]] * 2, rtol=0, atol=0)

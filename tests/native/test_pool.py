@@ -61,7 +61,7 @@ def test_other_layouts_and_ranks():
         "no batch": (partial(functional.max_pool2d, kernel_size=2), random(8, 6, 6)),
         "one channel": (partial(functional.avg_pool2d, kernel_size=2), random(2, 1, 6, 6)),
     }
-    check(cases, native=False)
+    check(cases, on_aten=["max_pool2d_with_indices"])
 
 
 def test_sizes_vary():

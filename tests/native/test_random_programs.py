@@ -131,6 +131,8 @@ def test_symbolic_sizes(seed):
     plan = compile_strictly(module, inputs)
     guards = next(iter(module.graph.nodes)).meta["val"].fake_mode.shape_env
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    for others in map(inputs_of, [(13, 23, 41), (17, 31, 49), (9, 63, 129), (13, 31, 49), (17, 23, 49)]):
-        if guards.evaluate_guards_for_args(examples, others):
-            check(plan, module, *others, rtol=1e-4, atol=1e-4)
+    candidates = map(inputs_of, [(13, 23, 41), (17, 31, 49), (9, 63, 129), (13, 31, 49), (17, 23, 49)])
+    accepted = [others for others in candidates if guards.evaluate_guards_for_args(examples, others)]
+    assert accepted
+    for others in accepted:
+        check(plan, module, *others, rtol=1e-4, atol=1e-4)

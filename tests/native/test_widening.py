@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from native.kernel_checks import aten_calls, build, check_sizes, random, seeded  # noqa: F401
+from native.kernel_checks import build, check_sizes, random, seeded  # noqa: F401
+from native.plans import aten_calls, run_on_kernels
 from torch.nn import functional
 
 from graphtap.backends.native.ops import attention, convolution
@@ -49,7 +50,8 @@ def test_results_are_float32s_rounded_once(freeze):
 
     plan = build(results, inputs, frozen=[n for n, x in enumerate(inputs) if freeze and id(x) not in firsts])
     assert not aten_calls(plan)
-    for name, found, eager, exact in zip(CASES, plan(*inputs), results(*inputs), results(*(x.float() for x in inputs))):
+    ours, exactly = run_on_kernels(plan, *inputs), results(*(x.float() for x in inputs))
+    for name, found, eager, exact in zip(CASES, ours, results(*inputs), exactly):
         assert (found.dtype, found.shape, found.stride()) == (eager.dtype, eager.shape, eager.stride()), name
         torch.testing.assert_close(found.float(), exact, rtol=2**-8, atol=1e-3, msg=name)
 

@@ -1,10 +1,11 @@
-"""torch's own samples of its ops through `compile`, with fixed sizes and with open ones: `make ops`.
+"""torch's own samples of its ops through `compile`, with fixed sizes and with open ones: all by `make ops`.
 
 The backend runs ATen and checks what lowering told it. tests/native/test_op_samples.py does the same for the kernels.
 """
 
 import itertools
 import os
+import random
 import warnings
 
 import pytest
@@ -15,9 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import graphtap
 
-pytestmark = pytest.mark.slow
-
 SAMPLES = int(os.environ.get("SAMPLES", "6"))  # for each op, spread over all that torch has
+SLICE = 16  # ops that the suite takes, for each mode
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
 OPS = {op.full_name: op for op in invocations.op_db if not op.name.startswith(UNDEFINED_VALUES)}
 
@@ -105,17 +105,39 @@ def faults(variant, samples, dynamic, with_gradient):
     return broken, graphtap.explain(fast).hits
 
 
-@pytest.mark.parametrize(("dynamic", "with_gradient"), [(False, False), (True, False), (True, True)])
-def test_samples_give_eagers_results(subtests, monkeypatch, dynamic, with_gradient):
-    monkeypatch.setattr(invocations, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
-    only, replayed, tried = os.environ.get("OPS", "").split(), 0, 0
-    for name, op in OPS.items():
+def check_ops(names, subtests, dynamic, with_gradient):
+    """Returns the share of them that was replayed."""
+    replayed, tried = 0, 0
+    for name in names:
+        op = OPS[name]
         variants = [op.op, op.inplace_variant] if not with_gradient else [op.op] * op.supports_autograd
-        for variant in filter(None, variants) if name in only or not only else ():
-            with subtests.test(name), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+        for variant in filter(None, variants):
+            with subtests.test(name), warnings.catch_warnings(action="ignore"):
+                warnings.simplefilter("error", graphtap.GraphtapWarning)
                 broken, hits = faults(variant, samples_of(op), dynamic, with_gradient)
                 replayed, tried = replayed + bool(hits), tried + 1
                 assert broken[:3] == []
     print(f"{replayed} of {tried} ops were replayed")
-    assert only or replayed > 0.9 * tried
+    return replayed / max(tried, 1)
+
+
+@pytest.fixture(autouse=True)
+def unseeded(monkeypatch):
+    monkeypatch.setattr(invocations, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
+
+
+MODES = [(False, False), (True, False), (True, True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dynamic", "with_gradient"), MODES)
+def test_samples_give_eagers_results(subtests, dynamic, with_gradient):
+    only = os.environ.get("OPS", "").split()
+    replayed = check_ops([name for name in OPS if name in only or not only], subtests, dynamic, with_gradient)
+    assert only or replayed > 0.9
+
+
+@pytest.mark.parametrize(("dynamic", "with_gradient"), MODES)
+def test_a_slice_of_the_samples_gives_eagers_results(subtests, dynamic, with_gradient):
+    names = random.Random(MODES.index((dynamic, with_gradient))).sample(sorted(OPS), SLICE)
+    assert check_ops(names, subtests, dynamic, with_gradient) > 0.7
