@@ -112,6 +112,13 @@ def test_gradients(isa):
     check(cases, isa=isa)
 
 
+def test_an_infinite_gradient_beside_the_padding_is_left_to_aten():
+    gradient = random(2, 16, 9, 9)
+    gradient[0, 3, 0, 0] = torch.inf
+    function = partial(gradients, wanted=[False, True, False], padding=1)
+    check({"corner": (function, gradient, random(2, 16, 9, 9), random(16, 16, 3, 3))}, gives_up=True)
+
+
 def uneven_images():
     """Each has outputs that are far smaller than others in their tile."""
     images = {}

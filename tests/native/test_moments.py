@@ -95,6 +95,7 @@ def test_a_graph_that_has_drawn_random_numbers_is_not_run_again():
 
     x = torch.randn(4, 37)
     x[0, 0] = torch.nan
+    x[1] *= 1e30
     check(plan_for(function, x), function, x)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from ..builder import Builder, lowering
-from ..expressions import load
+from ..expressions import apply, checked, load
 from ..sizes import Size, hint, is_static, product
 from ..values import CHANNELS_LAST, Unsupported, View
 from .matmul import STRIP, packed, require_floats
@@ -133,6 +134,11 @@ def _weight_gradient(b: Builder, gradient: View, x: View, weight: View, window: 
         gradient=gradient, filters=filters, out=sums, parts=parts, **arguments,
     )  # fmt: skip
     total = sums if parts == 1 else b.reduce("add", load(sums), [0])
+    if b.can_restart and (window.y.padding or window.x.padding):
+        # A gradient that is not finite makes NaN of the padding that it meets, which ATen may skip. It reaches every
+        # tap of its filter, so one tap is enough to test.
+        one_tap = load(total.narrow(1, 0, 1))
+        b.pointwise(checked(one_tap, apply("abs", one_tap) < math.inf))
     return b.reshape(total.squeeze(0).permute((1, 0)), weight.shape)
 
 

@@ -28,7 +28,8 @@ def moments_by(
     distance = load(b.pointwise(cast(x, dtype) - rough, shape=x.shape))  # a step, which both sums then fuse with
     drift = sum_of(distance)
     correction = drift / n
-    squares = apply("at_least", sum_of(distance * distance) - drift * correction, 0)
+    excess = apply("at_most", drift * correction, torch.finfo(dtype).max)  # so that an overflow gives no NaN
+    squares = apply("at_least", sum_of(distance * distance) - excess, 0)
     mean = correction + rough
     if b.can_restart:
         # Where squares overflow, ATen's kernels give 0, NaN or the true result, according to the op and the layout.
