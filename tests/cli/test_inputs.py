@@ -26,7 +26,9 @@ TOKENS = ["(1, 16):int64", "1x16:long", "1x16 int64", "1,16 : torch.int64", "int
 TOKENS += ["1x16,int64", "1, 16, int64", "(1, 16),long", "1x16xi64"]
 
 
-def forward(x, y=None, steps=1, *, rate: float, bias: torch.Tensor, **options):
+def forward(
+    x, y=None, steps=1, *, rate: float, bias: torch.Tensor, size=(1, 1), dims: int | list[int] | None = None, **options
+):
     pass
 
 
@@ -65,6 +67,12 @@ def test_a_whole_number_is_what_its_parameter_takes():
     assert (x.shape, y.shape, steps, kwargs["bias"].shape, kwargs["scale"].shape) == ((2,), (3,), 4, (5,), (6,))
 
 
+def test_whole_numbers_are_a_sequence_if_their_parameter_takes_one():
+    assert parse("size=2,8", "dims=[0, 1]")[1] == {"size": (2, 8), "dims": [0, 1]}
+    assert parse("size=8", "dims=1")[1] == {"size": (8,), "dims": 1}
+    assert parse("y=2,8")[1]["y"].shape == (2, 8)
+
+
 def test_numpy_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", np.arange(6, dtype=">i8").reshape(3, 2).T)
@@ -80,6 +88,7 @@ def test_numpy_files(tmp_path, monkeypatch):
     ("spec", "cause"),
     [
         ("scale=8", r"could be a number or a length. Write scale=\+8"),
+        ("rate=0,5", "the parameter takes a number"),
         ("99999999999", "too many"),
         ("absent.npy", "No such file"),
         ("cat.png", "read from .npy files"),

@@ -192,9 +192,10 @@ def typed(rng):
 @lengths
 def test_the_input_parser(is_long, monkeypatch):
     def read(case):
-        args, kwargs = inputs.parse(*case)
+        args, kwargs = inputs.settle(lambda x, mask=1.0, size=(1, 2): None, *inputs.parse(*case))
         assert len(args) + len(kwargs) == len(case[0]) and all(map(str.isidentifier, kwargs))
-        assert all(x is None or isinstance(x, bool) or x.device.type == case[1] for x in (*args, *kwargs.values()))
+        is_plain = [x is None or type(x) in (bool, int, float, tuple, list) for x in (*args, *kwargs.values())]
+        assert all(plain or x.device.type == case[1] for plain, x in zip(is_plain, (*args, *kwargs.values())))
 
     def make(rng):
         return [typed(rng) for _ in range(rng.choice([1, 1, 2]))], rng.choice(["cpu", "meta"])

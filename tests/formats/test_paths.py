@@ -59,6 +59,13 @@ def test_no_file_holds_a_folder(home, name):
     assert "exp" in text and "alice" not in text and "secret" not in text and str(home.parent) not in text
 
 
+def test_no_file_holds_the_folder_of_an_argument(home):
+    graphtap.capture(lambda x, *_: x.exp(), (torch.ones(2), home / "data.csv", json)).save(home / "g.json")
+    text = (home / "g.json").read_text()
+    assert "<module 'json' from" in text
+    assert str(home)[:20] not in text and json.__file__[:20] not in text
+
+
 def test_the_machine_that_saved_it_finds_each_source(home):
     files = [home / "one/net.py", home / "two/net.py"]
     first, second = function_in(files[0], "x.exp()"), function_in(files[1], "x.sin()")

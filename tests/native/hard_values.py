@@ -40,7 +40,7 @@ def assert_keeps_what_eager_keeps(found, eager, exact):
         torch.testing.assert_close(found, eager, equal_nan=True)
         return
     relative, smallest = RELATIVE_ERROR[eager.dtype], torch.finfo(eager.dtype).tiny
-    found, eager = found.double(), eager.double()
+    found, eager, exact = found.double(), eager.double(), exact.double()
     size, error = eager.nan_to_num(0, 0, 0).abs(), (eager - exact).nan_to_num(0, 0, 0).abs()
     allowed = relative * (size + _typical(size)) + 8 * (error + _typical(error)) + smallest
     is_near = [torch.isclose(found, x, 0, 0, equal_nan=True) | ((found - x).abs() <= allowed) for x in (eager, exact)]

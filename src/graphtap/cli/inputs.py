@@ -5,7 +5,8 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,15 +27,17 @@ _FORMS = (
     r"(?P<shape>.*)(?P<dtype>)",
 )
 _FLOAT = r"[+-]?((\d+\.\d*|\.\d+)(e[+-]?\d+)?|\d+e[+-]?\d+|inf|nan)"
+_WHOLE_NUMBER = r"\d[\d_]*"
+_WHOLE_NUMBERS = rf"[(\[]?\s*{_WHOLE_NUMBER}(\s*,\s*{_WHOLE_NUMBER})*[\s,]*[)\]]?"
 _FILE = r"(?P<path>.*(?P<suffix>\.(?:np[yz]|pth?|safetensors|csv|json|txt|png|jpe?g|wav)))(?:\s*:\s*(?P<dtype>[\w.]+))?"
 _QUOTES = "\"'“”"
 
 
-class NumberOrVector(NamedTuple):
-    """A lone whole number, until `settle` has seen the parameter that it is for."""
+class NumbersOrShape(NamedTuple):
+    """Whole numbers, such as `8` or `2,8`, until `settle` has seen the parameter that they are for."""
 
-    number: int
-    vector: torch.Tensor | None  # None if it would be too large
+    text: str
+    device: str
     place: str
 
 
@@ -45,12 +48,13 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
         place = f"--input {spec!r:.{_LONGEST}}"
         text = spec.replace("\N{BOM}", "").strip().strip(_QUOTES)
         name, text = re.fullmatch(r"(?:([^\W\d]\w*)\s*[=\N{FULLWIDTH EQUALS SIGN}])?\s*(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
+        name = name and unicodedata.normalize("NFKC", name)  # as Python reads names
+        if name and not name.isidentifier():
+            raise GraphtapError(f"{name!r:.40} is not a parameter's name", place=place, remedy=_REMEDY)
         if name in kwargs:
             raise GraphtapError(f"{name} is given twice", place=place)
-        try:
+        with _reporting(place):
             value = _value(text.strip(_QUOTES), device, place)
-        except ValueError as error:
-            raise GraphtapError(str(error), place=place, remedy=_REMEDY) from None
         if name:
             kwargs[name] = value
         else:
@@ -61,7 +65,7 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
 def settle(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Decides what each lone whole number means, by the annotation or default of the function's parameter."""
+    """Decides whether whole numbers are themselves or a shape, by their parameter's annotation or default."""
     try:
         parameters = dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):  # it is compiled, and keeps no signature
@@ -72,21 +76,47 @@ def settle(
 
 
 def _settled(value: Any, parameter: inspect.Parameter | None, name: str | None) -> Any:
-    if not isinstance(value, NumberOrVector):
+    if not isinstance(value, NumbersOrShape):
         return value
-    annotation = str(parameter.annotation) if parameter else ""
-    takes_tensor = "Tensor" in annotation
-    has_number_as_default = parameter is not None and isinstance(parameter.default, int | float)
-    takes_number = has_number_as_default or bool(re.search(r"\b(int|float)\b", annotation))
-    if takes_number and not takes_tensor:
-        return value.number
-    is_shape = name is None or (takes_tensor and not takes_number)
-    if is_shape and value.vector is not None:
-        return value.vector
-    n, given = value.number, f"{name}=" if name else ""
-    cause = f"that is {n:,} elements, which is too many to make" if is_shape else f"{n} could be a number or a length"
-    remedy = f"Write {given}+{n} for the int, {given}{n}.0 for the float, or {given}{n}:float32 for a random vector."
-    raise GraphtapError(cause, place=value.place, remedy=remedy)
+    with _reporting(value.place):
+        numbers = _shape(value.text)
+    takes, given = _takes(parameter), f"{name}=" if name else ""
+    is_lone = bool(re.fullmatch(_WHOLE_NUMBER, value.text))
+    if is_lone and takes in ({"number"}, {"number", "sequence"}):
+        return numbers[0]
+    if takes in ({"sequence"}, {"number", "sequence"}):
+        return list(numbers) if value.text.startswith("[") else numbers
+    if takes == {"number"}:
+        remedy = f"Write a number like {given}0.5, or {given}{value.text}:float32 for a random tensor."
+        raise GraphtapError("that is a shape, but the parameter takes a number", place=value.place, remedy=remedy)
+    if is_lone and name and takes != {"tensor"}:
+        n = f"{given}{numbers[0]}"
+        remedy = f"Write {given}+{numbers[0]} for the int, {n}.0 for the float, or {n}:float32 for a random vector."
+        raise GraphtapError(f"{numbers[0]} could be a number or a length", place=value.place, remedy=remedy)
+    with _reporting(value.place):
+        return _tensor(value.text, value.device)
+
+
+def _takes(parameter: inspect.Parameter | None) -> set[str]:
+    """Those of "tensor", "number" and "sequence" (of numbers) that its annotation or its default allows."""
+    if parameter is None:
+        return set()
+    described = f"{parameter.annotation} {type(parameter.default).__name__}"
+    outside_sequences = re.sub(r"(?i)\b(tuple|list|sequence)\[.*?\]", "", described)
+    found = {
+        "tensor": "Tensor" in described,
+        "number": re.search(r"\b(int|float|bool)\b", outside_sequences),
+        "sequence": re.search(r"(?i)\b(tuple|list|sequence|size)\b", described) and "Tensor" not in described,
+    }
+    return {kind for kind, is_taken in found.items() if is_taken}
+
+
+@contextmanager
+def _reporting(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise GraphtapError(str(error), place=place, remedy=_REMEDY) from None
 
 
 def _value(text: str, device: str, place: str) -> Any:
@@ -101,8 +131,8 @@ def _value(text: str, device: str, place: str) -> Any:
         return float(text)
     if re.fullmatch(r"[+-]\d+", text):
         return int(text)
-    if re.fullmatch(r"\d+(_\d+)*", text):
-        return NumberOrVector(int(text), _tensor(text, device) if int(text) <= MOST_ELEMENTS else None, place)
+    if re.fullmatch(_WHOLE_NUMBERS, text):
+        return NumbersOrShape(text, device, place)
     if re.fullmatch(r"[^\W\d]+", text):
         raise ValueError(f"{text!r:.40} is not a shape, a number, True, False, None or a .npy file")
     return _tensor(text, device)
@@ -117,7 +147,7 @@ def _from_file(file: re.Match[str], place: str) -> torch.Tensor:
             array = np.lib.format.read_array(stream, allow_pickle=False)
         tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     except OSError as error:
-        raise GraphtapError(f"cannot read the file: {error.strerror}", place=place) from None
+        raise GraphtapError(f"cannot read {file['path']}: {error.strerror}", place=place) from None
     except (ValueError, TypeError, EOFError) as error:
         cause = f"the file holds no array of numbers: {error!s:.200}"
         raise GraphtapError(cause, place=place, remedy="Write it with numpy.save.") from None

@@ -4,6 +4,7 @@ import hashlib
 import json
 import linecache
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -22,6 +23,15 @@ def portable_path(file: str) -> str:
         return file
     path = Path(os.path.abspath(file))
     return path.relative_to(_root(path)).as_posix()
+
+
+def without_folders(text: str) -> str:
+    """A repr, such as a module's or a `Path`'s, with each quoted path of this machine made portable."""
+
+    def shortened(path: re.Match[str]) -> str:
+        return portable_path(path[0]) if os.path.isdir(path["top"]) else path[0]
+
+    return re.sub(r"""(?<=['"])(?P<top>/[^/'"]+)/[^/'"][^'"]*""", shortened, text)
 
 
 def _root(path: Path) -> Path:

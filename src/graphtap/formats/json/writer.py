@@ -15,7 +15,7 @@ from graphtap.errors import GraphtapError
 from graphtap.formats.json import FORMAT, MAX_BYTES, MAX_DEPTH, VERSION, MalformedError, known, weights_beside
 from graphtap.formats.json.literals import Encoder, constant_name
 from graphtap.formats.json.weights import Weights, write_weights
-from graphtap.formats.paths import make_portable
+from graphtap.formats.paths import make_portable, without_folders
 from graphtap.graph import Graph, Mode, Node, Scope, Source, Value, signatures
 from graphtap.graph.printer import show_leaf
 from graphtap.graph.verifier import verify
@@ -196,6 +196,6 @@ def _text(thing: Any) -> str:
     if callable(thing) and known.path_of(thing) and not isinstance(thing, type):
         return ""
     try:
-        return show_leaf(thing)
+        return without_folders(show_leaf(thing))
     except Exception:
         return f"<{type(thing).__name__}>"

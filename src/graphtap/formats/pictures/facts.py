@@ -7,6 +7,7 @@ from graphtap.analysis import costs, units
 from graphtap.analysis.outline import Item
 from graphtap.analysis.outline.headlines import of_op, shorten
 from graphtap.analysis.outline.items import value_of
+from graphtap.formats.paths import without_folders
 from graphtap.graph import Node, Stats, Value
 from graphtap.graph.printer import printable, show_tree, show_type
 from graphtap.graph.signatures import NameCache
@@ -64,7 +65,7 @@ def _argument(tree: Any) -> str:
             return thing
         return _Text(_type(thing) if thing.is_tensor else repr(thing.sample))
 
-    return shorten(printable(show_tree(map_tree(leaf, tree))), 200)
+    return shorten(printable(without_folders(show_tree(map_tree(leaf, tree)))), 200)
 
 
 def _type(value: Value) -> str:
