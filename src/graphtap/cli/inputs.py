@@ -15,7 +15,7 @@ import torch
 from graphtap.errors import GraphtapError
 
 MOST_ELEMENTS = 1 << 31  # of one input, unless it is on the meta device
-_LONGEST = 200  # characters
+_LONGEST, _LONGEST_NAME = 200, 100  # characters
 
 _REMEDY = "Write it like 1x3x224x224, 1x16:int64, mask=1x16:bool, scale=0.5 or x.npy."
 _WORDS = {"true": True, "false": False, "none": None}
@@ -49,7 +49,7 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
         text = spec.replace("\N{BOM}", "").strip().strip(_QUOTES)
         name, text = re.fullmatch(r"(?:([^\W\d]\w*)\s*[=\N{FULLWIDTH EQUALS SIGN}])?\s*(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
         name = name and unicodedata.normalize("NFKC", name)  # as Python reads names
-        if name and not name.isidentifier():
+        if name and not (name.isidentifier() and len(name) <= _LONGEST_NAME):
             raise GraphtapError(f"{name!r:.40} is not a parameter's name", place=place, remedy=_REMEDY)
         if name in kwargs:
             raise GraphtapError(f"{name} is given twice", place=place)
