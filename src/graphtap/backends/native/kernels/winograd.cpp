@@ -13,7 +13,7 @@ constexpr int64_t kInputFloats = 112 * 1024;  // of transformed inputs, which st
 
 // The transforms give all outputs of a tile the rounding error of its largest values. So a tile is convolved directly
 // if one part of its inputs, or of its outputs, is this many times larger than another.
-constexpr float kInputRange = 32, kOutputRange = 64;
+constexpr float kInputRange = 16, kOutputRange = 32;
 
 // The divisors that usually go with the weights are here, where they are paid for once.
 GT_INLINE void transform_inputs(Vec* d) {
