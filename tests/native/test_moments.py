@@ -89,6 +89,14 @@ def test_what_eager_computes_in_float64_keeps_its_range(scale):
         assert_keeps_what_eager_keeps(found, function(x), function(x.double()))
 
 
+def test_the_norm_of_one_huge_element():
+    def function(x):
+        return x.norm(), x[None].norm(dim=0), torch.linalg.vector_norm(x, dim=0)
+
+    x = torch.tensor(1e20)
+    check(plan_for(function, x), function, x)
+
+
 def test_a_graph_that_has_drawn_random_numbers_is_not_run_again():
     def function(x):
         return F.layer_norm(F.dropout(x), x.shape[-1:])

@@ -75,7 +75,7 @@ def mean(b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: Any)
 
 def _norm(b: Builder, x: View, order: Any, dims: Sequence[int], result: View) -> View:
     value = cast(x, result.dtype)
-    takes_magnitude = x.ndim > 0 and count(x, dims) == 1  # as eager does, so that no square overflows
+    takes_magnitude = count(x, dims) == 1  # as eager does, so that no square overflows
     if order == 2 and not takes_magnitude:
         return finished(b, sqrt(total(b, value * value, x, dims)), x, dims, result)
     if order not in (1, 2, math.inf):
@@ -86,6 +86,8 @@ def _norm(b: Builder, x: View, order: Any, dims: Sequence[int], result: View) ->
 
 @lowering(aten.linalg_vector_norm.default)
 def vector_norm(b: Builder, x: View, ord: Any = 2, dim: Dims = None, keepdim: bool = False, **_: Any) -> View:
+    if x.ndim == 0 and dim:
+        raise Unsupported  # only here does eager square a lone element
     return _norm(b, x, ord, axes(x, dim), b.meta())
 
 
