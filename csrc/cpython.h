@@ -24,6 +24,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #if PY_MINOR_VERSION >= 13
@@ -129,6 +130,17 @@ inline void credit_recursion([[maybe_unused]] PyThreadState* thread, [[maybe_unu
 #endif
 }
 
+// How many more frames the recursion limit allows. 3.11 also counts calls of C functions: `kCallCost` is the most that
+// one takes.
+constexpr int kCallCost = kMinor == 11;
+#if PY_MINOR_VERSION == 11
+inline int& frames_left(PyThreadState* thread) { return thread->recursion_remaining; }
+inline int depth_of(PyThreadState* thread) { return thread->recursion_limit - frames_left(thread); }
+#else
+inline int& frames_left(PyThreadState* thread) { return thread->py_recursion_remaining; }
+inline int depth_of(PyThreadState* thread) { return thread->py_recursion_limit - frames_left(thread); }
+#endif
+
 // Instructions
 
 struct Instruction {
@@ -192,7 +204,10 @@ class Events {
       if (what == PyTrace_OPCODE) return on_instruction();
       if (what == PyTrace_CALL) object->f_trace_opcodes = true, object->f_trace_lines = displaced != nullptr;
       if (what == PyTrace_RETURN) object->f_trace_opcodes = false, object->f_trace_lines = true;
-      if (what == PyTrace_EXCEPTION && on_raise(PyTuple_GET_ITEM(detail, 1)) < 0) return -1;
+      if (what == PyTrace_EXCEPTION) {
+        PyException_SetTraceback(PyTuple_GET_ITEM(detail, 1), PyTuple_GET_ITEM(detail, 2));  // as later versions do
+        if (on_raise(PyTuple_GET_ITEM(detail, 1)) < 0) return -1;
+      }
     }
     if (!displaced) return 0;
     int status = displaced(owner->argument_.get(), object, what, detail);
@@ -283,7 +298,8 @@ class Events {
 
 // Objects
 
-// A version changes whenever its dict or type does. Zero means unknown. `track` is called once beforehand.
+// A version changes whenever its dict or type does, or the size of its set. Zero means unknown. `track` is called once
+// beforehand.
 #if PY_MINOR_VERSION == 11
 inline void track(PyObject*) {}
 inline uint64_t& changes_of(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
@@ -294,12 +310,23 @@ inline uint64_t& changes_of(PyObject* dict) {
   static uint64_t changes[1 << 12];
   return changes[reinterpret_cast<uintptr_t>(dict) * 0x9E3779B97F4A7C15 >> 52];
 }
+// One event announces a clear(), which may then take the items out one by one and run finalisers in between.
+inline auto& dicts_being_cleared() {
+  static auto& dicts = *new std::unordered_set<PyObject*>;
+  return dicts;
+}
+inline int on_dict_event(PyDict_WatchEvent event, PyObject* dict, PyObject*, PyObject*) {
+  ++changes_of(dict);
+  if (event == PyDict_EVENT_CLEARED) {
+    dicts_being_cleared().insert(dict);
+  } else if (event == PyDict_EVENT_DEALLOCATED || PyDict_GET_SIZE(dict) == 0) {
+    dicts_being_cleared().erase(dict);
+  }
+  return 0;
+}
 inline int dict_watcher() {
   static int id = [] {
-    int given = PyDict_AddWatcher([](PyDict_WatchEvent, PyObject* dict, PyObject*, PyObject*) {
-      ++changes_of(dict);
-      return 0;
-    });
+    int given = PyDict_AddWatcher(on_dict_event);
     if (given < 0) PyErr_Clear();
     return given;
   }();
@@ -308,11 +335,15 @@ inline int dict_watcher() {
 inline void track(PyObject* object) {
   if (PyDict_Check(object) && dict_watcher() >= 0) PyDict_Watch(dict_watcher(), object);
 }
-inline uint64_t dict_version(PyObject* dict) { return dict_watcher() < 0 ? 0 : changes_of(dict) + 1; }
+inline uint64_t dict_version(PyObject* dict) {
+  const bool is_half_cleared = PyDict_GET_SIZE(dict) && dicts_being_cleared().contains(dict);
+  return dict_watcher() < 0 || is_half_cleared ? 0 : changes_of(dict) + 1;
+}
 #endif
 
 inline uint64_t version_of(PyObject* object) {
   if (PyDict_Check(object)) return dict_version(object);
+  if (PySet_Check(object)) return PySet_GET_SIZE(object) + 1;
   auto* type = reinterpret_cast<PyTypeObject*>(object);
   return kMinor >= 13 || PyType_HasFeature(type, Py_TPFLAGS_VALID_VERSION_TAG) ? type->tp_version_tag : 0;
 }
@@ -321,6 +352,7 @@ inline uint64_t version_of(PyObject* object) {
 inline const void* version_word(PyObject* object) {
   static_assert(offsetof(PyTypeObject, tp_finalize) - offsetof(PyTypeObject, tp_version_tag) == sizeof(uint64_t));
   if (PyDict_Check(object)) return &changes_of(object);
+  if (PySet_Check(object)) return &reinterpret_cast<PySetObject*>(object)->used;
   return &reinterpret_cast<PyTypeObject*>(object)->tp_version_tag;
 }
 

@@ -1,8 +1,6 @@
 #include "frames.h"
 
-#include <pthread.h>
-
-#include <algorithm>
+#include "recursion.h"
 
 namespace graphtap {
 namespace {
@@ -10,27 +8,19 @@ namespace {
 int users = 0;
 bool installed = false;  // as the interpreter's evaluator, or somewhere behind another tool's
 cpython::Evaluator previous = nullptr;
+int users_interceptors = 0;  // those that are set by `intercept`, which promises to see every call
+int pauses_begun = 0, pauses_ended = 0;
 
 thread_local PyObject* interceptor = nullptr;
 thread_local bool deciding = false;
 thread_local int tracing_depth = 0;  // when the interceptor was set. Deeper frames are a debugger's or an audit hook's
 
-// Under a hook each Python call takes C stack, which the recursion limit does not account for.
-const char* stack_floor() {
-  constexpr size_t kMargin = 512 << 10;
-  void* lowest = nullptr;
-  size_t size = 0;
-#ifdef __APPLE__
-  size = pthread_get_stacksize_np(pthread_self());
-  lowest = static_cast<char*>(pthread_get_stackaddr_np(pthread_self())) - size;
-#else
-  pthread_attr_t attributes;
-  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return nullptr;
-  pthread_attr_getstack(&attributes, &lowest, &size);
-  pthread_attr_destroy(&attributes);
-#endif
-  return static_cast<char*>(lowest) + std::min(kMargin, size / 4);
+Ref ask(PyObject* callback, PyObject* function, PyObject* arguments) {
+  Headroom headroom;
+  return Ref::steal(PyObject_CallFunctionObjArgs(callback, function, arguments, nullptr));
 }
+
+bool is_users(PyObject* callback) { return callback && !PyTuple_CheckExact(callback); }
 
 // The interceptor is a callback, or a pair: a callback, and a dict of the ids of code objects to leave alone.
 // The callback gets the function and its arguments, and answers None or a callable to run instead.
@@ -45,8 +35,7 @@ PyObject* evaluate_intercepted(PyThreadState* thread, cpython::Frame* frame) {
   Ref arguments = cpython::arguments_of(frame);
   if (!arguments) return abandon(thread, frame);
   deciding = true;
-  Ref stand_in =
-      Ref::steal(PyObject_CallFunctionObjArgs(callback.get(), cpython::function_of(frame), arguments.get(), nullptr));
+  Ref stand_in = ask(callback.get(), cpython::function_of(frame), arguments.get());
   deciding = false;
   if (!stand_in) return abandon(thread, frame);
   arguments = {};
@@ -56,12 +45,41 @@ PyObject* evaluate_intercepted(PyThreadState* thread, cpython::Frame* frame) {
   return result;
 }
 
+PyObject* evaluate(PyThreadState* thread, cpython::Frame* frame, int throwing);
+
+void install() {
+  cpython::Evaluator current = cpython::evaluator();
+  if (pauses_begun != pauses_ended || current == evaluate) return;
+  if (installed && current != cpython::default_evaluator()) return;
+  previous = current;
+  installed = true;
+  cpython::set_evaluator(evaluate);
+}
+
+void uninstall() {
+  // If Dynamo's hook went in on top of ours, it will put ours back, so ours has to stay usable.
+  if (cpython::evaluator() != evaluate) return;
+  cpython::set_evaluator(previous);
+  installed = false;
+}
+
+// Under a hook each Python call takes C stack, and in eager it takes none. So deep recursion goes on without the hook.
+PyObject* evaluate_with_hook_paused(PyThreadState* thread, cpython::Frame* frame, int throwing) {
+  ++pauses_begun;
+  uninstall();
+  PyObject* result = evaluate_plainly(thread, frame, throwing);
+  ++pauses_ended;
+  if (users > 0) install();
+  return result;
+}
+
 PyObject* evaluate(PyThreadState* thread, cpython::Frame* frame, int throwing) {
-  thread_local const char* floor = stack_floor();
-  if (static_cast<const char*>(__builtin_frame_address(0)) < floor && !throwing) {
-    PyErr_SetString(PyExc_RecursionError, "maximum recursion depth exceeded: the C stack is nearly full");
+  const Stack stack = stack_in_use();
+  if (stack == Stack::kNearlyFull && !throwing) {
+    stack_overflow();
     return abandon(thread, frame);
   }
+  if (stack != Stack::kShallow && !users_interceptors) return evaluate_with_hook_paused(thread, frame, throwing);
   if (deciding) return evaluate_plainly(thread, frame, throwing);
   bool is_new_call = !throwing && !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & CO_OPTIMIZED;
   bool is_offered = interceptor && is_new_call && cpython::tracing_depth() <= tracing_depth;
@@ -71,6 +89,7 @@ PyObject* evaluate(PyThreadState* thread, cpython::Frame* frame, int throwing) {
 PyObject* set_interceptor(PyObject*, PyObject* callback) {
   PyObject* before = std::exchange(interceptor, callback == Py_None ? nullptr : Py_NewRef(callback));
   tracing_depth = cpython::tracing_depth();
+  users_interceptors += is_users(interceptor) - is_users(before);
   if (interceptor) retain_hook();
   if (before) release_hook();
   return before ? before : Py_NewRef(Py_None);
@@ -80,19 +99,15 @@ PyObject* set_interceptor(PyObject*, PyObject* callback) {
 
 void retain_hook() {
   ++users;
-  cpython::Evaluator current = cpython::evaluator();
-  if (current == evaluate || (installed && current != cpython::default_evaluator())) return;
-  previous = current;
-  installed = true;
-  cpython::set_evaluator(evaluate);
+  install();
 }
 
 void release_hook() {
-  // If Dynamo's hook went in on top of ours, it will put ours back, so ours has to stay usable.
-  if (--users > 0 || cpython::evaluator() != evaluate) return;
-  cpython::set_evaluator(previous);
-  installed = false;
+  if (--users == 0) uninstall();
 }
+
+int hook_mark() { return pauses_ended; }
+bool was_hook_paused_since(int mark) { return pauses_begun != mark; }
 
 PyObject* evaluate_plainly(PyThreadState* thread, cpython::Frame* frame, int throwing) {
   cpython::credit_recursion(thread, 1);

@@ -11,6 +11,10 @@ class Watcher;
 void retain_hook();
 void release_hook();
 
+// While any thread recurses deeply the hook is paused, and all threads' frames go unseen.
+int hook_mark();
+bool was_hook_paused_since(int mark);
+
 // Runs a frame as if our hook were not there.
 PyObject* evaluate_plainly(PyThreadState* thread, cpython::Frame* frame, int throwing);
 

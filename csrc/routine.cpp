@@ -9,6 +9,24 @@
 namespace graphtap {
 namespace {
 
+int same_text(PyObject* a, PyObject* b) {
+  Ref first = Ref::steal(PyObject_Repr(a)), second = first ? Ref::steal(PyObject_Repr(b)) : Ref();
+  return second ? PyObject_RichCompareBool(first.get(), second.get(), Py_EQ) : -1;
+}
+
+// Of two equal numpy scalars, which may still differ in the sign of a zero.
+int same_bytes(PyObject* a, PyObject* b) {
+  Py_buffer first, second;
+  if (PyObject_GetBuffer(a, &first, PyBUF_SIMPLE) < 0) return -1;
+  int result = -1;
+  if (PyObject_GetBuffer(b, &second, PyBUF_SIMPLE) == 0) {
+    result = first.len == second.len && std::memcmp(first.buf, second.buf, first.len) == 0;
+    PyBuffer_Release(&second);
+  }
+  PyBuffer_Release(&first);
+  return result;
+}
+
 // Whether a program could not tell the two apart. Numbers, text and tuples count by value, the rest by identity.
 int same(PyObject* a, PyObject* b) {
   if (a == b) return 1;
@@ -24,9 +42,15 @@ int same(PyObject* a, PyObject* b) {
     }
     return result;
   }
-  bool is_value = PyLong_CheckExact(a) || PyUnicode_CheckExact(a) ||
-                  (!PyObject_IS_GC(a) && Py_TYPE(a)->tp_hash != PyObject_HashNotImplemented);
-  return is_value ? PyObject_RichCompareBool(a, b, Py_EQ) : 0;
+  if (PyLong_CheckExact(a) || PyUnicode_CheckExact(a)) return PyObject_RichCompareBool(a, b, Py_EQ);
+  if (PyObject_IS_GC(a) || Py_TYPE(a)->tp_hash == PyObject_HashNotImplemented) return 0;
+  if (PyComplex_Check(a)) {
+    Py_complex x = PyComplex_AsCComplex(a), y = PyComplex_AsCComplex(b);
+    return std::memcmp(&x, &y, sizeof x) == 0;
+  }
+  if (PyRange_Check(a)) return same_text(a, b);  // range(0) equals range(1, 1)
+  int result = PyObject_RichCompareBool(a, b, Py_EQ);
+  return result == 1 && PyObject_CheckBuffer(a) && !PyBytes_Check(a) ? same_bytes(a, b) : result;
 }
 
 struct Step {

@@ -1,4 +1,5 @@
 // Frame and instruction events for one thread, filtered here so that few reach Python. See frames/watch.py.
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <set>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "frames.h"
+#include "recursion.h"
 
 namespace graphtap {
 namespace {
@@ -15,7 +17,10 @@ using cpython::Frame;
 
 constexpr int kSuspends = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR;
 
-enum Interest { kFrames = 1, kInstructions = 2, kMutes = 4, kUsers = 8, kSealed = 16, kAlways = 32 };
+enum Interest { kFrames = 1, kInstructions = 2, kMutes = 4, kUsers = 8, kSealed = 16, kAlways = 32, kRelays = 64 };
+
+// Why the events do not tell all that happened.
+enum Gap { kNoGap, kPrompt, kJump, kDeepRecursion };
 
 // What a handler gets in place of the instruction's argument.
 enum Argument { kNumber, kName, kGlobalName, kSlot, kKeywords, kCall, kCallWithNames, kCallUnpacked };
@@ -50,11 +55,14 @@ thread_local Watcher* watcher = nullptr;
 
 class Watcher {
  public:
-  Ref listener, intruder, find_depths;
-  Ref tagged;  // a dict whose keys are the ids of the numbers and strings that are not plain
+  Ref listener, find_depths;
+  std::vector<Ref> intruders;  // the user's functions that ran while muted, one for each code object
+  Ref tagged;                  // a dict whose keys are the ids of the numbers and strings that are not plain
   std::array<Handler, 256> handlers;
   Watcher* outer = nullptr;
-  bool muted = false, suspicious = false, deaf = false, collecting = false, prompted = false;
+  bool muted = false, suspicious = false, deaf = false, collecting = false;
+  Gap gap = kNoGap;
+  const int started_at = hook_mark();
 
   // A watcher may be stopped from inside a frame that it is evaluating, so it lives until the last of these goes.
   class Use {
@@ -77,17 +85,18 @@ class Watcher {
 
   PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
     bool is_debugger = cpython::tracing_depth() > tracing_depth_ + paused_;  // or a profiler: their callbacks
-    prompted |= is_debugger && !muted && !(cpython::code_of(frame)->co_flags & CO_OPTIMIZED);
+    if (is_debugger && !muted) return evaluate_debugger(thread, frame, throwing);
     if (collecting || is_debugger || (muted && !suspicious)) return evaluate_plainly(thread, frame, throwing);
     const Code* code = classify(cpython::code_of(frame));
     if (!code) return abandon(thread, frame);
-    if (muted && code->interest & kUsers && !intruder) intruder = code->code;
+    if (muted && code->interest & kUsers) note_intruder(cpython::function_of(frame));
     if (code->interest & kMutes || (code->interest & kSealed && !muted)) {
       Muted scope(*this);
       return evaluate_plainly(thread, frame, throwing);
     }
     if (muted || !(code->interest & (kFrames | kInstructions))) return evaluate_plainly(thread, frame, throwing);
 
+    Headroom headroom(code->interest & kRelays ? 1 + 2 * cpython::kCallCost : 0);
     Ref leave = Ref::borrow(Py_None);
     if (code->interest & kFrames) {
       SavedError thrown;
@@ -182,7 +191,23 @@ class Watcher {
    private:
     Watcher& owner_;
     bool was_, suspicious_;
+    Headroom headroom_;
   };
+
+  void note_intruder(PyObject* function) {
+    auto is_alike = [&](const Ref& other) { return PyFunction_GET_CODE(other.get()) == PyFunction_GET_CODE(function); };
+    if (std::none_of(intruders.begin(), intruders.end(), is_alike)) intruders.push_back(Ref::borrow(function));
+  }
+
+  // A debugger can run source text, or move the frame that it has stopped to another line.
+  PyObject* evaluate_debugger(PyThreadState* thread, Frame* frame, int throwing) {
+    if (!(cpython::code_of(frame)->co_flags & CO_OPTIMIZED)) gap = kPrompt;
+    Frame* stopped = stack_.empty() ? nullptr : stack_.back().frame;
+    const int offset = stopped ? cpython::offset_of(stopped) : 0;
+    PyObject* result = evaluate_plainly(thread, frame, throwing);
+    if (stopped && cpython::offset_of(stopped) != offset) gap = kJump;
+    return result;
+  }
 
   bool hears(const Code* code) const { return !deaf || code->interest & kAlways; }
 
@@ -195,14 +220,13 @@ class Watcher {
     return (entry.depths || !cpython::kNeedsDepths) && events_.add(code);
   }
 
-  // A failure of ours goes to the listener and never into the program. Only the likes of Ctrl-C give null.
+  // A failure of ours goes to the listener and never into the program. Only an interrupt gives null.
   Ref recover() {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) return {};
     Muted scope(*this);
     Ref error = take_error();
     deaf = true;
-    if (!Ref::steal(PyObject_CallMethod(listener.get(), "fail", "(O)", error.get()))) PyErr_Clear();
-    return Ref::borrow(Py_None);
+    return Ref::steal(PyObject_CallMethod(listener.get(), "fail", "(O)", error.get()));
   }
 
   Ref call(PyObject* function, PyObject* const* arguments, size_t count) {
@@ -356,7 +380,7 @@ PyObject* stop_watching(PyObject*, PyObject*) {
   Watcher::Use finished(watcher);
   watcher = finished->outer;
   finished->stop();
-  return PyBool_FromLong(finished->prompted);
+  return PyLong_FromLong(was_hook_paused_since(finished->started_at) ? kDeepRecursion : finished->gap);
 }
 
 PyObject* is_watching(PyObject*, PyObject*) { return PyBool_FromLong(watcher != nullptr); }
@@ -387,8 +411,16 @@ PyObject* call_out(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return result;
 }
 
-PyObject* take_intruder(PyObject*, PyObject*) {
-  return watcher && watcher->intruder ? watcher->intruder.release() : Py_NewRef(Py_None);
+PyObject* take_intruders(PyObject*, PyObject*) {
+  std::vector<Ref> taken = watcher ? std::exchange(watcher->intruders, {}) : std::vector<Ref>();
+  PyObject* tuple = PyTuple_New(taken.size());
+  for (size_t i = 0; tuple && i < taken.size(); ++i) PyTuple_SET_ITEM(tuple, i, taken[i].release());
+  return tuple;
+}
+
+PyObject* function_of(PyObject*, PyObject* frame) {
+  if (!PyFrame_Check(frame)) return PyErr_Format(PyExc_TypeError, "expected a running frame");
+  return Py_NewRef(cpython::function_of(cpython::frame_of(reinterpret_cast<PyFrameObject*>(frame))));
 }
 
 PyObject* user_position(PyObject*, PyObject*) {
@@ -443,7 +475,8 @@ int add_watcher(PyObject* module) {
       {"after_collection", as_method(on_collection<false>), METH_FASTCALL, nullptr},
       {"call_muted", as_method(call_out<false>), METH_FASTCALL, nullptr},
       {"call_watched", as_method(call_out<true>), METH_FASTCALL, nullptr},
-      {"take_intruder", take_intruder, METH_NOARGS, nullptr},
+      {"take_intruders", take_intruders, METH_NOARGS, nullptr},
+      {"function_of", function_of, METH_O, nullptr},
       {"user_position", user_position, METH_NOARGS, nullptr},
       {"replace_operand", replace_operand, METH_VARARGS, nullptr},
       {"replace_callee", replace_callee, METH_O, nullptr},

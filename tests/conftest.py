@@ -1,8 +1,16 @@
 import sys
 
+import fallbacks
 import pytest
 
 from graphtap.errors import ExportError
+
+
+@pytest.fixture(autouse=True)
+def _no_fallbacks():
+    """A test that expects one says so with `pytest.warns`."""
+    with fallbacks.forbidden():
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

@@ -73,6 +73,7 @@ def test_every_symbol_that_the_executor_looks_up_is_listed():
 @pytest.mark.parametrize("name", PARTS)
 def test_this_torch_has_it_all(name):
     newer = {"torch._C._skip_one_hop_torch_function", "torch._C._remove_obj_from_tls"}
+    newer |= {"torch._C._get_fa3_sdp_enabled", "torch._C._is_grad_layout_enforcement_enabled"}
     assert set(PARTS[name].lacks()) <= (newer if name == "OPTIONAL" and torch.__version__ < "2.13" else set())
 
 

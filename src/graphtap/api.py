@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,14 @@ from graphtap import graph as ir
 from graphtap.analysis import nans
 from graphtap.analysis.diff import Diff
 from graphtap.analysis.profile import Profile, measure
-from graphtap.errors import GraphtapWarning
+from graphtap.errors import warn_of_fallback
 from graphtap.graph.evaluator import evaluate
 from graphtap.graph.signatures import as_arguments
 from graphtap.monitor import Hints
 from graphtap.monitor.session import capture_dynamic
 from graphtap.recorder import Recorder, record_call, recording
 from graphtap.recorder.interrupts import Tidy
+from graphtap.signals import is_interrupt
 
 
 class Graph(ir.Graph):
@@ -121,5 +121,5 @@ class record:
 
     def __exit__(self, *raised: object) -> None:
         self._recording.__exit__(*raised)
-        if error := self._recorder.error:
-            warnings.warn(f"graphtap stopped recording after an error of its own: {error!r}", GraphtapWarning, 2)
+        if (error := self._recorder.error) and not is_interrupt(error):
+            warn_of_fallback(f"graphtap stopped recording after an error of its own: {error!r}")

@@ -1,5 +1,8 @@
 """Errors and warnings. Each says where it happened, why, and what to do about it."""
 
+import sys
+import warnings
+
 
 class GraphtapError(Exception):
     """The base of every error that graphtap raises on its own account."""
@@ -27,3 +30,12 @@ class NotReplayableError(GraphtapError):
 
 class ExportError(GraphtapError):
     """No file was written, since it could not be made or did not do what the program does."""
+
+
+def warn_of_fallback(message: str) -> None:
+    """Say that graphtap failed and goes on without that part. Even under `-W error` the program's call goes on."""
+    try:
+        warnings.warn(message, GraphtapWarning, stacklevel=2)
+    except GraphtapWarning as warning:
+        caller = sys._getframe(1)
+        warnings.showwarning(warning, GraphtapWarning, caller.f_code.co_filename, caller.f_lineno)

@@ -5,7 +5,6 @@ Each part is checked before it is first used. Where torch has changed, graphtap 
 
 import ctypes
 import importlib
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +15,8 @@ from typing import Any
 import torch
 
 from graphtap import _C
-from graphtap.errors import GraphtapError, GraphtapWarning
+from graphtap.errors import GraphtapError, warn_of_fallback
+from graphtap.signals import reraise_interrupt
 
 # Owners that no dotted name leads to.
 _SAMPLES: dict[str, Callable[[], Any]] = {
@@ -50,7 +50,7 @@ class Part:
         """The first time that it does not, this warns."""
         if self.fault and not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{self.fault}. {_REMEDY}", GraphtapWarning, stacklevel=3)
+            warn_of_fallback(f"{self.fault}. {_REMEDY}")
         return not self.fault
 
     def require(self) -> None:
@@ -73,7 +73,8 @@ def _has(owner: str, name: str) -> bool:
 def _succeeds(test: Callable[..., bool], *args: Any) -> bool:
     try:
         return test(*args)
-    except Exception:
+    except Exception as error:
+        reraise_interrupt(error)
         return False
 
 
@@ -123,7 +124,12 @@ CORE = Part(
         "torch._C: DispatchKey _dispatch_has_kernel _dispatch_has_computed_kernel_for_dispatch_key": "an op's kernels",
         "torch._C: _is_any_autocast_enabled _is_torch_function_enabled _get_deterministic_algorithms": "guards",
         "torch._C: _get_mkldnn_enabled _get_cudnn_enabled _get_flash_sdp_enabled _get_math_sdp_enabled": "guards",
-        "torch._C: _get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled": "guards",
+        "torch._C: _get_mem_efficient_sdp_enabled _get_cudnn_sdp_enabled _get_sdp_priority_order": "guards",
+        "torch._C: _will_engine_execute_node": "which gradients are wanted",
+        "torch._C: _nn _linalg _fft _special _sparse _nested": "finding the original of a patched function",
+        "torch.library: _impls": "noticing overridden kernels",
+        "torch._tensor_str: PRINT_OPTS": "noticing print options that the program sets",
+        "torch.Tensor: _use_count": "telling whether a leaf has an autograd node",
         "torch._C: _set_sdp_use_flash _set_sdp_use_math": "attention inside sdpa_kernel",
         "torch.overrides: _get_current_function_mode_stack": "hiding our mode from checkpoint",
         "torch._C: _is_tracing _are_functorch_transforms_active": "standing aside for other tools",
@@ -203,6 +209,10 @@ OPTIONAL = Part(
         "torch._C: _log_api_usage_once _get_tracing_state _is_fwd_grad_enabled": "known builtins",
         "torch._C: _get_dispatch_mode _is_torch_function_mode_enabled": "known builtins",
         "torch._C: _skip_one_hop_torch_function": "running backward under our mode",
+        "torch._C: _get_warnAlways _get_deterministic_algorithms_warn_only _get_default_device": "guards",
+        "torch._C: _get_deterministic_fill_uninitialized_memory _get_math_sdp_allow_fp16_bf16_reduction": "guards",
+        "torch._C: _get_autograd_fallback_mode _is_grad_layout_enforcement_enabled _get_miopen_immediate": "guards",
+        "torch._C: _get_fa3_sdp_enabled _get_overrideable_sdp_enabled": "guards",
         "torch._C._nn: _parse_to": "a known builtin",
         "torch._C._functorch: unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor": "known builtins",
         "torch._C._functorch: peek_interpreter_stack": "a known builtin",

@@ -4,6 +4,7 @@ import multiprocessing
 import signal
 import traceback
 
+import fallbacks
 import torch
 
 PATIENCE = 300  # seconds, after which a test counts as hung
@@ -32,6 +33,8 @@ def _report(sender, function, args):
     torch.set_num_threads(1)  # as torch asks of every forked child
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
     try:
-        sender.send((None, function(*args)))
+        with fallbacks.forbidden():
+            result = function(*args)
+        sender.send((None, result))
     except BaseException:
         sender.send((traceback.format_exc(), None))

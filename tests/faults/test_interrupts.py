@@ -1,4 +1,4 @@
-"""Ctrl-C, from another process and at any moment, leaves the thread and the program's state sane."""
+"""Ctrl-C or a timeout, from another process and at any moment, leaves the thread and the program's state sane."""
 
 import gc
 import os
@@ -22,7 +22,7 @@ SENDER = """
 import os, signal, sys, time
 for line in sys.stdin:
     time.sleep(float(line))
-    os.kill(os.getppid(), signal.SIGINT)
+    os.kill(os.getppid(), int(sys.argv[1]))
 """
 many = pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
 
@@ -43,24 +43,35 @@ def thread_state():
     }
 
 
+def expire(*_):
+    raise TimeoutError
+
+
 def bombard(step, count, verify=lambda: None):
     """Interrupts a loop over `step` that many times, each at a random point of its first two rounds."""
+    signal.signal(signal.SIGALRM, expire)
+    bombard_with(signal.SIGINT, KeyboardInterrupt, step, count // 2, verify)
+    bombard_with(signal.SIGALRM, TimeoutError, step, count - count // 2, verify)
+
+
+def bombard_with(number, error, step, count, verify):
     for _ in range(3):
         start = time.perf_counter()
         step()
         span = 2 * (time.perf_counter() - start)
     before, rng, swallowed = thread_state(), random.Random(0), []
     sys.unraisablehook = lambda report: swallowed.append(None)  # CPython drops what a finaliser raises
-    with subprocess.Popen([sys.executable, "-S", "-c", SENDER], stdin=subprocess.PIPE, bufsize=0) as sender:
+    command = [sys.executable, "-S", "-c", SENDER, str(int(number))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as sender:
         for _ in range(count):
             swallowed.clear()
             try:
                 deadline = time.monotonic() + PATIENCE / 5
                 sender.stdin.write(b"%f\n" % rng.uniform(0, span))
                 while not swallowed:
-                    assert time.monotonic() < deadline, "Ctrl-C was lost"
+                    assert time.monotonic() < deadline, f"{error.__name__} was lost"
                     step()
-            except KeyboardInterrupt:
+            except error:
                 assert thread_state() == before, traceback.format_exc()
             assert thread_state() == before
             verify()
@@ -213,3 +224,14 @@ def test_in_a_replay_that_switches_modes_or_under_the_frame_hook(is_replayable, 
         assert bool(graphtap.explain(fast).hits) if is_replayable else "Replayed inside" in str(graphtap.explain(fast))
 
     Child(scenario).result()
+
+
+def test_a_handler_that_runs_during_a_recording_is_not_replayed():
+    def scenario():
+        heard, pending = [], [signal.SIGUSR1]
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
+        send = graphtap.pure(lambda x: (pending and signal.raise_signal(pending.pop()), x + 0)[1])
+        fast = graphtap.compile(lambda x: send(x) * (1 + len(heard)))
+        return [fast(torch.ones(())).item() for _ in range(4)], len(heard), graphtap.explain(fast).hits
+
+    assert Child(scenario).result() == ([2] * 4, 1, 3)

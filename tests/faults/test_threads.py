@@ -170,3 +170,80 @@ def test_a_replay_inside_a_replay_of_the_same_program():
         results.append(run(x))
     assert_close(results[-2], results[-1], rtol=1e-4, atol=1e-4)
     assert graphtap.explain(fast).hits >= 2 and not pending
+
+
+@pytest.mark.parametrize("has_eager_thread", [False, True])
+def test_no_update_is_lost(has_eager_thread):
+    class Counted(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            self.log.append(self.calls)
+            return super().forward(x)
+
+    model, x = Counted(64, 64).requires_grad_(False), torch.ones(64, 64)
+    model.calls, model.log = 0, []
+    fast = graphtap.compile(model)
+    first = [fast(x) for _ in range(3 * has_eager_thread)]
+    programs = [fast, fast, fast, model if has_eager_thread else fast]
+    together(*(lambda program=program: [program(x) for _ in range(300)] for program in programs))
+    assert model.calls == len(model.log) == 1200 + len(first) and graphtap.explain(fast).hits > 890
+    assert has_eager_thread or sorted(model.log) == list(range(1, 1201))
+
+
+@pytest.mark.parametrize("shared", ["generator", "tensor"])
+def test_no_undo_takes_back_what_another_thread_did(shared):
+    counts, drawn = torch.zeros(2), []
+
+    def meddle():
+        drawn.append(torch.rand(()).item())
+        counts[1] += 1
+
+    @graphtap.pure
+    def meanwhile(x):
+        if is_meddling:
+            worker.submit(meddle).result()
+        return x + 0
+
+    @graphtap.compile
+    def program(x):
+        change = torch.rand(()) if shared == "generator" else counts[0].add_(1)
+        return x + 1 if meanwhile(x + change * 0) > 0 else x - 1
+
+    is_meddling = False
+    assert [program(torch.ones(())) for _ in range(3)] == [2] * 3 and graphtap.explain(program).hits == 2
+    with ThreadPoolExecutor(1) as worker:
+        is_meddling = bool(worker.submit(int, 1).result())
+        assert program(-torch.ones(())) == -2
+    assert len(set(drawn)) == len(drawn) == counts[1] and "another thread is running" in str(graphtap.explain(program))
+
+
+def test_a_librarys_idle_daemon_does_not_stop_replay():
+    fast, done = graphtap.compile(lambda x: x + 1 if torch.rand(()) < 2 else x), threading.Event()
+    (thread := threading.Thread(target=done.wait, daemon=True)).start()
+    try:
+        assert [fast(torch.ones(())) for _ in range(3)] == [2] * 3 and graphtap.explain(fast).hits == 2
+    finally:
+        done.set(), thread.join()
+
+
+def test_a_flag_that_another_thread_sets_during_the_recording_is_not_taken_for_constant():
+    state = {"stop": False}
+
+    @graphtap.pure
+    def work(x):
+        if x == 2 and interrupts:
+            together(lambda: state.update(stop=interrupts.pop()))
+        return x + 1
+
+    @graphtap.compile
+    def program(x):
+        for _ in range(5):
+            x = x if state["stop"] else work(x)
+        return x
+
+    interrupts = [True]
+    assert program(torch.zeros(())) == 3
+    state["stop"] = False
+    assert [program(torch.zeros(())) for _ in range(4)] == [5] * 4 and graphtap.explain(program).hits

@@ -128,3 +128,14 @@ def test_cprofile_counts_the_same_calls(run):
     calls = {name: row[0] for (file, _, name), row in pstats.Stats(profile).stats.items() if file == __file__}
     assert (calls["program"], calls["helper"]) == (1, 3)
     assert_close(result, program(X))
+
+
+def test_a_way_that_the_debugger_jumped_is_not_replayed():
+    def scenario():
+        fast, first = graphtap.compile(program, backend="reference"), program.__code__.co_firstlineno
+        session = debugger(f"tbreak {__file__}:{first + 2}\nc\njump {first + 6}\nc\n")
+        assert_close(session.runcall(lambda: fast(X)), (X + 1) * 2)
+        assert_close([fast(X) for _ in range(4)], [program(X)] * 4)
+        assert graphtap.explain(fast).hits and "jumped" in str(graphtap.explain(fast))
+
+    Child(scenario).result()

@@ -63,6 +63,23 @@ def test_compile_calls_every_kind_again(plain_ops, bound_ops):
         assert_close(fast(x), program(x))
 
 
+def test_compile_does_not_replay_a_read_of_what_an_extension_changes(plain_ops):
+    plain_ops.last = 0
+    fast = graphtap.compile(lambda x: plain_ops.remember(x) * plain_ops.last)
+    assert [fast(torch.ones(1)).item() for _ in range(4)] == [2, 4, 6, 8]
+    assert "which remember changes" in str(graphtap.explain(fast))
+
+
+def test_compile_does_not_lose_what_an_extension_puts_in_a_list(plain_ops):
+    def program(x):
+        items = []
+        return plain_ops.collect(x, items), items
+
+    fast = graphtap.compile(program)
+    assert [fast(torch.ones(1))[1] for _ in range(3)] == [[None]] * 3
+    assert "changes a list" in str(graphtap.explain(fast))
+
+
 def test_compile_calls_a_method_that_is_already_bound(plain_ops):
     double, x = plain_ops.Doubler().method, torch.randn(3)
     fast = graphtap.compile(lambda x: double(x) + 1, backend="reference", fullgraph=True)

@@ -72,8 +72,8 @@ _EVENTS = {
     "DICT_UPDATE": Event("on_iterate"),
     "DICT_MERGE": Event("on_iterate"),
     "SET_UPDATE": Event("on_use"),
-    "SET_ADD": Event("on_use", skips_plain=True),
-    "BUILD_SET": Event("on_use", operands=0, per_argument=1, skips_plain=True),
+    "SET_ADD": Event("on_build_set", skips_plain=True),
+    "BUILD_SET": Event("on_build_set", operands=0, per_argument=1, skips_plain=True),
     "MATCH_KEYS": Event("on_use", operands=2),
     "MATCH_MAPPING": Event("on_type_test"),
     "MATCH_SEQUENCE": Event("on_type_test"),
@@ -160,6 +160,11 @@ def open_blocks(frame: FrameType) -> Iterator[Any]:
         elif first == "PUSH_EXC_INFO":  # other handlers only tidy up, and raise again
             yield None
         offset = entry.target
+
+
+def is_in_block(frame: FrameType) -> bool:
+    """Whether an exception raised now would run an `except`, a `finally` or a `with`'s exit."""
+    return any(True for _ in open_blocks(frame))
 
 
 def _manager(frame: FrameType, depth: int) -> Any:

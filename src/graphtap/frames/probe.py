@@ -1,14 +1,14 @@
 """Tries out the private details of CPython that cpython.py and csrc/cpython.h rely on, when they are first needed."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache
 from types import CodeType
 from typing import Any
 
 from graphtap import _C
-from graphtap.errors import GraphtapWarning
+from graphtap.errors import warn_of_fallback
 from graphtap.frames import watch
+from graphtap.signals import reraise_interrupt
 
 _passed = False
 
@@ -30,7 +30,7 @@ def obstacle() -> str | None:
     if _passed:
         return None
     cause = f"this CPython's instructions cannot be watched ({probe.error or 'its frames are not as expected'})"
-    warnings.warn(f"graphtap runs programs as plain Python, since {cause}", GraphtapWarning, stacklevel=1)
+    warn_of_fallback(f"graphtap runs programs as plain Python, since {cause}")
     return cause
 
 
@@ -61,6 +61,7 @@ class _Probe:
         pass
 
     def fail(self, error: Exception) -> None:
+        reraise_interrupt(error)
         self.error = error
 
 
@@ -83,5 +84,5 @@ def versions_follow_changes() -> bool:
     if notices(instance, vars(instance)) and notices(Sample, Sample):
         return True
     message = "graphtap checks every guard on every call, which is slower, since this CPython does not report changes"
-    warnings.warn(f"{message}. Its latest patch release does.", GraphtapWarning, stacklevel=1)
+    warn_of_fallback(f"{message}. Its latest patch release does.")
     return False

@@ -22,9 +22,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 FRAMES = 1  # `enter` is called
 INSTRUCTIONS = 2  # the instruction handlers are called
 MUTES = 4  # it is ours, and no events come from it or beneath it
-USERS = 8  # it is the user's code, for `user_position` and `take_intruder`
+USERS = 8  # it is the user's code, for `user_position` and `take_intruders`
 SEALED = 16  # no events either, but the user's code beneath it still counts as an intruder
 ALWAYS = 32  # its instruction events go on after a failure, since the program's result depends on them
+RELAYED = 64  # it is ours and stands between the program's frames, so it does not count toward the recursion limit
+
+_GAPS = (
+    None,
+    "something was typed at a debugger's prompt",
+    "a debugger jumped to another line",
+    "the recursion in this thread or another was too deep to follow",
+)
 
 
 class Listener(Protocol):
@@ -44,7 +52,7 @@ class Listener(Protocol):
         """An exception is passing through a frame whose instructions are watched."""
 
     def fail(self, error: Exception) -> None:
-        """One of the listener's methods raised. The program goes on, and instruction events stop."""
+        """One of the listener's methods raised. Instruction events stop, and the program goes on unless this raises."""
 
 
 def start(listener: Listener, tagged: dict[int, Any]) -> None:
@@ -56,12 +64,12 @@ def start(listener: Listener, tagged: dict[int, Any]) -> None:
     _C.start_watching(listener, handlers, tagged, cpython.depths)
 
 
-def stop() -> bool:
-    """Whether a debugger ran source text meanwhile, as typed at its prompt. No events came from that."""
-    was_prompted = _C.stop_watching()
+def stop() -> str | None:
+    """Why the events did not tell all that happened, if they did not."""
+    gap = _C.stop_watching()
     gc.callbacks.remove(_C.before_collection)
     gc.callbacks.remove(_C.after_collection)
-    return was_prompted
+    return _GAPS[gap]
 
 
 def running_frame() -> FrameType:

@@ -14,14 +14,13 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import views
+from graphtap.lowering.failures import can_raise
 from graphtap.lowering.layouts import Layouts, follows_strides, may_clash, repeats_elements, same_layout
 from graphtap.lowering.writes import LoweringError, out_names, rule_of, with_defaults
 
 aten = torch.ops.aten
 
 _PLAIN = {int, float, bool, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format, complex}
-# Eager raises here on an index out of range, whether or not anything uses the result.
-_VALIDATING = frozenset("embedding index index_select gather nll_loss_forward".split())
 
 
 class View(NamedTuple):
@@ -138,8 +137,7 @@ class Builder:
 
     def _call(self, op: Any, args: Any, kwargs: Any, val: Any) -> fx.Node:
         node = self.node(op, args, kwargs, val)
-        name = op.overloadpacket.__name__
-        if val is None or name in _VALIDATING or torch.Tag.nondeterministic_seeded in op.tags:
+        if val is None or torch.Tag.nondeterministic_seeded in op.tags or can_raise(node):
             self._kept.add(node)
         return node
 

@@ -14,8 +14,9 @@ from graphtap.lowering import scalars
 from graphtap.lowering.writes import rule_of
 
 _NEVER = frozenset(["opaque", "irreversible", "escape", "failed"])
-# On fake tensors the recurrent ones unroll for one length, and the last refuses what the CPU kernel takes.
-_FIXED_SIZES_ONLY = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu", "_grouped_mm"])
+# On fake tensors the recurrent ones unroll for one length, `_grouped_mm` refuses what the CPU kernel takes, and
+# `_reshape_alias` ignores the strides that it is given.
+_FIXED_SIZES_ONLY = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu", "_grouped_mm", "_reshape_alias"])
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 

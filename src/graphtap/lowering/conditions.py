@@ -5,6 +5,7 @@ tests/replay/test_bad_sizes.py looks for more.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +13,11 @@ import torch
 
 from graphtap.errors import CheckFailedError
 from graphtap.lowering.layouts import Layouts
+from graphtap.lowering.writes import LoweringError
 
 aten = torch.ops.aten
 
+_VARIANCES = (aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
 _SCATTERED = {aten.select_scatter.default: aten.select.int, aten.slice_scatter.default: aten.slice.Tensor}
 
 
@@ -24,8 +27,17 @@ def require_sizes(op: Any, args: Any, kwargs: Any, layouts: Layouts) -> None:
         size, index = args[0].shape[args[-2]], args[-1]
         if not -size <= index < size:
             raise CheckFailedError(f"{op} is given an index that is out of range")
+    if op in _VARIANCES and _freedom(args, kwargs) <= 0:
+        raise LoweringError(f"at these sizes {op} warns that it has no degrees of freedom")
     if any(ours != theirs for ours, theirs in _equal_sizes(op, args, kwargs, layouts)):
         raise CheckFailedError(f"{op} is given sizes that do not match")
+
+
+def _freedom(args: Any, kwargs: Any) -> Any:
+    shape, correction = args[0].shape, kwargs.get("correction")
+    dims = args[1] if len(args) > 1 and args[1] else range(len(shape))
+    count = math.prod(shape[dim] for dim in dims) if shape else 1
+    return count - (1 if correction is None else correction)
 
 
 def _equal_sizes(op: Any, args: Any, kwargs: Any, layouts: Layouts) -> Iterator[tuple[Any, Any]]:

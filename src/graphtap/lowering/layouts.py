@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from graphtap.graph.trees import leaves, map_tree
+from graphtap.lowering.writes import LoweringError
+from graphtap.signals import reraise_interrupt
 
 aten = torch.ops.aten
 
@@ -55,10 +58,31 @@ class Layouts:
         key = op, _summary(args), _summary(list(kwargs.items()))
         if key not in self._known:
             result = self.infer(op, args, kwargs)
+            if not is_view and _needs_trial(op, args, kwargs):
+                result = self._as_the_kernel_does(result, _tried_on_zeros(op, args, kwargs))
             if leaves(result, Tensor):
                 self._known[key] = map_tree(lambda leaf: _Layout.of(leaf) if isinstance(leaf, Tensor) else leaf, result)
             return result
         return map_tree(lambda leaf: self._again(leaf, args[0] if is_view else None), self._known[key])
+
+    def _as_the_kernel_does(self, fakes: Any, reals: list[Tensor]) -> Any:
+        """A meta function may lay its result out otherwise than the kernel, which has the last word."""
+        remaining = iter(reals)
+
+        def corrected(fake: Any) -> Any:
+            real = next(remaining, None) if isinstance(fake, Tensor) else None
+            if real is None or real.shape != tuple(map(_example, fake.shape)):
+                return fake
+            if all(size < 2 or a == _example(b) for size, a, b in zip(real.shape, real.stride(), fake.stride())):
+                return fake
+            if list(real.stride()) != _dense_strides(real):
+                raise LoweringError("an op leaves gaps in its result, which its meta function does not tell")
+            strides, step = [1] * real.dim(), 1
+            for dim in sorted(range(real.dim()), key=lambda dim: (real.stride(dim), real.shape[dim] > 1)):
+                strides[dim], step = step, step * fake.shape[dim]
+            return self.empty(fake.shape, strides, fake.dtype, fake.device)
+
+        return map_tree(corrected, fakes)
 
     def _again(self, leaf: Any, viewed: Tensor | None) -> Any:
         if type(leaf) is not _Layout:
@@ -87,6 +111,42 @@ class _Layout:
     @staticmethod
     def of(tensor: Tensor) -> _Layout:
         return _Layout(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device)
+
+
+def _example(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+
+
+def _needs_trial(op: Any, args: Any, kwargs: Any) -> bool:
+    """On contiguous tensors, meta functions are right. A product is laid out alike whatever it is given."""
+    if torch.Tag.nondeterministic_seeded in op.tags or op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
+        return False
+    tensors = leaves((args, kwargs), Tensor)
+    return all(tensor.device.type == "cpu" for tensor in tensors) and not all(map(_is_contiguous_now, tensors))
+
+
+def _is_contiguous_now(tensor: Tensor) -> bool:
+    """At the example's sizes. Asking the tensor would add conditions on the symbols."""
+    shape = list(map(_example, tensor.shape))
+    return all(_example(stride) == math.prod(shape[dim + 1 :]) for dim, stride in enumerate(tensor.stride()))
+
+
+def _tried_on_zeros(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """What the kernel gives at the example's sizes; nothing if zeros are not to its taste."""
+
+    def real(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return _example(leaf)
+        shape, strides = list(map(_example, leaf.shape)), list(map(_example, leaf.stride()))
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
+        return torch.zeros(span, dtype=leaf.dtype, device="cpu").as_strided(shape, strides)
+
+    with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch.no_grad():
+        try:
+            return leaves(op(*map_tree(real, args), **map_tree(real, kwargs)), Tensor)
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            reraise_interrupt(error)
+            return []
 
 
 def _summary(tree: Any) -> Any:

@@ -19,6 +19,7 @@ from graphtap.lowering.layouts import Layouts
 from graphtap.lowering.numbers import Number, Prologue
 from graphtap.lowering.segment import Segment
 from graphtap.lowering.writes import LoweringError, rule_of
+from graphtap.signals import reraise_interrupt
 
 
 class StaticLowering:
@@ -83,6 +84,7 @@ class StaticLowering:
             except GraphtapError as error:
                 raise type(error)(error.cause, place=error.place or call.source, remedy=error.remedy) from None
             except Exception as error:  # eager would raise too, or torch has no meta function for an op
+                reraise_interrupt(error)
                 cause = f"{call.name} cannot be lowered: {type(error).__name__}: {error}"
                 raise LoweringError(cause, place=call.source) from error
 

@@ -33,6 +33,7 @@ from graphtap.lowering.segment import Segment
 from graphtap.lowering.static import StaticLowering, example_of
 from graphtap.lowering.writes import LoweringError, rule_of
 from graphtap.recorder.answers import may_stop_aliasing
+from graphtap.recorder.warning_filter import WarningTrap
 
 aten = torch.ops.aten
 
@@ -295,7 +296,8 @@ class SymbolicLowering(StaticLowering):
         for dispatcher in (nullcontext, enable_python_dispatcher)[would_pin:]:
             trace = _Trace(self.layouts)
             try:
-                with switched(Mode(), Mode(autocast=call.mode.autocast)), self.mode, dispatcher(), trace:
+                autocast = switched(Mode(), Mode(autocast=call.mode.autocast))
+                with autocast, WarningTrap(_refuse_warning), self.mode, dispatcher(), trace:
                     return trace, call.target(*args, **kwargs)
             except RuntimeError:
                 if dispatcher is not nullcontext or any(rule_of(op[0]).kind == "layout" for op in trace.ops):
@@ -326,6 +328,12 @@ class SymbolicLowering(StaticLowering):
         for fake, slot in zip(result if isinstance(result, (tuple, list)) else [result], slots):
             if isinstance(fake, Tensor):
                 self._slots[id(fake)] = slot, fake
+
+
+def _refuse_warning(text: str, category: type[Warning], module: str) -> None:
+    """A plan would not give it. Other categories are about torch's own use of torch."""
+    if category is UserWarning:
+        raise LoweringError(f"at these sizes torch warns: {text:.80}")
 
 
 def _hint(number: Any) -> Any:

@@ -56,6 +56,10 @@ class Attributes:
                     type.__setattr__(cls, name, tagged)
         return found
 
+    def has_read(self, cls: type, name: str) -> bool:
+        """Whether the name was looked up on this class, or on a subclass."""
+        return any(found == name and cls in kind.__mro__ for kind, found in self._looked_up)
+
     def _is_written(self, cls: type, name: str) -> bool:
         return bool(self._class_writes) and any((base, name) in self._class_writes for base in cls.__mro__)
 
@@ -155,6 +159,8 @@ class Attributes:
             world.load(function, (descriptor, old.operand), found, path, old.pins)
         else:
             descriptor.__set__(thing, tagged)
+        if is_slot:
+            world.updates.read(thing, name, field_of, (descriptor, thing), path, old.is_pinned)
 
     def gradient(self, tensor: Tensor) -> None:
         old = self._world.old.get(id(tensor))
@@ -201,6 +207,7 @@ class Attributes:
         elif isinstance(thing, type):
             world.know_class(thing)
             self._class_writes.add((thing, name))
+            world.updates.rewrites_shared |= self.has_read(thing, name)
             world.effect(
                 *((type.__delattr__, thing, name) if item is MISSING else (type.__setattr__, thing, name, item))
             )
@@ -234,6 +241,7 @@ class Attributes:
             world.refuse(f"the program changes {old.path}.{name}")
         old.known.add(name)
         old.before = old.before or []
+        world.updates.wrote(thing, name)
         world.effect(descriptor.__set__, thing, item)
 
     def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None:

@@ -36,7 +36,7 @@ def stranger(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
 
 
 def _find(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
-    counts = _count_references(world, [suspects, world.born, *holders])
+    counts = count_references(world, [suspects, world.born, *holders])
     for key in suspects:
         is_known = key in world.old or key in world.born or isinstance(suspects[key], _IMMUTABLE)
         if not is_known and sys.getrefcount(suspects[key]) - 1 > counts[key] and not kinds.is_plain(suspects[key]):
@@ -44,7 +44,7 @@ def _find(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
     return None
 
 
-def _count_references(world: World, roots: list[Any]) -> Counter[int]:
+def count_references(world: World, roots: list[Any]) -> Counter[int]:
     """How often each object is referred to by the roots, by old objects that were written, and by what those reach."""
     counts: Counter[int] = Counter()
     queue = [*roots, *(old.thing for old in world.old.values() if old.before is not None)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from graphtap.graph import Node, Value
 from graphtap.monitor.attributes import Attributes
+from graphtap.monitor.node_hooks import has_node_hooks
 from graphtap.monitor.steps import Step
 from graphtap.monitor.world import World
 from graphtap.recorder import ops
@@ -23,6 +24,7 @@ class Backward:
     def __init__(self, world: World, attributes: Attributes) -> None:
         self._world, self._attributes, self._recorder = world, attributes, world.recorder
         self.has_run = False
+        self._reached: dict[Step, Tensor] = {}  # the outside leaves
         # For each run of the engine, which may nest, the leaves that it reaches and their gradients before.
         self._leaves: list[list[tuple[Tensor, Tensor | None]]] = []
 
@@ -53,6 +55,10 @@ class Backward:
             if (entry := self._recorder.tracker.entry(tensor)) and entry.value.first in switched:
                 self._world.effect(setattr, tensor, "requires_grad", tensor.requires_grad)
 
+    def guard_accumulators(self) -> None:
+        if self._reached:
+            self._world.guard(has_node_hooks, tuple(self._reached), False, "the hooks on autograd's nodes")
+
     def _settle_scalars(self) -> None:
         """Backward's ops hold the scalars of forward as constants, so those are put back in, or pinned."""
         nodes = list(self._recorder.graph.nodes)
@@ -70,14 +76,21 @@ class Backward:
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
         world = self._world
-        if not tensor.is_leaf or any(getattr(tensor, name) for name in _HOOKS):
+        if not tensor.is_leaf or any(getattr(tensor, name) for name in _HOOKS) or has_node_hooks(tensor):
             world.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
         if world.first_time(("leaf", step)):
+            self._reached[step] = tensor
+            guard_gradient_dtype(world, step, tensor)
             world.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
             for name in _HOOKS:
                 world.guard(operator.not_, (world.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
         self._attributes.gradient(tensor)
         self._leaves[-1].append((tensor, tensor.grad))
+
+
+def guard_gradient_dtype(world: World, step: Step, leaf: Tensor) -> None:
+    if world.first_time(("grad_dtype", step)):
+        world.guard(getattr, (step, "grad_dtype"), leaf.grad_dtype, f"{step.path}.grad_dtype")
 
 
 def _leave_as_it_is(tensor: Tensor, /, *_: Any, **__: Any) -> Tensor:

@@ -16,7 +16,8 @@ from graphtap._C import MISSING
 from graphtap.frames import watch
 from graphtap.frames.watch import Origin
 from graphtap.graph.signatures import full_name
-from graphtap.monitor import kinds
+from graphtap.graph.trees import all_leaves
+from graphtap.monitor import kinds, lifetimes
 from graphtap.monitor.declared import Declared
 from graphtap.monitor.known import arrays, libraries, state, torch_calls, values
 from graphtap.monitor.known.table import ROWS, WITHOUT_EFFECTS, Call, Row
@@ -198,7 +199,16 @@ def _extension(monitor: Monitor, call: Call) -> Pending:
     if not (is_method or monitor.world.hold_fast(function) or isinstance(function, torch._C.ScriptMethod)):
         return _unknown(monitor, call)
     monitor.replace(call, calls.call, "extension", function, function, call.args, call.kwargs)
-    return _torch(monitor, call)
+    verify, given = _torch(monitor, call), all_leaves(call.values)
+
+    def verify_arguments(result: Any) -> None:
+        """Replay passes it lists and dicts of its own."""
+        if not _C.same(tuple(given), tuple(all_leaves(call.values))):
+            monitor.world.refuse(f"{full_name(function)} changes a list or a dict that it is given")
+        if verify:
+            verify(result)
+
+    return verify_arguments
 
 
 def _unknown(monitor: Monitor, call: Call) -> Pending:
@@ -216,6 +226,7 @@ def _unknown(monitor: Monitor, call: Call) -> Pending:
 def _constructor(monitor: Monitor, call: Call) -> Pending:
     cls = call.function
     monitor.world.know_class(cls)
+    lifetimes.refuse_finaliser(monitor.world, cls)
     if found := ROWS.get(cls):
         return found(monitor, call)
     new, init = _C.type_attributes(cls, ("__new__", "__init__"))

@@ -17,8 +17,10 @@ from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.graph import Value, Varies
 from graphtap.monitor import kinds
+from graphtap.monitor.addresses import Addresses
 from graphtap.monitor.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.numbers import Pending
+from graphtap.monitor.numpy_settings import NumpySettings
 from graphtap.monitor.world import Old, World
 
 _BASES = (collections.OrderedDict, *CONTAINERS)
@@ -52,6 +54,10 @@ def items_of(container: Any) -> list[Any]:
     return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
 
 
+def _element(sequence: list[Any], index: int) -> Any:
+    return sequence[index] if index < len(sequence) else MISSING
+
+
 def _owner(array: np.ndarray[Any, Any]) -> Any:
     return array if array.base is None else array.base
 
@@ -81,7 +87,8 @@ class Containers:
         self.lent: set[int] = set()  # arrays whose memory can be reached by a way that we do not follow
         self._superseded: set[int] = set()
         self._written: set[int] = set()  # arrays whose memory torch wrote
-        self.addresses: set[int] = set()  # what id() returned for objects that change between calls
+        self.addresses = Addresses(world)
+        self.numpy = NumpySettings(world)
 
     # Reads
 
@@ -98,8 +105,13 @@ class Containers:
         old.known.add(key)
         return self._load_entry(old, key, operand, found, path)
 
+    def use_key(self, key: Any) -> None:
+        """C code is about to hash `key`, and compare it with the keys of a dict or a set."""
+        if not self.addresses.use_as_key(key):
+            self.use(key)
+
     def _key(self, key: Any) -> Any:
-        if type(key) is int and key in self.addresses:
+        if type(key) is int and key in self.addresses.varying:
             self._world.refuse("the program keys lasting state on id()")
         return self._world.operand(key)
 
@@ -112,7 +124,9 @@ class Containers:
             tagged = world.load_number(_C.item, (old.operand, operand), found, path)
             if tagged is not None:
                 dict.__setitem__(old.thing, key, tagged)  # an equal number, so that every route finds the tag
+                world.updates.read(old.thing, key, _C.item, (old.thing, key), path, old.is_pinned)
                 return tagged
+        world.updates.read(old.thing, key, _C.item, (old.thing, key), path, old.is_pinned)
         watch = old.thing if old.operand is old.thing and operand is key else None
         world.load(_C.item, (old.operand, operand), found, path, old.pins, watch)
         return found
@@ -137,11 +151,14 @@ class Containers:
             self._world.load(list.__getitem__, args, found, path, old.pins)
         else:
             old.thing[index] = tagged
+        if old.before is None:
+            self._world.updates.read(old.thing, index, _element, (old.thing, index % len(old.thing)), path, False)
 
     def size(self, container: Any, only_truth: bool = False) -> Pending:
         old = self._world.find(container)
         if old is None or old.whole:
             return None
+        old.is_asked = True
         if old.before is not None:
             self.whole(container)
             return None
@@ -164,6 +181,7 @@ class Containers:
         old = self._world.find(container)
         if old is None or old.whole or key in old.known:
             return
+        old.is_asked = True
         operand = self._key(key)
         if operand is MISSING or (old.before is not None and not isinstance(container, dict)):
             self.whole(container)
@@ -213,6 +231,7 @@ class Containers:
                 self._world.load(_C.cell_contents, (old.operand,), found, old.path, old.pins)
             else:
                 cell.cell_contents = tagged
+            self._world.updates.read(cell, None, _C.cell_contents, (cell,), old.path, old.is_pinned)
         return old is not None
 
     # What C code reads
@@ -328,6 +347,7 @@ class Containers:
             value.varies, world.sources[value] = Varies.NEVER, old.operand
             self._numbers.tag(value)
             self.arrays.append(array)
+            self.numpy.guard()
         return type(array) is np.ndarray and id(array) in self._numbers.followed
 
     def is_data(self, thing: Any) -> bool:
@@ -337,6 +357,7 @@ class Containers:
     def array(self, array: np.ndarray[Any, Any]) -> None:
         if self.is_followed(array) or self.is_stale(array):
             self._world.refuse("the program writes or goes through a numpy array whose contents vary", "Use a tensor.")
+        self.numpy.guard()
         self.lend(array)  # an iterator or a view may come of this
         if shared := self.shared.pop(id(_owner(array)), None):
             self._must_stay(*shared)
@@ -403,23 +424,29 @@ class Containers:
             if type(key) is not str and self._key(key) is MISSING:
                 self.whole(mapping)
             old.known.add(key)
+            self._world.updates.wrote(mapping, key)
             self._world.effect(base_of(mapping).__setitem__, mapping, key, item)
 
     def delete(self, mapping: dict[Any, Any], key: Any) -> None:
         self.member(mapping, key)
         if dict.__contains__(mapping, key) and (old := self.writing(mapping)):
             old.known.add(key)
+            self._world.updates.wrote(mapping, key)
             self._world.effect(base_of(mapping).__delitem__, mapping, key)
 
     def append(self, method: Any, container: Any, *args: Any) -> None:
         """A change that does not depend on what the container holds."""
         if self.writing(container):
+            self._world.updates.wrote(container)
             self._world.effect(method, container, *args)
 
     def rewrite(self, container: Any) -> Pending:
         """Any other change: all is read before it, and all is written after."""
-        if self._world.find(container) is None:
+        old = self._world.find(container)
+        if old is None:
             return None
+        self._world.updates.wrote(container)
+        self._world.updates.rewrites_shared |= old.is_pinned
         self.whole(container)
         self.writing(container)
         return lambda _: self._world.effect(refill, container, items_of(container))
@@ -427,6 +454,7 @@ class Containers:
     def store_cell(self, cell: types.CellType, item: Any) -> None:
         if old := self._world.find(cell):
             old.whole, old.before = True, ()
+            self._world.updates.wrote(cell)
             if item is MISSING:
                 self._world.effect(delattr, cell, "cell_contents")
             else:

@@ -15,6 +15,7 @@ class Hints:
     varying: set[str] = field(default_factory=set)  # paths of numbers and objects that were seen to change
     sizes: dict[str, set[int]] = field(default_factory=dict)  # for a tensor's path, the dimensions that did
     keeps_autograd: bool = False  # results need autograd, so torch.autograd.grad is a call like any other
+    has_warned: bool = False  # torch or numpy warned in an earlier recording
     fixed_sizes: bool = False  # the program cannot be replayed unless its sizes are fixed
 
     def __post_init__(self) -> None:

@@ -20,18 +20,19 @@ from graphtap._C import MISSING
 from graphtap.frames import cpython, watch
 from graphtap.frames.watch import Origin
 from graphtap.graph import Varies
-from graphtap.graph.trees import map_tree
 from graphtap.monitor import callees, kinds
 from graphtap.monitor.attributes import Attributes
 from graphtap.monitor.containers import Containers, contents
+from graphtap.monitor.functions import guard_function
 from graphtap.monitor.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.known import arrays, output
 from graphtap.monitor.known.table import Call
 from graphtap.monitor.numbers import Pending
 from graphtap.monitor.tensors import Tensors
-from graphtap.monitor.world import World
+from graphtap.monitor.world import WarmingUpError, World
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.listener import FrameListener
+from graphtap.signals import handler_code, is_interrupt
 
 _OPERATORS = {
     symbol: getattr(operator, name)
@@ -49,7 +50,6 @@ _CONSUMED = frozenset(
 )
 _GONE_THROUGH = frozenset(["__iter__", "__reversed__", "keys"])
 _FEW_KEYS = 64
-_FUNCTION = object()
 
 
 class Monitor:
@@ -62,13 +62,14 @@ class Monitor:
         self.must_not_raise: str | None = None  # what is running, if its failure cannot be replayed
         self.on_raise: Callable[[], None] | None = None
         self._frames = FrameListener(calls)
+        self._signal_handlers = handler_code() if world.strict else set()
 
     # Frames
 
     def classify(self, code: CodeType) -> int:
         interest = self._frames.classify(code)
         if watch.origin(code.co_filename) is Origin.GRAPHTAP:
-            return watch.FRAMES | watch.INSTRUCTIONS if code in watch.RELAYS else interest
+            return watch.FRAMES | watch.INSTRUCTIONS | watch.RELAYED if code in watch.RELAYS else interest
         return watch.SEALED if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
 
     def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
@@ -76,7 +77,10 @@ class Monitor:
             return None
         code = function.__code__
         if arguments is not None and watch.origin(code.co_filename) is not Origin.GRAPHTAP:
-            self._know_function(function)
+            if code in self._signal_handlers:
+                self.world.refuse(f"the signal handler {code.co_qualname} ran during the call", remedy="")
+            guard_function(self.world, self.containers, function)
+            self.tensors.warned.listen_in(function.__globals__)
             if code.co_name == "__init__" and arguments and id(arguments[0]) not in self.world.old:
                 self.born(arguments[0])
         leave = self._frames.enter(function, arguments)
@@ -85,32 +89,9 @@ class Monitor:
             return _both(self.containers.use, leave)
         return _both(self.containers.scan, leave) if code.co_name in _GONE_THROUGH else leave
 
-    def _know_function(self, function: FunctionType) -> None:
-        world = self.world
-        old = world.find(function)
-        if old is None or _FUNCTION in old.known:
-            return
-        old.known.add(_FUNCTION)
-        code, name, operand = function.__code__, function.__qualname__, old.operand
-        world.guard(_C.function_code, (operand,), code, f"{name}.__code__")
-        if code.co_argcount:
-            world.load(_C.function_defaults, (operand,), function.__defaults__, f"{name}.__defaults__", old.pins)
-        if code.co_kwonlyargcount:
-            world.load(_C.function_kwdefaults, (operand,), function.__kwdefaults__, f"{name}.__kwdefaults__", old.pins)
-            if function.__kwdefaults__:
-                self.containers.whole(function.__kwdefaults__)
-                map_tree(self.numbers.pin, function.__kwdefaults__)  # the frame has taken them already, untagged
-        if not old.is_pinned:
-            world.guard(getattr, (operand, "__globals__"), function.__globals__, f"{name}.__globals__")
-        world.pin(function.__globals__, "globals()")
-        cells = world.guard(getattr, (operand, "__closure__")) if function.__closure__ and not old.is_pinned else None
-        for index, (variable, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
-            if cells:
-                world.load(operator.getitem, (cells, index), cell, variable, False)
-            else:
-                world.pin(cell, variable)
-
     def raised(self, error: BaseException) -> None:
+        if self.world.strict and isinstance(error, Exception | KeyboardInterrupt) and is_interrupt(error):
+            raise WarmingUpError
         if node := self.tensors.last_failure:
             self.tensors.last_failure, self._failures[node] = None, (id(error), (type(error), str(error)))
         self.tensors.claimed = None
@@ -127,7 +108,7 @@ class Monitor:
         return {node: rest[: 1 + (key in self.world.touched)] for node, (key, rest) in self._failures.items()}
 
     def fail(self, error: Exception) -> None:
-        self.world.recorder.stop(error)
+        self.world.recorder.fail(error)
 
     # Variables and attributes
 
@@ -197,7 +178,7 @@ class Monitor:
     def load_item_natively(self, container: Any, key: Any) -> Pending:
         if type(container).__module__.startswith("numpy"):
             return self.on_array(operator.getitem, container, key)
-        self.containers.use(key)
+        (self.containers.use_key if isinstance(container, dict) else self.containers.use)(key)
         if isinstance(container, dict):
             if self.containers.item(container, key) is MISSING and isinstance(container, collections.defaultdict):
                 self.attributes.load(container, "default_factory")
@@ -229,7 +210,7 @@ class Monitor:
     def store_item_natively(self, container: Any, key: Any, item: Any) -> Pending:
         if arrays.follows_write(self, operator.setitem, container, key, item):
             return None
-        self.containers.use(key)
+        (self.containers.use_key if isinstance(container, dict) else self.containers.use)(key)
         if isinstance(container, dict):
             return (
                 self.containers.delete(container, key)
@@ -247,11 +228,13 @@ class Monitor:
             return None
         if type(container) is types.MappingProxyType:
             container = self.containers.behind(container)
+        if self.containers.addresses.is_looked_for(key, container):
+            return None
         if isinstance(container, dict | set) and self.numbers.among(key) and len(container) <= _FEW_KEYS:
             self.containers.scan(container)
             container = keys if kinds.is_plain(keys := contents(container)) else container
         if isinstance(container, dict | set):
-            self.containers.use(key)
+            self.containers.use_key(key)
             return self.containers.member(container, key)
         if isinstance(container, list):
             self.containers.scan(container)
@@ -270,10 +253,14 @@ class Monitor:
             self.containers.use(thing)
 
     def on_build_dict(self, _: int, *pairs: Any) -> None:
-        self.on_use(0, *pairs[::2])
+        self.on_build_set(0, *pairs[::2])
+
+    def on_build_set(self, _: int, *keys: Any) -> None:
+        for key in keys:
+            self.containers.use_key(key)
 
     def uses_keys(self, mapping: Any) -> None:
-        self.on_use(0, *dict.keys(mapping))
+        self.on_build_set(0, *dict.keys(mapping))
 
     def reads_pairs(self, pairs: Any) -> None:
         """C code takes `pairs` apart for keys and values."""
@@ -324,6 +311,8 @@ class Monitor:
         relation, takes_truth = _COMPARISONS[index]
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
+        if relation in (operator.eq, operator.ne) and self.containers.addresses.are_all(left, right):
+            return None
         if np.ndarray in (type(left), type(right)):
             function = functools.partial(_holds, relation) if takes_truth else relation
             return arrays.compute(self, function, (left, right), keeps_shape=True)
@@ -356,6 +345,8 @@ class Monitor:
         function, in_place = _BINARY[index]
         if function is operator.getitem:
             return self.on_load_item(0, left, right)
+        if isinstance(left, np.generic) or isinstance(right, np.generic):
+            self.containers.numpy.guard()
         if type(left) is str and function is operator.mod and output.is_varying(self, right):
             text = output.text_of(self, operator.mod, left, right)
             _C.replace_operand(1, "%s")

@@ -15,6 +15,7 @@ from graphtap.graph import Value, Varies
 from graphtap.graph.trees import leaves
 from graphtap.monitor import kinds
 from graphtap.recorder import Recorder
+from graphtap.signals import reraise_interrupt
 
 Pending = Callable[[Any], Any] | None
 _MOST_ITEMS = 256  # of a list whose numbers are followed one by one
@@ -61,8 +62,10 @@ class Numbers:
     def compute(self, function: Callable[..., Any], args: tuple[Any, ...], type_varies: bool = False) -> Pending:
         """The program is about to compute `function(*args)`. Gives it a followed result in place of its own."""
         try:
-            result = function(*args)
-        except Exception:
+            with np.errstate(all="raise"):  # rather than warn before the program does
+                result = function(*args)
+        except Exception as error:
+            reraise_interrupt(error)
             result = _C.MISSING  # and so will the program's
         if result is _C.MISSING or not kinds.is_plain(result):
             for leaf in _flat(args, 0):

@@ -18,10 +18,9 @@ from graphtap.monitor import kinds
 from graphtap.monitor.attributes import field_of
 from graphtap.monitor.backward import has_freed_history, with_history
 from graphtap.monitor.containers import Containers, items_of, refill
-from graphtap.monitor.known.libraries import WarmingUpError
 from graphtap.monitor.steps import Step
 from graphtap.monitor.tensors import Tensors
-from graphtap.monitor.world import World
+from graphtap.monitor.world import WarmingUpError, World
 
 _FILLED = (dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict)
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__name__", "__doc__", "__module__")
@@ -52,7 +51,7 @@ class Rebuilder:
             return world.recorder.operands(thing)
         if old := world.old.get(id(thing)):
             return old.operand
-        if type(thing) is int and thing in self._containers.addresses:
+        if type(thing) is int and thing in self._containers.addresses.varying:
             world.refuse("the program keeps the id() of an object that each call makes anew", _REMEDY)
         if type(thing) in kinds.PLAIN or isinstance(thing, kinds.GLOBAL) or kinds.is_free_function(thing):
             return thing

@@ -13,20 +13,21 @@ import torch
 from torch import Tensor
 
 from graphtap import _C
-from graphtap.errors import NotReplayableError
+from graphtap.errors import GraphtapError, NotReplayableError, warn_of_fallback
 from graphtap.frames import watch
 from graphtap.graph import Graph, Varies
 from graphtap.graph.signatures import name_arguments
-from graphtap.monitor import audit, kinds, settings
+from graphtap.monitor import audit, kinds, lifetimes, settings
 from graphtap.monitor.hints import Hints
-from graphtap.monitor.known.libraries import WarmingUpError
 from graphtap.monitor.monitor import Monitor
 from graphtap.monitor.rebuild import Rebuilder
 from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
-from graphtap.monitor.world import World
+from graphtap.monitor.updates import read_late
+from graphtap.monitor.world import WarmingUpError, World
 from graphtap.recorder import Recorder, extensions, session
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.process import collecting_less
+from graphtap.signals import is_interrupt, reraise_interrupt
 
 _Program = Callable[..., Any]
 
@@ -41,24 +42,34 @@ class Observation:
 
 
 def observe(
-    program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints, pin: bool = True
+    program: _Program,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    hints: Hints,
+    pin: bool,
+    on_stop: Callable[[], None],
 ) -> Observation:
-    """Run the program. If it is not pinned, another function with the same code may take its place at replay."""
+    """Run the program. If it is not pinned, another function with the same code may take its place at replay.
+
+    `on_stop` is called as soon as the rest of the call is known to run as Python.
+    """
     monitor = _monitor(recorder := Recorder(Graph()), program, hints, strict=True)
+    monitor.tensors.on_stop = on_stop
     names = list(name_arguments(program, args, kwargs))
     hints.check_names(names)
     try:
+        monitor.tensors.settings.guard_for_every_trace()
         args, kwargs = _adopt_roots(monitor.world, program, pin, names, args, kwargs)
     except Exception as error:
-        recorder.stop(error)
+        recorder.fail(error)
     held = [_run(monitor, program, args, kwargs)]
     try:
         if recorder.stopped:
-            raise recorder.error or NotReplayableError("the program makes too many calls")
+            failure = recorder.error or NotReplayableError("the program makes too many calls")
+            return Observation(held[0], refusal=_as_refusal(failure))
         recording = _conclude(monitor, held)
-    except WarmingUpError:
-        return Observation(held[0])
     except Exception as error:
+        reraise_interrupt(error)
         return Observation(held[0], refusal=_as_refusal(error))
     finally:
         _let_go(monitor)
@@ -72,23 +83,28 @@ def _monitor(recorder: Recorder, program: _Program, hints: Hints, strict: bool) 
     return monitor
 
 
-def _as_refusal(error: Exception) -> NotReplayableError:
-    """With no traceback, which would keep the call's objects alive."""
-    if isinstance(error, NotReplayableError):
+def _as_refusal(error: Exception) -> NotReplayableError | None:
+    """With no traceback, which would keep the call's objects alive. None if the next call may do better."""
+    if isinstance(error, WarmingUpError) or is_interrupt(error):
+        return None
+    if isinstance(error, GraphtapError):
         return NotReplayableError(error.cause, place=error.place, remedy=error.remedy)
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     where = f" in {last.tb_frame.f_code.co_qualname}" if last else ""
-    return NotReplayableError(
-        f"graphtap failed to follow the program, with {error!r}{where}", remedy="Please report this."
-    )
+    cause = f"graphtap failed to follow the program, with {error!r}{where}"
+    if not isinstance(error, RecursionError | MemoryError):
+        warn_of_fallback(f"{cause}. It runs as Python. Please report this")
+    return NotReplayableError(cause, remedy="Please report this.")
 
 
 def _let_go(monitor: Monitor) -> None:
     """These refer to each other, and the call's objects should not have to wait for the garbage collector."""
     for part in (
         monitor.tensors.backward,
+        monitor.tensors.warned,
+        monitor.containers.numpy,
         monitor.tensors,
         monitor.attributes,
         monitor.containers,
@@ -102,7 +118,6 @@ def _let_go(monitor: Monitor) -> None:
 def _adopt_roots(
     world: World, program: _Program, pin: bool, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    settings.guard_settings(world)
     world.know_class(Tensor)
     name = "self" if isinstance(program, torch.nn.Module) else world.recorder.graph.name
     if pin:
@@ -125,13 +140,19 @@ def _adopt_roots(
 def _run(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with session.modes_on(monitor.calls):
         settings.ignore_stance(monitor.world)
-        watch.start(monitor, monitor.numbers.followed)
+        world, warned = monitor.world, monitor.tensors.warned
         try:
-            return watch.relay(program, *args, **kwargs)
+            warned.start()
+            watch.start(monitor, monitor.numbers.followed)
+            try:
+                if world.strict:
+                    return _C.call_at_eager_depth(watch.relay, (program, *args), kwargs)
+                return watch.relay(program, *args, **kwargs)
+            finally:
+                if gap := watch.stop():
+                    world.at_end.append(lambda: world.refuse(gap, remedy=""))
         finally:
-            if watch.stop():
-                world = monitor.world
-                world.at_end.append(lambda: world.refuse("something was typed at a debugger's prompt", remedy=""))
+            warned.stop()
 
 
 def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
@@ -139,14 +160,24 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
     graph = world.recorder.graph
     while world.at_end:
         world.at_end.pop()()
+    tensors.settings.conclude()
+    tensors.callouts.conclude()
+    lifetimes.refuse_open_generators(world)
+    if path := world.updates.changed_by_others():
+        world.refuse(f"{path} was changed during the call, by another thread or by code that graphtap cannot see")
+    monitor.containers.addresses.conclude()
     tensors.backward.defer_flags(old.thing for old in world.old.values() if isinstance(old.thing, Tensor))
     builder = Rebuilder(world, monitor.containers, tensors)
     effects = [
         Effect(after, replace(step, args=tuple(map(builder.operand, step.args)))) for after, step in world.effects
     ]
     result = builder.operand(held[0])
-    world.touched |= builder.objects
+    world.touched |= builder.objects | world.live_generators()
     builder.objects.clear()
+    updates_state = world.updates.updates_shared_state() or any(
+        v.node.kind != "input" for v in tensors.written_outside()
+    )
+    world.updates.forget()
     holders = [
         held,
         monitor.containers.shared,
@@ -168,8 +199,9 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
         )
     graph.program = None
     return Recording(
-        *(graph, world.guards, tensors.types, world.sources, effects, result),
+        *(graph, world.guards, tensors.types, world.sources, read_late(effects, world.sources), result),
         *(tensors.generators, tensors.contexts, monitor.failures(), tensors.bumps, tensors.backward.has_run),
+        updates_state,
     )
 
 

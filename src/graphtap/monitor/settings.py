@@ -1,4 +1,4 @@
-"""State that only torch's C++ reads, and that every trace therefore guards."""
+"""State that only torch's C++ reads. tests/replay/test_torch_state.py says why each other getter needs no guard."""
 
 import functools
 import re
@@ -14,11 +14,20 @@ from graphtap.frames import probe
 from graphtap.graph import Node
 from graphtap.graph.signatures import short_name
 from graphtap.monitor.world import World
+from graphtap.recorder.calls import Calls
+from graphtap.recorder.stacks import FUNCTION_MODES
 
 _Getter = tuple[Callable[..., Any], tuple[Any, ...]]
+Group = dict[str, _Getter]
+
+
+def _group(getters: dict[str, str]) -> Group:
+    """From what users call each setting to its getter's name in `torch._C`. Older versions of torch lack some."""
+    return {name: (getattr(torch._C, getter), ()) for name, getter in getters.items() if hasattr(torch._C, getter)}
+
 
 # A program is run as it is while any of these is on: each has to see, or changes, what every op does.
-_INTERFERENCE: dict[str, _Getter] = {
+_INTERFERENCE: Group = {
     "a torch function mode, such as a default device,": (torch._C._len_torch_function_stack, ()),
     "a torch dispatch mode": (torch._C._len_torch_dispatch_stack, ()),
     "a torch.func transform": (torch._C._are_functorch_transforms_active, ()),
@@ -26,23 +35,50 @@ _INTERFERENCE: dict[str, _Getter] = {
     "a saved-tensor hook": (torch._C._autograd._top_saved_tensors_default_hooks, (True,)),
     "anomaly detection": (torch.is_anomaly_enabled, ()),
 }
-_SETTINGS: dict[str, _Getter] = {
-    "torch.is_grad_enabled()": (torch.is_grad_enabled, ()),
-    "torch.is_inference_mode_enabled()": (torch.is_inference_mode_enabled, ()),
-    "autocast": (torch._C._is_any_autocast_enabled, ()),
-    "torch.get_default_dtype()": (torch.get_default_dtype, ()),
-    "torch.are_deterministic_algorithms_enabled()": (torch._C._get_deterministic_algorithms, ()),
-    "torch.backends.mkldnn.enabled": (torch._C._get_mkldnn_enabled, ()),
-    "torch.backends.cuda.flash_sdp_enabled()": (torch._C._get_flash_sdp_enabled, ()),
-    "torch.backends.cuda.math_sdp_enabled()": (torch._C._get_math_sdp_enabled, ()),
-    "torch function overrides": (torch._C._is_torch_function_enabled, ()),
-}
-_DEVICE_SETTINGS: dict[str, _Getter] = {
-    "torch.backends.cudnn.enabled": (torch._C._get_cudnn_enabled, ()),
-    "torch.backends.cuda.mem_efficient_sdp_enabled()": (torch._C._get_mem_efficient_sdp_enabled, ()),
-    "torch.backends.cuda.cudnn_sdp_enabled()": (torch._C._get_cudnn_sdp_enabled, ()),
-}
-_AUTOCAST: dict[str, _Getter] = {
+# Every trace guards these. It guards each other group only if the program does what that group is about.
+_ALWAYS = _group(
+    {
+        "torch.is_grad_enabled()": "is_grad_enabled",
+        "torch.is_inference_mode_enabled()": "is_inference_mode_enabled",
+        "autocast": "_is_any_autocast_enabled",
+        "torch.get_default_dtype()": "get_default_dtype",
+        "torch.are_deterministic_algorithms_enabled()": "_get_deterministic_algorithms",
+        "torch.backends.mkldnn.enabled": "_get_mkldnn_enabled",
+        "torch.is_warn_always_enabled()": "_get_warnAlways",
+        "torch function overrides": "_is_torch_function_enabled",
+    }
+)
+_DETERMINISM = _group(
+    {
+        "torch.is_deterministic_algorithms_warn_only_enabled()": "_get_deterministic_algorithms_warn_only",
+        "torch.utils.deterministic.fill_uninitialized_memory": "_get_deterministic_fill_uninitialized_memory",
+    }
+)
+_ATTENTION = _group(
+    {
+        "torch.backends.cuda.flash_sdp_enabled()": "_get_flash_sdp_enabled",
+        "torch.backends.cuda.math_sdp_enabled()": "_get_math_sdp_enabled",
+        "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()": "_get_math_sdp_allow_fp16_bf16_reduction",
+    }
+)
+BACKWARD = _group(
+    {
+        "autograd's fallback for custom ops": "_get_autograd_fallback_mode",
+        "autograd's rule for the strides of gradients": "_is_grad_layout_enforcement_enabled",
+    }
+)
+DEVICES = _group(
+    {
+        "the default tensor type's device": "_get_default_device",
+        "torch.backends.cudnn.enabled": "_get_cudnn_enabled",
+        "torch.backends.miopen.immediate": "_get_miopen_immediate",
+        "torch.backends.cuda.mem_efficient_sdp_enabled()": "_get_mem_efficient_sdp_enabled",
+        "torch.backends.cuda.cudnn_sdp_enabled()": "_get_cudnn_sdp_enabled",
+        "attention by FlashAttention 3": "_get_fa3_sdp_enabled",
+        "attention by a backend's own kernel": "_get_overrideable_sdp_enabled",
+    }
+) | {"the order of attention's kernels": (lambda: tuple(torch._C._get_sdp_priority_order()), ())}
+AUTOCAST: Group = {
     "torch.is_autocast_cache_enabled()": (torch.is_autocast_cache_enabled, ()),
     **{
         f"torch.{getter.__name__}({device!r})": (getter, (device,))
@@ -50,27 +86,79 @@ _AUTOCAST: dict[str, _Getter] = {
         for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype)
     },
 }
+GROUPS = (_INTERFERENCE, _ALWAYS, _DETERMINISM, _ATTENTION, BACKWARD, DEVICES, AUTOCAST)
+
+# Of what torch.library has registered, the kernels that ours would stand in for.
+_OVERRIDE = re.compile(r"aten/(\w+)[.\w]*/((Autograd|Autocast)?CPU|Autograd|Composite\w+)")
 
 
-class Switches:
-    """The flags that a program has switched for the time being, as `sdpa_kernel` does."""
+class Settings:
+    """Made before our own modes are on."""
 
     def __init__(self, world: World) -> None:
         self._world = world
+        self._at_start = {name: getter(*args) for group in GROUPS for name, (getter, args) in group.items()}
+        self._guarded: list[Group] = []
+        self._overridden = _overridden_ops()
+        # The flags that the program has switched for the time being, as `sdpa_kernel` does.
         self._flags: dict[Any, tuple[bool, bool]] = {}  # by the setter: what it was at the start, and what it is
 
-    def set(self, setter: Callable[[bool], None], getter: Callable[[], bool], new: bool) -> None:
+    def guard_for_every_trace(self) -> None:
+        world, level = self._world, vars(forward_ad)
+        world.guard(_C.item, (level, "_current_level"), -1, "forward-mode differentiation", level)
+        world.guard(_overridden_ops, (), self._overridden, "the ops that torch.library overrides", torch.library._impls)
+        self.guard(_INTERFERENCE)
+        self.guard(_ALWAYS)
+        if torch._C._is_any_autocast_enabled():
+            self.guard(AUTOCAST)
+        if torch._C._get_deterministic_algorithms():
+            self.guard(_DETERMINISM)
+
+    def guard(self, group: Group) -> None:
+        if not any(group is other for other in self._guarded):
+            self._guarded.append(group)
+            for name, (getter, args) in group.items():
+                self._world.guard(getter, args, self._at_start[name], name)
+
+    def conclude(self) -> None:
+        """Called once our modes are off."""
+        for name, (getter, args) in (item for group in self._guarded for item in group.items()):
+            if getter(*args) != self._at_start[name]:
+                self._world.refuse(f"the program leaves {name} changed", "Switch it with a `with` block.")
+
+    def refuse_modes_beneath_ours(self) -> None:
+        """A default device puts itself there, and changes each call after the recorder has seen it."""
+        if FUNCTION_MODES.length() and not isinstance(FUNCTION_MODES.at(0), Calls):
+            self._world.refuse("the program sets a default device", "Pass device= instead.")
+
+    def switch(self, setter: Callable[[bool], None], getter: Callable[[], bool], new: bool) -> None:
         first = self._flags.pop(setter, (getter(),))[0]
         if new != first:
             self._flags[setter] = first, new
 
     def apply_to(self, node: Node) -> None:
-        if not (self._flags and self._world.strict):
+        if not self._world.strict:
             return
-        if "irreversible" in node.marks or node.phase == "backward":
+        if self._overridden and (op := next((op for op in (node, *node.inner) if op.name in self._overridden), None)):
+            self._world.refuse(f"the kernel of aten::{op.name} is overridden through torch.library", remedy="")
+        is_empty = node.inner and node.inner[-1].name.removeprefix("new_").startswith("empty")
+        if is_empty and torch._C._get_deterministic_algorithms():  # ATen then fills it
+            node.marks |= {"opaque"}
+        is_attention = node.kind == "op" and _is_attention(short_name(node.target))
+        if is_attention:
+            self.guard(_ATTENTION)
+        if self._flags and ("irreversible" in node.marks or node.phase == "backward"):
             self._world.refuse(f"{node.name} runs while a setting is switched", "Switch it outside.")
-        if node.kind == "op" and re.search("attention|transformer", short_name(node.target)):
+        if self._flags and is_attention:
             node.target = functools.partial(_switched, dict(self._flags), node.target)
+
+
+def _is_attention(name: str) -> bool:
+    return "attention" in name or "transformer" in name
+
+
+def _overridden_ops() -> tuple[str, ...]:
+    return tuple(sorted({found[1] for found in map(_OVERRIDE.fullmatch, [*torch.library._impls]) if found}))
 
 
 def _switched(flags: dict[Any, tuple[bool, bool]], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -95,16 +183,6 @@ def obstacle() -> str | None:
     return f"{name} is on, and has to see every call" if (name := interference()) else probe.obstacle()
 
 
-def guard_settings(world: World) -> None:
-    """Called before our own modes are on."""
-    world.guard(_C.item, (vars(forward_ad), "_current_level"), -1, "forward-mode differentiation", vars(forward_ad))
-    for name, (getter, args) in _INTERFERENCE.items():
-        world.guard(getter, args, getter(*args), name)
-    _guard(world, _SETTINGS)
-    if torch._C._is_any_autocast_enabled():
-        guard_autocast(world)
-
-
 def ignore_stance(world: World) -> None:
     """While we record, torch.compile is told to stand aside. What it reads of that is ours, not the user's."""
     if (module := sys.modules.get("torch._dynamo.eval_frame")) and hasattr(
@@ -112,27 +190,5 @@ def ignore_stance(world: World) -> None:
     ):  # it may be half imported
         world.pin(vars(module), "globals()")
         world.old[id(vars(module))].known.add("_stance")
+        world.updates.wrote(vars(module), "_stance")
         world.pin(module._stance, "the stance of torch.compile")
-
-
-def guard_autocast(world: World) -> None:
-    if world.first_time("autocast"):
-        _guard(world, _AUTOCAST)
-
-
-def guard_devices(world: World) -> None:
-    if world.first_time("devices"):
-        _guard(world, _DEVICE_SETTINGS)
-
-
-def _guard(world: World, getters: dict[str, _Getter]) -> None:
-    before = {name: getter(*args) for name, (getter, args) in getters.items()}
-    for name, (getter, args) in getters.items():
-        world.guard(getter, args, before[name], name)
-
-    def verify() -> None:
-        for name, (getter, args) in getters.items():
-            if getter(*args) != before[name]:
-                world.refuse(f"the program leaves {name} changed", "Switch it with a `with` block.")
-
-    world.at_end.append(verify)

@@ -24,7 +24,7 @@ class Step:
     args: tuple[Any, ...] = ()
     expected: Any = ANYTHING  # any other result is a miss
     path: str = ""  # what is read, as the user would write it
-    watch: dict[Any, Any] | type | None = None  # while this is unchanged, so is the result
+    watch: dict[Any, Any] | set[Any] | type | None = None  # while this, or a set's size, is unchanged, so is the result
     position: tuple[CodeType, int] | None = None
     keywords: tuple[str, ...] = ()  # name the last arguments
 
@@ -92,3 +92,4 @@ class Recording:
     failures: dict[Node, tuple[Any, ...]] = field(default_factory=dict)  # caught errors: the type, perhaps the message
     bumps: dict[Node, Counter[Value]] = field(default_factory=dict)  # how far calls move outside version counters
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it
+    updates_state: bool = False  # it reads and then changes something that all callers share, as a counter is

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,18 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.frames import cpython, watch
 from graphtap.graph import Node, Value, Varies
+from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import all_leaves, leaves, make_tuple, map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
-from graphtap.monitor.backward import Backward
-from graphtap.monitor.containers import Containers, is_on, items_of
+from graphtap.monitor.backward import Backward, guard_gradient_dtype
+from graphtap.monitor.callouts import Callouts
+from graphtap.monitor.containers import Containers, items_of
 from graphtap.monitor.hints import dotted
+from graphtap.monitor.overlap import guard_overlap
+from graphtap.monitor.patches import Patches
 from graphtap.monitor.steps import Step, TensorType
+from graphtap.monitor.warned import Warned
 from graphtap.monitor.world import World
 from graphtap.recorder import Observer, extensions, ops
 
@@ -49,7 +54,11 @@ class Tensors(Observer):
         self.unseen_read: Node | None = None  # C code took a tensor for an array, and nothing accounts for that yet
         self.commit: Node | None = None
         self.backward = Backward(world, attributes)
-        self.switches = settings.Switches(world)
+        self.settings = settings.Settings(world)
+        self.warned = Warned(world)
+        self.callouts = Callouts(world, attributes)
+        self.on_stop: Callable[[], None] | None = None
+        self._patches = Patches(world, self.warned)
         self.bumps: dict[Node, Counter[Value]] = {}
         self._versions: dict[int, int] = {}  # of outside tensors, by id, as last seen
         self._shared: set[Value] = set()  # memory that followed arrays are on
@@ -60,6 +69,20 @@ class Tensors(Observer):
         for argument in (*args, *kwargs.values()):
             if type(argument) not in kinds.PLAIN and not isinstance(argument, Tensor):
                 self._argument(argument)
+
+    def calling(self, target: Any) -> None:
+        self._patches.guard(target)
+        self.settings.refuse_modes_beneath_ours()
+        if extensions.is_extension(target) or (isinstance(target, ops.OPERATORS) and ops.is_extension(target)):
+            self.callouts.extension(short_name(target))
+
+    def stopped(self) -> None:
+        """The rest of the call is eager's, so objects have to be freed when the program drops them."""
+        self.warned.stop()
+        self._world.touched.clear()
+        self._world.born.clear()
+        if self.on_stop:
+            self.on_stop()
 
     def _argument(self, thing: Any) -> None:
         world = self._world
@@ -121,7 +144,7 @@ class Tensors(Observer):
                 f"{old.path} is a {'nested tensor' if tensor.is_nested else kind.__name__}, with rules of its own"
             )
         if not tensor.is_cpu:
-            settings.guard_devices(world)
+            self.settings.guard(settings.DEVICES)
         is_odd = tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
         is_state = isinstance(tensor, nn.Parameter) or self._recorder.scopes.state_name(tensor) is not None
         is_argument = not is_state and not _is_pinned_state(old.operand)
@@ -134,6 +157,8 @@ class Tensors(Observer):
         self._held[old.operand] = tensor
         if not tensor.is_inference():
             self._versions[id(tensor)] = tensor._version
+        if tensor.requires_grad and tensor.is_leaf and tensor.element_size() < 4:
+            guard_gradient_dtype(world, old.operand, tensor)
         if dims:  # whether reshape copies must not change
             world.guard(Tensor.is_contiguous, (old.operand,), tensor.is_contiguous(), f"{old.path}.is_contiguous()")
         if dims or is_odd or is_argument:
@@ -150,12 +175,14 @@ class Tensors(Observer):
     def answered(self, target: Any) -> None:
         self.answers += 1
 
-    def called_back(self, code: CodeType, node: Node | None) -> None:
+    def called_back(self, function: FunctionType, node: Node | None) -> None:
         """An op written in Python is called again, and sees the truth unless our effects are still waiting."""
+        code = function.__code__
         if "opt_einsum" in Path(code.co_filename).parts:  # einsum asks it for an order, which changes only rounding
             return
         if node is None or node.kind != "extension" or self._world.effects:
             self._world.refuse(f"torch called back into {code.co_qualname}")
+        self.callouts.python_op(function)
 
     def unexplained(self, cause: str) -> None:
         self._world.refuse(cause)
@@ -177,7 +204,8 @@ class Tensors(Observer):
             self._finish_function(node)
         if recorder.open and recorder.open[-1].node.kind != "function":
             return
-        self.switches.apply_to(node)
+        self.settings.apply_to(node)
+        self._containers.numpy.apply_to(node)
         if result is _C.MISSING:
             self.answers, self.last_failure = self.answers + 1, node
         if node.writes and any(map(_is_outside, history_changed_by(node))):
@@ -191,6 +219,7 @@ class Tensors(Observer):
             self.commit = self.commit or node
         if self.commit:
             self._check_nothing_can_intervene(node)
+        self.warned.recorded(node)
 
     def _watch_shared_memory(self, node: Node) -> None:
         """No plan knows that a tensor and an array are one, so neither may be written."""
@@ -266,6 +295,7 @@ class Tensors(Observer):
         if target is torch.autograd.grad and self._world.hints.keeps_autograd:
             return False
         self.arguments(args, kwargs)
+        self.settings.guard(settings.BACKWARD)
         self.backward.begin(leaves(args[:1] or kwargs, Tensor), self._held)
         return True
 
@@ -309,8 +339,13 @@ class Tensors(Observer):
             world.guard(type, (old.operand,), type(old.thing), f"type({old.path})")
         if unused and len(every) > 1:
             world.guard(_C.distinct, (frozenset(), *(old.operand for old in every)), True, "which tensors are the same")
-        if any(_is_outside(value) for node in self._recorder.graph.nodes for value in node.writes):
-            self._guard_overlap()
+        self.backward.guard_accumulators()
+        if written := self.written_outside():
+            guard_overlap(world, self._held, written, self._containers.arrays)
+
+    def written_outside(self) -> set[Value]:
+        """The memory from before the call that it writes."""
+        return {value.root for node in self._recorder.graph.nodes for value in node.writes if _is_outside(value)}
 
     def _as_it_came(self, tensor: Tensor, kind: TensorType) -> Tensor:
         """Replay repeats a `requires_grad_()` or an `unsqueeze_()`, so the guard is for the tensor as it was."""
@@ -320,21 +355,6 @@ class Tensors(Observer):
         elif tensor.requires_grad == kind.requires_grad:
             return tensor
         return Tensor._make_subclass(kind.cls, tensor.detach(), kind.requires_grad)
-
-    def _guard_overlap(self) -> None:
-        """Which tensors share memory matters as soon as one of them is written."""
-        world, first = self._world, dict[int, Step]()
-        for array in self._containers.arrays:
-            if any(is_on(array, tensor) for tensor in self._held.values()):
-                world.refuse("the program reads a numpy array, and uses a tensor on the same memory")
-        path = "which tensors share memory"
-        for step, tensor in self._held.items():
-            if (entry := self._recorder.tracker.entry(tensor)) and entry.value.strides is not None:
-                memory = id(entry.value.first.root)
-                storage = world.guard(Tensor.untyped_storage, (step,))
-                if first.setdefault(memory, storage) is not storage:
-                    world.guard(operator.is_, (storage, first[memory]), True, path)
-        world.guard(_C.distinct, (frozenset(), *first.values()), True, path)
 
 
 def _reshapes_outside(value: Value) -> bool:

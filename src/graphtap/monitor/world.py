@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,9 +27,14 @@ from graphtap.monitor.hints import Hints
 from graphtap.monitor.kinds import PLAIN
 from graphtap.monitor.numbers import Numbers
 from graphtap.monitor.steps import ANYTHING, Effect, Step, source_at
+from graphtap.monitor.updates import Updates
 from graphtap.recorder import Recorder
 
 KEEP_OUT = "Move it out of the compiled function; what can be replayed inside still is."
+
+
+class WarmingUpError(Exception):
+    """This call filled a cache, or showed how the next has to be recorded."""
 
 
 @dataclass(slots=True, eq=False)
@@ -38,8 +44,14 @@ class Old:
     path: str
     pins: bool  # whether what is read from it gets pinned
     known: set[Any] = field(default_factory=set)  # keys and attributes that are guarded, or that the call wrote
+    is_asked: bool = False  # the call has asked for its size, or whether it holds something
     whole: bool = False  # all that it holds is known
     before: Any = None  # what it held, once the call has written to it
+
+    @property
+    def is_read(self) -> bool:
+        """Whether its contents matter to the call."""
+        return self.whole or self.is_asked or bool(self.known)
 
     @property
     def is_pinned(self) -> bool:
@@ -50,8 +62,10 @@ class World:
     def __init__(self, recorder: Recorder, hints: Hints, strict: bool) -> None:
         self.recorder, self.hints, self.strict = recorder, hints, strict
         self.numbers = Numbers(recorder)
+        self.updates = Updates(self.numbers)
         self.old: dict[int, Old] = {}
         self.touched: dict[int, Any] = {}  # taken for new
+        self.generators: dict[int, weakref.ref[Any]] = {}  # so are these
         self.born: dict[int, Any] = {}  # seen to be new
         self.guards: list[Step] = []
         self.effects: list[Effect] = []  # their arguments are still the program's objects
@@ -86,11 +100,16 @@ class World:
     def find(self, thing: Any) -> Old | None:
         """The thing's record, if it is old. If not, the audit will see that it is really new."""
         old = self.old.get(id(thing))
-        if old is None:
+        if old is None and type(thing) is types.GeneratorType:  # whose end runs the rest of its blocks
+            self.generators[id(thing)] = weakref.ref(thing)
+        elif old is None:
             self.touched[id(thing)] = thing
             if len(self.touched) > self._sweep_at:
                 self._sweep()
         return old
+
+    def live_generators(self) -> dict[int, Any]:
+        return {key: generator for key, reference in self.generators.items() if (generator := reference())}
 
     def _sweep(self) -> None:
         """Lets go of what the program has, and with it of tensors that eager would have freed by now."""
@@ -167,16 +186,17 @@ class World:
         step = self.guard(function, args, path=path)
         self.guard(type, (step,), type(number), f"type({path})")
         if items is not number:
-            return self._input(number, step, path)
+            return self.follow_input(number, step, path)
         self.guard(len, (step,), len(items), f"len({path})")
         tagged = []
         for index, item in enumerate(items):
             part = self.guard(operator.getitem, (step, index), path=f"{path}[{index}]")
             self.guard(type, (part,), type(item), f"type({part.path})")
-            tagged.append(self._input(item, part, part.path))
+            tagged.append(self.follow_input(item, part, part.path))
         return torch.Size(tagged) if type(number) is torch.Size else tuple(tagged)
 
-    def _input(self, number: Any, step: Step, path: str) -> Any:
+    def follow_input(self, number: Any, step: Any, path: str) -> Any:
+        """A tagged copy of a number that replay gets from `step`."""
         value = self.recorder.declare(number, "input", path)
         self.sources[value] = step
         return self.numbers.tag(value)

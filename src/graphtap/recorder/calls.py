@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -21,6 +22,7 @@ from graphtap.graph.trees import leaves
 from graphtap.recorder import meta, ops
 from graphtap.recorder.answers import Answers
 from graphtap.recorder.marks import marks_of, parts_of
+from graphtap.recorder.patched import is_torchs, original_of
 from graphtap.recorder.recorder import Open, Recorder
 
 _Arguments = tuple[Any, ...]
@@ -44,6 +46,8 @@ class Calls(TorchFunctionMode):
     @mutes
     def __torch_function__(self, func: Any, kinds: Any, args: _Arguments = (), kwargs: _Keywords | None = None) -> Any:
         kwargs = kwargs or {}
+        if not is_torchs(func):
+            func = original_of(func, sys._getframe(1))
         if self.busy or not self.is_listening():
             return _C.call_muted(func, args, kwargs)
         if _is_transformed() and not self.recorder.observer.follows:  # the tensors are wrappers; the ops are real
@@ -87,7 +91,7 @@ class Calls(TorchFunctionMode):
                 with _unobserved():
                     return step(*args)
             except Exception as error:
-                self.recorder.stop(error)
+                self.recorder.fail(error)
         return otherwise
 
     def call(self, kind: Kind, target: Any, run: Callable[..., Any], args: _Arguments, kwargs: _Keywords) -> Any:
@@ -158,8 +162,11 @@ class Calls(TorchFunctionMode):
 
     def _account_for(self, target: Any) -> None:
         self.recorder.observer.answered(target)
-        if (intruder := _C.take_intruder()) and target not in ops.TEXTS:
-            self.recorder.observer.called_back(intruder, self.recorder.open[-1].node if self.recorder.open else None)
+        if (intruders := _C.take_intruders()) and target not in ops.TEXTS:
+            for function in intruders:
+                self.recorder.observer.called_back(
+                    function, self.recorder.open[-1].node if self.recorder.open else None
+                )
 
     def _backward(self, func: Any, kinds: Any, args: _Arguments, kwargs: _Keywords) -> Any:
         """Backward is not one node: the engine's ops, and the user's code that it calls, are recorded as they run."""

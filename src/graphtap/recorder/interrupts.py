@@ -1,4 +1,7 @@
-"""Ctrl-C can strike between any two instructions, those that clean up included. So it waits, or is tidied after."""
+"""Ctrl-C, or any signal whose handler raises, can strike between any two instructions, those that clean up included.
+
+So it waits, or is tidied after.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,12 @@ from graphtap.frames import watch
 from graphtap.graph import Mode
 from graphtap.graph.modes import current_mode
 from graphtap.recorder.stacks import DISPATCH_MODES, FUNCTION_MODES
+from graphtap.signals import is_interrupt
 
 
 @contextmanager
 def interrupts(*, held: bool) -> Iterator[None]:
-    """While they are held, the first Ctrl-C waits."""
+    """While they are held, the first signal of each kind that has a handler in Python waits."""
     before = _C.hold_interrupts(held)
     try:
         yield
@@ -26,7 +30,7 @@ def interrupts(*, held: bool) -> Iterator[None]:
 
 
 class Tidy:
-    """If Ctrl-C ends the block, the thread's modes and hooks become what they were when this was made."""
+    """If an interrupt ends the block, the thread's modes and hooks become what they were when this was made."""
 
     def __init__(self, mode: Mode | None = None) -> None:
         self._mode, self._was_watching = mode or current_mode(), _C.is_watching()
@@ -37,10 +41,10 @@ class Tidy:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
+        if error is not None and is_interrupt(error):
             self.after(error)
 
-    def after(self, interrupt: KeyboardInterrupt) -> None:
+    def after(self, interrupt: BaseException) -> None:
         while _C.is_watching() and not self._was_watching:
             watch.stop()
         # Context managers that were left half way end when they are freed, which must be now and not at any time.

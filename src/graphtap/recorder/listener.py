@@ -81,7 +81,7 @@ class FrameListener:
         pass
 
     def fail(self, error: Exception) -> None:
-        self._recorder.stop(error)
+        self._recorder.fail(error)
 
     def on_call(self, function: Any, *_: Any) -> None:
         if type(function) is BuiltinFunctionType and function in _QUESTIONS:

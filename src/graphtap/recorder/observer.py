@@ -18,6 +18,9 @@ class Observer:
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A call is about to be recorded."""
 
+    def calling(self, target: Any) -> None:
+        """It is a call of one of torch's functions, or of an extension's."""
+
     def outside(self, tensor: Tensor) -> None:
         """The program uses a tensor that no recorded call made."""
 
@@ -46,8 +49,11 @@ class Observer:
     def trusts(self, function: Callable[..., Any]) -> None:
         """The recorder is about to run this function of torch's for the program."""
 
-    def called_back(self, code: types.CodeType, node: Node | None) -> None:
+    def called_back(self, function: types.FunctionType, node: Node | None) -> None:
         """The user's Python ran inside a call."""
 
     def unexplained(self, cause: str) -> None:
         """Something happened that the graph does not capture."""
+
+    def stopped(self) -> None:
+        """Nothing more is recorded, though the program goes on."""

@@ -44,6 +44,9 @@ ALWAYS_SAME = frozenset(
 _READS_METADATA = frozenset("to new_zeros new_ones new_empty new_full multi_head_attention_forward".split())
 
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
+_STATISTICS = ("running_mean", "running_var")
+# These update their running statistics, though their schemas do not say so.
+_STATISTICS_UPDATES = ("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 _SCRIPT_EFFECTS = (
     "prim::Print prim::SetAttr prim::CallMethod aten::warn aten::manual_seed aten::backward aten::save "
     "aten::batch_norm aten::instance_norm"
@@ -102,6 +105,8 @@ def written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]
     """The arguments that this call of an op writes."""
     if getattr(op, "overloadpacket", None) in _BATCH_NORMS:  # their schemas hide the running statistics
         return list(args[3:5]) if args[5] else []
+    if describe(op).name in _STATISTICS_UPDATES:
+        return [given for given, argument in zip(args, op._schema.arguments) if argument.name in _STATISTICS]
     if op.namespace == "c10d":  # so do these, their buffers
         return list(args[:1])
     return [args[i] if i < len(args) else kwargs.get(name) for i, name in describe(op).written]

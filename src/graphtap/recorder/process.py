@@ -33,7 +33,7 @@ def dynamo_aside() -> Iterator[None]:
     finally:
         try:
             _end(recording)
-        except KeyboardInterrupt:  # it may have come before it could be held
+        except BaseException:  # an interrupt may have come before it could be held
             _end(recording)
             raise
 

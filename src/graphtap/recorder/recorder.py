@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import types
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from graphtap import _C
-from graphtap.errors import GraphtapWarning
+from graphtap.errors import NotReplayableError, warn_of_fallback
 from graphtap.graph import Graph, Node, Value, Varies
 from graphtap.graph.ir import Kind, Mark
 from graphtap.graph.modes import current_mode
@@ -25,6 +24,7 @@ from graphtap.recorder import ops
 from graphtap.recorder.observer import Observer
 from graphtap.recorder.scopes import Scopes
 from graphtap.recorder.tracker import Entry, Tracker
+from graphtap.signals import reraise_interrupt
 
 MAX_NODES = 2_000_000
 
@@ -62,6 +62,14 @@ class Recorder:
 
     def stop(self, error: Exception | None = None) -> None:
         self.stopped, self.graph.complete, self.error = True, False, self.error or error
+        self.observer.stopped()
+
+    def fail(self, error: Exception) -> None:
+        """Our code raised while the program ran. The program hears of it only if a signal handler was the cause."""
+        if isinstance(error, NotReplayableError):  # its frames would keep the program's objects alive
+            error = error.with_traceback(None)
+        self.stop(error)
+        reraise_interrupt(error)
 
     # Values
 
@@ -146,6 +154,7 @@ class Recorder:
     def begin_call(self, kind: Kind, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Open:
         """Begin a call as the function mode hands it over."""
         self.observer.arguments(args, kwargs)
+        self.observer.calling(target)
         if type(target) is not types.MethodWrapperType:
             return self.begin(kind, target, args, kwargs)
         field: Any = target.__self__  # this is a property's __get__ or __set__
@@ -296,7 +305,7 @@ class Recorder:
             self.forwards.update(dict.fromkeys(range(first, self._sequence), node))
         if len(self.graph.nodes) >= MAX_NODES:
             self.stop()
-            warnings.warn(f"graphtap stopped recording at its limit of {MAX_NODES:,} nodes", GraphtapWarning, 2)
+            warn_of_fallback(f"graphtap stopped recording at its limit of {MAX_NODES:,} nodes")
 
     def abort(self, opened: Open) -> None:
         """The call raised."""

@@ -21,6 +21,7 @@ from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import values_in
 from graphtap.replay.journal import Journal
 from graphtap.replay.routine import assemble
+from graphtap.signals import reraise_interrupt
 
 
 def placeholder(name: str = "") -> Step:
@@ -159,6 +160,7 @@ def _raised_by(detail: int, function: Callable[..., Any], /, *args: Any, **kwarg
     try:
         function(*args, **kwargs)
     except Exception as error:
+        reraise_interrupt(error)
         return (type(error), str(error))[:detail]
     return _C.MISSING
 

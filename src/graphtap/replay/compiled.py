@@ -34,9 +34,11 @@ class Compiled(Wrapper):
     _graphtap: tuple[Site, InnerFrames]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _C.is_watching():  # whoever is recording wants the program itself
+        if is_dynamo_compiling():  # whoever is recording wants the program itself
             return self.__wrapped__(*args, **kwargs)
-        return self._graphtap[0].call(self.__wrapped__, args, kwargs)
+        if _C.is_watching():
+            return _C.call_with_headroom(_C.call_at_eager_depth, self.__wrapped__, args, kwargs)
+        return _C.call_with_headroom(self._graphtap[0].call, self.__wrapped__, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap[0].options)

@@ -8,7 +8,7 @@ so a node serves only the sizes and numbers that it was derived for.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,75 +16,17 @@ from torch import Tensor
 
 from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
-from graphtap.graph import Graph, Mode, Node, Value
+from graphtap.graph import Graph, Mode, Value, evaluator
 from graphtap.lowering import LoweringError, Segment, can_lower
 from graphtap.monitor import settings
-from graphtap.monitor.tensors import history_changed_by
 from graphtap.recorder import Recorder, recording
+from graphtap.replay.journal import overwrite
 from graphtap.replay.options import Options
+from graphtap.signals import reraise_interrupt
 
 _Calls = Callable[..., tuple[Any, ...]]
 _Change = Callable[[Tensor], Tensor]
-_NUMBERS = (int, float, bool, torch.Size)
-_FEWEST_CALLS = 8  # a piece with fewer saves less than its autograd node costs
-
-
-def is_eligible(segment: Segment) -> bool:
-    results = [value for value in segment.outputs if value.requires_grad]
-    given = {value.root for value in segment.inputs}
-    if len(results) != 1 or results[0].root in given or segment.mode.autocast:
-        return False
-    leaving = given | {value.root for value in segment.outputs if not value.requires_grad}
-    changes_history = any(value.root in leaving for node in segment.nodes for value in history_changed_by(node))
-    is_plain = all(value.is_tensor or type(value.sample) in _NUMBERS for value in segment.inputs)
-    is_reproducible = all(
-        v.device.type == "cpu" for n in segment.nodes if "random" in n.marks for v in n.outputs if v.device
-    )
-    return is_plain and is_reproducible and not changes_history and all(n.kind != "function" for n in segment.nodes)
-
-
-def hidden_writes(nodes: Sequence[Node]) -> set[Node]:
-    """The calls that change a differentiable tensor behind autograd's back, and the reads of `.data` that they use."""
-    differentiable, found = set[Value](), set[Node]()
-    for node in nodes:
-        if any(value.root in differentiable for value in node.writes) and not history_changed_by(node):
-            found.add(node)
-        differentiable.update(value.root for value in node.outputs if value.requires_grad)
-        differentiable.update(value.root for value in history_changed_by(node))
-    written = {value.root for node in found for value in node.writes}
-    return found | {n for n in nodes if n.target is getattr and n.args[1] == "data" and n.args[0].root in written}
-
-
-def cut(nodes: list[Node], needed: Collection[Value]) -> Iterator[list[Node]]:
-    """The nodes, in the longest runs that one differentiable tensor leaves, and what lies between those."""
-    last_use = {value.first: index for index, node in enumerate(nodes) for value in node.inputs}
-    last_use |= {value: len(nodes) for node in nodes for value in node.outputs if value in needed}
-    done = start = 0
-    while start < len(nodes):
-        end, looked = _longest_run(nodes, start, last_use)
-        if end - start < _FEWEST_CALLS and (start, end) != (0, len(nodes)):
-            start += 1 + (looked - start) // 16  # so that the search stays about linear
-            continue
-        yield from filter(None, [nodes[done:start], nodes[start:end]])
-        done = start = end
-    yield from filter(None, [nodes[done:]])
-
-
-def _longest_run(nodes: list[Node], start: int, last_use: dict[Value, int]) -> tuple[int, int]:
-    """Where the run from `start` ends, and how far the search went."""
-    end, made, leaving, lasting = start, set[Value](), set[Value](), 0
-    for index in range(start, len(nodes)):
-        node = nodes[index]
-        if lasting > 1 or any(value.root not in made for value in history_changed_by(node)):
-            return end, index
-        made.update(node.outputs)
-        # An input that is only handed back was not made here, and does not leave from here.
-        fresh = {value.first for value in node.outputs if value.requires_grad and value.first in made} - leaving
-        lasting += sum(last_use.get(value) == len(nodes) for value in fresh)
-        leaving = {value for value in leaving | fresh if last_use.get(value, index) > index}
-        if len(leaving) == 1:
-            end = index + 1
-    return end, len(nodes)
+_alias = torch.ops.aten._unsafe_view.default
 
 
 class Differentiable:
@@ -107,7 +49,10 @@ class Differentiable:
         shown = [examples[position] for position in self._positions]
         self._forward_plan = compile_segment(self._forward, shown, options.backend, frozen=fixed)
         at_hand = [*inputs, *self._forward.outputs]
-        self._saved = [at_hand.index(value) for value in self._backward.inputs if value is not self._tangent]
+        self._saved_values = [value for value in self._backward.inputs if value is not self._tangent]
+        self._saved = [at_hand.index(value) for value in self._saved_values]
+        visible = {value.root for value in (*inputs, *self._outputs) if type(value) is Value}  # callers may write these
+        self._exposed = [i for i, value in enumerate(self._saved_values) if value.root in visible]
         self._sources = {i: at_hand.index(value) for i, value in enumerate(self._outputs) if type(value) is Value}
 
     def _derive(self, examples: Sequence[Any]) -> list[Value | None]:
@@ -118,6 +63,9 @@ class Differentiable:
             recorder.declare(copy.requires_grad_(i in wanted), "input", "input") if isinstance(copy, Tensor) else None
             for i, copy in enumerate(copies)
         ]
+        for i in wanted:
+            if examples[i].is_leaf:
+                copies[i].grad_dtype = examples[i].grad_dtype
         with torch.random.fork_rng([], enabled=self._is_random), torch.enable_grad():
             with recording(recorder):
                 outputs = self._calls(*copies)
@@ -159,6 +107,8 @@ class Differentiable:
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         run = _Run(self, list(inputs))
+        # A later write in place gives a tensor another history, and leaves this alias the one that it has now.
+        run.histories = {i: _alias(inputs[i], inputs[i].shape) for i in self._reached if not inputs[i].is_leaf}
         result = _Replay.apply(run, *[inputs[position] for position in self._reached])  # type: ignore[no-untyped-call]
         outputs, run.outputs = run.outputs, []
         outputs[self._result] = result
@@ -176,12 +126,14 @@ class Differentiable:
         run.outputs = [at_hand[self._sources[i]] if i in self._sources else out for i, out in enumerate(self._outputs)]
         # Batch norm's statistics move with every call, and autograd lets them.
         saved = [at_hand[i].data if i in self._statistics else at_hand[i] for i in self._saved]
+        run.saved, run.saved_versions = saved, [saved[i]._version for i in self._exposed if not saved[i].is_inference()]
         return run.outputs[self._result].detach(), saved
 
-    def backward(self, run: _Run, saved: Sequence[Tensor], tangent: Tensor) -> Sequence[Tensor | None]:
+    def backward(self, saved: Sequence[Tensor], tangent: Tensor) -> Sequence[Tensor | None] | None:
+        """None if the plan cannot serve."""
         is_plain = type(tangent) is Tensor and tangent.layout is torch.strided and torch._C._has_storage(tangent)
         if torch.is_grad_enabled() or not is_plain or settings.interference() or not tangent.data_ptr():
-            return self._through_autograd(run, tangent)
+            return None
         tangent, remaining = tangent.resolve_conj().resolve_neg().contiguous(), iter(saved)
         if tangent.stride() != self._tangent.strides:  # which a dimension of size 1 leaves open
             tangent = tangent.as_strided(tangent.shape, self._tangent.strides or ())
@@ -198,20 +150,50 @@ class Differentiable:
         except LoweringError:
             return compile_segment(self._backward, inputs, "reference")
 
-    def _through_autograd(self, run: _Run, tangent: Tensor) -> Sequence[Tensor | None]:
-        """For a second derivative, or under a transform: make the calls again, and let autograd do it."""
-        if not run.inputs or run.versions != _versions(run.inputs):
-            raise RuntimeError(
-                "a tensor needed for gradient computation has been freed, or modified by an inplace operation"
-            )
-        create_graph = torch.is_grad_enabled()
+    def through_autograd(self, run: _Run, tangent: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        """Make the calls again, and let autograd do it.
+
+        That serves a second derivative, a transform, and a caller who has since written to a tensor in place.
+        """
+        if not run.inputs:
+            raise RuntimeError("Trying to backward through the graph a second time: its saved tensors have been freed")
+        create_graph, changed = torch.is_grad_enabled(), self._changed_since(run)
         with torch.random.fork_rng([], enabled=self._is_random), torch.enable_grad():
             if run.random_state is not None:
                 torch.set_rng_state(run.random_state)
-            # Views, so that an input that was computed from another does not pass its gradient on twice.
-            inputs = self._with_tensors(run.inputs, lambda item: item.view_as(item), Tensor.clone)
-            result = self._calls(*inputs)[self._result]
-        return torch.autograd.grad(result, [inputs[i] for i in self._reached], tangent, create_graph=create_graph)
+            given = self._with_tensors(run.inputs, Tensor.detach, Tensor.detach)
+            for i in self._reached:
+                given[i] = run.histories.get(i, run.inputs[i])
+            if changed or run.versions != _versions(run.inputs):
+                inputs = self._with_tensors(given, Tensor.clone, Tensor.clone)
+                result = self._with_saved_values(inputs, run.saved, changed)
+            else:
+                # Views, so that an input that was computed from another does not pass its gradient on twice.
+                inputs = self._with_tensors(given, lambda item: item.view_as(item), Tensor.clone)
+                result = self._calls(*inputs)[self._result]
+        targets = [inputs[i] for i, is_wanted in zip(self._reached, wanted) if is_wanted]
+        gradients = iter(torch.autograd.grad(result, targets, tangent, create_graph=create_graph))
+        return [next(gradients) if is_wanted else None for is_wanted in wanted]
+
+    def _changed_since(self, run: _Run) -> list[Value]:
+        exposed = [i for i in self._exposed if not run.saved[i].is_inference()]
+        return [self._saved_values[i] for i, old in zip(exposed, run.saved_versions) if run.saved[i]._version != old]
+
+    def _with_saved_values(self, inputs: list[Any], saved: list[Tensor], changed: list[Value]) -> Tensor:
+        """The result, with the history that it would have in eager, though the inputs no longer hold what they did.
+
+        Gradients depend only on what was saved, so each such value is put back as soon as it is made. Those that the
+        caller has changed are then marked so, and autograd raises if it needs one.
+        """
+        env = {**self._forward.literals} | {value: inputs[i] for value, i in zip(self._forward.inputs, self._positions)}
+        earlier = dict(zip(self._saved_values, saved))
+        for call in evaluator.flatten(self._forward.nodes):
+            evaluator.run([call], env, Mode(grad=True))
+            for value in earlier.keys() & set(call.outputs):
+                overwrite(env[value].data, earlier[value].data)
+        torch.autograd.graph.increment_version([env[value] for value in changed])
+        result: Tensor = evaluator.substitute(self._outputs[self._result], env)
+        return result
 
 
 def _versions(inputs: list[Any]) -> list[int]:
@@ -221,7 +203,10 @@ def _versions(inputs: list[Any]) -> list[int]:
 class _Run:
     """One call of the stage."""
 
-    __slots__ = ("inputs", "outputs", "random_state", "stage", "versions")
+    __slots__ = ("histories", "inputs", "outputs", "random_state", "saved", "saved_versions", "stage", "versions")
+    histories: dict[int, Tensor]
+    saved: list[Tensor]
+    saved_versions: list[int]
     outputs: list[Any]
     versions: list[int]
     random_state: Tensor | None
@@ -242,7 +227,28 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, tangent: Tensor) -> Any:
-        gradients = ctx.run.stage.backward(ctx.run, ctx.saved_tensors, tangent)
+        run = ctx.run
+        saved = _unpacked(ctx) if run.inputs else ctx.saved_tensors
+        gradients = None if saved is None else run.stage.backward(saved, tangent)
+        if gradients is None:
+            gradients = run.stage.through_autograd(run, tangent, [_is_wanted(node) for node, _ in ctx.next_functions])
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.run.inputs = []
+            run.inputs, run.saved, run.histories = [], [], {}
         return None, *gradients
+
+
+def _unpacked(ctx: Any) -> Sequence[Tensor] | None:
+    """None if one of them was changed in place. The gradients that are wanted may not depend on that one."""
+    try:
+        saved: Sequence[Tensor] = ctx.saved_tensors
+    except RuntimeError as error:
+        reraise_interrupt(error)
+        return None
+    return saved
+
+
+def _is_wanted(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # which is its answer for a leaf that torch.autograd.grad was asked about
+        return True

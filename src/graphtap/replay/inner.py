@@ -36,7 +36,7 @@ class InnerFrames:
         if (idle := self._calls - self._last_useful) > _TRIAL:
             hits = sum(site.hits for _, site in [*self.sites.values()]) if idle % _TRIAL == 1 else self._hits
             if hits == self._hits:
-                return program(*args, **kwargs)
+                return _C.call_at_eager_depth(program, args, kwargs)
             self._hits, self._last_useful = hits, self._calls
         root = getattr(program, "__func__", program)
         if isinstance(root, FunctionType):
@@ -46,7 +46,7 @@ class InnerFrames:
             outer = _C.set_interceptor((partial(self._decide, program), self._ignored))
             if outer is not None and not isinstance(outer, tuple):  # the user's own, which comes first
                 _C.set_interceptor(outer)
-            return program(*args, **kwargs)
+            return _C.call_at_eager_depth(program, args, kwargs)
         finally:
             _C.set_interceptor(outer)
 
@@ -77,7 +77,7 @@ class InnerFrames:
     def _replay(self, site: Site, program: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ours = _C.set_interceptor(None)
         try:
-            return site.call(program, args, kwargs)
+            return _C.call_with_headroom(site.call, program, args, kwargs)
         finally:
             _C.set_interceptor(ours)
             if site.recordings <= 2 and not site.traces:

@@ -63,12 +63,16 @@ def _restore(tensor: Tensor, target: Tensor, saved: Tensor, version: int | None)
     with torch.inference_mode(version is None):
         if target.layout is torch.strided and (tensor.shape, tensor.stride()) != (target.shape, target.stride()):
             tensor.data = target  # at other sizes than were recorded, resize_() or out= did change the shape
-        for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
-            if stride == 0 and target.size(dim) > 1:  # copy_ refuses to write an element twice
-                target, saved = target.narrow(dim, 0, 1), saved.narrow(dim, 0, 1)
-        target.copy_(saved)
+        overwrite(target, saved)
     if version is not None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def overwrite(target: Tensor, source: Tensor) -> None:
+    for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
+        if stride == 0 and target.size(dim) > 1:  # copy_ refuses to write an element twice
+            target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+    target.copy_(source)
 
 
 def versions_after(bumps: tuple[int, ...], tensors: tuple[Tensor, ...]) -> list[int]:

@@ -16,11 +16,15 @@ from graphtap.graph.printer import show_leaf
 from graphtap.graph.signatures import short_name
 from graphtap.monitor import Hints, Recording, Step, kinds
 from graphtap.monitor.containers import array_state
+from graphtap.monitor.overlap import are_apart
 from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
 from graphtap.monitor.world import FOLLOWED
+from graphtap.signals import reraise_interrupt
 
 _REGISTRIES = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 _NAMESPACE = re.compile(r"vars\(([^()]*)\)\['([^']*)'\]")
+_UNREADABLE = (array_state, are_apart, _C.distinct, operator.is_)  # their results would tell a reader nothing
+_LONGEST_SHOWN = 200  # characters
 _FOLLOWED = "It is an input from now on."
 _EACH_VALUE = "Each value gets a trace of its own."
 
@@ -54,7 +58,7 @@ def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -
     more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
     before, now = _show(first.before), _show(first.now)
     what = f"{readable(first.step.path)}: {before} -> {'another' if now == before else now}{more}"
-    if first.step.function in (array_state, _C.distinct, operator.is_):  # whose results would tell a reader nothing
+    if first.step.function in _UNREADABLE or len(before) > _LONGEST_SHOWN:
         what = f"{readable(first.step.path)}: changed{more}"
     return Miss(what, first.step.source, advice[0]), nearest if is_stale else None
 
@@ -92,7 +96,8 @@ def _survey(recording: Recording, call: tuple[Any, ...]) -> list[_Change]:
         try:
             now = held[step] = step.function(*(held[arg] if type(arg) is Step else arg for arg in step.args))
             is_same = step.expected is ANYTHING or _C.same(now, step.expected)
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             now, is_same = _C.MISSING, False
         if not is_same and not (step.path == "tensors" and changes):
             changes.append(_Change(step, step.expected, now))
@@ -129,7 +134,7 @@ def _can_generalise(change: _Change) -> bool:
     if isinstance(before, TensorType):
         return len(before.shape) == len(now.shape) and before.shape != now.shape
     if type(before) in (tuple, torch.Size):
-        return len(before) == len(now)
+        return len(before) == len(now) and not any(type(item) is tuple for item in before)
     return type(before) in FOLLOWED or not (kinds.is_plain(before) or isinstance(before, kinds.GLOBAL))
 
 

@@ -19,10 +19,11 @@ from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import PROGRAM, values_in
 from graphtap.monitor.tensors import history_changed_by
+from graphtap.replay.autograd_stages import cut, hidden_writes, is_eligible
 from graphtap.replay.calls import Emitter, placeholder
-from graphtap.replay.differentiable import cut, hidden_writes, is_eligible
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
+from graphtap.replay.other_threads import branch_after_change, require_lone_thread
 from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
 from graphtap.replay.schedule import Placement, Stage, early_numbers, schedule
 from graphtap.replay.stages import BackendStage, DifferentiableStage
@@ -150,9 +151,13 @@ class Plan:
         recording, emit = self._recording, self._emit
         self._early = early_numbers(list(runnable(recording, recording.graph.nodes)))
         emit.calls(self._early)
-        self._save_generators()
         stages, outputs = self._divide(start)
+        if risk := branch_after_change(node for stage, _ in stages for node in stage.nodes):
+            emit.add(require_lone_thread, *risk)
+        drawing = next((stage for stage, _ in stages if any("random" in node.marks for node in stage.nodes)), None)
         for stage, position in stages:
+            if stage is drawing and self._commit is None:
+                self._save_generators()
             first = len(emit.steps)
             if self._commit is None and "irreversible" in stage.nodes[0].marks:
                 self._commit = first

@@ -19,8 +19,11 @@ from graphtap.recorder.process import collecting_less
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, diagnose, named, readable
 from graphtap.replay.options import Options
+from graphtap.replay.other_threads import OtherThreadsError
 from graphtap.replay.plan import Failure, FixedSizesNeededError, vet
 from graphtap.replay.trace import Trace
+from graphtap.replay.turns import Turn
+from graphtap.signals import is_interrupt, reraise_interrupt
 
 MAX_TRACES = 32  # of one program, branches included. The least recently used go first
 MAX_NODES = 200_000  # in all of them together
@@ -53,11 +56,15 @@ class Site:
         # closely, since first calls often set things up; an inner frame has been run before.
         self._wait, self._next_wait = 0, 64 if fewest_ops else 0
         self._rest, self._next_rest, self._streak = 0, _PATIENCE, 0
+        self._turn = Turn()  # is taken to record, and to replay once a trace updates shared state
+        self._updates_state = False
 
     def call(self, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._rest:
             self._rest -= 1
             return self._plainly(program, args, kwargs)
+        if self._updates_state and not self._turn.is_mine:
+            return self._turn.run(self.call, program, args, kwargs)
         tried: list[Trace] = []
         failure = None
         for trace in (traces := self.traces):
@@ -72,15 +79,20 @@ class Site:
                 finally:
                     _C.hold_interrupts(False)
                     journal.leave_mode()
-            except KeyboardInterrupt as interrupt:
-                journal.leave_mode()
-                Tidy(trace.recording.graph.mode).after(interrupt)
+            except BaseException as error:
+                if is_interrupt(error):
+                    journal.leave_mode()
+                    Tidy(trace.recording.graph.mode).after(error)
                 raise
             if type(outcome) is not Failure:
                 self.hits += 1
                 if trace is not traces[0]:
                     self.traces = [trace, *(other for other in self.traces if other is not trace)]
                 return outcome
+            if isinstance(outcome.error, OtherThreadsError):
+                self._refused(outcome.error, wait=False)
+                del outcome, loaded
+                return self._plainly(program, args, kwargs)
             failure = _describe(outcome)
             del outcome, loaded
         return self._miss((program, args, kwargs), tried, failure)
@@ -106,6 +118,7 @@ class Site:
     def _plainly(self, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.plain_runs += 1
         self._credit += _EARNED_BY_MISS
+        self._turn.give_up()
         return self.fallback(program, args, kwargs)
 
     def _miss(self, call: _Call, tried: list[Trace], failure: Miss | None) -> Any:
@@ -120,8 +133,19 @@ class Site:
             return self._plainly(*call)
         if obstacle := settings.obstacle():
             self._refused(NotReplayableError(obstacle, remedy=""), wait=False)
-            self.plain_runs += 1
-            return _run(*call)
+            return self._as_it_is(call)
+        if self._turn.is_mine:
+            return self._learn(call, tried, failure)
+        if self._turn.is_taken:  # another thread is recording, perhaps the very trace that this call needs
+            return self._turn.run(self.call, *call)
+        return self._turn.run(self._learn, call, tried, failure)
+
+    def _as_it_is(self, call: _Call) -> Any:
+        self.plain_runs += 1
+        self._turn.give_up()
+        return _run(*call)
+
+    def _learn(self, call: _Call, tried: list[Trace], failure: Miss | None) -> Any:
         miss, stale = (failure, None) if failure else diagnose([t.recording for t in self.traces[:4]], call, self.hints)
         self.traces = [trace for trace in self.traces if trace.recording is not stale]
         if miss:
@@ -133,15 +157,15 @@ class Site:
         finally:
             if _tagging.get(None) is hints:
                 del _tagging[None]
-        self.plain_runs += 1
-        return _run(*call)
+        return self._as_it_is(call)
 
     def _record(self, call: _Call, tried: list[Trace], hints: Hints) -> Any:
         self._credit -= 1
         self.recordings += 1
         with Tidy(), collecting_less():  # until the monitor has let go of its objects
-            seen = observe(*call, hints, self._pinned)
+            seen = observe(*call, hints, self._pinned, self._turn.give_up)
         self.hints.keeps_autograd |= hints.keeps_autograd
+        self.hints.has_warned |= hints.has_warned
         try:
             if seen.refusal:
                 raise seen.refusal
@@ -175,6 +199,7 @@ class Site:
             )
         _forget_modules(nodes[_whole_modules_end(recording) if self.options.level == "module" else 0 :])
         trace = Trace(recording, self.options)
+        self._updates_state |= recording.updates_state
         index, parent = max(((other.fork_for(trace), other) for other in tried), key=lambda p: p[0], default=(0, trace))
         if index and len(self.all_traces()) < MAX_TRACES:
             parent.attach(trace, index)
@@ -188,14 +213,14 @@ class Site:
 
 
 def _run(program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return program(*args, **kwargs)
+    return _C.call_at_eager_depth(program, args, kwargs)
 
 
 def _undo(journal: Journal, failure: Failure) -> None:
     _C.hold_interrupts(True)
     journal.undo()
-    if failure.error and not isinstance(failure.error, Exception):
-        raise failure.error
+    if failure.error:
+        reraise_interrupt(failure.error)
 
 
 def _fits(traces: list[Trace]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
-from graphtap.errors import CheckFailedError, GraphtapWarning
+from graphtap.errors import CheckFailedError, warn_of_fallback
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
 from graphtap.recorder.interrupts import Tidy
@@ -20,6 +19,7 @@ from graphtap.replay.differentiable import Differentiable
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
 from graphtap.replay.verify import verified
+from graphtap.signals import reraise_interrupt
 
 MAX_PLANS = 6  # of one stage, for sizes that one plan cannot serve together, such as 1 and more
 _RECENT = 8  # calls, within which sizes have to recur
@@ -70,14 +70,19 @@ class BackendStage:
         except CheckFailedError:
             raise
         except Exception as error:
+            reraise_interrupt(error)
             self.note = f"{error}" if isinstance(error, LoweringError) else f"the backend failed with {error!r:.300}"
             if not isinstance(error, LoweringError):
-                warnings.warn(f"graphtap: {self.note}. Those calls run as they do in eager.", GraphtapWarning, 2)
+                warn_of_fallback(f"graphtap: {self.note}. Those calls run as they do in eager.")
 
     def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
         options, segment = self._options, self.segment
-        plan = compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen)
+        plan = compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen_among(inputs))
         return verified(plan, segment, self._written, options.backend, options.level) if options.verify else plan
+
+    def _frozen_among(self, inputs: tuple[Any, ...]) -> list[int]:
+        """An inference tensor has no version counter, so a change to it could not be noticed."""
+        return [position for position in self._frozen if not inputs[position].is_inference()]
 
     @property
     def _calls(self) -> Callable[..., Any]:
@@ -122,6 +127,8 @@ class DifferentiableStage(BackendStage):
         return tuple([(item.shape, item.stride()) if isinstance(item, Tensor) else repr(item) for item in varying])
 
     def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
-        plan = Differentiable(self.segment, inputs, self._calls, self._written, self._options, self._frozen)
+        plan = Differentiable(
+            self.segment, inputs, self._calls, self._written, self._options, self._frozen_among(inputs)
+        )
         self._by_form[self._form(inputs)] = plan
         return plan

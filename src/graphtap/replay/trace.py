@@ -7,6 +7,7 @@ from typing import Any
 
 from graphtap import _C
 from graphtap.backends.exclusion import exclusively
+from graphtap.errors import warn_of_fallback
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
 from graphtap.monitor import Recording, Step
@@ -16,13 +17,14 @@ from graphtap.replay.options import Options
 from graphtap.replay.plan import Failure, Plan, loaded_by_guards, runnable
 from graphtap.replay.routine import assemble
 from graphtap.replay.schedule import early_numbers
+from graphtap.signals import is_interrupt, reraise_interrupt
 
 Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far
 
 
 def _miss(step: Step, error: BaseException | None, read: Any) -> None:
-    if error and not isinstance(error, Exception):
-        raise error
+    if error:
+        reraise_interrupt(error)
 
 
 @dataclass(slots=True)
@@ -56,8 +58,10 @@ class Trace:
         """The result, or a Failure. `call` is what guards take."""
         try:
             plan = wiring.plan or self._make_plan(wiring)
-        except KeyboardInterrupt as interrupt:  # what a parent has done must be undone
-            return Failure(None, interrupt)
+        except BaseException as error:  # what a parent has done must be undone
+            if not is_interrupt(error):
+                warn_of_fallback(f"graphtap failed to plan a replay, with {error!r}. Please report this")
+            return Failure(None, error)
         outcome = plan.run(journal, *inputs)
         if type(outcome) is not Failure:
             self.hits += 1

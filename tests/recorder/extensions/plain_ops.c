@@ -15,7 +15,22 @@ static PyObject* keywords(PyObject* self, PyObject* args, PyObject* kwargs) {
   return PyArg_ParseTupleAndKeywords(args, kwargs, "O", names, &x) ? twice(x) : NULL;
 }
 
+// These also change Python state: the module's attribute `last`, and a list.
+static PyObject* remember(PyObject* self, PyObject* x) {
+  Py_ssize_t size = PyObject_Length(x);
+  PyObject* last = PyObject_GetAttrString(self, "last");
+  PyModule_AddIntConstant(self, "last", PyLong_AsLong(last) + size);
+  Py_DECREF(last);
+  return twice(x);
+}
+static PyObject* collect(PyObject* self, PyObject* args) {
+  PyList_Append(PyTuple_GET_ITEM(args, 1), Py_None);
+  return twice(PyTuple_GET_ITEM(args, 0));
+}
+
 static PyMethodDef functions[] = {
+    {"remember", remember, METH_O},
+    {"collect", collect, METH_VARARGS},
     {"one", one, METH_O},
     {"tuple", tuple, METH_VARARGS},
     {"fast", (PyCFunction)fast, METH_FASTCALL},

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
@@ -13,7 +12,8 @@ import torch
 from torch.fx import GraphModule
 
 from graphtap import _C
-from graphtap.errors import GraphtapWarning
+from graphtap.errors import warn_of_fallback
+from graphtap.signals import reraise_interrupt
 
 from . import ops, schemas, toolchain  # noqa: F401  (importing ops fills the table of lowerings)
 from .assembly import assemble
@@ -36,8 +36,9 @@ def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_input
         except toolchain.CompilerError as error:
             toolchain.give_up(error)
         except Exception as error:
+            reraise_interrupt(error)
             message = f"The native backend failed on a graph, which runs on ATen instead: {error!r}. Please report this"
-            warnings.warn(message, GraphtapWarning, stacklevel=2)
+            warn_of_fallback(message)
     return _plain_plan(module)
 
 
@@ -101,5 +102,5 @@ def _connect() -> bool:
     )
     if not connected:
         message = f"The native backend cannot read the tensors of torch {torch.__version__}, so graphs run on ATen"
-        warnings.warn(message, GraphtapWarning, stacklevel=2)
+        warn_of_fallback(message)
     return connected

@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,8 +23,9 @@ from typing import NamedTuple
 import torch
 
 from graphtap.backends.exclusion import exclusively
-from graphtap.errors import GraphtapWarning
+from graphtap.errors import warn_of_fallback
 from graphtap.recorder.interrupts import interrupts
+from graphtap.signals import reraise_interrupt
 
 from .cache import Cache, default_folder
 
@@ -65,7 +65,7 @@ def instruction_set() -> str:
     best, asked = torch.backends.cpu.get_cpu_capability().lower(), os.environ.get("GRAPHTAP_ISA", "").lower()
     if asked and asked not in names:
         message = f"GRAPHTAP_ISA={asked!r} is ignored: it must be one of {', '.join(names)}"
-        warnings.warn(message, GraphtapWarning, stacklevel=2)
+        warn_of_fallback(message)
     return max(best if best in names else "portable", asked if asked in names else names[0], key=names.index)
 
 
@@ -90,7 +90,7 @@ def give_up(error: CompilerError) -> None:
         return
     _failed.add(_compiler())
     message = f"Graphs run on ATen, without native kernels: {error}. Install g++ or clang++, or name one in CXX"
-    warnings.warn(message, GraphtapWarning, stacklevel=2)
+    warn_of_fallback(message)
 
 
 def _hash(*parts: object) -> str:
@@ -159,6 +159,7 @@ def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
             except subprocess.TimeoutExpired:
                 raise CompilerError(f"{command[0]} did not finish in {TIMEOUT:.0f} seconds") from None
             except (OSError, AttributeError) as error:
+                reraise_interrupt(error)
                 failure = CompilerError(f"{command[0]} gave no usable library ({error})")
     raise failure
 

@@ -13,6 +13,8 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node, map_arg
 
+from graphtap.lowering.failures import can_raise
+
 from . import schemas
 from .builder import LOWERINGS, Builder
 from .overflow import check_numbers
@@ -229,8 +231,7 @@ class _Translator:
             self.early.append(call)
             self.early_results.add(results)
             return results
-        indexes = any(isinstance(x, Buffer) and not x.dtype.is_floating_point for x in call.reads)
-        call.can_fail = not schemas.is_pure(node) or (indexes and not isinstance(results, Object))
+        call.can_fail = not schemas.is_pure(node) or (can_raise(node) and not isinstance(results, Object))
         self.b.steps.append(call)
         if not schemas.is_view(node):
             return results

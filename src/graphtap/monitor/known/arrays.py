@@ -29,7 +29,8 @@ from graphtap.monitor.numbers import Pending
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
 
-_NOT_PURE = "load save savez savez_compressed savetxt loadtxt genfromtxt fromfile tofile dump memmap seterr".split()
+_NOT_PURE = "load save savez savez_compressed savetxt loadtxt genfromtxt fromfile tofile dump memmap".split()
+_NOT_PURE += "seterr seterrcall setbufsize set_printoptions".split()
 _REDUCTIONS = (np.mean, np.sum, np.std, np.median, np.max, np.min, np.argmax, np.argmin, np.argsort, np.stack)
 _LARGEST_WRITTEN = 1 << 20  # bytes; each write copies them all
 
@@ -37,6 +38,7 @@ _LARGEST_WRITTEN = 1 << 20  # bytes; each write copies them all
 @row(of=(np.ndarray, np.generic, np.ufunc, type(np.sum)))
 def numpy_call(monitor: Monitor, call: Call) -> Pending:
     callee = call.args[0] if call.function.__name__ == "__call__" else call.function
+    monitor.containers.numpy.guard()
     is_callback = any(map(_may_run_python, all_leaves(call.values)))
     if is_callback or callee.__name__ in _NOT_PURE or "random" in str(getattr(callee, "__module__", "")):
         monitor.world.refuse(f"the program calls numpy's {callee.__name__}")
@@ -136,6 +138,7 @@ def _is_new(monitor: Monitor, result: Any) -> None:
 
 def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
     """numpy is about to compute `function(*args)`."""
+    monitor.containers.numpy.guard()
     numbers, found, pin = monitor.numbers, all_leaves(args), partial(monitor.on_use, 0, *args)
     if monitor.world.strict and leaves(args, Tensor) and _are_data(args):
         return monitor.either(partial(_with_tensors, monitor, function, args, monitor.tensors.unseen_read), pin)

@@ -32,14 +32,14 @@ def _get_item_natively(monitor: Monitor, call: Call) -> Pending:
 @row(of=DICTS, named="get")
 @without_effects
 def _get(monitor: Monitor, call: Call) -> None:
-    monitor.containers.use(call.args[1])
+    monitor.containers.use_key(call.args[1])
     monitor.containers.item(*call.args[:2])
 
 
 @row(of=(*DICTS, set), named="__contains__")
 @without_effects
 def _contains(monitor: Monitor, call: Call) -> None:
-    monitor.containers.use(call.args[1])
+    monitor.containers.use_key(call.args[1])
     monitor.containers.member(*call.args)
 
 
@@ -90,7 +90,7 @@ def _append(monitor: Monitor, call: Call) -> None:
 
 @row(of=set, named="add discard")
 def _add(monitor: Monitor, call: Call) -> None:
-    monitor.containers.use(call.args[1])
+    monitor.containers.use_key(call.args[1])
     _append(monitor, call)
 
 

@@ -24,14 +24,10 @@ from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
 from graphtap.monitor.steps import source_at
-from graphtap.monitor.world import KEEP_OUT
+from graphtap.monitor.world import KEEP_OUT, WarmingUpError
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
-
-
-class WarmingUpError(Exception):
-    """This call filled a cache, or showed how the next has to be recorded."""
 
 
 # Caches

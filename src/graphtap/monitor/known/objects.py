@@ -15,6 +15,8 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import watch
+from graphtap.graph.trees import all_leaves
+from graphtap.monitor import lifetimes
 from graphtap.monitor.known.table import DICTS, Call, row, without_effects
 from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
@@ -105,8 +107,18 @@ def _attribute_getter(monitor: Monitor, call: Call) -> None:
         monitor.attributes.load(call.args[1], name)
 
 
-@row(weakref.ref, of=(object, BaseException), named="__new__")
+@row(of=(object, BaseException), named="__new__")
 def _new(monitor: Monitor, call: Call) -> Pending:
+    lifetimes.refuse_finaliser(monitor.world, call.args[0])
+    return monitor.born
+
+
+@row(weakref.ref)
+@row(of=weakref.ref, named="__new__")
+def _weak_reference(monitor: Monitor, call: Call) -> Pending:
+    referent, callback = (*call.args[call.function is not weakref.ref :], None, None)[:2]
+    if callback is not None and id(referent) not in monitor.world.old:
+        monitor.world.refuse(f"the program asks to hear when a {type(referent).__name__} that it made is freed")
     return monitor.born
 
 
@@ -126,13 +138,31 @@ def _reduce(monitor: Monitor, call: Call) -> None:
 
 
 @row(id)
-def _address(monitor: Monitor, call: Call) -> None:
-    old = monitor.world.old.get(id(call.args[0]))
-    if not (old and old.is_pinned):
-        monitor.containers.addresses.add(id(call.args[0]))
+def _address(monitor: Monitor, call: Call) -> Pending:
+    if not monitor.world.strict or _is_hashing():
+        return None
+    number = monitor.containers.addresses.of(call.args[0])
+    return lambda _: number
+
+
+@row(hash)
+@without_effects
+def _hash(monitor: Monitor, call: Call) -> None:
+    """An object with no hash of its own has one that is made from its address."""
+    pure(monitor, call)
+    for leaf in () if _is_hashing() else all_leaves(call.args):
+        is_by_address = isinstance(leaf, Tensor) or _C.type_attribute(type(leaf), "__hash__") is object.__hash__
+        if is_by_address and not monitor.world.hold_fast(leaf):
+            monitor.world.refuse("the program uses the hash() of an object that each call makes anew")
+
+
+def _is_hashing() -> bool:
+    """The result then only finds a place in a dict or a set."""
+    return watch.running_frame().f_code.co_name == "__hash__"
 
 
 @row(of=weakref.ref, named="__call__")
 def _dereference(monitor: Monitor, call: Call) -> None:
     if old := monitor.world.find(call.args[0]):
         monitor.world.load(operator.call, (old.operand,), old.thing(), f"{old.path}()", old.pins)
+    lifetimes.refuse_if_only_we_hold(monitor.world, call.args[0])

@@ -25,6 +25,7 @@ from graphtap.monitor.backward import with_history
 from graphtap.monitor.known.table import Call, row, without_effects
 from graphtap.monitor.known.values import pure
 from graphtap.monitor.numbers import Pending
+from graphtap.monitor.warned import Message, give
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
@@ -47,6 +48,9 @@ def text_of(monitor: Monitor, function: Callable[..., str], *args: Any) -> str:
     """`function(*args)` as followed text. It is made now, since a tensor may be written later."""
     monitor.tensors.arguments(args, {})
     monitor.containers.use(leaves(args, torch.Size))  # in a graph these would be plain tuples
+    options = monitor.world.old.get(id(vars(torch._tensor_str.PRINT_OPTS)))
+    if options and options.before is not None and leaves(args, Tensor):
+        monitor.world.refuse("the program sets torch's print options, and then shows a tensor", "Set them outside.")
     text: str = unobserved(function, *args)
     with torch._C.DisableTorchFunction():
         steps = [None if id(tensor) in monitor.world.old else tensor.grad_fn for tensor in leaves(args, Tensor)]
@@ -103,6 +107,10 @@ def _print(monitor: Monitor, call: Call) -> None:
     texts = [_text(monitor, argument) for argument in call.args]
     if not monitor.world.hold_fast(call.kwargs.get("file")):
         monitor.world.refuse("the program prints to a file that it opened")
+    if call.kwargs.get("file") is None:
+        monitor.tensors.callouts.standard_stream("stdout")
+    else:
+        monitor.tensors.callouts.stream(call.kwargs["file"])
     monitor.world.effect(print, *texts, **call.kwargs)
     monitor.replace(call, print, *texts, **call.kwargs)
 
@@ -130,23 +138,16 @@ def _warn(monitor: Monitor, call: Call) -> None:
         frame = watch.caller_of(frame) or frame
     space = frame.f_globals
     monitor.world.pin(space, "globals()")
-    place = frame.f_code.co_filename, frame.f_lineno
-    if monitor.world.first_time(warnings):  # a filter can make it raise, and then what follows must not happen
-        monitor.world.guard(_filters, (), _filters(), "warnings.filters")
-    monitor.world.effect(_warn_at, message, category, *place, space)
-    monitor.replace(call, _warn_at, message, category, *place, space)
+    warning = Message(message, category, frame.f_code.co_filename, frame.f_lineno, space)
+    monitor.tensors.warned.guard_filters()
+    monitor.tensors.callouts.warning()
+    monitor.world.effect(_give, *warning)
+    monitor.replace(call, monitor.tensors.warned.give_now, warning)
     monitor.must_not_raise = "warnings.warn"
 
 
-def _filters() -> tuple[Any, ...]:
-    """The filters up to the last that raises."""
-    last = max((index for index, entry in enumerate(warnings.filters) if entry[0] == "error"), default=-1)
-    return tuple(warnings.filters[: last + 1])
-
-
-def _warn_at(message: str, category: type[Warning], file: str, line: int, space: dict[str, Any]) -> None:
-    registry = space.setdefault("__warningregistry__", {})
-    warnings.warn_explicit(message, category, file, line, space.get("__name__", "<string>"), registry)
+def _give(*parts: Any) -> None:
+    give(Message(*parts))
 
 
 _LEVELS = {
@@ -171,6 +172,7 @@ def _log(monitor: Monitor, call: Call) -> None:
     monitor.tensors.arguments(tuple(arg for arg in args if isinstance(arg, list | tuple | dict)), {})
     if re.search("%[sr]", str(args[0])) and any(unobserved(getattr, t, "requires_grad") for t in leaves(args, Tensor)):
         monitor.world.refuse("the program logs a tensor's grad_fn", "Log its item(), or detach it.")
+    monitor.tensors.callouts.logger(logger)
     monitor.world.effect(_emit, logger, level, place, *map_tree(functools.partial(_as_now, monitor), args))
     monitor.replace(call, unobserved, _emit, logger, level, place, *args)
 

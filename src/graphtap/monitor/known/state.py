@@ -14,6 +14,7 @@ from graphtap.frames import watch
 from graphtap.monitor import settings
 from graphtap.monitor.known.table import Call, row
 from graphtap.monitor.known.values import pure
+from graphtap.signals import reraise_interrupt
 
 if TYPE_CHECKING:
     from graphtap.monitor.monitor import Monitor
@@ -37,6 +38,7 @@ def _error_of(function: Any, *args: Any) -> str | None:
     try:
         function(*args)
     except Exception as error:
+        reraise_interrupt(error)
         return repr(error)
     return None
 
@@ -46,7 +48,10 @@ def _error_of(function: Any, *args: Any) -> str | None:
 @row(of=torch._C, named="autocast_increment_nesting autocast_decrement_nesting is_autocast_cpu_enabled")
 @row(of=torch._C, named="get_autocast_cpu_dtype get_autocast_gpu_dtype")
 def _autocast(monitor: Monitor, call: Call) -> None:
-    settings.guard_autocast(monitor.world)
+    is_end_of_block = watch.running_frame().f_code is torch.autocast.__exit__.__code__
+    if call.function is torch.clear_autocast_cache and not is_end_of_block:
+        monitor.world.refuse("the program clears autocast's cache")
+    monitor.tensors.settings.guard(settings.AUTOCAST)
 
 
 @row(contextvars.copy_context)

@@ -117,7 +117,7 @@ def sets_flag(monitor: Monitor, call: Call, reader: Any) -> None:
         "cudnn|cublas|cuda|mem_efficient|overrideable", f"{reader} {which}"
     )
     if call.function in _ATTENTION_FLAGS and type(new) is bool and not monitor.tensors.commit:
-        monitor.tensors.switches.set(call.function, reader, new)
+        monitor.tensors.settings.switch(call.function, reader, new)
     elif call.kwargs or not kinds.is_plain(call.args) or not (is_idle or reader(*which) == new):
         monitor.world.refuse(f"the program switches a setting, with {call.function.__name__}", "Switch it outside.")
     monitor.world.effect(call.function, *call.args)

@@ -62,7 +62,7 @@ def _reads_nothing(monitor: Monitor, call: Call) -> None:
     """Its result depends on the identity of its arguments at most, and on settings that are always guarded."""
 
 
-@row(of=builtins, named="ascii hash ord chr bin hex oct all any range complex bytes frozenset set divmod")
+@row(of=builtins, named="ascii ord chr bin hex oct all any range complex bytes frozenset set divmod")
 @row(of=operator, named="index not_ truth contains concat countOf indexOf invert inv pos")
 @row(of=(int, float, complex, str, bytes, range, frozenset, slice, np.dtype, re.Pattern, re.Match))
 @row(of=(torch.dtype, torch.device, operator.itemgetter, *VIEWS))

@@ -1,0 +1,56 @@
+"""numpy's error state and print options, which decide whether its functions warn or raise, and what text they make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphtap.graph import Node
+from graphtap.monitor.world import World
+
+_Settings = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]]
+
+
+class NumpySettings:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._at_start = _current()
+        self._is_guarded = False
+
+    def guard(self) -> None:
+        """The program uses numpy."""
+        if self._is_guarded or not self._world.strict:
+            return
+        self._is_guarded = True
+        self._world.guard(_current, (), self._at_start, "numpy's error state or print options")
+        self._world.at_end.append(self._verify)
+
+    def apply_to(self, node: Node) -> None:
+        """What numpy computes inside `np.errstate` or `np.printoptions` is computed again under the same."""
+        if self._is_guarded and node.kind == "op" and not node.inner and (now := _current()) != self._at_start:
+            self._refuse_callbacks(now)
+            if any(isinstance(value.sample, np.ndarray | np.generic) for value in (*node.inputs, *node.outputs)):
+                node.target, node.marks = partial(_under, now, node.target), node.marks | {"opaque"}
+
+    def _verify(self) -> None:
+        self._refuse_callbacks(self._at_start)
+        if _current() != self._at_start:
+            self._world.refuse("the program leaves numpy's settings changed", "Switch them with a `with` block.")
+
+    def _refuse_callbacks(self, settings: _Settings) -> None:
+        errors, options = settings
+        if any(mode in ("call", "log", "print") for _, mode in errors) or dict(options)["formatter"]:
+            self._world.refuse("numpy is set to call or print something when it meets an error or makes text")
+
+
+def _current() -> _Settings:
+    return tuple(np.geterr().items()), tuple(np.get_printoptions().items())
+
+
+def _under(settings: _Settings, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    errors, options = settings
+    with np.errstate(**dict(errors)), np.printoptions(**dict(options)):
+        return function(*args, **kwargs)

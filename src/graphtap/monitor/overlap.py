@@ -1,0 +1,55 @@
+"""Which outside tensors and arrays share memory. That matters as soon as one of them is written."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from torch import Tensor, UntypedStorage
+
+from graphtap import _C
+from graphtap.graph import Value
+from graphtap.monitor.steps import Step
+from graphtap.monitor.world import World
+
+_PATH = "which tensors share memory"
+_is_own_allocation = UntypedStorage.resizable  # a storage on memory that it has borrowed, or lent to numpy, is not
+
+
+def guard_overlap(world: World, tensors: dict[Step, Tensor], written: set[Value], arrays: list[Any]) -> None:
+    first: dict[Value, tuple[Step, UntypedStorage]] = {}
+    for step, tensor in tensors.items():
+        if (entry := world.recorder.tracker.entry(tensor)) and entry.value.strides is not None:
+            memory, storage = entry.value.first.root, world.guard(Tensor.untyped_storage, (step,))
+            if memory in first:
+                world.guard(operator.is_, (storage, first[memory][0]), True, _PATH)
+            else:
+                first[memory] = storage, tensor.untyped_storage()
+    ordered = [first[memory] for memory in sorted(first, key=lambda memory: memory not in written)]
+    steps, count = [step for step, _ in ordered], len(written.intersection(first))
+    world.guard(_C.distinct, (frozenset(), *steps), True, _PATH)
+    if not are_apart(count, tuple(arrays), *(storage for _, storage in ordered)):
+        world.refuse("the program writes to a tensor whose memory is also another's, or a numpy array's", "Clone it.")
+    world.guard(are_apart, (count, world.operand(tuple(arrays)), *steps), True, _PATH)
+
+
+def are_apart(written: int, arrays: tuple[Any, ...], *storages: UntypedStorage) -> bool:
+    """Whether the first `written` storages share no byte with any other, nor with an array."""
+    if not arrays and all(map(_is_own_allocation, storages)):
+        return True
+    spans = [(*_span_of(storage), index < written) for index, storage in enumerate(storages)]
+    spans += [(*np.lib.array_utils.byte_bounds(array), False) for array in arrays]
+    end_of_any = end_of_written = 0
+    for start, end, is_written in sorted(spans):
+        if start < min(end, end_of_any if is_written else end_of_written):
+            return False
+        end_of_any = max(end_of_any, end)
+        if is_written:
+            end_of_written = max(end_of_written, end)
+    return True
+
+
+def _span_of(storage: UntypedStorage) -> tuple[int, int]:
+    start = storage.data_ptr()
+    return start, start + storage.nbytes() if start else 0  # a meta tensor has no memory

@@ -1,0 +1,93 @@
+"""Guards against patches inside torch's own functions, whose Python runs beneath the recorder and is not watched."""
+
+from __future__ import annotations
+
+import dis
+from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from graphtap import _C
+from graphtap._C import MISSING
+from graphtap.frames import watch
+from graphtap.monitor import kinds
+from graphtap.monitor.warned import Warned
+from graphtap.monitor.world import World
+
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_LIBRARY_CALLS = ("torch.overrides", "torch._ops", "torch._tensor_str", "torch.autograd")  # watched, or run again
+
+
+class Patches:
+    """Finds what such a function can call from the names in its code, and guards each on the way there."""
+
+    def __init__(self, world: World, warned: Warned) -> None:
+        self._world, self._warned = world, warned
+        self._seen: set[Any] = set()
+
+    def guard(self, function: Any) -> None:
+        if type(function) is not FunctionType or function in self._seen or not self._world.strict:
+            return
+        self._seen.add(function)
+        code, space = function.__code__, function.__globals__
+        if watch.origin(code.co_filename) is not watch.Origin.TORCH or space.get("__name__") in _LIBRARY_CALLS:
+            return
+        self._warned.listen_in(space)
+        self._world.guard(_C.function_code, (function,), code, f"{function.__qualname__}.__code__")
+        paths, attributes = _names_in(code)
+        for path in paths:
+            self._guard_path(space, path)
+        for name in attributes:
+            self._guard_method(name)
+        for cell in function.__closure__ or ():
+            self.guard(_C.cell_contents(cell))
+
+    def _guard_path(self, space: dict[str, Any], path: tuple[str, ...]) -> None:
+        for name in path:
+            found = _C.item(space, name)
+            is_code = found is MISSING or callable(found) or isinstance(found, ModuleType)
+            if is_code and (id(space), name) not in self._seen:
+                self._seen.add((id(space), name))
+                self._guard_entry(space, name, found)
+            if not isinstance(found, ModuleType):
+                self.guard(found)
+                return
+            space = vars(found)
+
+    def _guard_entry(self, space: dict[str, Any], name: str, found: Any) -> None:
+        path = f"{space.get('__name__')}.{name}"
+        old = self._world.old.get(id(space))
+        if old and old.before is not None and dict(old.before).get(name, MISSING) is not found:
+            self._world.refuse(f"the program patches {path}, which torch then calls", "Patch it outside.")
+        self._world.guard(_C.item, (space, name), found, path, space)
+
+    def _guard_method(self, name: str) -> None:
+        found = _C.type_attribute(Tensor, name)
+        if found is not MISSING and name not in self._seen:
+            self._seen.add(name)
+            self._world.guard(_C.type_attribute, (Tensor, name), found, f"Tensor.{name}", Tensor)
+            if kinds.is_python(found):
+                self.guard(found)
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[frozenset[tuple[str, ...]], frozenset[str]]:
+    """The dotted paths that start at a global, and the attributes that are read from anything else."""
+    paths: list[list[str]] = []
+    attributes: set[str] = set()
+    is_in_path = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            paths.append([instruction.argval])
+            is_in_path = True
+        elif instruction.opname in _ATTRIBUTE_READS and is_in_path:
+            paths[-1].append(instruction.argval)
+        elif instruction.opname in _ATTRIBUTE_READS:
+            attributes.add(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            is_in_path = False
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    all_paths = frozenset(map(tuple, paths)).union(*(found for found, _ in inner))
+    return all_paths, frozenset(attributes).union(*(found for _, found in inner))

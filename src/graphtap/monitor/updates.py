@@ -1,0 +1,109 @@
+"""State that changes after the call has read it: by the call's own update, or by someone else's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import MemberDescriptorType
+from typing import Any, NamedTuple
+
+from graphtap import _C
+from graphtap.graph import Value
+from graphtap.monitor.numbers import Numbers
+from graphtap.monitor.steps import Effect, Step
+
+EVERYTHING = object()  # as a key: all that the holder has
+_GETTERS = (_C.item, _C.cell_contents, _C.type_attribute, MemberDescriptorType.__get__)
+_LONGEST_FORMULA = 64  # operations
+
+
+class _Read(NamedTuple):
+    holder: Any
+    getter: Callable[..., Any]
+    args: tuple[Any, ...]
+    found: Any
+    path: str
+    is_shared: bool
+    is_followed: bool
+
+
+class Updates:
+    def __init__(self, numbers: Numbers) -> None:
+        self._numbers = numbers
+        self._reads: dict[tuple[int, Any], _Read] = {}  # by the holder's id, and the key
+        self._writes: set[tuple[int, Any]] = set()
+        self.rewrites_shared = False  # a container that every caller reaches was read whole and written whole
+
+    def read(self, holder: Any, key: Any, getter: Any, args: tuple[Any, ...], path: str, is_shared: bool) -> None:
+        """The call reads `getter(*args)` for the first time. What is shared is the same object for every caller."""
+        found = getter(*args)
+        is_followed = id(found) in self._numbers.followed
+        self._reads[id(holder), key] = _Read(holder, getter, args, found, path, is_shared, is_followed)
+
+    def wrote(self, holder: Any, key: Any = EVERYTHING) -> None:
+        self._writes.add((id(holder), key))
+
+    def has_written(self, holder: Any, key: Any) -> bool:
+        return (id(holder), key) in self._writes or (id(holder), EVERYTHING) in self._writes
+
+    def changed_by_others(self) -> str | None:
+        """A guard stands for every read in the call, so it is wrong if the value did not stay."""
+        return next((read.path for read, is_own in self._changes() if not is_own), None)
+
+    def updates_shared_state(self) -> bool:
+        return self.rewrites_shared or any(read.is_shared for read, is_own in self._changes() if is_own)
+
+    def forget(self) -> None:
+        """Lets go of the objects that were read."""
+        self._reads.clear()
+
+    def _changes(self) -> Iterator[tuple[_Read, bool]]:
+        for (_, key), read in self._reads.items():
+            now = read.getter(*read.args)
+            if now is not read.found and (read.is_followed or not _C.same(now, read.found)):
+                yield read, self.has_written(read.holder, key)
+
+
+def read_late(effects: list[Effect], sources: dict[Value, Any]) -> list[Effect]:
+    """The effects, with each update of a number, as in `self.n += 1`, reading that number just before it writes.
+
+    Eager does both in one go. A replay's kernels run in between, and let other threads count meanwhile.
+    """
+    targets = [_target_of(effect.step) for effect in effects]
+    written = set(map(id, targets))
+    late: dict[Value, Any] = {}
+    reads: list[Step] = []
+
+    def again(operand: Any, depth: int = 0) -> Any:
+        if type(operand) is not Value or type(operand.sample) not in (int, float) or depth > _LONGEST_FORMULA:
+            return operand
+        if operand not in late:
+            late[operand] = recompute(operand, depth)
+        return late[operand]
+
+    def recompute(value: Value, depth: int) -> Any:
+        node, source = value.node, sources.get(value)
+        if type(source) is Step and source.function in _GETTERS and id(source.args[0]) in written:
+            reads.append(Step(source.function, source.args))
+            return reads[-1]
+        is_arithmetic = node.kind == "op" and node.result is value and not (node.marks or node.inner or node.kwargs)
+        if not is_arithmetic or not all(type(arg) in (Value, int, float) for arg in node.args):
+            return value
+        args = tuple(again(arg, depth + 1) for arg in node.args)
+        return Step(node.target, args) if Step in map(type, args) else value
+
+    updated = [
+        Effect(after, step if target is None else replace(step, args=(*step.args[:-1], again(step.args[-1]))))
+        for (after, step), target in zip(effects, targets)
+    ]
+    holders = {id(read.args[0]) for read in reads}
+    first = next((index for index, target in enumerate(targets) if id(target) in holders), len(effects))
+    return [*updated[:first], *(Effect(effects[first].after, read) for read in reads), *updated[first:]]
+
+
+def _target_of(step: Step) -> Any:
+    """If the effect stores its last argument, what the guard that reads the same place takes first."""
+    name = getattr(step.function, "__name__", None)
+    if name == "__set__":
+        return step.function.__self__  # type: ignore[attr-defined]
+    return step.args[0] if name in ("__setitem__", "__setattr__", "setattr") else None

@@ -1,0 +1,201 @@
+"""Warnings, as effects: those that the program gives, and those from inside torch, numpy and other C code."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from graphtap import _C
+from graphtap.errors import NotReplayableError
+from graphtap.frames import watch
+from graphtap.graph import Node
+from graphtap.monitor.steps import source_at
+from graphtap.monitor.world import WarmingUpError, World
+from graphtap.recorder.dispatch import Ops
+from graphtap.recorder.warning_filter import WarningTrap
+
+_REGISTRY = "__warningregistry__"  # where a module notes the warnings that it has shown
+_ANY_WARNING = (None, Warning, None, 0)  # a filter's text, category, module and line
+_ATTEND = "Attend to the warning."
+_Globals = dict[str, Any]
+
+
+class Message(NamedTuple):
+    text: str
+    category: type[Warning]
+    file: str
+    line: int
+    space: _Globals
+
+
+@dataclass
+class _Batch:
+    """The warnings of one call, or of one instruction outside any."""
+
+    key: tuple[int, int]  # the same in traces that agree so far
+    messages: list[Message]
+    call: Node | None
+    is_from_op: bool = False
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.held: dict[tuple[int, int], list[Message]] = {}  # by batch, from a call that a replay has made again
+
+
+_thread = _PerThread()
+_warned_in: dict[int, _Globals] = {}  # modules that a recording has warned in
+
+
+class Warned:
+    """Notes the warnings of a recording, and gives them where eager would.
+
+    A replay gives them again with its effects. If it makes the call again, it gives what that call warned of instead.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world, self._recorder = world, world.recorder
+        self._trap = WarningTrap(self._heard)
+        self._hidden: dict[int, tuple[_Globals, dict[Any, Any]]] = {}
+        self._batch: _Batch | None = None
+        self._count = 0
+
+    def start(self) -> None:
+        if self._world.strict:
+            self._trap.__enter__()
+            for space in [*_warned_in.values()]:
+                self.listen_in(space)
+
+    def stop(self) -> None:
+        self._trap.__exit__()
+        while self._hidden:
+            space, registry = self._hidden.popitem()[1]
+            space[_REGISTRY] = registry
+
+    def listen_in(self, space: _Globals) -> None:
+        """A warning that a module has shown reaches no filter again, so its registry is put aside meanwhile."""
+        if _REGISTRY in space and self._trap.is_set and id(space) not in self._hidden:
+            self._hidden[id(space)] = space, space[_REGISTRY]
+            space[_REGISTRY] = {}
+
+    def guard_filters(self) -> None:
+        """A filter can make a warning raise, and then what follows must not happen."""
+        if self._world.first_time(warnings):
+            self._world.guard(_raising_filters, (), _raising_filters(), "warnings.filters")
+
+    def give_now(self, message: Message) -> None:
+        was_set, self._trap.is_set = self._trap.is_set, False
+        hidden = self._hidden.pop(id(message.space), None)
+        try:
+            if hidden:
+                message.space[_REGISTRY] = hidden[1]
+            give(message)
+        finally:
+            self._trap.is_set = was_set
+            self.listen_in(message.space)
+
+    def _heard(self, text: str, category: type[Warning], module: str) -> None:
+        stack = _stack_from(sys._getframe(2))
+        frame = _frame_in_eager(stack, module)
+        message = Message(text, category, frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+        is_from_op = any(outer.f_code is Ops.__torch_dispatch__.__code__ for outer in stack)
+        del stack, frame
+        _warned_in[id(message.space)] = message.space
+        self._note(message, is_from_op)
+        try:
+            self.give_now(message)
+        except Warning:
+            self._world.at_end.append(
+                partial(self._world.refuse, f"a filter turns a {category.__name__} into an error")
+            )
+            raise
+
+    def _note(self, message: Message, is_from_op: bool) -> None:
+        world = self._world
+        if not world.hints.has_warned:  # torch gives many of its warnings once in a process
+            world.hints.has_warned = True
+            self._recorder.stop(WarmingUpError())
+            return
+        call = next((opened.node for opened in self._recorder.open if opened.node.kind != "function"), None)
+        if call is None and any(type(value.sample) is np.ndarray for value in world.numbers.followed.values()):
+            cause = f"there is a {message.category.__name__} while numpy works on arrays whose contents vary"
+            self._recorder.stop(NotReplayableError(cause, place=source_at(_C.user_position()), remedy=_ATTEND))
+            return
+        batch, position = self._batch, len(self._recorder.graph.nodes)
+        if batch is None or batch.call is not call or batch.key[0] != position:
+            self._count += 1
+            batch = self._batch = _Batch((position, self._count), [], call)
+            self.guard_filters()
+            world.effect(partial(_give_batch, batch.key, batch.messages))
+        batch.messages.append(message)
+        batch.is_from_op |= is_from_op
+
+    def recorded(self, node: Node) -> None:
+        """If the call warned, making it again must not warn a second time, nor before it is sure to count."""
+        batch = self._batch
+        if batch is None or batch.call is not node:
+            return
+        if "failed" in node.marks or "irreversible" in node.marks or isinstance(node.target, torch._ops.OpOverload):
+            self._world.refuse(f"{node.name} gives a {batch.messages[0].category.__name__}", _ATTEND)
+        node.target = partial(_holding_warnings, batch.key, batch.messages[0], node.target)
+        if batch.is_from_op or any(value.varies or not value.is_tensor for value in node.inputs):
+            node.marks |= {"opaque"}  # whether it warns may depend on its data or its sizes
+
+
+def give(message: Message) -> None:
+    text, category, file, line, space = message
+    registry = space.setdefault(_REGISTRY, {})
+    warnings.warn_explicit(text, category, file, line, space.get("__name__", "<string>"), registry)
+
+
+def _give_batch(key: tuple[int, int], recorded: list[Message]) -> None:
+    for message in _thread.held.pop(key, recorded):
+        give(message)
+
+
+def _holding_warnings(
+    key: tuple[int, int], like: Message, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    held = _thread.held[key] = []
+    with WarningTrap(lambda text, category, _: held.append(like._replace(text=text, category=category))):
+        return function(*args, **kwargs)
+
+
+def _raising_filters() -> tuple[Any, ...]:
+    """The filters up to the last that can raise."""
+    filters, count = [], 0
+    for entry in warnings.filters:
+        if not isinstance(entry[1], WarningTrap):
+            filters.append(entry)
+        if entry[0] == "error":
+            count = len(filters)
+        if entry[1:] == _ANY_WARNING:
+            break
+    return tuple(filters[:count])
+
+
+def _stack_from(frame: FrameType | None) -> list[FrameType]:
+    stack = []
+    while frame:
+        stack.append(frame)
+        frame = frame.f_back
+    return stack
+
+
+def _frame_in_eager(stack: list[FrameType], module: str) -> FrameType:
+    """The frame that `stacklevel` would lead to without ours, and without those that lead to our function mode."""
+    level = next((i for i, frame in enumerate(stack) if frame.f_globals.get("__name__") == module), 0)
+    dispatching = {frame for frame in stack if frame.f_code is torch.overrides.handle_torch_function.__code__}
+    dispatching |= {frame.f_back for frame in dispatching if frame.f_back}
+    others = [frame for frame in stack if watch.origin(frame.f_code.co_filename) is not watch.Origin.GRAPHTAP]
+    in_eager = [frame for frame in others if frame not in dispatching]
+    return in_eager[min(level, len(in_eager) - 1)]

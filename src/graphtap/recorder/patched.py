@@ -1,0 +1,49 @@
+"""torch looks a function up by name to hand it to a mode. If it is patched, the mode gets the patch.
+
+The patch has already run and called the original, so calling it again would apply it twice.
+"""
+
+from __future__ import annotations
+
+import gc
+import types
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap import _C
+from graphtap.frames import watch
+from graphtap.recorder import ops
+
+_COMPILED = (types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType, *ops.OPERATORS)
+_NAMESPACES = [getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")]
+
+
+def is_torchs(function: Any) -> bool:
+    if type(function) is types.FunctionType:
+        return watch.origin(function.__code__.co_filename) is watch.Origin.TORCH
+    return isinstance(function, _COMPILED)
+
+
+def original_of(function: Any, caller: types.FrameType) -> Any:
+    """What was really called, if `function` is a patch. `caller` is the frame from which the mode was entered."""
+    if caller.f_code is torch.overrides.handle_torch_function.__code__ and caller.f_back:
+        dispatching = _C.function_of(caller.f_back)
+        return dispatching if is_torchs(dispatching) else function
+    for name, member in vars(Tensor).items():
+        if member is function and hasattr(torch._C.TensorBase, name):
+            return getattr(torch._C.TensorBase, name)
+    for module in _NAMESPACES:
+        for name, member in vars(module).items():
+            if member is function:
+                return _builtin_of(module, name) or function
+    return function
+
+
+@cache
+def _builtin_of(module: types.ModuleType, name: str) -> Any:
+    """The module no longer has it, but it still refers to the module."""
+    builtins = (thing for thing in gc.get_referrers(module) if type(thing) is types.BuiltinFunctionType)
+    return next((builtin for builtin in builtins if builtin.__name__ == name), None)
