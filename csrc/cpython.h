@@ -130,6 +130,14 @@ inline void credit_recursion([[maybe_unused]] PyThreadState* thread, [[maybe_unu
 #endif
 }
 
+// 3.14 measures the C stack itself, and from 3.14.1 on can be told that it has moved.
+constexpr bool kCanMoveStack = kMinor < 14 || PY_VERSION_HEX >= 0x030E0100;
+inline void set_stack([[maybe_unused]] void* end, [[maybe_unused]] size_t size) {
+#if PY_VERSION_HEX >= 0x030E0100
+  PyUnstable_ThreadState_SetStackProtection(PyThreadState_Get(), end, size);
+#endif
+}
+
 // How many more frames the recursion limit allows. 3.11 also counts calls of C functions: `kCallCost` is the most that
 // one takes.
 constexpr int kCallCost = kMinor == 11;

@@ -2,8 +2,9 @@
 
 import functools
 import signal
+import sys
 from itertools import pairwise
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType, FunctionType, MethodType
 
 _SIGNALS = tuple(map(int, signal.valid_signals()))
@@ -14,8 +15,10 @@ def is_interrupt(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     installed = handler_code()
-    ended = [frame for frame, _ in walk_tb(error.__traceback__)][1:]
-    return any(frame.f_code in installed or _was_given_caller(frame) for frame in ended)
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if frames and any(frame is frames[0] for frame, _ in walk_stack(sys._getframe(1))):
+        del frames[0]  # it is still running, and reading its variables would keep them alive
+    return any(frame.f_code in installed or _was_given_caller(frame) for frame in reversed(frames))
 
 
 def reraise_interrupt(error: BaseException) -> None:

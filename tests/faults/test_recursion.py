@@ -78,3 +78,17 @@ def test_at_a_raised_limit(program):
         return results
 
     assert Child(scenario).result() == [1] * 4
+
+
+def test_through_the_compiled_function_at_a_raised_limit():
+    @graphtap.compile
+    def fast(x, depth):
+        return fast(x, depth - 1) if depth else x + 1
+
+    def scenario():
+        sys.setrecursionlimit(50_000)
+        with pytest.raises(RecursionError):
+            fast(torch.zeros(()), -1)
+        return [fast(torch.zeros(()), 45_000).item() for _ in range(3)]
+
+    assert Child(scenario).result() == [1] * 3

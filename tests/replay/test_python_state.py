@@ -125,7 +125,7 @@ def test_an_object_is_freed_inside(how):
         assert len(log) == 5
         return results
 
-    as_in_eager(scenario, says="Ran as Python")
+    as_in_eager(scenario, says="0 of 5 calls replayed")
 
 
 def test_a_weak_reference_to_what_is_still_there():

@@ -26,14 +26,15 @@ UNGUARDED = {
     "a question about its argument": """
         _get_constant_bool_symnode _get_cudnn_batch_norm_reserve_space_size _get_custom_class_python_wrapper
         _get_nested_int _get_operation_overload _get_schema _get_tensor_metadata _is_alias_of _is_cached_tensor
-        _is_cow_tensor _is_opaque_type_registered""",
+        _is_cow_tensor _is_fake_tensor _is_opaque_type_registered""",
     "changes only the rounding, or acts inside a kernel that replay calls again": """
         _get_blas_preferred_backend _get_cpu_allow_fp16_reduced_precision_reduction _get_cublas_allow_tf32
         _get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation _get_cudnn_allow_tf32
         _get_cublas_allow_fp16_reduced_precision_reduction _get_cudnn_benchmark _get_cudnn_depthwise_kernel
         _get_cudnn_deterministic _get_float32_matmul_precision _get_fp32_precision_getter _get_mkldnn_deterministic
         _get_linalg_preferred_backend _get_nnpack_enabled _get_onednn_allow_tf32 _get_qengine
-        _get_rocm_fa_preferred_backend _get_sm_carveout_experimental get_num_interop_threads get_num_threads""",
+        _get_rocm_fa_preferred_backend _get_sm_carveout_experimental get_num_interop_threads get_num_threads
+        _get_cublaslt_prefer_grouped_gemm""",
     "another view of what is guarded, or matters only while something is on that rules replay out": """
         _get_dispatch_mode _get_dispatch_stack_at _get_function_stack_at _get_torch_function_state _get_tracing_state
         _get_value_trace _is_fwd_grad_enabled _is_torch_function_all_disabled _is_torch_function_mode_enabled

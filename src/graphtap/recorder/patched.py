@@ -15,23 +15,25 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap.frames import watch
-from graphtap.recorder import ops
 
-_COMPILED = (types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType, *ops.OPERATORS)
+_COMPILED = (types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType)
+_OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _NAMESPACES = [getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")]
 
 
 def is_torchs(function: Any) -> bool:
     if type(function) is types.FunctionType:
         return watch.origin(function.__code__.co_filename) is watch.Origin.TORCH
-    return isinstance(function, _COMPILED)
+    return isinstance(function, _COMPILED) or isinstance(function, _OPERATORS)
 
 
 def original_of(function: Any, caller: types.FrameType) -> Any:
     """What was really called, if `function` is a patch. `caller` is the frame from which the mode was entered."""
     if caller.f_code is torch.overrides.handle_torch_function.__code__ and caller.f_back:
         dispatching = _C.function_of(caller.f_back)
-        return dispatching if is_torchs(dispatching) else function
+        members = (*dispatching.__globals__.values(), *vars(Tensor).values())
+        is_patch = is_torchs(dispatching) and any(member is function for member in members)
+        return dispatching if is_patch else function
     for name, member in vars(Tensor).items():
         if member is function and hasattr(torch._C.TensorBase, name):
             return getattr(torch._C.TensorBase, name)
