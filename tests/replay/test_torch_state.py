@@ -163,6 +163,21 @@ def test_a_default_device_set_inside(inside, backend):
     as_in_eager(lambda wrap: calls(wrap(program)), **expected, backend=backend)
 
 
+def test_autocast_keeps_its_cast_of_a_weight_that_changes():
+    def scenario(wrap):
+        layer, results = nn.Linear(4, 4, bias=False), []
+        fast = wrap(layer)
+        with torch.no_grad():
+            with torch.autocast("cpu"):
+                results += calls(fast, 3)
+                layer.weight.mul_(2)
+                results += calls(fast, 3)
+            with torch.autocast("cpu"):
+                return results, calls(fast)
+
+    as_in_eager(scenario, hits=6, says="whose casts autocast has cached")
+
+
 def test_print_options_set_inside():
     def program(x):
         torch.set_printoptions(precision=1)

@@ -23,6 +23,7 @@ from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import all_leaves, leaves, make_tuple, map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
+from graphtap.monitor.autocast_cache import guard_cached_casts
 from graphtap.monitor.backward import Backward, guard_gradient_dtype
 from graphtap.monitor.callouts import Callouts
 from graphtap.monitor.containers import Containers, items_of
@@ -340,6 +341,8 @@ class Tensors(Observer):
         if unused and len(every) > 1:
             world.guard(_C.distinct, (frozenset(), *(old.operand for old in every)), True, "which tensors are the same")
         self.backward.guard_accumulators()
+        if self._recorder.graph.mode.autocast:
+            guard_cached_casts(world, self._held)
         if written := self.written_outside():
             guard_overlap(world, self._held, written, self._containers.arrays)
 

@@ -24,7 +24,7 @@ _NAMESPACES = [getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_
 def is_torchs(function: Any) -> bool:
     if type(function) is types.FunctionType:
         return watch.origin(function.__code__.co_filename) is watch.Origin.TORCH
-    return isinstance(function, _COMPILED) or isinstance(function, _OPERATORS)
+    return isinstance(function, (_COMPILED, _OPERATORS))
 
 
 def original_of(function: Any, caller: types.FrameType) -> Any:
