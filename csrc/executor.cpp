@@ -13,9 +13,9 @@ namespace {
 
 // In the order of Op.
 constexpr std::string_view kOpNames[] = {
-    "fold", "pointer", "mutable_pointer", "size", "stride", "int",   "float", "add",  "mul",  "div",
-    "max",  "arena",   "apart",           "box",  "list",   "tuple", "item",  "call", "view", "conform",
-    "free", "kernel",  "return"};
+    "fold", "pointer", "mutable_pointer", "size",  "stride", "int",   "float", "add",  "mul",
+    "div",  "max",     "arena",           "apart", "box",    "list",  "tuple", "item", "call",
+    "view", "conform", "record",          "free",  "kernel", "return"};
 
 struct Plan {
   PyObject_HEAD vectorcallfunc vectorcall;
@@ -28,12 +28,18 @@ PyObject* run(Plan* plan, PyObject* const* inputs, Py_ssize_t count, double* sec
     return PyErr_Format(PyExc_TypeError, "the plan takes %zd inputs, not %zd", plan->program->inputs, count);
   }
   try {
-    Call call(*plan->program, plan->statics, inputs);
-    if (call.run(seconds) != Call::kFallBack) return call.result.release();
+    Ref records;
+    {
+      Call call(*plan->program, plan->statics, inputs);
+      if (call.run(seconds) != Call::kFallBack) return call.result.release();
+      records = call.records ? call.records : Ref::steal(PyDict_New());
+    }
+    std::vector<PyObject*> arguments(inputs, inputs + count);
+    arguments.push_back(records.get());
+    return records ? PyObject_Vectorcall(plan->fallback, arguments.data(), arguments.size(), nullptr) : nullptr;
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }
-  return PyObject_Vectorcall(plan->fallback, inputs, count, nullptr);
 }
 
 PyObject* call_plan(PyObject* self, PyObject* const* inputs, size_t flags, PyObject* keywords) {

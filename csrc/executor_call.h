@@ -23,7 +23,7 @@ struct Program {
 
 class Call {
  public:
-  // kFallBack: nothing outside has changed, and the graph must run on ATen, which will raise if anything is wrong.
+  // kFallBack: no input has changed, and the graph must run on ATen, which will raise if anything is wrong.
   enum Outcome { kNext, kFallBack, kRaised };
 
   Call(Program& program, PyObject* statics, PyObject* const* inputs)
@@ -63,6 +63,7 @@ class Call {
   }
 
   Ref result;
+  Ref records;  // of the calls that must not be made twice: a dict, or null if there have been none
 
  private:
   using Operands = std::span<const int32_t>;
@@ -139,6 +140,9 @@ class Call {
         return assign(x[0], view(object(x[1]), object(x[2]), x.subspan(3)));
       case Op::kConform:
         return conform(x[0], object(x[1]), object(x[2]), x.subspan(3));
+      case Op::kRecord:
+        if (!records) records = Ref::steal(PyDict_New());
+        return records && PyDict_SetItem(records.get(), object(x[0]), object(x[1])) == 0 ? kNext : kRaised;
       case Op::kFree:
         for (int32_t operand : x) Py_CLEAR(temporaries_[operand >> 2]);
         return kNext;

@@ -43,7 +43,12 @@ def plan_for(function, *inputs, frozen=(), mode="real"):
 def restarts():
     """A list of the graphs that are first run on ATen within the block, as when a plan gives up."""
     graphs, plain_plan = [], planner._plain_plan
-    with mock.patch.object(planner, "_plain_plan", lambda module: graphs.append(module) or plain_plan(module)):
+
+    def noting(module, **options):
+        graphs.append(module)
+        return plain_plan(module, **options)
+
+    with mock.patch.object(planner, "_plain_plan", noting):
         yield graphs
 
 

@@ -85,6 +85,13 @@ def test_huge_scores_round_alike_in_the_gradient(queries):
     check({"huge": (of_values, random(*q.shape), q * 1e8, k, v)})
 
 
+@pytest.mark.parametrize("queries", [3, 40])
+def test_a_tiny_weight_of_a_huge_value_counts(queries):
+    q, k, v = torch.ones(1, 1, queries, 16), torch.zeros(1, 1, 32, 16), torch.zeros(1, 1, 32, 16)
+    k[0, 0, 1:, 0], v[0, 0, 1] = -85, 1e38
+    check({"tiny": (lambda *inputs: attend(*inputs, scale=1.0)[0], q, k, v)})
+
+
 def test_sizes_vary():
     def make(batch, queries, keys):
         return torch.randn(batch, 6, queries, 32), torch.randn(batch, 6, keys, 32), torch.randn(batch, 6, keys, 32)

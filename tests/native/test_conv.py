@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from native.kernel_checks import BEST_ISA, build, channels_last, check, check_sizes, every_isa, random, seeded  # noqa: F401
+from native.kernel_checks import BEST_ISA, build, channels_last, check, check_sizes, every_isa, random, seeded, threads  # noqa: F401
 from native.plans import aten_calls, run_on_kernels
 from torch.nn import functional
 
@@ -94,6 +94,27 @@ def test_nan_and_infinity_reach_only_their_windows(freeze):
     check(cases, freeze=freeze)
 
 
+@pytest.mark.parametrize(
+    ("name", "freeze"), [("stem", True), ("one pixel", False), ("winograd", False), ("depthwise", False)]
+)
+def test_an_infinite_weight_on_the_padding_is_left_to_aten(name, freeze):
+    image, shape, options = IMAGES[name]
+    weight = random(*shape)
+    weight[-1, -1, 0, 0] = -torch.inf
+    check({name: (layer(shape, options), channels_last(*image), weight)}, freeze=freeze, gives_up=True)
+
+
+def test_an_infinite_weight_in_a_chain_is_left_to_aten():
+    def function(x, first, second):
+        return functional.conv2d(functional.conv2d(x, first).relu(), second, padding=2).relu()
+
+    inputs = channels_last(1, 8, 64, 64), random(8, 8, 1, 1), random(8, 8, 5, 5)
+    with threads(1):
+        assert "chain" in str(check({"finite": (function, *inputs)}))
+        inputs[2][3, 1, 0, 0] = torch.inf
+        check({"infinite": (function, *inputs)}, gives_up=True)
+
+
 def gradients(gradient, x, weight, *, wanted, stride=1, padding=0, dilation=1):
     options = ([n] * (x.ndim - 2) if isinstance(n, int) else n for n in (stride, padding, dilation))
     found = torch.ops.aten.convolution_backward(gradient, x, weight, weight.shape[:1], *options, False, [0], 1, wanted)
@@ -117,6 +138,13 @@ def test_an_infinite_gradient_beside_the_padding_is_left_to_aten():
     gradient[0, 3, 0, 0] = torch.inf
     function = partial(gradients, wanted=[False, True, False], padding=1)
     check({"corner": (function, gradient, random(2, 16, 9, 9), random(16, 16, 3, 3))}, gives_up=True)
+
+
+def test_an_infinite_weight_in_the_gradient_of_the_input_is_left_to_aten():
+    weight = random(16, 16, 3, 3)
+    weight[2, 3, 0, 0] = torch.inf
+    function = partial(gradients, wanted=[True, False, False], padding=1)
+    check({"corner": (function, random(2, 16, 9, 9), random(2, 16, 9, 9), weight)}, gives_up=True)
 
 
 def uneven_images():

@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from native.hard_values import HARD_VALUES, assert_keeps_what_eager_keeps
 from native.kernel_checks import build, every_isa, seeded  # noqa: F401
-from native.plans import assert_same, aten_calls, check, plan_for, restarts, run_on_kernels
+from native.plans import assert_same, aten_calls, check, plan_for, plans_built, restarts, run_on_kernels
+
+import graphtap
 
 
 def channels_last(x):
@@ -97,14 +99,14 @@ def test_the_norm_of_one_huge_element():
     check(plan_for(function, x), function, x)
 
 
-def test_a_graph_that_has_drawn_random_numbers_is_not_run_again():
-    def function(x):
-        return F.layer_norm(F.dropout(x), x.shape[-1:])
-
-    x = torch.randn(4, 37)
-    x[0, 0] = torch.nan
-    x[1] *= 1e30
-    check(plan_for(function, x), function, x)
+def test_a_variance_without_degrees_of_freedom_warns():
+    fast = graphtap.compile(lambda x: x.var(1, correction=2) + 1)
+    with plans_built() as plans:
+        for size in range(5, 9):
+            fast(torch.randn(3, size))
+    assert plans and not aten_calls(plans[-1])
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        assert fast(torch.randn(3, 2)).isinf().all()
 
 
 def test_strided_batch_norm_subtracts_a_large_running_mean_first():

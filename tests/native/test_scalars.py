@@ -76,8 +76,8 @@ def outcome(program, dtype, number):
     x = torch.linspace(-1, 1, 64, dtype=dtype)
     try:
         return x, program(x, number)
-    except RuntimeError as error:
-        return x, {str(error): 0}
+    except (RuntimeError, ValueError, OverflowError) as error:
+        return x, {repr(error): 0}
 
 
 @pytest.mark.parametrize("name", MAY_OVERFLOW)
@@ -91,3 +91,25 @@ def test_a_varying_float_overflows_as_in_eager(name):
     assert plans and not restarted and graphtap.explain(fast).hits >= 4
     for number in (too_large, -1e300, 6.5):
         torch.testing.assert_close(*(outcome(f, dtype, number) for f in (fast, program)), equal_nan=True)
+
+
+TAKES_AN_INT = {
+    "setitem": lambda x, n: x.__setitem__(1, n),
+    "setitem of a sum": lambda x, n: x.__setitem__(x > 0, n + 1),
+    "after dropout": lambda x, n: F.dropout(x).masked_fill(x > 0, n),
+}
+
+
+@pytest.mark.parametrize("name", TAKES_AN_INT)
+def test_a_varying_int_overflows_as_in_eager(name):
+    program = TAKES_AN_INT[name]
+    fast = graphtap.compile(program)
+
+    def compare(*numbers):
+        for number in numbers:
+            torch.testing.assert_close(*(outcome(f, torch.float32, number) for f in (fast, program)))
+
+    with plans_built() as plans, restarts() as restarted:
+        compare(2, 3, 4, 5, 6, 7, -(2**62))
+    assert plans and not restarted and graphtap.explain(fast).hits >= 4
+    compare(2**63 - 1, 2**63, 2**64, -(2**63) - 1, 8)

@@ -37,6 +37,7 @@ from graphtap.recorder.warning_filter import WarningTrap
 
 aten = torch.ops.aten
 
+_INT64 = torch.iinfo(torch.int64)
 _SYMBOLIC = (SymInt, SymFloat, SymBool)
 # On ints, these mean for symbols exactly what they mean in Python. Any other arithmetic is left to the prologue.
 _ON_INTS: dict[Any, Any] = {
@@ -269,6 +270,9 @@ class SymbolicLowering(StaticLowering):
     def call(self, call: Node) -> None:
         args, kwargs = map_tree(self.look_up, (call.args, call.kwargs))
         numbers = leaves((args, kwargs), Number)
+        for number in numbers:
+            if type(number.example) is int:
+                self._require_int64(number)
         # Floats that a pointwise call only passes on stay out of torch's sight: some of its ops would pin them.
         is_plain = any(type(number.example) is float and number.symbolic is None for number in numbers)
         placed = scalars.with_numbers(call) if is_plain and call.inner and scalars.is_pointwise(call) else None
@@ -282,6 +286,14 @@ class SymbolicLowering(StaticLowering):
             self._add(op, args, kwargs, outcome, trace)
         self._check_identities(call, result)
         self.bind(call.result, result)
+
+    def _require_int64(self, number: Number) -> None:
+        """Some of torch's bindings refuse a larger int that their ops would take, as in `x[i] = 2**63`."""
+        if not _INT64.min <= number.example <= _INT64.max:
+            raise LoweringError("a number does not fit an int64")
+        is_size = isinstance(number.symbolic, SymInt) and number.symbolic.node._expr in self._sizes
+        if not is_size:
+            self.prologue.require(f"{_INT64.min} <= {number.code} <= {_INT64.max}")
 
     def _check_identities(self, call: Node, result: Any) -> None:
         """A call that handed its input back may make a new tensor at these sizes, and `env` has one place for both."""

@@ -18,6 +18,7 @@ from .codegen import Kernel
 from .folding import Folding, conform
 from .instructions import CONSTANT, INPUT, Code, Instruction, operand
 from .memory import plan_arena
+from .restarts import draw, is_recorded_as_draw
 from .sizes import Polynomial, Size
 from .steps import Call, Place, Program, places
 from .values import Buffer, Object, View, leaves
@@ -33,7 +34,7 @@ def assemble(
     fallback: Callable[..., Any] | None = None,
     check_inputs: bool = False,
 ) -> _C.Plan:
-    assembler = _Assembler(program, steps, addresses)
+    assembler = _Assembler(program, steps, addresses, can_restart=fallback is not None)
     for view in (x for x in program.inputs if check_inputs and isinstance(x, View)):
         assembler.code.start.append(assembler.conformity(view.buffer, None))
     assembler.add_steps()
@@ -78,8 +79,11 @@ class _Uses:
 
 
 class _Assembler:
-    def __init__(self, program: Program, steps: Sequence[Call | Kernel], addresses: Mapping[str, int]) -> None:
+    def __init__(
+        self, program: Program, steps: Sequence[Call | Kernel], addresses: Mapping[str, int], can_restart: bool
+    ) -> None:
         self.program, self.steps, self.addresses = program, steps, addresses
+        self.can_restart = can_restart
         self.code = Code(program.symbols)
         self.uses = _Uses(steps, program.outputs)
         self.offsets, self.arena_size = plan_arena(self.uses.temporaries())
@@ -195,8 +199,17 @@ class _Assembler:
         arguments = [*map(_describe, call.args), *(f"{key}={_describe(x)}" for key, x in call.kwargs.items())]
         results = ", ".join(dict.fromkeys(place.name for place in call.writes)) or "_"
         label = f"{results} = call {getattr(call.function, '__name__', 'function')}({', '.join(arguments)})"
-        op = "view" if call.is_view else "call"
-        self._bind(call.result, self._call(call.function, call.args, call.kwargs, op, label))
+        if is_recorded_as_draw(call):
+            pair = self._call(draw, call.args, label=label)
+            result, record = (self.code.temporary("item", [pair, index]) for index in range(2))
+            self.scraps += [pair, record]
+        else:
+            result = record = self._call(
+                call.function, call.args, call.kwargs, "view" if call.is_view else "call", label
+            )
+        if call.effect and self.can_restart:
+            self.code.body.append(Instruction("record", [self.code.static(call.effect), record]))
+        self._bind(call.result, result)
 
     def _bind(self, result: Any, register: int) -> None:
         if not isinstance(result, Place):

@@ -47,9 +47,8 @@ def lowering(*ops: Any, free: bool = False) -> Callable[[Function], Function]:
 
 
 class Builder:
-    def __init__(self, symbols: Symbols, value: Callable[[Node], Any], can_restart: bool) -> None:
+    def __init__(self, symbols: Symbols, value: Callable[[Node], Any]) -> None:
         self.symbols = symbols
-        self.can_restart = can_restart  # whether the plan may give up on data for which eager does not raise
         self.value = value  # of any node, lowering it first if need be
         self.values: dict[Node, Any] = {}  # a lowering that covers later nodes as well enters theirs here
         self.constant_nodes: set[Node] = set()  # those that depend on no input but the frozen ones
@@ -126,8 +125,8 @@ class Builder:
         In `code`, `$name` is an argument: a pointer to a view's first element, an int64_t or a double. It writes the
         views named in `outputs`. If `result` is one of them as a dense float matrix, `$epilogue` is the functor
         (value, row, column, lanes) that must be applied to its elements. `work` is its cost in floating-point
-        operations, and `flops` those that its definition needs. A step that `can_fail` sets `bad` on meeting data for
-        which eager raises. The .cpp file beside the header, if there is one, is compiled once for all models.
+        operations, and `flops` those that its definition needs. A step that `can_fail` sets `bad` on meeting data that
+        it leaves to ATen. The .cpp file beside the header, if there is one, is compiled once for all models.
         """
         name = getattr(self.node.target, "__name__", "").partition(".")[0]
         self.steps.append(Library(name, header, code, arguments, tuple(outputs), work, result, can_fail, flops, stage))

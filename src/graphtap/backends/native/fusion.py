@@ -54,7 +54,7 @@ def _join(steps: Sequence[Step], join: Callable[[Step, Loop], Step | None]) -> l
     writers: dict[Place, list[_Group]] = defaultdict(list)
     input_readers: dict[Place, list[_Group]] = defaultdict(list)
     commits: list[_Group] = []
-    last_heavy = -1
+    last_heavy = last_effect = -1
     for position, step in enumerate(steps):
         group = _Group(step, position)
         needs = [writer for place in step.reads for writer in writers[place]]
@@ -70,12 +70,15 @@ def _join(steps: Sequence[Step], join: Callable[[Step, Loop], Step | None]) -> l
         for place in (place for place in step.reads if place.input is not None):
             input_readers[place].append(group)
         groups.append(group)
-        _gather_producers(group, join, last_heavy)
+        _gather_producers(group, join, last_heavy, last_effect)
         last_heavy = position if isinstance(step, Library | Call) else last_heavy
+        last_effect = position if isinstance(step, Call) and step.effect else last_effect
     return [group.step for group in sorted(groups, key=lambda group: group.position) if not group.merged_into]
 
 
-def _gather_producers(group: _Group, join: Callable[[Step, Loop], Step | None], last_heavy: int) -> None:
+def _gather_producers(
+    group: _Group, join: Callable[[Step, Loop], Step | None], last_heavy: int, last_effect: int
+) -> None:
     tried: set[_Group] = set()
     while isinstance(group.step, Loop) and group.needs - tried:
         producer = max(group.needs - tried, key=lambda other: other.position)
@@ -84,6 +87,8 @@ def _gather_producers(group: _Group, join: Callable[[Step, Loop], Step | None], 
             position = producer.position
         elif producer.position < last_heavy < group.position and _holds_much(producer.step):
             continue
+        elif producer.position < last_effect and producer.step.can_fail:
+            continue  # eager would raise before that effect
         elif all(user.position >= group.position for user in producer.users):
             position = group.position
         else:

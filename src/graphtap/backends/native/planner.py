@@ -21,6 +21,7 @@ from .bands import chained
 from .codegen import Kernel, chain_kernel, library_kernel, loop_kernel
 from .fusion import fuse
 from .memory import release_free_heap
+from .restarts import resuming
 from .steps import Call, Library, Loop, Program, places
 from .translate import translate, translate_plainly
 
@@ -48,14 +49,16 @@ def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: boo
     steps = _generate(program)
     kernels = [step for step in steps if isinstance(step, Kernel)]
     addresses = toolchain.load({kernel.body: kernel.headers for kernel in kernels})
-    plain = functools.cache(lambda: _plain_plan(module))
+    plain = functools.cache(lambda: _plain_plan(module, resumes=True))
     plan = assemble(program, steps, addresses, lambda *inputs: plain()(*inputs), check_inputs)
     plan.source = "\n\n".join(toolchain.function_source(f"kernel_{n}", body) for n, body in enumerate(addresses))
     return watch(plan, steps) if (watch := watcher.get()) else plan
 
 
-def _plain_plan(module: GraphModule) -> _C.Plan:
+def _plain_plan(module: GraphModule, *, resumes: bool = False) -> _C.Plan:
     program = translate_plainly(module)
+    if resumes:
+        program = resuming(program)
     plan = assemble(program, [step for step in program.steps if isinstance(step, Call)], {})
     plan.source = ""
     return plan

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OperatorBase, OpOverload
 from torch.fx import Node
 
 aten = torch.ops.aten
@@ -88,10 +88,9 @@ def sees_storage(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.__name__.startswith(("as_strided", "sym_storage"))
 
 
-def can_run_twice(graph: torch.fx.Graph) -> bool:
-    """Whether a run that stops before the write-backs leaves no trace, as drawing random numbers would."""
-    ops = (node for node in graph.nodes if isinstance(node.target, OpOverload))
-    return all(is_pure(node) or is_write_back(node) or "assert" in str(node.target) for node in ops)
+def has_effect(node: Node) -> bool:
+    """Whether running it twice could show, as with a random or a custom op."""
+    return isinstance(node.target, OperatorBase) and not is_pure(node) and "assert" not in str(node.target)
 
 
 def is_functional(graph: torch.fx.Graph) -> bool:

@@ -155,6 +155,7 @@ class Call:
     can_fail: bool = False  # or has another effect, so it runs even if nothing uses its result
     mutates: list[Place] = field(default_factory=list)
     is_view: bool = False  # that may be returned
+    effect: str | None = None  # its node's name, if it must not be made twice: see restarts.py
 
     @cached_property
     def reads(self) -> list[Place]:

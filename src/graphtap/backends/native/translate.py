@@ -47,6 +47,10 @@ def _in_grad_mode(op: Callable[..., Any], *args: Any) -> Any:
         return op(*(x.detach() if isinstance(x, torch.Tensor) else x for x in args))
 
 
+def _effect(node: Node) -> str | None:
+    return node.name if schemas.has_effect(node) else None
+
+
 def _attribute(module: GraphModule, node: Node) -> Any:
     return operator.attrgetter(str(node.target))(module)
 
@@ -73,7 +77,8 @@ def translate_plainly(module: GraphModule) -> Program:
         elif node.op != "output":
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = Object(node.name)
-            steps.append(Call(_function(node), args, dict(kwargs), values[node], is_view=schemas.makes_view(node)))
+            call = Call(_function(node), args, dict(kwargs), values[node], is_view=schemas.makes_view(node))
+            steps.append(replace(call, effect=_effect(node)))
     return Program(inputs, {}, steps, list(map_arg(_output_nodes(module), values.__getitem__)))
 
 
@@ -86,7 +91,7 @@ class _Translator:
         self.module = module
         self.placeholders = list(module.graph.find_nodes(op="placeholder"))
         self.symbols = Symbols([node.meta.get("val") for node in self.placeholders])
-        self.b = Builder(self.symbols, self.value, schemas.can_run_twice(module.graph))
+        self.b = Builder(self.symbols, self.value)
         self.write_backs = [node for node in module.graph.nodes if schemas.is_write_back(node)]
         self.written = {schemas.operand(node) for node in self.write_backs}
         self.common: dict[Any, Any] = {}
@@ -224,7 +229,7 @@ class _Translator:
         if schemas.sees_storage(node):
             args = (self._real(schemas.operand(node)), *args[1:])
         results = self._results(node)
-        call = Call(_function(node), args, dict(kwargs), map_leaves(_place, results))
+        call = Call(_function(node), args, dict(kwargs), map_leaves(_place, results), effect=_effect(node))
         is_number = isinstance(results, Object) and results.kind is not object
         movable = schemas.is_pure(node) or not isinstance(node.target, OpOverload)
         if is_number and movable and all(map(self._is_early, call.reads)):

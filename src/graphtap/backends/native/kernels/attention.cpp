@@ -20,7 +20,7 @@ struct Head {
 
 GT_INLINE float* writable(const Matrix& m, int64_t row) { return const_cast<float*>(m.from(row, 0).data); }
 
-// exp(x) for x that is not much above 0. Results too small to be normal, which are slow to multiply, become 0.
+// exp(x) for x that is not much above 0. As in ATen, results too small to be normal become 0.
 GT_INLINE Vec weight_of(Vec x) {
   const Vec rounder = splat(12582912 + 127), power = x * 1.44269504f;
   const Vec shifted = power + rounder, f = power - (shifted - rounder);
@@ -29,7 +29,7 @@ GT_INLINE Vec weight_of(Vec x) {
   p = fma(p, f, splat(2.40222421e-1f));
   p = fma(p, f, splat(6.93146978e-1f));
   p = fma(p, f, splat(1));
-  return power < -100 ? Vec{} : p * (Vec)((IVec)shifted << 23);
+  return power < -126 ? Vec{} : p * (Vec)((IVec)shifted << 23);
 }
 
 // As in eager, a row whose every key is masked gives zeros, and a logsumexp of 0.
@@ -98,16 +98,6 @@ Vec weigh(float* scores, int64_t keys, Vec& peak, Vec& total) {
 
 void scale_column(float* column, int64_t rows, Vec factor) {
   for (int64_t row = 0; row < rows; ++row) store(column + row * kQueries, load(column + row * kQueries) * factor);
-}
-
-// Of a matrix with rows `stride` apart.
-bool is_finite(const float* matrix, int64_t stride, int64_t rows, int64_t cols) {
-  Vec total = {};
-  for (int64_t col = 0; col < cols; col += kLanes) {
-    const int lanes = lanes_for(cols - col);
-    for (int64_t row = 0; row < rows; ++row) total += load(matrix + row * stride + col, lanes);
-  }
-  return !any(total * 0 != 0);
 }
 
 Range keys_seen(const Attention& a, Range queries) { return {0, a.causal ? least(a.keys, queries.end) : a.keys}; }

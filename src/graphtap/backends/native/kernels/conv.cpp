@@ -98,12 +98,13 @@ void convolve(const Conv& conv, Range pixels, Range cols, const Epilogue& epilog
 
 void conv_rows(const Conv& conv, Range rows, const Epilogue& epilogue) {
   const int64_t width = conv.window.x.outputs;
-  convolve(conv, {rows.begin * width, rows.end * width}, {0, conv.filters / conv.groups}, epilogue);
+  const Range pixels = {rows.begin * width, rows.end * width}, cols = {0, conv.filters / conv.groups};
+  checking_weights(conv, epilogue, [&](const Epilogue& watchful) { convolve(conv, pixels, cols, watchful); });
 }
 
 void conv(const Conv& conv, const Epilogue& epilogue, int thread, int threads) {
   const Portion own = share_grid(conv.pixels(), 1, conv.filters / conv.groups, thread, threads);
-  convolve(conv, own.rows, own.cols, epilogue);
+  checking_weights(conv, epilogue, [&](const Epilogue& watchful) { convolve(conv, own.rows, own.cols, watchful); });
 }
 
 }  // namespace gt

@@ -20,6 +20,17 @@ inline Rhs weights_of(const Conv& conv, int64_t group) {
   return {conv.weights + group * (conv.packed ? round_up(filters, kStrip) : filters) * depth, 1, depth, conv.packed};
 }
 
+// Calls work(epilogue), and sets conv.bad. A weight that is not finite shows in every raw result of its filter, so
+// the weights are read again only if the first pixel's are not finite.
+template <class Work>
+void checking_weights(const Conv& conv, const Epilogue& epilogue, Work work) {
+  bool suspect = false;
+  work(epilogue.watching(&suspect));
+  if (!suspect || !conv.is_padded()) return;
+  const int64_t count = weights_of(conv, conv.groups).data - conv.weights;
+  *conv.bad |= !is_finite(conv.weights, 0, 1, count);
+}
+
 // Computes these output pixels, for these filters of each group, on this thread.
 void convolve(const Conv& conv, Range pixels, Range cols, const Epilogue& epilogue);
 

@@ -75,6 +75,7 @@ void convolve_part(const Conv& conv, Range rows, Range channels, const Epilogue&
   const int64_t stride = round_up(channels.size(), kLanes), taps = conv.window.taps(), width = conv.window.x.outputs;
   float* const by_tap = scratch(kWeightSlot, taps * stride);
   copy_transposed(by_tap, stride, conv.weights + channels.begin * taps, taps, channels.size(), taps, true);
+  if (rows.begin == 0 && conv.is_padded()) *conv.bad |= !is_finite(by_tap, stride, taps, channels.size());
   const RowFunction function = row_function(conv.window);
   if (!function) return slide(conv.in, conv.window, conv.out, WeightedSum{by_tap, stride}, epilogue, rows);
   Position at(rows.begin, conv.window.y.outputs, 1);

@@ -42,7 +42,12 @@ struct Conv {
   bool packed;
   float* out;
   int64_t filters, groups;
+  // Set if a weight that is not finite meets padding: some of ATen's kernels skip that, and others make NaN of it.
+  bool* bad = nullptr;
 
+  bool is_padded() const {
+    return window.y.padding || window.x.padding || window.y.span() > in.height || window.x.span() > in.width;
+  }
   int64_t depth() const { return in.channels / groups * window.taps(); }
   int64_t pixels() const { return in.batch * window.outputs(); }
   // Rows are counted through the whole batch.

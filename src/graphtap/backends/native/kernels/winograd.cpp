@@ -344,9 +344,11 @@ void winograd_conv(const Conv& conv, const Epilogue& epilogue, int thread, int t
   float* const memory = scratch(kOutputSlot, inputs + step * kSums + step);
   bool* const direct = reinterpret_cast<bool*>(memory + inputs + step * kSums);
   const Tiles tiles = {conv, down, across, channels / kLanes, memory, memory + inputs, direct};
-  for (int64_t tile = all.begin; tile < all.end; tile += step) {
-    convolve_tiles(tiles, all.piece(tile, step), own.cols, epilogue);
-  }
+  checking_weights(conv, epilogue, [&](const Epilogue& watchful) {
+    for (int64_t tile = all.begin; tile < all.end; tile += step) {
+      convolve_tiles(tiles, all.piece(tile, step), own.cols, watchful);
+    }
+  });
 }
 
 }  // namespace gt

@@ -56,6 +56,16 @@ GT_INLINE void fill(float* to, float value, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, splat(value), lanes_for(count - i));
 }
 
+// Of a matrix with rows `stride` apart. A sum of the elements that overflows counts as not finite too.
+inline bool is_finite(const float* matrix, int64_t stride, int64_t rows, int64_t cols) {
+  Vec total = {};
+  for (int64_t col = 0; col < cols; col += kLanes) {
+    const int lanes = lanes_for(cols - col);
+    for (int64_t row = 0; row < rows; ++row) total += load(matrix + row * stride + col, lanes);
+  }
+  return !any(total * 0 != 0);
+}
+
 // Keeps the compiler from loading v again for each use, which would make loads the bottleneck.
 GT_INLINE Vec in_register(Vec v) {
 #if GT_AVX512 || GT_AVX2
@@ -106,7 +116,17 @@ class Epilogue {
     return moved;
   }
 
+  // Also sets `found` if a raw result in the first row is not finite.
+  Epilogue watching(bool* found) const {
+    Epilogue watchful = *this;
+    watchful.not_finite_ = found;
+    return watchful;
+  }
+
   void operator()(float* out, int64_t stride, Range rows, Range cols) const {
+    if (not_finite_ && rows.begin + row_ == 0 && !rows.empty()) {
+      *not_finite_ |= !is_finite(out + cols.begin, stride, 1, cols.size());
+    }
     if (!apply_) return;
     apply_(functor_, out - row_ * stride - col_, stride, {rows.begin + row_, rows.end + row_},
            {cols.begin + col_, cols.end + col_});
@@ -133,6 +153,7 @@ class Epilogue {
   const void* functor_ = nullptr;
   void (*apply_)(const void*, float*, int64_t, Range, Range) = nullptr;
   int64_t row_ = 0, col_ = 0;
+  bool* not_finite_ = nullptr;
 };
 
 }  // namespace gt

@@ -57,9 +57,9 @@ def _attention(
     return code, arguments | more | {"scale": float(scale)}
 
 
-def _statement(b: Builder, call: str) -> str:
+def _statement(call: str) -> str:
     """Which results a NaN or an infinity reaches depends on how ATen cuts its blocks, so such a call is left to it."""
-    return f"bad = !{call};" if b.can_restart else f"{call};"
+    return f"bad = !{call};"
 
 
 def _work(q: View, k: View) -> Size:
@@ -80,7 +80,7 @@ def attention(
     code, arguments = _attention(b, q, k, v, attn_mask, out, lse, dropout_p, is_causal, scale)
     outputs = ("out0", "lse0") if lse else ("out0",)
     b.library(
-        "attention.h", _statement(b, f"gt::attend({code}, thread, threads)"), can_fail=b.can_restart,
+        "attention.h", _statement(f"gt::attend({code}, thread, threads)"), can_fail=True,
         work=_work(q, k), flops=4 * q.numel * k.shape[2], outputs=outputs, **arguments,
     )  # fmt: skip
     return [narrowed(b, out, b.meta(0).dtype), lse and lse.squeeze(3)]
@@ -96,8 +96,8 @@ def attention_backward(
     results = {"dq": _new(b, q.shape), "dk": _new(b, k.shape), "dv": _new(b, v.shape)}
     gradients, more = _heads(dout=gradient, **results)
     b.library(
-        "attention.h", _statement(b, f"gt::attend_backward({code}, {{{gradients}}}, thread, threads)"),
+        "attention.h", _statement(f"gt::attend_backward({code}, {{{gradients}}}, thread, threads)"),
         work=2 * _work(q, k), flops=10 * q.numel * k.shape[2], outputs=[f"{name}0" for name in results],
-        can_fail=b.can_restart, **arguments, **more,
+        can_fail=True, **arguments, **more,
     )  # fmt: skip
     return list(results.values())

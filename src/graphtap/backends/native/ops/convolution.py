@@ -134,7 +134,7 @@ def _weight_gradient(b: Builder, gradient: View, x: View, weight: View, window: 
         gradient=gradient, filters=filters, out=sums, parts=parts, **arguments,
     )  # fmt: skip
     total = sums if parts == 1 else b.reduce("add", load(sums), [0])
-    if b.can_restart and (window.y.padding or window.x.padding):
+    if window.y.padding or window.x.padding:
         # A gradient that is not finite makes NaN of the padding that it meets, which ATen may skip. It reaches every
         # tap of its filter, so one tap is enough to test.
         one_tap = load(total.narrow(1, 0, 1))

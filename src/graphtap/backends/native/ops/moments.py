@@ -31,9 +31,8 @@ def moments_by(
     excess = apply("at_most", drift * correction, torch.finfo(dtype).max)  # so that an overflow gives no NaN
     squares = apply("at_least", sum_of(distance * distance) - excess, 0)
     mean = correction + rough
-    if b.can_restart:
-        # Where squares overflow, ATen's kernels give 0, NaN or the true result, according to the op and the layout.
-        mean = checked(mean, mean * mean + squares < torch.finfo(dtype).max / 8)
+    # Where squares overflow, ATen's kernels give 0, NaN or the true result, according to the op and the layout.
+    mean = checked(mean, mean * mean + squares < torch.finfo(dtype).max / 8)
     return b.pointwise(mean, shape=shape), squares
 
 

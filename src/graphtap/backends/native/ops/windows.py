@@ -66,7 +66,7 @@ def slide(
     shapes, arguments = geometry(image, window)
     if weights:
         arguments["weights"] = weights
-    conv = f"{{{shapes}, {'$weights' if weights else 'nullptr'}, {str(packed).lower()}, $out, $filters, $groups}}"
+    conv = f"{{{shapes}, {'$weights' if weights else 'nullptr'}, {str(packed).lower()}, $out, $filters, $groups, &bad}}"
     operands = f"{conv}, gt::Epilogue($epilogue)"
     reach, taps = (window.y.taps - 1) * window.y.dilation + 1, out.numel * window.y.taps * window.x.taps
     count = hint(weights.numel) if weights else 0
@@ -75,7 +75,7 @@ def slide(
     b.library(
         header, f"gt::{function}({operands}, thread, threads);", work=cost * taps, flops=flops * taps,
         result=as_matrix(b, out), stage=stage if by_rows and light else None, out=out, filters=filters, groups=groups,
-        **arguments,
+        can_fail=weights is not None, **arguments,
     )  # fmt: skip
     return out
 
