@@ -96,6 +96,7 @@ def test_its_own_backward_is_kept(name, how):
     for seed in range(4):
         x = example(seed).requires_grad_()
         torch.testing.assert_close(*([y, *torch.autograd.grad(y.sum(), x)] for y in (run(x), program(x))))
+    assert how != "compile" or graphtap.explain(run).hits == 3, graphtap.explain(run)
 
 
 def test_its_backward_is_recorded_and_linked():

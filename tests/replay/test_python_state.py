@@ -128,6 +128,31 @@ def test_an_object_is_freed_inside(how):
     as_in_eager(scenario, says="0 of 5 calls replayed")
 
 
+def test_an_object_from_before_is_freed_inside():
+    def scenario(wrap):
+        log, box, results = [], Box(), []
+
+        class Noisy:
+            def __del__(self):
+                log.append("freed")
+
+        fast = wrap(lambda x: (setattr(box, "item", None), x * len(log))[1])
+        for _ in range(4):
+            box.item = Noisy()
+            results.append(fast(X))
+        return results
+
+    as_in_eager(scenario, says="lets go of a Noisy")
+
+
+def test_the_address_in_an_objects_text():
+    def scenario(wrap):
+        fast, boxes = wrap(lambda x, box: (x + 1, repr(box), f"{box}")), [Box(), Box()]
+        return [fast(X, box)[1:] == (repr(box),) * 2 for box in boxes * 2]
+
+    as_in_eager(scenario, hits=1)
+
+
 def test_a_weak_reference_to_what_is_still_there():
     def program(x):
         box = Box()

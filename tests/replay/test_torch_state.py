@@ -178,6 +178,30 @@ def test_autocast_keeps_its_cast_of_a_weight_that_changes():
     as_in_eager(scenario, hits=6, says="whose casts autocast has cached")
 
 
+@both_backends
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("form", ["cached", "uncached", "two blocks"])
+def test_a_weight_is_written_between_two_uses_under_autocast(form, grad, backend):
+    def scenario(wrap):
+        weight = nn.Parameter(torch.ones(4, 4))
+
+        def program(x):
+            with torch.set_grad_enabled(grad):
+                with torch.autocast("cpu", cache_enabled=form != "uncached"):
+                    first = F.linear(x, weight)
+                    if form != "two blocks":
+                        weight.data.add_(1)
+                        return first + F.linear(x, weight)
+                with torch.autocast("cpu"):
+                    weight.data.add_(1)
+                    return first + F.linear(x, weight)
+
+        return calls(wrap(program))
+
+    expected = {"says": "whose cast autocast has cached"} if form == "cached" else {"hits": 3}
+    as_in_eager(scenario, **expected, backend=backend)
+
+
 def test_print_options_set_inside():
     def program(x):
         torch.set_printoptions(precision=1)

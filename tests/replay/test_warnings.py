@@ -82,6 +82,17 @@ def test_inside_a_step_with_backward():
     as_in_eager(scenario, hits=3)
 
 
+def test_what_showing_one_changes_is_read():
+    def scenario(wrap):
+        shown = []
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            warnings.showwarning = lambda *_: shown.append(1)
+            return calls(wrap(lambda x: F.mse_loss(x, x[0]) * len(shown)), 5)
+
+    as_in_eager(scenario, says="which showing a warning may change")
+
+
 def test_not_twice_when_a_replay_is_undone():
     def scenario(wrap):
         fast = wrap(lambda x: x + 1 if F.mse_loss(x, x[0]) > 0.5 else x - 1)

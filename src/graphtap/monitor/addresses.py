@@ -53,6 +53,12 @@ class Addresses:
         self._given[id(number)] = number
         return number
 
+    def in_text(self, tree: Any) -> None:
+        """Text is about to be made of these. An object with no `__repr__` of its own shows its address."""
+        for leaf in all_leaves(tree):
+            if _C.type_attribute(type(leaf), "__repr__") is object.__repr__:
+                self._world.hold_fast(leaf)
+
     def are_all(self, *numbers: Any) -> bool:
         return bool(self._given) and all(id(number) in self._given for number in numbers)
 

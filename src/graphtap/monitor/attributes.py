@@ -240,6 +240,7 @@ class Attributes:
         if type(descriptor) is not types.MemberDescriptorType or item is MISSING:
             world.refuse(f"the program changes {old.path}.{name}")
         old.known.add(name)
+        self._containers.dropping(field_of(descriptor, thing))
         old.before = old.before or []
         world.updates.wrote(thing, name)
         world.effect(descriptor.__set__, thing, item)

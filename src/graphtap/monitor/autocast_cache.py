@@ -2,11 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from graphtap.graph import Node, Value
 from graphtap.monitor.steps import Step
 from graphtap.monitor.world import World
+
+
+class WeightsUnderAutocast:
+    """Follows the weights that the call itself writes between two uses. A replay's blocks are not the program's."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._used: set[Value] = set()
+        self._cached: set[Value] = set()
+        self._changed: set[Value] = set()  # after a use
+        self._stale: set[Value] = set()  # after a use whose cast is still cached
+
+    def cache_cleared(self) -> None:
+        self._cached.clear()
+        self._stale.clear()
+
+    def recorded(self, node: Node) -> None:
+        if node.mode.autocast and node.kind == "op" and self._world.strict:
+            weights = {value.root for value in node.inputs if value.requires_grad and value.dtype is torch.float32}
+            casts = any(value.dtype not in (torch.float32, None) for op in node.inner for value in op.outputs)
+            if casts and weights:
+                self._cast(node, weights)
+        written = {value.root for value in node.writes} if self._used else set()
+        self._changed |= written & self._used
+        self._stale |= written & self._cached
+
+    def _cast(self, node: Node, weights: set[Value]) -> None:
+        if torch.is_autocast_cache_enabled():
+            if weights & self._stale:
+                self._world.refuse("the program changes a weight whose cast autocast has cached, and uses it again")
+            self._cached |= {weight for weight in weights if weight.node.target is None}
+        if weights & self._changed:
+            node.target = partial(_without_cache, node.target)
+        self._used |= {weight for weight in weights if weight.node.target is None}
+
+
+def _without_cache(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    was_enabled = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        return function(*args, **kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def guard_cached_casts(world: World, tensors: dict[Step, Tensor]) -> None:

@@ -50,6 +50,8 @@ class Callouts:
                 self._add(f"the log handler {type(receiver).__name__}", receiver, _HANDLER_MEMBERS + _STREAM_METHODS)
 
     def warning(self) -> None:
+        if self._world.first_time("showwarning"):
+            self._world.guard(_users_showwarning, (), _users_showwarning(), "warnings.showwarning", vars(warnings))
         for shower in (warnings.showwarning, getattr(warnings, "_showwarnmsg_impl", None)):
             self._add("showing a warning", shower, ())
         self.stream(sys.stderr)
@@ -111,6 +113,11 @@ def _python_stream(name: str) -> Any:
     """The standard stream, or None if writing to it runs no Python."""
     stream = getattr(sys, name)
     return None if _C.type_attribute(type(stream), "write") in (io.TextIOWrapper.write, io.StringIO.write) else stream
+
+
+def _users_showwarning() -> Any:
+    show = warnings.showwarning
+    return None if getattr(show, "__module__", None) in ("warnings", "_py_warnings") else show
 
 
 def _receivers_of(logger: logging.Logger) -> tuple[Any, ...]:

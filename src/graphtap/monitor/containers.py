@@ -419,8 +419,14 @@ class Containers:
             old.before = items_of(container)
         return old
 
+    def dropping(self, thing: Any) -> None:
+        """Lasting state is about to lose `thing`. A replay would run its finaliser only with the effects."""
+        if _C.type_attribute(type(thing), "__del__") is not MISSING and kinds.is_mutable_type(type(thing)):
+            self._world.refuse(f"the program lets go of a {type(thing).__name__}, which has a __del__")
+
     def store(self, mapping: dict[Any, Any], key: Any, item: Any) -> None:
         if old := self.writing(mapping):
+            self.dropping(_C.item(mapping, key))
             if type(key) is not str and self._key(key) is MISSING:
                 self.whole(mapping)
             old.known.add(key)
@@ -430,6 +436,7 @@ class Containers:
     def delete(self, mapping: dict[Any, Any], key: Any) -> None:
         self.member(mapping, key)
         if dict.__contains__(mapping, key) and (old := self.writing(mapping)):
+            self.dropping(_C.item(mapping, key))
             old.known.add(key)
             self._world.updates.wrote(mapping, key)
             self._world.effect(base_of(mapping).__delitem__, mapping, key)
@@ -453,6 +460,7 @@ class Containers:
 
     def store_cell(self, cell: types.CellType, item: Any) -> None:
         if old := self._world.find(cell):
+            self.dropping(_C.cell_contents(cell))
             old.whole, old.before = True, ()
             self._world.updates.wrote(cell)
             if item is MISSING:

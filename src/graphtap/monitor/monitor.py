@@ -390,6 +390,7 @@ class Monitor:
             for depth in range(1 + len(spec)):
                 _C.replace_operand(depth, "")
             return lambda _: text
+        self.containers.addresses.in_text(thing)
         return self.on_use(0, thing, *spec)
 
     def on_join(self, _: int, *parts: str) -> Pending:

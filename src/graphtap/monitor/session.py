@@ -161,6 +161,8 @@ def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
     while world.at_end:
         world.at_end.pop()()
     tensors.settings.conclude()
+    if tensors.warned.has_effects:
+        tensors.callouts.warning()
     tensors.callouts.conclude()
     lifetimes.refuse_open_generators(world)
     if path := world.updates.changed_by_others():

@@ -23,7 +23,7 @@ from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import all_leaves, leaves, make_tuple, map_tree
 from graphtap.monitor import kinds, settings
 from graphtap.monitor.attributes import Attributes
-from graphtap.monitor.autocast_cache import guard_cached_casts
+from graphtap.monitor.autocast_cache import WeightsUnderAutocast, guard_cached_casts
 from graphtap.monitor.backward import Backward, guard_gradient_dtype
 from graphtap.monitor.callouts import Callouts
 from graphtap.monitor.containers import Containers, items_of
@@ -56,6 +56,7 @@ class Tensors(Observer):
         self.commit: Node | None = None
         self.backward = Backward(world, attributes)
         self.settings = settings.Settings(world)
+        self.autocast = WeightsUnderAutocast(world)
         self.warned = Warned(world)
         self.callouts = Callouts(world, attributes)
         self.on_stop: Callable[[], None] | None = None
@@ -82,6 +83,8 @@ class Tensors(Observer):
         self.warned.stop()
         self._world.touched.clear()
         self._world.born.clear()
+        self._world.old.clear()
+        self._world.updates.forget()
         if self.on_stop:
             self.on_stop()
 
@@ -206,6 +209,7 @@ class Tensors(Observer):
         if recorder.open and recorder.open[-1].node.kind != "function":
             return
         self.settings.apply_to(node)
+        self.autocast.recorded(node)
         self._containers.numpy.apply_to(node)
         if result is _C.MISSING:
             self.answers, self.last_failure = self.answers + 1, node

@@ -69,6 +69,10 @@ class Warned:
         self._batch: _Batch | None = None
         self._count = 0
 
+    @property
+    def has_effects(self) -> bool:
+        return self._count > 0
+
     def start(self) -> None:
         if self._world.strict:
             self._trap.__enter__()

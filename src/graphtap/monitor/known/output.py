@@ -85,6 +85,7 @@ def _text(monitor: Monitor, thing: Any) -> Any:
 @without_effects
 def _makes_text(monitor: Monitor, call: Call) -> None:
     if not call.is_direct or not is_varying(monitor, call.values):
+        monitor.containers.addresses.in_text(call.values)
         pure(monitor, call)
     else:
         text = text_of(monitor, functools.partial(_with_keywords, call.function), call.args, call.kwargs)

@@ -51,6 +51,8 @@ def _autocast(monitor: Monitor, call: Call) -> None:
     is_end_of_block = watch.running_frame().f_code is torch.autocast.__exit__.__code__
     if call.function is torch.clear_autocast_cache and not is_end_of_block:
         monitor.world.refuse("the program clears autocast's cache")
+    if call.function is torch.clear_autocast_cache:
+        monitor.tensors.autocast.cache_cleared()
     monitor.tensors.settings.guard(settings.AUTOCAST)
 
 
