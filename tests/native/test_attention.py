@@ -76,6 +76,15 @@ def test_what_is_not_finite_is_left_to_aten(queries, keys, operand):
     check({"causal": (lambda *inputs: attend(*inputs, is_causal=True)[0], *inputs)}, gives_up=True)
 
 
+@pytest.mark.parametrize(("operand", "row"), [(0, 0), (1, -1), (2, -1)])
+def test_an_infinity_that_causality_hides_is_left_to_aten(operand, row):
+    inputs = tensors(1, 1, 1, 20, 40, 16)
+    inputs[1][..., 3] = -1  # so that an infinite query masks all its keys
+    inputs[operand][0, 0, row, 3] = torch.inf
+    function = partial(attend_and_differentiate, is_causal=True)
+    check({"hidden": (function, random(*inputs[0].shape), *inputs)}, gives_up=True)
+
+
 @pytest.mark.parametrize("queries", [3, 40])
 def test_huge_scores_round_alike_in_the_gradient(queries):
     def of_values(*inputs):

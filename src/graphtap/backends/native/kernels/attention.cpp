@@ -102,6 +102,16 @@ void scale_column(float* column, int64_t rows, Vec factor) {
 
 Range keys_seen(const Attention& a, Range queries) { return {0, a.causal ? least(a.keys, queries.end) : a.keys}; }
 
+// Of the keys or values that come after the last causal query. ATen multiplies some of them by weights of 0.
+bool unseen_are_finite(const Attention& a, const Matrix& m) {
+  bool finite = true;
+  for (int64_t key = keys_seen(a, {0, a.queries}).end; key < a.keys; ++key) {
+    const float* const row = m.from(key, 0).data;
+    finite &= m.col_stride == 1 ? is_finite(row, 0, 1, a.size) : is_finite(row, m.col_stride, a.size, 1);
+  }
+  return finite;
+}
+
 bool attend_block(const Attention& a, const Head& head, Range queries) {
   float* const q = scratch(kOutputSlot, 2 * (a.size + kKeys) * kQueries);
   float *const sums = q + a.size * kQueries, *const scores = sums + a.size * kQueries;
@@ -247,6 +257,7 @@ bool attend(const Attention& a, int thread, int threads) {
     const Head head(a, index / a.heads, index % a.heads);
     finite &=
         few ? attend_few(a, head) : attend_block(a, head, Range{0, a.queries}.piece(first * kLanes, count * kLanes));
+    if (first == 0 && !few) finite &= unseen_are_finite(a, head.v);
     unit += count;
   }
   return finite;
@@ -266,6 +277,8 @@ bool attend_backward(const Attention& a, const AttentionGradients& gradients, in
         finite &= differentiate_block(a, Head(a, batch, head), d, queries.piece(query, kQueries));
       }
     }
+    finite &= is_finite(d_k.data, d_k.row_stride, a.keys, a.size);
+    finite &= unseen_are_finite(a, a.k.of(batch, kv_head)) && unseen_are_finite(a, a.v.of(batch, kv_head));
   }
   return finite;
 }

@@ -25,7 +25,8 @@ struct Attention {
   bool causal;
 };
 
-// These return whether the results, or the gradients of the queries, are finite.
+// These return whether the results, or the gradients of the queries and keys, are finite, and so is what causality
+// hides.
 bool attend(const Attention& a, int thread, int threads);
 
 // The gradient of the result, and those that follow from it, which have adjacent columns.
