@@ -46,6 +46,7 @@ fuzz: $(VENV)/.test
 	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/formats
 
 exports: $(VENV)/.test
+	$(BIN)/pytest -n 2 -p no:logging -m slow tests/export
 	$(BIN)/python benchmarks/exports.py
 
 # The other Pythons, each with a CPU build of torch from conda-forge: the oldest that we support, and the newest, too.

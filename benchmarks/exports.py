@@ -85,26 +85,42 @@ def tensors(thing):
     return list({id(tensor): tensor for tensor in leaves(take_apart(thing), torch.Tensor)}.values())
 
 
-def run_onnx(path, args):
+def load_pt2(path):
+    module = torch.export.load(path).module()
+    return lambda inputs: leaves(module(*inputs), torch.Tensor)
+
+
+def load_onnx(path):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(path, options)
-    return session.run(None, {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), tensors(args))})
+    return lambda inputs: session.run(None, {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs)})
 
 
-def run_core_ml(path, args):
+def load_core_ml(path):
     import coremltools
 
     from graphtap.formats.export.mil import Program
 
     model = coremltools.models.MLModel(str(path), skip_model_load=sys.platform != "darwin")
     described = model.get_spec().description
-    inputs = [(x if x.is_floating_point() else x.int()).numpy() for x in tensors(args)]
     runner = model if sys.platform == "darwin" else Program(model)
-    results = runner.predict({slot.name: x for slot, x in zip(described.input, inputs)})
-    return [results[slot.name] for slot in described.output]
+
+    def run(inputs):
+        arrays = [torch.atleast_1d(x if x.is_floating_point() else x.int()).numpy() for x in inputs]
+        results = runner.predict({slot.name: x for slot, x in zip(described.input, arrays)})
+        return [results[slot.name] for slot in described.output]
+
+    return run
+
+
+LOADERS = {".pt2": load_pt2, ".onnx": load_onnx, ".mlpackage": load_core_ml}
+
+
+def run_flat(path, args):
+    return LOADERS[path.suffix](path)(tensors(args))
 
 
 def ours(model, args, path):
@@ -112,9 +128,9 @@ def ours(model, args, path):
 
 
 ROUTES = {
-    "graphtap .pt2": (".pt2", ours, lambda path, args: tensors(torch.export.load(path).module()(*tensors(args)))),
-    "graphtap ONNX": (".onnx", ours, run_onnx),
-    "graphtap Core ML": (".mlpackage", ours, run_core_ml),
+    "graphtap .pt2": (".pt2", ours, run_flat),
+    "graphtap ONNX": (".onnx", ours, run_flat),
+    "graphtap Core ML": (".mlpackage", ours, run_flat),
     "torch.export": (
         ".pt2",
         lambda model, args, path: torch.export.save(torch.export.export(model, args), path),
@@ -123,7 +139,7 @@ ROUTES = {
     "torch.onnx.export": (
         ".onnx",
         lambda model, args, path: torch.onnx.export(model, args, path, verbose=False),
-        run_onnx,
+        run_flat,
     ),
 }
 

@@ -6,7 +6,7 @@ Each part is checked before it is first used. Where torch has changed, graphtap 
 import ctypes
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import ClassMethodDescriptorType, FunctionType, ModuleType
@@ -195,10 +195,23 @@ EXPORT = Part(
         "torch: _check _assert_async": "the conditions that a file holds under",
         "torch: _native_multi_head_attention _transformer_encoder_layer_fwd": "fused calls to take apart",
         "torch: _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned": "fused calls to take apart",
-        "torch._decomp: decomposition_table get_decompositions": "ops that a converter lacks",
+        "torch._decomp: decomposition_table": "ops that a converter lacks",
+        "torch._subclasses.fake_tensor: DataDependentOutputException DynamicOutputShapeException": "caught errors",
+        "torch._subclasses.fake_tensor: UnsupportedOperatorException": "caught errors",
         "op: _dispatch_cache": "making the patches of `recurrent_loops` take effect",
         "torch.fx.experimental._config: backed_size_oblivious": "dynamic dimensions that may be 1",
         "torch.utils._sympy.value_ranges: ValueRanges bound_sympy": "the bounds of dimensions",
+    },
+)
+
+# Checking this imports onnxscript.
+ONNX = Part(
+    "graphs cannot be exported to ONNX",
+    {
+        "torch.onnx._internal.exporter._fx_passes: remove_assertion_nodes": "keeping the file's checks",
+        "torch.onnx._internal.exporter._registration: ONNXRegistry": "which ops are translated",
+        "torch.onnx._internal.exporter._decomp: get_onnx_implemented_overloads": "which ops are translated",
+        "torch.onnx._internal.exporter._decomp: create_onnx_friendly_decomposition_table": "taking the others apart",
     },
 )
 
@@ -263,6 +276,30 @@ def undispatched(function: Any, kinds: Any, args: tuple[Any, ...], kwargs: dict[
     # `callable` is a builtin that the monitor knows, and says no to every tensor and tuple.
     space = function.__globals__ | dict.fromkeys(["has_torch_function", "has_torch_function_unary"], callable)
     return FunctionType(function.__code__, space, argdefs=function.__defaults__), args, kwargs
+
+
+def is_for_lack_of_data(error: Exception) -> bool:
+    """Whether a call on fake tensors raised this because it needs to know what they hold."""
+    from torch._subclasses import fake_tensor
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    unknown = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+    return isinstance(error, (GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException, *unknown))
+
+
+def onnx_assertions_left_to(step: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    """Meanwhile torch.onnx runs this on the fx module, in place of its pass that drops every assertion."""
+    from unittest import mock
+
+    return mock.patch("torch.onnx._internal.exporter._fx_passes.remove_assertion_nodes", step)
+
+
+def onnx_decompositions() -> dict[Any, Callable[..., Any]]:
+    """How torch.onnx takes apart each op that it has no translation for."""
+    from torch.onnx._internal.exporter import _decomp, _registration
+
+    translated = _decomp.get_onnx_implemented_overloads(_registration.ONNXRegistry.from_torchlib())
+    return _decomp.create_onnx_friendly_decomposition_table(set(translated))
 
 
 def recurrent_loops() -> list[Any]:

@@ -1,3 +1,7 @@
+import copy
+import functools
+import gc
+
 import pytest
 import torch
 
@@ -10,3 +14,24 @@ def seeded():
 @pytest.fixture(params=[".pt2", ".onnx", ".mlpackage"])
 def path(request, tmp_path):
     return tmp_path / f"model{request.param}"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quicker_converters():
+    """Most of a small export's time goes to listing the same ops again, and to collecting garbage."""
+    from torch._export import utils
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    make_registry = functools.cache(ONNXRegistry.from_torchlib)
+
+    def registry(*args, **kwargs):
+        made = copy.copy(make_registry(*args, **kwargs))
+        made.functions = {op: list(translations) for op, translations in made.functions.items()}
+        return made
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", registry)
+        patch.setattr(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
+        gc.freeze()
+        yield
+        gc.unfreeze()

@@ -1,15 +1,33 @@
 """Runs exported files as their users would."""
 
+from contextlib import nullcontext
+
+import pytest
 import torch
-from exports import run_core_ml, run_onnx, tensors
+from exports import LOADERS, tensors
+
+from graphtap import GraphtapWarning
+
+
+def warns_if(condition, match):
+    return pytest.warns(GraphtapWarning, match=match) if condition else nullcontext()
+
+
+def load(path):
+    """A function from arguments, in any containers, to the list of the file's outputs."""
+    run = LOADERS[path.suffix](path)
+    return lambda *args: [torch.as_tensor(result) for result in run(tensors(args))]
 
 
 def run(path, *args):
-    if path.suffix == ".pt2":
-        return tensors(torch.export.load(path).module()(*tensors(args)))
-    return [torch.as_tensor(result) for result in (run_onnx if path.suffix == ".onnx" else run_core_ml)(path, args)]
+    return load(path)(*args)
 
 
 def assert_runs_like(path, program, *args):
     got = run(path, *args)
-    torch.testing.assert_close(got, tensors(program(*args)), rtol=1e-4, atol=1e-5, check_dtype=False)
+    expected = tensors(program(*args))
+    got = [
+        result.reshape(()) if path.suffix == ".mlpackage" and not like.dim() else result
+        for result, like in zip(got, expected, strict=True)
+    ]
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5, check_dtype=False, equal_nan=True)

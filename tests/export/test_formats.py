@@ -2,14 +2,16 @@
 
 import copy
 import json
+import zipfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import coremltools
 import onnx
 import pytest
 import torch
 import transformers as hf
-from export.files import assert_runs_like, run
+from export.files import assert_runs_like, load, run, warns_if
 from exports import fresh
 from lowering.programs import PROGRAMS
 from torch import nn
@@ -57,7 +59,7 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::graphtap.GraphtapWarning", "ignore:The PyTorch API of nested")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_file_agrees_with_eager(name, path):
@@ -118,38 +120,26 @@ class Counting(nn.Module):
         return x + self.total
 
 
-@pytest.mark.filterwarnings("ignore:the program changes total")
 def test_written_inputs_and_buffers(path):
     model = Counting()
     graph = graphtap.capture(model, torch.randn(3))
     before, state = copy.deepcopy(model), torch.get_rng_state()
-    report = graph.save(path)
+    with warns_if(path.suffix != ".pt2", "the program changes total"):
+        graph.save(path)
     assert torch.equal(model.total, before.total) and model.seen == [3] and torch.equal(state, torch.get_rng_state())
-    ours, eagers = torch.ones(3), torch.ones(3)
-    got, expected = run(path, ours), model(eagers)
-    if path.suffix == ".pt2":
-        torch.testing.assert_close([*got, ours], [expected, eagers])
-    else:
-        torch.testing.assert_close(got, [expected, eagers, model.total])
-        assert "changes total" in report.assumptions[0]
+    file, total = load(path), model.total.clone()
+    for _ in range(3):
+        ours, eagers = torch.ones(3), torch.ones(3)
+        if path.suffix == ".pt2":
+            torch.testing.assert_close([*file(ours), ours], [model(eagers), eagers])
+        else:
+            result, written, total = file(ours, total)
+            torch.testing.assert_close([result, written, total], [model(eagers), eagers, model.total])
 
 
-def branching(x):
-    return x * 2 if x.sum() > 0 else -x
-
-
-def test_a_branch_on_a_value_is_told(path):
-    with pytest.warns(GraphtapWarning, match=rf"test_formats.py:{branching.__code__.co_firstlineno + 1}: a value was"):
-        graphtap.capture(branching, torch.ones(3)).save(path)
-    assert_runs_like(path, branching, torch.rand(3))
-    if path.suffix == ".pt2":
-        with pytest.raises(RuntimeError, match="another path"):
-            run(path, -torch.ones(3))
-
-
-@pytest.mark.filterwarnings("ignore:not compared")
 def test_random_ops_stay_random(path):
-    report = graphtap.capture(lambda x: (nn.functional.dropout(x), x + 1), torch.ones(200)).save(path)
+    with warns_if(path.suffix != ".pt2", "not compared"):
+        report = graphtap.capture(lambda x: (nn.functional.dropout(x), x + 1), torch.ones(200)).save(path)
     assert len(report.not_compared) == (path.suffix != ".pt2") and report.error == 0
     dropped = run(path, torch.ones(200))[0]
     assert set(dropped.tolist()) == {0, 2}
@@ -215,12 +205,68 @@ def test_a_dimension_that_is_squeezed_cannot_be_1(tmp_path):
     assert graph.save(tmp_path / "m.pt2").dimensions == {"rows": (2, None)}
 
 
-@pytest.mark.filterwarnings("ignore::graphtap.GraphtapWarning")
-def test_a_pt2_file_refuses_sizes_that_it_does_not_hold_for(tmp_path):
-    def program(x):
-        return x * 2 if x.shape[0] % 2 == 0 else x
+@pytest.mark.parametrize(
+    "dynamic",
+    [
+        {"batch.parts.1": ["rows", None]},
+        {"batch['parts'][1]": {0: "rows"}},
+        {"batch": {"parts": [None, ["rows", None]]}},
+    ],
+)
+def test_a_nested_tensor_can_be_dynamic(dynamic, tmp_path):
+    def program(batch):
+        return batch["parts"][0] + batch["parts"][1] / len(batch["parts"][1])
 
-    graphtap.capture(program, torch.randn(4), dynamic=True).save(path := tmp_path / "m.pt2")
-    assert_runs_like(path, program, torch.randn(6))
-    with pytest.raises((AssertionError, RuntimeError), match=r"% 2|Mod"):
-        run(path, torch.randn(5))
+    graph = graphtap.capture(program, ({"parts": [torch.randn(2), torch.randn(3, 2)]},), dynamic=dynamic)
+    path = tmp_path / "m.pt2"
+    assert graph.save(path).dimensions == {"rows": (1, None)}
+    assert_runs_like(path, program, {"parts": [torch.randn(2), torch.randn(7, 2)]})
+
+
+@pytest.mark.parametrize("dynamic", [{"batch.idz": ["rows"]}, {"batch": {"idz": ["rows"]}}, {"batch": ["rows"]}])
+def test_a_dynamic_name_that_matches_nothing_is_an_error(dynamic):
+    with pytest.raises(graphtap.GraphtapError, match=r"no tensor among the arguments.*'batch\.ids'"):
+        graphtap.capture(lambda batch: batch["ids"] + 1, ({"ids": torch.ones(3)},), dynamic=dynamic)
+
+
+def test_any_name_will_do_for_an_input_or_an_output(path):
+    def program(int32, add):
+        return {"mean": (int32 + add).mean() + add.mean(), "fp16": add, "val_0": int32 * 2}
+
+    graphtap.capture(program, (torch.randn(3), torch.randn(3))).save(path)
+    assert_runs_like(path, program, torch.randn(3), torch.randn(3))
+
+
+def test_a_pt2_file_keeps_no_grad_blocks(tmp_path):
+    def program(x):
+        with torch.no_grad():
+            scale = x.norm()
+        return (x / scale).sum()
+
+    graphtap.capture(program, torch.randn(3)).save(path := tmp_path / "m.pt2")
+    x = torch.randn(3, requires_grad=True)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(x), x) for each in (torch.export.load(path).module(), program))
+    )
+
+
+def test_a_file_holds_no_absolute_path(path):
+    model = Images().eval()
+
+    def program(x):
+        if path.suffix == ".pt2":  # such a block gets a graph of its own
+            with torch.autocast("cpu"):
+                x = x @ x
+        y = model(x.float())
+        return y if path.suffix == ".mlpackage" or y.isfinite().all() else x
+
+    with warns_if(path.suffix != ".mlpackage", "a value was True"):
+        graphtap.capture(program, torch.randn(1, 3, 8, 8)).save(path)
+    if path.suffix == ".pt2":
+        with zipfile.ZipFile(path) as archive:
+            contents = b"".join(name.encode() + archive.read(name) for name in archive.namelist())
+    else:
+        contents = b"".join(file.read_bytes() for file in (path, *path.rglob("*")) if file.is_file())
+    assert path.suffix == ".mlpackage" or b"tests/export/test_formats.py" in contents
+    for folder in (Path(__file__).parents[2], Path(graphtap.__file__).parent, Path(torch.__file__).parent, path.parent):
+        assert bytes(folder) not in contents

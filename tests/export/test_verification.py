@@ -36,11 +36,28 @@ def test_a_corrupt_lowering_is_caught_and_the_old_file_stays(path, monkeypatch):
     assert before and contents() == before
 
 
+@pytest.mark.parametrize(
+    ("variation", "corrupt"),
+    [
+        ("scaled", lambda x: x.clamp(max=9)),
+        ("negated", torch.abs),
+        ("with ties", lambda x: x + (x[0] == x[2])),
+        ("with repeats", lambda x: x + (x[0] == x[1])),
+        ("with zeros", lambda x: x + (x[-1] == 0)),
+    ],
+)
+def test_a_lowering_that_is_right_only_on_the_example_is_caught(variation, corrupt, tmp_path, monkeypatch):
+    monkeypatch.setitem(rewrites.CALLS, torch.clone, corrupt)
+    graph = graphtap.capture(lambda x: torch.clone(x), torch.tensor([1.0, 2, 1.1, 0.9, 1.2, 1.9]))
+    with pytest.raises(ExportError, match=f"on the example inputs {variation}, output differs"):
+        graph.save(tmp_path / "m.pt2")
+
+
 def test_check_inputs_that_take_another_branch_are_caught(tmp_path):
     graph = graphtap.capture(lambda x: x * 2 if x.sum() > 0 else -x, torch.ones(3))
     with pytest.warns(GraphtapWarning):
         assert graph.save(tmp_path / "a.onnx", check_inputs=[torch.rand(3), {"x": torch.rand(3)}]).runs == 3
-    with pytest.raises(ExportError, match=r"test_verification.py:\d+: on check_inputs\[0\].*was True"):
+    with pytest.raises(ExportError, match=r"failed on check_inputs\[0\].*another path.*test_verification.py:\d+"):
         graph.save(tmp_path / "b.onnx", check_inputs=[(-torch.ones(3),)])
     assert [file.name for file in tmp_path.iterdir()] == ["a.onnx"]
 
@@ -62,11 +79,11 @@ def test_work_done_in_numpy_is_refused(tmp_path):
 
     with pytest.raises(ExportError, match=r"unseen, after Tensor\.numpy"):
         graphtap.capture(round_trip, torch.randn(3)).save(tmp_path / "m.pt2")
-    with pytest.raises(ExportError, match="differs from the program's"):
+    with pytest.raises(ExportError, match=r"unseen, after Tensor\.numpy"):
         graphtap.capture(in_place, torch.randn(3)).save(tmp_path / "m.pt2")
 
 
-def test_state_in_python_is_told(tmp_path):
+def test_state_in_python_is_refused_and_left_as_it_was(tmp_path):
     class Stepping(nn.Module):
         step = 0
 
@@ -75,7 +92,7 @@ def test_state_in_python_is_told(tmp_path):
             return x * self.step
 
     model = Stepping()
-    with pytest.warns(GraphtapWarning, match="state in Python"):
+    with pytest.raises(ExportError, match=r"test_verification.py:\d+: .* self.step, which is state in Python.*Pass it"):
         graphtap.capture(model, torch.ones(2)).save(tmp_path / "m.pt2")
     assert model.step == 1
 

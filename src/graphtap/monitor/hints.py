@@ -1,10 +1,14 @@
 """Which sizes, numbers and objects to treat as varying: what the user said, and what earlier calls showed."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from graphtap.errors import GraphtapError
+from graphtap.graph.trees import named_leaves, take_apart
 
 Dims = tuple[str | None, ...]
 
@@ -22,14 +26,26 @@ class Hints:
         if self.dynamic is None or isinstance(self.dynamic, bool):
             return
         remedy = "Give True, False, None, or names by argument, such as {'x': ['batch', None]} or {'x': {0: 'batch'}}."
-        if not isinstance(self.dynamic, Mapping) or not all(map(_is_naming, self.dynamic.values())):
+        by_path = dict(_by_path(self.dynamic)) if isinstance(self.dynamic, Mapping) else None
+        if by_path is None or not all(map(_is_naming, by_path.values())):
             raise GraphtapError(f"dynamic={self.dynamic!r} is not understood", remedy=remedy)
+        self.dynamic = by_path
 
     def check_names(self, arguments: Sequence[str]) -> None:
         for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
             if str(path).partition(".")[0] not in arguments:
                 cause = f"dynamic= names {path!r}, but the arguments are {', '.join(arguments) or 'none'}"
                 raise GraphtapError(cause, remedy="Use one of their names.")
+
+    def check_paths(self, arguments: Mapping[str, Any]) -> None:
+        """A capture sees one call only, so each name has to be that of a tensor which is there now."""
+        self.check_names(list(arguments))
+        paths = [path for path, _ in named_leaves(take_apart(dict(arguments)), Tensor)]
+        for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
+            if path not in paths:
+                nearest = difflib.get_close_matches(path, paths, n=4, cutoff=0)
+                remedy = f"Did you mean {', '.join(map(repr, nearest))}?" if nearest else "Leave it out."
+                raise GraphtapError(f"dynamic= names {path!r}, which is no tensor among the arguments", remedy=remedy)
 
     def follows(self, path: str, is_argument: bool) -> bool:
         """Whether the number at `path` is an input rather than a constant."""
@@ -54,6 +70,17 @@ class Hints:
 def dotted(path: str) -> str:
     """`cache.layers[0].keys` as a graph names it: `cache.layers.0.keys`."""
     return path.replace("['", ".").replace("']", "").replace("[", ".").replace("]", "")
+
+
+def _by_path(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Names may be nested as the arguments are: {"batch": {"ids": names}} is {"batch.ids": names}."""
+    for key, names in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        path = prefix + dotted(str(key).replace('"', "'"))
+        parts = names.values() if isinstance(names, Mapping) else names if isinstance(names, list | tuple) else ()
+        if any(isinstance(part, Mapping | list | tuple) for part in parts):
+            yield from _by_path(names, f"{path}.")
+        elif names is not None or not prefix:
+            yield path, names
 
 
 def _is_naming(names: Any) -> bool:

@@ -53,7 +53,7 @@ def observe(
 
     `on_stop` is called as soon as the rest of the call is known to run as Python.
     """
-    monitor = _monitor(recorder := Recorder(Graph()), program, hints, strict=True)
+    monitor = monitor_for(recorder := Recorder(Graph()), program, hints, strict=True)
     monitor.tensors.on_stop = on_stop
     names = list(name_arguments(program, args, kwargs))
     hints.check_names(names)
@@ -76,8 +76,10 @@ def observe(
     return Observation(held[0], recording)
 
 
-def _monitor(recorder: Recorder, program: _Program, hints: Hints, strict: bool) -> Monitor:
-    monitor = Monitor(World(recorder, hints, strict), Calls(recorder), sys._getframe(1))
+def monitor_for(
+    recorder: Recorder, program: _Program, hints: Hints, strict: bool = False, cls: type[Monitor] = Monitor
+) -> Monitor:
+    monitor = cls(World(recorder, hints, strict), Calls(recorder), sys._getframe(1))
     recorder.observer = monitor.tensors
     session.declare_program(recorder, program)
     return monitor
@@ -222,9 +224,13 @@ def capture_dynamic(
     recorder: Recorder, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints
 ) -> None:
     """`recorder.record_call`, with the sizes of inputs followed through the program's Python."""
-    monitor = _monitor(recorder, program, hints, strict=False)
+    capture_under(monitor_for(recorder, program, hints), program, args, kwargs)
+
+
+def capture_under(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    recorder, hints = monitor.world.recorder, monitor.world.hints
     arguments = name_arguments(program, args, kwargs)
-    hints.check_names(list(arguments))
+    hints.check_paths(arguments)
     session.declare_arguments(recorder, arguments)
     for value in recorder.graph.inputs:
         value.dims = hints.dims(value.name, len(value.shape), is_argument=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -37,6 +38,7 @@ class CoreML(Format):
     runtime = "Apple's Core ML runtime" if _HAS_RUNTIME else "evaluating the saved MIL program (not Apple's runtime)"
     packages = ("coremltools",)
     is_pure = True
+    can_fail = False
     has_recurrent_ops = False
     calls = coreml_ops.CALLS
 
@@ -59,7 +61,8 @@ class CoreML(Format):
         return output
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
-        names = identifiers([*inputs, *outputs], coreml_ops.RESERVED)
+        spelt = [name if re.match("[A-Za-z]", name) else f"var_{name}" for name in (*inputs, *outputs)]
+        names = identifiers(spelt, coreml_ops.RESERVED)
         return names[: len(inputs)], names[len(inputs) :]
 
     def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
@@ -71,7 +74,6 @@ class CoreML(Format):
             cause = f"coremltools {ct.__version__} was installed without the compiled parts that write a model"
             raise ExportError(cause, remedy="Export from a version of Python that it has a wheel for.")
         coreml_translations.register()
-        inputs = _input_types(exported, interface, report)
         options: dict[str, Any] = {"convert_to": "neuralnetwork"}  # the only kind in which Apple runs custom layers
         if not self.custom_calls():
             precision = ct.precision.FLOAT16 if self.is_half else ct.precision.FLOAT32
@@ -80,8 +82,11 @@ class CoreML(Format):
             raise ExportError("a model with a custom layer cannot be float16", remedy="Leave precision= out.")
 
         def convert(decomposed: ExportedProgram) -> Any:
+            inputs = _input_types(exported, interface, report)  # taking ops apart may have narrowed the bounds
             coreml_ops.tidy(decomposed, report.inputs, report.outputs)
-            return ct.convert(decomposed, inputs=inputs, skip_model_load=True, **options)
+            passes = ct.PassPipeline.DEFAULT
+            passes.remove_passes(["common::select_optimization"])  # it masks by adding -inf, which an inf turns to NaN
+            return ct.convert(decomposed, inputs=inputs, pass_pipeline=passes, skip_model_load=True, **options)
 
         model = decompositions.converted(exported, coreml_ops.table(), convert, coreml_ops.culprit, "coremltools")
         model.user_defined_metadata.update(naming.metadata(interface, report.assumptions))
@@ -101,7 +106,8 @@ class CoreML(Format):
         predict = model.predict if _HAS_RUNTIME else mil.Program(model).predict
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            results = predict({name: self.example(x).numpy(force=True) for name, x in zip(report.inputs, inputs)})
+            feeds = zip(report.inputs, self.feeds(interface, inputs))
+            results = predict({name: tensor.numpy(force=True) for name, tensor in feeds})
             return [torch.from_numpy(np.array(results[name])) for name in report.outputs]
 
         return run
@@ -112,7 +118,7 @@ def _input_types(exported: ExportedProgram, interface: Interface, report: Export
 
     dimensions = Dimensions(interface, exported)
     names, ranges, types = dimensions.names, {}, []
-    for name, value, sizes in zip(report.inputs, interface.inputs.values(), dimensions.shapes):
+    for name, value, sizes in zip(report.inputs, (interface.inputs | interface.carried).values(), dimensions.shapes):
         for size, example in zip(sizes, value.shape):
             if size in names and size not in ranges:
                 least, greatest = dimensions.bounds(size)

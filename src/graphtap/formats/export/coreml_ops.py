@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import operator
 import re
 import traceback
 from collections.abc import Callable
@@ -14,7 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from graphtap.formats.export import decompositions, naming, rewrites
+from graphtap.formats.export import naming, rewrites
+from graphtap.formats.export.formulas import table_for
+from graphtap.formats.export.formulas.reductions import dropout
+from graphtap.formats.export.formulas.table import standard
 from graphtap.formats.export.interface import identifiers
 
 aten = torch.ops.aten
@@ -25,50 +28,14 @@ OUTPUT = torch.ops.graphtap.output.default
 torch.library.register_fake(OUTPUT, torch.empty_like, lib=_LIBRARY)
 
 # coremltools would rename an input or output that has one of these names.
-RESERVED = "any bool program func tensor list dict tuple true false string bf16 fp16 fp32 fp64 state self".split()
+RESERVED = (
+    "any bool program func tensor list dict tuple true false string state self "
+    "bf16 fp16 fp32 fp64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
+).split()
 _NO_OPS = (aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
 _POOLS = [getattr(aten, f"{kind}_pool{rank}d").default for kind in ("max", "avg") for rank in (1, 2, 3)]
 # coremltools has these, but converts them wrongly, or only in part.
 _BY_PARTS = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
-
-
-def _dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """coremltools takes dropout out."""
-    if not training or p == 0:
-        return x
-    scale = (torch.rand_like(x) >= p).to(x.dtype) * (1 / (1 - p) if p < 1 else 0)
-    return x.mul_(scale) if inplace else x * scale
-
-
-def _gelu(x: Tensor, *, approximate: str = "none") -> Any:
-    """coremltools overlooks `approximate`."""
-    if approximate == "none":
-        return NotImplemented
-    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """Spelt out, since Core ML's own has no scale, and does not give 0 for a row that is wholly masked."""
-    scores = (query * (scale or 1 / math.sqrt(query.shape[-1]))) @ key.transpose(-1, -2)
-    if is_causal:
-        attn_mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
-    if attn_mask is None:
-        weights = scores.softmax(-1)
-    elif attn_mask.dtype is torch.bool:
-        weights = scores.masked_fill(~attn_mask, -math.inf).softmax(-1).masked_fill(~attn_mask, 0)
-    else:
-        weights = (scores + attn_mask).softmax(-1).masked_fill(attn_mask == -math.inf, 0)
-    return _dropout(weights, dropout_p) @ value
 
 
 def _lstm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -78,18 +45,7 @@ def _lstm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return output, *(state.reshape(like.shape) for state, like in zip(states, initial))
 
 
-CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: _dropout, torch.lstm: _lstm}
-_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.scaled_dot_product_attention.default: _attention,
-    aten.gelu.default: _gelu,
-    aten.__and__.Tensor: torch.bitwise_and,
-    aten.__or__.Tensor: torch.bitwise_or,
-    aten.new_zeros.default: lambda x, size, **options: x.new_full([1], 0, **options).expand(size or [1]).reshape(size),
-    aten.var_mean.correction: lambda x, dim=None, *, correction=1, keepdim=False: (
-        x.var(dim, correction=correction, keepdim=keepdim),
-        x.mean(dim, keepdim),
-    ),
-}
+CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: dropout, torch.lstm: _lstm}
 
 
 def _is_known(op: Any) -> bool:
@@ -101,9 +57,9 @@ def _is_known(op: Any) -> bool:
 
 @cache
 def table() -> dict[Any, Callable[..., Any]]:
-    defaults = decompositions.standard()
+    defaults = standard()
     needed = {op: parts for op, parts in defaults.items() if not _is_known(op) or op.overloadpacket in _BY_PARTS}
-    return needed | _DECOMPOSITIONS
+    return needed | table_for("coreml")
 
 
 def tidy(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> None:
@@ -111,11 +67,10 @@ def tidy(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> No
     for op in reversed(graph.nodes):
         if op.target in _NO_OPS:
             op.replace_all_uses_with(op.args[0])
+        if op.target is operator.floordiv:  # under that name, coremltools makes a float of a size
+            op.target = operator.ifloordiv
         if op.target in _POOLS:  # coremltools does not know that the stride defaults to the kernel's size
             op.args = (*op.args[:2], (op.args[2:3] or [[]])[0] or op.args[1], *op.args[3:])
-        if op.target is aten.rms_norm.default:  # nor torch's default for eps
-            *rest, eps = (*op.args, None, None)[:4]
-            op.args = (*rest, torch.finfo(op.meta["val"].dtype).eps if eps is None else eps)
         if op.op == "call_function" and not op.users:
             graph.erase_node(op)
     _rename(exported, inputs, outputs)

@@ -11,26 +11,32 @@ from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_O
 from coremltools.converters.mil.mil import Operation, types
 from coremltools.converters.mil.mil.input_type import InputSpec, TensorInputType
 from coremltools.converters.mil.mil.ops.defs._op_reqs import register_op
+from coremltools.converters.mil.mil.ops.defs._utils import promote_input_dtypes
 
 from graphtap.formats.export import naming, standins
 from graphtap.formats.export.interface import identifiers
 from graphtap.graph.signatures import full_name, short_name
 
 _LAYERS = itertools.count()
-_ON_SIZES: dict[str, Any] = {
+_SIMPLE: dict[str, Any] = {
     "sym_float": lambda x: _real(x),
     "sym_int": lambda x: Builder.cast(x=x, dtype="int32"),
-    "sym_sqrt": lambda x: Builder.sqrt(x=_real(x)),
-    "sym_max": lambda x, y: Builder.maximum(x=x, y=y),
-    "sym_min": lambda x, y: Builder.minimum(x=x, y=y),
+    "trunc": lambda x: Builder.cast(x=x, dtype="int32"),
+    "_sym_sqrt": lambda x: Builder.sqrt(x=_real(x)),
+    "sym_max": lambda x, y: Builder.maximum(**_alike(x, y)),
+    "sym_min": lambda x, y: Builder.minimum(**_alike(x, y)),
+    "ifloordiv": lambda x, y: Builder.floor_div(**_alike(x, y)),
+    "graphtap::floor_div": lambda x, y: Builder.floor_div(**_alike(x, y)),
+    "graphtap::mod": lambda x, y: Builder.mod(**_alike(x, y)),
+    "graphtap::select": lambda cond, a, b: Builder.select(cond=cond, **dict(zip("ab", _alike(a, b).values()))),
     "truediv": lambda x, y: Builder.real_div(x=_real(x), y=_real(y)),
-    "mod": lambda x, y: Builder.mod(x=x, y=y),
+    "mod": lambda x, y: _modulo(**_alike(x, y)),
 }
 
 
 def register() -> None:
-    translations: dict[str, Any] = {name: partial(_on_sizes, make) for name, make in _ON_SIZES.items()}
-    translations |= {"graphtap::output": _output, "graphtap::stand_in": _stand_in}
+    translations: dict[str, Any] = {name: partial(_simple, make) for name, make in _SIMPLE.items()}
+    translations |= {"graphtap::output": _output, "graphtap::stand_in": _stand_in, "graphtap::scatter": _scatter}
     for name, translate in translations.items():
         if _TORCH_OPS_REGISTRY.get_func(name) is None:
             _TORCH_OPS_REGISTRY.set_func_by_name(translate, name)
@@ -40,9 +46,25 @@ def _real(number: Any) -> Any:
     return Builder.cast(x=number, dtype="fp32")
 
 
-def _on_sizes(make: Any, context: Any, node: Any) -> None:
+def _alike(*operands: Any) -> dict[str, Any]:
+    return dict(zip("xy", promote_input_dtypes(list(operands))))
+
+
+def _modulo(x: Any, y: Any) -> Any:
+    """With the sign of the divisor."""
+    return Builder.sub(x=x, y=Builder.mul(x=Builder.floor_div(x=x, y=y), y=y))
+
+
+def _simple(make: Any, context: Any, node: Any) -> None:
     operands = [context[operand] if isinstance(operand, str) else operand for operand in node.inputs]
     context.add(make(*operands), node.name)
+
+
+def _scatter(context: Any, node: Any) -> None:
+    x, axis, indices, updates, mode = node.inputs
+    mode = context[mode].val if mode in context else mode
+    operands = {"data": context[x], "indices": context[indices], "updates": context[updates]}
+    context.add(Builder.scatter_along_axis(**operands, axis=axis, mode=mode), node.name)
 
 
 def _output(context: Any, node: Any) -> None:

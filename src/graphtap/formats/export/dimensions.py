@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -14,6 +14,7 @@ from graphtap.formats.export.interface import Interface
 from graphtap.graph import Value
 
 _SMALL = 64  # sizes below this are tried one by one, to find the least
+_LARGEST = 2**31 - 1
 
 
 class Dimensions:
@@ -56,6 +57,9 @@ class Dimensions:
             least = next((n for n in smaller if self.allows({size: n})), least)
         return least, int(span.upper) if span.upper.is_Integer and span.upper < 2**31 else None
 
+    def all_bounds(self) -> dict[str, tuple[int, int | None]]:
+        return {name: self.bounds(size) for size, name in self.names.items()}
+
     def stuck_at_one(self) -> set[tuple[Value, int]]:
         """torch leaves a dimension open even when it has required it to be 1."""
         ones = [symbol for symbol, size in self.examples.items() if size == 1]
@@ -72,13 +76,37 @@ class Dimensions:
 
     def is_told_by_bounds(self, condition: Any) -> bool:
         """Whether every size within the bounds meets it."""
-        spans = {symbol: self.bounds(symbol) for symbol in self.examples}
-        ranges = {s: ValueRanges(low, high or 2**62) for s, (low, high) in spans.items()}
-        return bound_sympy(condition, ranges).lower is sympy.true
+        return _always_holds(condition, {symbol: self.bounds(symbol) for symbol in self.examples})
+
+    def conditions(self) -> list[Any]:
+        """All that tracing took for granted about the sizes of the inputs, beyond that none is 0."""
+        spans = dict.fromkeys(self.examples, (1, None))
+        on_inputs = [guard for guard in self._guards if guard.free_symbols <= spans.keys()]
+        return [guard for guard in dict.fromkeys(on_inputs) if not _always_holds(guard, spans)]
+
+    def exceptions(self) -> Iterator[dict[Any, int]]:
+        """For each condition that the bounds do not imply, sizes that are within them and do not meet it."""
+        for condition in self.conditions():
+            tries = (
+                {symbol: size} for symbol in sorted(condition.free_symbols, key=str) for size in self._near(symbol)
+            )
+            failing = (sizes for sizes in tries if condition.subs(self.examples | sizes) is sympy.false)
+            if not self.is_told_by_bounds(condition) and (sizes := next(failing, None)):
+                yield self.examples | sizes
+
+    def _near(self, symbol: sympy.Symbol) -> list[int]:
+        (least, greatest), example = self.bounds(symbol), self.examples[symbol]
+        sizes = range(least, min(greatest or 2 * example + _SMALL, 2 * example + _SMALL) + 1)
+        return sorted(sizes, key=lambda size: abs(size - example))
 
     def show(self, condition: Any) -> str:
         named = condition.xreplace({size: sympy.Symbol(name) for size, name in self.names.items()})
         return f"{named.lhs} {named.rel_op} {named.rhs}" if named.is_Relational else str(named)
+
+
+def _always_holds(condition: Any, spans: Mapping[Any, tuple[int, int | None]]) -> bool:
+    ranges = {symbol: ValueRanges(low, high or _LARGEST) for symbol, (low, high) in spans.items()}
+    return bound_sympy(condition, ranges).lower is sympy.true
 
 
 def _expression(size: Any) -> Any:

@@ -12,6 +12,7 @@ from graphtap.errors import ExportError
 from graphtap.formats.export import reference
 from graphtap.formats.export.format import Format
 from graphtap.formats.export.interface import Interface
+from graphtap.formats.export.naming import place_of
 from graphtap.graph import Node, evaluator
 from graphtap.graph.signatures import full_name
 from graphtap.graph.trees import map_tree
@@ -35,7 +36,7 @@ def probe(interface: Interface, calls: list[Node], format: Format) -> Iterator[s
         if fault:
             remedy = f"Give it a lowering with graphtap.register_export({name}, torch=...)."
             raise ExportError(f"{name} {fault}", place=node.source, remedy=remedy)
-        yield f"{node.source}: {name} {assumption}"
+        yield f"{place_of(node)}: {name} {assumption}"
 
 
 def _fault(node: Node, args: Any, kwargs: Any) -> str | None:

@@ -35,7 +35,8 @@ class Format:
     runtime = ""
     packages: ClassVar[tuple[str, ...]] = ()
     is_half = False
-    is_pure = False  # whether the file can neither change its inputs nor raise
+    is_pure = False  # whether the file can change neither its inputs nor its weights
+    can_fail = True  # whether the file can end a run with an error
     has_recurrent_ops = True
     calls: ClassVar[dict[Any, Callable[..., Any]]] = rewrites.CALLS
 
@@ -50,6 +51,13 @@ class Format:
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
         """Raises NotRunnableError, now or when it is run, if the file is sound but cannot be run here."""
         raise NotImplementedError
+
+    def inputs(self, interface: Interface) -> dict[str, Value]:
+        return interface.inputs | interface.carried if self.is_pure else interface.inputs
+
+    def feeds(self, interface: Interface, inputs: list[Tensor]) -> list[Tensor]:
+        """What the file is given when the program is given `inputs`."""
+        return list(map(self.example, inputs + interface.carried_state() if self.is_pure else inputs))
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
         """As the file can spell them."""

@@ -36,6 +36,8 @@ class Interface:
         self.results = {self._result_name(path): path for path in self.paths}
         roots = written_memory(graph)
         self.written = [value for value in (*self.inputs.values(), *self.state) if value.root in roots]
+        # A file that can change nothing takes this state after its inputs, and gives it back changed.
+        self.carried = {value.name: value for value in self.written if value.node.kind != "input"}
         self.outputs = {name: self.paths[path] for name, path in self.results.items()}
         self.outputs |= {f"updated.{value.name}": value for value in self.written}
         if not self.outputs:
@@ -47,6 +49,9 @@ class Interface:
 
     def examples(self) -> list[Tensor]:
         return [self.graph.tensors[value].detach().clone() for value in self.inputs.values()]
+
+    def carried_state(self) -> list[Tensor]:
+        return [self.graph.tensors[value].detach().clone() for value in self.carried.values()]
 
     def fresh_state(self) -> dict[Value, Tensor]:
         """The weights, with copies of those that the program changes."""

@@ -24,8 +24,13 @@ class Program:
     def __init__(self, model: Any) -> None:
         spec = model.get_spec()
         self._function = load(spec, spec.specificationVersion, model.weights_dir).functions["main"]
+        self._shapes = {slot.name: _ranges(slot.type.multiArrayType) for slot in spec.description.input}
 
     def predict(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        for name, ranges in self._shapes.items():  # as Apple's runtime does
+            shape = np.shape(inputs[name])
+            if len(shape) != len(ranges) or not all(size in sizes for size, sizes in zip(shape, ranges)):
+                raise ValueError(f"the model does not take an array of shape {list(shape)} for {name}")
         env = {var: _typed(inputs[name], var) for name, var in self._function.inputs.items()}
         for op in self._function.operations:
             if op.op_type == "const":
@@ -38,6 +43,12 @@ class Program:
             results = _compute(op.op_type, operands, self._function.opset_version)
             env.update({var: _typed(result, var) for var, result in zip(op.outputs, results, strict=True)})
         return {var.name: env[var] for var in self._function.outputs}
+
+
+def _ranges(array: Any) -> list[range]:
+    """The sizes that each dimension of an input may have."""
+    bounds = [(each.lowerBound, each.upperBound) for each in array.shapeRange.sizeRanges]
+    return [range(least, greatest + 1) for least, greatest in bounds or zip(array.shape, array.shape)]
 
 
 def _typed(array: Any, var: Any) -> Any:
@@ -177,7 +188,9 @@ _OPS: dict[str, Callable[..., Any]] = {
     "gelu": lambda x, mode: F.gelu(x, approximate={"EXACT": "none", "TANH_APPROXIMATION": "tanh"}[mode]),
     "softmax": lambda x, axis: x.softmax(axis),
     "relu6": lambda x: x.clamp(0, 6),
+    "squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes),
     "identity": lambda x: x,
+    "reshape": lambda x, shape: x.reshape([size or x.shape[dim - len(shape)] for dim, size in enumerate(shape)]),
     "select": lambda cond, a, b: torch.where(cond, a, b),
     "shape": lambda x: x.shape,
     "fill": lambda shape, value: np.full(shape, value),

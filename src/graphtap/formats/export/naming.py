@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from graphtap.formats.export.interface import Interface
+from graphtap.formats.paths import portable_path
 from graphtap.graph import Node, outward
 from graphtap.graph.signatures import full_name, short_name
 
@@ -19,13 +20,15 @@ _SCALARS = (bool, int, float, str)
 
 def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> None:
     """Replace the number of each op's call, which tracing left in its meta, with what the user knows it by."""
-    for op in exported.graph.nodes:
+    graphs = [part.graph for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    for op in (op for graph in graphs for op in graph.nodes):  # a block under autocast has a graph of its own
+        op.meta.pop("stack_trace", None)  # of our own frames
         index = op.meta.get("custom", {}).get(KEY)
-        if op.op != "call_function" or index is None:
+        if op.op != "call_function" or not isinstance(index, int):
             continue
         chain = calls[index]
         top, call = chain[0], chain[-1]
-        about = {"call": top.name, "module": call.module, "source": str(call.source or "")}
+        about = {"call": top.name, "module": call.module, "source": place_of(call)}
         modules = [(scope.name, scope.type) for scope in outward(call.scope) if scope.kind == "module" and scope.name]
         stack = [("", "torch.nn.Module"), *reversed(modules)]
         if owner := next((node for node in chain if node.kind != "op" and node.kind != "check"), None):
@@ -36,7 +39,13 @@ def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> N
         op.meta["custom"] = {KEY: about}
         op.meta["nn_module_stack"] = {f"L__self__{path}": (path, cls) for path, cls in stack}
         if call.source:
-            op.meta["stack_trace"] = f'  File "{call.source.file}", line {call.source.line}, in {top.name}\n'
+            file = portable_path(call.source.file)
+            op.meta["stack_trace"] = f'  File "{file}", line {call.source.line}, in {top.name}\n'
+
+
+def place_of(node: Node) -> str:
+    """Its line, as a file may hold it."""
+    return f"{portable_path(node.source.file)}:{node.source.line}" if node.source else ""
 
 
 def about(op: fx.Node) -> dict[str, str]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from graphtap import torch_details
 from graphtap.formats.export import decompositions, naming, standins
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.format import Format, NotRunnableError, Runner
+from graphtap.formats.export.formulas import table_for
 from graphtap.formats.export.hooks import Lowering
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.pipeline import export
@@ -35,6 +40,10 @@ class Onnx(Format):
     packages = ("onnx", "onnxscript", "onnxruntime")
     is_pure = True
 
+    def leaving(self, tensor: Tensor) -> Tensor:
+        """Each output needs an op of its own, to which checks can be tied."""
+        return tensor.clone()
+
     def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
         if callable(lowering):
             return super().hooked(node, lowering, arguments)
@@ -48,18 +57,26 @@ class Onnx(Format):
         )
 
     def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
-        dimensions = {str(size): name for size, name in Dimensions(interface, exported).names.items()}
+        from graphtap.formats.export import onnx_checks, onnx_numbers
+
+        torch_details.ONNX.require()
+        translations = {standins.OP: _lower_stand_in} | onnx_checks.TRANSLATIONS | onnx_numbers.TRANSLATIONS
 
         def convert(decomposed: ExportedProgram) -> Any:
-            names: dict[str, Any] = {"input_names": report.inputs, "output_names": report.outputs}
-            translations: dict[Any, Any] = {standins.OP: _lower_stand_in}
-            return torch.onnx.export(decomposed, custom_translation_table=translations, verbose=False, **names)
+            with torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions):
+                return torch.onnx.export(
+                    decomposed, custom_translation_table=translations, optimize=False, verbose=False
+                )
 
-        program = decompositions.converted(exported, {}, convert, _culprit, "torch.onnx")
+        program = decompositions.converted(exported, _decompositions(), convert, _culprit, "torch.onnx")
+        dimensions = Dimensions(interface, exported)  # taking ops apart may have added conditions
+        report.dimensions = dimensions.all_bounds()
+        onnx_checks.enforce(program.model.graph, dimensions)
+        _optimize(program)
         model = program.model
-        for value, name in zip(model.graph.inputs, report.inputs):
-            value.name = name  # torch 2.10 renames an input that is also an output
-        _name_dimensions(model.graph, dimensions)
+        _name_values(model.graph, report.inputs, report.outputs)
+        _name_dimensions(model.graph, {str(size): name for size, name in dimensions.names.items()})
+        _default_unread_state(model.graph, interface)
         model.metadata_props.update(naming.metadata(interface, report.assumptions))
         size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
         program.save(path, external_data=size > LARGEST_SINGLE_FILE)
@@ -76,10 +93,22 @@ class Onnx(Format):
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            feeds = {name: tensor.numpy(force=True) for name, tensor in zip(report.inputs, inputs)}
+            feeds = {
+                name: tensor.numpy(force=True) for name, tensor in zip(report.inputs, self.feeds(interface, inputs))
+            }
             return [torch.as_tensor(result) for result in session.run(report.outputs, feeds)]
 
         return run
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    """With those that torch.onnx would apply later, so that the formulas get to see the parts."""
+    from graphtap.formats.export import onnx_checks, onnx_numbers
+
+    translated = onnx_checks.TRANSLATIONS | onnx_numbers.TRANSLATIONS
+    later = {op: parts for op, parts in torch_details.onnx_decompositions().items() if op not in translated}
+    return later | table_for("onnx")
 
 
 def _lower_stand_in(tensors: Sequence[Any], number: int) -> list[Any]:
@@ -87,6 +116,46 @@ def _lower_stand_in(tensors: Sequence[Any], number: int) -> list[Any]:
     assert callable(stand_in.lowering)
     results = stand_in.lowering(**stand_in.arguments_with(list(tensors)))
     return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+def _optimize(program: Any) -> None:
+    """onnxscript takes any constant within 1e-8 of 0, or 1e-5 of 1, for just that, and would drop `+ eps`."""
+    from onnxscript import rewriter
+    from onnxscript.rewriter.rules.common import _no_op
+
+    inexact = set(_no_op.rules) - {_no_op.dropout_zero_rule, _no_op.dropout_inference_rule}
+    exact = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact)
+    with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", exact):
+        program.optimize()
+
+
+def _name_values(graph: Any, inputs: list[str], outputs: list[str]) -> None:
+    """A value inside the graph gives way if it has the name of an input or an output."""
+    names = dict(zip(graph.inputs, inputs)) | dict(zip(graph.outputs, outputs))
+    inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
+    taken = {*names.values(), *(value.name for value in inner)}
+    for value in inner:
+        if value not in names and value.name in (*inputs, *outputs):
+            value.name = next(name for i in itertools.count(1) if (name := f"{value.name}_{i}") not in taken)
+            taken.add(value.name)
+    for value, name in names.items():
+        value.name = name
+
+
+def _default_unread_state(graph: Any, interface: Interface) -> None:
+    """State that no result depends on, such as batch norm's statistics in training, need not be passed in."""
+    from onnxscript import ir
+
+    read, pending = set(), list(graph.outputs[: len(interface.results)])
+    while pending:
+        if (value := pending.pop()) is not None and value not in read:
+            read.add(value)
+            pending += value.producer().inputs if value.producer() else ()
+    slots = graph.inputs[len(interface.inputs) :]
+    for slot, tensor in zip(slots, interface.carried_state()):
+        if slot not in read:
+            slot.const_value = ir.tensor(tensor, name=slot.name)
+            graph.register_initializer(slot)
 
 
 def _name_dimensions(graph: Any, names: dict[str, str]) -> None:

@@ -17,8 +17,8 @@ import torch
 from torch.export import ExportedProgram
 
 from graphtap.errors import ExportError, GraphtapWarning
-from graphtap.formats.export import assumptions
-from graphtap.formats.export.cases import case_of, resized_case, user_case
+from graphtap.formats.export import assumptions, recapture
+from graphtap.formats.export.cases import case_at, example_case, resized_case, user_case
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.format import Format, NotRunnableError, Runner
 from graphtap.formats.export.interface import Interface
@@ -49,28 +49,41 @@ def export(
         raise TypeError("check_inputs takes a list, with a tuple of arguments for each check")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise ExportError(f"tolerance is {tolerance!r}", remedy="Give a number, 0 or more.")
+    tolerance = _tolerance(graph, format) if tolerance is None else tolerance
     interface = Interface(graph)
-    cases = [case_of(interface, "the example inputs", interface.examples())]
-    cases += [user_case(interface, f"check_inputs[{i}]", given) for i, given in enumerate(check_inputs or [])]
+    checks = [user_case(interface, f"check_inputs[{i}]", given) for i, given in enumerate(check_inputs or [])]
     tell("Tracing")
+    interface = _recapture(interface, format)
+    cases = [example_case(interface), *checks]
     exported, report = _trace(interface, format)
-    if report.dimensions:
-        if resized := resized_case(interface, Dimensions(interface, exported)):
-            cases.append(resized)
-        else:
-            report.not_compared.append("no second size was found that the program takes; pass one in check_inputs")
     tell(f"Converting to {format.title}")
     _write(format, exported, interface, report, path)
+    if report.dimensions:
+        cases += _other_sizes(format, interface, Dimensions(interface, exported), report)
     tell(f"Verifying with {format.runtime}")
-    _verify(format, interface, report, path, cases, _tolerance(graph, format) if tolerance is None else tolerance)
+    _verify(format, interface, report, path, cases, tolerance)
     _warn([*report.assumptions, *(f"not compared: {reason}" for reason in report.not_compared)])
     return report
 
 
 def to_exported_program(graph: Graph) -> ExportedProgram:
-    exported, report = _trace(Interface(graph), Format())
+    exported, report = _trace(_recapture(Interface(graph), Format()), Format())
     _warn(report.assumptions, depth=4)
     return exported
+
+
+def _recapture(interface: Interface, format: Format) -> Interface:
+    with _quietly():
+        return recapture.for_export(interface, _tolerance(interface.graph, format))
+
+
+def _other_sizes(format: Format, interface: Interface, dimensions: Dimensions, report: ExportReport) -> list[Case]:
+    found = [resized_case(interface, dimensions)]
+    if not found[0]:
+        report.not_compared.append("no second size was found that the program takes; pass one in check_inputs")
+    if not format.can_fail:  # so it has to be right even at sizes that the conversion of some op did not allow for
+        found += [case_at(interface, dimensions, sizes, on_any_path=True) for sizes in dimensions.exceptions()]
+    return list({case.name: case for case in found if case}.values())
 
 
 def _trace(interface: Interface, format: Format) -> tuple[ExportedProgram, ExportReport]:
@@ -83,9 +96,9 @@ def _trace(interface: Interface, format: Format) -> tuple[ExportedProgram, Expor
             raise
         except Exception as error:
             raise ExportError(f"torch.export refused the graph, with {first_line(error)}") from error
-    report = ExportReport(*format.names(list(interface.inputs), list(interface.outputs)))
-    report.assumptions = assumed + assumptions.of_sizes(tracer, dimensions := Dimensions(interface, exported))
-    report.dimensions = {name: dimensions.bounds(size) for size, name in dimensions.names.items()}
+    report = ExportReport(*format.names(list(format.inputs(interface)), list(interface.outputs)))
+    report.assumptions = assumed + assumptions.of_trace(tracer, dimensions := Dimensions(interface, exported))
+    report.dimensions = dimensions.all_bounds()
     return exported, report
 
 
@@ -124,7 +137,7 @@ def _load(format: Format, path: Path, interface: Interface, report: ExportReport
 def _watching(format: Format, interface: Interface, values: Sequence[Value]) -> Runner:
     """Runs a file like the real one, whose outputs are these values."""
     exported = Tracer(interface, format, values).export()
-    report = ExportReport(*format.names(list(interface.inputs), [f"watched{i}" for i in range(len(values))]))
+    report = ExportReport(*format.names(list(format.inputs(interface)), [f"watched{i}" for i in range(len(values))]))
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         with tempfile.TemporaryDirectory() as folder:

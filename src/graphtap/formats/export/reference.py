@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from graphtap.graph import Node, Value, evaluator
 from graphtap.graph.modes import current_mode, switched
 from graphtap.graph.restoring import restoring
 from graphtap.graph.signatures import name_arguments
-from graphtap.graph.trees import map_tree, named_leaves, put_together, take_apart
+from graphtap.graph.trees import all_leaves, leaves, map_tree, named_leaves, put_together, take_apart
 
 SEED = 0
 
@@ -61,21 +61,46 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
                 container.extend(before) if isinstance(container, list) else container.update(before)
 
 
-def run_program(interface: Interface, case: Case, seed: int = SEED) -> list[Tensor]:
-    """What the program gives for each of the interface's outputs."""
-    graph, copies = interface.graph, dict[int, Tensor]()
-    assert graph.program is not None
+def can_run_program(interface: Interface) -> bool:
+    """A training step would step the user's optimizer, and a cache that was passed in empty has been filled since."""
+    graph = interface.graph
+    trains = any(node.phase != "forward" for node in graph.nodes)
+    has_filled = any(leaves(take_apart(thing), Tensor) for thing in fixed_objects(graph.arguments))
+    return graph.program is not None and not trains and not has_filled
+
+
+def fixed_objects(arguments: Any) -> list[Any]:
+    """The arguments, or the parts of them, that are not inputs of the graph."""
+    return [leaf for leaf in all_leaves(arguments) if type(leaf) is not Value]
+
+
+def arguments_for(interface: Interface, case: Case) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Tensor]]:
+    """The program's arguments and keyword arguments, on copies of the case's tensors, and those copies by path."""
+    program, copies = interface.graph.program, dict[int, Tensor]()
+    assert program is not None
 
     def copied(leaf: Any) -> Any:
         return copies.setdefault(id(leaf), leaf.detach().clone()) if isinstance(leaf, Tensor) else leaf
 
     arguments = map_tree(copied, case.arguments)
-    given, kwargs, args = dict(named_leaves(arguments, Tensor)), put_together(arguments), []
-    for name in name_arguments(graph.program, (None,) * len(kwargs), {}):
+    kwargs, args = put_together(arguments), []
+    for name in name_arguments(program, (None,) * len(kwargs), {}):
         if name not in kwargs:
             break
         args.append(kwargs.pop(name))
-    with undisturbed(interface, seed), switched(current_mode(), graph.mode):
+    return tuple(args), kwargs, dict(named_leaves(arguments, Tensor))
+
+
+def in_mode_of(interface: Interface) -> AbstractContextManager[None]:
+    return switched(current_mode(), interface.graph.mode)
+
+
+def run_program(interface: Interface, case: Case, seed: int = SEED) -> list[Tensor]:
+    """What the program gives for each of the interface's outputs."""
+    graph = interface.graph
+    assert graph.program is not None
+    args, kwargs, given = arguments_for(interface, case)
+    with undisturbed(interface, seed), in_mode_of(interface):
         result = take_apart(graph.program(*args, **kwargs))
         found = {path: leaf for kind in (Tensor, int, float) for path, leaf in named_leaves(result, kind)}
         if missing := [path for path in interface.paths if path not in found]:

@@ -15,6 +15,7 @@ class ExportReport:
     runtime: str = ""  # what ran the file; empty if it was only loaded
     runs: int = 0  # on how many sets of inputs it was compared
     error: float | None = None  # the largest, as a fraction of its output's largest magnitude
+    variations: list[str] = field(default_factory=list)  # of the examples, on which it was compared as well
     not_compared: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
 
@@ -25,6 +26,8 @@ class ExportReport:
         if self.error is not None:
             sets = "1 set" if self.runs == 1 else f"{self.runs} sets"
             lines.append(f"verified by {self.runtime} on {sets} of inputs: largest error {self.error:.1e}")
+        if self.variations:
+            lines.append(f"and on the examples {', '.join(self.variations)}")
         lines += [f"not compared: {reason}" for reason in self.not_compared]
         return "\n".join([*lines, *(f"assumed: {assumption}" for assumption in self.assumptions)])
 

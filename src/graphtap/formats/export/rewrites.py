@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +20,12 @@ class Padded(NamedTuple):
 
     values: Tensor
     padding: Tensor
+
+
+def _unpack(x: Padded, fill: float, size: Any = None) -> Tensor:
+    """The encoder packs a batch only if all padding is on the right. Otherwise it computes the padded places too."""
+    is_packed = (x.padding[:, 1:] | ~x.padding[:, :-1]).all()
+    return x.values.masked_fill((x.padding & is_packed)[..., None], fill)
 
 
 def _attention(
@@ -106,20 +110,14 @@ def _is_one(size: Any) -> bool:
     return (type(size) is int or size.node.has_hint()) and bool(size == 1)
 
 
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    if type(num_classes) is int and num_classes == -1:  # then the number depends on the data
+        return (tensor[..., None] == torch.arange(tensor.max().item() + 1, device=tensor.device)).long()
+    return F.one_hot(tensor, num_classes)
+
+
 def _attribute(tensor: Tensor, name: str) -> Any:
     return tensor.detach() if name == "data" else getattr(tensor, name)
-
-
-def _bool(number: Any) -> Any:
-    return number if isinstance(number, bool | torch.SymBool) else number != 0
-
-
-def _type(number: Any) -> type:
-    return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(number), type(number))
-
-
-def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *numbers: reduce(pick, numbers if len(numbers) > 1 else numbers[0])
 
 
 CALLS: dict[Any, Callable[..., Any]] = {
@@ -127,44 +125,15 @@ CALLS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _flash_attention,
     torch._native_multi_head_attention: _multi_head_attention,
     torch._transformer_encoder_layer_fwd: _encoder_layer,
+    torch._nested_tensor_from_mask_left_aligned: lambda x, mask: True,  # `_unpack` sees to the other case
     torch._nested_tensor_from_mask: lambda x, mask, mask_check=True: Padded(x, ~mask),
-    Tensor.to_padded_tensor: lambda x, fill, size=None: x.values.masked_fill(x.padding[..., None], fill),
+    Tensor.to_padded_tensor: _unpack,
     Tensor.requires_grad_: lambda tensor, *args, **kwargs: tensor,
     Tensor.uniform_: lambda x, low=0, to=1, **_: x.copy_(torch.rand_like(x) * (to - low) + low),  # it would not load
     aten.lift_fresh_copy.default: torch.clone,
     set_data: lambda tensor, data: tensor.copy_(data) if tensor.shape == data.shape else data,
     Tensor.squeeze: _squeeze,
     torch.squeeze: lambda input, dim=None: _squeeze(input, dim),
+    F.one_hot: _one_hot,
     getattr: _attribute,
 }
-
-# Python's own would turn a symbolic number into the example's.
-ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
-    int: torch.sym_int,
-    float: torch.sym_float,
-    min: _extreme(torch.sym_min),
-    max: _extreme(torch.sym_max),
-    math.sqrt: torch.sym_sqrt,
-    operator.index: lambda number: number,
-    operator.not_: lambda number: torch.sym_not(_bool(number)),
-    operator.truth: _bool,
-    bool: _bool,
-    type: _type,
-}
-
-# Calls that bring a tensor's contents into Python. Each row gives the tensor that holds the answer.
-READS: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys([Tensor.item, aten._local_scalar_dense.default], lambda x: x.reshape(())),
-    **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], lambda x: x.reshape(()).bool()),
-    **dict.fromkeys([Tensor.__int__, Tensor.__index__], lambda x: x.reshape(()).long()),
-    **dict.fromkeys([torch.equal, Tensor.equal], lambda x, y: (x == y).all() if x.shape == y.shape else _no()),
-    **dict.fromkeys([torch.allclose, Tensor.allclose], lambda *args, **kwargs: torch.isclose(*args, **kwargs).all()),
-    Tensor.__float__: lambda x: x.reshape(()).double(),
-    Tensor.__contains__: lambda x, item: (x == item).any(),
-    Tensor.tolist: lambda x: x,
-    torch._nested_tensor_from_mask_left_aligned: lambda x, mask: (mask[:, :-1] | ~mask[:, 1:]).all(),
-}
-
-
-def _no() -> Tensor:
-    return torch.zeros((), dtype=torch.bool)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
+import linecache
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -12,28 +13,23 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx import traceback
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
+from graphtap import torch_details
 from graphtap.errors import ExportError
-from graphtap.formats.export import naming, rewrites
+from graphtap.formats.export import cases, dataflow, naming, numbers
 from graphtap.formats.export.dimensions import Dimensions
 from graphtap.formats.export.format import Format
 from graphtap.formats.export.hooks import hook_of
 from graphtap.formats.export.interface import Interface, as_tensor, identifiers
+from graphtap.formats.export.numbers import SYMBOLIC, Read
 from graphtap.formats.export.report import first_line
 from graphtap.graph import Mode, Node, Value, evaluator
 from graphtap.graph.modes import switched
 from graphtap.graph.signatures import full_name
+from graphtap.graph.targets import expect
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.recorder.ops import LAYOUT_QUERIES
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-@dataclass(eq=False)
-class _Read:
-    """A number, or a list of them, that the program took out of a tensor."""
-
-    tensor: Tensor
 
 
 class Tracer:
@@ -42,10 +38,15 @@ class Tracer:
         self.conditions: list[tuple[Node, torch.SymBool]] = []  # on sizes
         self.pinned: dict[str, Node] = {}  # for a dimension's name, the call that fixed its size
         self._open: dict[str, torch.SymInt] = {}
-        self.sized_by_data: list[Node] = []
+        self.checked_values: list[tuple[Node, Any]] = []  # each call at which the file requires a value, and that
         self.calls: list[tuple[Node, ...]] = []  # each that was made, after the Functions that it is in
         self._watched: dict[Value, Any] = dict.fromkeys(watched)  # if there are any, they are the only outputs
         self._env: dict[Value, Any] = {}
+        self._inputs = format.inputs(interface)
+        needed = dataflow.needed_calls(interface.graph, [*interface.outputs.values(), *watched])
+        self._depend_on_inputs = dataflow.varying_calls(interface)
+        self._varying = self._depend_on_inputs & needed
+        self._never_empty = cases.tested_for_zero(interface) if format.can_fail else set()
 
     def export(self) -> ExportedProgram:
         """A dimension that is 1 in the example is left open if the calls allow."""
@@ -61,9 +62,9 @@ class Tracer:
         return self._export(named - stuck) if stuck else exported
 
     def _export(self, free: set[tuple[Value, int]]) -> ExportedProgram:
-        self.conditions, self.sized_by_data, self.calls = [], [], []
-        examples = tuple(map(self.format.example, self.interface.examples()))
-        dims = [{dim: Dim.AUTO for owner, dim in free if owner is value} for value in self.interface.inputs.values()]
+        self.conditions, self.checked_values, self.calls = [], [], []
+        examples = tuple(self.format.feeds(self.interface, self.interface.examples()))
+        dims = [{dim: Dim.AUTO for owner, dim in free if owner is value} for value in self._inputs.values()]
         with torch.inference_mode(False), torch.no_grad(), self.format.tracing(is_dynamic=bool(free)):
             exported = torch.export.export(
                 self._module(), examples, dynamic_shapes=dims if free else None, strict=False
@@ -73,6 +74,7 @@ class Tracer:
 
     def _module(self) -> nn.Module:
         module, weights = nn.Module(), self.interface.fresh_state()
+        weights = {value: tensor for value, tensor in weights.items() if value not in self._inputs.values()}
         literals = [op.result for node in self.interface.graph.nodes for op in node.walk() if op.kind == "constant"]
         weights |= {value: self.interface.graph.tensors[value] for value in literals}
         keys = self.interface.keys
@@ -81,7 +83,7 @@ class Tracer:
             tensor = tensor.clone() if tensor.is_inference() else tensor
             keys[value] = _hold(module, value.name, tensor, is_learnt and value not in self.interface.written)
 
-        names = identifiers(self.interface.inputs, ["self"])
+        names = identifiers(self._inputs, ["self"])
 
         def forward(*args: Tensor, **kwargs: Tensor) -> Any:
             inputs = [*args, *(kwargs[name] for name in names[len(args) :])]
@@ -95,15 +97,20 @@ class Tracer:
     def _forward(self, inputs: Sequence[Tensor], weights: dict[Value, Tensor]) -> Any:
         interface, graph = self.interface, self.interface.graph
         env = self._env = {node.outputs[0]: node.outputs[0].sample for node in graph.nodes[:-1] if node.target is None}
-        env |= weights | {v: self.format.entering(t, v) for v, t in zip(interface.inputs.values(), inputs)}
+        env |= weights | {v: self.format.entering(t, v) for v, t in zip(self._inputs.values(), inputs)}
         self._open = _tie_dimensions({value: env[value] for value in interface.inputs.values()})
+        for name in sorted(self._never_empty & self._open.keys()):
+            # On a tensor, since torch takes a symbolic size to be positive, and would drop the test.
+            size = torch.scalar_tensor(self._open[name], dtype=torch.int64)  # type: ignore[arg-type]
+            torch._assert_async(size != 0, f"the program takes another path where {name} is 0")
         if self.format.is_pure:
             env |= {value: env[value].clone() for value in interface.written}
         with traceback.preserve_node_meta():
-            self._run(evaluator.flatten(graph.nodes), ())
+            for node in graph.nodes:
+                self._run([node] if "failed" in node.marks else evaluator.flatten([node]), ())
         if self._watched:
             return tuple(map(self.format.leaving, self._watched.values()))
-        results = {name: as_tensor(self._substitute(value, reads=False)) for name, value in interface.outputs.items()}
+        results = {name: self._result(value) for name, value in interface.outputs.items()}
         if self.format.is_pure:
             return tuple(map(self.format.leaving, results.values()))
         if type(graph.output) is Value:
@@ -115,13 +122,15 @@ class Tracer:
             else {n: results[n] for n in interface.results}
         )
 
-    def _substitute(self, tree: Any, *, reads: bool = True) -> Any:
-        def actual(leaf: Any) -> Any:
-            if type(leaf) is _Read:
-                return leaf.tensor.tolist() if reads else leaf.tensor
-            return None if isinstance(leaf, torch.Generator) else leaf
+    def _result(self, value: Value) -> Tensor:
+        result = self._substitute(value)
+        if isinstance(result, Read):
+            return result.tensor.float() if result.tensor.is_floating_point() else result.tensor.long()
+        return as_tensor(result)
 
-        return map_tree(actual, evaluator.substitute(tree, self._env))
+    def _substitute(self, tree: Any) -> Any:
+        given = evaluator.substitute(tree, self._env)
+        return map_tree(lambda leaf: None if isinstance(leaf, torch.Generator) else leaf, given)
 
     def _run(self, nodes: Iterable[Node], within: tuple[Node, ...]) -> None:
         for node in nodes:
@@ -141,59 +150,138 @@ class Tracer:
                 self.pinned[name], _ = node, self._open.pop(name)
 
     def _call(self, node: Node, within: tuple[Node, ...]) -> None:
-        if node.kind == "check":
-            self._check(node)
+        if "failed" in node.marks:
+            self._require_failure(node)
+        elif node.kind == "check":
+            self._require(node, self._env[node.args[0]], node.args[1])
         elif hook := hook_of(node, self.format.name):
             self._hooked(node, *hook)
         elif node.kind == "function" or (node.kind == "extension" and self._is_as_recorded(node)):
             self._run(node.inner, (*within, node))
             if node.outputs and not node.outputs[0].is_tensor:
                 self._env[node.outputs[0]] = node.outputs[0].sample
-        elif node.target in rewrites.READS:
-            args, kwargs = self._substitute((node.args, node.kwargs))
-            self._env[node.outputs[0]] = _Read(rewrites.READS[node.target](*args, **kwargs))
-        elif _is_left_out(node):
+        elif not _is_inside_call(within) and _is_constant(node, self._varying):
+            self._env |= {value: value.sample for value in node.outputs}
+        elif node.target in numbers.READS:
+            args, kwargs = numbers.as_symbols(self._substitute((node.args, node.kwargs)))
+            self._env[node.outputs[0]] = Read(numbers.READS[node.target](*args, **kwargs).detach())
+        elif numbers.needs_tensors(node, args := self._substitute(node.args)):
+            self._compute(node, args)
+        elif node.target not in self.format.calls and _is_about_python(node):
+            _refuse_unseen_read(node)
             self._env |= {value: value.sample for value in node.outputs}
         else:
-            args, kwargs = self._substitute((node.args, node.kwargs))
-            table = rewrites.ON_SYMBOLS if any(leaves(args, kind) for kind in _SYMBOLIC) else {}
-            target = self.format.calls.get(node.target) or table.get(node.target, node.target)
             with switched(Mode(), Mode(autocast=() if _is_inside_call(within) else node.mode.autocast)):
-                evaluator.bind(node.result, result := target(*args, **kwargs), self._env)
-            if _has_unknown_size(result) and not _has_unknown_size((args, kwargs)):
-                self.sized_by_data.append(node)
+                self._make(node)
+
+    def _make(self, node: Node) -> None:
+        args, kwargs = self._substitute((node.args, node.kwargs))
+        table = numbers.ON_SYMBOLS if numbers.has_symbols(args) else {}
+        target = self.format.calls.get(node.target) or table.get(node.target, node.target)
+        is_untracked = self.interface.graph.mode.grad and not node.mode.grad and not self.format.is_pure
+        if is_untracked:  # as under no_grad, for whoever differentiates the loaded module
+            args, kwargs = map_tree(_detached, (args, kwargs))
+        evaluator.bind(node.result, numbers.call(node, target, args, kwargs), self._env)
+        if is_untracked:  # a tensor that is changed in place keeps its history
+            self._env |= {value: self._env[value.same] for value in node.outputs if value.same in self._env}
+
+    def _require_failure(self, node: Node) -> None:
+        """The program caught this call's error. One that is raised without data too will be raised on every run."""
+        if node not in self._depend_on_inputs:
+            return
+        args, kwargs = numbers.as_symbols(self._substitute((node.args, node.kwargs)))
+        try:
+            with disable_proxy_modes_tracing():
+                evaluator.callable_of(node)(*args, **kwargs)
+        except Exception as error:
+            if not torch_details.is_for_lack_of_data(error):
+                return
+        cause = f"the program catches an error of {full_name(node.target)}, which other inputs may not raise"
+        raise ExportError(cause, place=node.source, remedy="Test for that case with an `if`, or use another example.")
+
+    def _compute(self, node: Node, args: tuple[Any, ...]) -> None:
+        """What a file cannot compute from a number, it can still require of it."""
+        result = numbers.compute(node, args) if len(node.outputs) == 1 else None
+        if result is not None:
+            self._env[node.outputs[0]] = result
+            if (raises := numbers.would_raise(node, args, result)) is not None:
+                self._require_no_error(node, raises)
+            return
+        for value in node.inputs:
+            self._require(node, self._env[value], value.sample)
+        self._env |= {value: value.sample for value in node.outputs}
+
+    def _require_no_error(self, node: Node, raises: Tensor) -> None:
+        if self.format.can_fail:
+            torch._assert_async(~raises, f"Python's arithmetic raises an error, at {naming.place_of(node)}")
+        elif _is_in_try(node):
+            cause = f"the program may catch an error of this arithmetic, which a {self.format.title} model cannot raise"
+            raise ExportError(cause, place=node.source, remedy="Compute with tensors, and choose with torch.where.")
 
     def _is_as_recorded(self, node: Node) -> bool:
         """Then the ops that an extension ran are what it would run now. Otherwise it is called again."""
         given = evaluator.substitute(node.inputs, self._env)
-        numbers = [number for each in given for number in (each.shape if isinstance(each, Tensor) else [each])]
+        sizes = [number for each in given for number in (each.shape if isinstance(each, Tensor) else [each])]
         is_own_op = any(getattr(op.target, "namespace", "aten") != "aten" for op in node.inner)
-        return not is_own_op and not any(isinstance(number, (_Read, *_SYMBOLIC)) for number in numbers)
+        return not is_own_op and not any(isinstance(number, (Read, *SYMBOLIC)) for number in sizes)
 
     def _hooked(self, node: Node, language: str, lowering: Any) -> None:
-        arguments = self._substitute(node.arguments)
+        arguments = numbers.as_symbols(self._substitute(node.arguments))
         results = lowering(**arguments) if language == "torch" else self.format.hooked(node, lowering, arguments)
         self._env.update(zip(node.outputs, leaves(results, Tensor), strict=True))
 
-    def _check(self, node: Node) -> None:
-        value, expected = self._env[node.args[0]], node.args[1]
-        message = f"the program took another path than the one that was exported, at {node.source}"
-        if type(value) is _Read:
-            if not self.format.is_pure:
-                wanted = torch.tensor(expected, dtype=value.tensor.dtype, device=value.tensor.device)
-                torch._assert_async(((value.tensor == wanted) | (wanted != wanted)).all(), message)
-        elif isinstance(value, _SYMBOLIC):
+    def _require(self, node: Node, value: Any, expected: Any) -> None:
+        message = f"the program takes another path than the one that was exported, at {naming.place_of(node)}"
+        if isinstance(value, Read):
+            self.checked_values.append((node, expected))
+            torch._assert_async(_is_equal(value.tensor, expected), message)
+        elif isinstance(value, SYMBOLIC):
             holds = (value if expected else torch.sym_not(value)) if type(expected) is bool else value == expected
-            if isinstance(holds, torch.SymBool):
+            if isinstance(holds, torch.SymBool) and not holds.node.has_hint():  # on a size that depends on data
+                self.checked_values.append((node, expected))
+                # Taking the graph apart may lose what `_check` leaves in it.
+                torch._assert_async(torch.scalar_tensor(holds, dtype=torch.bool), message)  # type: ignore[arg-type]
+            elif isinstance(holds, torch.SymBool):
                 self.conditions.append((node, holds))
             torch._check(holds, lambda: message)
         else:
-            node.target(value, expected)
+            expect(value, expected)
 
 
-def _has_unknown_size(tree: Any) -> bool:
-    sizes = [size for tensor in leaves(tree, Tensor) for size in tensor.shape]
-    return any(isinstance(size, torch.SymInt) and not size.node.has_hint() for size in sizes)
+def _is_equal(tensor: Tensor, expected: Any) -> Tensor:
+    if type(expected) is bool:
+        return tensor if expected else ~tensor
+    wanted = torch.tensor(expected, dtype=tensor.dtype, device=tensor.device)
+    return ((tensor == wanted) | ((tensor != tensor) & (wanted != wanted))).all()
+
+
+def _is_in_try(node: Node) -> bool:
+    """Whether its line is in the body of a `try` that has an `except`."""
+    if node.source is None:
+        return False
+    try:
+        tree = ast.parse("".join(linecache.getlines(node.source.file)))
+    except SyntaxError:  # the file has been edited since
+        return False
+    bodies = [each.body for each in ast.walk(tree) if isinstance(each, ast.Try) and each.handlers]
+    return any(body[0].lineno <= node.source.line <= (body[-1].end_lineno or 0) for body in bodies)
+
+
+def _detached(leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()) else leaf
+
+
+def _is_constant(node: Node, varying: set[Node]) -> bool:
+    """Whether a call gives numbers that are the same on every run, or that nothing needs."""
+    gives_numbers = bool(node.outputs) and not any(value.is_tensor for value in node.outputs)
+    return node.target is type or (gives_numbers and node not in varying and not node.writes)
+
+
+def _refuse_unseen_read(node: Node) -> None:
+    is_text = any(type(value.sample) is str for value in node.outputs) and node.target not in (getattr, Tensor.type)
+    if is_text or any(op.target is torch.ops.aten._local_scalar_dense.default for op in node.walk()):
+        cause = "the result depends on what this line makes of a tensor's contents, which no file can compute"
+        raise ExportError(cause, place=node.source, remedy="Read the number with item(), or keep it a tensor.")
 
 
 def _is_inside_call(within: tuple[Node, ...]) -> bool:
@@ -201,7 +289,7 @@ def _is_inside_call(within: tuple[Node, ...]) -> bool:
     return bool(within) and within[-1].kind == "extension"
 
 
-def _is_left_out(node: Node) -> bool:
+def _is_about_python(node: Node) -> bool:
     """Whether a call is about Python's view of a tensor: its text, its address, its hooks, its identity."""
     if node.writes or any(value.is_tensor for value in node.outputs) or node.target in LAYOUT_QUERIES:
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from graphtap.analysis.accuracy import error_of
 from graphtap.errors import CheckFailedError, ExportError
-from graphtap.formats.export import assumptions, reference
+from graphtap.formats.export import cases as variants
+from graphtap.formats.export import dataflow, reference
 from graphtap.formats.export.format import NotRunnableError, Runner
 from graphtap.formats.export.interface import Interface
 from graphtap.formats.export.reference import Case
@@ -20,6 +22,8 @@ from graphtap.graph.evaluator import flatten
 from graphtap.graph.restoring import generators_of
 from graphtap.graph.signatures import full_name
 
+_LENIENCE = 10  # on variations of the examples, where rounding errors may be larger
+
 
 class Verifier:
     def __init__(self, interface: Interface, report: ExportReport, tolerance: float, shares_rng: bool) -> None:
@@ -27,29 +31,57 @@ class Verifier:
         graph = interface.graph
         draws = [node for node in graph.nodes if "random" in node.marks]
         is_seeded = shares_rng and not any(map(generators_of, draws))
-        self.random = {} if is_seeded else assumptions.random_outputs(interface)
-        # Running a training step again would step the user's optimizer.
-        trains = any(node.phase != "forward" for node in graph.nodes)
-        self._reference = reference.run_graph if trains or graph.program is None else reference.run_program
+        self.random = {} if is_seeded else dataflow.random_outputs(interface)
+        self._reference = reference.run_program if reference.can_run_program(interface) else reference.run_graph
 
     def compare(self, run: Runner, cases: list[Case], watch: Callable[[Sequence[Value]], Runner]) -> None:
         """`watch` makes a file whose outputs are the given values."""
-        names = list(self.interface.outputs)
         for case in cases:
-            expected = self._expected(case, is_example=case is cases[0])
-            actual = self._run(run, case)
-            errors = {
-                n: error_of(a, e) for n, a, e in zip(names, actual, expected, strict=True) if n not in self.random
-            }
+            expected = self._reference(self.interface, case)
+            errors = self._errors(self._run(run, case), expected)
             if errors:
                 worst = max(errors, key=errors.__getitem__)
                 if errors[worst] > self.tolerance:
                     raise self._mismatch(case, worst, errors[worst], watch)
                 self.report.error = max(self.report.error or 0.0, errors[worst])
                 self.report.runs += 1
+        if self.report.runs:
+            for case in variants.varied_cases(self.interface):
+                self._compare_variation(run, case, watch)
         if self.random:
             self._require_randomness(run, cases[0])
             self.report.not_compared += [f"{name} is random, by {node.source}" for name, node in self.random.items()]
+
+    def _errors(self, actual: list[Tensor], expected: list[Tensor]) -> dict[str, float]:
+        outputs = zip(self.interface.outputs, actual, expected, strict=True)
+        return {name: error_of(got, wanted) for name, got, wanted in outputs if name not in self.random}
+
+    def _compare_variation(self, run: Runner, case: Case, watch: Callable[[Sequence[Value]], Runner]) -> None:
+        """Nobody chose these inputs, so the program may refuse them, and may be ill-conditioned on them."""
+        try:
+            expected = self._reference(self.interface, case)
+        except Exception:
+            return
+        try:
+            actual = self._run(run, case)
+        except ExportError:
+            return  # a failed check, which is the file's way to say that it does not hold here
+        errors = self._errors(actual, expected)
+        if suspects := [name for name, error in errors.items() if error > self.tolerance * _LENIENCE]:
+            noise = self._noise(case, expected)
+            for name in suspects:
+                if errors[name] > noise[name] * _LENIENCE and noise[name] < math.inf:
+                    raise self._mismatch(case, name, errors[name], watch)
+        self.report.variations.append(case.name.removeprefix("the example inputs "))
+
+    def _noise(self, case: Case, expected: list[Tensor]) -> dict[str, float]:
+        """How far the program's own outputs move when its inputs do in their last bits."""
+        try:
+            nearby = [self._reference(self.interface, nudged) for nudged in variants.nudged_cases(self.interface, case)]
+        except Exception:
+            return dict.fromkeys(self.interface.outputs, math.inf)
+        errors = [self._errors(results, expected) for results in nearby]
+        return {name: max(each[name] for each in errors) for name in errors[0]}
 
     def _run(self, run: Runner, case: Case, seed: int = reference.SEED) -> list[Tensor]:
         try:
@@ -60,19 +92,6 @@ class Verifier:
             raise
         except Exception as error:
             raise ExportError(f"the file failed on {case.name}, with {first_line(error)}") from error
-
-    def _expected(self, case: Case, *, is_example: bool) -> list[Tensor]:
-        expected = self._reference(self.interface, case)
-        has_escapes = any("escape" in node.marks for node in self.interface.graph.nodes)
-        if is_example and self._reference is reference.run_program and not has_escapes:
-            recorded = reference.run_graph(self.interface, case)
-            if any(error_of(a, b) > self.tolerance for a, b in zip(recorded, expected)):
-                self._reference, expected = reference.run_graph, recorded
-                self.report.assumptions.append(
-                    "the program no longer does what it did when captured, so it has state in Python. "
-                    "The file keeps to the captured run, and was compared with that"
-                )
-        return expected
 
     def _require_randomness(self, run: Runner, case: Case) -> None:
         """Converters like to drop dropout. Where the program gives something new each time, so must the file."""
@@ -108,7 +127,7 @@ class Verifier:
         return next((v.node for v, a, e in zip(values, actual, expected) if error_of(a, e) > self.tolerance), None)
 
     def _comparable(self) -> Iterator[Value]:
-        drawn = assumptions.random_memory(self.interface.graph) if self.random else {}
+        drawn = dataflow.random_memory(self.interface.graph) if self.random else {}
         for node in flatten(self.interface.graph.nodes):
             is_unwritten = "empty" in full_name(node.target)
             for value in node.outputs:

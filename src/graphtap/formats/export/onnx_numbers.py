@@ -1,0 +1,117 @@
+"""Python's arithmetic on sizes, for torch.onnx, whose own rounds `//` toward zero and computes in float32."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from onnxscript import ir, opset18
+
+op: Any = opset18  # its annotations do not allow for the values that tracing passes
+FLOAT, DOUBLE, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
+
+
+def _is_float(number: Any) -> bool:
+    if isinstance(number, ir.Value):
+        return number.dtype is not None and number.dtype.is_floating_point()
+    return isinstance(number, float)
+
+
+def _double(number: Any) -> Any:
+    """torch.onnx wants every float to be a float32. So each is a cast of a double, which the next step reads."""
+    if not isinstance(number, ir.Value):
+        return op.Constant(value=ir.tensor(np.float64(number)))
+    maker = number.producer()
+    return maker.meta["double"] if maker and "double" in maker.meta else op.Cast(number, to=DOUBLE)
+
+
+def _float(double: Any) -> Any:
+    result: Any = op.Cast(double, to=FLOAT)
+    result.producer().meta["double"] = double
+    return result
+
+
+def _integer(number: Any) -> Any:
+    return op.Cast(number, to=INT64) if isinstance(number, ir.Value) else op.Constant(value_int=int(number))
+
+
+def _arithmetic(on_integers: Callable[..., Any], on_floats: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def translate(a: Any, b: Any) -> Any:
+        if _is_float(a) or _is_float(b):
+            return _float((on_floats or on_integers)(_double(a), _double(b)))
+        return on_integers(_integer(a), _integer(b))
+
+    return translate
+
+
+def _comparison(compare: Callable[..., Any]) -> Callable[..., Any]:
+    def translate(a: Any, b: Any) -> Any:
+        convert = _double if _is_float(a) or _is_float(b) else _integer
+        return compare(convert(a), convert(b))
+
+    return translate
+
+
+def _rounding(step: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda a: op.Cast(step(_double(a)), to=INT64)
+
+
+def _modulo(a: Any, b: Any) -> Any:
+    """Of doubles, with the sign of the divisor."""
+    rest = op.Mod(a, b, fmod=1)
+    return op.Where(op.Less(op.Mul(rest, b), _double(0)), op.Add(rest, b), rest)
+
+
+def _item(tensor: Any) -> Any:
+    scalar = op.Reshape(tensor, op.Constant(value=ir.tensor(np.zeros(0, np.int64))))
+    if tensor.dtype == ir.DataType.BOOL:
+        return scalar
+    return _float(op.Cast(scalar, to=DOUBLE)) if _is_float(tensor) else op.Cast(scalar, to=INT64)
+
+
+def _scalar_tensor(s: Any, dtype: int = FLOAT, layout: str = "", device: str = "", pin_memory: bool = False) -> Any:
+    return op.Cast(_double(s) if _is_float(s) else _integer(s), to=FLOAT if dtype in (None, -1) else dtype)
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    """Of tensors, without taking integers through floats. The formulas have dealt with "floor"."""
+    quotient = op.Div(a, b)
+    if rounding_mode is None or not _is_float(a):
+        return quotient
+    return op.Mul(op.Floor(op.Abs(quotient)), op.Sign(quotient))
+
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    operator.add: _arithmetic(op.Add),
+    operator.sub: _arithmetic(op.Sub),
+    operator.mul: _arithmetic(op.Mul),
+    operator.pow: _arithmetic(op.Pow),
+    operator.mod: _arithmetic(op.Mod, _modulo),
+    operator.floordiv: _arithmetic(
+        lambda a, b: op.Div(op.Sub(a, op.Mod(a, b)), b), lambda a, b: op.Round(op.Div(op.Sub(a, _modulo(a, b)), b))
+    ),
+    operator.truediv: lambda a, b: _float(op.Div(_double(a), _double(b))),
+    operator.neg: lambda a: _float(op.Neg(_double(a))) if _is_float(a) else op.Neg(a),
+    operator.eq: _comparison(op.Equal),
+    operator.ne: _comparison(lambda a, b: op.Not(op.Equal(a, b))),
+    operator.lt: _comparison(op.Less),
+    operator.le: _comparison(op.LessOrEqual),
+    operator.gt: _comparison(op.Greater),
+    operator.ge: _comparison(op.GreaterOrEqual),
+    math.floor: _rounding(op.Floor),
+    math.ceil: _rounding(op.Ceil),
+    math.trunc: _rounding(op.Identity),
+    round: _rounding(op.Round),
+    torch.sym_max: _arithmetic(op.Max),
+    torch.sym_min: _arithmetic(op.Min),
+    torch.sym_float: lambda a: _float(_double(a)),
+    torch.sym_sqrt: lambda a: _float(op.Sqrt(_double(a))),
+    torch.ops.aten._local_scalar_dense.default: _item,
+    torch.ops.aten.div.Tensor_mode: _divide,
+    torch.ops.aten.item.default: _item,
+    torch.ops.aten.scalar_tensor.default: _scalar_tensor,
+}
