@@ -30,7 +30,7 @@ def quicker_converters():
         return made
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ONNXRegistry, "from_torchlib", registry)
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(registry))
         patch.setattr(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
         gc.freeze()
         yield

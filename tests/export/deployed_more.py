@@ -219,3 +219,8 @@ def mean_of_nothing():
 def infinities_behind_a_mask():
     program = lambda x: x.triu(1) + x.masked_fill(torch.ones(3, 3).tril() > 0, -math.inf)
     return program, randn(3, 3), None, [torch.full((3, 3), math.inf), torch.full((3, 3), -math.inf)]
+
+
+def least_integer_as_a_mask():
+    program = lambda x: x.masked_fill(x == 0, torch.iinfo(x.dtype).min).max()
+    return program, tensor([0, 2]), None, [tensor([0, -5])]

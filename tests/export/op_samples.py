@@ -13,8 +13,10 @@ from graphtap.errors import GraphtapError
 from graphtap.formats.export.format import NotRunnableError
 
 SAMPLES = {torch.float32: 4, torch.int64: 2}  # for each op, spread over all that torch has
+NO_SAMPLE = "no sample takes and gives plain tensors"
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
 FREE_ON_TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")  # torch leaves their indices open
+SORTED_OPERANDS = {"searchsorted": 0, "bucketize": 1}  # hard values would put them out of order
 WITHOUT_TIES = ("example", "negated", "large", "huge", "tiny", "one outlier")
 
 
@@ -173,7 +175,7 @@ def hardened(call, kind, suffix):
         is_free = is_first and x.dtype is torch.int64 and takes_any_integers(call.op)
         return HARD_INTEGERS.get(kind, torch.clone)(x) if is_free else x
 
-    tensors = [hard(x, i == 0) for i, x in enumerate(call.tensors)]
+    tensors = [x if i == SORTED_OPERANDS.get(call.op.name) else hard(x, i == 0) for i, x in enumerate(call.tensors)]
     try:
         integers = [x for x in (*tensors, *call(tensors)) if x.dtype is torch.int64]
     except Exception:
@@ -188,7 +190,7 @@ def differences(op, path):
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         calls = [call for dtype in SAMPLES for call in calls_of(op, dtype)]
         if not calls:
-            return "no sample takes and gives plain tensors"
+            return NO_SAMPLE
         calls, refusal = exported(calls, path)
         if refusal:
             return refusal
@@ -200,7 +202,8 @@ def differences(op, path):
             except NotRunnableError as reason:
                 return str(reason)
             except Exception as error:
-                found[kind] = f"the file fails with {error!r:.200}"
+                if "Name:'check " not in str(error):  # by failing one of its own checks, a file says that it cannot
+                    found[kind] = f"the file fails with {error!r:.200}"
                 continue
             for call, tensors in zip(calls, inputs):
                 for position, (wanted, got) in enumerate(zip(call(tensors), results)):

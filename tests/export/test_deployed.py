@@ -36,7 +36,7 @@ REFUSED = {
     "branch_in_numpy": "unseen, after Tensor.numpy",
     "error_that_the_example_raises": "catches an error",
 }
-REFUSED_BY_CORE_ML = {"division_that_may_raise": "cannot raise"}
+REFUSED_BY_CORE_ML = {"division_that_may_raise": "cannot raise", "least_integer_as_a_mask": "int32"}
 FAILS_THE_RUN = BRANCHING | OUT_OF_BOUNDS | {"division_that_may_raise"}
 
 

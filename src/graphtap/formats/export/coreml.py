@@ -73,6 +73,7 @@ class CoreML(Format):
         if not find_spec("coremltools.libmilstoragepython"):
             cause = f"coremltools {ct.__version__} was installed without the compiled parts that write a model"
             raise ExportError(cause, remedy="Export from a version of Python that it has a wheel for.")
+        coreml_ops.refuse_wide_integers(exported)
         coreml_translations.register()
         options: dict[str, Any] = {"convert_to": "neuralnetwork"}  # the only kind in which Apple runs custom layers
         if not self.custom_calls():

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from graphtap.errors import ExportError
 from graphtap.formats.export import naming, rewrites
 from graphtap.formats.export.formulas import table_for
 from graphtap.formats.export.formulas.reductions import dropout
@@ -60,6 +61,25 @@ def table() -> dict[Any, Callable[..., Any]]:
     defaults = standard()
     needed = {op: parts for op, parts in defaults.items() if not _is_known(op) or op.overloadpacket in _BY_PARTS}
     return needed | table_for("coreml")
+
+
+def refuse_wide_integers(exported: ExportedProgram) -> None:
+    """coremltools would keep their low 32 bits. Only the end of a slice may be larger, to mean "all"."""
+    signature, tensors = exported.graph_signature, exported.state_dict | exported.constants
+    held = {spec.arg.name: tensors.get(spec.target or "") for spec in signature.input_specs}
+
+    def is_wide(arg: Any) -> bool:
+        if isinstance(arg, torch.fx.Node):
+            tensor = held.get(arg.name)
+            return isinstance(tensor, Tensor) and tensor.dtype is torch.int64 and bool((tensor.int() != tensor).any())
+        return type(arg) is int and not -(2**31) <= arg < 2**31
+
+    for op in exported.graph.nodes:
+        result = op.meta.get("val")
+        gives_integers = isinstance(result, Tensor) and result.dtype is torch.int64
+        if gives_integers and op.target is not aten.slice.Tensor and any(map(is_wide, op.args)):
+            cause, remedy = "this integer does not fit Core ML's int32", "Use a smaller one, or export to ONNX or .pt2."
+            raise ExportError(cause, place=naming.about(op).get("source"), remedy=remedy)
 
 
 def tidy(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> None:

@@ -25,6 +25,14 @@ def _view(x: Tensor, shape: list[int]) -> Any:
     return NotImplemented if x.is_contiguous() else x.clone(memory_format=torch.contiguous_format).view(shape)
 
 
+@formula(aten.squeeze.dims, only="onnx")
+def _squeeze(x: Tensor, dims: list[int]) -> Tensor:
+    """torch.onnx takes it apart into a primitive that it cannot convert."""
+    for dim in sorted((dim % x.dim() for dim in dims if x.dim()), reverse=True):
+        x = x.squeeze(dim)
+    return x.clone()
+
+
 @formula(aten.diagonal.default, aten.diagonal_copy.default)
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """torch.onnx multiplies by the identity, which spreads a NaN or an infinity from off the diagonal."""
@@ -146,4 +154,16 @@ def _searchsorted(
     return (~goes_after).long().sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
 
-formula(aten.bucketize.Tensor)(lambda x, ordered, **options: _searchsorted(ordered, x, **options))
+formula(aten.bucketize.Tensor, only="coreml")(lambda x, ordered, **options: _searchsorted(ordered, x, **options))
+formula(aten.trace.default)(lambda x: x.diagonal().sum())
+
+
+def _unique(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """onnxruntime takes a NaN to equal every number."""
+    if x.is_floating_point():
+        torch._assert_async(~(x != x).any(), "ONNX cannot find the unique elements of a tensor that holds NaN")
+    return op(x, *args, **kwargs)
+
+
+for _op in (aten._unique2.default, aten._unique.default, aten.unique_dim.default):
+    formula(_op, only="onnx")(partial(_unique, _op))

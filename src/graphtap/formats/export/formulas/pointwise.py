@@ -68,16 +68,28 @@ _ERFC = (
 )
 
 
-@formula(aten.erfc.default)
-def _erfc(x: Tensor) -> Tensor:
-    """1 - erf(x) is 0 from 4 up."""
-    x = as_real(x)
+def _scaled_tail(x: Tensor) -> Tensor:
+    """exp(x * x) * erfc(|x|)."""
     t = 1 / (1 + x.abs() / 2)
     polynomial = torch.zeros_like(t)
     for coefficient in _ERFC:
         polynomial = polynomial * t + coefficient
-    tail = t * torch.exp(polynomial - x * x)
+    return t * polynomial.exp()
+
+
+@formula(aten.erfc.default)
+def _erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) is 0 from 4 up."""
+    x = as_real(x)
+    tail = _scaled_tail(x) * torch.exp(-x * x)
     return torch.where(x < 0, 2 - tail, tail)
+
+
+@formula(aten.special_erfcx.default)
+def _erfcx(x: Tensor) -> Tensor:
+    x = as_real(x)
+    tail = _scaled_tail(x)
+    return torch.where(x < 0, 2 * torch.exp(x * x) - tail, tail)
 
 
 @formula(aten.log_sigmoid_forward.default)
@@ -99,6 +111,13 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
 @formula(aten.logaddexp2.default)
 def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
     return torch.maximum(a, b) + torch.exp(-_gap(a, b) * math.log(2)).log1p() / math.log(2)
+
+
+@formula(aten.hypot.default)
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    long, short = torch.maximum(a.abs(), b.abs()), torch.minimum(a.abs(), b.abs())
+    length = long * (1 + torch.where(long == 0, 0, short / long) ** 2).sqrt()
+    return torch.where(a.isinf() | b.isinf(), math.inf, length)
 
 
 # Division
@@ -136,7 +155,13 @@ def _floor_divide(a: Any, b: Any) -> Tensor:
 
 @formula(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+    if rounding_mode is None:
+        return a / b
     return _floor_divide(a, b) if rounding_mode == "floor" else NotImplemented
+
+
+# Under their other names, torch.onnx does not bring the operands to one type.
+by_parts(aten.divide.Tensor, aten.divide.Tensor_mode, aten.multiply.Tensor, aten.subtract.Tensor)
 
 
 @formula(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphtap.formats.export.formulas.pointwise import as_real
 from graphtap.formats.export.formulas.table import by_parts, formula
 
 aten = torch.ops.aten
@@ -43,8 +44,12 @@ def _has_nan(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
 
 def _place_of_extreme(op: Any, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Of the first NaN, if there is one."""
-    if not x.is_floating_point() or not x.dim():
-        return NotImplemented
+    if not x.dim():
+        return torch.zeros_like(x, dtype=torch.int64)
+    if dim is None:  # coremltools would take the last dimension
+        return _place_of_extreme(op, x.flatten(), 0).reshape([1] * x.dim() if keepdim else [])
+    if not x.is_floating_point():
+        return op(x, dim, keepdim)
     is_nan = (x != x).to(x.dtype)
     keys = torch.where(_has_nan(x, _listed(x, dim), True), is_nan if op is aten.argmax.default else -is_nan, x)
     return op(keys, dim, keepdim)
@@ -64,6 +69,20 @@ for _whole, _value, _place in ((aten.max, aten.amax, aten.argmax), (aten.min, at
 @formula(aten.aminmax.default)
 def _aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return x.amin(_listed(x, dim), keepdim), x.amax(_listed(x, dim), keepdim)
+
+
+@formula(aten.any.default, aten.any.dim, aten.any.dims, only="coreml")
+def _any(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """coremltools overlooks a list of dimensions."""
+    found = x != 0
+    if x.dim() and (dim is None or isinstance(dim, int) or dim):
+        found = found.float().sum(_listed(x, dim), keepdim) > 0
+    return found.to(torch.uint8) if x.dtype is torch.uint8 else found
+
+
+@formula(aten.all.default, aten.all.dim, aten.all.dims, only="coreml")
+def _all(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return (~_any(x == 0, dim, keepdim)).to(torch.uint8 if x.dtype is torch.uint8 else torch.bool)
 
 
 # Sorts
@@ -181,9 +200,9 @@ def _norm(x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *,
 
 @formula(aten.logsumexp.default)
 def _logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Any:
-    if not x.is_floating_point() or not x.dim():
-        return NotImplemented
-    dims = _listed(x, dim)
+    if not x.dim():
+        return as_real(x).clone()
+    x, dims = as_real(x), _listed(x, dim)
     top = x.amax(dims, True)
     top = torch.where(top.abs() == math.inf, 0, top)
     total = (x - top).exp().sum(dims, True).log() + top
@@ -198,6 +217,23 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 
 by_parts(aten.log_softmax.int, only="coreml")
+
+
+@formula(aten.linalg_slogdet.default, aten.slogdet.default, only="onnx")
+def _slogdet(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The determinant itself overflows long before its logarithm does. That of rows of length 1 is at most 1."""
+    lengths = (x.double() ** 2).sum(-1, True).sqrt()
+    lengths = torch.where((lengths > 0) & (lengths < math.inf), lengths, 1)
+    determinant = torch.linalg.det((x / lengths).float())  # onnxruntime has it for no other type
+    is_in_range = ~(determinant.abs() < torch.finfo(torch.float32).tiny).any()
+    torch._assert_async(is_in_range, "the matrix is too near to singular for ONNX's determinant")
+    return determinant.sign().to(x.dtype), (determinant.abs().log() + lengths.log().sum((-2, -1))).to(x.dtype)
+
+
+@formula(aten.logdet.default, only="onnx")
+def _logdet(x: Tensor) -> Tensor:
+    sign, logarithm = _slogdet(x)
+    return torch.where(sign < 0, math.nan, logarithm)
 
 
 # Normalisations

@@ -46,6 +46,16 @@ def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor
     return _scan(wide, dim, torch.mul, torch.prod, 1).to(dtype)
 
 
+@formula(aten.prod.default, aten.prod.dim_int)
+def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    """onnxruntime multiplies integers as doubles, and coremltools has no product."""
+    along, axis = (x.flatten(), 0) if dim is None or not x.dim() else (x, dim)
+    if isinstance(length := along.shape[axis], torch.SymInt) or not length:
+        return NotImplemented
+    product = _cumprod(along, axis, dtype=dtype).select(axis, length - 1)
+    return product.unsqueeze(axis) if keepdim and x.dim() else product
+
+
 def _running_extreme(is_as_good: Callable[..., Tensor], x: Tensor, dim: int) -> Any:
     """Of equals the last wins, and a NaN wins over any number."""
     if not x.dim():
