@@ -4,7 +4,8 @@ usage: python benchmarks/exports.py [--ours] [PROGRAM...]
 
 Each file is loaded again and run on fresh inputs. A cell has the largest difference from eager, as a
 fraction of the output's largest magnitude, and the CPU seconds that the export took. graphtap's
-include its verification. The status is 1 if one of graphtap's files is missing or out by more than 1e-4.
+include its verification. The status is 1 if one of graphtap's files is out by more than 1e-4, or missing
+where it need not be.
 """
 
 import argparse
@@ -26,6 +27,7 @@ import graphtap
 from graphtap.graph.trees import leaves, map_tree, put_together, take_apart
 
 LIMIT = 1e-4
+RIGHTLY_REFUSED = {("branch_on_a_value", "graphtap Core ML")}  # such a model cannot check the branch
 
 
 class Call(nn.Module):
@@ -175,7 +177,11 @@ def row(name, routes):
     model, args = PROGRAMS[name]()
     cells = {route: measure(route, model.eval(), args) for route in routes}
     print(f"| {name} | {' | '.join(text for text, _ in cells.values())} |", flush=True)
-    return all(is_right for route, (_, is_right) in cells.items() if route.startswith("graphtap"))
+    return all(
+        text == "refused" if (name, route) in RIGHTLY_REFUSED else is_right
+        for route, (text, is_right) in cells.items()
+        if route.startswith("graphtap")
+    )
 
 
 def main():

@@ -41,11 +41,12 @@ FAILS_THE_RUN = BRANCHING | OUT_OF_BOUNDS | {"division_that_may_raise"}
 
 
 def cases():
-    """CI has the first module in each format, and the second in one format each."""
+    """CI has the first module in ONNX and in one other format, and the second in one format."""
     for i, (name, build) in enumerate(PROGRAMS.items()):
+        is_first = build.__module__ == deployed.__name__
+        quick = [".onnx", (".pt2", ".mlpackage")[i % 2]] if is_first else [SUFFIXES[i % 3]]
         for suffix in SUFFIXES:
-            is_quick = build.__module__ == deployed.__name__ or suffix == SUFFIXES[i % 3]
-            yield pytest.param(name, suffix, marks=[] if is_quick else [pytest.mark.slow])
+            yield pytest.param(name, suffix, marks=[] if suffix in quick else [pytest.mark.slow])
 
 
 def refusal_of(name, suffix):

@@ -42,9 +42,9 @@ REFUSED = refused_ops()
 
 
 def cases():
-    """CI has a few in each format."""
+    """CI has two in each format."""
     for seed, suffix in enumerate(SUFFIXES):
-        quick = random.Random(seed).sample([name for name in OPS if (name, suffix) not in REFUSED], 4)
+        quick = random.Random(seed).sample([name for name in OPS if (name, suffix) not in REFUSED], 2)
         for name in OPS:
             yield pytest.param(name, suffix, marks=[] if name in quick else [pytest.mark.slow])
 

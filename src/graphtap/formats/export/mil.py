@@ -76,7 +76,8 @@ def _as_torch(name: str, operand: Any) -> Any:
     array = np.asarray(operand)
     if name not in _TENSORS:
         return array.tolist()
-    tensor = torch.from_numpy(array.copy() if not array.flags.writeable or not array.flags.c_contiguous else array)
+    is_plain = array.flags.writeable and array.flags.c_contiguous and min(array.strides, default=0) >= 0
+    tensor = torch.from_numpy(array if is_plain else array.copy())
     return tensor.float() if tensor.is_floating_point() else tensor if tensor.dtype is torch.bool else tensor.long()
 
 
