@@ -141,7 +141,8 @@ def is_pure_script(function: Any) -> bool:
     """Whether it is a TorchScript function or method in which no branch writes, prints or leaves ATen."""
     if not isinstance(function, torch._C.ScriptFunction | torch._C.ScriptMethod):
         return False
-    text = str(function.inlined_graph)  # type: ignore[union-attr]
+    with torch._C._DisableTorchDispatch():  # printing a constant runs ops
+        text = str(function.inlined_graph)  # type: ignore[union-attr]
     kinds = set(re.findall(r"\b(\w+::\w+)[(\[]", text))
     is_effect = ((kind.endswith("_") and not kind.endswith("__")) or kind in _SCRIPT_EFFECTS for kind in kinds)
     if re.search(r" = \^|(\[\]|Dict\().* = prim::GetAttr", text):  # Python, or a module's list, which it may edit
