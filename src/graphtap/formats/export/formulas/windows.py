@@ -91,9 +91,9 @@ def _adaptive_max(x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
         inside = _in_window(x.shape[-1], count, x.device)
         lowest = torch.finfo(x.dtype).min  # so that a window of nothing but -inf still chooses among its own
         best = torch.where(inside, x.clamp(min=lowest).unsqueeze(-2), -math.inf).argmax(-1)
-        places = torch.arange(x.shape[-1], device=x.device)
-        last_nan = torch.where(inside & (x != x).unsqueeze(-2), places, -1).amax(-1)
-        best = torch.where(last_nan >= 0, last_nan, best)
+        places = torch.arange(x.shape[-1], device=x.device).float()
+        last_nan = torch.where(inside & (x != x).unsqueeze(-2), places, -1.0).amax(-1)
+        best = torch.where(last_nan >= 0, last_nan, best.float()).long()
         x, indices = (each.gather(-1, best).movedim(-1, 1) for each in (x, indices))
     return x.reshape(*shape, *counts), indices.reshape(*shape, *counts)
 
