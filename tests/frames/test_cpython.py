@@ -78,7 +78,7 @@ def test_versions_that_stand_still_mean_plain_lookups(monkeypatch):
     with pytest.warns(graphtap.GraphtapWarning, match="every guard"):
         assert [fast(torch.tensor(1)).item() for _ in range(2)] == [2, 2]
     assert graphtap.explain(fast).hits == 1
-    assert all(guard.watch is None for guard in fast._graphtap[0].traces[0].recording.guards)
+    assert all(guard.watch is None for guard in fast._graphtap.replayer.cache.roots[0].recording.guards)
 
 
 @pytest.mark.parametrize(

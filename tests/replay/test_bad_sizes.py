@@ -52,7 +52,7 @@ def accepted(program, call):
     fast = graphtap.compile(program, backend=lambda module, _: Watching(module).run, dynamic=True)
     if fails(fast, call) or fails(fast, call) or not graphtap.explain(fast).hits:
         return errors, 0
-    fast._graphtap[0]._miss = lambda *_: 1 / 0  # so that the guards never get a rest
+    fast._graphtap.replayer._miss = lambda *_: 1 / 0  # so that the guards are never skipped
     bad = [other for other in variations(call) if fails(program, other)]
     return errors | {f"no error for {other}" for other in bad if not fails(fast, other)}, len(bad)
 

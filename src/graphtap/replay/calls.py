@@ -28,6 +28,11 @@ def placeholder(name: str = "") -> Step:
     return Step(placeholder, path=name)
 
 
+def mode_at_replay(recording: Recording, node: Node) -> Mode:
+    """With backward among the calls, none of them needs autograd."""
+    return node.mode._replace(grad=False) if recording.differentiates else node.mode
+
+
 class Emitter:
     """Collects the steps of one routine, whose first input is a Journal."""
 
@@ -46,9 +51,6 @@ class Emitter:
     def bind(self, value: Value, operand: Any) -> None:
         self.bindings[value] = operand
         self.bindings.setdefault(value.first, operand)
-
-    def mode_of(self, node: Node) -> Mode:
-        return node.mode._replace(grad=False) if self.recording.differentiates else node.mode
 
     def switch(self, mode: Mode) -> None:
         if mode != self._mode:
@@ -70,7 +72,7 @@ class Emitter:
             self.add(operator.getitem, Step(_C.make_tuple, (value,)), 0, expected=expected)
             return
         if any(value.is_tensor for value in (*node.inputs, *node.outputs)):
-            self.switch(self.mode_of(node))
+            self.switch(mode_at_replay(self.recording, node))
         args = [*map(self.operand, node.args), *map(self.operand, node.kwargs.values())]
         if "failed" in node.marks:
             function = node.target.apply if node.kind == "function" else node.target

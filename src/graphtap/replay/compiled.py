@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from types import MethodType
 from typing import Any, TypeVar, cast, overload
 from weakref import WeakValueDictionary
@@ -22,30 +22,42 @@ from graphtap.graph.signatures import require_program
 from graphtap.monitor.callees import Wrapper
 from graphtap.replay.inner import InnerFrames
 from graphtap.replay.options import Options
-from graphtap.replay.site import Site
+from graphtap.replay.replayer import Replayer
 
-Program = TypeVar("Program", bound=Callable[..., Any])
+ProgramT = TypeVar("ProgramT", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """What a compiled program keeps. It is one attribute, since the others are the user's."""
+
+    replayer: Replayer
+    inner: InnerFrames
+    is_disabled: bool
 
 
 class Compiled(Wrapper):
     """Calls `__wrapped__`, or replays it."""
 
     __slots__ = ()
-    _graphtap: tuple[Site, InnerFrames]
+    _graphtap: State
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():  # whoever is recording wants the program itself
             return self.__wrapped__(*args, **kwargs)
-        if _C.is_watching():
+        state = self._graphtap
+        if state.is_disabled:
+            state.replayer.statistics.python_runs += 1
+        if state.is_disabled or _C.is_watching():
             return _C.call_with_headroom(_C.call_at_eager_depth, self.__wrapped__, args, kwargs)
-        return _C.call_with_headroom(self._graphtap[0].call, self.__wrapped__, args, kwargs)
+        return _C.call_with_headroom(state.replayer.call, self.__wrapped__, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap[0].options)
+        return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap.replayer.options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Traces are not copied: the copy makes its own."""
-        return _restore, (self.__wrapped__, asdict(self._graphtap[0].options))
+        return _restore, (self.__wrapped__, asdict(self._graphtap.replayer.options))
 
 
 class CompiledFunction(Compiled):
@@ -110,12 +122,10 @@ def _compile(program: Any, options: Options) -> Any:
         object.__setattr__(fast, "__dict__", program.__dict__)
     else:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())
-    site, inner = Site(options), InnerFrames(options)
-    site.fallback = inner.run
-    if _is_set("GRAPHTAP_DISABLE"):
-        site.disable()
+    inner = InnerFrames(options)
+    state = State(Replayer(options, run_as_python=inner.run), inner, is_disabled=_is_set("GRAPHTAP_DISABLE"))
     object.__setattr__(fast, "__wrapped__", program)
-    object.__setattr__(fast, "_graphtap", (site, inner))
+    object.__setattr__(fast, "_graphtap", state)
     return fast
 
 
@@ -128,9 +138,9 @@ def _is_set(variable: str) -> bool:
 
 
 @overload
-def compile(program: Program, /, **options: Any) -> Program: ...
+def compile(program: ProgramT, /, **options: Any) -> ProgramT: ...
 @overload
-def compile(**options: Any) -> Callable[[Program], Program]: ...
+def compile(**options: Any) -> Callable[[ProgramT], ProgramT]: ...
 def compile(  # type: ignore[misc]
     program: Any = None,
     /,

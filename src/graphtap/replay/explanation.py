@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, MethodType
-from typing import Any
 
 from graphtap.analysis.units import plural
 from graphtap.graph import Varies
 from graphtap.graph.printer import printable, show_leaf
 from graphtap.replay.compiled import Compiled
 from graphtap.replay.misses import Miss, named
-from graphtap.replay.site import Site
+from graphtap.replay.replayer import Replayer
 from graphtap.replay.trace import Trace
 
 _MOST_PINS = 5
@@ -33,60 +32,74 @@ class Explanation:
         return self._text
 
 
-def explain(compiled: Any) -> Explanation:
+def explain(compiled: object) -> Explanation:
     """Whether the calls of a compiled program were replayed; if not, the line, the reason and what to do."""
-    compiled = compiled.__func__ if isinstance(compiled, MethodType) else compiled
+    if isinstance(compiled, MethodType):
+        compiled = compiled.__func__
     if not isinstance(compiled, Compiled):
         raise TypeError(f"explain() takes what graphtap.compile returned, not a {type(compiled).__name__}")
-    site, inner = compiled._graphtap
-    program = compiled.__wrapped__
-    lines = list(_report(getattr(program, "__qualname__", type(program).__name__), site))
-    if used := [(key, part) for key, part in [*inner.sites.values()] if part.hits]:
-        lines += ["", "Replayed inside it:"]
-        lines += [f"  {_name(key)}: {_counts(part)}" for key, part in used]
+    state, program = compiled._graphtap, compiled.__wrapped__
+    name = getattr(program, "__qualname__", type(program).__name__)
+    if state.is_disabled:
+        lines = [f"{name}: replay is off, because GRAPHTAP_DISABLE is set."]
+    else:
+        lines = list(_report(name, state.replayer))
+    inside = [
+        f"  {_name(key)}: {_counts(replayer)}"
+        for key, replayer in [*state.inner.replayers.values()]
+        if replayer.statistics.hits
+    ]
+    lines += _section("Replayed inside it:", inside)
+    statistics = state.replayer.statistics
+    misses = statistics.recordings + statistics.python_runs
     text = "\n".join(map(printable, lines))
-    return Explanation(site.hits, site.recordings + site.plain_runs, len(site.all_traces()), text)
+    return Explanation(statistics.hits, misses, len(state.replayer.cache.all_traces()), text)
 
 
-def _name(key: Any) -> str:
-    return (
-        f"{key.co_qualname} ({key.co_filename}:{key.co_firstlineno})"
-        if isinstance(key, CodeType)
-        else type(key).__name__
-    )
+def _name(key: object) -> str:
+    if isinstance(key, CodeType):
+        return f"{key.co_qualname} ({key.co_filename}:{key.co_firstlineno})"
+    return type(key).__name__
 
 
-def _counts(site: Site) -> str:
-    calls = site.hits + site.recordings + site.plain_runs
-    return f"{site.hits:,} of {plural(calls, 'call')} replayed, {plural(len(site.all_traces()), 'trace')}"
+def _counts(replayer: Replayer) -> str:
+    statistics = replayer.statistics
+    calls = plural(statistics.hits + statistics.recordings + statistics.python_runs, "call")
+    traces = plural(len(replayer.cache.all_traces()), "trace")
+    return f"{statistics.hits:,} of {calls} replayed, {traces}"
 
 
-def _report(name: str, site: Site) -> Iterator[str]:
-    if site.is_disabled:
-        yield f"{name}: replay is off, because GRAPHTAP_DISABLE is set."
-        return
-    yield f"{name}: {_counts(site)}."
-    if site.traces and not site.hits and site.recordings == 1:
+def _report(name: str, replayer: Replayer) -> Iterator[str]:
+    statistics, traces = replayer.statistics, replayer.cache.all_traces()
+    yield f"{name}: {_counts(replayer)}."
+    if traces and not statistics.hits and statistics.recordings == 1:
         yield "The first call is recorded; the next one like it will be replayed."
-    if site.traces and site.is_out_of_credit:
+    if traces and replayer.budget.is_spent(statistics.hits):
         yield "Too many recordings had no hit, so calls that miss now run as Python."
-    yield from _section("Ran as Python because:", site.refusals)
-    yield from _section("Recorded again because:", site.misses)
-    for number, trace in enumerate(site.all_traces(), 1):
-        yield from ["", "Traces:"] * (number == 1)
-        yield from _describe(number, trace)
+    yield from _section("Ran as Python because:", list(_reasons(statistics.refusals)))
+    yield from _section("Recorded again because:", list(_reasons(statistics.misses)))
+    described = [line for number, trace in enumerate(traces, 1) for line in _describe(number, trace)]
+    yield from _section("Traces:", described)
 
 
-def _section(title: str, reasons: Counter[Miss]) -> Iterator[str]:
-    yield from ["", title] * bool(reasons)
-    alike: dict[tuple[object, ...], list[str]] = {}
+def _section(title: str, lines: list[str]) -> list[str]:
+    return ["", title, *lines] if lines else []
+
+
+def _reasons(reasons: Counter[Miss]) -> Iterator[str]:
+    alike: dict[tuple[object, str, str], list[str]] = {}
     for reason, count in [*reasons.items()]:
-        lines = alike.setdefault((reason.source, reason.advice, reason.what.partition(": ")[0]), [])
-        lines.append(f"  {reason.what}" + f" ({count} times)" * (count > 1))
+        subject = reason.what.partition(": ")[0]
+        line = f"  {reason.what} ({count} times)" if count > 1 else f"  {reason.what}"
+        alike.setdefault((reason.source, reason.advice, subject), []).append(line)
     for (source, advice, _), lines in alike.items():
         yield from lines[:_MOST_ALIKE]
-        yield from [f"  and {plural(len(lines) - _MOST_ALIKE, 'more change')} like these"] * (len(lines) > _MOST_ALIKE)
-        yield from [f"    at {source}"] * bool(source) + [f"    {advice}"] * bool(advice)
+        if len(lines) > _MOST_ALIKE:
+            yield f"  and {plural(len(lines) - _MOST_ALIKE, 'more change')} like these"
+        if source:
+            yield f"    at {source}"
+        if advice:
+            yield f"    {advice}"
 
 
 def _describe(number: int, trace: Trace) -> Iterator[str]:
@@ -100,5 +113,6 @@ def _describe(number: int, trace: Trace) -> Iterator[str]:
     pins = [node for node in checks if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)]
     for node in pins[:_MOST_PINS]:
         yield f"     {named(node.args[0])} is pinned to {show_leaf(node.args[1])} at {node.source}"
-    for note in plan.notes if (plan := trace.wiring.plan) else ():
-        yield f"     some calls are made one by one: {note}"
+    if executable := trace.wiring.executable:
+        for note in executable.notes:
+            yield f"     some calls are made one by one: {note}"

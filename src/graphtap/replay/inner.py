@@ -15,10 +15,9 @@ from graphtap import _C
 from graphtap.frames import watch
 from graphtap.frames.interception import as_call
 from graphtap.replay.options import Options
-from graphtap.replay.site import Site
+from graphtap.replay.replayer import Args, Kwargs, Program, Replayer
 
-MAX_SITES = 1024
-_FEWEST_OPS = 3  # a frame with fewer costs more to guard than to run
+MAX_FRAMES = 1024  # that get a replayer
 _TRIAL = 16  # calls of the program in which some inner frame has to hit, or the hook is left off
 _MODULE_CALL = nn.Module._call_impl.__code__
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -27,17 +26,17 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 class InnerFrames:
     def __init__(self, options: Options) -> None:
         self._options = replace(options, dynamic=options.dynamic if isinstance(options.dynamic, bool) else None)
-        self.sites: dict[int, tuple[Any, Site]] = {}  # by the id of a module or a code object, which is held
+        # By the id of a module or a code object, which is held.
+        self.replayers: dict[int, tuple[nn.Module | CodeType, Replayer]] = {}
         self._ignored: dict[int, CodeType] = {}  # the hook does not ask about these again
-        self._calls = self._hits = self._last_useful = 0
+        self._calls = 0
+        self._last_useful_call = 0
+        self._hits_counted = 0
 
-    def run(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, program: Program, args: Args, kwargs: Kwargs) -> object:
         self._calls += 1
-        if (idle := self._calls - self._last_useful) > _TRIAL:
-            hits = sum(site.hits for _, site in [*self.sites.values()]) if idle % _TRIAL == 1 else self._hits
-            if hits == self._hits:
-                return _C.call_at_eager_depth(program, args, kwargs)
-            self._hits, self._last_useful = hits, self._calls
+        if not self._is_worth_the_hook():
+            return _C.call_at_eager_depth(program, args, kwargs)
         root = getattr(program, "__func__", program)
         if isinstance(root, FunctionType):
             self._ignored[id(root.__code__)] = root.__code__
@@ -50,38 +49,57 @@ class InnerFrames:
         finally:
             _C.set_interceptor(outer)
 
-    def _decide(self, root: Any, function: FunctionType, arguments: tuple[Any, ...]) -> Any:
+    def _is_worth_the_hook(self) -> bool:
+        """Hits are counted once in each trial's length."""
+        idle_calls = self._calls - self._last_useful_call
+        if idle_calls <= _TRIAL:
+            return True
+        if idle_calls % _TRIAL != 1:
+            return False
+        hits = sum(replayer.statistics.hits for _, replayer in [*self.replayers.values()])
+        if hits == self._hits_counted:
+            return False
+        self._hits_counted, self._last_useful_call = hits, self._calls
+        return True
+
+    def _decide(self, root: Program, function: FunctionType, arguments: tuple[Any, ...]) -> Callable[[], object] | None:
+        """What the hook is to run in the frame's place, if anything."""
         code = function.__code__
         if _C.is_watching():
             return None
         if code is _MODULE_CALL:
             module, args, kwargs = arguments
-            site = None if module is root else self._site(module, pinned=True)
-            program: Any = MethodType(function, module)
-        elif _is_candidate(code):
-            site, program = self._site(code, pinned=False), function
-            args, kwargs = as_call(code, arguments)
-        else:
-            site = None
-        if code is not _MODULE_CALL and (site is None or site.is_trivial):
+            replayer = None if module is root else self._replayer_for(module)
+            return self._stand_in(replayer, MethodType(function, module), args, kwargs)
+        replayer = self._replayer_for(code) if _is_candidate(code) else None
+        if replayer is None or replayer.is_trivial:
             self._ignored[id(code)] = code
-        if site is None or site.is_trivial or site.declines():
             return None
-        return partial(self._replay, site, program, args, kwargs)
+        return self._stand_in(replayer, function, *as_call(code, arguments))
 
-    def _site(self, key: Any, pinned: bool) -> Site | None:
-        if id(key) not in self.sites and len(self.sites) < MAX_SITES:
-            self.sites[id(key)] = key, Site(self._options, pinned=pinned, fewest_ops=_FEWEST_OPS)
-        return self.sites.get(id(key), (None, None))[1]
+    def _replayer_for(self, key: nn.Module | CodeType) -> Replayer | None:
+        if id(key) not in self.replayers:
+            if len(self.replayers) >= MAX_FRAMES:
+                return None
+            replayer = Replayer(self._options, is_inner=True, pins_program=not isinstance(key, CodeType))
+            self.replayers[id(key)] = key, replayer
+        return self.replayers[id(key)][1]
 
-    def _replay(self, site: Site, program: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _stand_in(
+        self, replayer: Replayer | None, program: Program, args: Args, kwargs: Kwargs
+    ) -> Callable[[], object] | None:
+        if replayer is None or replayer.is_trivial or replayer.skips_call():
+            return None
+        return partial(self._replay, replayer, program, args, kwargs)
+
+    def _replay(self, replayer: Replayer, program: Program, args: Args, kwargs: Kwargs) -> object:
         ours = _C.set_interceptor(None)
         try:
-            return _C.call_with_headroom(site.call, program, args, kwargs)
+            return _C.call_with_headroom(replayer.call, program, args, kwargs)
         finally:
             _C.set_interceptor(ours)
-            if site.recordings <= 2 and not site.traces:
-                self._last_useful = self._calls  # the frames inside it have yet to be tried
+            if replayer.statistics.recordings <= 2 and not replayer.cache.roots:
+                self._last_useful_call = self._calls  # the frames inside it have yet to be tried
 
 
 def _is_candidate(code: CodeType) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphtap import _C
+from graphtap.errors import CheckFailedError
 from graphtap.graph import Value
 from graphtap.graph.printer import show_leaf
 from graphtap.graph.signatures import short_name
@@ -19,6 +20,7 @@ from graphtap.monitor.containers import array_state
 from graphtap.monitor.overlap import are_apart
 from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
 from graphtap.monitor.world import FOLLOWED
+from graphtap.replay.executable import Failure
 from graphtap.signals import reraise_interrupt
 
 _REGISTRIES = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
@@ -26,6 +28,7 @@ _NAMESPACE = re.compile(r"vars\(([^()]*)\)\['([^']*)'\]")
 _UNREADABLE = (array_state, are_apart, _C.distinct, operator.is_)  # their results would tell a reader nothing
 _LONGEST_SHOWN = 200  # characters
 _FOLLOWED = "It is an input from now on."
+_EACH_OUTCOME = "Each outcome gets a trace of its own."
 _EACH_VALUE = "Each value gets a trace of its own."
 
 
@@ -171,3 +174,20 @@ def _show(thing: Any) -> str:
     if isinstance(thing, type) or (callable(thing) and hasattr(thing, "__qualname__")):
         return str(thing.__qualname__)
     return show_leaf(thing) if kinds.is_plain(thing) else f"a {type(thing).__name__}"
+
+
+def describe_failure(failure: Failure) -> Miss:
+    """Why a replay whose guards held did not finish."""
+    node, error = failure.node, failure.error
+    source = node.source if node else None
+    if isinstance(error, CheckFailedError):
+        return Miss("a size or value that the program depends on changed", error.place, _EACH_OUTCOME)
+    if error:
+        return Miss(f"{node.name if node else 'an op'} raised {type(error).__name__}", source)
+    if node is None or node.kind != "check":
+        return Miss(f"{node.name if node else 'a call'} gave a result of another form", source)
+    value, expected = node.args
+    if type(expected) is bool:
+        return Miss(f"a condition is no longer {expected}", source, _EACH_OUTCOME)
+    advice = "Python needs the value itself here, as range() or a key does, so each gets a trace of its own."
+    return Miss(f"{named(value)} is no longer {show_leaf(expected)}", source, advice)

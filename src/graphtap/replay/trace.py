@@ -12,11 +12,11 @@ from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
 from graphtap.monitor import Recording, Step
 from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, values_in
+from graphtap.replay.executable import Executable, Failure, loaded_by_guards
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
-from graphtap.replay.plan import Failure, Plan, loaded_by_guards, runnable
+from graphtap.replay.replayable import early_calls
 from graphtap.replay.routine import assemble
-from graphtap.replay.schedule import early_numbers
 from graphtap.signals import is_interrupt, reraise_interrupt
 
 Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far
@@ -33,7 +33,7 @@ class Wiring:
 
     carried: list[Address] = field(default_factory=list)
     handed: dict[Node, list[Address]] = field(default_factory=dict)
-    plan: Plan | None = None
+    executable: Executable | None = None
 
 
 class Trace:
@@ -53,22 +53,22 @@ class Trace:
         return self.guards(program, args, kwargs)
 
     def replay(
-        self, journal: Journal, inputs: tuple[Any, ...], call: tuple[Any, ...], tried: list[Trace], wiring: Wiring
+        self, journal: Journal, inputs: tuple[Any, ...], call: tuple[Any, ...], failed: list[Trace], wiring: Wiring
     ) -> Any:
         """The result, or a Failure. `call` is what guards take."""
         try:
-            plan = wiring.plan or self._make_plan(wiring)
+            executable = wiring.executable or self._make_executable(wiring)
         except BaseException as error:  # what a parent has done must be undone
             if not is_interrupt(error):
-                warn_of_fallback(f"graphtap failed to plan a replay, with {error!r}. Please report this")
+                warn_of_fallback(f"graphtap failed to prepare a replay, with {error!r}. Please report this")
             return Failure(None, error)
-        outcome = plan.run(journal, *inputs)
+        outcome = executable.run(journal, *inputs)
         if type(outcome) is not Failure:
             self.hits += 1
-            if not plan.is_settled:
-                plan.settle()
+            if not executable.is_settled:
+                executable.settle()
             return outcome
-        tried.append(self)
+        failed.append(self)
         if outcome.carried is None or outcome.node is None:
             return outcome
         journal.leave_mode()
@@ -77,7 +77,7 @@ class Trace:
             onward = branch.wiring
             if all(map(at_hand.__contains__, onward.carried)) and (loaded := branch.guards(*call)) is not None:
                 carried = map(at_hand.__getitem__, onward.carried)
-                further = branch.replay(journal, (*loaded, *carried), call, tried, onward)
+                further = branch.replay(journal, (*loaded, *carried), call, failed, onward)
                 if type(further) is not Failure or not branch._has_not_begun(further):
                     return further
         return outcome
@@ -85,12 +85,14 @@ class Trace:
     def _has_not_begun(self, failure: Failure) -> bool:
         return failure.node is self.recording.graph.nodes[self.start]
 
-    def _make_plan(self, wiring: Wiring) -> Plan:
+    def _make_executable(self, wiring: Wiring) -> Executable:
         forks = {check: list(map(self._value_at, addresses)) for check, addresses in wiring.handed.items()}
         carried = list(map(self._value_at, wiring.carried))
-        with exclusively():  # or each thread would make a plan of its own, and compile its stages
-            wiring.plan = wiring.plan or Plan(self.recording, self._options, self.start, carried, forks)
-        return wiring.plan
+        with exclusively():  # or each thread would make one of its own, and compile its stages
+            wiring.executable = wiring.executable or Executable(
+                self.recording, self._options, self.start, carried, forks
+            )
+        return wiring.executable
 
     def _value_at(self, address: Address) -> Value:
         return values_made(self.recording.graph.nodes[address[0]])[address[1]]
@@ -107,14 +109,14 @@ class Trace:
             if _shape_of(a) != _shape_of(b):
                 return 0
             if a.kind == "check" and repr(a.args[1]) != repr(b.args[1]):
-                is_early = a in early_numbers(list(runnable(self.recording, ours)))
+                is_early = a in early_calls(self.recording)
                 return index if index > self.start and not is_early else 0
         return 0
 
     def attach(self, branch: Trace, index: int) -> None:
         """From now on a call that fails check number `index` goes on in `branch`."""
         recording, nodes = branch.recording, branch.recording.graph.nodes
-        early = set(early_numbers(list(runnable(recording, nodes))))
+        early = set(early_calls(recording))
         used = values_in([recording.result, *(effect.step for effect in recording.effects)])
         needed = {value.first for value in (*used, *(v for node in nodes[index:] for v in values_used(node)))}
         branch.parent, branch.start = self, index

@@ -1,0 +1,207 @@
+"""The one routine that replays a trace: its stages and checks, what it takes to undo them, its effects and result."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from graphtap import _C
+from graphtap.errors import NotReplayableError
+from graphtap.graph import Node, Value
+from graphtap.monitor import Recording, Step
+from graphtap.monitor.steps import PROGRAM
+from graphtap.replay.calls import Emitter, placeholder
+from graphtap.replay.journal import Journal, versions_after
+from graphtap.replay.options import Options
+from graphtap.replay.other_threads import branch_after_change, require_lone_thread
+from graphtap.replay.partition import PlannedStage, partition
+from graphtap.replay.replayable import early_calls
+from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
+from graphtap.replay.stage_backends import StageBackends
+from graphtap.replay.stages import BackendStage
+
+Forks = Mapping[Node, Sequence[Value]]
+
+
+@dataclass(slots=True)
+class Failure:
+    """A replay that stopped before its commit point. At a fork, `carried` is what a branch needs to go on."""
+
+    node: Node | None
+    error: BaseException | None
+    carried: list[object] | None = None
+
+
+class Executable:
+    """Replays a recording from node number `start`.
+
+    `run` takes a Journal, the objects that the guards loaded, and those for the `carried` values. At each check in
+    `forks`, everything before it has run and nothing after, and the values named there are at hand.
+    """
+
+    def __init__(
+        self, recording: Recording, options: Options, start: int, carried: Sequence[Value], forks: Forks
+    ) -> None:
+        self._recording, self._forks = recording, forks
+        for_branches = [value for values in forks.values() for value in values]
+        stages = partition(recording, options, start, forks, for_branches)
+        self._steps = _StepWriter(recording, options, carried, forks)
+        self._steps.write(stages)
+        self.run = self._assemble()
+        self.is_settled = not self._steps.backends
+
+    @property
+    def notes(self) -> list[str]:
+        return [backend.note for backend in self._steps.backends.values() if backend.note]
+
+    def settle(self) -> None:
+        """Once the stages have run, the routine can call what they compiled directly."""
+        for step, backend in self._steps.backends.items():
+            step.function = backend.shortcut
+        self.run, self.is_settled = self._assemble(), True
+
+    def _assemble(self) -> _C.Routine:
+        written, forks, effects = self._steps, self._forks, self._recording.effects
+        emit = written.emit
+        undoable = set(in_order(emit.steps[: written.undoable_count], written.inputs, emit.bindings))
+
+        def fail(step: Step, error: BaseException | None, read: Registers) -> Failure:
+            node = emit.nodes.get(step)
+            if step not in undoable:
+                position = written.positions.get(step, -1)
+                apply_anyway([effect.step for effect in effects if effect.after <= position], read)
+                cause = "a call gave a result of another form than before"
+                raise error or NotReplayableError(cause, place=node and node.source)
+            if node and error is None and step in written.kept_at_forks:
+                return Failure(node, None, [read(value) for value in forks[node]])
+            return Failure(node, error)
+
+        result = self._recording.result
+        return assemble(written.inputs, emit.steps, result, fail, emit.bindings, written.kept_at_forks)
+
+
+class _StepWriter:
+    """Writes the steps of the stages, with those that save what an undo would need."""
+
+    def __init__(self, recording: Recording, options: Options, carried: Sequence[Value], forks: Forks) -> None:
+        self._recording, self._options, self._forks = recording, options, forks
+        self._stage_backends = StageBackends(recording, options)
+        self._saved: set[Value] = set()
+        self._is_committed = False
+        self.emit = Emitter(recording, recording.graph.mode)
+        self.emit.bindings |= recording.sources
+        self.inputs = [self.emit.journal, *loaded_by_guards(recording)]
+        for value in carried:
+            self.inputs.append(placeholder())
+            self.emit.bind(value, self.inputs[-1])
+        self.undoable_count = 0  # how many steps come before the commit point
+        self.positions: dict[Step, int] = {}  # how many of the graph's nodes have run when a step does
+        self.backends: dict[Step, BackendStage] = {}
+        self.kept_at_forks: dict[Step, Sequence[Value]] = {}
+
+    def write(self, stages: list[PlannedStage]) -> None:
+        emit = self.emit
+        emit.calls(early_calls(self._recording))
+        if risk := branch_after_change(node for stage in stages for node in stage.nodes):
+            emit.add(require_lone_thread, *risk)
+        first_to_draw = next((stage for stage in stages if _draws(stage.nodes)), None)
+        for stage in stages:
+            if stage is first_to_draw and not self._is_committed:
+                self._save_generators()
+            first = len(emit.steps)
+            if "irreversible" in stage.nodes[0].marks:
+                self._commit()
+            self._write_stage(stage, is_last=stage is stages[-1])
+            self.positions.update(dict.fromkeys(emit.steps[first:], stage.position))
+        emit.switch(emit.ambient)
+        self._commit()
+        emit.steps += [effect.step for effect in self._recording.effects]
+
+    def _commit(self) -> None:
+        if not self._is_committed:
+            self._is_committed, self.undoable_count = True, len(self.emit.steps)
+
+    def _write_stage(self, stage: PlannedStage, *, is_last: bool) -> None:
+        backend = self._stage_backends.backend_for(stage)
+        if not self._is_committed:
+            is_functional = backend and self._options.backend != "reference" and self._options.level == "aten"
+            if is_functional and is_last:  # it writes only once nothing can fail
+                self._hold_interrupts_for(stage)
+            else:
+                self._save_written_tensors(stage)
+        if backend:
+            self._write_backend_call(backend)
+            return
+        self.emit.calls(stage.nodes)
+        if stage.nodes[0] in self._forks:
+            self.kept_at_forks[self.emit.steps[-1]] = self._forks[stage.nodes[0]]
+
+    def _hold_interrupts_for(self, stage: PlannedStage) -> None:
+        """Its writes cannot be undone, so whatever else the call changes has to follow them."""
+        recording = self._recording
+        changes_more = recording.effects or self._saved or _draws(recording.graph.nodes)
+        if changes_more and any(node.writes for node in stage.nodes):
+            self.emit.add(_C.hold_interrupts, True)
+
+    def _save_written_tensors(self, stage: PlannedStage) -> None:
+        """A write through a view is undone by way of every outside tensor on that memory."""
+        memories = {value.root for node in stage.nodes for value in node.writes} - self._saved
+        self._saved |= memories
+        tensors = [value for value in self._recording.sources if value.is_tensor and value.root in memories]
+        if tensors:
+            self.emit.add(Journal.save_tensors, self.emit.journal, *tensors)
+
+    def _save_generators(self) -> None:
+        drawing = [node for node in self._recording.graph.nodes if "random" in node.marks]
+        devices = {value.device for node in drawing for value in (*node.outputs, *node.writes)}
+        generators: list[object] = []
+        for device in devices:
+            if device and device.type != "meta":
+                generators.append(torch.default_generator if device.type == "cpu" else device)
+        generators += self._recording.generators
+        if generators:
+            self.emit.add(Journal.save_generators, self.emit.journal, *generators)
+
+    def _write_backend_call(self, backend: BackendStage) -> None:
+        emit, segment = self.emit, backend.segment
+        emit.switch(segment.mode)
+        # A backend writes each input once, and eager may move a version counter by another amount.
+        bumps: Counter[Value] = Counter()
+        for node in segment.nodes:
+            bumps.update(self._recording.bumps.get(node, ()))
+        uneven = {value: count for value, count in bumps.items() if count != 1}
+        tensors = Step(_C.make_tuple, tuple(uneven))
+        versions = emit.add(versions_after, tuple(uneven.values()), tensors) if uneven else None
+        step = emit.add(backend.run, *segment.inputs)
+        if versions:
+            emit.add(torch._C._autograd._unsafe_set_version_counter, tensors, versions)
+        self.backends[step] = backend
+        for index, value in enumerate(segment.outputs):
+            emit.bind(value, emit.add(operator.getitem, step, index))
+
+
+def _draws(nodes: Sequence[Node]) -> bool:
+    return any("random" in node.marks for node in nodes)
+
+
+def loaded_by_guards(recording: Recording) -> list[Step]:
+    """The guards whose results the replay needs."""
+    guards = set(recording.guards)
+    found: dict[Step, None] = {}
+    seen: set[Step] = set()
+    pending = [recording.result, *recording.sources.values(), *recording.generators]
+    pending += [effect.step for effect in recording.effects]
+    while pending:
+        step = pending.pop()
+        if type(step) is not Step or step in seen:
+            continue
+        seen.add(step)
+        if step in guards or step is PROGRAM:
+            found[step] = None
+        else:
+            pending += step.args
+    return list(found)

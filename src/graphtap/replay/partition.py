@@ -1,0 +1,145 @@
+"""Divides a recording into stages, and works out what each has to hand on. It runs and compiles nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from graphtap.graph import Node, Value
+from graphtap.graph.ir import values_made, values_used
+from graphtap.lowering import can_lower
+from graphtap.monitor import Recording
+from graphtap.monitor.steps import values_in
+from graphtap.monitor.tensors import history_changed_by
+from graphtap.replay.autograd_stages import cut, hidden_writes
+from graphtap.replay.calls import mode_at_replay
+from graphtap.replay.options import Options
+from graphtap.replay.replayable import calls_to_make, early_calls, needs_autograd
+from graphtap.replay.schedule import Placement, Stage, schedule
+
+
+@dataclass(eq=False)
+class PlannedStage:
+    placement: Placement
+    nodes: list[Node]
+    position: int  # how many of the graph's nodes are sure to have run before it
+    outputs: set[Value]  # what later stages, effects, branches or the result need
+    has_autograd_hazard: bool = False  # what it would save for backward is stale by the end of the call
+
+
+def keeps_autograd(recording: Recording, options: Options) -> bool:
+    """Whether the replay has to leave autograd's history on its results."""
+    return not recording.differentiates and options.level != "module"
+
+
+def partition(
+    recording: Recording, options: Options, start: int, forks: Collection[Node], for_branches: Iterable[Value]
+) -> list[PlannedStage]:
+    """The stages of the nodes from number `start` on. Each check in `forks` is a stage of its own."""
+    final = values_in([recording.result, *(effect.step for effect in recording.effects)])
+    placer = _Placer(recording, options, final)
+    cuts_stages = keeps_autograd(recording, options) and options.backend != "reference"
+    needed = {value.first for value in (*final, *for_branches)}
+    planned: list[PlannedStage] = []
+    for stage, position in reversed(list(_scheduled(recording, placer, start, forks))):
+        pieces = [stage.nodes]
+        if cuts_stages and stage.placement and _count_differentiable(_outputs(stage.nodes, needed)) > 1:
+            pieces = list(cut(stage.nodes, needed))
+        for nodes in reversed(pieces):
+            planned.append(PlannedStage(stage.placement, nodes, position, _outputs(nodes, needed)))
+            needed |= {value.first for node in nodes for value in values_used(node)}
+    planned.reverse()
+    _mark_autograd_hazards(planned)
+    return planned
+
+
+class _Placer:
+    """Says which calls a backend may take, and which have to keep their order."""
+
+    def __init__(self, recording: Recording, options: Options, final: Sequence[Value]) -> None:
+        self._recording = recording
+        self._keeps_autograd = keeps_autograd(recording, options)
+        self._differentiable_results = {value.node for value in final if value.requires_grad}
+        self._hidden_writes = hidden_writes(recording.graph.nodes) if self._keeps_autograd else set()
+
+    def place(self, node: Node) -> Placement:
+        if self._keeps_autograd:
+            if node in self._differentiable_results and not node.mode.grad:  # a view of a leaf requires grad even so
+                return None
+            if node.kind == "function" and needs_autograd(node):
+                return None
+            if node in self._hidden_writes and node.mode.grad:  # a backend's write would be one that autograd sees
+                return None
+        return mode_at_replay(self._recording, node) if can_lower(node) else None
+
+    def is_ordered(self, node: Node) -> bool:
+        """Draws are, and so is what autograd records: it adds up gradients in the order in which it did."""
+        return "random" in node.marks or (not self._recording.differentiates and needs_autograd(node))
+
+
+def _scheduled(
+    recording: Recording, placer: _Placer, start: int, forks: Collection[Node]
+) -> Iterator[tuple[Stage, int]]:
+    for nodes, position, is_barrier in _regions(recording, start, forks):
+        stages = [Stage(None, nodes)] if is_barrier else schedule(nodes, placer.place, placer.is_ordered)
+        for stage in stages:
+            yield stage, position
+
+
+def _regions(recording: Recording, start: int, forks: Collection[Node]) -> Iterator[tuple[list[Node], int, bool]]:
+    """Runs of calls that may be reordered, and the barriers between them, each with its position.
+
+    After a commit point no run spans an effect, so that a failure says which effects were due.
+    """
+    early = set(early_calls(recording))
+    effect_positions = {effect.after for effect in recording.effects}
+    region: list[Node] = []
+    position, is_committed = start, False
+    for index, outer in enumerate(recording.graph.nodes[start:], start):
+        if is_committed and index in effect_positions:
+            yield region, position, False
+            region, position = [], index
+        for node in calls_to_make(recording, [outer]):
+            if node in early:
+                continue
+            begins_branch = index == start and start > 0
+            if "irreversible" in node.marks or node in forks or begins_branch:
+                yield region, position, False
+                yield [node], index, True
+                region, position = [], index
+                is_committed |= "irreversible" in node.marks
+            else:
+                region.append(node)
+    yield region, position, False
+
+
+def _outputs(nodes: list[Node], needed: set[Value]) -> set[Value]:
+    """For each needed object that these nodes make, its latest Value."""
+    made = [value for node in nodes for value in values_made(node)]
+    objects = needed.intersection(made)
+    return set({value.first: value for value in made if value.first in objects}.values())
+
+
+def _count_differentiable(values: set[Value]) -> int:
+    return sum(value.requires_grad for value in values)
+
+
+def _mark_autograd_hazards(stages: list[PlannedStage]) -> None:
+    mutated_later: set[Value] = set()
+    mutated_without_autograd: set[Value] = set()
+    for stage in reversed(stages):
+        made = {value for node in stage.nodes for value in values_made(node)}
+        used = {value.first for node in stage.nodes for value in values_used(node)}
+        inputs = {value.root for value in used - made}
+        mutated_here = {value.root for node in stage.nodes for value in node.writes}
+        differentiable_views = {value.root for value in stage.outputs if value.requires_grad and value.base}
+
+        input_is_mutated_later = inputs & (mutated_later - mutated_here)
+        result_is_mutated_untracked = made & mutated_without_autograd
+        view_is_mutated_later = differentiable_views & mutated_later
+        stage.has_autograd_hazard = bool(input_is_mutated_later or result_is_mutated_untracked or view_is_mutated_later)
+
+        mutated_later |= mutated_here
+        for node in stage.nodes:
+            if not history_changed_by(node):
+                mutated_without_autograd.update(value.root for value in node.writes)

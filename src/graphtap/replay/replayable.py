@@ -1,0 +1,81 @@
+"""Which calls of a recording a replay makes, and whether it can."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from graphtap.errors import NotReplayableError
+from graphtap.graph import Node, Value, Varies
+from graphtap.monitor import Recording
+from graphtap.replay.schedule import early_numbers
+
+_FOR_BACKWARD = (torch.Tensor.retain_grad, torch.Tensor.register_hook)  # done with, once backward is in the graph
+
+
+class FixedSizesNeededError(NotReplayableError):
+    """The same program could be replayed if no size were left open."""
+
+
+def needs_autograd(node: Node) -> bool:
+    if not node.mode.grad:
+        return False
+    if any(value.requires_grad for value in node.outputs):
+        return True
+    acts_on_inputs = bool(node.writes) or not node.outputs
+    return acts_on_inputs and any(value.requires_grad for value in node.inputs)
+
+
+def calls_to_make(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:
+    """The calls among the nodes. Where autograd has no use for a Function, its forward's calls take its place."""
+    for node in nodes:
+        is_inlined = recording.differentiates or not needs_autograd(node)
+        if node.kind == "function" and is_inlined and "failed" not in node.marks:
+            yield from calls_to_make(recording, node.inner)
+        elif node.target is not None and not (recording.differentiates and node.target in _FOR_BACKWARD):
+            yield node
+
+
+def early_calls(recording: Recording) -> list[Node]:
+    """The arithmetic and checks that need only the inputs. A replay makes these first."""
+    return early_numbers(calls_to_make(recording, recording.graph.nodes))
+
+
+def require_replayable(recording: Recording) -> None:
+    """Raise if a recording, sound as far as Python goes, still cannot be replayed."""
+    early = set(early_calls(recording))
+    commit_point = None
+    for node in calls_to_make(recording, recording.graph.nodes):
+        if commit_point is None and "irreversible" in node.marks:
+            commit_point = node
+        if commit_point and node not in early:
+            _require_no_check(node, commit_point)
+        is_backward_op = node.phase == "backward" and not node.inner
+        if is_backward_op or "unpacked" in node.marks:
+            _require_constant_ops(node)
+
+
+def _require_no_check(node: Node, commit_point: Node) -> None:
+    for call in (node, *node.walk()):
+        if call.kind == "check" or "failed" in call.marks:
+            cause = (
+                f"the program depends on a value that is known only after {commit_point.name}, which cannot be undone"
+            )
+            raise _refusal(call.inputs, cause, call, "Compile the parts before and after it separately.")
+
+
+def _require_constant_ops(node: Node) -> None:
+    """These are replayed as the ATen ops that they ran, which hold sizes as constants."""
+    values = (*node.inputs, *node.outputs)
+    if any(value.varies for value in values if value.is_tensor):
+        remedy = "Multiply by a mask rather than select with it, or call backward outside."
+        raise _refusal(values, "backward's sizes depend on the data", node, remedy)
+    if node.inner and ("opaque" in node.marks or node.kind == "function"):
+        raise NotReplayableError(f"the program uses what {node.name} computed on the way", place=node.source)
+
+
+def _refusal(values: Sequence[Value], cause: str, node: Node, remedy: str) -> NotReplayableError:
+    if max((value.varies for value in values), default=Varies.NEVER) is Varies.WITH_INPUTS:
+        return FixedSizesNeededError(cause, place=node.source, remedy=remedy)
+    return NotReplayableError(cause, place=node.source, remedy=remedy)

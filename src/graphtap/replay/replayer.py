@@ -1,0 +1,222 @@
+"""Makes each call of a program: by a trace if one fits, by recording a new one, or as Python."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from graphtap import _C
+from graphtap.errors import NotReplayableError
+from graphtap.monitor import Hints, Recording, observe, settings
+from graphtap.recorder.interrupts import Tidy
+from graphtap.recorder.process import collecting_less
+from graphtap.replay.budget import RecordingBudget
+from graphtap.replay.cache import MAX_NODES, TraceCache
+from graphtap.replay.executable import Failure
+from graphtap.replay.journal import Journal
+from graphtap.replay.misses import Miss, describe_failure, diagnose, readable
+from graphtap.replay.options import Options
+from graphtap.replay.other_threads import OtherThreadsError
+from graphtap.replay.replayable import FixedSizesNeededError, require_replayable
+from graphtap.replay.statistics import Statistics
+from graphtap.replay.trace import Trace
+from graphtap.replay.turns import Turn
+from graphtap.signals import is_interrupt, reraise_interrupt
+
+Program = Callable[..., object]
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+_Call = tuple[Program, Args, Kwargs]
+_Runner = Callable[[Program, Args, Kwargs], object]
+
+_FEWEST_INNER_OPS = 3  # a frame with fewer costs more to guard than to run
+_INNER_BACK_OFF = 64  # calls. An inner frame has run before, so its first refusal is not about setting up
+
+# Following a number in the program's state means swapping it for a tagged one, which one recording may do at a time.
+_tagging = threading.RLock()
+
+
+def _renew_tagging_lock() -> None:
+    global _tagging
+    _tagging = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_tagging_lock)
+
+
+class Replayer:
+    """Whatever happens, each call has the program's own outcome.
+
+    An inner replayer serves a frame inside a program that is not replayed whole. If `pins_program` is false, it serves
+    any function with the same code.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        *,
+        run_as_python: _Runner = _C.call_at_eager_depth,
+        is_inner: bool = False,
+        pins_program: bool = True,
+    ) -> None:
+        self.options = options
+        self.cache = TraceCache()
+        self.budget = RecordingBudget(_INNER_BACK_OFF if is_inner else 0)
+        self.statistics = Statistics()
+        self.is_trivial = False  # it does too little to be worth a replay
+        self._hints = Hints(options.dynamic)
+        self._run_as_python, self._is_inner, self._pins_program = run_as_python, is_inner, pins_program
+        self._turn = Turn()  # is taken to record, and to replay once a trace updates shared state
+        self._updates_state = False
+
+    def call(self, program: Program, args: Args, kwargs: Kwargs) -> object:
+        if self.budget.calls_to_skip:
+            self.budget.calls_to_skip -= 1
+            return self._fall_back((program, args, kwargs))
+        if self._updates_state and not self._turn.is_mine:
+            return self._turn.run(self.call, program, args, kwargs)
+        failed: list[Trace] = []
+        reason = None
+        roots = self.cache.roots
+        for trace in roots:
+            loaded = trace.guards(program, args, kwargs)
+            if loaded is None:
+                continue
+            journal = Journal()
+            try:
+                try:
+                    outcome = trace.replay(journal, loaded, (program, args, kwargs), failed, trace.wiring)
+                    if type(outcome) is Failure:
+                        _undo(journal, outcome)
+                finally:
+                    _C.hold_interrupts(False)
+                    journal.leave_mode()
+            except BaseException as error:
+                if is_interrupt(error):
+                    journal.leave_mode()
+                    Tidy(trace.recording.graph.mode).after(error)
+                raise
+            if type(outcome) is not Failure:
+                self.statistics.hits += 1
+                if trace is not roots[0]:
+                    self.cache.mark_used(trace)
+                return outcome
+            if isinstance(outcome.error, OtherThreadsError):
+                self._refuse(outcome.error)
+                del outcome, loaded
+                return self._fall_back((program, args, kwargs))
+            reason = describe_failure(outcome)
+            del outcome, loaded
+        return self._miss((program, args, kwargs), failed, reason)
+
+    def skips_call(self) -> bool:
+        """Whether `call` would only run the program. If so, the caller does that itself."""
+        if not self.budget.skips_call(has_traces=bool(self.cache.roots)):
+            return False
+        self.statistics.python_runs += 1
+        return True
+
+    def _fall_back(self, call: _Call) -> object:
+        self.budget.ran_as_python()
+        return self._run(self._run_as_python, call)
+
+    def _run(self, runner: _Runner, call: _Call) -> object:
+        self.statistics.python_runs += 1
+        self._turn.give_up()
+        return runner(*call)
+
+    def _miss(self, call: _Call, failed: list[Trace], reason: Miss | None) -> object:
+        if not self.budget.allows_recording(self.statistics.hits, has_traces=bool(self.cache.roots)):
+            return self._fall_back(call)
+        if obstacle := settings.obstacle():
+            self._refuse(NotReplayableError(obstacle))
+            return self._run(_C.call_at_eager_depth, call)
+        if self._turn.is_mine:
+            return self._learn(call, failed, reason)
+        if self._turn.is_taken:  # another thread is recording, perhaps the very trace that this call needs
+            return self._turn.run(self.call, *call)
+        return self._turn.run(self._learn, call, failed, reason)
+
+    def _learn(self, call: _Call, failed: list[Trace], reason: Miss | None) -> object:
+        """Note what has changed since the latest traces, and record the call with that left open."""
+        if reason is None:
+            reason, stale = diagnose([trace.recording for trace in self.cache.roots[:4]], call, self._hints)
+            if stale:
+                self.cache.discard(stale)
+        if reason:
+            self.statistics.count_miss(reason)
+        hints = replace(self._hints, varying=set(self._hints.varying))  # other threads may learn more meanwhile
+        if not hints.varying:
+            return self._record(call, failed, hints)
+        lock = _tagging
+        try:
+            if lock.acquire(blocking=False):
+                return self._record(call, failed, hints)
+        finally:
+            with suppress(RuntimeError):  # another thread has it
+                lock.release()
+        return self._run(_C.call_at_eager_depth, call)
+
+    def _record(self, call: _Call, failed: list[Trace], hints: Hints) -> object:
+        self.budget.spend()
+        self.statistics.recordings += 1
+        with Tidy(), collecting_less():  # until the monitor has let go of its objects
+            seen = observe(*call, hints, self._pins_program, self._turn.give_up)
+        self._hints.keeps_autograd |= hints.keeps_autograd
+        self._hints.has_warned |= hints.has_warned
+        try:
+            if seen.refusal:
+                raise seen.refusal
+            if seen.recording:
+                require_replayable(seen.recording)
+                self._keep(seen.recording, failed)
+        except NotReplayableError as refusal:
+            if isinstance(refusal, FixedSizesNeededError) and not self._hints.fixed_sizes:
+                self._hints.fixed_sizes = True
+            else:
+                self._refuse(refusal)
+                self.budget.back_off()
+        return seen.result
+
+    def _refuse(self, refusal: NotReplayableError) -> None:
+        self.statistics.count_refusal(refusal)
+        if self.options.fullgraph:
+            raise NotReplayableError(readable(refusal.cause), place=refusal.place, remedy=refusal.remedy) from None
+
+    def _keep(self, recording: Recording, failed: list[Trace]) -> None:
+        nodes = recording.graph.nodes
+        if self._is_inner and sum(node.target is not None for node in nodes) < _FEWEST_INNER_OPS:
+            self.is_trivial = True
+            return
+        if len(nodes) > MAX_NODES:
+            cause = f"the program makes more than {MAX_NODES:,} calls"
+            raise NotReplayableError(cause, remedy="Compile its loop's body.")
+        _forget_modules(recording, keeps_layers=self.options.level == "module")
+        self._updates_state |= recording.updates_state
+        self.cache.add(Trace(recording, self.options), failed)
+
+
+def _undo(journal: Journal, failure: Failure) -> None:
+    _C.hold_interrupts(True)
+    journal.undo()
+    if failure.error:
+        reraise_interrupt(failure.error)
+
+
+def _forget_modules(recording: Recording, *, keeps_layers: bool) -> None:
+    """A module that was an argument must not live on in the trace.
+
+    A backend that takes whole layers needs them. But a layer that is called again would repeat its own draws and
+    effects, and miss the effects that are held back, so only those before the first effect are kept.
+    """
+    nodes = recording.graph.nodes
+    first = 0
+    if keeps_layers and not recording.generators:
+        first = max(recording.effects[0].after - 1, 0) if recording.effects else len(nodes)
+    for node in nodes[first:]:
+        scope = node.scope
+        while scope:
+            scope.call, scope = None, scope.parent
