@@ -21,7 +21,7 @@ from graphtap.graph.signatures import as_arguments
 from graphtap.monitor import Hints
 from graphtap.monitor.session import capture_dynamic
 from graphtap.recorder import Recorder, record_call, recording
-from graphtap.recorder.interrupts import Tidy
+from graphtap.recorder.interrupts import RestoreOnInterrupt
 from graphtap.signals import is_interrupt
 
 
@@ -76,7 +76,7 @@ def capture(
     """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
     graph = Graph()
     call = Recorder(graph, values=values), program, as_arguments(program, args), _as_keywords(kwargs)
-    with Tidy():
+    with RestoreOnInterrupt():
         if dynamic is None or dynamic is False:
             record_call(*call)
         else:

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from replay.random_programs import compare, make_case
 
 from graphtap import _C
-from graphtap.monitor.steps import ANYTHING
-from graphtap.monitor.world import World
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.steps import ANYTHING
 
 QUICK = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
@@ -72,7 +72,7 @@ GUARDS = {
 def test_each_kind_of_guard_is_needed(monkeypatch, is_dropped, expression, change):
     case = f"def program(x, y, arg, n): return x, x, {expression}", ["y = weight", "", change]
     assert compare(*case) == (True, 1)
-    guard = World.guard
+    guard = RecordingBuilder.guard
 
     def careless(*args, **kwargs):
         step = guard(*args, **kwargs)
@@ -80,5 +80,5 @@ def test_each_kind_of_guard_is_needed(monkeypatch, is_dropped, expression, chang
             step.expected = ANYTHING
         return step
 
-    monkeypatch.setattr(World, "guard", careless)
+    monkeypatch.setattr(RecordingBuilder, "guard", careless)
     assert compare(*case) == (False, 2)

@@ -13,7 +13,7 @@ from replay.scenarios import X, as_in_eager, calls, outcome
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from graphtap.monitor import settings
+from graphtap.monitor.state import settings
 
 both_backends = pytest.mark.parametrize("backend", ["reference", "native"])
 
@@ -60,7 +60,7 @@ def test_every_getter_of_torch_is_guarded_or_known_not_to_matter():
     getters = {name for name in dir(torch._C) if re.match("_?(get|is|are)_", name)}
     unguarded = {name for name in getters if getattr(torch._C, name) not in guarded}
     unknown = unguarded - set(" ".join(UNGUARDED.values()).split())
-    assert not unknown, "Guard these in monitor/settings.py, or give the reason here."
+    assert not unknown, "Guard these in monitor/state/settings.py, or give the reason here."
 
 
 def across(change, program, x=X):

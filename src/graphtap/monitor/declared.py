@@ -5,19 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import MethodType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from graphtap.graph.trees import all_leaves, leaves, map_tree
-from graphtap.monitor import kinds
-from graphtap.monitor.known import values
-from graphtap.monitor.known.table import Call, Row
-from graphtap.monitor.numbers import Pending
-
-if TYPE_CHECKING:
-    from graphtap.monitor.monitor import Monitor
+from graphtap.monitor.context import Call, Context
+from graphtap.monitor.known.table import Row
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.numbers import Pending
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,25 +51,25 @@ def eager(function: Callable[P, R]) -> Callable[P, R]:
     return Declared(function, _eager)
 
 
-def _pure(monitor: Monitor, call: Call) -> Pending:
-    world, function, calls = monitor.world, call.function.__wrapped__, monitor.calls
-    world.hold_fast(call.function)
+def _pure(context: Context, call: Call) -> Pending:
+    builder, function, calls = context.builder, call.function.__wrapped__, context.calls
+    builder.guard_identity(call.function)
     if leaves(call.values, Tensor):
-        monitor.containers.use(leaves(call.values, torch.Size))  # in a graph these would be plain tuples
-        monitor.replace(call, calls.call_sealed, function, call.args, call.kwargs)
+        context.containers.use(leaves(call.values, torch.Size))  # in a graph these would be plain tuples
+        context.replace(call, calls.call_sealed, function, call.args, call.kwargs)
         return None
-    values.pure(monitor, call)
-    map_tree(world.hold_fast, call.values)
-    monitor.replace(call, function, *call.args, **call.kwargs)
+    context.use(*call.values)
+    map_tree(builder.guard_identity, call.values)
+    context.replace(call, function, *call.args, **call.kwargs)
 
     def keep(result: Any) -> Any:
         for leaf in all_leaves(result):
             if not kinds.is_plain(leaf):
-                world.pin(leaf, f"{function.__name__}()")
+                builder.track_by_identity(leaf, f"{function.__name__}()")
         return map_tree(lambda leaf: leaf, result)  # a copy
 
     return keep
 
 
-def _eager(monitor: Monitor, call: Call) -> None:
-    monitor.world.refuse(f"{call.function.__name__} is marked graphtap.eager", "")
+def _eager(context: Context, call: Call) -> None:
+    context.builder.refuse(f"{call.function.__name__} is marked graphtap.eager", "")

@@ -14,13 +14,13 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.graph.trees import make_tuple
-from graphtap.monitor import kinds
-from graphtap.monitor.attributes import field_of
-from graphtap.monitor.backward import has_freed_history, with_history
-from graphtap.monitor.containers import Containers, items_of, refill
-from graphtap.monitor.steps import Step
-from graphtap.monitor.tensors import Tensors
-from graphtap.monitor.world import WarmingUpError, World
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.attributes import field_of
+from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
+from graphtap.monitor.state.containers import Containers, items_of, refill
+from graphtap.monitor.state.steps import Step
+from graphtap.monitor.tensors.backward import has_freed_history, with_history
+from graphtap.monitor.tensors.observer import TensorObserver
 
 _FILLED = (dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict)
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__name__", "__doc__", "__module__")
@@ -33,26 +33,28 @@ def finished(thing: Any, *_: Any) -> Any:
 
 
 class Rebuilder:
-    def __init__(self, world: World, containers: Containers, tensors: Tensors) -> None:
-        self._world, self._containers, self._tensors = world, containers, tensors
+    def __init__(self, builder: RecordingBuilder, containers: Containers, tensors: TensorObserver) -> None:
+        self._builder, self._containers, self._tensors = builder, containers, tensors
         self._built: dict[int, Any] = {}
         self.objects: dict[int, Any] = {}  # the mutable ones, for the audit
 
     @functools.cached_property
     def _shared(self) -> set[int]:
-        """Where the old arrays are, on whose memory a tensor could be."""
-        return {old.thing.ctypes.data for old in self._world.old.values() if type(old.thing) is np.ndarray}
+        """Where the tracked arrays are, on whose memory a tensor could be."""
+        return {
+            tracked.thing.ctypes.data for tracked in self._builder.tracked.values() if type(tracked.thing) is np.ndarray
+        }
 
     def operand(self, thing: Any) -> Any:
-        world = self._world
-        if followed := world.numbers.followed.get(id(thing)):
-            if followed in world.unwanted:
-                raise world.unwanted[followed]()
-            return world.recorder.operands(thing)
-        if old := world.old.get(id(thing)):
-            return old.operand
+        builder = self._builder
+        if followed := builder.numbers.followed.get(id(thing)):
+            if followed in builder.unwanted:
+                raise builder.unwanted[followed]()
+            return builder.recorder.operands(thing)
+        if tracked := builder.tracked.get(id(thing)):
+            return tracked.operand
         if type(thing) is int and thing in self._containers.addresses.varying:
-            world.refuse("the program keeps the id() of an object that each call makes anew", _REMEDY)
+            builder.refuse("the program keeps the id() of an object that each call makes anew", _REMEDY)
         if type(thing) in kinds.PLAIN or isinstance(thing, kinds.GLOBAL) or kinds.is_free_function(thing):
             return thing
         if id(thing) not in self._built:
@@ -80,11 +82,11 @@ class Rebuilder:
         if kind is frozenset:
             return Step(frozenset, (Step(_C.make_tuple, self._all(thing)),))
         self.objects[id(thing)] = thing
-        if kind is np.ndarray and not thing.dtype.hasobject and id(thing.base) not in self._world.old:
+        if kind is np.ndarray and not thing.dtype.hasobject and id(thing.base) not in self._builder.tracked:
             if id(thing if thing.base is None else thing.base) in self._containers.shared:
-                self._world.refuse("a numpy array that shares a tensor's memory outlives the call", _REMEDY)
+                self._builder.refuse("a numpy array that shares a tensor's memory outlives the call", _REMEDY)
             if self._containers.is_stale(thing):
-                self._world.refuse("a view of a numpy array whose contents vary outlives a write to it", "Copy it.")
+                self._builder.refuse("a view of a numpy array whose contents vary outlives a write to it", "Copy it.")
             return Step(np.copy, (thing.copy("K"),))
         if kind is functools.partial:
             return Step(
@@ -97,17 +99,17 @@ class Rebuilder:
         return self._instance(thing)
 
     def _tensor(self, tensor: Tensor) -> Any:
-        world = self._world
-        value = world.recorder.operands(tensor)
+        builder = self._builder
+        value = builder.recorder.operands(tensor)
         if value.strides is not None and tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._shared:
-            world.refuse("the program returns or keeps a tensor on a numpy array's memory", "Clone it.")
+            builder.refuse("the program returns or keeps a tensor on a numpy array's memory", "Clone it.")
         if not (self._tensors.backward.has_run and tensor.requires_grad):
             return self._with_attributes(tensor, value)
         if not has_freed_history(tensor):
-            if not world.hints.keeps_autograd:
-                world.hints.keeps_autograd = True
+            if not builder.hints.keeps_autograd:
+                builder.hints.keeps_autograd = True
                 raise WarmingUpError
-            world.refuse("a tensor that still needs autograd outlives a call that runs backward", "Detach it.")
+            builder.refuse("a tensor that still needs autograd outlives a call that runs backward", "Detach it.")
         gradient = self.operand(tensor.grad) if tensor.retains_grad else None
         return self._with_attributes(tensor, Step(with_history, (value, type(tensor.grad_fn).__name__, gradient)))
 
@@ -123,7 +125,7 @@ class Rebuilder:
     def _function(self, function: types.FunctionType) -> Any:
         # The cells are made empty first, since one of them may hold the function.
         cells = function.__closure__ or ()
-        fresh = [cell for cell in cells if id(cell) not in self._world.old and id(cell) not in self._built]
+        fresh = [cell for cell in cells if id(cell) not in self._builder.tracked and id(cell) not in self._built]
         self._built.update({id(cell): Step(types.CellType) for cell in fresh})
         closure = Step(_C.make_tuple, self._all(cells))
         shell = self._built[id(function)] = Step(
@@ -139,10 +141,12 @@ class Rebuilder:
         kind = type(thing)
         base: Any = kinds.native_base(kind)
         if base not in (object, types.SimpleNamespace, *_FILLED) or hasattr(kind, "__del__"):
-            self._world.refuse(f"a {kind.__name__} that the program made outlives the call", _REMEDY)
-        if id(thing) in self._tensors.on_contexts:
-            self._world.refuse(f"a {kind.__name__} that an autograd.Function keeps also outlives the call", "Copy it.")
-        self._world.know_class(kind)
+            self._builder.refuse(f"a {kind.__name__} that the program made outlives the call", _REMEDY)
+        if id(thing) in self._tensors.function_contexts.kept_containers:
+            self._builder.refuse(
+                f"a {kind.__name__} that an autograd.Function keeps also outlives the call", "Copy it."
+            )
+        self._builder.guard_class(kind)
         shell = self._built[id(thing)] = Step(base.__new__, (kind,))
         fills = []
         if base is collections.deque:
@@ -164,7 +168,7 @@ class Rebuilder:
     def _with_attributes(self, thing: Any, shell: Any, fills: Any = ()) -> Any:
         self._built[id(thing)] = shell
         space = _C.instance_dict(thing)
-        if space is not MISSING and id(space) in self._world.old:
+        if space is not MISSING and id(space) in self._builder.tracked:
             fills = [*fills, Step(object.__setattr__, (shell, "__dict__", self.operand(space)))]
         elif space is not MISSING and space:
             own = self._built[id(space)] = Step(_C.instance_dict, (shell,))

@@ -17,15 +17,15 @@ from graphtap.errors import GraphtapError, NotReplayableError, warn_of_fallback
 from graphtap.frames import watch
 from graphtap.graph import Graph, Varies
 from graphtap.graph.signatures import name_arguments
-from graphtap.monitor import audit, kinds, lifetimes, settings
-from graphtap.monitor.hints import Hints
-from graphtap.monitor.monitor import Monitor
+from graphtap.monitor.context import Context
+from graphtap.monitor.instructions import Monitor
 from graphtap.monitor.rebuild import Rebuilder
-from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
-from graphtap.monitor.updates import read_late
-from graphtap.monitor.world import WarmingUpError, World
+from graphtap.monitor.state import audit, kinds, lifetimes, settings
+from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
+from graphtap.monitor.state.hints import Hints
+from graphtap.monitor.state.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
+from graphtap.monitor.state.updates import read_late
 from graphtap.recorder import Recorder, extensions, session
-from graphtap.recorder.calls import Calls
 from graphtap.recorder.process import collecting_less
 from graphtap.signals import is_interrupt, reraise_interrupt
 
@@ -46,10 +46,10 @@ def observe(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     hints: Hints,
-    pin: bool,
+    by_identity: bool,
     on_stop: Callable[[], None],
 ) -> Observation:
-    """Run the program. If it is not pinned, another function with the same code may take its place at replay.
+    """Run the program. Unless it is tracked `by_identity`, another function with the same code may take its place at replay.
 
     `on_stop` is called as soon as the rest of the call is known to run as Python.
     """
@@ -59,7 +59,7 @@ def observe(
     hints.check_names(names)
     try:
         monitor.tensors.settings.guard_for_every_trace()
-        args, kwargs = _adopt_roots(monitor.world, program, pin, names, args, kwargs)
+        args, kwargs = _track_roots(monitor.builder, program, by_identity, names, args, kwargs)
     except Exception as error:
         recorder.fail(error)
     held = [_run(monitor, program, args, kwargs)]
@@ -72,15 +72,15 @@ def observe(
         reraise_interrupt(error)
         return Observation(held[0], refusal=_as_refusal(error))
     finally:
-        _let_go(monitor)
+        monitor.context.close()
+        vars(monitor).clear()
     return Observation(held[0], recording)
 
 
 def monitor_for(
     recorder: Recorder, program: _Program, hints: Hints, strict: bool = False, cls: type[Monitor] = Monitor
 ) -> Monitor:
-    monitor = cls(World(recorder, hints, strict), Calls(recorder), sys._getframe(1))
-    recorder.observer = monitor.tensors
+    monitor = cls(Context(RecordingBuilder(recorder, hints, strict), sys._getframe(1)))
     session.declare_program(recorder, program)
     return monitor
 
@@ -101,122 +101,132 @@ def _as_refusal(error: Exception) -> NotReplayableError | None:
     return NotReplayableError(cause, remedy="Please report this.")
 
 
-def _let_go(monitor: Monitor) -> None:
-    """These refer to each other, and the call's objects should not have to wait for the garbage collector."""
-    for part in (
-        monitor.tensors.backward,
-        monitor.tensors.warned,
-        monitor.containers.numpy,
-        monitor.tensors,
-        monitor.attributes,
-        monitor.containers,
-        monitor.world.recorder,
-        monitor.world,
-        monitor,
-    ):
-        vars(part).clear()
-
-
-def _adopt_roots(
-    world: World, program: _Program, pin: bool, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+def _track_roots(
+    builder: RecordingBuilder,
+    program: _Program,
+    by_identity: bool,
+    names: list[str],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
-    world.know_class(Tensor)
-    name = "self" if isinstance(program, torch.nn.Module) else world.recorder.graph.name
-    if pin:
-        world.pin(program, name)
+    builder.guard_class(Tensor)
+    name = "self" if isinstance(program, torch.nn.Module) else builder.recorder.graph.name
+    if by_identity:
+        builder.track_by_identity(program, name)
     else:
-        world.adopt(program, PROGRAM, name, pins=False)
-    world.guard(len, (ARGS,), len(args), "the number of positional arguments")
-    world.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
+        builder.track_by_source(program, PROGRAM, name, by_identity=False)
+    builder.guard(len, (ARGS,), len(args), "the number of positional arguments")
+    builder.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
 
-    def adopt(function: Any, source: tuple[Any, ...], argument: Any, name: str) -> Any:
-        tagged = world.load_number(function, source, argument, name, is_argument=world.strict)
+    def track(function: Any, source: tuple[Any, ...], argument: Any, name: str) -> Any:
+        tagged = builder.load_number(function, source, argument, name, is_argument=builder.strict)
         if tagged is None:
-            world.load(function, source, argument, name, pins=False)
+            builder.load(function, source, argument, name, by_identity=False)
         return argument if tagged is None else tagged
 
-    args = tuple(adopt(operator.getitem, (ARGS, i), arg, name) for i, (name, arg) in enumerate(zip(names, args)))
-    return args, {name: adopt(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
+    args = tuple(track(operator.getitem, (ARGS, i), arg, name) for i, (name, arg) in enumerate(zip(names, args)))
+    return args, {name: track(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
 
 
 def _run(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with session.modes_on(monitor.calls):
-        settings.ignore_stance(monitor.world)
-        world, warned = monitor.world, monitor.tensors.warned
+    with session.modes_on(monitor.context.calls):
+        settings.ignore_stance(monitor.builder)
+        builder, warned = monitor.builder, monitor.tensors.warned
         try:
             warned.start()
             watch.start(monitor, monitor.numbers.followed)
             try:
-                if world.strict:
+                if builder.strict:
                     return _C.call_at_eager_depth(watch.relay, (program, *args), kwargs)
                 return watch.relay(program, *args, **kwargs)
             finally:
                 if gap := watch.stop():
-                    world.at_end.append(lambda: world.refuse(gap, remedy=""))
+                    builder.at_end.append(lambda: builder.refuse(gap, remedy=""))
         finally:
             warned.stop()
 
 
 def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
-    world, tensors = monitor.world, monitor.tensors
-    graph = world.recorder.graph
-    while world.at_end:
-        world.at_end.pop()()
+    builder, tensors = monitor.builder, monitor.tensors
+    graph = builder.recorder.graph
+    while builder.at_end:
+        builder.at_end.pop()()
     tensors.settings.conclude()
     if tensors.warned.has_effects:
         tensors.callouts.warning()
     tensors.callouts.conclude()
-    lifetimes.refuse_open_generators(world)
-    if path := world.updates.changed_by_others():
-        world.refuse(f"{path} was changed during the call, by another thread or by code that graphtap cannot see")
+    lifetimes.refuse_open_generators(builder)
+    if path := builder.updates.changed_by_others():
+        builder.refuse(f"{path} was changed during the call, by another thread or by code that graphtap cannot see")
     monitor.containers.addresses.conclude()
-    tensors.backward.defer_flags(old.thing for old in world.old.values() if isinstance(old.thing, Tensor))
-    builder = Rebuilder(world, monitor.containers, tensors)
-    effects = [
-        Effect(after, replace(step, args=tuple(map(builder.operand, step.args)))) for after, step in world.effects
-    ]
-    result = builder.operand(held[0])
-    world.touched |= builder.objects | world.live_generators()
-    builder.objects.clear()
-    updates_state = world.updates.updates_shared_state() or any(
-        v.node.kind != "input" for v in tensors.written_outside()
+    tensors.backward.defer_flags(
+        tracked.thing for tracked in builder.tracked.values() if isinstance(tracked.thing, Tensor)
     )
-    world.updates.forget()
+    rebuilder = Rebuilder(builder, monitor.containers, tensors)
+    effects = [
+        Effect(after, replace(step, args=tuple(map(rebuilder.operand, step.args)))) for after, step in builder.effects
+    ]
+    result = rebuilder.operand(held[0])
+    builder.presumed_new |= rebuilder.objects | builder.live_generators()
+    rebuilder.objects.clear()
+    updates_state = builder.updates.updates_shared_state() or any(
+        v.node.kind != "input" for v in tensors.outside_tensors.written()
+    )
+    builder.updates.forget()
     holders = [
         held,
         monitor.containers.shared,
-        *(step.args for _, step in world.effects),
-        *(old.before for old in world.old.values() if old.before),
+        *(step.args for _, step in builder.effects),
+        *(tracked.before for tracked in builder.tracked.values() if tracked.before),
     ]
-    if (found := audit.stranger(world, world.touched, holders)) is not None:
+    if (found := audit.find_escaped(builder, builder.presumed_new, holders)) is not None:
         name = getattr(found, "__qualname__", None) or f"a {type(found).__name__}"
-        world.refuse(f"the program reaches {name} by a way that graphtap cannot follow")
-    _guard_distinct(world)
-    tensors.guard_all()
+        builder.refuse(f"the program reaches {name} by a way that graphtap cannot follow")
+    _guard_distinct(builder)
+    tensors.guard_tensors()
     for value, tensor in list(graph.tensors.items()):
-        if old := world.old.get(id(tensor)):
-            world.sources[value] = old.operand
+        if tracked := builder.tracked.get(id(tensor)):
+            builder.sources[value] = tracked.operand
             del graph.tensors[value]
-    for value in world.numbers.followed.values():
+    for value in builder.numbers.followed.values():
         value.sample = (
             value.sample[:0].copy() if type(value.sample) is np.ndarray and value.sample.ndim else value.sample
         )
     graph.program = None
     return Recording(
-        *(graph, world.guards, tensors.types, world.sources, read_late(effects, world.sources), result),
-        *(tensors.generators, tensors.contexts, monitor.failures(), tensors.bumps, tensors.backward.has_run),
-        updates_state,
+        graph=graph,
+        guards=builder.guards,
+        tensor_types=tensors.outside_tensors.types,
+        sources=builder.sources,
+        effects=read_late(effects, builder.sources),
+        result=result,
+        generators=tensors.call_arguments.generators,
+        contexts=tensors.function_contexts.steps,
+        failures=monitor.failures(),
+        bumps=tensors.outside_tensors.bumps,
+        differentiates=tensors.backward.has_run,
+        updates_state=updates_state,
     )
 
 
-def _guard_distinct(world: World) -> None:
+def _guard_distinct(builder: RecordingBuilder) -> None:
     """Objects that were different must stay so: a write to one would show in the other."""
     fleeting = (Tensor, tuple, frozenset, *kinds.PARTS)
-    loose = [old for old in world.old.values() if not old.is_pinned and not isinstance(old.thing, fleeting)]
+    loose = [
+        tracked
+        for tracked in builder.tracked.values()
+        if not tracked.is_by_identity and not isinstance(tracked.thing, fleeting)
+    ]
     if loose:
-        classes = {type(old.thing) for old in loose}
-        pinned = [old.thing for old in world.old.values() if old.is_pinned and type(old.thing) in classes]
-        step = world.guard(_C.distinct, (frozenset(map(id, pinned)), *(old.operand for old in loose)), True)
+        classes = {type(tracked.thing) for tracked in loose}
+        by_identity = [
+            tracked.thing
+            for tracked in builder.tracked.values()
+            if tracked.is_by_identity and type(tracked.thing) in classes
+        ]
+        step = builder.guard(
+            _C.distinct, (frozenset(map(id, by_identity)), *(tracked.operand for tracked in loose)), True
+        )
         step.path = "which objects are the same"
 
 
@@ -228,13 +238,13 @@ def capture_dynamic(
 
 
 def capture_under(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    recorder, hints = monitor.world.recorder, monitor.world.hints
+    recorder, hints = monitor.builder.recorder, monitor.builder.hints
     arguments = name_arguments(program, args, kwargs)
     hints.check_paths(arguments)
     session.declare_arguments(recorder, arguments)
     for value in recorder.graph.inputs:
         value.dims = hints.dims(value.name, len(value.shape), is_argument=True)
         value.varies = Varies(bool(value.dims))
-    with extensions.tapped(monitor.calls), collecting_less():
+    with extensions.tapped(monitor.context.calls), collecting_less():
         result = _run(monitor, program, args, kwargs)
     session.declare_result(recorder, result)

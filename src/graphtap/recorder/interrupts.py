@@ -29,7 +29,7 @@ def interrupts(*, held: bool) -> Iterator[None]:
         _C.hold_interrupts(before)
 
 
-class Tidy:
+class RestoreOnInterrupt:
     """If an interrupt ends the block, the thread's modes and hooks become what they were when this was made."""
 
     def __init__(self, mode: Mode | None = None) -> None:

@@ -20,7 +20,7 @@ from graphtap.graph.trees import map_tree, named_leaves, take_apart
 from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.dispatch import Ops
-from graphtap.recorder.interrupts import Tidy
+from graphtap.recorder.interrupts import RestoreOnInterrupt
 from graphtap.recorder.listener import FrameListener
 from graphtap.recorder.process import collecting_less, dynamo_aside
 from graphtap.recorder.recorder import Recorder
@@ -48,21 +48,21 @@ class recording:
 
     def __init__(self, recorder: Recorder) -> None:
         self._calls = Calls(recorder)
-        self._stack, self._tidy = ExitStack(), Tidy()
+        self._stack, self._restore = ExitStack(), RestoreOnInterrupt()
 
     def __enter__(self) -> None:
         self._calls.recorder.graph.mode = current_mode()
-        with self._tidy, ExitStack() as stack:
-            stack.push(self._tidy)
+        with self._restore, ExitStack() as stack:
+            stack.push(self._restore)
             stack.enter_context(extensions.tapped(self._calls))
             stack.enter_context(collecting_less())
             stack.enter_context(modes_on(self._calls))
             self._stack = stack.pop_all()
-        with self._tidy:
+        with self._restore:
             watch.start(FrameListener(self._calls), {})
 
     def __exit__(self, *raised: Any) -> None:
-        with self._tidy:
+        with self._restore:
             watch.stop()
             self._stack.__exit__(*raised)
 

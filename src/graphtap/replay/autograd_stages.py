@@ -8,7 +8,7 @@ import torch
 
 from graphtap.graph import Node, Value
 from graphtap.lowering import Segment
-from graphtap.monitor.tensors import history_changed_by
+from graphtap.monitor.tensors.mutations import history_changed_by
 
 _NUMBERS = (int, float, bool, torch.Size)
 _FEWEST_CALLS = 8  # a piece with fewer saves less than its autograd node costs

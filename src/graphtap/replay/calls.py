@@ -18,7 +18,7 @@ from graphtap.graph.evaluator import flatten
 from graphtap.graph.trees import leaves, make_tuple
 from graphtap.lowering import Segment
 from graphtap.monitor import Recording, Step
-from graphtap.monitor.steps import values_in
+from graphtap.monitor.state.steps import values_in
 from graphtap.replay.journal import Journal
 from graphtap.replay.routine import assemble
 from graphtap.signals import reraise_interrupt

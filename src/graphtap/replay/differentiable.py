@@ -18,7 +18,7 @@ from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
 from graphtap.graph import Graph, Mode, Value, evaluator
 from graphtap.lowering import LoweringError, Segment, can_lower
-from graphtap.monitor import settings
+from graphtap.monitor.state import settings
 from graphtap.recorder import Recorder, recording
 from graphtap.replay.journal import overwrite
 from graphtap.replay.options import Options

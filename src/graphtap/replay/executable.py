@@ -13,7 +13,7 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value
 from graphtap.monitor import Recording, Step
-from graphtap.monitor.steps import PROGRAM
+from graphtap.monitor.state.steps import PROGRAM
 from graphtap.replay.calls import Emitter, placeholder
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options

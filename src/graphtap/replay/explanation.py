@@ -15,7 +15,7 @@ from graphtap.replay.misses import Miss, named
 from graphtap.replay.replayer import Replayer
 from graphtap.replay.trace import Trace
 
-_MOST_PINS = 5
+_MOST_SPECIALISED = 5
 _MOST_ALIKE = 3  # changes of one guard
 
 
@@ -110,9 +110,11 @@ def _describe(number: int, trace: Trace) -> Iterator[str]:
     counts += [(len(recording.guards), "guard"), (len(checks), "check"), (len(recording.effects), "effect")]
     branch = f", a branch from {nodes[trace.start].source}" if trace.parent else ""
     yield f"  {number}: {', '.join(plural(*count) for count in counts)}{branch}"
-    pins = [node for node in checks if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)]
-    for node in pins[:_MOST_PINS]:
-        yield f"     {named(node.args[0])} is pinned to {show_leaf(node.args[1])} at {node.source}"
+    specialised = [
+        node for node in checks if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)
+    ]
+    for node in specialised[:_MOST_SPECIALISED]:
+        yield f"     {named(node.args[0])} is specialised to {show_leaf(node.args[1])} at {node.source}"
     if executable := trace.wiring.executable:
         for note in executable.notes:
             yield f"     some calls are made one by one: {note}"

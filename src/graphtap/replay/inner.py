@@ -81,7 +81,7 @@ class InnerFrames:
         if id(key) not in self.replayers:
             if len(self.replayers) >= MAX_FRAMES:
                 return None
-            replayer = Replayer(self._options, is_inner=True, pins_program=not isinstance(key, CodeType))
+            replayer = Replayer(self._options, is_inner=True, by_identity=not isinstance(key, CodeType))
             self.replayers[id(key)] = key, replayer
         return self.replayers[id(key)][1]
 

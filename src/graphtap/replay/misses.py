@@ -15,11 +15,12 @@ from graphtap.errors import CheckFailedError
 from graphtap.graph import Value
 from graphtap.graph.printer import show_leaf
 from graphtap.graph.signatures import short_name
-from graphtap.monitor import Hints, Recording, Step, kinds
-from graphtap.monitor.containers import array_state
-from graphtap.monitor.overlap import are_apart
-from graphtap.monitor.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
-from graphtap.monitor.world import FOLLOWED
+from graphtap.monitor import Hints, Recording, Step
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.builder import FOLLOWED
+from graphtap.monitor.state.containers import array_state
+from graphtap.monitor.state.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
+from graphtap.monitor.tensors.overlap import are_apart
 from graphtap.replay.executable import Failure
 from graphtap.signals import reraise_interrupt
 

@@ -9,8 +9,8 @@ from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
 from graphtap.lowering import can_lower
 from graphtap.monitor import Recording
-from graphtap.monitor.steps import values_in
-from graphtap.monitor.tensors import history_changed_by
+from graphtap.monitor.state.steps import values_in
+from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.autograd_stages import cut, hidden_writes
 from graphtap.replay.calls import mode_at_replay
 from graphtap.replay.options import Options

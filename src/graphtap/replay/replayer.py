@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from graphtap import _C
 from graphtap.errors import NotReplayableError
-from graphtap.monitor import Hints, Recording, observe, settings
-from graphtap.recorder.interrupts import Tidy
+from graphtap.monitor import Hints, Recording, observe
+from graphtap.monitor.state import settings
+from graphtap.recorder.interrupts import RestoreOnInterrupt
 from graphtap.recorder.process import collecting_less
 from graphtap.replay.budget import RecordingBudget
 from graphtap.replay.cache import MAX_NODES, TraceCache
@@ -60,7 +61,7 @@ class Replayer:
         *,
         run_as_python: _Runner = _C.call_at_eager_depth,
         is_inner: bool = False,
-        pins_program: bool = True,
+        by_identity: bool = True,
     ) -> None:
         self.options = options
         self.cache = TraceCache()
@@ -68,7 +69,7 @@ class Replayer:
         self.statistics = Statistics()
         self.is_trivial = False  # it does too little to be worth a replay
         self._hints = Hints(options.dynamic)
-        self._run_as_python, self._is_inner, self._pins_program = run_as_python, is_inner, pins_program
+        self._run_as_python, self._is_inner, self._by_identity = run_as_python, is_inner, by_identity
         self._turn = Turn()  # is taken to record, and to replay once a trace updates shared state
         self._updates_state = False
 
@@ -97,7 +98,7 @@ class Replayer:
             except BaseException as error:
                 if is_interrupt(error):
                     journal.leave_mode()
-                    Tidy(trace.recording.graph.mode).after(error)
+                    RestoreOnInterrupt(trace.recording.graph.mode).after(error)
                 raise
             if type(outcome) is not Failure:
                 self.statistics.hits += 1
@@ -163,8 +164,8 @@ class Replayer:
     def _record(self, call: _Call, failed: list[Trace], hints: Hints) -> object:
         self.budget.spend()
         self.statistics.recordings += 1
-        with Tidy(), collecting_less():  # until the monitor has let go of its objects
-            seen = observe(*call, hints, self._pins_program, self._turn.give_up)
+        with RestoreOnInterrupt(), collecting_less():  # until the monitor has let go of its objects
+            seen = observe(*call, hints, self._by_identity, self._turn.give_up)
         self._hints.keeps_autograd |= hints.keeps_autograd
         self._hints.has_warned |= hints.has_warned
         try:

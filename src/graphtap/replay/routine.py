@@ -9,7 +9,7 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Value
 from graphtap.monitor.rebuild import finished
-from graphtap.monitor.steps import ANYTHING, Step
+from graphtap.monitor.state.steps import ANYTHING, Step
 
 Registers = Callable[[Any], Any]  # from an operand to what it held when the routine failed
 OnFailure = Callable[[Step, BaseException | None, Registers], Any]

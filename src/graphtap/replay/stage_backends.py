@@ -6,7 +6,7 @@ from graphtap.graph import Node, Value
 from graphtap.lowering import Segment, can_lower
 from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording
-from graphtap.monitor.tensors import history_changed_by
+from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.autograd_stages import is_eligible
 from graphtap.replay.options import Options
 from graphtap.replay.partition import PlannedStage, keeps_autograd

@@ -13,7 +13,7 @@ from graphtap.backends.segments import compile_segment
 from graphtap.errors import CheckFailedError, warn_of_fallback
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
-from graphtap.recorder.interrupts import Tidy
+from graphtap.recorder.interrupts import RestoreOnInterrupt
 from graphtap.replay.calls import routine_of
 from graphtap.replay.differentiable import Differentiable
 from graphtap.replay.journal import Journal
@@ -59,7 +59,7 @@ class BackendStage:
     def _compile(self, inputs: tuple[Any, ...], tried: list[Callable[..., Any]]) -> Callable[..., Any] | None:
         if self.note:
             return None
-        with Tidy(), exclusively():
+        with RestoreOnInterrupt(), exclusively():
             if self._plans is tried and not self.note:  # else another thread came first
                 self._add_plan(inputs)
         return None if self._plans is tried else self._plans[-1]

@@ -11,7 +11,7 @@ from graphtap.errors import warn_of_fallback
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
 from graphtap.monitor import Recording, Step
-from graphtap.monitor.steps import ARGS, KWARGS, PROGRAM, values_in
+from graphtap.monitor.state.steps import ARGS, KWARGS, PROGRAM, values_in
 from graphtap.replay.executable import Executable, Failure, loaded_by_guards
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options

@@ -12,8 +12,8 @@ from graphtap.formats.export import dataflow
 from graphtap.formats.export.interface import Interface
 from graphtap.graph import Node
 from graphtap.graph.ir import values_made
-from graphtap.monitor.steps import ANYTHING, Step
-from graphtap.monitor.world import World
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.steps import ANYTHING, Step
 
 _REMEDY = "Pass it in and return the new one, or keep it in a buffer that is changed in place."
 
@@ -23,13 +23,13 @@ class Change(NamedTuple):
     before: Any
 
 
-def changed(world: World) -> list[Change]:
+def changed(builder: RecordingBuilder) -> list[Change]:
     """What the call has read and then replaced. Each guard is tried again, as the next call would try it."""
-    written = {id(effect.step.args[0]) for effect in world.effects if effect.step.args}
-    loaded = {old.operand: old.thing for old in world.old.values() if type(old.operand) is Step}
+    written = {id(effect.step.args[0]) for effect in builder.effects if effect.step.args}
+    loaded = {tracked.operand: tracked.thing for tracked in builder.tracked.values() if type(tracked.operand) is Step}
     results: dict[Step, Any] = {}
     found = []
-    for step in world.guards:
+    for step in builder.guards:
         if any(type(arg) is Step and arg not in results for arg in step.args):
             continue
         args = [results[arg] if type(arg) is Step else arg for arg in step.args]
@@ -46,7 +46,7 @@ def changed(world: World) -> list[Change]:
             found += [Change(step, loaded[step])] * isinstance(now, Tensor)
         elif step.expected is ANYTHING:
             written.add(id(now))
-        elif id(now) in world.numbers.followed or not _is_same(now, step.expected):
+        elif id(now) in builder.numbers.followed or not _is_same(now, step.expected):
             found.append(Change(step, step.expected))  # a number that came of the inputs is the same only by chance
     return found
 
@@ -55,18 +55,18 @@ def _is_same(now: Any, before: Any) -> bool:
     return now is before or (type(now) is type(before) and (now == before) is True)
 
 
-def refuse_what_matters(interface: Interface, world: World) -> None:
+def refuse_what_matters(interface: Interface, builder: RecordingBuilder) -> None:
     """State may change from call to call, as a count of calls does, provided that no result depends on it."""
     graph = interface.graph
     needed = dataflow.needed_calls(graph, interface.outputs.values())
     readers = {
         value.root: node for node in reversed(dataflow.calls_of(graph.nodes)) if node in needed for value in node.inputs
     }
-    for value, step in world.sources.items():
-        if not value.is_tensor and value in readers and step.path in world.hints.varying:
+    for value, step in builder.sources.items():
+        if not value.is_tensor and value in readers and step.path in builder.hints.varying:
             raise _refusal(step, readers[value])
     tensors = {id(tensor): value.root for value, tensor in graph.tensors.items()}
-    for step, before in changed(world):
+    for step, before in changed(builder):
         if not isinstance(before, Tensor):
             raise _refusal(step, None)
         if (value := tensors.get(id(before))) and (value in readers or value in interface.outputs.values()):

@@ -16,12 +16,12 @@ from graphtap.formats.export.reference import Case
 from graphtap.frames import watch
 from graphtap.graph import Graph
 from graphtap.monitor import Hints
-from graphtap.monitor.monitor import Monitor
-from graphtap.monitor.numbers import Pending
+from graphtap.monitor.instructions import Monitor
 from graphtap.monitor.session import capture_under, monitor_for
-from graphtap.monitor.world import World
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.numbers import Pending
 from graphtap.recorder import Recorder
-from graphtap.recorder.interrupts import Tidy
+from graphtap.recorder.interrupts import RestoreOnInterrupt
 
 _QUESTIONS = (torch.compiler.is_exporting, torch.compiler.is_compiling)
 
@@ -43,7 +43,7 @@ class _Exporting(Monitor):
 @dataclass
 class _Capture:
     interface: Interface
-    world: World
+    builder: RecordingBuilder
 
 
 def for_export(interface: Interface, tolerance: float) -> Interface:
@@ -76,14 +76,14 @@ def _capture(
     dims = {name: value.dims for name, value in interface.inputs.items() if any(value.dims)}
     args, kwargs, _ = reference.arguments_for(interface, case)
     try:
-        with Tidy(), reference.in_mode_of(interface):
+        with RestoreOnInterrupt(), reference.in_mode_of(interface):
             monitor = monitor_for(Recorder(graph), program, Hints(dims, set(varying)), cls=kind)
-            monitor.world.pin(program, "self" if isinstance(program, torch.nn.Module) else graph.name)
+            monitor.builder.track_by_identity(program, "self" if isinstance(program, torch.nn.Module) else graph.name)
             for name, argument in interface.graph.arguments.items():
                 for leaf in reference.fixed_objects(argument):
-                    monitor.world.pin(leaf, name)
+                    monitor.builder.track_by_identity(leaf, name)
             capture_under(monitor, program, args, kwargs)
-        return _Capture(Interface(graph), monitor.world)
+        return _Capture(Interface(graph), monitor.builder)
     except Exception:
         return None
 
@@ -92,10 +92,10 @@ def _capture_stateless(interface: Interface, example: Case) -> Interface | None:
     """State that one call changes is followed through the next, to see whether the results depend on it."""
     with reference.undisturbed(interface):
         found = _capture(interface, example, Monitor)
-        if found and (changed := python_state.changed(found.world)):
+        if found and (changed := python_state.changed(found.builder)):
             found = _capture(interface, example, Monitor, frozenset(change.step.path for change in changed))
         if found:
-            python_state.refuse_what_matters(found.interface, found.world)
+            python_state.refuse_what_matters(found.interface, found.builder)
     return found.interface if found else None
 
 

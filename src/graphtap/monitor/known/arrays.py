@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,14 +20,12 @@ from torch import Tensor
 from graphtap import _C
 from graphtap.graph import Varies
 from graphtap.graph.trees import all_leaves, leaves
-from graphtap.monitor import kinds
+from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known.output import unobserved
-from graphtap.monitor.known.table import Call, row
-from graphtap.monitor.known.values import pure
-from graphtap.monitor.numbers import Pending
-
-if TYPE_CHECKING:
-    from graphtap.monitor.monitor import Monitor
+from graphtap.monitor.known.pure import pure
+from graphtap.monitor.known.table import row
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.numbers import Pending
 
 _NOT_PURE = "load save savez savez_compressed savetxt loadtxt genfromtxt fromfile tofile dump memmap".split()
 _NOT_PURE += "seterr seterrcall setbufsize set_printoptions".split()
@@ -36,28 +34,28 @@ _LARGEST_WRITTEN = 1 << 20  # bytes; each write copies them all
 
 
 @row(of=(np.ndarray, np.generic, np.ufunc, type(np.sum)))
-def numpy_call(monitor: Monitor, call: Call) -> Pending:
+def numpy_call(context: Context, call: Call) -> Pending:
     callee = call.args[0] if call.function.__name__ == "__call__" else call.function
-    monitor.containers.numpy.guard()
+    context.containers.numpy.guard()
     is_callback = any(map(_may_run_python, all_leaves(call.values)))
     if is_callback or callee.__name__ in _NOT_PURE or "random" in str(getattr(callee, "__module__", "")):
-        monitor.world.refuse(f"the program calls numpy's {callee.__name__}")
+        context.builder.refuse(f"the program calls numpy's {callee.__name__}")
     if "out" in call.kwargs or not all(map(kinds.is_plain, call.kwargs.values())):
-        pure(monitor, call)
+        pure(context, call)
         return None
-    monitor.on_use(0, *call.kwargs.values())
+    context.use(*call.kwargs.values())
     args = call.args[1:] if callee is not call.function else call.args
     keeps_shape = isinstance(callee, np.ufunc) or callee.__name__ in ("astype", "copy")
-    if leaves(args, Tensor) and monitor.world.strict and call.is_direct and _are_data(args):
+    if leaves(args, Tensor) and context.builder.strict and call.is_direct and _are_data(args):
         function = partial(callee, **call.kwargs)
         if isinstance(callee, np.ufunc) and len(args) == callee.nin and Tensor in map(type, args):  # it gives a tensor
-            monitor.replace(call, monitor.calls.call_sealed, callee, args, call.kwargs)
+            context.replace(call, context.calls.call_sealed, callee, args, call.kwargs)
             return None
         if callee in (np.array, np.asarray) or (callee in _REDUCTIONS and not isinstance(args[0], Tensor)):
-            monitor.replace(call, unobserved, function, *args)
-            monitor.must_not_raise = callee.__name__
-            return partial(_result_of_tensors, monitor, function, args)
-    return compute(monitor, partial(callee, **call.kwargs) if call.kwargs else callee, args, keeps_shape)
+            context.replace(call, unobserved, function, *args)
+            context.must_not_raise = callee.__name__
+            return partial(_result_of_tensors, context, function, args)
+    return compute(context, partial(callee, **call.kwargs) if call.kwargs else callee, args, keeps_shape)
 
 
 def _may_run_python(thing: Any) -> bool:
@@ -68,9 +66,9 @@ def _may_run_python(thing: Any) -> bool:
     return kind in (FunctionType, MethodType, partial)
 
 
-def tensor_with_array(monitor: Monitor, function: Callable[..., Any], tensor: Tensor, array: Any) -> Pending:
+def tensor_with_array(context: Context, function: Callable[..., Any], tensor: Tensor, array: Any) -> Pending:
     """Torch leaves such an operator to numpy, which wraps its result. It is done here, and the program's is idle."""
-    result = monitor.calls.call_sealed(function, (tensor, array), {})
+    result = context.calls.call_sealed(function, (tensor, array), {})
     for depth in (0, 1):
         _C.replace_operand(depth, np.ones(1, int))
     return lambda _: result
@@ -84,45 +82,45 @@ def _are_data(args: tuple[Any, ...], kinds_of_data: tuple[type, ...] = (Tensor, 
     )
 
 
-def _result_of_tensors(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], result: Any) -> Any:
+def _result_of_tensors(context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: Any) -> Any:
     if not _are_data((result,), (np.ndarray,)) or any(result is leaf for leaf in all_leaves(args)):
-        monitor.world.refuse("the program keeps tensors in a numpy array")
-    monitor.tensors.arguments(args, {})
+        context.builder.refuse("the program keeps tensors in a numpy array")
+    context.tensors.arguments(args, {})
     with torch._C.DisableTorchFunction():
-        return _follow(monitor, function, args, result, Varies.WITH_DATA)
+        return _follow(context, function, args, result, Varies.WITH_DATA)
 
 
-def _with_tensors(monitor: Monitor, function: Any, args: tuple[Any, ...], earlier: Any, result: Any) -> Any:
+def _with_tensors(context: Context, function: Any, args: tuple[Any, ...], earlier: Any, result: Any) -> Any:
     """numpy has either called the tensors' own methods, which are recorded, or read their memory."""
     is_argument = type(result) is np.ndarray and any(np.may_share_memory(result, a) for a in leaves(args, np.ndarray))
     if result is None or is_argument or isinstance(result, tuple | list) or not _are_data((result,), (np.ndarray,)):
-        return monitor.on_use(0, *args)
-    monitor.tensors.unseen_read = earlier
-    return _result_of_tensors(monitor, function, args, result)
+        return context.use(*args)
+    context.tensors.shared_arrays.unseen_read = earlier
+    return _result_of_tensors(context, function, args, result)
 
 
-def _follow(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any) -> Any:
-    value = monitor.world.recorder.compute(function, args, result, varies)
+def _follow(context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any) -> Any:
+    value = context.builder.recorder.compute(function, args, result, varies)
     value.node.marks |= {"opaque"}
-    return monitor.numbers.result(value)
+    return context.numbers.result(value)
 
 
-def follows_write(monitor: Monitor, write: Callable[..., Any], array: Any, *operands: Any) -> bool:
+def follows_write(context: Context, write: Callable[..., Any], array: Any, *operands: Any) -> bool:
     """numpy is about to run `write(array, *operands)`. True if that is seen to; if it varies, the array is followed."""
-    if type(array) is not np.ndarray or not monitor.world.strict:
+    if type(array) is not np.ndarray or not context.builder.strict:
         return False
-    containers, followed, args = monitor.containers, monitor.numbers.followed, (array, *operands)
+    containers, followed, args = context.containers, context.numbers.followed, (array, *operands)
     if not (containers.is_own(array) and array.nbytes <= _LARGEST_WRITTEN and _are_data(args, (np.ndarray,))):
         return False
-    if not any(containers.is_followed(leaf) or monitor.numbers.is_data(leaf) for leaf in all_leaves(args)):
-        monitor.on_use(0, *operands)
+    if not any(containers.is_followed(leaf) or context.numbers.is_data(leaf) for leaf in all_leaves(args)):
+        context.use(*operands)
         return True
-    monitor.tensors.arguments(operands, {})
+    context.tensors.arguments(operands, {})
     shape_varies = followed[id(array)].varies if id(array) in followed else Varies.NEVER
-    value = monitor.world.recorder.compute(partial(_on_copy, write), args, array, shape_varies)
+    value = context.builder.recorder.compute(partial(_on_copy, write), args, array, shape_varies)
     value.node.marks |= {"opaque"}
     containers.supersede(array, value)
-    monitor.must_not_raise = "a write to a numpy array"
+    context.must_not_raise = "a write to a numpy array"
     return True
 
 
@@ -131,34 +129,36 @@ def _on_copy(write: Callable[..., Any], array: np.ndarray[Any, Any], *operands: 
     return copy
 
 
-def _is_new(monitor: Monitor, result: Any) -> None:
-    if type(result) is np.ndarray and id(result) not in monitor.world.old:
-        monitor.born(result)
+def _is_new(context: Context, result: Any) -> None:
+    if type(result) is np.ndarray and id(result) not in context.builder.tracked:
+        context.note_created(result)
 
 
-def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
+def compute(context: Context, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
     """numpy is about to compute `function(*args)`."""
-    monitor.containers.numpy.guard()
-    numbers, found, pin = monitor.numbers, all_leaves(args), partial(monitor.on_use, 0, *args)
-    if monitor.world.strict and leaves(args, Tensor) and _are_data(args):
-        return monitor.either(partial(_with_tensors, monitor, function, args, monitor.tensors.unseen_read), pin)
-    followed = [leaf for leaf in found if monitor.containers.is_followed(leaf) or id(leaf) in numbers.followed]
+    context.containers.numpy.guard()
+    numbers, found, use_arguments = context.numbers, all_leaves(args), partial(context.use, *args)
+    if context.builder.strict and leaves(args, Tensor) and _are_data(args):
+        return context.either(
+            partial(_with_tensors, context, function, args, context.tensors.shared_arrays.unseen_read), use_arguments
+        )
+    followed = [leaf for leaf in found if context.containers.is_followed(leaf) or id(leaf) in numbers.followed]
     if not followed or not all(kinds.is_plain(leaf) or isinstance(leaf, np.ndarray | type) for leaf in found):
-        monitor.on_use(0, *args)
-        return partial(_is_new, monitor)
-    monitor.tensors.arguments(args, {})
+        context.use(*args)
+        return partial(_is_new, context)
+    context.tensors.arguments(args, {})
     has_data = any(map(numbers.is_data, followed))
     arrays = [numbers.followed[id(leaf)] for leaf in followed if type(leaf) is np.ndarray]
 
     def record(result: Any) -> Any:
         is_several = isinstance(result, tuple) and {type(part) for part in result} == {np.ndarray}
         if is_several and arrays and not any(part is leaf for part in result for leaf in found):
-            recorder = monitor.world.recorder
+            recorder = context.builder.recorder
             whole = recorder.compute(function, args, (), Varies.WITH_DATA)
             whole.node.marks |= {"opaque"}
             recorder.check(recorder.compute(len, (whole,), len(result)))
             for index, part in enumerate(result):
-                _follow(monitor, operator.getitem, (whole, index), part, Varies.WITH_DATA)
+                _follow(context, operator.getitem, (whole, index), part, Varies.WITH_DATA)
             return None
         if result is found[0] and getattr(getattr(function, "func", function), "__name__", "").startswith("as"):
             return None  # asarray() and its like had nothing to convert
@@ -167,9 +167,9 @@ def compute(monitor: Monitor, function: Callable[..., Any], args: tuple[Any, ...
         if not is_array and (
             result is None or not kinds.is_plain(tuple(all_leaves(result)) if type(result) is list else result)
         ):
-            monitor.on_use(0, *args)  # it wrote to an argument, or gave what we do not follow
-            return _is_new(monitor, result)
+            context.use(*args)  # it wrote to an argument, or gave what we do not follow
+            return _is_new(context, result)
         varies = max(array.varies for array in arrays) if is_array and arrays and keeps_shape else Varies.WITH_DATA
-        return _follow(monitor, function, args, result, varies if arrays else None)
+        return _follow(context, function, args, result, varies if arrays else None)
 
-    return monitor.either(record, pin)
+    return context.either(record, use_arguments)

@@ -9,7 +9,7 @@ import gc
 import operator
 import random
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,45 +18,42 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Value, Varies
 from graphtap.graph.trees import all_leaves
-from graphtap.monitor import kinds
+from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known.output import unobserved
-from graphtap.monitor.known.table import Call, row
-from graphtap.monitor.known.values import pure
-from graphtap.monitor.numbers import Pending
-from graphtap.monitor.steps import source_at
-from graphtap.monitor.world import KEEP_OUT, WarmingUpError
-
-if TYPE_CHECKING:
-    from graphtap.monitor.monitor import Monitor
-
+from graphtap.monitor.known.pure import pure
+from graphtap.monitor.known.table import row
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.builder import KEEP_OUT, WarmingUpError
+from graphtap.monitor.state.numbers import Pending
+from graphtap.monitor.state.steps import source_at
 
 # Caches
 
 
 @row(of=functools._lru_cache_wrapper, named="__call__")
-def _cached(monitor: Monitor, call: Call) -> Pending:
+def _cached(context: Context, call: Call) -> Pending:
     """A hit reads the cache. A miss fills it, and is as good as a hit unless it worked on tensors."""
-    world, (cached, *args) = monitor.world, call.args
-    pure(monitor, call._replace(args=tuple(args)))
-    if not world.hold_fast((cached, *args, *call.kwargs.values())):
-        world.refuse(f"{cached.__name__} is cached by an argument that each call makes anew")
-    monitor.replace(call, cached, *args, **call.kwargs)
-    nodes = len(world.recorder.graph.nodes)
+    builder, (cached, *args) = context.builder, call.args
+    pure(context, call._replace(args=tuple(args)))
+    if not builder.guard_identity((cached, *args, *call.kwargs.values())):
+        builder.refuse(f"{cached.__name__} is cached by an argument that each call makes anew")
+    context.replace(call, cached, *args, **call.kwargs)
+    nodes = len(builder.recorder.graph.nodes)
 
     def read(result: Any) -> None:
-        if len(world.recorder.graph.nodes) > nodes and world.strict:
+        if len(builder.recorder.graph.nodes) > nodes and builder.strict:
             raise WarmingUpError
         path = f"{cached.__name__}({', '.join(map(repr, args))})"
         cache = next(part for part in gc.get_referents(cached) if type(part) is dict and part is not vars(cached))
         key = _key_in(cache, tuple(args), call.kwargs)
         if key is _C.MISSING:
-            world.refuse(f"{path} does not stay in its cache")
-        elif world.first_time((id(cache), key)):
-            world.guard(dict.__contains__, (cache, key), True, f"{path} is cached", cache)
+            builder.refuse(f"{path} does not stay in its cache")
+        elif builder.first_time((id(cache), key)):
+            builder.guard(dict.__contains__, (cache, key), True, f"{path} is cached", cache)
             again = functools.partial(cached, *args, **call.kwargs)  # which is sure to hit
-            world.load(again, (), result, path, True, cache if kinds.is_plain(result) else None)
+            builder.load(again, (), result, path, True, cache if kinds.is_plain(result) else None)
 
-    return monitor.either(read, functools.partial(world.refuse, f"{cached.__name__}(), which is cached, raised"))
+    return context.either(read, functools.partial(builder.refuse, f"{cached.__name__}(), which is cached, raised"))
 
 
 def _key_in(cache: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,42 +70,42 @@ def _key_in(cache: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 @row(collections.namedtuple)
-def _makes_class(monitor: Monitor, call: Call) -> Pending:
+def _makes_class(context: Context, call: Call) -> Pending:
     """A class that is the same every time but for its identity."""
-    pure(monitor, call)
-    monitor.replace(call, call.function, *call.args, **call.kwargs)
-    return monitor.world.know_class
+    pure(context, call)
+    context.replace(call, call.function, *call.args, **call.kwargs)
+    return context.builder.guard_class
 
 
 # Clocks
 
 
 @row(gc.collect, of=time, named="time perf_counter monotonic process_time")
-def _measures(monitor: Monitor, call: Call) -> Pending:
+def _measures(context: Context, call: Call) -> Pending:
     """A replay does its work in another order, so it serves only if nothing comes of what was measured."""
-    world, function = monitor.world, call.function
-    pure(monitor, call)
+    builder, function = context.builder, call.function
+    pure(context, call)
 
     def must_be_unused(first: Value) -> None:
         derived = {first}
-        for node in (node for outer in world.recorder.graph.nodes for node in (outer, *outer.walk())):
+        for node in (node for outer in builder.recorder.graph.nodes for node in (outer, *outer.walk())):
             if not derived.isdisjoint(node.inputs):
                 derived.update(node.outputs)
                 if node.kind == "check" or node.inner or any(value.is_tensor for value in node.inputs):
                     raise refusal()
-        world.unwanted |= dict.fromkeys(derived, refusal)
+        builder.unwanted |= dict.fromkeys(derived, refusal)
 
     def follow(result: Any) -> Any:
-        value = world.recorder.compute(
+        value = builder.recorder.compute(
             functools.partial(function, *call.args, **call.kwargs), (), result, Varies.WITH_DATA
         )
         value.node.marks |= {"opaque"}
-        world.at_end.append(functools.partial(must_be_unused, value))
-        return monitor.numbers.result(value)
+        builder.at_end.append(functools.partial(must_be_unused, value))
+        return context.numbers.result(value)
 
     cause = f"the program calls {function.__module__}.{function.__name__}, and uses what that measures"
     refusal = functools.partial(NotReplayableError, cause, place=source_at(_C.user_position()), remedy=KEEP_OUT)
-    return follow if world.strict else None
+    return follow if builder.strict else None
 
 
 # Random numbers
@@ -117,88 +114,88 @@ def _measures(monitor: Monitor, call: Call) -> Pending:
 @row(random.Random.randint, random.Random.randrange, random.Random.uniform, random.Random.gauss, random.Random.sample)
 @row(random.Random.normalvariate, random.Random.gammavariate, random.Random.betavariate, random.Random.seed)
 @row(of=_random.Random, named="random getrandbits")
-def draws(monitor: Monitor, call: Call) -> Pending:
+def draws(context: Context, call: Call) -> Pending:
     """Replay draws again, from the same generator, and puts its state back if it has to undo."""
-    world, (generator, *args), name = monitor.world, call.args, call.function.__name__
-    if name == "shuffle" and _can_shuffle(monitor, call):
-        return _shuffles(monitor, call)
-    varies = world.strict and any(map(monitor.containers.is_data, all_leaves((args, call.kwargs))))
+    builder, (generator, *args), name = context.builder, call.args, call.function.__name__
+    if name == "shuffle" and _can_shuffle(context, call):
+        return _shuffles(context, call)
+    varies = builder.strict and any(map(context.containers.is_data, all_leaves((args, call.kwargs))))
     if varies:
-        monitor.tensors.arguments(tuple(args), call.kwargs)
+        context.tensors.arguments(tuple(args), call.kwargs)
     else:
-        pure(monitor, call._replace(args=tuple(args)))
-    if not world.hold_fast(generator) or random.Random in type(generator).__mro__[1:]:
-        world.refuse("the program draws from a generator whose state cannot be put back")
-    if world.first_time(("generator", id(generator))):
-        monitor.tensors.generators.append(generator)
+        pure(context, call._replace(args=tuple(args)))
+    if not builder.guard_identity(generator) or random.Random in type(generator).__mro__[1:]:
+        builder.refuse("the program draws from a generator whose state cannot be put back")
+    if builder.first_time(("generator", id(generator))):
+        context.tensors.call_arguments.generators.append(generator)
     if "out" in call.kwargs or name == "shuffle":
-        world.refuse(f"the program has {name}() write to an array or a list", "Use a function that returns its draw.")
+        builder.refuse(f"the program has {name}() write to an array or a list", "Use a function that returns its draw.")
     method = functools.partial(call.function, generator)
-    monitor.replace(call, unobserved, method, *args, **call.kwargs)
+    context.replace(call, unobserved, method, *args, **call.kwargs)
 
     def follow(result: Any) -> Any:
         items = result if type(result) is list else [] if name == "seed" else [result]
         is_array = type(result) is np.ndarray and not result.dtype.hasobject
         if not is_array and not all(isinstance(item, int | float | np.number) for item in items):
-            world.refuse(f"{name}() draws a {type(result).__name__}", "Draw it with torch.")
-        recorder, is_fixed = world.recorder, is_array and not varies
+            builder.refuse(f"{name}() draws a {type(result).__name__}", "Draw it with torch.")
+        recorder, is_fixed = builder.recorder, is_array and not varies
         with torch._C.DisableTorchFunction():
             value = recorder.compute(
                 method, tuple(args), result, Varies.NEVER if is_fixed else Varies.WITH_DATA, call.kwargs
             )
         value.node.marks |= {"random", "opaque"}
         if type(result) is not list:
-            return monitor.numbers.result(value, name == "choice" and not is_array) if items else None
+            return context.numbers.result(value, name == "choice" and not is_array) if items else None
         recorder.check(recorder.compute(len, (value,), len(result)))
         return [
-            monitor.numbers.result(recorder.compute(operator.getitem, (value, i), n), True) for i, n in enumerate(items)
+            context.numbers.result(recorder.compute(operator.getitem, (value, i), n), True) for i, n in enumerate(items)
         ]
 
-    return monitor.either(follow, functools.partial(world.refuse, f"{name}() raised"))
+    return context.either(follow, functools.partial(builder.refuse, f"{name}() raised"))
 
 
 @row(random.Random.choice)
-def _chooses(monitor: Monitor, call: Call) -> Pending:
+def _chooses(context: Context, call: Call) -> Pending:
     """Among numbers it is a draw. Among other things its Python is watched, and each outcome is a branch."""
     items = call.args[-1]
     is_simple = call.is_direct and type(items) in (list, tuple, range)
     is_of_numbers = is_simple and (type(items) is range or all(type(item) in (int, float) for item in items))
-    return draws(monitor, call) if is_of_numbers else None
+    return draws(context, call) if is_of_numbers else None
 
 
 @row(np.random.seed)
-def _seeds_numpy(monitor: Monitor, call: Call) -> Pending:
+def _seeds_numpy(context: Context, call: Call) -> Pending:
     def seed(_: Any, /, *args: Any, **kwargs: Any) -> None:
         np.random.seed(*args, **kwargs)
 
-    monitor.world.pin(generator := np.random.random.__self__, "np.random")  # type: ignore[attr-defined]
-    return draws(monitor, call._replace(function=seed, args=(generator, *call.args)))
+    context.builder.track_by_identity(generator := np.random.random.__self__, "np.random")  # type: ignore[attr-defined]
+    return draws(context, call._replace(function=seed, args=(generator, *call.args)))
 
 
-def _can_shuffle(monitor: Monitor, call: Call) -> bool:
+def _can_shuffle(context: Context, call: Call) -> bool:
     items = call.args[-1]
-    if not (monitor.world.strict and call.is_direct and len(call.values) == len(call.args) == 2):
+    if not (context.builder.strict and call.is_direct and len(call.values) == len(call.args) == 2):
         return False
     if type(items) is np.ndarray:
-        return monitor.containers.is_own(items) and not monitor.containers.is_followed(items)
-    return type(items) is list and not monitor.world.find(items) and all(type(item) is int for item in items)
+        return context.containers.is_own(items) and not context.containers.is_followed(items)
+    return type(items) is list and not context.builder.find(items) and all(type(item) is int for item in items)
 
 
 @row(random.Random.shuffle)
-def _shuffles(monitor: Monitor, call: Call) -> Pending:
+def _shuffles(context: Context, call: Call) -> Pending:
     """Shuffling the call's own indices is drawing a shuffled copy."""
-    if not _can_shuffle(monitor, call):
+    if not _can_shuffle(context, call):
         return None
     generator, items = call.args
     before = items.copy()
-    monitor.born(before)
+    context.note_created(before)
 
     def shuffled(generator: Any, original: Any, shuffle: Any = call.function) -> Any:
         shuffle(generator, copy := original.copy())
         return copy
 
-    follow: Any = draws(monitor, call._replace(function=shuffled, args=(generator, before)))
-    monitor.replace(call, call.function, generator, items)
+    follow: Any = draws(context, call._replace(function=shuffled, args=(generator, before)))
+    context.replace(call, call.function, generator, items)
 
     def deliver(_: Any) -> None:
         followed = follow(items)
@@ -210,30 +207,30 @@ def _shuffles(monitor: Monitor, call: Call) -> Pending:
 
 @row(torch.manual_seed, torch.get_rng_state, torch.set_rng_state)
 @row(of=torch.Generator, named="manual_seed get_state set_state initial_seed")
-def _controls_generator(monitor: Monitor, call: Call) -> None:
+def _controls_generator(context: Context, call: Call) -> None:
     """These keep their place among the random ops, and are undone with them."""
-    calls, function = monitor.calls, call.function
+    calls, function = context.calls, call.function
     is_method = not kinds.is_python(function)
     if not is_method and function is torch.manual_seed and torch.accelerator.is_available():
-        monitor.world.refuse(
+        context.builder.refuse(
             "the program seeds the generators of every device", "Give it a torch.Generator of its own."
         )
-    if not is_method and monitor.world.first_time("default generator"):
-        monitor.tensors.generators.append(torch.default_generator)
-        monitor.world.pin(torch.default_generator, "torch.default_generator")
-    monitor.replace(call, calls.call_sealed, function, call.args, call.kwargs, "random")
+    if not is_method and context.builder.first_time("default generator"):
+        context.tensors.call_arguments.generators.append(torch.default_generator)
+        context.builder.track_by_identity(torch.default_generator, "torch.default_generator")
+    context.replace(call, calls.call_sealed, function, call.args, call.kwargs, "random")
 
 
 @row(torch.Generator)
-def _makes_generator(monitor: Monitor, call: Call) -> Pending:
-    pure(monitor, call)
+def _makes_generator(context: Context, call: Call) -> Pending:
+    pure(context, call)
 
     def made(generator: torch.Generator) -> None:
-        recorder = monitor.world.recorder
+        recorder = context.builder.recorder
         value = recorder.followed[id(generator)] = recorder.compute(
             functools.partial(torch.Generator, *call.args, **call.kwargs), (), None
         )
         value.node.marks |= {"random", "opaque"}
-        monitor.born(generator)
+        context.note_created(generator)
 
     return made

@@ -12,27 +12,26 @@ import gc
 import itertools
 import math
 import operator
-import os
 import re
 import sys
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import watch
-from graphtap.monitor import kinds
-from graphtap.monitor.kinds import CONTAINERS
-from graphtap.monitor.known.table import DICTS, SEQUENCES, VIEWS, Call, row, without_effects
-from graphtap.monitor.numbers import Pending
-from graphtap.monitor.world import Old, World
-
-if TYPE_CHECKING:
-    from graphtap.monitor.monitor import Monitor
+from graphtap.monitor.context import Call, Context
+from graphtap.monitor.known.arrays import compute
+from graphtap.monitor.known.callbacks import allow_callback
+from graphtap.monitor.known.pure import pure
+from graphtap.monitor.known.table import DICTS, row, without_effects
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.builder import RecordingBuilder, TrackedObject
+from graphtap.monitor.state.kinds import CONTAINERS
+from graphtap.monitor.state.numbers import Pending
 
 
 @row(type(None), slice, super, object, staticmethod, classmethod, property, functools.partial, types.MethodType)
@@ -58,59 +57,32 @@ if TYPE_CHECKING:
 @row(*(vars(torch._C._InferenceMode)[name].__func__ for name in ("__enter__", "__exit__")))
 @row(of=torch._C.DisableTorchFunctionSubclass)
 @without_effects
-def _reads_nothing(monitor: Monitor, call: Call) -> None:
+def _reads_nothing(context: Context, call: Call) -> None:
     """Its result depends on the identity of its arguments at most, and on settings that are always guarded."""
-
-
-@row(of=builtins, named="ascii ord chr bin hex oct all any range complex bytes frozenset set divmod")
-@row(of=operator, named="index not_ truth contains concat countOf indexOf invert inv pos")
-@row(of=(int, float, complex, str, bytes, range, frozenset, slice, np.dtype, re.Pattern, re.Match))
-@row(of=(torch.dtype, torch.device, operator.itemgetter, *VIEWS))
-@row(of=(tuple, torch.Size, *SEQUENCES), named="index count __contains__")
-@row(of=(object, tuple, list, *DICTS), named="__eq__ __ne__ __hash__ __repr__ __str__ __format__")
-@row(of=set, named="copy union intersection difference symmetric_difference issubset issuperset isdisjoint")
-@row(
-    torch.device,
-    torch.finfo,
-    torch.iinfo,
-    torch.promote_types,
-    torch.can_cast,
-    sys.intern,
-    os.fspath,
-    np.dtype,
-    operator.attrgetter,
-)
-@row(operator.itemgetter, itertools.count, torch._C._has_storage)
-@row(of=(itertools.chain, *DICTS), named="from_iterable fromkeys")
-@row(of=torch._C._nn, named="_parse_to")
-@without_effects
-def pure(monitor: Monitor, call: Call) -> None:
-    for argument in call.values:
-        monitor.containers.use(argument)
 
 
 @row(of=math, named=" ".join(name for name in dir(math) if callable(getattr(math, name)) and name[0] != "_"))
 @row(of=builtins, named="abs round pow sum int float bool")
 @row(of=operator, named="add sub mul truediv floordiv mod pow neg abs lt le gt ge eq ne and_ or_ xor matmul")
 @without_effects
-def _arithmetic(monitor: Monitor, call: Call) -> Pending:
+def _arithmetic(context: Context, call: Call) -> Pending:
     if call.function in (int, float) and len(call.args) == 1 and isinstance(call.args[0], Tensor):
-        return _converts_tensor(monitor, call.args[0])
+        return _converts_tensor(context, call.args[0])
     is_simple = call.is_direct and len(call.args) == 1 and not call.kwargs
     if is_simple and call.function in _OF_A_FLOAT and type(call.args[0]) in (Tensor, torch.nn.Parameter):
         _C.replace_callee(lambda *_: watch.relay_converted(call.function, *call.args))
         return None
     if is_simple and call.function in _FOLDS and type(call.args[0]) is types.GeneratorType:
         _C.replace_callee(lambda *_: _FOLDS[call.function](*call.args))
-        return monitor.containers.scan(call.args[0])
-    if not call.kwargs and any(map(monitor.containers.is_followed, call.args)):
-        return monitor.on_array(call.function, *call.args)
+        return context.containers.scan(call.args[0])
+    if not call.kwargs and any(map(context.containers.is_followed, call.args)):
+        return compute(context, call.function, call.args, keeps_shape=False)
     for argument in call.args:
         if type(argument) is list:
-            monitor.containers.scan(argument)
-    if not call.kwargs and monitor.numbers.among(call.args):
-        return monitor.numbers.compute(call.function, call.args, call.function in (min, max, pow, operator.pow))
-    return pure(monitor, call)
+            context.containers.scan(argument)
+    if not call.kwargs and context.numbers.among(call.args):
+        return context.numbers.compute(call.function, call.args, call.function in (min, max, pow, operator.pow))
+    return pure(context, call)
 
 
 _OF_A_FLOAT = {
@@ -124,8 +96,8 @@ _FOLDS: dict[Any, Any] = {
 }
 
 
-def _converts_tensor(monitor: Monitor, tensor: Tensor) -> Pending:
-    tensors = monitor.tensors
+def _converts_tensor(context: Context, tensor: Tensor) -> Pending:
+    tensors = context.tensors
     tensors.claimed, tensors.converted = tensor, None
 
     def deliver(_: Any) -> Any:
@@ -137,26 +109,26 @@ def _converts_tensor(monitor: Monitor, tensor: Tensor) -> Pending:
 
 @row(of=torch.Size, named="numel")
 @without_effects
-def _product(monitor: Monitor, call: Call) -> Pending:
-    return _arithmetic(monitor, Call(math.prod, call.args, {}))
+def _product(context: Context, call: Call) -> Pending:
+    return _arithmetic(context, Call(math.prod, call.args, {}))
 
 
 @row(min, max, bisect.bisect_left, bisect.bisect_right)
 @without_effects
-def _extreme(monitor: Monitor, call: Call) -> Pending:
-    return calls_back(monitor, call) if call.kwargs else _arithmetic(monitor, call)
+def _extreme(context: Context, call: Call) -> Pending:
+    return calls_back(context, call) if call.kwargs else _arithmetic(context, call)
 
 
 @row(sorted, map, filter, functools.reduce, of=re.Pattern, named="sub subn")
 @row(of=itertools, named="accumulate starmap takewhile dropwhile filterfalse groupby compress")
-def calls_back(monitor: Monitor, call: Call) -> None:
+def calls_back(context: Context, call: Call) -> None:
     callbacks = [value for value in call.values if callable(value) and not isinstance(value, torch.nn.Module)]
     if call.function is map and call.args and kinds.is_python(call.args[0]):  # it only hands items on
-        goes_through(monitor, call._replace(args=call.args[1:]))
+        goes_through(context, call._replace(args=call.args[1:]))
         return
     for callback in callbacks:
-        monitor.will_call_back(callback)
-    pure(monitor, call)
+        allow_callback(context, callback)
+    pure(context, call)
 
 
 @row(reversed, collections.deque, torch.Size, types.MappingProxyType)
@@ -166,28 +138,32 @@ def calls_back(monitor: Monitor, call: Call) -> None:
 @row(of=(*CONTAINERS, *DICTS), named="__new__ __iter__ __reversed__ keys values items copy")
 @row(of=types.GeneratorType, named="send throw __next__")
 @without_effects
-def goes_through(monitor: Monitor, call: Call) -> None:
+def goes_through(context: Context, call: Call) -> None:
     for argument in call.values:
-        monitor.containers.scan(argument)
+        context.containers.scan(argument)
 
 
 @row(enumerate, zip, list, tuple)
 @without_effects
-def _goes_through_arrays_too(monitor: Monitor, call: Call) -> None:
-    is_array = [call.is_direct and monitor.containers.is_followed(part) and part.ndim > 0 for part in call.args]
+def _goes_through_arrays_too(context: Context, call: Call) -> None:
+    is_array = [call.is_direct and context.containers.is_followed(part) and part.ndim > 0 for part in call.args]
     parts = tuple(watch.relay_indexed(part) if flag else part for part, flag in zip(call.args, is_array))
-    goes_through(monitor, call._replace(args=parts))
+    goes_through(context, call._replace(args=parts))
     if any(is_array):
         _C.replace_callee(lambda *_, **__: watch.relay(call.function, *parts, **call.kwargs))
 
 
 @row(iter, next)
-def _iterates(monitor: Monitor, call: Call) -> Pending:
+def _iterates(context: Context, call: Call) -> Pending:
     if call.function is iter and len(call.args) > 1:
-        monitor.will_call_back(call.args[0])
-    if call.function is next and type(call.args[0]) in _PEEKABLE and (old := monitor.world.old.get(id(call.args[0]))):
-        return _advances(monitor, old)
-    return goes_through(monitor, Call(None, call.args[:1], {}))
+        allow_callback(context, call.args[0])
+    if (
+        call.function is next
+        and type(call.args[0]) in _PEEKABLE
+        and (tracked := context.builder.tracked.get(id(call.args[0])))
+    ):
+        return _advances(context, tracked)
+    return goes_through(context, Call(None, call.args[:1], {}))
 
 
 _PEEKABLE: tuple[type, ...] = (itertools.count, type(iter(())), type(iter(range(0))), type(iter([])))
@@ -201,47 +177,49 @@ def _peek(iterator: Any, ahead: int) -> Any:
     return next(itertools.islice(twin, ahead, None), MISSING)
 
 
-def _advances(monitor: Monitor, old: Old) -> Pending:
+def _advances(context: Context, tracked: TrackedObject) -> Pending:
     """`next` of an iterator from before the call: a guard looks ahead in a copy, and an effect moves the real one."""
-    world, ahead, found = monitor.world, len(old.known), _peek(old.thing, 0)
-    old.known.add(ahead)
-    world.effect(next, old.thing, None)
-    for source in gc.get_referents(old.thing):
-        world.at_end.append(functools.partial(_must_be_unwritten, world, source))
-    tagged = world.load_number(_peek, (old.operand, ahead), found, f"next({old.path})")
+    builder, ahead, found = context.builder, len(tracked.known), _peek(tracked.thing, 0)
+    tracked.known.add(ahead)
+    builder.effect(next, tracked.thing, None)
+    for source in gc.get_referents(tracked.thing):
+        builder.at_end.append(functools.partial(_must_be_unwritten, builder, source))
+    tagged = builder.load_number(_peek, (tracked.operand, ahead), found, f"next({tracked.path})")
     if tagged is None:
-        world.load(_peek, (old.operand, ahead), found, f"next({old.path})", False)
+        builder.load(_peek, (tracked.operand, ahead), found, f"next({tracked.path})", False)
     return None if tagged is None else lambda _: tagged
 
 
-def _must_be_unwritten(world: World, source: Any) -> None:
-    if (old := world.old.get(id(source))) and old.before is not None:
-        world.refuse(f"the program changes {old.path} while it takes items from an iterator over it")
+def _must_be_unwritten(builder: RecordingBuilder, source: Any) -> None:
+    if (tracked := builder.tracked.get(id(source))) and tracked.before is not None:
+        builder.refuse(f"the program changes {tracked.path} while it takes items from an iterator over it")
 
 
 @row(*DICTS)
 @without_effects
-def makes_dict(monitor: Monitor, call: Call) -> Pending:
+def makes_dict(context: Context, call: Call) -> Pending:
     for argument in call.args:
         if callable(argument) and call.function is collections.defaultdict:
-            monitor.will_call_back(argument)
+            allow_callback(context, argument)
         elif isinstance(argument, dict):
-            monitor.containers.scan(argument)
+            context.containers.scan(argument)
         else:
-            monitor.reads_pairs(argument)
-    return monitor.uses_keys
+            context.reads_pairs(argument)
+    return context.uses_keys
 
 
 @row(len)
 @row(of=(*CONTAINERS, *DICTS), named="__len__")
 @without_effects
-def _length(monitor: Monitor, call: Call) -> Pending:
+def _length(context: Context, call: Call) -> Pending:
     (thing,) = call.args
     if isinstance(thing, Tensor):
-        return _converts_tensor(monitor, thing)
-    if monitor.containers.is_followed(thing):
-        return monitor.on_array(len, thing)
-    is_python = call.function is len and kinds.is_python(_C.type_attribute(monitor.world.know_type(thing), "__len__"))
+        return _converts_tensor(context, thing)
+    if context.containers.is_followed(thing):
+        return compute(context, len, (thing,), keeps_shape=False)
+    is_python = call.function is len and kinds.is_python(
+        _C.type_attribute(context.builder.guard_type(thing), "__len__")
+    )
     if isinstance(thing, CONTAINERS) and not is_python:
-        return monitor.containers.size(thing)
-    return None if is_python else monitor.containers.scan(thing)
+        return context.containers.size(thing)
+    return None if is_python else context.containers.scan(thing)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import collections
 import functools
 import operator
 import sys
@@ -20,17 +19,15 @@ from graphtap._C import MISSING
 from graphtap.frames import cpython, watch
 from graphtap.frames.watch import Origin
 from graphtap.graph import Varies
-from graphtap.monitor import callees, kinds
-from graphtap.monitor.attributes import Attributes
-from graphtap.monitor.containers import Containers, contents
-from graphtap.monitor.functions import guard_function
-from graphtap.monitor.kinds import CONTAINERS, PLAIN
-from graphtap.monitor.known import arrays, output
-from graphtap.monitor.known.table import Call
-from graphtap.monitor.numbers import Pending
-from graphtap.monitor.tensors import Tensors
-from graphtap.monitor.world import WarmingUpError, World
-from graphtap.recorder.calls import Calls
+from graphtap.monitor import callees
+from graphtap.monitor.context import Call, Context
+from graphtap.monitor.known import arrays, items, output
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.builder import WarmingUpError
+from graphtap.monitor.state.containers import contents
+from graphtap.monitor.state.functions import guard_function
+from graphtap.monitor.state.kinds import CONTAINERS, PLAIN
+from graphtap.monitor.state.numbers import Pending
 from graphtap.recorder.listener import FrameListener
 from graphtap.signals import handler_code, is_interrupt
 
@@ -53,16 +50,13 @@ _FEW_KEYS = 64
 
 
 class Monitor:
-    def __init__(self, world: World, calls: Calls, root: types.FrameType) -> None:
-        self.world, self.calls, self.numbers = world, calls, world.numbers
-        self.containers = Containers(world)
-        self.attributes = Attributes(world, self.containers)
-        self.tensors = Tensors(world, self.containers, self.attributes, root)
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.builder, self.numbers, self.tensors = context.builder, context.numbers, context.tensors
+        self.containers, self.attributes = context.containers, context.attributes
         self._failures: dict[Any, tuple[int, tuple[type, str]]] = {}
-        self.must_not_raise: str | None = None  # what is running, if its failure cannot be replayed
-        self.on_raise: Callable[[], None] | None = None
-        self._frames = FrameListener(calls)
-        self._signal_handlers = handler_code() if world.strict else set()
+        self._frames = FrameListener(context.calls)
+        self._signal_handlers = handler_code() if self.builder.strict else set()
 
     # Frames
 
@@ -73,16 +67,16 @@ class Monitor:
         return watch.SEALED if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
 
     def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
-        if self.world.recorder.stopped:
+        if self.builder.recorder.stopped:
             return None
         code = function.__code__
         if arguments is not None and watch.origin(code.co_filename) is not Origin.GRAPHTAP:
             if code in self._signal_handlers:
-                self.world.refuse(f"the signal handler {code.co_qualname} ran during the call", remedy="")
-            guard_function(self.world, self.containers, function)
+                self.builder.refuse(f"the signal handler {code.co_qualname} ran during the call", remedy="")
+            guard_function(self.builder, self.containers, function)
             self.tensors.warned.listen_in(function.__globals__)
-            if code.co_name == "__init__" and arguments and id(arguments[0]) not in self.world.old:
-                self.born(arguments[0])
+            if code.co_name == "__init__" and arguments and id(arguments[0]) not in self.builder.tracked:
+                self.context.note_created(arguments[0])
         leave = self._frames.enter(function, arguments)
         is_consumed = code.co_name in _CONSUMED and function is not Tensor.__len__  # the row of len() sees to that
         if is_consumed or id(code) in self.containers.inspected:
@@ -90,31 +84,31 @@ class Monitor:
         return _both(self.containers.scan, leave) if code.co_name in _GONE_THROUGH else leave
 
     def raised(self, error: BaseException) -> None:
-        if self.world.strict and isinstance(error, Exception | KeyboardInterrupt) and is_interrupt(error):
+        if self.builder.strict and isinstance(error, Exception | KeyboardInterrupt) and is_interrupt(error):
             raise WarmingUpError
         if node := self.tensors.last_failure:
             self.tensors.last_failure, self._failures[node] = None, (id(error), (type(error), str(error)))
         self.tensors.claimed = None
-        if self.must_not_raise:
-            self.world.refuse(f"{self.must_not_raise} raised {type(error).__name__}")
+        if self.context.must_not_raise:
+            self.builder.refuse(f"{self.context.must_not_raise} raised {type(error).__name__}")
         if isinstance(error, RecursionError | MemoryError | ImportError):
-            self.world.refuse(f"the program meets a {type(error).__name__}")
-        if check := self.on_raise:
-            self.on_raise = None
+            self.builder.refuse(f"the program meets a {type(error).__name__}")
+        if check := self.context.on_raise:
+            self.context.on_raise = None
             check()
 
     def failures(self) -> dict[Any, tuple[Any, ...]]:
         """What each failed call has to raise again. The message counts only if the program looked at it."""
-        return {node: rest[: 1 + (key in self.world.touched)] for node, (key, rest) in self._failures.items()}
+        return {node: rest[: 1 + (key in self.builder.presumed_new)] for node, (key, rest) in self._failures.items()}
 
     def fail(self, error: Exception) -> None:
-        self.world.recorder.fail(error)
+        self.builder.recorder.fail(error)
 
     # Variables and attributes
 
     def on_load_global(self, name: str, space: dict[str, Any]) -> bool:
         if space is not vars(watch) and self.containers.item(space, name, name) is MISSING:
-            self.world.pin(vars(builtins), "builtins")
+            self.builder.track_by_identity(vars(builtins), "builtins")
             self.containers.item(vars(builtins), name, name)
         return True
 
@@ -143,12 +137,16 @@ class Monitor:
             return None
         self.attributes.load(thing, name)
         if type(thing) is np.ndarray and self.containers.is_followed(thing):
-            return None if callable(getattr(np.ndarray, name, None)) else self.on_array(getattr, thing, name)
-        return id(thing) in self.world.old or None
+            return (
+                None
+                if callable(getattr(np.ndarray, name, None))
+                else arrays.compute(self.context, getattr, (thing, name), keeps_shape=False)
+            )
+        return id(thing) in self.builder.tracked or None
 
     def on_load_super(self, name: str, function: Any, cls: Any, thing: Any) -> None:
         if function is not super:
-            self.world.refuse("the program has a `super` of its own")
+            self.builder.refuse("the program has a `super` of its own")
         self.attributes.load(super(cls, thing), name)
 
     def on_store_attribute(self, name: str, item: Any, thing: Any) -> None:
@@ -159,44 +157,23 @@ class Monitor:
 
     def on_import(self, name: str, level: int, names: Any) -> Pending:
         def imported(module: Any) -> None:
-            self.world.pin(sys.modules, "sys.modules")
-            self.world.pin(module, name)
+            self.builder.track_by_identity(sys.modules, "sys.modules")
+            self.builder.track_by_identity(module, name)
             self.containers.item(sys.modules, getattr(module, "__name__", name))
 
         return imported
 
     # Items
 
-    def _is_native(self, thing: Any, method: str) -> bool:
-        """Whether C code other than torch's, or numpy's Python, is about to act on `thing`."""
-        kind = self.world.know_type(thing)
-        return not issubclass(kind, Tensor) and not callees.is_watched(_C.type_attribute(kind, method))
-
     def on_load_item(self, _: int, container: Any, key: Any) -> Pending:
-        return self.load_item_natively(container, key) if self._is_native(container, "__getitem__") else None
-
-    def load_item_natively(self, container: Any, key: Any) -> Pending:
-        if type(container).__module__.startswith("numpy"):
-            return self.on_array(operator.getitem, container, key)
-        (self.containers.use_key if isinstance(container, dict) else self.containers.use)(key)
-        if isinstance(container, dict):
-            if self.containers.item(container, key) is MISSING and isinstance(container, collections.defaultdict):
-                self.attributes.load(container, "default_factory")
-                self.will_call_back(container.default_factory)
-                self.containers.writing(container)
-                return lambda made: self.containers.store(container, key, made)
-        elif isinstance(container, list):
-            self.containers.element(container, key)
-        elif type(container) is types.MappingProxyType:
-            return self.on_load_item(0, self.containers.behind(container), key)
-        elif isinstance(container, type):
-            self.world.know_class(container)
-        else:
-            self.containers.scan(container)
-        return None
+        return items.load_item(self.context, container, key)
 
     def on_store_item(self, _: int, item: Any, container: Any, key: Any) -> Pending:
-        return self.store_item_natively(container, key, item) if self._is_native(container, "__setitem__") else None
+        return (
+            items.store_item_natively(self.context, container, key, item)
+            if items.is_native(self.context, container, "__setitem__")
+            else None
+        )
 
     def on_load_slice(self, _: int, container: Any, start: Any, stop: Any) -> Pending:
         return self.on_load_item(0, container, slice(start, stop))
@@ -205,26 +182,14 @@ class Monitor:
         return self.on_store_item(0, item, container, slice(start, stop))
 
     def on_delete_item(self, _: int, container: Any, key: Any) -> Pending:
-        return self.store_item_natively(container, key, MISSING) if self._is_native(container, "__delitem__") else None
-
-    def store_item_natively(self, container: Any, key: Any, item: Any) -> Pending:
-        if arrays.follows_write(self, operator.setitem, container, key, item):
-            return None
-        (self.containers.use_key if isinstance(container, dict) else self.containers.use)(key)
-        if isinstance(container, dict):
-            return (
-                self.containers.delete(container, key)
-                if item is MISSING
-                else self.containers.store(container, key, item)
-            )
-        if isinstance(container, CONTAINERS):
-            if type(key) is slice:
-                self.containers.scan(item)
-            return self.containers.rewrite(container)
-        return self.on_use(0, container, item)
+        return (
+            items.store_item_natively(self.context, container, key, MISSING)
+            if items.is_native(self.context, container, "__delitem__")
+            else None
+        )
 
     def on_contains(self, _: int, key: Any, container: Any) -> Pending:
-        if not self._is_native(container, "__contains__"):
+        if not items.is_native(self.context, container, "__contains__"):
             return None
         if type(container) is types.MappingProxyType:
             container = self.containers.behind(container)
@@ -240,7 +205,7 @@ class Monitor:
             self.containers.scan(container)
         if self.numbers.among((key, container)):
             return self.numbers.compute(operator.contains, (container, key))
-        return self.on_use(0, key, container)
+        return self.context.use(key, container)
 
     def on_iterate(self, _: int, thing: Any) -> None:
         if self.containers.is_followed(thing) and thing.ndim:
@@ -249,8 +214,7 @@ class Monitor:
             self.containers.scan(thing)
 
     def on_use(self, _: int, *things: Any) -> None:
-        for thing in things:
-            self.containers.use(thing)
+        self.context.use(*things)
 
     def on_build_dict(self, _: int, *pairs: Any) -> None:
         self.on_build_set(0, *pairs[::2])
@@ -259,22 +223,8 @@ class Monitor:
         for key in keys:
             self.containers.use_key(key)
 
-    def uses_keys(self, mapping: Any) -> None:
-        self.on_build_set(0, *dict.keys(mapping))
-
-    def reads_pairs(self, pairs: Any) -> None:
-        """C code takes `pairs` apart for keys and values."""
-        if isinstance(pairs, list | tuple):
-            self.containers.scan(pairs)
-            for pair in pairs:
-                self.containers.scan(pair)
-        else:
-            if hasattr(type(pairs), "keys"):
-                self.attributes.load(pairs, "keys")
-            self.containers.scan(pairs)
-
     def on_type_test(self, _: int, thing: Any) -> None:
-        self.world.know_type(thing)
+        self.builder.guard_type(thing)
 
     def on_match_class(self, count: int, subject: Any, cls: Any, names: tuple[str, ...]) -> None:
         self.call(Call(isinstance, (subject, cls), {}))
@@ -285,15 +235,15 @@ class Monitor:
     # Operators
 
     def on_truth(self, _: int, thing: Any) -> bool | None:
-        kind = self.world.know_type(thing)
+        kind = self.builder.guard_type(thing)
         if kind in PLAIN:
             if id(thing) in self.numbers.followed:
                 self.numbers.compute(bool, (thing,))
         elif self.containers.is_followed(thing):
-            self.numbers.result(self.world.recorder.compute(bool, (thing,), bool(thing), Varies.WITH_DATA))
+            self.numbers.result(self.builder.recorder.compute(bool, (thing,), bool(thing), Varies.WITH_DATA))
         elif issubclass(kind, CONTAINERS):
             self.containers.size(thing, only_truth=True)
-            return id(thing) in self.world.old or None
+            return id(thing) in self.builder.tracked or None
         elif hasattr(kind, "__len__") or hasattr(kind, "__bool__"):
             self.containers.scan(thing)
         return None
@@ -302,10 +252,14 @@ class Monitor:
         if type(left) is type(right) is int:  # CPython shares small ints, but not with our tagged ones
             for depth, number in enumerate((right, left)):
                 if left is not right and id(number) in self.numbers.followed:
-                    self.numbers.pin(number)
+                    self.numbers.specialise(number)
                     _C.replace_operand(depth, number + 0)
-        elif type(left) is type(right) is tuple and id(left) in self.world.old and id(right) in self.world.old:
-            self.world.guard(operator.is_, tuple(map(self.world.operand, (left, right))), left is right, "`is`")
+        elif (
+            type(left) is type(right) is tuple
+            and id(left) in self.builder.tracked
+            and id(right) in self.builder.tracked
+        ):
+            self.builder.guard(operator.is_, tuple(map(self.builder.operand, (left, right))), left is right, "`is`")
 
     def on_compare(self, index: int, left: Any, right: Any) -> Pending:
         relation, takes_truth = _COMPARISONS[index]
@@ -315,31 +269,31 @@ class Monitor:
             return None
         if np.ndarray in (type(left), type(right)):
             function = functools.partial(_holds, relation) if takes_truth else relation
-            return arrays.compute(self, function, (left, right), keeps_shape=True)
+            return arrays.compute(self.context, function, (left, right), keeps_shape=True)
         for side in (left, right):
             if type(side) is list:
                 self.containers.scan(side)
         if self.numbers.among((left, right)):
             return self.numbers.compute(relation, (left, right))
-        return self.on_use(0, left, right)
+        return self.context.use(left, right)
 
     def _with_tensor(self, left: Any, right: Any) -> Pending:
         """The recorder hears of it, unless the other side is one that acts first, like a list or an array."""
         for side in (left, right):
             if isinstance(side, np.number) and id(side) in self.numbers.followed:
-                return functools.partial(self._pin_unless_heard, side, len(self.world.recorder.graph.nodes))
+                return functools.partial(self._specialise_unless_heard, side, len(self.builder.recorder.graph.nodes))
             if self.containers.is_followed(side) and side is right:
                 continue
             if not isinstance(side, int | float | Tensor) or (side is left and isinstance(side, np.generic)):
                 self.containers.use(side)
             elif type(side) not in PLAIN:
-                self.world.know_type(side)
+                self.builder.guard_type(side)
         return None
 
-    def _pin_unless_heard(self, number: Any, start: int, _: Any) -> None:
+    def _specialise_unless_heard(self, number: Any, start: int, _: Any) -> None:
         value = self.numbers.followed.get(id(number))
-        if not any(value in node.inputs for node in self.world.recorder.graph.nodes[start:]):
-            self.numbers.pin(number)
+        if not any(value in node.inputs for node in self.builder.recorder.graph.nodes[start:]):
+            self.numbers.specialise(number)
 
     def on_binary(self, index: int, left: Any, right: Any) -> Pending:
         function, in_place = _BINARY[index]
@@ -347,24 +301,26 @@ class Monitor:
             return self.on_load_item(0, left, right)
         if isinstance(left, np.generic) or isinstance(right, np.generic):
             self.containers.numpy.guard()
-        if type(left) is str and function is operator.mod and output.is_varying(self, right):
-            text = output.text_of(self, operator.mod, left, right)
+        if type(left) is str and function is operator.mod and output.is_varying(self.context, right):
+            text = output.text_of(self.context, operator.mod, left, right)
             _C.replace_operand(1, "%s")
             _C.replace_operand(0, "")
             return lambda _: text
         if type(left) is list and in_place and function is operator.add:
             return self.call(Call(list.extend, (left, right), {}))
-        if isinstance(left, CONTAINERS) and in_place and self._is_native(left, "__iadd__"):
+        if isinstance(left, CONTAINERS) and in_place and items.is_native(self.context, left, "__iadd__"):
             (self.containers.scan if isinstance(left, list) else self.containers.use)(right)
             return self.containers.rewrite(left)
-        if isinstance(left, Tensor) and type(right) is np.ndarray and self.world.strict and not in_place:
-            return arrays.tensor_with_array(self, function, left, right)
+        if isinstance(left, Tensor) and type(right) is np.ndarray and self.builder.strict and not in_place:
+            return arrays.tensor_with_array(self.context, function, left, right)
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
-        if in_place and arrays.follows_write(self, getattr(operator, f"i{function.__name__.rstrip('_')}"), left, right):
+        if in_place and arrays.follows_write(
+            self.context, getattr(operator, f"i{function.__name__.rstrip('_')}"), left, right
+        ):
             return None
         if np.ndarray in (type(left), type(right)) and not (in_place and type(left) is np.ndarray):
-            return arrays.compute(self, function, (left, right), keeps_shape=True)
+            return arrays.compute(self.context, function, (left, right), keeps_shape=True)
         if isinstance(left, list | tuple | dict) or (
             isinstance(right, list | tuple) and not isinstance(left, str | bytes | np.ndarray | np.generic)
         ):
@@ -373,31 +329,30 @@ class Monitor:
                 return self.containers.scan(right)
         elif self.numbers.among((left, right)):
             return self.numbers.compute(function, (left, right), function is operator.pow)
-        return self.on_use(0, left, right)
-
-    def on_array(self, function: Callable[..., Any], *args: Any) -> Pending:
-        return arrays.compute(self, function, args, keeps_shape=False)
+        return self.context.use(left, right)
 
     def on_negative(self, _: int, thing: Any) -> Pending:
-        return self.numbers.compute(operator.neg, (thing,)) if self.numbers.among(thing) else self.on_use(0, thing)
+        return self.numbers.compute(operator.neg, (thing,)) if self.numbers.among(thing) else self.context.use(thing)
 
     def on_format(self, flags: int, thing: Any, *spec: str) -> Pending:
         conversion = flags & cpython.CONVERSION_BITS
         if type(thing) in PLAIN and not conversion and self.numbers.among((thing, *spec)):
             return self.numbers.compute(format, (thing, *spec))
-        if conversion < 2 and type(thing) not in PLAIN and output.is_varying(self, thing):
-            text = output.text_of(self, format, output.text_of(self, str, thing) if conversion else thing, *spec)
+        if conversion < 2 and type(thing) not in PLAIN and output.is_varying(self.context, thing):
+            text = output.text_of(
+                self.context, format, output.text_of(self.context, str, thing) if conversion else thing, *spec
+            )
             for depth in range(1 + len(spec)):
                 _C.replace_operand(depth, "")
             return lambda _: text
         self.containers.addresses.in_text(thing)
-        return self.on_use(0, thing, *spec)
+        return self.context.use(thing, *spec)
 
     def on_join(self, _: int, *parts: str) -> Pending:
         return self.numbers.compute("".join, (parts,)) if self.numbers.among(parts) else None
 
     def on_with(self, _: int, manager: Any) -> Pending:
-        if self._is_native(manager, "__enter__"):
+        if items.is_native(self.context, manager, "__enter__"):
             return self.call(Call(_C.type_attribute(type(manager), "__enter__"), (manager,), {}))
         return None
 
@@ -408,7 +363,7 @@ class Monitor:
             self.on_unsupported(index)
 
     def on_unsupported(self, _: int) -> None:
-        self.world.refuse("the program defines a class, runs a module's body, or awaits")
+        self.builder.refuse("the program defines a class, runs a module's body, or awaits")
 
     # Calls
 
@@ -424,36 +379,8 @@ class Monitor:
         return self.call(Call(function, tuple(args), {} if kwargs is MISSING else kwargs, is_direct=True))
 
     def call(self, call: Call) -> Pending:
-        self.must_not_raise = None
-        return callees.dispatch(self, call)
-
-    def replace(self, call: Call, stand_in: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        """Have the program make another call in place of this one, unwatched."""
-        if call.is_direct:
-            _C.replace_callee(functools.partial(_muted, functools.partial(stand_in, *args, **kwargs)))
-        else:
-            self.world.refuse(f"{call.function.__name__} is called through a wrapper written in C")
-
-    def either(self, on_result: Callable[[Any], Any], on_raise: Callable[[], None]) -> Pending:
-        """Hear how the running instruction ends, whichever way that is."""
-        self.on_raise = on_raise
-
-        def ended(result: Any) -> Any:
-            self.on_raise = None
-            return on_result(result)
-
-        return ended
-
-    def will_call_back(self, function: Any) -> None:
-        callees.allow_callback(self, function)
-
-    def born(self, thing: Any) -> None:
-        self.world.born[id(thing)] = thing
-
-
-@watch.mutes
-def _muted(action: Callable[[], Any], /, *_: Any, **__: Any) -> Any:
-    return action()
+        self.context.must_not_raise = None
+        return callees.dispatch(self.context, call)
 
 
 def _holds(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:

@@ -9,24 +9,24 @@ from typing import Any
 import numpy as np
 
 from graphtap.graph import Node
-from graphtap.monitor.world import World
+from graphtap.monitor.state.builder import RecordingBuilder
 
 _Settings = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]]
 
 
 class NumpySettings:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, builder: RecordingBuilder) -> None:
+        self._builder = builder
         self._at_start = _current()
         self._is_guarded = False
 
     def guard(self) -> None:
         """The program uses numpy."""
-        if self._is_guarded or not self._world.strict:
+        if self._is_guarded or not self._builder.strict:
             return
         self._is_guarded = True
-        self._world.guard(_current, (), self._at_start, "numpy's error state or print options")
-        self._world.at_end.append(self._verify)
+        self._builder.guard(_current, (), self._at_start, "numpy's error state or print options")
+        self._builder.at_end.append(self._verify)
 
     def apply_to(self, node: Node) -> None:
         """What numpy computes inside `np.errstate` or `np.printoptions` is computed again under the same."""
@@ -38,12 +38,12 @@ class NumpySettings:
     def _verify(self) -> None:
         self._refuse_callbacks(self._at_start)
         if _current() != self._at_start:
-            self._world.refuse("the program leaves numpy's settings changed", "Switch them with a `with` block.")
+            self._builder.refuse("the program leaves numpy's settings changed", "Switch them with a `with` block.")
 
     def _refuse_callbacks(self, settings: _Settings) -> None:
         errors, options = settings
         if any(mode in ("call", "log", "print") for _, mode in errors) or dict(options)["formatter"]:
-            self._world.refuse("numpy is set to call or print something when it meets an error or makes text")
+            self._builder.refuse("numpy is set to call or print something when it meets an error or makes text")
 
 
 def _current() -> _Settings:

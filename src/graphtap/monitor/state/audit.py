@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from graphtap.monitor import kinds
-from graphtap.monitor.world import World
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.builder import RecordingBuilder
 
 _NOT_ENTERED = (type, types.ModuleType)
 _IMMUTABLE = (
@@ -26,35 +26,35 @@ _IMMUTABLE = (
 )
 
 
-def stranger(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
+def find_escaped(builder: RecordingBuilder, suspects: dict[int, Any], holders: list[Any]) -> Any:
     """A suspect that something unknown refers to, or None. `holders` are ours, and hold what they like."""
     for generation in (1, 2):  # perhaps only garbage holds it
-        if _find(world, suspects, holders) is None:
+        if _find(builder, suspects, holders) is None:
             return None
         gc.collect(generation)
-    return _find(world, suspects, holders)
+    return _find(builder, suspects, holders)
 
 
-def _find(world: World, suspects: dict[int, Any], holders: list[Any]) -> Any:
-    counts = count_references(world, [suspects, world.born, *holders])
+def _find(builder: RecordingBuilder, suspects: dict[int, Any], holders: list[Any]) -> Any:
+    counts = count_references(builder, [suspects, builder.created, *holders])
     for key in suspects:
-        is_known = key in world.old or key in world.born or isinstance(suspects[key], _IMMUTABLE)
+        is_known = key in builder.tracked or key in builder.created or isinstance(suspects[key], _IMMUTABLE)
         if not is_known and sys.getrefcount(suspects[key]) - 1 > counts[key] and not kinds.is_plain(suspects[key]):
             return suspects[key]
     return None
 
 
-def count_references(world: World, roots: list[Any]) -> Counter[int]:
-    """How often each object is referred to by the roots, by old objects that were written, and by what those reach."""
+def count_references(builder: RecordingBuilder, roots: list[Any]) -> Counter[int]:
+    """How often each object is referred to by the roots, by tracked objects that were written, and by what those reach."""
     counts: Counter[int] = Counter()
-    queue = [*roots, *(old.thing for old in world.old.values() if old.before is not None)]
+    queue = [*roots, *(tracked.thing for tracked in builder.tracked.values() if tracked.before is not None)]
     seen = set(map(id, queue))
     while queue:
         holder = queue.pop()
         for part in [holder.base] if type(holder) is np.ndarray else gc.get_referents(holder):
             key = id(part)
             counts[key] += 1
-            if key not in seen and key not in world.old and type(part) not in kinds.PLAIN:
+            if key not in seen and key not in builder.tracked and type(part) not in kinds.PLAIN:
                 seen.add(key)
                 if not (issubclass(type(part), _NOT_ENTERED) or (type(part) is dict and "__builtins__" in part)):
                     queue.append(part)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from graphtap import _C
 from graphtap.graph import Value
-from graphtap.monitor.numbers import Numbers
-from graphtap.monitor.steps import Effect, Step
+from graphtap.monitor.state.numbers import Numbers
+from graphtap.monitor.state.steps import Effect, Step
 
 EVERYTHING = object()  # as a key: all that the holder has
 _GETTERS = (_C.item, _C.cell_contents, _C.type_attribute, MemberDescriptorType.__get__)

@@ -10,28 +10,30 @@ from torch import Tensor, UntypedStorage
 
 from graphtap import _C
 from graphtap.graph import Value
-from graphtap.monitor.steps import Step
-from graphtap.monitor.world import World
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.steps import Step
 
 _PATH = "which tensors share memory"
 _is_own_allocation = UntypedStorage.resizable  # a storage on memory that it has borrowed, or lent to numpy, is not
 
 
-def guard_overlap(world: World, tensors: dict[Step, Tensor], written: set[Value], arrays: list[Any]) -> None:
+def guard_overlap(
+    builder: RecordingBuilder, tensors: dict[Step, Tensor], written: set[Value], arrays: list[Any]
+) -> None:
     first: dict[Value, tuple[Step, UntypedStorage]] = {}
     for step, tensor in tensors.items():
-        if (entry := world.recorder.tracker.entry(tensor)) and entry.value.strides is not None:
-            memory, storage = entry.value.first.root, world.guard(Tensor.untyped_storage, (step,))
+        if (entry := builder.recorder.tracker.entry(tensor)) and entry.value.strides is not None:
+            memory, storage = entry.value.first.root, builder.guard(Tensor.untyped_storage, (step,))
             if memory in first:
-                world.guard(operator.is_, (storage, first[memory][0]), True, _PATH)
+                builder.guard(operator.is_, (storage, first[memory][0]), True, _PATH)
             else:
                 first[memory] = storage, tensor.untyped_storage()
     ordered = [first[memory] for memory in sorted(first, key=lambda memory: memory not in written)]
     steps, count = [step for step, _ in ordered], len(written.intersection(first))
-    world.guard(_C.distinct, (frozenset(), *steps), True, _PATH)
+    builder.guard(_C.distinct, (frozenset(), *steps), True, _PATH)
     if not are_apart(count, tuple(arrays), *(storage for _, storage in ordered)):
-        world.refuse("the program writes to a tensor whose memory is also another's, or a numpy array's", "Clone it.")
-    world.guard(are_apart, (count, world.operand(tuple(arrays)), *steps), True, _PATH)
+        builder.refuse("the program writes to a tensor whose memory is also another's, or a numpy array's", "Clone it.")
+    builder.guard(are_apart, (count, builder.operand(tuple(arrays)), *steps), True, _PATH)
 
 
 def are_apart(written: int, arrays: tuple[Any, ...], *storages: UntypedStorage) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import watch
-from graphtap.monitor import kinds
-from graphtap.monitor.warned import Warned
-from graphtap.monitor.world import World
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.warned import Warned
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _LIBRARY_CALLS = ("torch.overrides", "torch._ops", "torch._tensor_str", "torch.autograd")  # watched, or run again
@@ -23,19 +23,19 @@ _LIBRARY_CALLS = ("torch.overrides", "torch._ops", "torch._tensor_str", "torch.a
 class Patches:
     """Finds what such a function can call from the names in its code, and guards each on the way there."""
 
-    def __init__(self, world: World, warned: Warned) -> None:
-        self._world, self._warned = world, warned
+    def __init__(self, builder: RecordingBuilder, warned: Warned) -> None:
+        self._builder, self._warned = builder, warned
         self._seen: set[Any] = set()
 
     def guard(self, function: Any) -> None:
-        if type(function) is not FunctionType or function in self._seen or not self._world.strict:
+        if type(function) is not FunctionType or function in self._seen or not self._builder.strict:
             return
         self._seen.add(function)
         code, space = function.__code__, function.__globals__
         if watch.origin(code.co_filename) is not watch.Origin.TORCH or space.get("__name__") in _LIBRARY_CALLS:
             return
         self._warned.listen_in(space)
-        self._world.guard(_C.function_code, (function,), code, f"{function.__qualname__}.__code__")
+        self._builder.guard(_C.function_code, (function,), code, f"{function.__qualname__}.__code__")
         paths, attributes = _names_in(code)
         for path in paths:
             self._guard_path(space, path)
@@ -58,16 +58,16 @@ class Patches:
 
     def _guard_entry(self, space: dict[str, Any], name: str, found: Any) -> None:
         path = f"{space.get('__name__')}.{name}"
-        old = self._world.old.get(id(space))
-        if old and old.before is not None and dict(old.before).get(name, MISSING) is not found:
-            self._world.refuse(f"the program patches {path}, which torch then calls", "Patch it outside.")
-        self._world.guard(_C.item, (space, name), found, path, space)
+        tracked = self._builder.tracked.get(id(space))
+        if tracked and tracked.before is not None and dict(tracked.before).get(name, MISSING) is not found:
+            self._builder.refuse(f"the program patches {path}, which torch then calls", "Patch it outside.")
+        self._builder.guard(_C.item, (space, name), found, path, space)
 
     def _guard_method(self, name: str) -> None:
         found = _C.type_attribute(Tensor, name)
         if found is not MISSING and name not in self._seen:
             self._seen.add(name)
-            self._world.guard(_C.type_attribute, (Tensor, name), found, f"Tensor.{name}", Tensor)
+            self._builder.guard(_C.type_attribute, (Tensor, name), found, f"Tensor.{name}", Tensor)
             if kinds.is_python(found):
                 self.guard(found)
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import watch
-from graphtap.monitor import kinds
-from graphtap.monitor.attributes import field_of
-from graphtap.monitor.containers import items_of
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.attributes import field_of
+from graphtap.monitor.state.containers import items_of
 
 _MOST_OBJECTS = 50_000
 _WRAPPERS = (MethodType, functools.partial, property, classmethod, staticmethod, CellType)

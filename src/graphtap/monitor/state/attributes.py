@@ -12,10 +12,10 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
-from graphtap.monitor import kinds
-from graphtap.monitor.containers import Containers
-from graphtap.monitor.kinds import PLAIN
-from graphtap.monitor.world import World
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.containers import Containers
+from graphtap.monitor.state.kinds import PLAIN
 
 _NATIVE_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _GRAD = ("grad", "_grad")
@@ -36,8 +36,8 @@ def field_of(descriptor: Any, thing: Any) -> Any:
 
 
 class Attributes:
-    def __init__(self, world: World, containers: Containers) -> None:
-        self._world, self._containers = world, containers
+    def __init__(self, builder: RecordingBuilder, containers: Containers) -> None:
+        self._builder, self._containers = builder, containers
         self._looked_up: set[tuple[type, str]] = set()
         self._class_writes: set[tuple[type, str]] = set()
         self.contexts: dict[Any, dict[str, Any]] = {}  # by the node of the Function whose ctx it is
@@ -49,9 +49,9 @@ class Attributes:
             self._looked_up.add((cls, name))
             if kinds.is_mutable_type(cls) and not self._is_written(cls, name):
                 args, path = (cls, name), f"{cls.__name__}.{name}"
-                tagged = self._world.load_number(_C.type_attribute, args, found, path) if name in vars(cls) else None
+                tagged = self._builder.load_number(_C.type_attribute, args, found, path) if name in vars(cls) else None
                 if tagged is None:
-                    self._world.load(_C.type_attribute, args, found, path, True, cls)
+                    self._builder.load(_C.type_attribute, args, found, path, True, cls)
                 else:
                     type.__setattr__(cls, name, tagged)
         return found
@@ -66,11 +66,11 @@ class Attributes:
     def load(self, thing: Any, name: str) -> None:
         kind = type(thing)
         if kind in PLAIN:
-            self._world.numbers.pin(thing)
+            self._builder.numbers.specialise(thing)
         elif kind is super:
             self._load_super(thing, name)
         elif not kinds.is_plain(thing):
-            self._world.know_type(thing)
+            self._builder.guard_type(thing)
             if not kinds.is_python(_C.type_attribute(kind, "__getattribute__")):
                 self.load_natively(thing, name)
             if issubclass(kind, dict) and _C.type_attribute(kind, "__getattr__") in kinds.AS_ITEMS["__getattr__"]:
@@ -85,53 +85,55 @@ class Attributes:
         elif self._takes_precedence(descriptor):
             return
         elif issubclass(kind, type):
-            self._world.know_class(thing)
+            self._builder.guard_class(thing)
             self._takes_precedence(self.lookup(thing, name))
         elif kind is types.MethodType:
             self.load(thing.__func__, name)
         elif (space := self._namespace(thing)) is not MISSING:
-            old = self._world.old.get(id(thing))
-            if old is None and (issubclass(kind, Tensor | _CONTEXT) or id(thing) in self._world.born):
-                if id(space) not in self._world.old:
+            tracked = self._builder.tracked.get(id(thing))
+            if tracked is None and (issubclass(kind, Tensor | _CONTEXT) or id(thing) in self._builder.created):
+                if id(space) not in self._builder.tracked:
                     return
-            elif old is None:
-                self._world.find(thing)
-            found = self._containers.item(space, name, f"{old.path}.{name}" if old else None)
+            elif tracked is None:
+                self._builder.find(thing)
+            found = self._containers.item(space, name, f"{tracked.path}.{name}" if tracked else None)
             if found is MISSING and descriptor is MISSING and issubclass(kind, types.ModuleType):
                 self._containers.item(space, "__getattr__")
         elif descriptor is MISSING and _has_own_lookup(kind):
-            self._world.refuse(f"the program reads {name} through a {kind.__name__}")
+            self._builder.refuse(f"the program reads {name} through a {kind.__name__}")
 
     def _takes_precedence(self, descriptor: Any) -> bool:
         """Whether it is a data descriptor. Whatever Python it runs is watched."""
         kind = type(descriptor)
         if kind in PLAIN or kind is types.FunctionType:
             return False
-        self._world.know_type(descriptor)
+        self._builder.guard_type(descriptor)
         return _C.type_attribute(kind, "__set__") is not MISSING and _C.type_attribute(kind, "__get__") is not MISSING
 
     def _namespace(self, thing: Any) -> Any:
         if not isinstance(thing, threading.local):
             return self._containers.namespace(thing)
         space = threading.local.__getattribute__(thing, "__dict__")  # each thread has its own
-        if (old := self._world.old.get(id(thing))) and id(space) not in self._world.old:
-            self._world.load(threading.local.__getattribute__, (old.operand, "__dict__"), space, old.path, False)
+        if (tracked := self._builder.tracked.get(id(thing))) and id(space) not in self._builder.tracked:
+            self._builder.load(
+                threading.local.__getattribute__, (tracked.operand, "__dict__"), space, tracked.path, False
+            )
         return space
 
     def _load_field(self, thing: Any, name: str, descriptor: Any) -> None:
         """An attribute that C code serves: a slot, or a getter."""
-        world = self._world
+        builder = self._builder
         if name == "__dict__" and isinstance(thing, _CONTEXT):
-            world.refuse("an autograd.Function uses the __dict__ of its ctx", "Set attributes one by one.")
+            builder.refuse("an autograd.Function uses the __dict__ of its ctx", "Set attributes one by one.")
         if name == "__class__" or isinstance(thing, _CONTEXT):
             return
         if name == "__dict__":
             if isinstance(thing, type):
-                world.pin(self._containers.behind(vars(thing)), f"vars({thing.__name__})")
+                builder.track_by_identity(self._containers.behind(vars(thing)), f"vars({thing.__name__})")
             else:
                 self._namespace(thing)
                 if not isinstance(thing, Tensor):
-                    world.find(thing)
+                    builder.find(thing)
         elif isinstance(thing, Tensor):
             if name in _GRAD:
                 self.gradient(thing)
@@ -139,52 +141,52 @@ class Attributes:
             if not self._containers.is_followed(thing):
                 self._containers.array(thing)
         elif isinstance(thing, type):
-            world.know_class(thing)
+            builder.guard_class(thing)
             if name not in ("__mro__", "__name__", "__qualname__", "__flags__"):
                 self._guard_field(thing, name, descriptor)
         else:
             self._guard_field(thing, name, descriptor)
 
     def _guard_field(self, thing: Any, name: str, descriptor: Any) -> None:
-        world = self._world
-        old = world.find(thing)
-        if old is None or name in old.known or name in kinds.parts(type(thing)):
+        builder = self._builder
+        tracked = builder.find(thing)
+        if tracked is None or name in tracked.known or name in kinds.parts(type(thing)):
             return
-        old.known.add(name)
-        found, path = field_of(descriptor, thing), f"{old.path}.{name}"
+        tracked.known.add(name)
+        found, path = field_of(descriptor, thing), f"{tracked.path}.{name}"
         function = field_of if found is MISSING else type(descriptor).__get__
         is_slot = kinds.is_mutable_type(descriptor.__objclass__) and type(descriptor) is types.MemberDescriptorType
-        tagged = world.load_number(function, (descriptor, old.operand), found, path) if is_slot else None
+        tagged = builder.load_number(function, (descriptor, tracked.operand), found, path) if is_slot else None
         if tagged is None:
-            world.load(function, (descriptor, old.operand), found, path, old.pins)
+            builder.load(function, (descriptor, tracked.operand), found, path, tracked.parts_by_identity)
         else:
             descriptor.__set__(thing, tagged)
         if is_slot:
-            world.updates.read(thing, name, field_of, (descriptor, thing), path, old.is_pinned)
+            builder.updates.read(thing, name, field_of, (descriptor, thing), path, tracked.is_by_identity)
 
     def gradient(self, tensor: Tensor) -> None:
-        old = self._world.old.get(id(tensor))
-        if old and "grad" not in old.known:
-            old.known.add("grad")
+        tracked = self._builder.tracked.get(id(tensor))
+        if tracked and "grad" not in tracked.known:
+            tracked.known.add("grad")
             with torch._C.DisableTorchFunction():
                 if tensor.is_leaf or tensor.retains_grad:
-                    self._world.load(getattr, (old.operand, "grad"), tensor.grad, f"{old.path}.grad", False)
+                    self._builder.load(getattr, (tracked.operand, "grad"), tensor.grad, f"{tracked.path}.grad", False)
                 else:
-                    self._world.refuse(f"the program reads the gradient of {old.path}, which is not a leaf")
+                    self._builder.refuse(f"the program reads the gradient of {tracked.path}, which is not a leaf")
 
     def _load_super(self, proxy: Any, name: str) -> None:
         cls, start = proxy.__self_class__, proxy.__thisclass__
-        if cls is not None and self._world.first_time((cls, start, name)):
-            self._world.know_class(cls)
+        if cls is not None and self._builder.first_time((cls, start, name)):
+            self._builder.guard_class(cls)
             found = attribute_after(cls, start, name)
-            self._world.load(attribute_after, (cls, start, name), found, f"super({start.__name__}).{name}", True, cls)
+            self._builder.load(attribute_after, (cls, start, name), found, f"super({start.__name__}).{name}", True, cls)
             self._takes_precedence(found)
         if cls is not None and type(found := attribute_after(cls, start, name)) in _NATIVE_FIELDS:
             self._load_field(proxy.__self__, name, found)
 
     def store(self, thing: Any, name: str, item: Any) -> None:
         """`item` is MISSING for a deletion."""
-        kind = self._world.know_type(thing)
+        kind = self._builder.guard_type(thing)
         method = _C.type_attribute(kind, "__delattr__" if item is MISSING else "__setattr__")
         if method is dict.__setitem__:
             self._containers.store(thing, name, item)
@@ -194,27 +196,27 @@ class Attributes:
             self.store_natively(thing, name, item)
 
     def store_natively(self, thing: Any, name: str, item: Any) -> None:
-        world = self._world
+        builder = self._builder
         descriptor = self.lookup(type(thing), name)
         if isinstance(thing, _CONTEXT):
             self._store_context(name, item)
             if type(item) in (list, dict):  # the audit has to see what holds it
-                world.born[id(thing)] = thing
+                builder.created[id(thing)] = thing
         elif type(descriptor) in _NATIVE_FIELDS:
             self._store_field(thing, name, descriptor, item)
         elif self._takes_precedence(descriptor):
             return
         elif isinstance(thing, type):
-            world.know_class(thing)
+            builder.guard_class(thing)
             self._class_writes.add((thing, name))
-            world.updates.rewrites_shared |= self.has_read(thing, name)
-            world.effect(
+            builder.updates.rewrites_shared |= self.has_read(thing, name)
+            builder.effect(
                 *((type.__delattr__, thing, name) if item is MISSING else (type.__setattr__, thing, name, item))
             )
         elif (space := self._namespace(thing)) is not MISSING:
             if not isinstance(thing, Tensor):
-                world.find(thing)
-            if id(space) not in world.old:
+                builder.find(thing)
+            if id(space) not in builder.tracked:
                 return
             if item is MISSING:
                 self._containers.delete(space, name)
@@ -222,35 +224,35 @@ class Attributes:
                 self._containers.store(space, name, item)
 
     def _store_context(self, name: str, item: Any) -> None:
-        functions = [opened.node for opened in self._world.recorder.open if opened.node.kind == "function"]
+        functions = [opened.node for opened in self._builder.recorder.open if opened.node.kind == "function"]
         if functions:  # if not, this is backward, and ctx dies with the call
             self.contexts.setdefault(functions[-1], {})[name] = item
 
     def _store_field(self, thing: Any, name: str, descriptor: Any, item: Any) -> None:
-        world = self._world
+        builder = self._builder
         if isinstance(thing, Tensor):  # the recorder hears of all but the gradient
             if name in _GRAD:
                 self.set_gradient(thing, None if item is MISSING else item)
             elif name.startswith("_"):
-                world.refuse(f"the program sets {name} of a tensor, as registering a hook does")
+                builder.refuse(f"the program sets {name} of a tensor, as registering a hook does")
             return
-        old = world.find(thing)
-        if old is None:
+        tracked = builder.find(thing)
+        if tracked is None:
             return
         if type(descriptor) is not types.MemberDescriptorType or item is MISSING:
-            world.refuse(f"the program changes {old.path}.{name}")
-        old.known.add(name)
+            builder.refuse(f"the program changes {tracked.path}.{name}")
+        tracked.known.add(name)
         self._containers.dropping(field_of(descriptor, thing))
-        old.before = old.before or []
-        world.updates.wrote(thing, name)
-        world.effect(descriptor.__set__, thing, item)
+        tracked.before = tracked.before or []
+        builder.updates.wrote(thing, name)
+        builder.effect(descriptor.__set__, thing, item)
 
     def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None:
-        if old := self._world.old.get(id(tensor)):
-            old.known.add("grad")
-            self._world.effect(setattr, tensor, "grad", gradient)
+        if tracked := self._builder.tracked.get(id(tensor)):
+            tracked.known.add("grad")
+            self._builder.effect(setattr, tensor, "grad", gradient)
         elif gradient is not None:
-            self._world.refuse("the program sets the gradient of a tensor that it made")
+            self._builder.refuse("the program sets the gradient of a tensor that it made")
 
 
 def _has_own_lookup(kind: type) -> bool:

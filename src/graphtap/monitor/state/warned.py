@@ -18,8 +18,8 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.frames import watch
 from graphtap.graph import Node
-from graphtap.monitor.steps import source_at
-from graphtap.monitor.world import WarmingUpError, World
+from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
+from graphtap.monitor.state.steps import source_at
 from graphtap.recorder.dispatch import Ops
 from graphtap.recorder.warning_filter import WarningTrap
 
@@ -62,8 +62,8 @@ class Warned:
     A replay gives them again with its effects. If it makes the call again, it gives what that call warned of instead.
     """
 
-    def __init__(self, world: World) -> None:
-        self._world, self._recorder = world, world.recorder
+    def __init__(self, builder: RecordingBuilder) -> None:
+        self._builder, self._recorder = builder, builder.recorder
         self._trap = WarningTrap(self._heard)
         self._hidden: dict[int, tuple[_Globals, dict[Any, Any]]] = {}
         self._batch: _Batch | None = None
@@ -74,7 +74,7 @@ class Warned:
         return self._count > 0
 
     def start(self) -> None:
-        if self._world.strict:
+        if self._builder.strict:
             self._trap.__enter__()
             for space in [*_warned_in.values()]:
                 self.listen_in(space)
@@ -93,8 +93,8 @@ class Warned:
 
     def guard_filters(self) -> None:
         """A filter can make a warning raise, and then what follows must not happen."""
-        if self._world.first_time(warnings):
-            self._world.guard(_raising_filters, (), _raising_filters(), "warnings.filters")
+        if self._builder.first_time(warnings):
+            self._builder.guard(_raising_filters, (), _raising_filters(), "warnings.filters")
 
     def give_now(self, message: Message) -> None:
         was_set, self._trap.is_set = self._trap.is_set, False
@@ -118,19 +118,19 @@ class Warned:
         try:
             self.give_now(message)
         except Warning:
-            self._world.at_end.append(
-                partial(self._world.refuse, f"a filter turns a {category.__name__} into an error")
+            self._builder.at_end.append(
+                partial(self._builder.refuse, f"a filter turns a {category.__name__} into an error")
             )
             raise
 
     def _note(self, message: Message, is_from_op: bool) -> None:
-        world = self._world
-        if not world.hints.has_warned:  # torch gives many of its warnings once in a process
-            world.hints.has_warned = True
+        builder = self._builder
+        if not builder.hints.has_warned:  # torch gives many of its warnings once in a process
+            builder.hints.has_warned = True
             self._recorder.stop(WarmingUpError())
             return
         call = next((opened.node for opened in self._recorder.open if opened.node.kind != "function"), None)
-        if call is None and any(type(value.sample) is np.ndarray for value in world.numbers.followed.values()):
+        if call is None and any(type(value.sample) is np.ndarray for value in builder.numbers.followed.values()):
             cause = f"there is a {message.category.__name__} while numpy works on arrays whose contents vary"
             self._recorder.stop(NotReplayableError(cause, place=source_at(_C.user_position()), remedy=_ATTEND))
             return
@@ -139,7 +139,7 @@ class Warned:
             self._count += 1
             batch = self._batch = _Batch((position, self._count), [], call)
             self.guard_filters()
-            world.effect(partial(_give_batch, batch.key, batch.messages))
+            builder.effect(partial(_give_batch, batch.key, batch.messages))
         batch.messages.append(message)
         batch.is_from_op |= is_from_op
 
@@ -149,7 +149,7 @@ class Warned:
         if batch is None or batch.call is not node:
             return
         if "failed" in node.marks or "irreversible" in node.marks or isinstance(node.target, torch._ops.OpOverload):
-            self._world.refuse(f"{node.name} gives a {batch.messages[0].category.__name__}", _ATTEND)
+            self._builder.refuse(f"{node.name} gives a {batch.messages[0].category.__name__}", _ATTEND)
         node.target = partial(_holding_warnings, batch.key, batch.messages[0], node.target)
         if batch.is_from_op or any(value.varies or not value.is_tensor for value in node.inputs):
             node.marks |= {"opaque"}  # whether it warns may depend on its data or its sizes

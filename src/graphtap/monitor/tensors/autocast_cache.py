@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from graphtap.graph import Node, Value
-from graphtap.monitor.steps import Step
-from graphtap.monitor.world import World
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.steps import Step
 
 
 class WeightsUnderAutocast:
     """Follows the weights that the call itself writes between two uses. A replay's blocks are not the program's."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, builder: RecordingBuilder) -> None:
+        self._builder = builder
         self._used: set[Value] = set()
         self._cached: set[Value] = set()
         self._changed: set[Value] = set()  # after a use
@@ -29,7 +29,7 @@ class WeightsUnderAutocast:
         self._stale.clear()
 
     def recorded(self, node: Node) -> None:
-        if node.mode.autocast and node.kind == "op" and self._world.strict:
+        if node.mode.autocast and node.kind == "op" and self._builder.strict:
             weights = {value.root for value in node.inputs if value.requires_grad and value.dtype is torch.float32}
             casts = any(value.dtype not in (torch.float32, None) for op in node.inner for value in op.outputs)
             if casts and weights:
@@ -41,7 +41,7 @@ class WeightsUnderAutocast:
     def _cast(self, node: Node, weights: set[Value]) -> None:
         if torch.is_autocast_cache_enabled():
             if weights & self._stale:
-                self._world.refuse("the program changes a weight whose cast autocast has cached, and uses it again")
+                self._builder.refuse("the program changes a weight whose cast autocast has cached, and uses it again")
             self._cached |= {weight for weight in weights if weight.node.target is None}
         if weights & self._changed:
             node.target = partial(_without_cache, node.target)
@@ -57,7 +57,7 @@ def _without_cache(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         torch.set_autocast_cache_enabled(was_enabled)
 
 
-def guard_cached_casts(world: World, tensors: dict[Step, Tensor]) -> None:
+def guard_cached_casts(builder: RecordingBuilder, tensors: dict[Step, Tensor]) -> None:
     """A replay casts anew. So while the caller's block keeps the casts of this recording, the weights must stay."""
     weights = {step: tensor for step, tensor in tensors.items() if _is_cached(tensor)}
     if not weights or not torch.is_autocast_cache_enabled():
@@ -67,7 +67,7 @@ def guard_cached_casts(world: World, tensors: dict[Step, Tensor]) -> None:
         torch.mm(witness, witness)
     if _is_in_cache(witness):
         args = witness, _versions(*weights.values()), *weights
-        world.guard(_are_casts_fresh, args, True, "the weights whose casts autocast has cached")
+        builder.guard(_are_casts_fresh, args, True, "the weights whose casts autocast has cached")
 
 
 def _is_cached(tensor: Tensor) -> bool:

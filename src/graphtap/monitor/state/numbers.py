@@ -1,7 +1,7 @@
 """Numbers that vary between calls. Each is a real int or float that we know by its identity.
 
 Arithmetic on one becomes a node of the graph, a comparison becomes a check, and any other use
-pins it: a check that it has this very value.
+specialises on it: a check that it has this very value.
 """
 
 import operator
@@ -13,7 +13,7 @@ import numpy as np
 from graphtap import _C
 from graphtap.graph import Value, Varies
 from graphtap.graph.trees import leaves
-from graphtap.monitor import kinds
+from graphtap.monitor.state import kinds
 from graphtap.recorder import Recorder
 from graphtap.signals import reraise_interrupt
 
@@ -44,7 +44,7 @@ class Numbers:
         self.followed[id(tagged)] = value
         return tagged
 
-    def pin(self, thing: Any) -> None:
+    def specialise(self, thing: Any) -> None:
         if type(thing) is not np.ndarray and (value := self.followed.pop(id(thing), None)):
             self._recorder.check(value)
 
@@ -69,7 +69,7 @@ class Numbers:
             result = _C.MISSING  # and so will the program's
         if result is _C.MISSING or not kinds.is_plain(result):
             for leaf in _flat(args, 0):
-                self.pin(leaf)
+                self.specialise(leaf)
             return None
         tagged = self.result(self._recorder.compute(function, args, result), type_varies)
         return None if tagged is None else lambda _: tagged

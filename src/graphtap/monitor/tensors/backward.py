@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from graphtap.graph import Node, Value
-from graphtap.monitor.attributes import Attributes
-from graphtap.monitor.node_hooks import has_node_hooks
-from graphtap.monitor.steps import Step
-from graphtap.monitor.world import World
+from graphtap.monitor.state.attributes import Attributes
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.steps import Step
+from graphtap.monitor.tensors.node_hooks import has_node_hooks
 from graphtap.recorder import ops
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Backward:
-    def __init__(self, world: World, attributes: Attributes) -> None:
-        self._world, self._attributes, self._recorder = world, attributes, world.recorder
+    def __init__(self, builder: RecordingBuilder, attributes: Attributes) -> None:
+        self._builder, self._attributes, self._recorder = builder, attributes, builder.recorder
         self.has_run = False
         self._reached: dict[Step, Tensor] = {}  # the outside leaves
         # For each run of the engine, which may nest, the leaves that it reaches and their gradients before.
@@ -53,14 +53,14 @@ class Backward:
                 node.target, node.marks = _leave_as_it_is, node.marks - {"irreversible"}
         for tensor in outside if switched else ():
             if (entry := self._recorder.tracker.entry(tensor)) and entry.value.first in switched:
-                self._world.effect(setattr, tensor, "requires_grad", tensor.requires_grad)
+                self._builder.effect(setattr, tensor, "requires_grad", tensor.requires_grad)
 
     def guard_accumulators(self) -> None:
         if self._reached:
-            self._world.guard(has_node_hooks, tuple(self._reached), False, "the hooks on autograd's nodes")
+            self._builder.guard(has_node_hooks, tuple(self._reached), False, "the hooks on autograd's nodes")
 
     def _settle_scalars(self) -> None:
-        """Backward's ops hold the scalars of forward as constants, so those are put back in, or pinned."""
+        """Backward's ops hold the scalars of forward as constants, so those are put back in, or specialised."""
         nodes = list(self._recorder.graph.nodes)
         steps: dict[Node | None, list[Node]] = {}
         for node in nodes:
@@ -71,26 +71,30 @@ class Backward:
             ):
                 for value in (value for call in (node, *node.walk()) for value in call.inputs):
                     is_number = not value.is_tensor and value.sample is not None
-                    if is_number and not _put_back(value, node, steps.get(node, [])) and self._world.first_time(value):
+                    if (
+                        is_number
+                        and not _put_back(value, node, steps.get(node, []))
+                        and self._builder.first_time(value)
+                    ):
                         self._recorder.check(value)
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
-        world = self._world
+        builder = self._builder
         if not tensor.is_leaf or any(getattr(tensor, name) for name in _HOOKS) or has_node_hooks(tensor):
-            world.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
-        if world.first_time(("leaf", step)):
+            builder.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
+        if builder.first_time(("leaf", step)):
             self._reached[step] = tensor
-            guard_gradient_dtype(world, step, tensor)
-            world.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
+            guard_gradient_dtype(builder, step, tensor)
+            builder.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
             for name in _HOOKS:
-                world.guard(operator.not_, (world.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
+                builder.guard(operator.not_, (builder.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
         self._attributes.gradient(tensor)
         self._leaves[-1].append((tensor, tensor.grad))
 
 
-def guard_gradient_dtype(world: World, step: Step, leaf: Tensor) -> None:
-    if world.first_time(("grad_dtype", step)):
-        world.guard(getattr, (step, "grad_dtype"), leaf.grad_dtype, f"{step.path}.grad_dtype")
+def guard_gradient_dtype(builder: RecordingBuilder, step: Step, leaf: Tensor) -> None:
+    if builder.first_time(("grad_dtype", step)):
+        builder.guard(getattr, (step, "grad_dtype"), leaf.grad_dtype, f"{step.path}.grad_dtype")
 
 
 def _leave_as_it_is(tensor: Tensor, /, *_: Any, **__: Any) -> Tensor:

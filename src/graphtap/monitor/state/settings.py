@@ -13,7 +13,7 @@ from graphtap import _C
 from graphtap.frames import probe
 from graphtap.graph import Node
 from graphtap.graph.signatures import short_name
-from graphtap.monitor.world import World
+from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.stacks import FUNCTION_MODES
 
@@ -95,8 +95,8 @@ _OVERRIDE = re.compile(r"aten/(\w+)[.\w]*/((Autograd|Autocast)?CPU|Autograd|Comp
 class Settings:
     """Made before our own modes are on."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, builder: RecordingBuilder) -> None:
+        self._builder = builder
         self._at_start = {name: getter(*args) for group in GROUPS for name, (getter, args) in group.items()}
         self._guarded: list[Group] = []
         self._overridden = _overridden_ops()
@@ -104,9 +104,11 @@ class Settings:
         self._flags: dict[Any, tuple[bool, bool]] = {}  # by the setter: what it was at the start, and what it is
 
     def guard_for_every_trace(self) -> None:
-        world, level = self._world, vars(forward_ad)
-        world.guard(_C.item, (level, "_current_level"), -1, "forward-mode differentiation", level)
-        world.guard(_overridden_ops, (), self._overridden, "the ops that torch.library overrides", torch.library._impls)
+        builder, level = self._builder, vars(forward_ad)
+        builder.guard(_C.item, (level, "_current_level"), -1, "forward-mode differentiation", level)
+        builder.guard(
+            _overridden_ops, (), self._overridden, "the ops that torch.library overrides", torch.library._impls
+        )
         self.guard(_INTERFERENCE)
         self.guard(_ALWAYS)
         if torch._C._is_any_autocast_enabled():
@@ -118,18 +120,18 @@ class Settings:
         if not any(group is other for other in self._guarded):
             self._guarded.append(group)
             for name, (getter, args) in group.items():
-                self._world.guard(getter, args, self._at_start[name], name)
+                self._builder.guard(getter, args, self._at_start[name], name)
 
     def conclude(self) -> None:
         """Called once our modes are off."""
         for name, (getter, args) in (item for group in self._guarded for item in group.items()):
             if getter(*args) != self._at_start[name]:
-                self._world.refuse(f"the program leaves {name} changed", "Switch it with a `with` block.")
+                self._builder.refuse(f"the program leaves {name} changed", "Switch it with a `with` block.")
 
     def refuse_modes_beneath_ours(self) -> None:
         """A default device puts itself there, and changes each call after the recorder has seen it."""
         if FUNCTION_MODES.length() and not isinstance(FUNCTION_MODES.at(0), Calls):
-            self._world.refuse("the program sets a default device", "Pass device= instead.")
+            self._builder.refuse("the program sets a default device", "Pass device= instead.")
 
     def switch(self, setter: Callable[[bool], None], getter: Callable[[], bool], new: bool) -> None:
         first = self._flags.pop(setter, (getter(),))[0]
@@ -137,10 +139,10 @@ class Settings:
             self._flags[setter] = first, new
 
     def apply_to(self, node: Node) -> None:
-        if not self._world.strict:
+        if not self._builder.strict:
             return
         if self._overridden and (op := next((op for op in (node, *node.inner) if op.name in self._overridden), None)):
-            self._world.refuse(f"the kernel of aten::{op.name} is overridden through torch.library", remedy="")
+            self._builder.refuse(f"the kernel of aten::{op.name} is overridden through torch.library", remedy="")
         is_empty = node.inner and node.inner[-1].name.removeprefix("new_").startswith("empty")
         if is_empty and torch._C._get_deterministic_algorithms():  # ATen then fills it
             node.marks |= {"opaque"}
@@ -148,7 +150,7 @@ class Settings:
         if is_attention:
             self.guard(_ATTENTION)
         if self._flags and ("irreversible" in node.marks or node.phase == "backward"):
-            self._world.refuse(f"{node.name} runs while a setting is switched", "Switch it outside.")
+            self._builder.refuse(f"{node.name} runs while a setting is switched", "Switch it outside.")
         if self._flags and is_attention:
             node.target = functools.partial(_switched, dict(self._flags), node.target)
 
@@ -183,12 +185,12 @@ def obstacle() -> str | None:
     return f"{name} is on, and has to see every call" if (name := interference()) else probe.obstacle()
 
 
-def ignore_stance(world: World) -> None:
+def ignore_stance(builder: RecordingBuilder) -> None:
     """While we record, torch.compile is told to stand aside. What it reads of that is ours, not the user's."""
     if (module := sys.modules.get("torch._dynamo.eval_frame")) and hasattr(
         module, "_stance"
     ):  # it may be half imported
-        world.pin(vars(module), "globals()")
-        world.old[id(vars(module))].known.add("_stance")
-        world.updates.wrote(vars(module), "_stance")
-        world.pin(module._stance, "the stance of torch.compile")
+        builder.track_by_identity(vars(module), "globals()")
+        builder.tracked[id(vars(module))].known.add("_stance")
+        builder.updates.wrote(vars(module), "_stance")
+        builder.track_by_identity(module._stance, "the stance of torch.compile")

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import os
 import re
 import types
 import weakref
@@ -42,6 +43,7 @@ PARTS: dict[type, tuple[str, ...]] = {
 # C types whose state is all in attributes, or in what their known methods read.
 TRANSPARENT = (types.FunctionType, types.SimpleNamespace, types.CellType, weakref.ref, torch.Generator, *PARTS, *GLOBAL)
 
+NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
@@ -122,3 +124,8 @@ def is_free_function(thing: Any) -> bool:
     if type(thing) is not types.BuiltinFunctionType:
         return False
     return thing.__self__ is None or isinstance(thing.__self__, types.ModuleType) or thing.__module__ is not None
+
+
+def is_watched(method: Any) -> bool:
+    """Whether its frames are watched. numpy's are not."""
+    return is_python(method) and not method.__code__.co_filename.startswith(NUMPY_FOLDER)

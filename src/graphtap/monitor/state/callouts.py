@@ -16,11 +16,11 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
-from graphtap.monitor.attributes import Attributes
-from graphtap.monitor.containers import items_of
-from graphtap.monitor.kinds import CONTAINERS
-from graphtap.monitor.reach import Reach
-from graphtap.monitor.world import World
+from graphtap.monitor.state.attributes import Attributes
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.containers import items_of
+from graphtap.monitor.state.kinds import CONTAINERS
+from graphtap.monitor.state.reach import Reach
 
 _STREAM_METHODS = ("write", "flush")
 _HANDLER_MEMBERS = ("handle", "emit", "format", "filter", "filters", "formatter", "stream", "buffer", "queue", "target")
@@ -28,30 +28,30 @@ _REMEDY = "Read it outside the compiled function."
 
 
 class Callouts:
-    def __init__(self, world: World, attributes: Attributes) -> None:
-        self._world, self._attributes = world, attributes
+    def __init__(self, builder: RecordingBuilder, attributes: Attributes) -> None:
+        self._builder, self._attributes = builder, attributes
         self._reaches: dict[int, tuple[str, Reach, bool]] = {}
         self._snapshots: dict[int, tuple[str, Any, list[Any]]] = {}
 
     def standard_stream(self, name: str) -> None:
         """The program writes to whatever `sys.stdout` or `sys.stderr` is at the time."""
-        if self._world.first_time(("stream", name)):
-            self._world.guard(_python_stream, (name,), _python_stream(name), f"sys.{name}", vars(sys))
+        if self._builder.first_time(("stream", name)):
+            self._builder.guard(_python_stream, (name,), _python_stream(name), f"sys.{name}", vars(sys))
             self.stream(getattr(sys, name))
 
     def stream(self, stream: Any) -> None:
         self._add(f"the stream {type(stream).__name__}", stream, _STREAM_METHODS)
 
     def logger(self, logger: logging.Logger) -> None:
-        if self._world.first_time(("handlers", logger)):
+        if self._builder.first_time(("handlers", logger)):
             receivers = _receivers_of(logger)
-            self._world.guard(_receivers_of, (logger,), receivers, f"the handlers of logger {logger.name!r}")
+            self._builder.guard(_receivers_of, (logger,), receivers, f"the handlers of logger {logger.name!r}")
             for receiver in receivers:
                 self._add(f"the log handler {type(receiver).__name__}", receiver, _HANDLER_MEMBERS + _STREAM_METHODS)
 
     def warning(self) -> None:
-        if self._world.first_time("showwarning"):
-            self._world.guard(_users_showwarning, (), _users_showwarning(), "warnings.showwarning", vars(warnings))
+        if self._builder.first_time("showwarning"):
+            self._builder.guard(_users_showwarning, (), _users_showwarning(), "warnings.showwarning", vars(warnings))
         for shower in (warnings.showwarning, getattr(warnings, "_showwarnmsg_impl", None)):
             self._add("showing a warning", shower, ())
         self.stream(sys.stderr)
@@ -61,51 +61,51 @@ class Callouts:
         self._add(function.__qualname__, function, (), is_deferred=False)
 
     def _add(self, name: str, root: Any, members: tuple[str, ...], is_deferred: bool = True) -> None:
-        if self._world.strict and id(root) not in self._reaches:
+        if self._builder.strict and id(root) not in self._reaches:
             self._reaches[id(root)] = name, Reach(root, members), is_deferred
 
     def extension(self, name: str) -> None:
         """Compiled code cannot be read, so what the program has reached so far is compared before and after."""
-        for old in self._world.old.values() if self._world.strict else ():
-            if isinstance(old.thing, CONTAINERS) and id(old.thing) not in self._snapshots:
-                self._snapshots[id(old.thing)] = name, old.thing, items_of(old.thing)
+        for tracked in self._builder.tracked.values() if self._builder.strict else ():
+            if isinstance(tracked.thing, CONTAINERS) and id(tracked.thing) not in self._snapshots:
+                self._snapshots[id(tracked.thing)] = name, tracked.thing, items_of(tracked.thing)
 
     def conclude(self) -> None:
         for name, reach, is_deferred in self._reaches.values():
             if reach.is_too_large:
-                self._world.refuse(f"graphtap cannot tell what {name} changes", _REMEDY)
+                self._builder.refuse(f"graphtap cannot tell what {name} changes", _REMEDY)
             for path in self._reads_within(reach, is_deferred):
-                self._world.refuse(f"the program reads {path}, which {name} may change", _REMEDY)
+                self._builder.refuse(f"the program reads {path}, which {name} may change", _REMEDY)
         for name, container, before in self._snapshots.values():
             if changed := self._read_change(container, before):
-                self._world.refuse(f"the program reads {changed}, which {name} changes", _REMEDY)
+                self._builder.refuse(f"the program reads {changed}, which {name} changes", _REMEDY)
 
     def _reads_within(self, reach: Reach, is_deferred: bool) -> Iterator[str]:
-        olds = self._world.old
+        tracked_objects = self._builder.tracked
         for thing in reach.contents():
-            if (old := olds.get(id(thing))) and isinstance(thing, Tensor):
-                yield from [old.path] * is_deferred
-            elif old and old.is_read:
-                yield old.path
+            if (tracked := tracked_objects.get(id(thing))) and isinstance(thing, Tensor):
+                yield from [tracked.path] * is_deferred
+            elif tracked and tracked.is_read:
+                yield tracked.path
         for holder, name in reach.attributes():
             if isinstance(holder, type) and self._attributes.has_read(holder, name):
                 yield f"{holder.__name__}.{name}"
-            elif (old := olds.get(id(holder))) and (old.whole or name in old.known):
-                yield f"{old.path}[{name!r}]" if isinstance(holder, dict) else f"{old.path}.{name}"
+            elif (tracked := tracked_objects.get(id(holder))) and (tracked.whole or name in tracked.known):
+                yield f"{tracked.path}[{name!r}]" if isinstance(holder, dict) else f"{tracked.path}.{name}"
 
     def _read_change(self, container: Any, before: list[Any]) -> str | None:
         """Something in it that has changed, and that the program has read but not written."""
-        old = self._world.old[id(container)]
+        tracked = self._builder.tracked[id(container)]
         if not isinstance(container, dict):
-            is_changed = old.before is None and not _C.same(tuple(before), tuple(items_of(container)))
-            return old.path if is_changed and old.is_read else None
+            is_changed = tracked.before is None and not _C.same(tuple(before), tuple(items_of(container)))
+            return tracked.path if is_changed and tracked.is_read else None
         earlier, now = dict(before), dict(items_of(container))
         for key in earlier | now:
-            is_read = (old.whole or old.is_asked or key in old.known) and not self._world.updates.has_written(
-                container, key
-            )
+            is_read = (
+                tracked.whole or tracked.is_asked or key in tracked.known
+            ) and not self._builder.updates.has_written(container, key)
             if is_read and not _C.same(earlier.get(key, MISSING), now.get(key, MISSING)):
-                return f"{old.path}[{key!r}]"
+                return f"{tracked.path}[{key!r}]"
         return None
 
 

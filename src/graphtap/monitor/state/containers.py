@@ -16,12 +16,12 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.graph import Value, Varies
-from graphtap.monitor import kinds
-from graphtap.monitor.addresses import Addresses
-from graphtap.monitor.kinds import CONTAINERS, PLAIN
-from graphtap.monitor.numbers import Pending
-from graphtap.monitor.numpy_settings import NumpySettings
-from graphtap.monitor.world import Old, World
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.addresses import Addresses
+from graphtap.monitor.state.builder import RecordingBuilder, TrackedObject
+from graphtap.monitor.state.kinds import CONTAINERS, PLAIN
+from graphtap.monitor.state.numbers import Pending
+from graphtap.monitor.state.numpy_settings import NumpySettings
 
 _BASES = (collections.OrderedDict, *CONTAINERS)
 _FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))  # copies take these too
@@ -79,31 +79,31 @@ def array_state(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
 
 
 class Containers:
-    def __init__(self, world: World) -> None:
-        self._world, self._numbers = world, world.numbers
+    def __init__(self, builder: RecordingBuilder) -> None:
+        self._builder, self._numbers = builder, builder.numbers
         self.inspected: set[int] = set()  # ids of code objects whose results C code looks into
-        self.arrays: list[np.ndarray[Any, Any]] = []  # the old ones that were read
+        self.arrays: list[np.ndarray[Any, Any]] = []  # the tracked ones that were read
         self.shared: dict[int, Any] = {}
         self.lent: set[int] = set()  # arrays whose memory can be reached by a way that we do not follow
         self._superseded: set[int] = set()
         self._written: set[int] = set()  # arrays whose memory torch wrote
-        self.addresses = Addresses(world)
-        self.numpy = NumpySettings(world)
+        self.addresses = Addresses(builder)
+        self.numpy = NumpySettings(builder)
 
     # Reads
 
     def item(self, mapping: dict[Any, Any], key: Any, path: str | None = None) -> Any:
         """Read `mapping[key]`, giving MISSING if it is absent."""
         found = _C.item(mapping, key)
-        old = self._world.find(mapping)
-        if old is None or old.whole or key in old.known:
+        tracked = self._builder.find(mapping)
+        if tracked is None or tracked.whole or key in tracked.known:
             return found
         operand = key if type(key) is str else self._key(key)
         if operand is MISSING:
             self.whole(mapping)
             return found
-        old.known.add(key)
-        return self._load_entry(old, key, operand, found, path)
+        tracked.known.add(key)
+        return self._load_entry(tracked, key, operand, found, path)
 
     def use_key(self, key: Any) -> None:
         """C code is about to hash `key`, and compare it with the keys of a dict or a set."""
@@ -112,127 +112,148 @@ class Containers:
 
     def _key(self, key: Any) -> Any:
         if type(key) is int and key in self.addresses.varying:
-            self._world.refuse("the program keys lasting state on id()")
-        return self._world.operand(key)
+            self._builder.refuse("the program keys lasting state on id()")
+        return self._builder.operand(key)
 
-    def _load_entry(self, old: Old, key: Any, operand: Any, found: Any, path: str | None = None) -> Any:
-        world = self._world
+    def _load_entry(self, tracked: TrackedObject, key: Any, operand: Any, found: Any, path: str | None = None) -> Any:
+        builder = self._builder
         if path is None:
-            known = world.old.get(id(key))
-            path = f"{old.path}[{known.path if known else repr(key)}]"
-        if world.hints.varying and _C.item(old.thing, key) is found:
-            tagged = world.load_number(_C.item, (old.operand, operand), found, path)
+            known = builder.tracked.get(id(key))
+            path = f"{tracked.path}[{known.path if known else repr(key)}]"
+        if builder.hints.varying and _C.item(tracked.thing, key) is found:
+            tagged = builder.load_number(_C.item, (tracked.operand, operand), found, path)
             if tagged is not None:
-                dict.__setitem__(old.thing, key, tagged)  # an equal number, so that every route finds the tag
-                world.updates.read(old.thing, key, _C.item, (old.thing, key), path, old.is_pinned)
+                dict.__setitem__(tracked.thing, key, tagged)  # an equal number, so that every route finds the tag
+                builder.updates.read(tracked.thing, key, _C.item, (tracked.thing, key), path, tracked.is_by_identity)
                 return tagged
-        world.updates.read(old.thing, key, _C.item, (old.thing, key), path, old.is_pinned)
-        watch = old.thing if old.operand is old.thing and operand is key else None
-        world.load(_C.item, (old.operand, operand), found, path, old.pins, watch)
+        builder.updates.read(tracked.thing, key, _C.item, (tracked.thing, key), path, tracked.is_by_identity)
+        watch = tracked.thing if tracked.operand is tracked.thing and operand is key else None
+        builder.load(_C.item, (tracked.operand, operand), found, path, tracked.parts_by_identity, watch)
         return found
 
     def element(self, sequence: Any, index: Any) -> None:
-        old = self._world.find(sequence)
-        if old is None or old.whole:
+        tracked = self._builder.find(sequence)
+        if tracked is None or tracked.whole:
             return
         is_simple = type(sequence) is list and type(index) is int and -len(sequence) <= index < len(sequence)
-        if not is_simple or old.before is not None:
+        if not is_simple or tracked.before is not None:
             self.whole(sequence)
-        elif index not in old.known:
-            old.known.add(index)
-            self._load_element(old, index)
+        elif index not in tracked.known:
+            tracked.known.add(index)
+            self._load_element(tracked, index)
 
-    def _load_element(self, old: Old, index: int) -> None:
-        args, path, found = (old.operand, index), f"{old.path}[{index}]", old.thing[index]
+    def _load_element(self, tracked: TrackedObject, index: int) -> None:
+        args, path, found = (tracked.operand, index), f"{tracked.path}[{index}]", tracked.thing[index]
         if id(found) in self._numbers.followed:  # read already, by an index from the other end
-            self._numbers.pin(found)
-        tagged = self._world.load_number(list.__getitem__, args, found, path)
+            self._numbers.specialise(found)
+        tagged = self._builder.load_number(list.__getitem__, args, found, path)
         if tagged is None:
-            self._world.load(list.__getitem__, args, found, path, old.pins)
+            self._builder.load(list.__getitem__, args, found, path, tracked.parts_by_identity)
         else:
-            old.thing[index] = tagged
-        if old.before is None:
-            self._world.updates.read(old.thing, index, _element, (old.thing, index % len(old.thing)), path, False)
+            tracked.thing[index] = tagged
+        if tracked.before is None:
+            self._builder.updates.read(
+                tracked.thing, index, _element, (tracked.thing, index % len(tracked.thing)), path, False
+            )
 
     def size(self, container: Any, only_truth: bool = False) -> Pending:
-        old = self._world.find(container)
-        if old is None or old.whole:
+        tracked = self._builder.find(container)
+        if tracked is None or tracked.whole:
             return None
-        old.is_asked = True
-        if old.before is not None:
+        tracked.is_asked = True
+        if tracked.before is not None:
             self.whole(container)
             return None
-        measure, path = base_of(container).__len__, f"len({old.path})"
+        measure, path = base_of(container).__len__, f"len({tracked.path})"
         size = measure(container)
-        watch = container if old.is_pinned and isinstance(container, dict) else None
+        watch = container if tracked.is_by_identity and isinstance(container, dict) else None
         if only_truth and size and type(container) in _BASES:
-            if _TRUTH not in old.known:
-                old.known.add(_TRUTH)
-                self._world.guard(bool, (old.operand,), True, f"bool({old.path})", watch)
-        elif not only_truth and (tagged := self._world.load_number(measure, (old.operand,), size, path)) is not None:
+            if _TRUTH not in tracked.known:
+                tracked.known.add(_TRUTH)
+                self._builder.guard(bool, (tracked.operand,), True, f"bool({tracked.path})", watch)
+        elif (
+            not only_truth
+            and (tagged := self._builder.load_number(measure, (tracked.operand,), size, path)) is not None
+        ):
             return lambda _: tagged
-        elif _SIZE not in old.known:
-            old.known.add(_SIZE)
-            self._world.guard(measure, (old.operand,), size, path, watch)
+        elif _SIZE not in tracked.known:
+            tracked.known.add(_SIZE)
+            self._builder.guard(measure, (tracked.operand,), size, path, watch)
         return None
 
     def member(self, container: Any, key: Any) -> None:
         """`key in container`, for a dict or a set. A dict's value is not read."""
-        old = self._world.find(container)
-        if old is None or old.whole or key in old.known:
+        tracked = self._builder.find(container)
+        if tracked is None or tracked.whole or key in tracked.known:
             return
-        old.is_asked = True
+        tracked.is_asked = True
         operand = self._key(key)
-        if operand is MISSING or (old.before is not None and not isinstance(container, dict)):
+        if operand is MISSING or (tracked.before is not None and not isinstance(container, dict)):
             self.whole(container)
-        elif self._world.first_time((id(container), key)):
+        elif self._builder.first_time((id(container), key)):
             test = base_of(container).__contains__
-            watch = container if old.is_pinned and operand is key and isinstance(container, dict) else None
-            self._world.guard(test, (old.operand, operand), test(container, key), f"{key!r} in {old.path}", watch)
+            watch = container if tracked.is_by_identity and operand is key and isinstance(container, dict) else None
+            self._builder.guard(
+                test, (tracked.operand, operand), test(container, key), f"{key!r} in {tracked.path}", watch
+            )
 
     def whole(self, container: Any) -> None:
         """Everything that the container held before the call may matter."""
-        world = self._world
-        old = world.find(container)
-        if old is None or old.whole:
+        builder = self._builder
+        tracked = builder.find(container)
+        if tracked is None or tracked.whole:
             return
-        old.whole = True
+        tracked.whole = True
         for kind, name in _FIELDS:
-            if isinstance(container, kind) and name not in old.known:
-                world.load(getattr, (old.operand, name), getattr(container, name), f"{old.path}.{name}", old.pins)
-        items = items_of(container) if old.before is None else old.before
+            if isinstance(container, kind) and name not in tracked.known:
+                builder.load(
+                    getattr,
+                    (tracked.operand, name),
+                    getattr(container, name),
+                    f"{tracked.path}.{name}",
+                    tracked.parts_by_identity,
+                )
+        items = items_of(container) if tracked.before is None else tracked.before
         is_dict = isinstance(container, dict)
         keys = tuple([key for key, _ in items] if is_dict else items)
         read = tuple if type(container) in _BASES else contents
-        path = f"list({old.path})" if is_dict else old.path
-        if type(container) is list and old.before is None and (old.known or old.path in world.hints.varying):
-            world.guard(len, (old.operand,), len(keys), f"len({path})")
+        path = f"list({tracked.path})" if is_dict else tracked.path
+        if (
+            type(container) is list
+            and tracked.before is None
+            and (tracked.known or tracked.path in builder.hints.varying)
+        ):
+            builder.guard(len, (tracked.operand,), len(keys), f"len({path})")
             for index in range(len(keys)):
-                if index not in old.known and index - len(keys) not in old.known:
-                    self._load_element(old, index)
+                if index not in tracked.known and index - len(keys) not in tracked.known:
+                    self._load_element(tracked, index)
         elif kinds.is_plain(keys):
             for key in keys:
-                self._numbers.pin(key)
+                self._numbers.specialise(key)
             # No version changes when an OrderedDict's order does.
-            can_watch = old.is_pinned and is_dict and not (keys and isinstance(container, collections.OrderedDict))
-            world.guard(read, (old.operand,), keys, path, container if can_watch else None)
+            can_watch = (
+                tracked.is_by_identity and is_dict and not (keys and isinstance(container, collections.OrderedDict))
+            )
+            builder.guard(read, (tracked.operand,), keys, path, container if can_watch else None)
         else:
-            world.load_items(world.guard(read, (old.operand,), path=path), keys, path, old.pins)
+            builder.load_items(
+                builder.guard(read, (tracked.operand,), path=path), keys, path, tracked.parts_by_identity
+            )
         for key, found in items if is_dict else ():
-            if key not in old.known:
-                self._load_entry(old, key, world.operand(key), found)
+            if key not in tracked.known:
+                self._load_entry(tracked, key, builder.operand(key), found)
 
     def cell(self, cell: types.CellType) -> bool:
-        old = self._world.find(cell)
-        if old and not old.whole:
-            old.whole, found = True, _C.cell_contents(cell)
-            tagged = self._world.load_number(_C.cell_contents, (old.operand,), found, old.path)
+        tracked = self._builder.find(cell)
+        if tracked and not tracked.whole:
+            tracked.whole, found = True, _C.cell_contents(cell)
+            tagged = self._builder.load_number(_C.cell_contents, (tracked.operand,), found, tracked.path)
             if tagged is None:
-                self._world.load(_C.cell_contents, (old.operand,), found, old.path, old.pins)
+                self._builder.load(_C.cell_contents, (tracked.operand,), found, tracked.path, tracked.parts_by_identity)
             else:
                 cell.cell_contents = tagged
-            self._world.updates.read(cell, None, _C.cell_contents, (cell,), old.path, old.is_pinned)
-        return old is not None
+            self._builder.updates.read(cell, None, _C.cell_contents, (cell,), tracked.path, tracked.is_by_identity)
+        return tracked is not None
 
     # What C code reads
 
@@ -240,9 +261,9 @@ class Containers:
         """C code is about to go through `thing`, without looking into its items."""
         kind = type(thing)
         if kind in PLAIN:
-            self._numbers.pin(thing)
+            self._numbers.specialise(thing)
         elif issubclass(kind, CONTAINERS):
-            self._world.know_type(thing)
+            self._builder.guard_type(thing)
             self.whole(thing)
         elif kind is types.MappingProxyType:
             self.scan(self.behind(thing))
@@ -255,7 +276,7 @@ class Containers:
         """C code is about to compare, hash, print or compute with `thing`, to any depth."""
         kind = type(thing)
         if kind in PLAIN:
-            self._numbers.pin(thing)
+            self._numbers.specialise(thing)
             return
         if issubclass(kind, Tensor):  # the recorder hears of it
             return
@@ -281,7 +302,7 @@ class Containers:
             return tuple.__iter__(thing)
         if kind is types.GeneratorType:
             self.inspected.add(id(thing.gi_code))
-        elif not kinds.is_mutable_type(kind) and not callable(thing) and id(thing) not in self._world.old:
+        elif not kinds.is_mutable_type(kind) and not callable(thing) and id(thing) not in self._builder.tracked:
             parts = gc.get_referents(thing)  # of an iterator, a view, a namespace, an exception
             for part in filter(callable, parts):
                 self.inspect_results(part)
@@ -301,72 +322,78 @@ class Containers:
 
     def opaque(self, thing: Any) -> None:
         """An object that is no container. If its state is in C, it has to be one that this call made."""
-        kind = self._world.know_type(thing)
+        kind = self._builder.guard_type(thing)
         if kinds.is_plain(thing) or issubclass(kind, kinds.GLOBAL):
             return
-        old = self._world.find(thing) if not callable(thing) else self._world.old.get(id(thing))
+        tracked = self._builder.find(thing) if not callable(thing) else self._builder.tracked.get(id(thing))
         base = kinds.native_base(kind)
-        if old and kind.__module__.split(".")[0] == "numpy" and hasattr(kind, "__next__"):  # its Python is not watched
+        if (
+            tracked and kind.__module__.split(".")[0] == "numpy" and hasattr(kind, "__next__")
+        ):  # its Python is not watched
             base = kind
-        if old and base not in (object, str, int, float, Exception) and not callable(thing):
+        if tracked and base not in (object, str, int, float, Exception) and not callable(thing):
             if base is types.SimpleNamespace:
                 self.use(self.namespace(thing))
             elif not issubclass(base, kinds.TRANSPARENT):
-                self._world.refuse(f"{old.path} is a {kind.__name__}, whose state graphtap cannot see")
-        if old and base in (str, int, float, operator.itemgetter):
-            self._world.hold_fast(thing)
+                self._builder.refuse(f"{tracked.path} is a {kind.__name__}, whose state graphtap cannot see")
+        if tracked and base in (str, int, float, operator.itemgetter):
+            self._builder.guard_identity(thing)
 
     def behind(self, proxy: Any) -> Any:
         """The mapping that a mappingproxy shows."""
         (mapping,) = gc.get_referents(proxy)
-        if id(proxy) in self._world.old:
-            self._world.hold_fast(proxy)
-            self._world.pin(mapping, self._world.old[id(proxy)].path)
+        if id(proxy) in self._builder.tracked:
+            self._builder.guard_identity(proxy)
+            self._builder.track_by_identity(mapping, self._builder.tracked[id(proxy)].path)
         return mapping
 
     def namespace(self, thing: Any) -> Any:
         """The thing's `__dict__`, or MISSING."""
-        world = self._world
+        builder = self._builder
         space = _C.instance_dict(thing)
-        old = world.old.get(id(thing))
-        if old and space is not MISSING and _CONTENTS not in old.known:
-            old.known.add(_CONTENTS)
-            if old.is_pinned and isinstance(thing, types.ModuleType):
-                world.pin(space, old.path)
+        tracked = builder.tracked.get(id(thing))
+        if tracked and space is not MISSING and _CONTENTS not in tracked.known:
+            tracked.known.add(_CONTENTS)
+            if tracked.is_by_identity and isinstance(thing, types.ModuleType):
+                builder.track_by_identity(space, tracked.path)
             else:
-                world.load(_C.instance_dict, (old.operand,), space, f"vars({old.path})", old.pins)
+                builder.load(
+                    _C.instance_dict, (tracked.operand,), space, f"vars({tracked.path})", tracked.parts_by_identity
+                )
         return space
 
     def is_followed(self, array: Any) -> bool:
-        """Whether it is an array whose contents vary. An old one that was seen to change becomes an input here."""
-        world, old = self._world, self._world.old.get(id(array))
-        if type(array) is np.ndarray and old and not old.whole and world.hints.follows(old.path, False):
-            old.whole = True
-            world.guard(array_type, (old.operand,), array_type(array), f"the shape of {old.path}")
-            value = world.recorder.declare(array, "input", old.path)
-            value.varies, world.sources[value] = Varies.NEVER, old.operand
+        """Whether it is an array whose contents vary. A tracked one that was seen to change becomes an input here."""
+        builder, tracked = self._builder, self._builder.tracked.get(id(array))
+        if type(array) is np.ndarray and tracked and not tracked.whole and builder.hints.follows(tracked.path, False):
+            tracked.whole = True
+            builder.guard(array_type, (tracked.operand,), array_type(array), f"the shape of {tracked.path}")
+            value = builder.recorder.declare(array, "input", tracked.path)
+            value.varies, builder.sources[value] = Varies.NEVER, tracked.operand
             self._numbers.tag(value)
             self.arrays.append(array)
             self.numpy.guard()
         return type(array) is np.ndarray and id(array) in self._numbers.followed
 
     def is_data(self, thing: Any) -> bool:
-        """Whether it would be of no use to pin it."""
+        """Whether it would be of no use to specialise on it."""
         return isinstance(thing, Tensor) or self.is_followed(thing) or self._numbers.is_data(thing)
 
     def array(self, array: np.ndarray[Any, Any]) -> None:
         if self.is_followed(array) or self.is_stale(array):
-            self._world.refuse("the program writes or goes through a numpy array whose contents vary", "Use a tensor.")
+            self._builder.refuse(
+                "the program writes or goes through a numpy array whose contents vary", "Use a tensor."
+            )
         self.numpy.guard()
         self.lend(array)  # an iterator or a view may come of this
         if shared := self.shared.pop(id(_owner(array)), None):
             self._must_stay(*shared)
-        old = self._world.find(array)
-        if old and not old.whole:
-            old.whole = True
+        tracked = self._builder.find(array)
+        if tracked and not tracked.whole:
+            tracked.whole = True
             if array.nbytes > LARGEST_ARRAY or array.dtype.hasobject:
-                self._world.refuse(f"{old.path} is a numpy array that is too large to guard", "Make it a tensor.")
-            self._world.guard(array_state, (old.operand,), array_state(array), old.path)
+                self._builder.refuse(f"{tracked.path} is a numpy array that is too large to guard", "Make it a tensor.")
+            self._builder.guard(array_state, (tracked.operand,), array_state(array), tracked.path)
             self._must_stay(array, array_state(array))
             self.arrays.append(array)
 
@@ -382,7 +409,9 @@ class Containers:
 
     def is_own(self, array: np.ndarray[Any, Any]) -> bool:
         """Whether the call made it, and all that is on its memory is followed."""
-        is_new = id(array) not in self._world.old and (id(array) in self._world.born or self.is_followed(array))
+        is_new = id(array) not in self._builder.tracked and (
+            id(array) in self._builder.created or self.is_followed(array)
+        )
         return is_new and array.base is None and id(array) not in self.lent
 
     def is_stale(self, array: np.ndarray[Any, Any]) -> bool:
@@ -405,65 +434,65 @@ class Containers:
     def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[Any, ...]) -> None:
         def verify() -> None:
             if id(_owner(array)) in self._written or array_state(array) != state:
-                old = self._world.old.get(id(array))
-                name = f"the numpy array {old.path}" if old else "a numpy array whose memory a tensor shares"
-                self._world.refuse(f"the program writes to {name}", "Use a tensor alone.")
+                tracked = self._builder.tracked.get(id(array))
+                name = f"the numpy array {tracked.path}" if tracked else "a numpy array whose memory a tensor shares"
+                self._builder.refuse(f"the program writes to {name}", "Use a tensor alone.")
 
-        self._world.at_end.append(verify)
+        self._builder.at_end.append(verify)
 
     # Writes
 
-    def writing(self, container: Any) -> Old | None:
-        old = self._world.find(container)
-        if old and old.before is None:
-            old.before = items_of(container)
-        return old
+    def writing(self, container: Any) -> TrackedObject | None:
+        tracked = self._builder.find(container)
+        if tracked and tracked.before is None:
+            tracked.before = items_of(container)
+        return tracked
 
     def dropping(self, thing: Any) -> None:
         """Lasting state is about to lose `thing`. A replay would run its finaliser only with the effects."""
         if _C.type_attribute(type(thing), "__del__") is not MISSING and kinds.is_mutable_type(type(thing)):
-            self._world.refuse(f"the program lets go of a {type(thing).__name__}, which has a __del__")
+            self._builder.refuse(f"the program lets go of a {type(thing).__name__}, which has a __del__")
 
     def store(self, mapping: dict[Any, Any], key: Any, item: Any) -> None:
-        if old := self.writing(mapping):
+        if tracked := self.writing(mapping):
             self.dropping(_C.item(mapping, key))
             if type(key) is not str and self._key(key) is MISSING:
                 self.whole(mapping)
-            old.known.add(key)
-            self._world.updates.wrote(mapping, key)
-            self._world.effect(base_of(mapping).__setitem__, mapping, key, item)
+            tracked.known.add(key)
+            self._builder.updates.wrote(mapping, key)
+            self._builder.effect(base_of(mapping).__setitem__, mapping, key, item)
 
     def delete(self, mapping: dict[Any, Any], key: Any) -> None:
         self.member(mapping, key)
-        if dict.__contains__(mapping, key) and (old := self.writing(mapping)):
+        if dict.__contains__(mapping, key) and (tracked := self.writing(mapping)):
             self.dropping(_C.item(mapping, key))
-            old.known.add(key)
-            self._world.updates.wrote(mapping, key)
-            self._world.effect(base_of(mapping).__delitem__, mapping, key)
+            tracked.known.add(key)
+            self._builder.updates.wrote(mapping, key)
+            self._builder.effect(base_of(mapping).__delitem__, mapping, key)
 
     def append(self, method: Any, container: Any, *args: Any) -> None:
         """A change that does not depend on what the container holds."""
         if self.writing(container):
-            self._world.updates.wrote(container)
-            self._world.effect(method, container, *args)
+            self._builder.updates.wrote(container)
+            self._builder.effect(method, container, *args)
 
     def rewrite(self, container: Any) -> Pending:
         """Any other change: all is read before it, and all is written after."""
-        old = self._world.find(container)
-        if old is None:
+        tracked = self._builder.find(container)
+        if tracked is None:
             return None
-        self._world.updates.wrote(container)
-        self._world.updates.rewrites_shared |= old.is_pinned
+        self._builder.updates.wrote(container)
+        self._builder.updates.rewrites_shared |= tracked.is_by_identity
         self.whole(container)
         self.writing(container)
-        return lambda _: self._world.effect(refill, container, items_of(container))
+        return lambda _: self._builder.effect(refill, container, items_of(container))
 
     def store_cell(self, cell: types.CellType, item: Any) -> None:
-        if old := self._world.find(cell):
+        if tracked := self._builder.find(cell):
             self.dropping(_C.cell_contents(cell))
-            old.whole, old.before = True, ()
-            self._world.updates.wrote(cell)
+            tracked.whole, tracked.before = True, ()
+            self._builder.updates.wrote(cell)
             if item is MISSING:
-                self._world.effect(delattr, cell, "cell_contents")
+                self._builder.effect(delattr, cell, "cell_contents")
             else:
-                self._world.effect(setattr, cell, "cell_contents", item)
+                self._builder.effect(setattr, cell, "cell_contents", item)

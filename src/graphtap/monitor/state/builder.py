@@ -1,7 +1,8 @@
 """The objects that existed before the call, how replay finds each again, and the guards that make it the same.
 
-An object is old if it is a root or was read from an old one. Anything else is taken for new,
-and audited when the call ends.
+An object is tracked if it is the program or an argument, or was read from a tracked one. It is tracked by identity if
+it has to be the very same object at each replay, and by source if a replay reads it again by the same path. Anything
+else is presumed to be new, and audited when the call ends.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.errors import NotReplayableError
 from graphtap.frames import probe, watch
-from graphtap.monitor import kinds
-from graphtap.monitor.hints import Hints
-from graphtap.monitor.kinds import PLAIN
-from graphtap.monitor.numbers import Numbers
-from graphtap.monitor.steps import ANYTHING, Effect, Step, source_at
-from graphtap.monitor.updates import Updates
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.hints import Hints
+from graphtap.monitor.state.kinds import PLAIN
+from graphtap.monitor.state.numbers import Numbers
+from graphtap.monitor.state.steps import ANYTHING, Effect, Step, source_at
+from graphtap.monitor.state.updates import Updates
 from graphtap.recorder import Recorder
 
 KEEP_OUT = "Move it out of the compiled function; what can be replayed inside still is."
@@ -38,11 +39,11 @@ class WarmingUpError(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class Old:
+class TrackedObject:
     thing: Any
-    operand: Any  # the Step that loads it; or the thing itself, if it is pinned: guarded by identity
+    operand: Any  # the Step that loads it; or the thing itself, if it is tracked by identity
     path: str
-    pins: bool  # whether what is read from it gets pinned
+    parts_by_identity: bool  # whether what is read from it is tracked by identity too
     known: set[Any] = field(default_factory=set)  # keys and attributes that are guarded, or that the call wrote
     is_asked: bool = False  # the call has asked for its size, or whether it holds something
     whole: bool = False  # all that it holds is known
@@ -54,19 +55,19 @@ class Old:
         return self.whole or self.is_asked or bool(self.known)
 
     @property
-    def is_pinned(self) -> bool:
+    def is_by_identity(self) -> bool:
         return self.operand is self.thing
 
 
-class World:
+class RecordingBuilder:
     def __init__(self, recorder: Recorder, hints: Hints, strict: bool) -> None:
         self.recorder, self.hints, self.strict = recorder, hints, strict
         self.numbers = Numbers(recorder)
         self.updates = Updates(self.numbers)
-        self.old: dict[int, Old] = {}
-        self.touched: dict[int, Any] = {}  # taken for new
+        self.tracked: dict[int, TrackedObject] = {}
+        self.presumed_new: dict[int, Any] = {}  # taken for new
         self.generators: dict[int, weakref.ref[Any]] = {}  # so are these
-        self.born: dict[int, Any] = {}  # seen to be new
+        self.created: dict[int, Any] = {}  # seen to be new
         self.guards: list[Step] = []
         self.effects: list[Effect] = []  # their arguments are still the program's objects
         self.sources: dict[Any, Any] = {}
@@ -97,84 +98,97 @@ class World:
         step = Step(function, (*args, *kwargs.values()), position=_C.user_position(), keywords=tuple(kwargs))
         self.effects.append(Effect(len(self.recorder.graph.nodes), step))
 
-    def find(self, thing: Any) -> Old | None:
-        """The thing's record, if it is old. If not, the audit will see that it is really new."""
-        old = self.old.get(id(thing))
-        if old is None and type(thing) is types.GeneratorType:  # whose end runs the rest of its blocks
+    def find(self, thing: Any) -> TrackedObject | None:
+        """The thing's record, if it is tracked. If not, the audit will see that it is really new."""
+        tracked = self.tracked.get(id(thing))
+        if tracked is None and type(thing) is types.GeneratorType:  # whose end runs the rest of its blocks
             self.generators[id(thing)] = weakref.ref(thing)
-        elif old is None:
-            self.touched[id(thing)] = thing
-            if len(self.touched) > self._sweep_at:
+        elif tracked is None:
+            self.presumed_new[id(thing)] = thing
+            if len(self.presumed_new) > self._sweep_at:
                 self._sweep()
-        return old
+        return tracked
 
     def live_generators(self) -> dict[int, Any]:
         return {key: generator for key, reference in self.generators.items() if (generator := reference())}
 
     def _sweep(self) -> None:
         """Lets go of what the program has, and with it of tensors that eager would have freed by now."""
-        touched, born = self.touched, self.born
-        for key in reversed([key for key, thing in (born | touched).items() if type(thing) in _SWEPT]):
-            if sys.getrefcount(touched.get(key, born.get(key))) == 1 + (key in touched) + (key in born):
-                touched.pop(key, None), born.pop(key, None)
-        self._sweep_at = len(touched) + (len(touched) + len(born)) // 8 + 8
+        presumed_new, created = self.presumed_new, self.created
+        for key in reversed([key for key, thing in (created | presumed_new).items() if type(thing) in _SWEPT]):
+            if sys.getrefcount(presumed_new.get(key, created.get(key))) == 1 + (key in presumed_new) + (key in created):
+                presumed_new.pop(key, None), created.pop(key, None)
+        self._sweep_at = len(presumed_new) + (len(presumed_new) + len(created)) // 8 + 8
 
-    def load(self, function: Any, args: tuple[Any, ...], found: Any, path: str, pins: bool, watch: Any = None) -> None:
+    def load(
+        self, function: Any, args: tuple[Any, ...], found: Any, path: str, by_identity: bool, watch: Any = None
+    ) -> None:
         """`function(*args)` gave the program `found`. See to it that at replay it gives something as good."""
         kind = type(found)
         if kind in PLAIN:
             self.guard(function, args, found, path, watch)
-        elif old := self.old.get(id(found)):
-            if old.is_pinned:
+        elif tracked := self.tracked.get(id(found)):
+            if tracked.is_by_identity:
                 self.guard(function, args, found, path, watch)
             else:
                 self.guard(
-                    operator.is_, (self.guard(function, args, path=path), old.operand), True, f"{path} is {old.path}"
+                    operator.is_,
+                    (self.guard(function, args, path=path), tracked.operand),
+                    True,
+                    f"{path} is {tracked.path}",
                 )
         elif kinds.is_plain(found):
             self.guard(function, args, found, path, watch)
-        elif issubclass(kind, kinds.GLOBAL) or kinds.is_free_function(found) or self._may_pin(found, path, pins):
+        elif (
+            issubclass(kind, kinds.GLOBAL)
+            or kinds.is_free_function(found)
+            or self._may_track_by_identity(found, path, by_identity)
+        ):
             self.guard(function, args, found, path, watch)
-            self.pin(found, path)
+            self.track_by_identity(found, path)
         else:
-            self.adopt(found, self.guard(function, args, path=path), path, pins and path not in self.hints.varying)
+            self.track_by_source(
+                found, self.guard(function, args, path=path), path, by_identity and path not in self.hints.varying
+            )
 
-    def _may_pin(self, thing: Any, path: str, pins: bool) -> bool:
-        return pins and not isinstance(thing, (Tensor, tuple, types.MethodType)) and path not in self.hints.varying
+    def _may_track_by_identity(self, thing: Any, path: str, by_identity: bool) -> bool:
+        return (
+            by_identity and not isinstance(thing, (Tensor, tuple, types.MethodType)) and path not in self.hints.varying
+        )
 
-    def pin(self, thing: Any, path: str) -> None:
+    def track_by_identity(self, thing: Any, path: str) -> None:
         """`thing` is this very object at every replay."""
-        if id(thing) in self.old or kinds.is_plain(thing):
+        if id(thing) in self.tracked or kinds.is_plain(thing):
             return
         if isinstance(thing, Tensor | tuple):  # these need a Step to be checked or taken apart by
-            self.adopt(thing, self.guard(operator.getitem, ((thing,), 0), path=path), path, True)
+            self.track_by_source(thing, self.guard(operator.getitem, ((thing,), 0), path=path), path, True)
             return
-        self.old[id(thing)] = Old(thing, thing, path, True)
+        self.tracked[id(thing)] = TrackedObject(thing, thing, path, True)
         for part in kinds.parts(type(thing)):
-            self.pin(getattr(thing, part), path)
+            self.track_by_identity(getattr(thing, part), path)
 
-    def adopt(self, thing: Any, step: Step, path: str, pins: bool) -> None:
+    def track_by_source(self, thing: Any, step: Step, path: str, by_identity: bool) -> None:
         """`thing` is whatever `step` loads, provided that it is of the same type."""
         kind = type(thing)
-        old = self.old[id(thing)] = Old(thing, step, path, pins)
-        self.know_class(kind)
+        tracked = self.tracked[id(thing)] = TrackedObject(thing, step, path, by_identity)
+        self.guard_class(kind)
         if issubclass(kind, Tensor):  # its type is guarded at the end, with its metadata
-            old.pins = False
+            tracked.parts_by_identity = False
             if (entry := self.recorder.tracker.entry(thing)) and entry.value.node.target is not None:
                 self.refuse(f"{path} was set where graphtap could not see")
             return
         self.guard(type, (step,), kind, f"type({path})")
         if issubclass(kind, tuple):
-            self.load_items(step, tuple(tuple.__iter__(thing)), path, pins)
+            self.load_items(step, tuple(tuple.__iter__(thing)), path, by_identity)
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             self.guard(getattr, (step, "__qualname__"), thing.__qualname__, path)
         for part in kinds.parts(kind):
-            self.load(getattr, (step, part), getattr(thing, part), f"{path}.{part}", pins)
+            self.load(getattr, (step, part), getattr(thing, part), f"{path}.{part}", by_identity)
 
-    def load_items(self, step: Step, items: tuple[Any, ...], path: str, pins: bool) -> None:
+    def load_items(self, step: Step, items: tuple[Any, ...], path: str, by_identity: bool) -> None:
         self.guard(tuple.__len__, (step,), len(items), f"len({path})")
         for index, item in enumerate(items):
-            self.load(tuple.__getitem__, (step, index), item, f"{path}[{index}]", pins)
+            self.load(tuple.__getitem__, (step, index), item, f"{path}[{index}]", by_identity)
 
     def load_number(
         self, function: Any, args: tuple[Any, ...], number: Any, path: str, is_argument: bool = False
@@ -203,38 +217,38 @@ class World:
 
     def operand(self, thing: Any) -> Any:
         """How a guard refers to a key or an argument: MISSING if it cannot, because the thing is new."""
-        if old := self.old.get(id(thing)):
-            return old.operand
+        if tracked := self.tracked.get(id(thing)):
+            return tracked.operand
         if kinds.is_plain(thing) or isinstance(thing, type):
             return thing
         parts = tuple(map(self.operand, thing)) if type(thing) is tuple else (MISSING,)
         return MISSING if any(part is MISSING for part in parts) else self.guard(_C.make_tuple, parts)
 
-    def hold_fast(self, thing: Any) -> bool:
+    def guard_identity(self, thing: Any) -> bool:
         """Insist on this very object, so that a constant may refer to it. False if it is new."""
         if type(thing) is tuple:
-            return all(map(self.hold_fast, thing))
-        old = self.old.get(id(thing))
-        if old and not old.is_pinned and self.first_time(("fast", id(thing))):
-            self.guard(operator.is_, (old.operand, thing), True, f"id({old.path})")
-        return old is not None or kinds.is_plain(thing) or isinstance(thing, type)
+            return all(map(self.guard_identity, thing))
+        tracked = self.tracked.get(id(thing))
+        if tracked and not tracked.is_by_identity and self.first_time(("fast", id(thing))):
+            self.guard(operator.is_, (tracked.operand, thing), True, f"id({tracked.path})")
+        return tracked is not None or kinds.is_plain(thing) or isinstance(thing, type)
 
-    def know_type(self, thing: Any) -> type:
+    def guard_type(self, thing: Any) -> type:
         """The thing's type, with guards on it and on what CPython looks up there by itself."""
         kind = type(thing)
         if kinds.is_mutable_type(kind):
-            old = self.old.get(id(thing))
-            if old and old.operand is thing and _TYPE not in old.known:
-                old.known.add(_TYPE)
-                self.guard(type, (thing,), kind, f"type({old.path})")
-            self.know_class(kind)
+            tracked = self.tracked.get(id(thing))
+            if tracked and tracked.operand is thing and _TYPE not in tracked.known:
+                tracked.known.add(_TYPE)
+                self.guard(type, (thing,), kind, f"type({tracked.path})")
+            self.guard_class(kind)
         return kind
 
-    def know_class(self, cls: type) -> None:
+    def guard_class(self, cls: type) -> None:
         if cls in self._guarded:
             return
         self._guarded.add(cls)
-        self.pin(cls, cls.__name__)
+        self.track_by_identity(cls, cls.__name__)
         if kinds.is_mutable_type(cls):
             found = _C.type_attributes(cls, kinds.SLOTS)
             self.guard(_C.type_attributes, (cls, kinds.SLOTS), found, f"the special methods of {cls.__name__}", cls)
@@ -242,8 +256,8 @@ class World:
             for name, method in zip(kinds.SLOTS, found):
                 if method is not MISSING and kinds.is_misleading(name, method):
                     self.refuse(f"{cls.__name__}.{name} is a {type(method).__name__}, which graphtap cannot follow")
-                if type(method) not in PLAIN and id(method) not in self.old:
-                    self.pin(method, f"{cls.__name__}.{name}")
+                if type(method) not in PLAIN and id(method) not in self.tracked:
+                    self.track_by_identity(method, f"{cls.__name__}.{name}")
 
 
 _TYPE = object()

@@ -1,0 +1,67 @@
+"""`container[key]`, to read, write or delete, where C code serves it."""
+
+from __future__ import annotations
+
+import collections
+import operator
+import types
+from typing import Any
+
+from torch import Tensor
+
+from graphtap import _C
+from graphtap._C import MISSING
+from graphtap.monitor.context import Context
+from graphtap.monitor.known import arrays
+from graphtap.monitor.known.callbacks import allow_callback
+from graphtap.monitor.state import kinds
+from graphtap.monitor.state.kinds import CONTAINERS
+from graphtap.monitor.state.numbers import Pending
+
+
+def is_native(context: Context, thing: Any, method: str) -> bool:
+    """Whether C code other than torch's, or numpy's Python, is about to act on `thing`."""
+    kind = context.builder.guard_type(thing)
+    return not issubclass(kind, Tensor) and not kinds.is_watched(_C.type_attribute(kind, method))
+
+
+def load_item(context: Context, container: Any, key: Any) -> Pending:
+    return load_item_natively(context, container, key) if is_native(context, container, "__getitem__") else None
+
+
+def load_item_natively(context: Context, container: Any, key: Any) -> Pending:
+    if type(container).__module__.startswith("numpy"):
+        return arrays.compute(context, operator.getitem, (container, key), keeps_shape=False)
+    (context.containers.use_key if isinstance(container, dict) else context.containers.use)(key)
+    if isinstance(container, dict):
+        if context.containers.item(container, key) is MISSING and isinstance(container, collections.defaultdict):
+            context.attributes.load(container, "default_factory")
+            allow_callback(context, container.default_factory)
+            context.containers.writing(container)
+            return lambda made: context.containers.store(container, key, made)
+    elif isinstance(container, list):
+        context.containers.element(container, key)
+    elif type(container) is types.MappingProxyType:
+        return load_item(context, context.containers.behind(container), key)
+    elif isinstance(container, type):
+        context.builder.guard_class(container)
+    else:
+        context.containers.scan(container)
+    return None
+
+
+def store_item_natively(context: Context, container: Any, key: Any, item: Any) -> Pending:
+    if arrays.follows_write(context, operator.setitem, container, key, item):
+        return None
+    (context.containers.use_key if isinstance(container, dict) else context.containers.use)(key)
+    if isinstance(container, dict):
+        return (
+            context.containers.delete(container, key)
+            if item is MISSING
+            else context.containers.store(container, key, item)
+        )
+    if isinstance(container, CONTAINERS):
+        if type(key) is slice:
+            context.containers.scan(item)
+        return context.containers.rewrite(container)
+    return context.use(container, item)

@@ -1,0 +1,1 @@
+"""What the program reads and writes of Python's objects and of global settings, as guards and effects."""

@@ -1,0 +1,148 @@
+"""The monitor's side of the recorder. It hands each event to the parts that it concerns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphtap import _C
+from graphtap.graph import Node, Value, Varies
+from graphtap.graph.signatures import short_name
+from graphtap.graph.trees import leaves
+from graphtap.monitor.state import settings
+from graphtap.monitor.state.attributes import Attributes
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.callouts import Callouts
+from graphtap.monitor.state.containers import Containers
+from graphtap.monitor.state.patches import Patches
+from graphtap.monitor.state.warned import Warned
+from graphtap.monitor.tensors.arguments import Arguments
+from graphtap.monitor.tensors.autocast_cache import WeightsUnderAutocast
+from graphtap.monitor.tensors.backward import Backward
+from graphtap.monitor.tensors.commit_point import CommitPoint
+from graphtap.monitor.tensors.function_contexts import FunctionContexts
+from graphtap.monitor.tensors.outside import OutsideTensors
+from graphtap.monitor.tensors.shared_arrays import SharedArrays
+from graphtap.recorder import Observer, extensions, ops
+
+
+class TensorObserver(Observer):
+    def __init__(
+        self, builder: RecordingBuilder, containers: Containers, attributes: Attributes, root: FrameType
+    ) -> None:
+        self._builder, self._containers, self._recorder = builder, containers, builder.recorder
+        self.follows, self.follows_arrays = True, builder.strict
+        self.on_stop: Callable[[], None] | None = None
+
+        self.settings = settings.Settings(builder)
+        self.call_arguments = Arguments(builder, containers)
+        self.outside_tensors = OutsideTensors(builder, self.settings)
+        self.shared_arrays = SharedArrays(builder, containers, self.call_arguments)
+        self.function_contexts = FunctionContexts(builder, attributes, self.call_arguments)
+        self.commit_point = CommitPoint(builder, root)
+        self.backward = Backward(builder, attributes)
+        self.autocast = WeightsUnderAutocast(builder)
+        self.warned = Warned(builder)
+        self.callouts = Callouts(builder, attributes)
+        self._patches = Patches(builder, self.warned)
+
+        self.answers = 0  # how many calls the recorder has accounted for
+        self.last_failure: Node | None = None
+        self.claimed: Tensor | None = None  # whose int(), float() or len() the program is about to get
+        self.converted: object = None  # and the followed number for it
+
+    def arguments(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        self.call_arguments.read(args, kwargs)
+
+    def outside(self, tensor: Tensor) -> None:
+        self.outside_tensors.use(tensor)
+
+    def calling(self, target: Any) -> None:
+        self._patches.guard(target)
+        self.settings.refuse_modes_beneath_ours()
+        if extensions.is_extension(target) or (isinstance(target, ops.OPERATORS) and ops.is_extension(target)):
+            self.callouts.extension(short_name(target))
+
+    def stopped(self) -> None:
+        """The rest of the call is eager's, so objects have to be freed when the program drops them."""
+        self.warned.stop()
+        self._builder.presumed_new.clear()
+        self._builder.created.clear()
+        self._builder.tracked.clear()
+        self._builder.updates.forget()
+        if self.on_stop:
+            self.on_stop()
+
+    def reads_type(self, tensor: Tensor) -> None:
+        """C code is about to read a tensor's dtype or device, with no word to the recorder."""
+        with torch._C.DisableTorchFunction():
+            if self._recorder.entry(tensor).value.varies is Varies.FREELY:
+                self._builder.refuse("the program depends on the type of an extension's result")
+
+    def answered(self, target: Any) -> None:
+        self.answers += 1
+
+    def called_back(self, function: FunctionType, node: Node | None) -> None:
+        """An op written in Python is called again, and sees the truth unless our effects are still waiting."""
+        code = function.__code__
+        if "opt_einsum" in Path(code.co_filename).parts:  # einsum asks it for an order, which changes only rounding
+            return
+        if node is None or node.kind != "extension" or self._builder.effects:
+            self._builder.refuse(f"torch called back into {code.co_qualname}")
+        self.callouts.python_op(function)
+
+    def unexplained(self, cause: str) -> None:
+        self._builder.refuse(cause)
+
+    def follow(self, value: Value, target: Any) -> Any:
+        if target not in ops.CONVERSIONS:
+            return self._builder.numbers.tag(value) if self.follows else None
+        if self.claimed is None:
+            return None
+        self.claimed, self.converted = None, self._builder.numbers.tag(value)
+        return self.converted
+
+    def writes(self, tensor: Tensor) -> None:
+        self._containers.written_through(tensor)
+
+    def recorded(self, node: Node, result: object) -> None:
+        if node.kind == "function":
+            self.function_contexts.finish(node)
+        if self._recorder.open and self._recorder.open[-1].node.kind != "function":
+            return  # it is an op inside a call
+        self.settings.apply_to(node)
+        self.autocast.recorded(node)
+        self._containers.numpy.apply_to(node)
+        if result is _C.MISSING:
+            self.answers += 1
+            self.last_failure = node
+        if node.writes:
+            self.outside_tensors.count_bumps(node)
+        self.shared_arrays.recorded(node)
+        self.commit_point.recorded(node)
+        self.warned.recorded(node)
+
+    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if target is torch.autograd.grad and self._builder.hints.keeps_autograd:
+            return False
+        self.arguments(args, kwargs)
+        self.settings.guard(settings.BACKWARD)
+        self.backward.begin(leaves(args[:1] or kwargs, Tensor), self.outside_tensors.used)
+        return True
+
+    def trusts(self, function: Any) -> None:
+        self._builder.track_by_identity(function, function.__name__)
+
+    def differentiated(self) -> None:
+        self.backward.end()
+        self.answers += 1
+
+    def guard_tensors(self) -> None:
+        """Called once our modes are off, since torch's guard remembers the dispatch keys in force."""
+        self.shared_arrays.require_all_reads_seen()
+        self.outside_tensors.guard_all(self.backward, self._containers.arrays)
