@@ -49,10 +49,10 @@ def looping(x):
     return [x * i for i in range(x.shape[0])]
 
 
-def test_explain_names_the_line_that_pinned_a_size():
+def test_explain_names_the_line_that_specialised_on_a_size():
     fast = graphtap.compile(looping, backend="reference", dynamic=True)
     fast(torch.ones(3))
-    assert f"pinned to 3 at {__file__}:{looping.__code__.co_firstlineno + 1}" in str(graphtap.explain(fast))
+    assert f"specialised to 3 at {__file__}:{looping.__code__.co_firstlineno + 1}" in str(graphtap.explain(fast))
 
 
 def test_a_captured_graph_runs_at_other_sizes():

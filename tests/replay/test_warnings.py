@@ -47,12 +47,19 @@ def test_under_each_filter(name, first, backend):
     as_in_eager(scenario, hits=10, backend=backend)
 
 
-def test_from_an_array_whose_contents_vary():
+def divide_in_place(x):
+    array = x.numpy() + 1
+    array /= x.numpy()
+    return array
+
+
+@pytest.mark.parametrize("program", [lambda x: np.log(x.numpy()), divide_in_place])
+def test_from_an_array_whose_contents_vary(program):
     def scenario(wrap):
-        fast = wrap(lambda x: torch.from_numpy(np.log(x.numpy())))
+        fast = wrap(program)
         return heard("always", lambda: [fast(x) for x in (X, X, X, X + 1, X + 1)])
 
-    as_in_eager(scenario, says="there is a RuntimeWarning")
+    as_in_eager(scenario, hits=3)
 
 
 def test_one_that_eager_has_shown_already():

@@ -49,7 +49,7 @@ def observe(
     by_identity: bool,
     on_stop: Callable[[], None],
 ) -> Observation:
-    """Run the program. Unless it is tracked `by_identity`, another function with the same code may take its place at replay.
+    """Run the program. Unless `by_identity`, another function with the same code may take its place at replay.
 
     `on_stop` is called as soon as the rest of the call is known to run as Python.
     """

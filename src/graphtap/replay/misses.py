@@ -138,7 +138,8 @@ def _can_generalise(change: _Change) -> bool:
     if isinstance(before, TensorType):
         return len(before.shape) == len(now.shape) and before.shape != now.shape
     if type(before) in (tuple, torch.Size):
-        return len(before) == len(now) and not any(type(item) is tuple for item in before)
+        is_nested = any(type(item) is tuple for item in before)
+        return len(before) == len(now) and (change.step.function is array_state or not is_nested)
     return type(before) in FOLLOWED or not (kinds.is_plain(before) or isinstance(before, kinds.GLOBAL))
 
 

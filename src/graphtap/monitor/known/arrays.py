@@ -37,6 +37,7 @@ _LARGEST_WRITTEN = 1 << 20  # bytes; each write copies them all
 def numpy_call(context: Context, call: Call) -> Pending:
     callee = call.args[0] if call.function.__name__ == "__call__" else call.function
     context.containers.numpy.guard()
+    context.tensors.warned.numpy_begins()
     is_callback = any(map(_may_run_python, all_leaves(call.values)))
     if is_callback or callee.__name__ in _NOT_PURE or "random" in str(getattr(callee, "__module__", "")):
         context.builder.refuse(f"the program calls numpy's {callee.__name__}")
@@ -102,6 +103,7 @@ def _with_tensors(context: Context, function: Any, args: tuple[Any, ...], earlie
 def _follow(context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any) -> Any:
     value = context.builder.recorder.compute(function, args, result, varies)
     value.node.marks |= {"opaque"}
+    context.tensors.warned.numpy_recorded(value.node)
     return context.numbers.result(value)
 
 
@@ -119,6 +121,7 @@ def follows_write(context: Context, write: Callable[..., Any], array: Any, *oper
     shape_varies = followed[id(array)].varies if id(array) in followed else Varies.NEVER
     value = context.builder.recorder.compute(partial(_on_copy, write), args, array, shape_varies)
     value.node.marks |= {"opaque"}
+    context.tensors.warned.numpy_will_run(value.node)
     containers.supersede(array, value)
     context.must_not_raise = "a write to a numpy array"
     return True
@@ -137,6 +140,7 @@ def _is_new(context: Context, result: Any) -> None:
 def compute(context: Context, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
     """numpy is about to compute `function(*args)`."""
     context.containers.numpy.guard()
+    context.tensors.warned.numpy_begins()
     numbers, found, use_arguments = context.numbers, all_leaves(args), partial(context.use, *args)
     if context.builder.strict and leaves(args, Tensor) and _are_data(args):
         return context.either(
@@ -156,6 +160,7 @@ def compute(context: Context, function: Callable[..., Any], args: tuple[Any, ...
             recorder = context.builder.recorder
             whole = recorder.compute(function, args, (), Varies.WITH_DATA)
             whole.node.marks |= {"opaque"}
+            context.tensors.warned.numpy_recorded(whole.node)
             recorder.check(recorder.compute(len, (whole,), len(result)))
             for index, part in enumerate(result):
                 _follow(context, operator.getitem, (whole, index), part, Varies.WITH_DATA)

@@ -45,7 +45,7 @@ def _find(builder: RecordingBuilder, suspects: dict[int, Any], holders: list[Any
 
 
 def count_references(builder: RecordingBuilder, roots: list[Any]) -> Counter[int]:
-    """How often each object is referred to by the roots, by tracked objects that were written, and by what those reach."""
+    """How many references to each object the roots hold, with written tracked objects and what those reach."""
     counts: Counter[int] = Counter()
     queue = [*roots, *(tracked.thing for tracked in builder.tracked.values() if tracked.before is not None)]
     seen = set(map(id, queue))

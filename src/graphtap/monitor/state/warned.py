@@ -11,15 +11,12 @@ from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from graphtap import _C
-from graphtap.errors import NotReplayableError
 from graphtap.frames import watch
 from graphtap.graph import Node
 from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
-from graphtap.monitor.state.steps import source_at
 from graphtap.recorder.dispatch import Ops
 from graphtap.recorder.warning_filter import WarningTrap
 
@@ -67,6 +64,8 @@ class Warned:
         self._trap = WarningTrap(self._heard)
         self._hidden: dict[int, tuple[_Globals, dict[Any, Any]]] = {}
         self._batch: _Batch | None = None
+        self._outside_calls: list[_Batch] = []  # since numpy's latest computation began
+        self._write: tuple[Node, object] | None = None
         self._count = 0
 
     @property
@@ -130,18 +129,34 @@ class Warned:
             self._recorder.stop(WarmingUpError())
             return
         call = next((opened.node for opened in self._recorder.open if opened.node.kind != "function"), None)
-        if call is None and any(type(value.sample) is np.ndarray for value in builder.numbers.followed.values()):
-            cause = f"there is a {message.category.__name__} while numpy works on arrays whose contents vary"
-            self._recorder.stop(NotReplayableError(cause, place=source_at(_C.user_position()), remedy=_ATTEND))
-            return
         batch, position = self._batch, len(self._recorder.graph.nodes)
         if batch is None or batch.call is not call or batch.key[0] != position:
             self._count += 1
             batch = self._batch = _Batch((position, self._count), [], call)
+            if call is None:
+                self._outside_calls.append(batch)
             self.guard_filters()
             builder.effect(partial(_give_batch, batch.key, batch.messages))
         batch.messages.append(message)
         batch.is_from_op |= is_from_op
+        if call is None and self._write and self._write[1] == _C.user_position():
+            node, self._write = self._write[0], None
+            node.target = partial(_holding_warnings, [batch.key], message, node.target)
+
+    def numpy_begins(self) -> None:
+        self._batch, self._outside_calls = None, []
+
+    def numpy_will_run(self, node: Node) -> None:
+        """A write to an array is recorded before it runs."""
+        self.numpy_begins()
+        self._write = node, _C.user_position()
+
+    def numpy_recorded(self, node: Node) -> None:
+        """What numpy has warned of since it began is this node's, which a replay computes again."""
+        if batches := self._outside_calls:
+            keys = [batch.key for batch in batches]
+            node.target = partial(_holding_warnings, keys, batches[0].messages[0], node.target)
+        self.numpy_begins()
 
     def recorded(self, node: Node) -> None:
         """If the call warned, making it again must not warn a second time, nor before it is sure to count."""
@@ -150,7 +165,7 @@ class Warned:
             return
         if "failed" in node.marks or "irreversible" in node.marks or isinstance(node.target, torch._ops.OpOverload):
             self._builder.refuse(f"{node.name} gives a {batch.messages[0].category.__name__}", _ATTEND)
-        node.target = partial(_holding_warnings, batch.key, batch.messages[0], node.target)
+        node.target = partial(_holding_warnings, [batch.key], batch.messages[0], node.target)
         if batch.is_from_op or any(value.varies or not value.is_tensor for value in node.inputs):
             node.marks |= {"opaque"}  # whether it warns may depend on its data or its sizes
 
@@ -167,9 +182,10 @@ def _give_batch(key: tuple[int, int], recorded: list[Message]) -> None:
 
 
 def _holding_warnings(
-    key: tuple[int, int], like: Message, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    keys: list[tuple[int, int]], like: Message, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    held = _thread.held[key] = []
+    _thread.held |= {key: [] for key in keys}
+    held = _thread.held[keys[0]]
     with WarningTrap(lambda text, category, _: held.append(like._replace(text=text, category=category))):
         return function(*args, **kwargs)
 

@@ -135,7 +135,7 @@ def _overrides_calls(kind: type) -> bool:
 
 
 def _is_programs_state(step: Step) -> bool:
-    """Whether a tensor is read straight from an object that is tracked by identity, rather than reached from an argument."""
+    """Whether a tensor is read from an object that is tracked by identity, and not from an argument."""
     while step.args and isinstance(inner := next((arg for arg in step.args if type(arg) is Step), None), Step):
         step = inner
     return bool(step.args)

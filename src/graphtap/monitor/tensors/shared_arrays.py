@@ -36,6 +36,6 @@ class SharedArrays:
         if any(value.root in self._shared for value in node.writes):
             self._builder.refuse("the program writes to a tensor whose memory is a numpy array's", "Clone it first.")
         if node.target in (torch.as_tensor, torch.asarray) and type(node.args[0] if node.args else None) is np.ndarray:
-            array = self._arguments.latest_array and self._arguments.latest_array()
+            array = self._arguments.latest_array() if self._arguments.latest_array else None
             assert array is not None  # the call is still holding it
             self._containers.share(array)
