@@ -21,7 +21,7 @@ from graphtap.graph.signatures import as_arguments
 from graphtap.monitor import Hints
 from graphtap.monitor.session import capture_dynamic
 from graphtap.recorder import Recorder, record_call, recording
-from graphtap.recorder.interrupts import RestoreOnInterrupt
+from graphtap.runtime.interrupts import RestoreOnInterrupt
 from graphtap.signals import is_interrupt
 
 

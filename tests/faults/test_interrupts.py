@@ -154,7 +154,7 @@ def test_while_the_compiler_runs(compiler, tmp_path):
 
 
 def test_the_first_waits_for_our_compilation_and_the_second_does_not():
-    from graphtap.backends.exclusion import exclusively
+    from graphtap.runtime.exclusion import exclusively
 
     def scenario(presses):
         survived = 0

@@ -10,7 +10,7 @@ from graphtap.backends.claims import Compiler
 from graphtap.errors import GraphtapError
 from graphtap.graph import evaluator
 from graphtap.lowering import Segment
-from graphtap.recorder.interrupts import interrupts
+from graphtap.runtime.interrupts import interrupts
 
 if TYPE_CHECKING:
     from torch import fx

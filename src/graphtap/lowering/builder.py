@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from graphtap.graph.op_facts import facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import views
 from graphtap.lowering.failures import can_raise
@@ -137,7 +138,7 @@ class Builder:
 
     def _call(self, op: Any, args: Any, kwargs: Any, val: Any) -> fx.Node:
         node = self.node(op, args, kwargs, val)
-        if val is None or torch.Tag.nondeterministic_seeded in op.tags or can_raise(node):
+        if val is None or facts_of(op).may_draw or can_raise(node):
             self._kept.add(node)
         return node
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
+from graphtap.graph.op_facts import facts_of
+
 # On integers these raise for a zero, or for a negative exponent.
 _DIVISIONS = frozenset("div floor_divide remainder fmod pow".split())
 # These never raise because of a value, though no tag says so.
@@ -34,7 +36,7 @@ def can_raise(node: fx.Node) -> bool:
         return True  # a number may overflow the tensor's dtype
     if name in _DIVISIONS:
         return not any(isinstance(val, Tensor) and val.is_floating_point() for _, val in operands)
-    if name in _ALWAYS_SUCCEED or torch.Tag.pointwise in op.tags or name != op.overloadpacket.__name__:
+    if name in _ALWAYS_SUCCEED or facts_of(op).is_pointwise:
         return False
     takes_indices = any(isinstance(val, Tensor) and not val.is_floating_point() for _, val in operands)
     return takes_indices or torch.Tag.core not in op.tags

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from graphtap.graph.op_facts import HIDDEN_VIEWS, facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering.writes import LoweringError
 from graphtap.signals import reraise_interrupt
@@ -19,11 +20,6 @@ from graphtap.signals import reraise_interrupt
 aten = torch.ops.aten
 
 _META = torch.device("meta")
-_AS_META = {
-    aten._unsafe_view.default: aten.view.default,
-    aten.unsafe_split.Tensor: aten.split.Tensor,
-    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
-}
 # Given a contiguous first argument, these return its like.
 _LIKE_SELF = frozenset(
     "index_put index_copy index_add index_fill scatter scatter_add scatter_reduce masked_fill masked_scatter fill zero "
@@ -119,7 +115,7 @@ def _example(size: Any) -> Any:
 
 def _needs_trial(op: Any, args: Any, kwargs: Any) -> bool:
     """On contiguous tensors, meta functions are right. A product is laid out alike whatever it is given."""
-    if torch.Tag.nondeterministic_seeded in op.tags or op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
+    if facts_of(op).may_draw or op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
         return False
     tensors = leaves((args, kwargs), Tensor)
     return all(tensor.device.type == "cpu" for tensor in tensors) and not all(map(_is_contiguous_now, tensors))
@@ -174,7 +170,7 @@ class StaticLayouts(Layouts):
         if id(args[0]) not in self._metas:
             return self.infer(op, args, kwargs)
         meta, device, _ = self._metas[id(args[0])]
-        return map_tree(lambda part: self._fake(part, device), _AS_META.get(op, op)(meta, *args[1:], **kwargs))
+        return map_tree(lambda part: self._fake(part, device), HIDDEN_VIEWS.get(op, op)(meta, *args[1:], **kwargs))
 
     def instead_of_write(self, op: Any, args: Any, kwargs: Any) -> Any:
         name = op.overloadpacket.__name__
@@ -190,7 +186,7 @@ class StaticLayouts(Layouts):
         first = args[0]
         if name in ("copy", "fill", "zero") or (name in _LIKE_SELF and first.is_contiguous()):
             return True
-        if name in _LIKE_SELF or not (torch.Tag.pointwise in op.tags or name.startswith("_foreach_")):
+        if name in _LIKE_SELF or not facts_of(op).is_pointwise:
             return False
         others = [other for other in args[1:] if isinstance(other, Tensor)]
         return (name not in _BOOLEAN or first.dtype is torch.bool) and all(_yields_to(o, first) for o in others)

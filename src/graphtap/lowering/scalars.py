@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphtap.graph import Node, Value
+from graphtap.graph.op_facts import facts_of
 from graphtap.graph.trees import leaves, map_tree
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -47,8 +48,7 @@ def numbers_of(node: Node) -> list[Value]:
 
 
 def is_pointwise(node: Node) -> bool:
-    ops = [op.target for op in node.inner or [node]]
-    return all(torch.Tag.pointwise in getattr(op, "tags", ()) or "_foreach_" in str(op) for op in ops)
+    return all(facts_of(op.target).is_pointwise for op in node.inner or [node])
 
 
 def with_numbers(node: Node) -> list[Call] | None:

@@ -23,6 +23,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from graphtap.errors import CheckFailedError
 from graphtap.graph import Mode, Node, Value
 from graphtap.graph.modes import switched
+from graphtap.graph.op_facts import facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import scalars
 from graphtap.lowering.builder import Slot
@@ -33,7 +34,7 @@ from graphtap.lowering.segment import Segment
 from graphtap.lowering.static import StaticLowering, example_of
 from graphtap.lowering.writes import LoweringError, rule_of
 from graphtap.recorder.answers import may_stop_aliasing
-from graphtap.recorder.warning_filter import WarningTrap
+from graphtap.runtime.warning_filter import WarningTrap
 
 aten = torch.ops.aten
 
@@ -332,7 +333,7 @@ class SymbolicLowering(StaticLowering):
         return placed
 
     def _add(self, op: Any, args: Any, kwargs: Any, result: Any, trace: _Trace) -> None:
-        if rule_of(op).kind == "self" and torch.Tag.nondeterministic_seeded in op.tags and not result.is_contiguous():
+        if rule_of(op).kind == "self" and facts_of(op).may_draw and not result.is_contiguous():
             raise LoweringError(f"{op} draws into a tensor that is not contiguous")
         if rule_of(op).kind == "view" and self._slots.get(id(result), [None])[0] is args[0]:
             return

@@ -9,11 +9,10 @@ import torch
 from torch._ops import OpOverload
 
 from graphtap.errors import GraphtapError
+from graphtap.graph.op_facts import facts_of
 
 aten = torch.ops.aten
 
-# Views whose schemas do not say so.
-_HIDDEN_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 _RESHAPED_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "detach_", "as_strided_"}
 _RENAMED = {aten.transpose_.default: aten.transpose.int, aten.normal_.default: aten.normal_functional.default}
 
@@ -37,7 +36,7 @@ def rule_of(op: Any) -> Rule:
         return Rule("batch_norm")
     written = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     if not written:
-        return Rule("view" if op.is_view or op in _HIDDEN_VIEWS else "pure", op)
+        return Rule("view" if facts_of(op).is_view else "pure", op)
     name = op.overloadpacket.__name__
     if all(argument.kwarg_only for argument in written):
         pure = _twin(op, name, len(written))

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphtap import _C
 from graphtap.frames.watch import mutes
+from graphtap.graph import op_facts
 from graphtap.graph.ir import Mark
 from graphtap.graph.trees import leaves
 from graphtap.recorder import meta, ops
@@ -70,7 +71,8 @@ class Ops(TorchDispatchMode):
         if func is ops.aten.lift_fresh.default and recorder.tracker.entry(args[0]) is None:
             func, args = ops.aten.lift_fresh_copy.default, (recorder.literal(args[0]),)
         opened = recorder.begin("op", func, args, kwargs, op.name)
-        recorder.wrote(leaves(ops.written(func, args, kwargs), Tensor))
+        if op.may_write:
+            recorder.wrote(leaves(op_facts.written(func, args, kwargs), Tensor))
         opened.reads_data = op.reads_data and ops.reads_data(func, args)
         return opened
 
@@ -81,7 +83,7 @@ class Ops(TorchDispatchMode):
             marks += "opaque", "irreversible"
         elif opened.reads_data or (op.name.startswith("as_strided") and len(args) > 3):
             marks.append("opaque")
-        if op.is_random and ops.draws(node.target, args, kwargs):
+        if op.is_random and op_facts.draws(node.target, args, kwargs):
             marks.append("random")
         self._recorder.finish(result, marks)
         if not self._calls.busy and node.outputs and not node.outputs[0].is_tensor:  # C++ may have branched on it
@@ -90,7 +92,7 @@ class Ops(TorchDispatchMode):
 
 def _run(function: Any, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> Any:
     result = _C.call_muted(function, args, kwargs)
-    if op.written and op.name.startswith("_foreach_"):  # in eager the ops inside do this; under a mode they cannot
+    if op.may_write and op.name.startswith("_foreach_"):  # in eager the ops inside do this; under a mode they cannot
         with torch._C.DisableTorchFunction():
-            torch.autograd.graph.increment_version(leaves(ops.written(func, args, kwargs), Tensor))
+            torch.autograd.graph.increment_version(leaves(op_facts.written(func, args, kwargs), Tensor))
     return result

@@ -21,7 +21,7 @@ from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.recorder import Open
 from graphtap.recorder.scopes import is_scope
-from graphtap.recorder.stacks import FUNCTION_MODES
+from graphtap.runtime.stacks import FUNCTION_MODES
 
 Leave = Callable[[Any], None] | None
 

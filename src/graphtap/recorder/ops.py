@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphtap.graph.op_facts import facts_of
+
 aten = torch.ops.aten
 _Key = torch._C.DispatchKey
 
@@ -43,30 +45,24 @@ ALWAYS_SAME = frozenset(
 # Only the type or shape of some arguments matters to these, so the ops inside need not touch them all.
 _READS_METADATA = frozenset("to new_zeros new_ones new_empty new_full multi_head_attention_forward".split())
 
-_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
-_STATISTICS = ("running_mean", "running_var")
-# These update their running statistics, though their schemas do not say so.
-_STATISTICS_UPDATES = ("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 _SCRIPT_EFFECTS = (
     "prim::Print prim::SetAttr prim::CallMethod aten::warn aten::manual_seed aten::backward aten::save "
     "aten::batch_norm aten::instance_norm"
 ).split()
 SIZED_BY_FLOATS = ("range", "interpolate", "upsample", "fractional")  # in the names of calls
-_DATA_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_SIZED_BY_DATA = ("_pack_padded_sequence", "_padded_dense_to_jagged_forward")  # though torch has not tagged them
-_DROPOUT_ARGUMENT = "dropout_p"
 
 
 class Op(NamedTuple):
+    """How the dispatch mode treats an op."""
+
     name: str
-    written: tuple[tuple[int, str], ...] = ()  # position and name of each argument that the schema says is written
+    may_write: bool = False
     is_foreign: bool = False  # not ATen's: its schema may not tell all
     is_composite: bool = False
     is_random: bool = False
-    is_pointwise: bool = False
     reads_data: bool = False  # what it returns, or how large, depends on the contents of its inputs
     is_silent: bool = False  # does nothing to tensors
-    is_simple: bool = False  # none of the above but pointwise
+    is_simple: bool = False  # none of the above
 
 
 _described: dict[int, tuple[Op, Any]] = {}  # by id, since hashing an op runs Python
@@ -75,8 +71,8 @@ _described: dict[int, tuple[Op, Any]] = {}  # by id, since hashing an op runs Py
 def describe(op: Any) -> Op:
     if id(op) not in _described:
         found = _describe(op)
-        is_special = found.name.startswith(("lift_fresh", "as_strided")) or "batch_norm" in found.name
-        is_simple = not is_special and found == Op(found.name, is_pointwise=found.is_pointwise)
+        is_special = found.name.startswith(("lift_fresh", "as_strided"))
+        is_simple = not is_special and found == Op(found.name)
         _described[id(op)] = found._replace(is_simple=is_simple), op
     return _described[id(op)][0]
 
@@ -84,38 +80,20 @@ def describe(op: Any) -> Op:
 def _describe(op: Any) -> Op:
     if not isinstance(op, torch._ops.OpOverload):
         return Op(op.__name__, is_foreign=True)
-    arguments, name = op._schema.arguments, op.overloadpacket.__name__
+    facts, name = facts_of(op), op.overloadpacket.__name__
     has_kernel = torch._C._dispatch_has_kernel(op.name())
     kernels = (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd)
     return Op(
         name.strip("_") if name.startswith("__") else name,
-        written=tuple((i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write),
+        may_write=op._schema.is_mutable or facts.hides_writes,
         is_foreign=op.namespace not in ("aten", "prims", "prim"),
         is_composite=has_kernel
         and op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
         and not any(map(op.has_kernel_for_dispatch_key, kernels)),
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        is_pointwise=torch.Tag.pointwise in op.tags or name.startswith("_foreach_"),
-        reads_data=not _DATA_TAGS.isdisjoint(op.tags) or name in _SIZED_BY_DATA,
+        is_random=facts.may_draw,
+        reads_data=facts.reads_data,
         is_silent=op.namespace in ("profiler", "prim"),
     )
-
-
-def written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that this call of an op writes."""
-    if getattr(op, "overloadpacket", None) in _BATCH_NORMS:  # their schemas hide the running statistics
-        return list(args[3:5]) if args[5] else []
-    if describe(op).name in _STATISTICS_UPDATES:
-        return [given for given, argument in zip(args, op._schema.arguments) if argument.name in _STATISTICS]
-    if op.namespace == "c10d":  # so do these, their buffers
-        return list(args[:1])
-    return [args[i] if i < len(args) else kwargs.get(name) for i, name in describe(op).written]
-
-
-def draws(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether an op that may be random is so in this call. Attention without dropout is not."""
-    names = [argument.name for argument in op._schema.arguments]
-    return _DROPOUT_ARGUMENT not in names or bool((dict(zip(names, args)) | kwargs).get(_DROPOUT_ARGUMENT))
 
 
 def reads_data(op: Any, args: tuple[Any, ...]) -> bool:

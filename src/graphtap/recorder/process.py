@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from graphtap.recorder.calls import Calls
-from graphtap.recorder.interrupts import interrupts
-from graphtap.recorder.stacks import FUNCTION_MODES
+from graphtap.runtime.interrupts import interrupts
+from graphtap.runtime.stacks import FUNCTION_MODES
 
 _THRESHOLD = 50_001  # objects; about 3,000 ops
 _lock = threading.RLock()

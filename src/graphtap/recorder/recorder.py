@@ -17,6 +17,7 @@ from graphtap.errors import NotReplayableError, warn_of_fallback
 from graphtap.graph import Graph, Node, Value, Varies
 from graphtap.graph.ir import Kind, Mark
 from graphtap.graph.modes import current_mode
+from graphtap.graph.op_facts import facts_of
 from graphtap.graph.signatures import short_name
 from graphtap.graph.targets import expect, set_data
 from graphtap.graph.trees import leaves, map_tree
@@ -365,4 +366,4 @@ def _may_decide_sizes(number: Value, node: Node) -> bool:
     if isinstance(number.sample, float):
         return any(word in node.name for word in ops.SIZED_BY_FLOATS)
     inner = [op.target for op in node.inner] or [node.target]
-    return not all(isinstance(op, torch._ops.OpOverload) and ops.describe(op).is_pointwise for op in inner)
+    return not all(facts_of(op).is_pointwise for op in inner)

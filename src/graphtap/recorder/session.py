@@ -20,11 +20,11 @@ from graphtap.graph.trees import map_tree, named_leaves, take_apart
 from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.dispatch import Ops
-from graphtap.recorder.interrupts import RestoreOnInterrupt
 from graphtap.recorder.listener import FrameListener
 from graphtap.recorder.process import collecting_less, dynamo_aside
 from graphtap.recorder.recorder import Recorder
-from graphtap.recorder.stacks import DISPATCH_MODES, FUNCTION_MODES
+from graphtap.runtime.interrupts import RestoreOnInterrupt
+from graphtap.runtime.stacks import DISPATCH_MODES, FUNCTION_MODES
 
 
 @contextmanager

@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
 from graphtap.graph import Graph, Mode, Value, evaluator
 from graphtap.lowering import LoweringError, Segment, can_lower
 from graphtap.monitor.state import settings
+from graphtap.monitor.tensors.mutations import statistics_updated_by
 from graphtap.recorder import Recorder, recording
 from graphtap.replay.journal import overwrite
 from graphtap.replay.options import Options
+from graphtap.runtime.exclusion import exclusively
 from graphtap.signals import reraise_interrupt
 
 _Calls = Callable[..., tuple[Any, ...]]
@@ -92,7 +93,7 @@ class Differentiable:
         self._forward = Segment.of(before, {*tensors, *self._backward.inputs}, Mode(), graph.tensors)
         if not set(self._forward.inputs) <= set(inputs):
             raise LoweringError("they use a tensor that is not among their inputs")
-        moved = {value.root for node in before for op in node.walk() if "batch_norm" in op.name for value in op.writes}
+        moved = {value.root for node in before for value in statistics_updated_by(node)}
         self._statistics = [i for i in self._written if inputs[i] in moved]
         uneven = {inputs[i] for i in self._written if copies[i]._version != 1} - moved
         if any(value.root in uneven for value in self._backward.inputs):  # its version is put right only after us

@@ -12,7 +12,6 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.monitor import Hints, Recording, observe
 from graphtap.monitor.state import settings
-from graphtap.recorder.interrupts import RestoreOnInterrupt
 from graphtap.recorder.process import collecting_less
 from graphtap.replay.budget import RecordingBudget
 from graphtap.replay.cache import MAX_NODES, TraceCache
@@ -24,7 +23,8 @@ from graphtap.replay.other_threads import OtherThreadsError
 from graphtap.replay.replayable import FixedSizesNeededError, require_replayable
 from graphtap.replay.statistics import Statistics
 from graphtap.replay.trace import Trace
-from graphtap.replay.turns import Turn
+from graphtap.runtime.interrupts import RestoreOnInterrupt
+from graphtap.runtime.turns import Turn
 from graphtap.signals import is_interrupt, reraise_interrupt
 
 Program = Callable[..., object]

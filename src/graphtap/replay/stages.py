@@ -8,17 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
-from graphtap.backends.exclusion import exclusively
 from graphtap.backends.segments import compile_segment
 from graphtap.errors import CheckFailedError, warn_of_fallback
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
-from graphtap.recorder.interrupts import RestoreOnInterrupt
 from graphtap.replay.calls import routine_of
 from graphtap.replay.differentiable import Differentiable
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
 from graphtap.replay.verify import verified
+from graphtap.runtime.exclusion import exclusively
+from graphtap.runtime.interrupts import RestoreOnInterrupt
 from graphtap.signals import reraise_interrupt
 
 MAX_PLANS = 6  # of one stage, for sizes that one plan cannot serve together, such as 1 and more

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphtap import _C
-from graphtap.backends.exclusion import exclusively
 from graphtap.errors import warn_of_fallback
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
@@ -17,6 +16,7 @@ from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
 from graphtap.replay.replayable import early_calls
 from graphtap.replay.routine import assemble
+from graphtap.runtime.exclusion import exclusively
 from graphtap.signals import is_interrupt, reraise_interrupt
 
 Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far

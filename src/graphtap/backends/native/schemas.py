@@ -2,40 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from typing import Any
 
 import torch
 from torch._ops import OperatorBase, OpOverload
 from torch.fx import Node
 
+from graphtap.graph import op_facts
+
 aten = torch.ops.aten
-
-UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
-# These update their running statistics without saying so.
-BATCH_NORMS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
-# Tagged as random, but they draw nothing without dropout: the position of that argument.
-DROPOUT_ARGUMENT: dict[Any, int] = {aten._scaled_dot_product_flash_attention_for_cpu.default: 3}
-
-
-@functools.cache
-def _returns_view(target: Any) -> bool:
-    if not isinstance(target, OpOverload):
-        return False
-    aliases = [result.alias_info for result in target._schema.returns]
-    return target in UNDECLARED_VIEWS or any(alias is not None and not alias.is_write for alias in aliases)
-
-
-@functools.cache
-def _is_pure(target: Any) -> bool:
-    return (
-        isinstance(target, OpOverload)
-        and target.namespace in ("aten", "prims")
-        and torch.Tag.nondeterministic_seeded not in target.tags
-        and bool(target._schema.returns)
-        and "assert" not in target.__name__
-    )
 
 
 def operand(node: Node) -> Node:
@@ -45,7 +20,7 @@ def operand(node: Node) -> Node:
 
 
 def makes_view(node: Node) -> bool:
-    return _returns_view(node.target)
+    return op_facts.facts_of(node.target).is_view
 
 
 def is_view(node: Node) -> bool:
@@ -66,16 +41,15 @@ def root(node: Node) -> Node:
 
 def is_pure(node: Node) -> bool:
     """Whether it may be dropped, repeated, merged with its like, or run ahead of time."""
-    position = DROPOUT_ARGUMENT.get(node.target)
-    if position is not None:
-        return not (node.args[position] if len(node.args) > position else node.kwargs.get("dropout_p"))
-    return _is_pure(node.target)
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
+        return False
+    is_check = not op._schema.returns or "assert" in op.__name__
+    return not is_check and not op_facts.draws(op, node.args, node.kwargs)
 
 
 def mutates(node: Node) -> bool:
-    if node.target in BATCH_NORMS:
-        return bool(node.args[5]) and node.args[3] is not None
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and bool(op_facts.written(node.target, node.args, node.kwargs))
 
 
 def needs_grad_mode(node: Node) -> bool:

@@ -22,9 +22,9 @@ from typing import NamedTuple
 
 import torch
 
-from graphtap.backends.exclusion import exclusively
 from graphtap.errors import warn_of_fallback
-from graphtap.recorder.interrupts import interrupts
+from graphtap.runtime.exclusion import exclusively
+from graphtap.runtime.interrupts import interrupts
 from graphtap.signals import reraise_interrupt
 
 from .cache import Cache, default_folder

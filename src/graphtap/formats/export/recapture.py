@@ -21,7 +21,7 @@ from graphtap.monitor.session import capture_under, monitor_for
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.numbers import Pending
 from graphtap.recorder import Recorder
-from graphtap.recorder.interrupts import RestoreOnInterrupt
+from graphtap.runtime.interrupts import RestoreOnInterrupt
 
 _QUESTIONS = (torch.compiler.is_exporting, torch.compiler.is_compiling)
 

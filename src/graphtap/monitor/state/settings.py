@@ -15,7 +15,7 @@ from graphtap.graph import Node
 from graphtap.graph.signatures import short_name
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.recorder.calls import Calls
-from graphtap.recorder.stacks import FUNCTION_MODES
+from graphtap.runtime.stacks import FUNCTION_MODES
 
 _Getter = tuple[Callable[..., Any], tuple[Any, ...]]
 Group = dict[str, _Getter]

@@ -18,7 +18,7 @@ from graphtap.frames import watch
 from graphtap.graph import Node
 from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
 from graphtap.recorder.dispatch import Ops
-from graphtap.recorder.warning_filter import WarningTrap
+from graphtap.runtime.warning_filter import WarningTrap
 
 _REGISTRY = "__warningregistry__"  # where a module notes the warnings that it has shown
 _ANY_WARNING = (None, Warning, None, 0)  # a filter's text, category, module and line

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphtap.graph import Node, Value
+from graphtap.graph.op_facts import facts_of
 
 
 def is_outside(value: Value) -> bool:
@@ -14,10 +15,14 @@ def history_changed_by(node: Node) -> list[Value]:
     is_tracked = node.mode.grad and any(value.requires_grad for value in (*node.inputs, *node.outputs))
     if not (node.writes and is_tracked):
         return []
-    untracked = {value for op in node.walk() if "batch_norm" in op.name for value in op.writes}
+    untracked = statistics_updated_by(node)
     return [value for value in node.writes if value not in untracked]
 
 
 def reshapes_outside(value: Value) -> bool:
     first = value.first
     return first.node.target is None and (first.shape, first.strides) != (value.shape, value.strides)
+
+
+def statistics_updated_by(node: Node) -> set[Value]:
+    return {value for op in node.walk() if facts_of(op.target).updates_statistics for value in op.writes}

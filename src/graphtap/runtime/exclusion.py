@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from graphtap.recorder.interrupts import interrupts
+from graphtap.runtime.interrupts import interrupts
 
 _PATIENCE = 30  # seconds that a fork waits, since a user's backend may be waiting for that very fork
 _lock = threading.RLock()

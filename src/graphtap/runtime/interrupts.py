@@ -15,7 +15,7 @@ from graphtap import _C
 from graphtap.frames import watch
 from graphtap.graph import Mode
 from graphtap.graph.modes import current_mode
-from graphtap.recorder.stacks import DISPATCH_MODES, FUNCTION_MODES
+from graphtap.runtime.stacks import DISPATCH_MODES, FUNCTION_MODES
 from graphtap.signals import is_interrupt
 
 

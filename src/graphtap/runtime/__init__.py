@@ -1,0 +1,1 @@
+"""What capturing and compiling need of the process: holding interrupts, locks, torch's mode stacks and warnings."""
