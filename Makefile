@@ -43,7 +43,7 @@ ops: $(VENV)/.test
 
 fuzz: $(VENV)/.test
 	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py
-	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/formats
+	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/serialize
 
 exports: $(VENV)/.test
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/export

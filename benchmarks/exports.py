@@ -104,7 +104,7 @@ def load_onnx(path):
 def load_core_ml(path):
     import coremltools
 
-    from graphtap.formats.export.mil import Program
+    from graphtap.export.coreml.mil import Program
 
     model = coremltools.models.MLModel(str(path), skip_model_load=sys.platform != "darwin")
     described = model.get_spec().description

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 import graphtap
-from graphtap import formats
+from graphtap import saving
 from graphtap.analysis.diff import Diff
 from graphtap.analysis.profile import Profile
 from graphtap.cli import main
-from graphtap.formats.export import pipeline
-from graphtap.formats.export.report import ExportReport
-from graphtap.formats.pictures import page
+from graphtap.export import pipeline
+from graphtap.export.report import ExportReport
 from graphtap.graph import Node, Value
 from graphtap.replay import Explanation
+from graphtap.viewer import page
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -93,13 +93,13 @@ def test_the_reference_has_every_method_of_a_graph():
 
 def test_the_reference_has_every_format_with_its_options():
     def options(suffix):
-        writer = importlib.import_module(f"graphtap.formats.{formats._WRITERS[suffix].module}")
-        passed_to = [pipeline.export] * (suffix in formats.suffixes("export")) + [page.render] * (writer is page)
+        writer = importlib.import_module(f"graphtap.{saving._WRITERS[suffix].module}")
+        passed_to = [pipeline.export] * (suffix in saving.suffixes("export")) + [page.render] * (writer is page)
         return [name for function in (writer.write, *passed_to) for name in inspect.getfullargspec(function).kwonlyargs]
 
     listed = {suffix: row[1] for row in table("Options of `save`") for suffix in row[0]}
-    assert listed == {suffix: options(suffix) for suffix in formats._WRITERS}
-    assert listed == {suffix: list(writer.options) for suffix, writer in formats._WRITERS.items()}
+    assert listed == {suffix: options(suffix) for suffix in saving._WRITERS}
+    assert listed == {suffix: list(writer.options) for suffix, writer in saving._WRITERS.items()}
 
 
 def test_the_reference_has_every_environment_variable():

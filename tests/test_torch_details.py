@@ -1,25 +1,53 @@
-"""The list of what graphtap relies on in torch is complete, and a torch that lacks something costs only speed."""
+"""The list of what graphtap relies on in torch is complete, and a torch that behaves otherwise costs only speed."""
 
 import ast
+import contextlib
+import ctypes
+import importlib
 import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import ModuleType
 from typing import Generic
 
 import pytest
 import torch
-from torch.utils._sympy import printers
+from torch_inventory import PARTS
 
 import graphtap
-from graphtap import torch_details
-from graphtap.torch_details import Part
 
 PACKAGE = Path(graphtap.__file__).parent
-PARTS = {name: part for name, part in vars(torch_details).items() if isinstance(part, Part)}
-LISTED = {f"{owner}.{name}" for part in PARTS.values() for owner, name in part.members()}
-WORDS = set(re.findall(r"\w+", " ".join([*LISTED, *(text for part in PARTS.values() for text in part.behaviours)])))
+SAMPLES = {
+    "torch": torch,
+    "op": torch.ops.aten.add.Tensor,
+    "module": torch.nn.Module(),
+    "storage": torch.UntypedStorage(),
+    "library": ctypes.CDLL(torch._C.__file__),
+}
+
+
+def names_in(part):
+    rows = (row.split(": ") for row in PARTS[part])
+    return {f"{owner}.{name}" for owner, names in rows for name in names.split()}
+
+
+def exists(dotted):
+    root, *path = dotted.split(".")
+    thing = SAMPLES[root]
+    for name in path:
+        if isinstance(thing, ModuleType) and not hasattr(thing, name) and hasattr(thing, "__path__"):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(f"{thing.__name__}.{name}")
+        if not hasattr(thing, name):
+            return False
+        thing = getattr(thing, name)
+    return True
+
+
+LISTED = {name for part in PARTS for name in names_in(part)}
+WORDS = {*re.findall(r"\w+", " ".join(LISTED)), "_expr"}  # the last is a field of each SymNode
 OBJECTS = torch._C, torch.Tensor, torch.nn.Module(), torch.ops.aten.add.Tensor, torch.autograd.Function
 MEMBERS = {name for thing in OBJECTS for name in dir(thing) if re.fullmatch(r"_[A-Za-z]\w*", name)}
 MEMBERS -= set(dir(Generic))
@@ -53,7 +81,7 @@ def _covers(name, path):
 
 def test_every_private_name_in_the_source_is_listed():
     found = {str(file.relative_to(PACKAGE)): unlisted(file.read_text()) for file in PACKAGE.rglob("*.py")}
-    assert not {file: names for file, names in found.items() if names}, "Add them to torch_details.py."
+    assert not {file: names for file, names in found.items() if names}, "Add them to torch_inventory.py."
 
 
 @pytest.mark.parametrize(
@@ -74,7 +102,9 @@ def test_every_symbol_that_the_executor_looks_up_is_listed():
 def test_this_torch_has_it_all(name):
     newer = {"torch._C._skip_one_hop_torch_function", "torch._C._remove_obj_from_tls"}
     newer |= {"torch._C._get_fa3_sdp_enabled", "torch._C._is_grad_layout_enforcement_enabled"}
-    assert set(PARTS[name].lacks()) <= (newer if name == "OPTIONAL" and torch.__version__ < "2.13" else set())
+    assert {dotted for dotted in names_in(name) if not exists(dotted)} <= (
+        newer if name == "OPTIONAL" and torch.__version__ < "2.13" else set()
+    )
 
 
 def run(*pieces):
@@ -96,62 +126,13 @@ def test_importing_checks_without_dynamo_and_leaves_no_trace():
     assert not run(source)
 
 
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ("del torch._C._has_storage", "_has_storage"),
-        ("torch._C._autograd._unsafe_set_version_counter = lambda *_: None", "version counters"),
-    ],
-)
-def test_without_the_core_programs_run_as_python(change, named):
+def test_where_torch_behaves_otherwise_programs_run_as_python():
     source = """
+        torch._C._autograd._unsafe_set_version_counter = lambda *_: None
         import graphtap
-        twice = graphtap.compile(graphtap.pure(lambda x: 2 * x), dynamic=True)
+        twice = graphtap.compile(lambda x: 2 * x)
         assert [twice(torch.ones(1)).item() for _ in range(3)] == [2, 2, 2]
-        try:
-            graphtap.capture(twice, torch.ones(1))
-        except graphtap.GraphtapError as error:
-            assert "nothing can be captured" in str(error)
-        else:
-            raise AssertionError
+        assert not graphtap.explain(twice).hits and "version counters" in str(graphtap.explain(twice))
     """
-    (warning,) = run(change, source)
-    assert named in warning and "plain Python" in warning
-
-
-@pytest.fixture
-def without(monkeypatch):
-    def remove(part, owner, name):
-        monkeypatch.setattr(torch_details, part, Part(PARTS[part].without, PARTS[part].names))
-        monkeypatch.delattr(owner, name)
-
-    return remove
-
-
-def replay_twice(dynamic):
-    for program in (lambda x: x.sin() + 1, lambda x: x.cos() * 2):
-        fast = graphtap.compile(program, dynamic=dynamic)
-        for x in torch.randn(3, 4):
-            assert torch.equal(fast(x), program(x))
-        assert graphtap.explain(fast).hits == 2
-
-
-def test_without_a_detail_of_the_native_backend_aten_runs(without):
-    without("NATIVE", torch._C._dynamo.guards, "_reinterpret_tensor")
-    with pytest.warns(graphtap.GraphtapWarning, match="_reinterpret_tensor, so graphs run on ATen") as warned:
-        replay_twice(dynamic=False)
-    assert len(warned) == 1
-
-
-def test_without_symbolic_sizes_the_calls_are_made_one_by_one(without):
-    without("SYMBOLIC", printers, "PythonPrinter")
-    with pytest.warns(graphtap.GraphtapWarning, match="PythonPrinter") as warned:
-        replay_twice(dynamic=True)
-    assert len(warned) == 1
-
-
-def test_without_a_detail_of_export_the_error_names_it(without, tmp_path):
-    graph = graphtap.capture(torch.sin, torch.ones(2))
-    without("EXPORT", torch, "_assert_async")
-    with pytest.raises(graphtap.GraphtapError, match=r"lacks torch\._assert_async"):
-        graph.save(tmp_path / "sin.pt2")
+    (warning,) = run(source)
+    assert "version counters" in warning and "plain Python" in warning

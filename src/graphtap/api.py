@@ -10,8 +10,8 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from graphtap import formats, torch_details
 from graphtap import graph as ir
+from graphtap import saving
 from graphtap.analysis import nans
 from graphtap.analysis.diff import Diff
 from graphtap.analysis.profile import Profile, measure
@@ -34,29 +34,28 @@ class Graph(ir.Graph):
 
     def save(self, path: str | os.PathLike[str], **options: Any) -> Any:
         """Write the graph in the format that the suffix names. An existing file is replaced only on success."""
-        return formats.save(self, path, **options)
+        return saving.save(self, path, **options)
 
     def to_fx(self, level: str = "call") -> GraphModule:
         """A module that makes the recorded calls. Level "module" keeps leaf modules whole; "aten" lowers to ops."""
-        from graphtap.formats.fx import to_fx
+        from graphtap.fx.module import to_fx
 
         return to_fx(self, level)
 
     def to_exported_program(self) -> ExportedProgram:
         """What `save` puts in a .pt2 file."""
-        torch_details.EXPORT.require()
-        from graphtap.formats.export.pipeline import to_exported_program
+        from graphtap.export.pipeline import to_exported_program
 
         return to_exported_program(self)
 
     def show(self, *, depth: int | None = None, profile: Profile | None = None, diff: Diff | None = None) -> None:
         """Open the page in a browser, or inline in a notebook. The options are those of `save("g.html")`."""
-        from graphtap.formats.pictures import page
+        from graphtap.viewer import page
 
         page.show(self, depth=depth, profile=profile, diff=diff)
 
     def _repr_html_(self) -> str:
-        from graphtap.formats.pictures import page
+        from graphtap.viewer import page
 
         return page.embed(self)
 
@@ -86,7 +85,7 @@ def capture(
 
 def load(path: str | os.PathLike[str], *, bind: Mapping[str, Any] | None = None) -> Graph:
     """Read a graph that was saved as .json. `bind` supplies, by name, what is not torch's: extensions, Functions."""
-    from graphtap.formats.json.reader import read
+    from graphtap.serialize.reader import read
 
     graph = Graph()
     read(graph, Path(path).expanduser(), bind or {})

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import graphtap
 from graphtap.errors import GraphtapError
-from graphtap.formats.export.format import NotRunnableError
+from graphtap.export.format import NotRunnableError
 
 SAMPLES = {torch.float32: 4, torch.int64: 2}  # for each op, spread over all that torch has
 NO_SAMPLE = "no sample takes and gives plain tensors"

@@ -18,7 +18,7 @@ from torch import nn
 
 import graphtap
 from graphtap import GraphtapWarning
-from graphtap.formats.export import onnx as onnx_format
+from graphtap.export.onnx import writer as onnx_format
 
 
 class Images(nn.Module):

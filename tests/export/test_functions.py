@@ -17,7 +17,7 @@ from recorder.conftest import bound_ops, built  # noqa: F401 (fixtures)
 import graphtap
 from graphtap import GraphtapWarning
 from graphtap.errors import ExportError
-from graphtap.formats.export import hooks
+from graphtap.export import hooks
 
 
 class Warp(torch.autograd.Function):

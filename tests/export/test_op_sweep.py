@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from export.op_samples import NO_SAMPLE, differences, op_infos
 
-from graphtap.formats.export import rewrites
+from graphtap.export import rewrites
 
 OPS = op_infos()
 SUFFIXES = [".pt2", ".onnx", ".mlpackage"]

@@ -11,7 +11,8 @@ import graphtap
 from graphtap import GraphtapWarning
 from graphtap.analysis.accuracy import error_of
 from graphtap.errors import ExportError
-from graphtap.formats.export import coreml_ops, rewrites
+from graphtap.export import rewrites
+from graphtap.export.coreml import ops as coreml_ops
 
 
 def chain(x):

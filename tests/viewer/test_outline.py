@@ -8,8 +8,8 @@ from torch import nn
 from viewer import subjects
 
 import graphtap
-from graphtap.analysis.outline import FRAME, outline
-from graphtap.formats.pictures import views
+from graphtap.viewer import views
+from graphtap.viewer.outline import FRAME, outline
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -22,7 +22,7 @@ Rest = Callable[[Segment, Sequence[Any], Collection[int]], Plan]  # compiles wha
 def compile_layers(
     segment: Segment, examples: Sequence[Any], backend: Compiler | Claim, frozen: Collection[int], rest: Rest
 ) -> Plan:
-    from graphtap.formats.layers import by_layer
+    from graphtap.fx.layers import by_layer
 
     calls = by_layer(segment.nodes, segment.outputs)
     if isinstance(backend, Claim):
@@ -32,14 +32,14 @@ def compile_layers(
 
 def _layers(segment: Segment, calls: list[Node], examples: Sequence[Any], compiler: Compiler) -> Plan:
     """The placeholders are only those inputs that the calls name: a module brings its own parameters."""
-    from graphtap.formats.fx import Builder
+    from graphtap.fx.writer import FxWriter
 
     named = [*(value for call in calls for value in call.inputs), *segment.outputs]
     made = {value for call in calls for value in call.outputs}
     used = {alias for value in named if value not in made for alias in (value, value.same)}
     positions = [position for position, value in enumerate(segment.inputs) if value in used]
     held = _held_by_modules(segment, calls, examples)
-    builder = Builder(segment.mode, segment.literals)
+    builder = FxWriter(segment.mode, segment.literals)
     builder.take(segment.inputs[position] for position in positions)
     builder.add(calls)
     compiled = foreign(compiler, builder.finish(tuple(segment.outputs), ""), [examples[i] for i in positions])

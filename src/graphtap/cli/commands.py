@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import graphtap
-from graphtap import formats
+from graphtap import saving
 from graphtap.analysis import nans, units
-from graphtap.analysis.outline import Item, outline
 from graphtap.analysis.profile import COLUMNS
 from graphtap.api import Graph
 from graphtap.cli import models
 from graphtap.cli.output import Output
 from graphtap.errors import GraphtapError
-from graphtap.formats.files import staged
-from graphtap.formats.pictures import views
+from graphtap.files.atomic import staged
 from graphtap.graph import Node
+from graphtap.viewer import views
+from graphtap.viewer.outline import Item, outline
 
-_PICTURES = formats.suffixes("pictures")
+_PICTURES = saving.suffixes("viewer")
 
 
 def check_output(path: Path | None, suffixes: tuple[str, ...] = (*_PICTURES, ".json")) -> None:
@@ -36,7 +36,7 @@ def check_output(path: Path | None, suffixes: tuple[str, ...] = (*_PICTURES, ".j
 
 def save(graph: Any, path: Path, output: Output, **options: Any) -> None:
     with output.progress(f"Writing {path}"):
-        formats.save(graph, path, **options)
+        saving.save(graph, path, **options)
     output.note(f"Wrote {path} ({units.plural(len(graph.nodes), 'node')})")
 
 
@@ -129,7 +129,7 @@ def diff(options: Namespace, output: Output) -> int:
 
 
 def export(options: Namespace, output: Output) -> int:
-    check_output(options.output, formats.suffixes("export"))
+    check_output(options.output, saving.suffixes("export"))
     models.refuse_unused_flags(options, options.model)
     with output.progress(f"Capturing {options.model}") as advance:
         graph = models.graph_of(options.model, options)

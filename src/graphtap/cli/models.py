@@ -18,14 +18,14 @@ import graphtap
 from graphtap.api import Graph
 from graphtap.cli import hub, inputs, references
 from graphtap.errors import GraphtapError
-from graphtap.formats import suffixes
 from graphtap.graph import Node, Scope, ir, outward
 from graphtap.graph.signatures import as_arguments
+from graphtap.saving import suffixes
 
 G = TypeVar("G", bound=ir.Graph)
 
 _WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".pkl", ".npz", ".tar", ".gguf")
-_PRODUCTS = suffixes("export", "pictures")
+_PRODUCTS = suffixes("export", "viewer")
 
 
 @dataclass

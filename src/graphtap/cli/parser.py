@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import graphtap
 from graphtap.cli import bench, commands, script
-from graphtap.formats import suffixes
 from graphtap.graph.printer import printable
+from graphtap.saving import suffixes
 
 _EXAMPLES = """examples:
   graphtap show model.py:Net --input 1x3x224x224     see a model in the browser

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from graphtap import torch_details
 from graphtap.graph import Value
 from graphtap.lowering.calls import calls_in, is_symbolic
 from graphtap.lowering.layouts import StaticLayouts
@@ -49,12 +48,14 @@ def lower(segment: Segment, examples: Sequence[Any]) -> Lowered:
     with _undisturbed():
         lowering = _lowering_for(segment, examples)
         lowering.run()
-        module = lowering.builder.finish([lowering.slot_of(value) for value in segment.outputs if value.is_tensor])
+        module = lowering.functionaliser.finish(
+            [lowering.slot_of(value) for value in segment.outputs if value.is_tensor]
+        )
         lowering.finish()
     prologue = lowering.prologue
     given = [lowering.arguments[node] for node in module.graph.find_nodes(op="placeholder")]
     positions = {code: i for i, code in enumerate(prologue.parameters)}
-    written = [positions[lowering.arguments[node].code] for node in lowering.builder.written()]
+    written = [positions[lowering.arguments[node].code] for node in lowering.functionaliser.written()]
     _refuse_aliases(segment.inputs, examples, written)
     results = [None if value.is_tensor else prologue.code(lowering.look_up(value)) for value in segment.outputs]
     # The casts are in the graph already, and ops inside a call that autocast left alone must stay so.
@@ -67,8 +68,6 @@ def _lowering_for(segment: Segment, examples: Sequence[Any]) -> StaticLowering:
     varies = any(value.is_tensor and value.varies for value in segment.inputs)
     if not varies and not any(map(is_symbolic, calls_in(segment.nodes))):
         return StaticLowering(segment, examples, StaticLayouts())
-    if not torch_details.SYMBOLIC.holds():
-        raise LoweringError("this version of torch cannot be given sizes that vary")
     from graphtap.lowering.symbolic import SymbolicLowering  # it imports sympy and Dynamo
 
     return SymbolicLowering(segment, examples)

@@ -13,8 +13,8 @@ from graphtap.errors import CheckFailedError, GraphtapError
 from graphtap.graph import Node, Value
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import scalars
-from graphtap.lowering.builder import Builder, Slot
 from graphtap.lowering.calls import calls_in, is_about_numbers, ops_of
+from graphtap.lowering.functionaliser import Functionaliser, Slot
 from graphtap.lowering.layouts import Layouts
 from graphtap.lowering.numbers import Number, Prologue
 from graphtap.lowering.segment import Segment
@@ -25,7 +25,7 @@ from graphtap.signals import reraise_interrupt
 class StaticLowering:
     def __init__(self, segment: Segment, examples: Sequence[Any], layouts: Layouts) -> None:
         self.segment, self.layouts = segment, layouts
-        self.builder = Builder(layouts, self.operand)
+        self.functionaliser = Functionaliser(layouts, self.operand)
         self.prologue = Prologue(len(examples))
         self.arguments: dict[fx.Node, Number] = {}  # what each placeholder is given
         self.env: dict[Value, Any] = {}  # a tensor is kept under the first value of its object
@@ -33,7 +33,7 @@ class StaticLowering:
         for value, example, code in zip(segment.inputs, examples, self.prologue.parameters):
             given = Number(example, code)
             if value.is_tensor:
-                slot = self.builder.input(value.name, self.describe(value, given))
+                slot = self.functionaliser.input(value.name, self.describe(value, given))
                 self.arguments[slot.node] = given
                 self.env.setdefault(value.first, self.admit(slot))
             else:
@@ -66,14 +66,14 @@ class StaticLowering:
         if number.code not in self._placeholders:
             self.prologue.pin_type(number)
             name = "generator" if isinstance(number.example, torch.Generator) else "number"
-            node = self.builder.placeholder(name, number.example if number.symbolic is None else number.symbolic)
+            node = self.functionaliser.placeholder(name, number.example if number.symbolic is None else number.symbolic)
             self._placeholders[number.code], self.arguments[node] = node, number
         return self._placeholders[number.code]
 
     def run(self) -> None:
         for call in calls_in(self.segment.nodes):
             top = call.outputs[0].node if call.outputs else call
-            self.builder.origin = {"call": top.name, "module": call.module, "source": call.source}
+            self.functionaliser.origin = {"call": top.name, "module": call.module, "source": call.source}
             try:
                 if call.kind == "check":
                     self.check(call)
@@ -133,7 +133,7 @@ class StaticLowering:
             args, kwargs = map_tree(self.look_up, args), map_tree(self.look_up, kwargs) if kwargs else kwargs
             if rule_of(target).kind == "view" and op.outputs and op.outputs[0].same:  # it handed its input back
                 continue
-            slots = self.builder.add(target, args, kwargs, partial(map_tree, self._fake, op.result))
+            slots = self.functionaliser.add(target, args, kwargs, partial(map_tree, self._fake, op.result))
             for value, slot in zip(op.result if isinstance(op.result, (tuple, list)) else [op.result], slots):
                 if type(value) is Value:
                     self.env[value.first] = slot

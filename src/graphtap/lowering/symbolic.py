@@ -26,8 +26,8 @@ from graphtap.graph.modes import switched
 from graphtap.graph.op_facts import facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import scalars
-from graphtap.lowering.builder import Slot
 from graphtap.lowering.conditions import require_sizes
+from graphtap.lowering.functionaliser import Slot
 from graphtap.lowering.layouts import Layouts
 from graphtap.lowering.numbers import Number
 from graphtap.lowering.segment import Segment
@@ -102,7 +102,7 @@ def _clone(literal: Tensor) -> Tensor:
 
 
 class SymbolicLowering(StaticLowering):
-    """`env` holds the fake tensors that the calls are made on. The builder has fakes of its own."""
+    """`env` holds the fake tensors that the calls are made on. The functionaliser has fakes of its own."""
 
     def __init__(self, segment: Segment, examples: Sequence[Any]) -> None:
         self.shapes = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
@@ -251,11 +251,11 @@ class SymbolicLowering(StaticLowering):
         if expr not in self._nodes:
             val = self.shapes.create_symintnode(expr, hint=None) if val is None else val
             if expr in self._sizes:
-                node = self.builder.node(aten.sym_size.int, self._sizes[expr], {}, val)
+                node = self.functionaliser.node(aten.sym_size.int, self._sizes[expr], {}, val)
             elif type(expr) in _IN_GRAPH and isinstance(val, SymInt) and all(part.is_integer for part in expr.args):
                 *rest, last = expr.args
                 parts = self._expression(expr.func(*rest) if len(rest) > 1 else rest[0]), self._expression(last)
-                node = self.builder.node(_IN_GRAPH[type(expr)], parts, {}, val)
+                node = self.functionaliser.node(_IN_GRAPH[type(expr)], parts, {}, val)
             else:
                 node = super().operand(Number(_hint(val), f"({self._printer.doprint(expr)})", val))
             self._nodes[expr] = node
@@ -337,7 +337,7 @@ class SymbolicLowering(StaticLowering):
             raise LoweringError(f"{op} draws into a tensor that is not contiguous")
         if rule_of(op).kind == "view" and self._slots.get(id(result), [None])[0] is args[0]:
             return
-        slots = self.builder.add(op, tuple(args), kwargs, lambda: map_tree(trace.as_made, result))
+        slots = self.functionaliser.add(op, tuple(args), kwargs, lambda: map_tree(trace.as_made, result))
         for fake, slot in zip(result if isinstance(result, (tuple, list)) else [result], slots):
             if isinstance(fake, Tensor):
                 self._slots[id(fake)] = slot, fake

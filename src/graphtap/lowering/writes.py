@@ -21,7 +21,7 @@ class LoweringError(GraphtapError):
     """A pure ATen graph would not do what these calls do."""
 
 
-class Rule(NamedTuple):
+class WriteRule(NamedTuple):
     """`self`, `out` and `layout` say what the op writes: its first argument, its out= ones, or sizes and strides."""
 
     kind: Literal["pure", "view", "self", "out", "layout", "batch_norm", "unknown"]
@@ -29,24 +29,24 @@ class Rule(NamedTuple):
 
 
 @cache
-def rule_of(op: Any) -> Rule:
+def rule_of(op: Any) -> WriteRule:
     if not isinstance(op, OpOverload):
-        return Rule("unknown")
+        return WriteRule("unknown")
     if op is aten.native_batch_norm.default:
-        return Rule("batch_norm")
+        return WriteRule("batch_norm")
     written = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     if not written:
-        return Rule("view" if facts_of(op).is_view else "pure", op)
+        return WriteRule("view" if facts_of(op).is_view else "pure", op)
     name = op.overloadpacket.__name__
     if all(argument.kwarg_only for argument in written):
         pure = _twin(op, name, len(written))
-        return Rule("out", pure) if pure else Rule("unknown")
+        return WriteRule("out", pure) if pure else WriteRule("unknown")
     pure = _RENAMED.get(op) or _twin(op, f"__{name[3:]}" if name.startswith("__i") else name[:-1], 1)
     if pure is None or [argument.name for argument in written] != [op._schema.arguments[0].name]:
-        return Rule("unknown")
+        return WriteRule("unknown")
     if torch.Tag.inplace_view in op.tags:
-        return Rule("layout", pure) if name in _RESHAPED_IN_PLACE else Rule("unknown")
-    return Rule("self", pure)
+        return WriteRule("layout", pure) if name in _RESHAPED_IN_PLACE else WriteRule("unknown")
+    return WriteRule("self", pure)
 
 
 def _twin(op: OpOverload[Any, Any], name: str, results: int) -> Any:

@@ -21,9 +21,7 @@ def compile_graph(
 
     `frozen` has the positions of inputs that never change without their version counter or their memory moving.
     """
-    if not torch_details.NATIVE.holds():
-        return module
-    torch_details.THREADS.holds()  # the executor finds that out too, but cannot say so
+    torch_details.warn_if_without_openmp()
     from .planner import build_plan
 
     return build_plan(module, frozenset(frozen), check_inputs=check_inputs)

@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from graphtap.user_cache import cache_folder
+from graphtap.files.user_cache import cache_folder
 
 SIZE_LIMIT = 512 << 20
 ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was killed

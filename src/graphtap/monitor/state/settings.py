@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from graphtap import _C
+from graphtap import _C, torch_details
 from graphtap.frames import probe
 from graphtap.graph import Node
 from graphtap.graph.signatures import short_name
@@ -182,7 +182,9 @@ def interference() -> str | None:
 
 def obstacle() -> str | None:
     """Why a call cannot be recorded now, if it cannot."""
-    return f"{name} is on, and has to see every call" if (name := interference()) else probe.obstacle()
+    if name := interference():
+        return f"{name} is on, and has to see every call"
+    return torch_details.obstacle() or probe.obstacle()
 
 
 def ignore_stance(builder: RecordingBuilder) -> None:

@@ -1,6 +1,0 @@
-"""A graph as a reader wants it: a tree of groups with repeats folded, and the edges inside each group."""
-
-from graphtap.analysis.outline.items import FRAME, Edge, Item
-from graphtap.analysis.outline.tree import outline
-
-__all__ = ["FRAME", "Edge", "Item", "outline"]

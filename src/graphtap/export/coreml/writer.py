@@ -1,0 +1,132 @@
+"""Core ML, by way of coremltools."""
+
+from __future__ import annotations
+
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from graphtap.errors import ExportError
+from graphtap.export import decompositions, naming
+from graphtap.export.coreml import ops as coreml_ops
+from graphtap.export.dimensions import Dimensions
+from graphtap.export.format import Format, NotRunnableError, Runner
+from graphtap.export.interface import Interface, identifiers
+from graphtap.export.pipeline import export
+from graphtap.export.report import ExportReport
+from graphtap.graph import Graph, Value
+
+_HAS_RUNTIME = sys.platform == "darwin"
+# Core ML wants a greatest size for each dynamic dimension. Where the program sets none, it is the larger of these.
+GREATEST_SIZE, GREATEST_GROWTH = 4096, 4
+
+
+def write(graph: Graph, path: Path, *, precision: str = "float32", **options: Any) -> ExportReport:
+    if precision not in ("float32", "float16"):
+        raise ExportError(f"Core ML has no precision {precision!r}", remedy='Pass "float32" or "float16".')
+    return export(CoreML(is_half=precision == "float16"), graph, path, **options)
+
+
+class CoreML(Format):
+    name, title, suffix = "coreml", "Core ML", ".mlpackage"
+    runtime = "Apple's Core ML runtime" if _HAS_RUNTIME else "evaluating the saved MIL program (not Apple's runtime)"
+    packages = ("coremltools",)
+    is_pure = True
+    can_fail = False
+    has_recurrent_ops = False
+    calls = coreml_ops.CALLS
+
+    def __init__(self, *, is_half: bool) -> None:
+        super().__init__()
+        self.is_half = is_half
+
+    def example(self, tensor: Tensor) -> Tensor:
+        """Core ML's inputs are contiguous arrays of float32 or int32, with a dimension at least."""
+        dtype = torch.float32 if tensor.is_floating_point() else torch.int32
+        return (tensor if tensor.dim() else tensor[None]).contiguous().to(dtype)
+
+    def entering(self, tensor: Tensor, value: Value) -> Tensor:
+        tensor = tensor if value.shape else tensor.reshape(())
+        return tensor != 0 if value.dtype is torch.bool else tensor.to(value.dtype)
+
+    def leaving(self, tensor: Tensor) -> Tensor:
+        """Each output needs an op of its own, which has the output's name."""
+        output: Tensor = coreml_ops.OUTPUT(self.example(tensor))
+        return output
+
+    def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
+        spelt = [name if re.match("[A-Za-z]", name) else f"var_{name}" for name in (*inputs, *outputs)]
+        names = identifiers(spelt, coreml_ops.RESERVED)
+        return names[: len(inputs)], names[len(inputs) :]
+
+    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+        import coremltools as ct
+
+        from graphtap.export.coreml import translations as coreml_translations
+
+        if not find_spec("coremltools.libmilstoragepython"):
+            cause = f"coremltools {ct.__version__} was installed without the compiled parts that write a model"
+            raise ExportError(cause, remedy="Export from a version of Python that it has a wheel for.")
+        coreml_ops.refuse_wide_integers(exported)
+        coreml_translations.register()
+        options: dict[str, Any] = {"convert_to": "neuralnetwork"}  # the only kind in which Apple runs custom layers
+        if not self.custom_calls():
+            precision = ct.precision.FLOAT16 if self.is_half else ct.precision.FLOAT32
+            options = {"minimum_deployment_target": ct.target.iOS18, "compute_precision": precision}
+        elif self.is_half:
+            raise ExportError("a model with a custom layer cannot be float16", remedy="Leave precision= out.")
+
+        def convert(decomposed: ExportedProgram) -> Any:
+            inputs = _input_types(exported, interface, report)  # taking ops apart may have narrowed the bounds
+            coreml_ops.tidy(decomposed, report.inputs, report.outputs)
+            passes = ct.PassPipeline.DEFAULT
+            passes.remove_passes(["common::select_optimization"])  # it masks by adding -inf, which an inf turns to NaN
+            return ct.convert(decomposed, inputs=inputs, pass_pipeline=passes, skip_model_load=True, **options)
+
+        model = decompositions.converted(exported, coreml_ops.table(), convert, coreml_ops.culprit, "coremltools")
+        model.user_defined_metadata.update(naming.metadata(interface, report.assumptions))
+        model.save(str(path))
+
+    def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
+        import coremltools as ct
+
+        from graphtap.export.coreml import mil
+
+        custom = self.custom_calls()
+        model = ct.models.MLModel(
+            str(path), compute_units=ct.ComputeUnit.CPU_ONLY, skip_model_load=bool(custom) or not _HAS_RUNTIME
+        )
+        if custom:
+            raise NotRunnableError(f"only your app has the custom layer {custom[0]}")
+        predict = model.predict if _HAS_RUNTIME else mil.Program(model).predict
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            feeds = zip(report.inputs, self.feeds(interface, inputs))
+            results = predict({name: tensor.numpy(force=True) for name, tensor in feeds})
+            return [torch.from_numpy(np.array(results[name])) for name in report.outputs]
+
+        return run
+
+
+def _input_types(exported: ExportedProgram, interface: Interface, report: ExportReport) -> list[Any]:
+    import coremltools as ct
+
+    dimensions = Dimensions(interface, exported)
+    names, ranges, types = dimensions.names, {}, []
+    for name, value, sizes in zip(report.inputs, (interface.inputs | interface.carried).values(), dimensions.shapes):
+        for size, example in zip(sizes, value.shape):
+            if size in names and size not in ranges:
+                least, greatest = dimensions.bounds(size)
+                greatest = greatest or max(GREATEST_SIZE, GREATEST_GROWTH * example)
+                report.dimensions[names[size]] = least, greatest
+                ranges[size] = ct.RangeDim(least, greatest, default=example)
+        dtype = np.float32 if value.dtype and value.dtype.is_floating_point else np.int32
+        types.append(ct.TensorType(name, shape=[ranges.get(size, size) for size in sizes], dtype=dtype))
+    return types

@@ -1,0 +1,65 @@
+"""Which values of a graph can differ from one run of a file to the next, and which of them matter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphtap.export.interface import Interface
+from graphtap.graph import Graph, Node, Value, Varies
+from graphtap.graph.ir import values_made
+
+
+def calls_of(nodes: Iterable[Node]) -> list[Node]:
+    """In order, with the calls inside each Function after the Function itself."""
+    found = []
+    for node in nodes:
+        found.append(node)
+        if node.kind == "function":
+            found += calls_of(node.inner)
+    return found
+
+
+def varying_calls(interface: Interface) -> set[Node]:
+    """Those that depend on an input, on state that the program changes, or on random numbers."""
+    memory = {value.root for value in (*interface.inputs.values(), *interface.written)}
+    found = set()
+    for node in calls_of(interface.graph.nodes):
+        if "random" in node.marks or any(value.root in memory for value in node.inputs):
+            found.add(node)
+            made = node.outputs if node.kind == "function" else values_made(node)
+            memory.update(value.root for value in (*node.writes, *made))
+    return found
+
+
+def needed_calls(graph: Graph, outputs: Iterable[Value]) -> set[Node]:
+    """Those that an output or a check depends on."""
+    memory = {value.root for value in outputs}
+    found = set()
+    for node in reversed(calls_of(graph.nodes)):
+        if node.kind == "check" or any(value.root in memory for value in (*values_made(node), *node.writes)):
+            found.add(node)
+            memory.update(value.root for value in node.inputs)
+    return found
+
+
+def count_checks(interface: Interface) -> tuple[int, int]:
+    """How many conditions the graph has on what tensors hold, and how many on their sizes."""
+    checked = [node.args[0] for node in varying_calls(interface) if node.kind == "check"]
+    on_data = sum(value.varies >= Varies.WITH_DATA for value in checked)
+    return on_data, len(checked) - on_data
+
+
+def random_memory(graph: Graph) -> dict[Value, Node]:
+    """For the first value on each memory that depends on random numbers, a call that draws them."""
+    drawn: dict[Value, Node] = {}
+    for node in graph.nodes:
+        sources = [drawn[root] for value in node.inputs if (root := value.root) in drawn]
+        if source := node if "random" in node.marks else next(iter(sources), None):
+            made = [value for value in values_made(node) if not value.base]
+            drawn |= {value.root: source for value in (*node.writes, *made)}
+    return drawn
+
+
+def random_outputs(interface: Interface) -> dict[str, Node]:
+    drawn = random_memory(interface.graph)
+    return {name: drawn[root] for name, value in interface.outputs.items() if (root := value.root) in drawn}

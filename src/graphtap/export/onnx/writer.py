@@ -1,0 +1,178 @@
+"""ONNX, by way of torch.onnx, run by onnxruntime."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from graphtap import torch_details
+from graphtap.export import decompositions, naming, standins
+from graphtap.export.dimensions import Dimensions
+from graphtap.export.format import Format, NotRunnableError, Runner
+from graphtap.export.formulas import table_for
+from graphtap.export.hooks import Lowering
+from graphtap.export.interface import Interface
+from graphtap.export.pipeline import export
+from graphtap.export.report import ExportReport
+from graphtap.graph import Graph, Node
+from graphtap.graph.signatures import short_name
+from graphtap.graph.trees import leaves
+
+DOMAIN = "graphtap"
+LARGEST_SINGLE_FILE = 1536 << 20  # bytes of weights; protobuf stops at 2 GiB
+
+
+def write(graph: Graph, path: Path, **options: Any) -> ExportReport:
+    return export(Onnx(), graph, path, **options)
+
+
+class Onnx(Format):
+    name, title, suffix, runtime = "onnx", "ONNX", ".onnx", "onnxruntime"
+    packages = ("onnx", "onnxscript", "onnxruntime")
+    is_pure = True
+
+    def leaving(self, tensor: Tensor) -> Tensor:
+        """Each output needs an op of its own, to which checks can be tied."""
+        return tensor.clone()
+
+    def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
+        if callable(lowering):
+            return super().hooked(node, lowering, arguments)
+        self.stand_ins.append(stand_in := standins.StandIn(node, lowering, arguments))
+        tensors, attributes = leaves(arguments, Tensor), naming.scalars(arguments)
+        dtypes: list[Any] = [value.dtype for value in node.outputs]
+        name = f"{DOMAIN}::{short_name(node.target)}"
+        shapes = stand_in.shapes(tensors)
+        return list(
+            torch.onnx.ops.symbolic_multi_out(name, tensors, attributes, dtypes=dtypes, shapes=shapes, version=1)
+        )
+
+    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+        from graphtap.export.onnx import checks as onnx_checks
+        from graphtap.export.onnx import numbers as onnx_numbers
+
+        translations = {standins.OP: _lower_stand_in} | onnx_checks.TRANSLATIONS | onnx_numbers.TRANSLATIONS
+
+        def convert(decomposed: ExportedProgram) -> Any:
+            with torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions):
+                return torch.onnx.export(
+                    decomposed, custom_translation_table=translations, optimize=False, verbose=False
+                )
+
+        program = decompositions.converted(exported, _decompositions(), convert, _culprit, "torch.onnx")
+        dimensions = Dimensions(interface, exported)  # taking ops apart may have added conditions
+        report.dimensions = dimensions.all_bounds()
+        onnx_checks.enforce(program.model.graph, dimensions)
+        _optimize(program)
+        model = program.model
+        _name_values(model.graph, report.inputs, report.outputs)
+        _name_dimensions(model.graph, {str(size): name for size, name in dimensions.names.items()})
+        _default_unread_state(model.graph, interface)
+        model.metadata_props.update(naming.metadata(interface, report.assumptions))
+        size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+        program.save(path, external_data=size > LARGEST_SINGLE_FILE)
+
+    def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
+        import onnx
+        import onnxruntime
+
+        if custom := self.custom_calls():
+            onnx.checker.check_model(path)
+            raise NotRunnableError(f"onnxruntime has no kernel for the custom op {DOMAIN}::{custom[0]}")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            feeds = {
+                name: tensor.numpy(force=True) for name, tensor in zip(report.inputs, self.feeds(interface, inputs))
+            }
+            return [torch.as_tensor(result) for result in session.run(report.outputs, feeds)]
+
+        return run
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    """With those that torch.onnx would apply later, so that the formulas get to see the parts."""
+    from graphtap.export.onnx import checks as onnx_checks
+    from graphtap.export.onnx import numbers as onnx_numbers
+
+    translated = onnx_checks.TRANSLATIONS | onnx_numbers.TRANSLATIONS
+    later = {op: parts for op, parts in torch_details.onnx_decompositions().items() if op not in translated}
+    return later | table_for("onnx")
+
+
+def _lower_stand_in(tensors: Sequence[Any], number: int) -> list[Any]:
+    stand_in = standins.numbered(number)
+    assert callable(stand_in.lowering)
+    results = stand_in.lowering(**stand_in.arguments_with(list(tensors)))
+    return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+def _optimize(program: Any) -> None:
+    """onnxscript takes any constant within 1e-8 of 0, or 1e-5 of 1, for just that, and would drop `+ eps`."""
+    from onnxscript import rewriter
+    from onnxscript.rewriter.rules.common import _no_op
+
+    inexact = set(_no_op.rules) - {_no_op.dropout_zero_rule, _no_op.dropout_inference_rule}
+    exact = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact)
+    with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", exact):
+        program.optimize()
+
+
+def _name_values(graph: Any, inputs: list[str], outputs: list[str]) -> None:
+    """A value inside the graph gives way if it has the name of an input or an output."""
+    names = dict(zip(graph.inputs, inputs)) | dict(zip(graph.outputs, outputs))
+    inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
+    taken = {*names.values(), *(value.name for value in inner)}
+    for value in inner:
+        if value not in names and value.name in (*inputs, *outputs):
+            value.name = next(name for i in itertools.count(1) if (name := f"{value.name}_{i}") not in taken)
+            taken.add(value.name)
+    for value, name in names.items():
+        value.name = name
+
+
+def _default_unread_state(graph: Any, interface: Interface) -> None:
+    """State that no result depends on, such as batch norm's statistics in training, need not be passed in."""
+    from onnxscript import ir
+
+    read, pending = set(), list(graph.outputs[: len(interface.results)])
+    while pending:
+        if (value := pending.pop()) is not None and value not in read:
+            read.add(value)
+            pending += value.producer().inputs if value.producer() else ()
+    slots = graph.inputs[len(interface.inputs) :]
+    for slot, tensor in zip(slots, interface.carried_state()):
+        if slot not in read:
+            slot.const_value = ir.tensor(tensor, name=slot.name)
+            graph.register_initializer(slot)
+
+
+def _name_dimensions(graph: Any, names: dict[str, str]) -> None:
+    def rename(text: str) -> str:
+        return names.get(text) or re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), text)
+
+    for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
+        if names and value.shape is not None and not value.shape.is_static():
+            value.shape = type(value.shape)([d if type(d) is int else d.value and rename(d.value) for d in value.shape])
+
+
+def _culprit(exported: ExportedProgram, error: BaseException | None) -> torch.fx.Node | None:
+    """torch.onnx quotes the node that it failed on."""
+    texts = ""
+    while error:
+        texts, error = texts + str(error), error.__cause__
+    named = re.findall(r"target=torch\.ops\.([\w.]+)", texts)
+    named += map(".".join, re.findall(r"op='([\w.]+)', overload='(\w+)'", texts))
+    return next((op for op in exported.graph.nodes if str(op.target) in named[:1]), None)

@@ -1,0 +1,170 @@
+"""The steps of every export: trace, convert, write, load and compare."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from graphtap.errors import ExportError, GraphtapWarning
+from graphtap.export import assumptions, recapture
+from graphtap.export.cases import case_at, example_case, resized_case, user_case
+from graphtap.export.dimensions import Dimensions
+from graphtap.export.format import Format, NotRunnableError, Runner
+from graphtap.export.interface import Interface
+from graphtap.export.reference import Case
+from graphtap.export.report import ExportReport, first_line
+from graphtap.export.tracing import Tracer
+from graphtap.export.verification import Verifier
+from graphtap.graph import Graph, Value
+
+TOLERANCE = 1e-4
+HALF_TOLERANCE = 5e-2
+
+
+def export(
+    format: Format,
+    graph: Graph,
+    path: Path,
+    *,
+    check_inputs: list[Any] | None = None,
+    tolerance: float | None = None,
+    progress: Callable[[str], object] | None = None,
+) -> ExportReport:
+    tell = progress or (lambda step: None)
+    if missing := [name for name in format.packages if not importlib.util.find_spec(name)]:
+        remedy = f"Install it with: pip install 'graphtap[{format.name}]'"
+        raise ExportError(f"exporting to {format.title} needs {', '.join(missing)}", remedy=remedy)
+    if not isinstance(check_inputs, list | None):
+        raise TypeError("check_inputs takes a list, with a tuple of arguments for each check")
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise ExportError(f"tolerance is {tolerance!r}", remedy="Give a number, 0 or more.")
+    tolerance = _tolerance(graph, format) if tolerance is None else tolerance
+    interface = Interface(graph)
+    checks = [user_case(interface, f"check_inputs[{i}]", given) for i, given in enumerate(check_inputs or [])]
+    tell("Tracing")
+    interface = _recapture(interface, format)
+    cases = [example_case(interface), *checks]
+    exported, report = _trace(interface, format)
+    tell(f"Converting to {format.title}")
+    _write(format, exported, interface, report, path)
+    if report.dimensions:
+        cases += _other_sizes(format, interface, Dimensions(interface, exported), report)
+    tell(f"Verifying with {format.runtime}")
+    _verify(format, interface, report, path, cases, tolerance)
+    _warn([*report.assumptions, *(f"not compared: {reason}" for reason in report.not_compared)])
+    return report
+
+
+def to_exported_program(graph: Graph) -> ExportedProgram:
+    exported, report = _trace(_recapture(Interface(graph), Format()), Format())
+    _warn(report.assumptions, depth=4)
+    return exported
+
+
+def _recapture(interface: Interface, format: Format) -> Interface:
+    with _quietly():
+        return recapture.for_export(interface, _tolerance(interface.graph, format))
+
+
+def _other_sizes(format: Format, interface: Interface, dimensions: Dimensions, report: ExportReport) -> list[Case]:
+    found = [resized_case(interface, dimensions)]
+    if not found[0]:
+        report.not_compared.append("no second size was found that the program takes; pass one in check_inputs")
+    if not format.can_fail:  # so it has to be right even at sizes that the conversion of some op did not allow for
+        found += [case_at(interface, dimensions, sizes, on_any_path=True) for sizes in dimensions.exceptions()]
+    return list({case.name: case for case in found if case}.values())
+
+
+def _trace(interface: Interface, format: Format) -> tuple[ExportedProgram, ExportReport]:
+    with _quietly():
+        assumed = assumptions.of_graph(interface, format)
+        tracer = Tracer(interface, format)
+        try:
+            exported = tracer.export()
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ExportError(f"torch.export refused the graph, with {first_line(error)}") from error
+    report = ExportReport(*format.names(list(format.inputs(interface)), list(interface.outputs)))
+    report.assumptions = assumed + assumptions.of_trace(tracer, dimensions := Dimensions(interface, exported))
+    report.dimensions = dimensions.all_bounds()
+    return exported, report
+
+
+def _write(format: Format, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+    try:
+        tracing = format.tracing(is_dynamic=any(any(value.dims) for value in interface.inputs.values()))
+        with _quietly(), torch.random.fork_rng(), torch.inference_mode(False), tracing:
+            format.write(exported, interface, report, path)
+    except (ExportError, OSError):
+        raise
+    except Exception as error:
+        raise ExportError(f"converting to {format.title} failed, with {first_line(error)}") from error
+
+
+def _verify(
+    format: Format, interface: Interface, report: ExportReport, path: Path, cases: list[Case], tolerance: float
+) -> None:
+    verifier = Verifier(interface, report, tolerance, shares_rng=not format.is_pure)
+    try:
+        with _quietly():
+            verifier.compare(_load(format, path, interface, report), cases, partial(_watching, format, interface))
+        report.runtime = format.runtime
+    except NotRunnableError as reason:
+        report.not_compared.append(f"the file loads, but {reason}")
+
+
+def _load(format: Format, path: Path, interface: Interface, report: ExportReport) -> Runner:
+    try:
+        return format.load(path, interface, report)
+    except NotRunnableError:
+        raise
+    except Exception as error:
+        raise ExportError(f"the {format.title} file does not load: {first_line(error)}") from error
+
+
+def _watching(format: Format, interface: Interface, values: Sequence[Value]) -> Runner:
+    """Runs a file like the real one, whose outputs are these values."""
+    exported = Tracer(interface, format, values).export()
+    report = ExportReport(*format.names(list(format.inputs(interface)), [f"watched{i}" for i in range(len(values))]))
+
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, f"watched{format.suffix}")
+            _write(format, exported, interface, report, path)
+            return format.load(path, interface, report)(inputs)
+
+    return run
+
+
+def _tolerance(graph: Graph, format: Format) -> float:
+    dtypes = {value.dtype for node in graph.nodes for value in node.outputs}
+    return HALF_TOLERANCE if format.is_half or dtypes & {torch.float16, torch.bfloat16} else TOLERANCE
+
+
+def _warn(messages: list[str], depth: int = 6) -> None:
+    for message in messages:
+        warnings.warn(message, GraphtapWarning, stacklevel=depth)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The converters log advice about their own internals, and draw progress bars."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,88 @@
+"""Finds what a program reads in Python that will be different on its next call. No file can follow that."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from graphtap.errors import ExportError
+from graphtap.export import dataflow
+from graphtap.export.interface import Interface
+from graphtap.graph import Node
+from graphtap.graph.ir import values_made
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.steps import ANYTHING, Step
+
+_REMEDY = "Pass it in and return the new one, or keep it in a buffer that is changed in place."
+
+
+class Change(NamedTuple):
+    step: Step  # the read
+    before: Any
+
+
+def changed(builder: RecordingBuilder) -> list[Change]:
+    """What the call has read and then replaced. Each guard is tried again, as the next call would try it."""
+    written = {id(effect.step.args[0]) for effect in builder.effects if effect.step.args}
+    loaded = {tracked.operand: tracked.thing for tracked in builder.tracked.values() if type(tracked.operand) is Step}
+    results: dict[Step, Any] = {}
+    found = []
+    for step in builder.guards:
+        if any(type(arg) is Step and arg not in results for arg in step.args):
+            continue
+        args = [results[arg] if type(arg) is Step else arg for arg in step.args]
+        is_written = any(id(arg) in written for arg in args)
+        try:
+            now = results[step] = step.function(*args)
+        except Exception:
+            found += [Change(step, None)] * is_written
+            continue
+        if not is_written:
+            continue
+        if step in loaded and now is not loaded[step]:
+            written.add(id(now))  # what it holds may be new as well
+            found += [Change(step, loaded[step])] * isinstance(now, Tensor)
+        elif step.expected is ANYTHING:
+            written.add(id(now))
+        elif id(now) in builder.numbers.followed or not _is_same(now, step.expected):
+            found.append(Change(step, step.expected))  # a number that came of the inputs is the same only by chance
+    return found
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    return now is before or (type(now) is type(before) and (now == before) is True)
+
+
+def refuse_what_matters(interface: Interface, builder: RecordingBuilder) -> None:
+    """State may change from call to call, as a count of calls does, provided that no result depends on it."""
+    graph = interface.graph
+    needed = dataflow.needed_calls(graph, interface.outputs.values())
+    readers = {
+        value.root: node for node in reversed(dataflow.calls_of(graph.nodes)) if node in needed for value in node.inputs
+    }
+    for value, step in builder.sources.items():
+        if not value.is_tensor and value in readers and step.path in builder.hints.varying:
+            raise _refusal(step, readers[value])
+    tensors = {id(tensor): value.root for value, tensor in graph.tensors.items()}
+    for step, before in changed(builder):
+        if not isinstance(before, Tensor):
+            raise _refusal(step, None)
+        if (value := tensors.get(id(before))) and (value in readers or value in interface.outputs.values()):
+            raise _refusal(step, readers.get(value))
+    for node in dataflow.calls_of(graph.nodes):
+        if node in needed and _is_drawn_in_python(node):
+            cause = "the result depends on this number, which Python draws anew on each call"
+            raise ExportError(cause, place=node.source, remedy="Draw it with torch, or pass it in as a tensor.")
+
+
+def _is_drawn_in_python(node: Node) -> bool:
+    """Whether it is a call of one of Python's or numpy's generators."""
+    return node.kind == "op" and "random" in node.marks and not any(value.is_tensor for value in values_made(node))
+
+
+def _refusal(step: Step, reader: Node | None) -> ExportError:
+    path = re.sub(r"vars\((.*)\)\['_buffers'\]\['(\w+)'\]", r"\1.\2", step.path)
+    cause = f"the program depends on {path}, which is state in Python that each call changes"
+    return ExportError(cause, place=(reader and reader.source) or step.source, remedy=_REMEDY)

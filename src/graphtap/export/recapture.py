@@ -1,0 +1,132 @@
+"""Captures a program again for its file, with what `capture` leaves out: where numbers go, and what state it keeps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphtap import _C
+from graphtap.analysis.accuracy import error_of
+from graphtap.errors import CheckFailedError, ExportError
+from graphtap.export import cases, dataflow, python_state, reference
+from graphtap.export.interface import Interface
+from graphtap.export.reference import Case
+from graphtap.frames import watch
+from graphtap.graph import Graph
+from graphtap.monitor import Hints
+from graphtap.monitor.instructions import Monitor
+from graphtap.monitor.session import capture_under, monitor_for
+from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state.numbers import Pending
+from graphtap.recorder import Recorder
+from graphtap.runtime.interrupts import RestoreOnInterrupt
+
+_QUESTIONS = (torch.compiler.is_exporting, torch.compiler.is_compiling)
+
+
+class _Exporting(Monitor):
+    """Tells a program that asks that it is being exported, upon which libraries leave out shortcuts that test data.
+
+    torch's own modules are not told, since their other path gives other results: no zeros for padding, for one.
+    """
+
+    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
+        is_question = any(function is question for question in _QUESTIONS)
+        if is_question and watch.origin(watch.running_frame().f_code.co_filename) is watch.Origin.USER:
+            _C.replace_callee(lambda: True)
+            return None
+        return super().on_call(function, args, kwargs)
+
+
+@dataclass
+class _Capture:
+    interface: Interface
+    builder: RecordingBuilder
+
+
+def for_export(interface: Interface, tolerance: float) -> Interface:
+    """Of the graphs that do what the program does, the one that assumes least. Raises if it has state in Python."""
+    if not reference.can_run_program(interface):
+        return interface
+    example = cases.example_case(interface)
+    followed = _capture_stateless(interface, example)
+    _require_same_as_captured(interface, example, tolerance)
+    has_numbers = any(not v.is_tensor for node in dataflow.calls_of(interface.graph.nodes) for v in node.outputs)
+    best = interface
+    if followed and has_numbers and _agrees(followed, interface, [example], tolerance):
+        best = followed
+    if any(checks := dataflow.count_checks(best)):
+        with reference.undisturbed(interface):
+            told = _capture(interface, example, _Exporting)
+        varied = cases.varied_cases(interface)
+        assumes_less = told is not None and dataflow.count_checks(told.interface) < checks
+        if told and assumes_less and _agrees(told.interface, interface, [example, *varied], tolerance):
+            best = told.interface
+    return best
+
+
+def _capture(
+    interface: Interface, case: Case, kind: type[Monitor], varying: frozenset[str] = frozenset()
+) -> _Capture | None:
+    """None if the monitor cannot follow the program. What is said to be `varying` becomes an input."""
+    graph, program = Graph(), interface.graph.program
+    assert program is not None
+    dims = {name: value.dims for name, value in interface.inputs.items() if any(value.dims)}
+    args, kwargs, _ = reference.arguments_for(interface, case)
+    try:
+        with RestoreOnInterrupt(), reference.in_mode_of(interface):
+            monitor = monitor_for(Recorder(graph), program, Hints(dims, set(varying)), cls=kind)
+            monitor.builder.track_by_identity(program, "self" if isinstance(program, torch.nn.Module) else graph.name)
+            for name, argument in interface.graph.arguments.items():
+                for leaf in reference.fixed_objects(argument):
+                    monitor.builder.track_by_identity(leaf, name)
+            capture_under(monitor, program, args, kwargs)
+        return _Capture(Interface(graph), monitor.builder)
+    except Exception:
+        return None
+
+
+def _capture_stateless(interface: Interface, example: Case) -> Interface | None:
+    """State that one call changes is followed through the next, to see whether the results depend on it."""
+    with reference.undisturbed(interface):
+        found = _capture(interface, example, Monitor)
+        if found and (changed := python_state.changed(found.builder)):
+            found = _capture(interface, example, Monitor, frozenset(change.step.path for change in changed))
+        if found:
+            python_state.refuse_what_matters(found.interface, found.builder)
+    return found.interface if found else None
+
+
+def _require_same_as_captured(interface: Interface, example: Case, tolerance: float) -> None:
+    if any("escape" in node.marks for node in interface.graph.nodes):  # verification has more to say of those
+        return
+    if not _agrees(interface, interface, [example], tolerance):
+        cause = "the program no longer does what it did when captured, so it has state in Python that has changed since"
+        remedy = "If it only sets itself up on its first call, capture it again. Otherwise pass that state in."
+        raise ExportError(cause, place=interface.graph.name, remedy=remedy)
+
+
+def _agrees(candidate: Interface, original: Interface, given: list[Case], tolerance: float) -> bool:
+    """Whether the candidate's graph gives what the program does: on the first case, and on any other that both take."""
+    if (list(candidate.inputs), list(candidate.outputs)) != (list(original.inputs), list(original.outputs)):
+        return False
+    for case in given:
+        try:
+            expected = reference.run_program(original, case)
+        except Exception:
+            if case is given[0]:
+                raise
+            continue
+        try:
+            actual = reference.run_graph(candidate, case)
+        except CheckFailedError:
+            if case is given[0]:
+                return False
+            continue
+        except Exception:
+            return False
+        if any(error_of(a, e) > tolerance for a, e in zip(actual, expected)):
+            return False
+    return True

@@ -1,6 +1,0 @@
-"""ATen ops that the ONNX and Core ML converters refuse or get wrong, in terms of ops that they get right."""
-
-from graphtap.formats.export.formulas import coreml, indexing, pointwise, reductions, scans, windows  # noqa: F401 (they fill the table)
-from graphtap.formats.export.formulas.table import table_for
-
-__all__ = ["table_for"]

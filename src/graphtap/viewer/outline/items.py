@@ -1,0 +1,119 @@
+"""The records that make up an outline."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import Literal, NamedTuple
+
+from graphtap.graph import Node, Scope, Source, Value
+from graphtap.graph.ir import Phase
+from graphtap.viewer.outline import headlines
+
+Look = Literal[
+    "input", "output", "state", "op", "aten", "extension", "function", "check",  # one call, or no call
+    "module", "call", "phase", "part",  # groups: a module's call, a function's, a phase, a stretch of a long list
+    "repeat", "round",  # a repeat's children are its instances; a round is an instance that has no scope of its own
+]  # fmt: skip
+Flow = Value | Node  # what an edge carries; a node stands for the memory that it wrote
+
+FRAME = -1  # as an edge's end, the border of the group; as a port, none: the edge stops at the child's border
+READS, WRITES = 1, 2
+
+
+@dataclass(eq=False)
+class State:
+    """Tensors that outlive a call and are changed by it, such as a KV cache or an optimizer's momentum."""
+
+    name: str
+    members: dict[Hashable, Value] = field(default_factory=dict)
+    fields: dict[str, None] = field(default_factory=dict)  # what its members are called, where they differ
+
+
+class Edge(NamedTuple):
+    """Between children of one group, by index. A port is one of a group's numbered ways in, or out."""
+
+    source: int
+    source_port: int
+    target: int
+    target_port: int
+    flows: tuple[Flow, ...] = ()
+    access: int = 0  # READS and WRITES, where the target is state
+
+    @property
+    def label(self) -> str:
+        return headlines.of_values(filter(None, map(value_of, self.flows)))
+
+
+@dataclass(eq=False, slots=True)
+class Item:
+    """One box in a picture. It covers calls that ran one after another."""
+
+    look: Look
+    headline: str
+    detail: str = ""
+    name: str = ""  # the node's name, or the module's whole path
+    phase: Phase = "forward"
+    source: Source | None = None
+    node: Node | None = None
+    scope: Scope | None = None
+    children: list[Item] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+    tags: list[str] = field(default_factory=list)  # what it reads and writes with no edge to show for it
+    label: str = ""  # the shape and dtype of what leaves it
+    odd: tuple[int, ...] = ()  # of a repeat: the instances that differ from most
+    key: Hashable = None  # equal for items that could be instances of one repeat
+    form: int = 0  # a hash of its ops and the shapes of its parameters
+    exact: int = 0  # and of all shapes and arguments
+    needs: dict[Flow, None] = field(default_factory=dict)  # from outside it
+    gives: dict[Flow, int] = field(default_factory=dict)  # to later items, with the position of the last use
+    states: dict[State, int] = field(default_factory=dict)
+    weights: frozenset[Value] = frozenset()
+    end: int = 0  # the position of its last call
+    calls: int = 0
+    flops: int = 0
+    memory: int = 0
+
+    @property
+    def parameters(self) -> int:
+        return sum(prod(value.shape) for value in self.weights)
+
+    @property
+    def typical(self) -> int:
+        """Of a repeat: the instance to show first."""
+        return next(index for index in range(len(self.children)) if index not in self.odd)
+
+    @property
+    def shown(self) -> Item:
+        """The group whose children appear when this one opens."""
+        return self.children[self.typical] if self.look == "repeat" else self
+
+    def walk(self) -> Iterator[Item]:
+        pending = [self]
+        while pending:
+            yield (item := pending.pop())
+            pending += reversed(item.children)
+
+    def adopt(self, children: list[Item]) -> Item:
+        """Take these children, and their totals."""
+        self.children = children
+        self.end = max(child.end for child in children)
+        made: dict[Flow, int] = {}
+        for child in children:
+            self.needs.update({flow: None for flow in child.needs if flow not in made})
+            made |= child.gives
+            for state, access in child.states.items():
+                self.states[state] = self.states.get(state, 0) | access
+            self.calls += child.calls
+            self.flops += child.flops
+            self.memory += child.memory
+        self.gives = {flow: last for flow, last in made.items() if last > self.end}
+        self.weights = frozenset().union(*(child.weights for child in children))
+        self.form = hash(tuple(child.form for child in children))
+        self.exact = hash(tuple(child.exact for child in children))
+        return self
+
+
+def value_of(flow: Flow) -> Value | None:
+    return flow if isinstance(flow, Value) else next(iter(flow.writes), None)

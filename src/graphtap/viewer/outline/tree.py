@@ -1,0 +1,241 @@
+"""Groups a graph's calls by phase, module and Python function."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from itertools import groupby, takewhile
+from typing import Any
+
+from graphtap.analysis import costs, units
+from graphtap.graph import Graph, Node, Scope, Value
+from graphtap.graph.ir import Phase
+from graphtap.graph.signatures import short_name
+from graphtap.graph.trees import leaves, named_leaves
+from graphtap.viewer.outline import headlines
+from graphtap.viewer.outline.flows import Flows, outermost_module
+from graphtap.viewer.outline.items import Flow, Item, Look
+from graphtap.viewer.outline.repeats import arrange
+from graphtap.viewer.outline.wiring import place_states, wire
+
+MOST_LEVELS = 48  # scopes nested deeper, as by recursion, are not groups of their own
+_MOST_ENDS = 6  # inputs, or outputs, drawn one by one
+_DECORATOR = re.compile(r"<locals>\.\w*(wrap|decorat|inner)\w*$")
+_LOOKS: dict[str, Look] = {"op": "op", "extension": "extension", "function": "function", "check": "check"}
+
+
+@dataclass(eq=False)
+class _Stretch:
+    """One backward pass, or one step of an optimizer."""
+
+    phase: Phase
+
+
+_Path = tuple[Scope | _Stretch | Node, ...]  # a node here groups the backward ops that differentiate it
+
+
+def outline(graph: Graph) -> Item:
+    return _Builder(graph).root()
+
+
+class _Builder:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._flows = Flows(graph)
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._chains: dict[Scope | None, tuple[Scope, ...]] = {None: ()}
+
+    def root(self) -> Item:
+        body = self._items(list(self._paths()), 0)
+        while len(body) == 1 and body[0].look in ("module", "call") and not body[0].node:
+            body = body[0].children
+        root = Item("call", self._graph.name or "recording")
+        if children := [*self._inputs(), *body, *self._outputs()]:
+            place_states(root.adopt(children))
+            wire(root)
+        return root
+
+    def _chain(self, scope: Scope | None) -> tuple[Scope, ...]:
+        unknown = []
+        while scope and scope not in self._chains:
+            unknown.append(scope)
+            scope = scope.parent
+        chain = self._chains[scope]
+        for inner in reversed(unknown):
+            is_shown = len(chain) < MOST_LEVELS and not (inner.kind == "function" and _DECORATOR.search(inner.name))
+            chain = self._chains[inner] = (*chain, inner) if is_shown else chain
+        return chain
+
+    def _paths(self) -> Iterator[tuple[Node, _Path]]:
+        calls = [n for n in self._graph.nodes if n.target is not None and not self._is_silent(n)]
+        for phase, stretch in groupby(calls, key=lambda node: node.phase):
+            if phase == "forward":
+                yield from ((node, self._chain(node.scope)) for node in stretch)
+            else:
+                yield from self._phase_paths(list(stretch))
+
+    def _is_silent(self, node: Node) -> bool:
+        """A question about a size whose answer no node uses, or a parameter's first appearance."""
+        if node.kind != "op" or node.inner or not node.outputs:
+            return False
+        if node.outputs[0].is_tensor:
+            return node.outputs[0].same is None and costs.is_held(node.outputs[0])
+        is_query = short_name(node.target) in ("size", "getattr", "len", "numel", "stride", "dim")
+        return is_query and not self._used([*node.outputs])
+
+    def _phase_paths(self, nodes: list[Node]) -> Iterator[tuple[Node, _Path]]:
+        """A backward op has its forward op's scope, but belongs where `backward` was called."""
+        caller = self._chain(nodes[0].scope)
+        if nodes[0].forward:
+            caller = tuple(takewhile(lambda scope: scope.kind == "function", caller))
+        path: _Path = (*caller, _Stretch(nodes[0].phase))
+        base = path
+        for node in nodes:
+            if node.forward or node.phase == "optimizer":  # any other stores the gradient that was just computed
+                chain = self._chain(node.scope)
+                shared = sum(1 for _ in takewhile(lambda pair: pair[0] is pair[1], zip(caller, chain)))
+                path = (*base, *chain[shared:], *([node.forward] if node.forward else []))
+            yield node, path
+
+    def _items(self, paths: list[tuple[Node, _Path]], depth: int) -> list[Item]:
+        items: list[Item] = []
+        for owner, run in groupby(paths, key=lambda pair: pair[1][depth] if depth < len(pair[1]) else None):
+            if owner is None:
+                items += (self._call(node) for node, _ in run)
+            else:
+                items.append(_group(owner, self._items(list(run), depth + 1)))
+        return arrange(items)
+
+    def _call(self, node: Node) -> Item:
+        item, inputs = _op(node, headlines.of_node(node)), node.inputs
+        item.name, item.end, item.calls = node.name, self._positions[node], 1
+        item.needs, item.states = self._flows.needs[node], self._flows.states.get(node, {})
+        item.gives = self._used([*item.gives, node])
+        if node.phase == "forward" and not _is_setup(node):
+            item.weights = frozenset(v.first for v in inputs if costs.is_weight(self._graph, v))
+        if node.writes and not item.states:
+            item.tags.append("writes in place")
+        item.tags += sorted(node.marks & {"failed", "escape"})
+        target = short_name(node.target)
+        item.key = (target, node.source, node.phase)
+        item.form = hash((target, tuple(sorted(value.shape for value in item.weights))))
+        item.exact = hash((item.form, _literals((node.args, node.kwargs)), tuple(v.shape for v in node.outputs)))
+        return item
+
+    def _used(self, flows: list[Flow]) -> dict[Flow, int]:
+        return {flow: self._flows.last_use[flow] for flow in flows if flow in self._flows.last_use}
+
+    def _inputs(self) -> Iterator[Item]:
+        outside = [node for node in self._graph.nodes if node.kind in ("input", "constant")]
+        named = [(node.name if node.kind == "input" else "tensors", node.outputs[0]) for node in outside]
+        named = [(name, v) for name, v in named if v.node.kind == "input" or v in self._flows.last_use]
+        for name, values in _bundle(named, "inputs"):
+            is_input = values[0].node.kind == "input"
+            for part in [values] if is_input or len(values) > 3 else [[value] for value in values]:
+                item = Item("input", name, "input" * (not name.startswith("input")), name, gives=self._used([*part]))
+                item.node = part[0].node if len(part) == 1 else None
+                if not is_input:
+                    item.headline, item.detail = "tensor" + "s" * (len(part) > 1), "from outside"
+                yield item
+
+    def _outputs(self) -> Iterator[Item]:
+        if self._graph.output is None:
+            return
+        node = self._graph.nodes[-1]
+        for name, values in _bundle(list(named_leaves(self._graph.output, Value)), "outputs"):
+            headline = name if name and not name[0].isdigit() else f"output {name}".rstrip()
+            item = Item("output", headline, "output" * (not headline.startswith("output")), node.name)
+            written = {value.root for value in values}
+            item.needs = {
+                flow: None
+                for flow in self._flows.needs[node]
+                if flow in values or (isinstance(flow, Node) and written & {v.root for v in flow.writes})
+            }
+            item.end = self._positions[node]
+            yield item
+
+
+def _bundle(named: list[tuple[str, Value]], everything: str) -> list[tuple[str, list[Value]]]:
+    """The tensors of one argument, or of one field of the result, are drawn as one."""
+    bundles: dict[str, list[tuple[str, Value]]] = {}
+    for path, value in named:
+        bundles.setdefault(path.partition(".")[0], []).append((path, value))
+    if len(bundles) > _MOST_ENDS:
+        return [(everything, [value for _, value in named])]
+    return [(name if len(part) > 1 else part[0][0], [value for _, value in part]) for name, part in bundles.items()]
+
+
+def _is_setup(node: Node) -> bool:
+    """Making, filling and loading a model touch parameters, and stand-ins for them, but compute nothing from them."""
+    if outermost_module(node.scope) or (node.scope is None and not node.writes):
+        return False
+    return bool(node.writes) or not costs.memory(node) or short_name(node.target).endswith("_like")
+
+
+def _literals(tree: Any) -> Hashable:
+    return tuple(repr(leaf) for kind in (int, float, str) for leaf in leaves(tree, kind))
+
+
+def _op(node: Node, headline: str) -> Item:
+    """A call, which opens to what it ran unless that is a single op."""
+    item = Item(_LOOKS[node.kind], headline, phase=node.phase, source=node.source, node=node)
+    item.needs = dict.fromkeys(node.inputs)
+    item.gives = dict.fromkeys([*(value for op in node.walk() for value in op.outputs), *node.outputs], 1)
+    item.memory, item.flops = costs.memory(node), costs.flops(node)
+    inner = [op for op in node.inner if op.target is not None]
+    if node.kind in ("extension", "function"):
+        item.detail = "extension" if node.kind == "extension" else "autograd.Function"
+        item.headline = headlines.shorten(headlines.of_op(node) if node.kind == "extension" else node.target.__name__)
+    elif len(inner) == 1 and short_name(inner[0].target) not in headline:
+        item.detail = headlines.of_op(inner[0])
+    if len(inner) > 1 or (inner and node.kind != "op"):
+        _open_to_ops(item, inner)
+    return item
+
+
+def _open_to_ops(item: Item, ops: list[Node]) -> None:
+    for op in ops:
+        is_aten = item.look != "function" and not op.inner
+        child = _op(op, headlines.of_op(op) if is_aten else headlines.of_node(op))
+        child.look, child.key, child.calls = "aten" if is_aten else child.look, (child.headline, op.source), 1
+        child.tags += ["writes in place"] * bool(op.writes)
+        item.children.append(child)
+    item.children = arrange(item.children)
+
+
+def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
+    first, is_alone = children[0], len(children) == 1
+    if isinstance(owner, _Stretch):
+        group = Item("phase", owner.phase, phase=owner.phase, source=first.source, key=owner.phase)
+        is_model = len(children) < 4 and children[-1].look in ("module", "call") and children[-1].scope
+        group.adopt([*children[:-1], *children[-1].children] if is_model and not children[-1].node else children)
+        group.detail = units.plural(group.calls, "op")
+        return group
+    if isinstance(owner, Node):
+        group = Item("call", headlines.of_node(owner), "gradient", phase="backward", source=owner.source)
+        group.key = (short_name(owner.target), owner.source, "backward")
+        return group.adopt(children)
+    if owner.kind == "function":
+        if is_alone and (first.look in ("module", "call") or not first.children):
+            return first
+        group = Item("call", headlines.of_scope(owner), headlines.class_of(owner), owner.name)
+        group.key = (owner.name, owner.source, first.phase)
+    else:
+        headline = headlines.of_scope(owner)
+        group = Item("module", headline, owner.type * (not headline.endswith(owner.type)), owner.name)
+        group.key = (owner.type, re.sub(r"\d+", "", owner.name), owner.source, first.phase)
+    group.phase, group.source, group.scope = first.phase, owner.source, owner
+    if is_alone and first.look == "call" and first.scope and not group.detail and first.headline != "forward()":
+        group.detail = first.headline
+    group.adopt(first.children if is_alone and first.look == "call" else children)
+    if is_alone and first.look == "op" and first.node and owner.kind == "module":
+        _merge(group, first, first.node)
+    return group
+
+
+def _merge(module: Item, call: Item, node: Node) -> None:
+    """A module that makes one call is that call, and opens straight to its ATen ops."""
+    module.node, module.tags, module.children = node, call.tags, call.children
+    if not module.children:
+        _open_to_ops(module, [op for op in node.inner if op.target is not None])
