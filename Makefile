@@ -56,7 +56,7 @@ TORCH_3.13 := 2.14.1
 TORCH_3.14 := 2.10.0
 MICROMAMBA ?= micromamba
 QUICK := tests/frames tests/test_cases.py tests/replay/test_generated_programs.py \
-	-k "not native and (bytecode or not every_case)"
+	-k "not native and not fallback and (bytecode or not test_case_is)"
 WITH = PATH="$(abspath build/python-$*/bin):$$PATH" OMP_WAIT_POLICY=passive
 
 matrix: test $(PYTHONS:%=test-%)

@@ -1,56 +1,66 @@
-"""Every case in tests/cases, beside eager. Each runs in a forked process, so graphtap is imported beforehand."""
+"""Every case in tests/cases, beside eager."""
 
+import ast
 import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-# A case's output is thrown away, so its process notes each fallback and each native plan in a file.
-RUN = """
-import functools, runpy, sys, warnings, graphtap
-from graphtap.backends.native import planner
-
-def note(text):
-    with open(log, "a") as file:
-        print(text, file=file)
-
-def show(message, category, *details, others=warnings.showwarning):
-    note(message) if category is graphtap.GraphtapWarning else others(message, category, *details)
-
-_, backend, log, *sys.argv = sys.argv
-warnings.simplefilter("error", graphtap.GraphtapWarning)
-warnings.showwarning = show
-planner.watcher.set(lambda plan, steps: note("native plan") or plan)
-graphtap.compile = functools.partial(graphtap.compile, backend=backend)
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-CASES = Path(__file__).parent / "cases"
+TESTS = Path(__file__).parent
 NEVER_REPLAYED = {
-    "autograd": {"func_grad_of_custom_function"},
+    "autograd.func_grad_of_custom_function",
+    "control.branch_after_python_effect",
+    "control.numpy_writes_shared_memory",
     # These two wrap torch's own modules, so the runner sees no frame of theirs in any call and cannot tell.
-    "contracts": {"function_inside_torch_patched", "result_changed_in_place_before_backward"},
-    "control": {"branch_after_python_effect", "numpy_writes_shared_memory"},
+    "contracts.function_inside_torch_patched",
+    "contracts.result_changed_in_place_before_backward",
 }
+CASES = [
+    f"{path.stem}.{node.name}"
+    for path in sorted((TESTS / "cases").glob("*.py"))
+    for node in ast.parse(path.read_text()).body
+    if isinstance(node, ast.FunctionDef) and node.name[0] != "_" and ast.unparse(node.args) == "wrap"
+]
 
 
-def check(file, backend, log, *options, sabotage="", **environment):
-    log.touch()
-    command = [sys.executable, "-c", sabotage + RUN, backend, log, CASES / "run.py", "graphtap", CASES / f"{file}.py"]
-    done = subprocess.run([*command, *options], capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 0, done.stdout + done.stderr
-    *misses, summary = done.stdout.splitlines()
-    assert json.loads(summary)["right"] == json.loads(summary)["cases"]
-    assert set(log.read_text().splitlines()) == ({"native plan"} if backend == "native" else set()), log.read_text()
-    assert {line.partition(".")[2].partition(":")[0] for line in misses} <= NEVER_REPLAYED.get(file, set())
+@contextmanager
+def serving(sabotage="", **environment):
+    """Gives a function that checks a case, and says how many native plans it made."""
+    command = [sys.executable, "-c", f"{sabotage}\nimport cases_server; cases_server.serve()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=TESTS, env=os.environ | environment, **pipes) as server:
+
+        def check(case, backend):
+            print(*case.split("."), backend, file=server.stdin, flush=True)
+            answer = json.loads(server.stdout.readline())
+            assert not [note for note in answer["notes"] if note != "native plan"]
+            counts = json.loads(answer["printed"][-1])
+            assert counts["right"] == counts["cases"] == 1, answer["printed"]
+            assert counts["replayed"] == counts["should_replay"] or case in NEVER_REPLAYED, answer["printed"]
+            return len(answer["notes"])
+
+        yield check
 
 
+@pytest.fixture(scope="module")
+def check():
+    with serving() as check:
+        yield check
+
+
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("backend", ["reference", "native"])
-@pytest.mark.parametrize("file", sorted(path.stem for path in CASES.glob("*.py") if path.stem != "run"))
-def test_every_case_is_right_and_replayed(file, backend, tmp_path):
-    check(file, backend, tmp_path / "log")
+def test_case_is_right_and_replayed(case, backend, check):
+    check(case, backend)
+
+
+def test_only_the_native_backend_makes_native_plans(check):
+    case = "contracts.norm_of_a_constant_row"
+    assert check(case, "native") and not check(case, "reference")
 
 
 @pytest.mark.parametrize(
@@ -63,8 +73,5 @@ def test_every_case_is_right_and_replayed(file, backend, tmp_path):
     ids=["compiler", "planner", "monitor"],
 )
 def test_a_fallback_fails_a_case(sabotage, compiler, said, tmp_path):
-    only = "--only", "autocast_without_its_cache"
-    with pytest.raises(AssertionError, match=said):
-        check(
-            "contracts", "native", tmp_path / "log", *only, sabotage=sabotage, GRAPHTAP_CACHE_DIR=tmp_path, **compiler
-        )
+    with serving(sabotage, GRAPHTAP_CACHE_DIR=tmp_path, **compiler) as check, pytest.raises(AssertionError, match=said):
+        check("contracts.norm_of_a_constant_row", "native")
