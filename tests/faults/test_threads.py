@@ -247,3 +247,17 @@ def test_a_flag_that_another_thread_sets_during_the_recording_is_not_taken_for_c
     assert program(torch.zeros(())) == 3
     state["stop"] = False
     assert [program(torch.zeros(())) for _ in range(4)] == [5] * 4 and graphtap.explain(program).hits
+
+
+def test_no_update_of_a_list_is_lost():
+    counts, x = [0], torch.ones(64, 64)
+
+    @graphtap.compile
+    def fast(x, counts):
+        counts[0] += 1
+        return x @ x
+
+    for _ in range(3):
+        fast(x, counts)
+    together(*[lambda: [fast(x, counts) for _ in range(300)]] * 4)
+    assert counts == [1203] and graphtap.explain(fast).hits > 1200

@@ -8,6 +8,7 @@ import logging
 import sys
 import types
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import pytest
@@ -278,3 +279,79 @@ def test_a_finaliser_calls_the_program_during_a_clear():
         return before, outcome(fast, X)
 
     as_in_eager(scenario, hits=3)
+
+
+def pop_and_store(state):
+    state["b"] = state.pop("a")
+    state["a"] = state["b"] + 1
+
+
+def clear_and_store(state):
+    count = state["a"]
+    state.clear()
+    state["a"] = count + 1
+
+
+@pytest.mark.parametrize("update", [pop_and_store, clear_and_store])
+def test_a_counter_that_is_removed_before_it_is_stored(update):
+    def scenario(wrap):
+        state = {"a": 0}
+        calls(wrap(lambda x: (update(state), x + 1)[1]), 7)
+        return state
+
+    as_in_eager(scenario, hits=2)
+
+
+def test_a_generator_that_is_left_inside_a_harmless_try():
+    class Pair(Sequence):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return (1, 2)[index]
+
+    as_in_eager(lambda wrap: calls(wrap(lambda x: [x * a * b for a, b in zip([1, 2], Pair())])), hits=3)
+
+
+@pytest.mark.parametrize("form", ["finalize", "in a list", "cleared", "later", "copied"])
+def test_other_ways_to_a_finaliser(form):
+    def scenario(wrap):
+        log, state, items, results = [], {"item": None}, [], []
+
+        class Noisy:
+            def __del__(self):
+                log.append("freed")
+
+        def program(x):
+            state["item"] = None
+            items.clear()
+            if form == "copied":
+                copy.copy(original)
+            return x * min(len(log), 1)
+
+        fast, original = wrap(program), Noisy()
+        for call in range(5):
+            log.clear()
+            if form == "finalize":
+                state["item"] = Box()
+                weakref.finalize(state["item"], log.append, "freed")
+            elif form == "cleared":
+                items.append(Noisy())
+            elif form == "in a list" or (form == "later" and call > 2):
+                state["item"] = [Noisy()] if form == "in a list" else Noisy()
+            results.append(fast(X))
+        return results
+
+    as_in_eager(scenario, says="Ran as Python")
+
+
+def test_a_handler_is_given_another_stream():
+    def scenario(wrap):
+        stream, logger = Counting(), logging.Logger("own")
+        logger.addHandler(handler := logging.StreamHandler(io.StringIO()))
+        fast = wrap(lambda x: (logger.warning("step"), x * stream.count)[1])
+        before = calls(fast)
+        handler.setStream(stream)
+        return before, calls(fast)
+
+    as_in_eager(scenario, hits=3, says="may change")

@@ -162,9 +162,17 @@ def open_blocks(frame: FrameType) -> Iterator[Any]:
         offset = entry.target
 
 
-def is_in_block(frame: FrameType) -> bool:
-    """Whether an exception raised now would run an `except`, a `finally` or a `with`'s exit."""
-    return any(True for _ in open_blocks(frame))
+def runs_when_closed(frame: FrameType) -> bool:
+    """Whether closing a suspended generator would run a `finally`, a `with`'s exit, or an `except` clause."""
+    code, offset = frame.f_code, frame.f_lasti
+    may_catch = "GeneratorExit" in code.co_names or "BaseException" in code.co_names
+    while entry := next((e for e in _handlers(code) if e.start <= offset < e.end), None):
+        first, *rest = (dis.opname[op] for op in code.co_code[entry.target :: 2] if op)
+        action = next(name for name in (*rest, "") if not name.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")))
+        if first == "PUSH_EXC_INFO" and (may_catch or action != "CHECK_EXC_MATCH"):
+            return True
+        offset = entry.target
+    return False
 
 
 def _manager(frame: FrameType, depth: int) -> Any:

@@ -111,7 +111,9 @@ def _python(context: Context, call: Call) -> Pending:
             return arrays.numpy_call(context, call)
         if watch.origin(code.co_filename) is Origin.PYTHON:
             pure(context, call)
-            return context.note_created if code.co_name.startswith("__newobj") else None
+            if code.co_name.startswith("__newobj"):  # how `copy` makes an instance
+                lifetimes.refuse_finaliser(context.builder, call.args[0])
+                return context.note_created
     elif watch.origin(code.co_filename) is Origin.GRAPHTAP:
         context.builder.refuse(f"the program calls graphtap's {function.__name__}")
     return None

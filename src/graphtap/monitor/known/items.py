@@ -60,6 +60,9 @@ def store_item_natively(context: Context, container: Any, key: Any, item: Any) -
             if item is MISSING
             else context.containers.store(container, key, item)
         )
+    if type(container) is list and type(key) is int and -len(container) <= key < len(container) and item is not MISSING:
+        context.containers.store_element(container, key, item)
+        return None
     if isinstance(container, CONTAINERS):
         if type(key) is slice:
             context.containers.scan(item)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
-from graphtap.monitor.state import kinds
+from graphtap.monitor.state import kinds, lifetimes
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.containers import Containers
 from graphtap.monitor.state.kinds import PLAIN
@@ -242,7 +242,7 @@ class Attributes:
         if type(descriptor) is not types.MemberDescriptorType or item is MISSING:
             builder.refuse(f"the program changes {tracked.path}.{name}")
         tracked.known.add(name)
-        self._containers.dropping(field_of(descriptor, thing))
+        lifetimes.refuse_to_drop(builder, field_of(descriptor, thing))
         tracked.before = tracked.before or []
         builder.updates.wrote(thing, name)
         builder.effect(descriptor.__set__, thing, item)

@@ -20,10 +20,9 @@ from graphtap.monitor.state.attributes import Attributes
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.containers import items_of
 from graphtap.monitor.state.kinds import CONTAINERS
-from graphtap.monitor.state.reach import Reach
+from graphtap.monitor.state.reach import HANDLER_MEMBERS, Reach
 
 _STREAM_METHODS = ("write", "flush")
-_HANDLER_MEMBERS = ("handle", "emit", "format", "filter", "filters", "formatter", "stream", "buffer", "queue", "target")
 _REMEDY = "Read it outside the compiled function."
 
 
@@ -47,7 +46,9 @@ class Callouts:
             receivers = _receivers_of(logger)
             self._builder.guard(_receivers_of, (logger,), receivers, f"the handlers of logger {logger.name!r}")
             for receiver in receivers:
-                self._add(f"the log handler {type(receiver).__name__}", receiver, _HANDLER_MEMBERS + _STREAM_METHODS)
+                self._add(
+                    f"the log handler {type(receiver).__name__}", receiver, (*HANDLER_MEMBERS, "flush", "__init__")
+                )
 
     def warning(self) -> None:
         if self._builder.first_time("showwarning"):
@@ -111,7 +112,10 @@ class Callouts:
 
 def _python_stream(name: str) -> Any:
     """The standard stream, or None if writing to it runs no Python."""
-    stream = getattr(sys, name)
+    return _if_python(getattr(sys, name))
+
+
+def _if_python(stream: object) -> object:
     return None if _C.type_attribute(type(stream), "write") in (io.TextIOWrapper.write, io.StringIO.write) else stream
 
 
@@ -121,9 +125,11 @@ def _users_showwarning() -> Any:
 
 
 def _receivers_of(logger: logging.Logger) -> tuple[Any, ...]:
-    found: list[Any] = [*logger.filters]
+    """All that its records pass through."""
+    found: list[Any] = [logging.getLogRecordFactory(), *logger.filters]
     current: logging.Logger | None = logger
     while current:
-        found += current.handlers
+        for handler in current.handlers:
+            found += handler, handler.formatter, _if_python(vars(handler).get("stream")), *handler.filters
         current = current.parent if current.propagate else None
-    return tuple(found)
+    return tuple(receiver for receiver in found if receiver is not None)

@@ -16,7 +16,7 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.graph import Value, Varies
-from graphtap.monitor.state import kinds
+from graphtap.monitor.state import kinds, lifetimes
 from graphtap.monitor.state.addresses import Addresses
 from graphtap.monitor.state.builder import RecordingBuilder, TrackedObject
 from graphtap.monitor.state.kinds import CONTAINERS, PLAIN
@@ -448,14 +448,9 @@ class Containers:
             tracked.before = items_of(container)
         return tracked
 
-    def dropping(self, thing: Any) -> None:
-        """Lasting state is about to lose `thing`. A replay would run its finaliser only with the effects."""
-        if _C.type_attribute(type(thing), "__del__") is not MISSING and kinds.is_mutable_type(type(thing)):
-            self._builder.refuse(f"the program lets go of a {type(thing).__name__}, which has a __del__")
-
     def store(self, mapping: dict[Any, Any], key: Any, item: Any) -> None:
         if tracked := self.writing(mapping):
-            self.dropping(_C.item(mapping, key))
+            lifetimes.guard_dropped_entry(self._builder, tracked, key)
             if type(key) is not str and self._key(key) is MISSING:
                 self.whole(mapping)
             tracked.known.add(key)
@@ -465,7 +460,7 @@ class Containers:
     def delete(self, mapping: dict[Any, Any], key: Any) -> None:
         self.member(mapping, key)
         if dict.__contains__(mapping, key) and (tracked := self.writing(mapping)):
-            self.dropping(_C.item(mapping, key))
+            lifetimes.guard_dropped_entry(self._builder, tracked, key)
             tracked.known.add(key)
             self._builder.updates.wrote(mapping, key)
             self._builder.effect(base_of(mapping).__delitem__, mapping, key)
@@ -473,6 +468,8 @@ class Containers:
     def append(self, method: Any, container: Any, *args: Any) -> None:
         """A change that does not depend on what the container holds."""
         if self.writing(container):
+            if method.__name__ == "clear":
+                lifetimes.refuse_to_drop(self._builder, container)
             self._builder.updates.wrote(container)
             self._builder.effect(method, container, *args)
 
@@ -487,9 +484,14 @@ class Containers:
         self.writing(container)
         return lambda _: self._builder.effect(refill, container, items_of(container))
 
+    def store_element(self, sequence: list[object], index: int, item: object) -> None:
+        if self.rewrite(sequence):
+            lifetimes.refuse_to_drop(self._builder, sequence[index])
+            self._builder.effect(list.__setitem__, sequence, index, item)
+
     def store_cell(self, cell: types.CellType, item: Any) -> None:
         if tracked := self._builder.find(cell):
-            self.dropping(_C.cell_contents(cell))
+            lifetimes.refuse_to_drop(self._builder, _C.cell_contents(cell))
             tracked.whole, tracked.before = True, ()
             self._builder.updates.wrote(cell)
             if item is MISSING:

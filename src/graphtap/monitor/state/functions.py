@@ -15,7 +15,7 @@ _FUNCTION = object()
 
 
 def guard_function(builder: RecordingBuilder, containers: Containers, function: FunctionType) -> None:
-    own_builtins = function.__builtins__  # type: ignore[attr-defined]
+    own_builtins = operator.attrgetter("__builtins__")(function)
     if own_builtins is not vars(builtins):  # those that all others share are guarded name by name
         builder.track_by_identity(own_builtins, "__builtins__")
         containers.whole(own_builtins)

@@ -9,14 +9,45 @@ from typing import Any
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import cpython
-from graphtap.monitor.state import audit
-from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.monitor.state import audit, kinds
+from graphtap.monitor.state.builder import RecordingBuilder, TrackedObject
 
 
 def refuse_finaliser(builder: RecordingBuilder, cls: Any) -> None:
     """The program is about to make an instance."""
     if isinstance(cls, type) and _C.type_attribute(cls, "__del__") is not MISSING:
         builder.refuse(f"the program makes a {cls.__name__}, which has a __del__")
+
+
+def refuse_to_drop(builder: RecordingBuilder, thing: object) -> None:
+    """Lasting state is about to lose `thing`. A replay would run its finaliser only with the effects."""
+    if has_finaliser(thing):
+        builder.refuse(f"the program lets go of a {type(thing).__name__}, whose end runs a finaliser")
+
+
+def guard_dropped_entry(builder: RecordingBuilder, mapping: TrackedObject, key: object) -> None:
+    """What the program has not read is not guarded, and may have a finaliser next time."""
+    refuse_to_drop(builder, _C.item(mapping.thing, key))
+    if type(key) is str and key not in mapping.known and not mapping.whole:
+        dropped = builder.guard(_C.item, (mapping.operand, key))
+        builder.guard(has_finaliser, (dropped,), False, f"whether {mapping.path}[{key!r}] has a finaliser")
+
+
+def has_finaliser(thing: object) -> bool:
+    """Or, if it is a container, whether one of its items has."""
+    if type(thing) in kinds.PLAIN:
+        return False
+    if type(thing) is dict or type(thing) is list or type(thing) is tuple:
+        return any(map(_has_own_finaliser, thing.values() if type(thing) is dict else thing))
+    return _has_own_finaliser(thing)
+
+
+def _has_own_finaliser(thing: object) -> bool:
+    if kinds.is_python(_C.type_attribute(type(thing), "__del__")):
+        return True
+    if isinstance(thing, kinds.GLOBAL):  # which lives on elsewhere
+        return False
+    return any(type(reference) is weakref.ref and reference.__callback__ for reference in weakref.getweakrefs(thing))
 
 
 def refuse_if_only_we_hold(builder: RecordingBuilder, reference: weakref.ref[Any]) -> None:
@@ -35,5 +66,5 @@ def refuse_if_only_we_hold(builder: RecordingBuilder, reference: weakref.ref[Any
 def refuse_open_generators(builder: RecordingBuilder) -> None:
     """Dropping a generator that is inside a `try` or a `with` runs the rest of that block."""
     for thing in builder.live_generators().values():
-        if thing.gi_frame and cpython.is_in_block(thing.gi_frame):
+        if thing.gi_frame and cpython.runs_when_closed(thing.gi_frame):
             builder.refuse(f"the program leaves the generator {thing.__qualname__} inside a try or with block")

@@ -41,9 +41,8 @@ class NumpySettings:
             self._builder.refuse("the program leaves numpy's settings changed", "Switch them with a `with` block.")
 
     def _refuse_callbacks(self, settings: _Settings) -> None:
-        errors, options = settings
-        if any(mode in ("call", "log", "print") for _, mode in errors) or dict(options)["formatter"]:
-            self._builder.refuse("numpy is set to call or print something when it meets an error or makes text")
+        if any(mode in ("call", "log", "print") for _, mode in settings[0]):
+            self._builder.refuse("numpy is set to call or print something when it meets an error")
 
 
 def _current() -> _Settings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import gc
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -20,6 +21,7 @@ from graphtap.monitor.state import kinds
 from graphtap.monitor.state.attributes import field_of
 from graphtap.monitor.state.containers import items_of
 
+HANDLER_MEMBERS = ("handle", "emit", "format", "filter", "formatter", "stream", "write", "buffer", "queue", "target")
 _MOST_OBJECTS = 50_000
 _WRAPPERS = (MethodType, functools.partial, property, classmethod, staticmethod, CellType)
 _CHANGING_METHODS = frozenset(
@@ -64,6 +66,8 @@ class Reach:
             elif type(thing) is FunctionType and _is_users(thing):
                 cells = zip(thing.__code__.co_freevars, thing.__closure__ or ())
                 yield from (cell for name, cell in cells if name in self._stored)
+            elif not self._used.isdisjoint(("vars", "__dict__")) and not issubclass(type(thing), (type, ModuleType)):
+                yield _C.instance_dict(thing)
 
     def attributes(self) -> Iterator[tuple[Any, str]]:
         """The names that it may assign, each with the dict, class or object that would hold it."""
@@ -83,6 +87,9 @@ class Reach:
             return [part for part in gc.get_referents(thing) if not isinstance(part, type)]
         if kind is BuiltinFunctionType:
             return [thing.__self__]
+        if thing is logging or issubclass(kind, logging.Logger):  # a stream may pass its text on to a logger
+            self._used.update(HANDLER_MEMBERS)
+            return _all_handlers()
         if issubclass(kind, Tensor) or (issubclass(kind, ModuleType) and not _is_users_module(thing)):
             return ()
         return [*_items(thing), *self._members(thing)]
@@ -102,6 +109,11 @@ class Reach:
             for name in () if space is MISSING else self._used.intersection(space):
                 member = space[name]
                 yield field_of(member, thing) if type(member) is MemberDescriptorType and cls is not thing else member
+
+
+def _all_handlers() -> list[logging.Handler]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    return [handler for logger in loggers if isinstance(logger, logging.Logger) for handler in logger.handlers]
 
 
 def _items(thing: Any) -> Iterable[Any]:

@@ -13,7 +13,7 @@ from graphtap.monitor.state.numbers import Numbers
 from graphtap.monitor.state.steps import Effect, Step
 
 EVERYTHING = object()  # as a key: all that the holder has
-_GETTERS = (_C.item, _C.cell_contents, _C.type_attribute, MemberDescriptorType.__get__)
+_GETTERS = (_C.item, _C.cell_contents, _C.type_attribute, MemberDescriptorType.__get__, list.__getitem__)
 _LONGEST_FORMULA = 64  # operations
 
 
@@ -65,7 +65,7 @@ class Updates:
 
 
 def read_late(effects: list[Effect], sources: dict[Value, Any]) -> list[Effect]:
-    """The effects, with each update of a number, as in `self.n += 1`, reading that number just before it writes.
+    """The effects, with each update of a number, as in `self.n += 1`, reading that number again as the effects begin.
 
     Eager does both in one go. A replay's kernels run in between, and let other threads count meanwhile.
     """
@@ -96,9 +96,7 @@ def read_late(effects: list[Effect], sources: dict[Value, Any]) -> list[Effect]:
         Effect(after, step if target is None else replace(step, args=(*step.args[:-1], again(step.args[-1]))))
         for (after, step), target in zip(effects, targets)
     ]
-    holders = {id(read.args[0]) for read in reads}
-    first = next((index for index, target in enumerate(targets) if id(target) in holders), len(effects))
-    return [*updated[:first], *(Effect(effects[first].after, read) for read in reads), *updated[first:]]
+    return [*(Effect(0, read) for read in reads), *updated]
 
 
 def _target_of(step: Step) -> Any:
