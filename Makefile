@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/native/kernels/*) $(wildcard examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint browser bench zoo ops fuzz soak sanitize exports packages matrix matrix-quick clean
+.PHONY: demo test lint docs browser bench zoo ops fuzz soak sanitize exports packages matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
 	$(BIN)/python examples/demo.py
@@ -12,7 +12,7 @@ demo: $(VENV)/.transformers
 test: $(VENV)/.test browser
 	OMP_WAIT_POLICY=passive pytest -n 2 --dist loadfile -m "not slow"
 
-lint: $(VENV)/.test $(VENV)/.lint node_modules
+lint: $(VENV)/.test $(VENV)/.lint node_modules docs
 	ruff check . && ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
@@ -22,7 +22,11 @@ lint: $(VENV)/.test $(VENV)/.lint node_modules
 	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only -march=native src/graphtap/backends/native/kernels/*.cpp
 	npm run --silent lint
 
-# The long runs. docs/performance.md and docs/guarantees.md hold their figures.
+# The manual, as a site in build/site. A broken link, or a page that mkdocs.yml does not list, fails the build.
+docs: $(VENV)/.lint
+	$(BIN)/mkdocs build --strict
+
+# The long runs. docs/reference/performance.md and docs/reference/guarantees.md hold their figures.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py capture
 	$(BIN)/python benchmarks/speed.py steady

@@ -1,4 +1,4 @@
-"""Exports real programs with graphtap, torch.export and torch.onnx.export, and prints the table of docs/export.md.
+"""Compares graphtap's exports with torch's own, for the table in docs/guides/export.md.
 
 usage: python benchmarks/exports.py [--ours] [PROGRAM...]
 

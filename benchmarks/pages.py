@@ -1,6 +1,6 @@
 """How large and how quick the page is, on four real programs and on 100,000 nodes. It needs Chromium on PATH.
 
-usage: python benchmarks/pages.py [PROGRAM...] [--screenshot docs/viewer.png]
+usage: python benchmarks/pages.py [PROGRAM...] [--screenshot docs/guides/viewer.png]
 """
 
 import argparse

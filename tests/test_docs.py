@@ -1,5 +1,7 @@
 """The docs' examples run, their links lead somewhere, and the API reference is the API."""
 
+import contextlib
+import doctest
 import importlib
 import inspect
 import re
@@ -22,21 +24,39 @@ from graphtap.viewer import page
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
-EXAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in PAGES.items()}
+# A `python` block, and the `text` block directly after it, if there is one, which shows what it prints.
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
+EXAMPLES = {name: EXAMPLE.findall(text) for name, text in PAGES.items()}
 MODULES = {module.__name__: module for module in (graphtap, graphtap.backends, graphtap.frames)}
 CLASSES = [graphtap.Graph, Node, Value, Explanation, Profile, Diff, ExportReport, graphtap.frames.Frame]
 
 
+def comparable(output):
+    """Without the figures that depend on the versions of Python and torch, or on random weights."""
+    return re.sub(r"\d+(?= guards)|(?<=largest error )\S+", "N", output)
+
+
 @pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
-def test_examples_run(name, tmp_path, monkeypatch):
-    """Those of one page run in turn, as one script."""
+def test_examples_run(name, tmp_path, monkeypatch, capsys):
+    """Those of one page run in turn, as one script, and print what the page says. `...` stands for any text."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(webbrowser, "open", lambda url: True)
     script = tmp_path / "example.py"
-    script.write_text("\n".join(EXAMPLES[name]))
-    exec(compile(script.read_text(), script, "exec"), space := {"__name__": "example"})
+    script.write_text("\n".join(code for code, _ in EXAMPLES[name]))
+    space = {"__name__": "example"}
+    lines_before = 0
+    for code, shown in EXAMPLES[name]:
+        # An export warns of each assumption that its report lists.
+        expects_warning = "\nassumed: " in shown
+        with pytest.warns(graphtap.GraphtapWarning) if expects_warning else contextlib.nullcontext():
+            exec(compile("\n" * lines_before + code, script, "exec"), space)
+        lines_before += code.count("\n") + 1
+        printed = capsys.readouterr().out.replace(f"{tmp_path}/", "")
+        if shown:
+            matches = doctest.OutputChecker().check_output(comparable(shown), comparable(printed), doctest.ELLIPSIS)
+            assert matches, f"{name} shows:\n{shown}\nbut the example prints:\n{printed}"
     if "graphtap.compile(" in script.read_text():
         assert graphtap.explain(space["fast"]).traces
 
@@ -54,7 +74,7 @@ def test_links_lead_somewhere(name):
 
 def table(title):
     """For each row under a heading of the reference, the code in each cell."""
-    section = re.search(rf"^#+ {re.escape(title)}\n(.*?)(?=^#|\Z)", PAGES["docs/api.md"], re.DOTALL | re.M)[1]
+    section = re.search(rf"^#+ {re.escape(title)}\n(.*?)(?=^#|\Z)", PAGES["docs/reference/api.md"], re.DOTALL | re.M)[1]
     rows = re.findall(r"^\| (`.*)", section, re.M)
     return [[re.findall(r"`(.+?)`", cell) for cell in row.split(" | ")] for row in rows]
 
@@ -109,7 +129,7 @@ def test_the_reference_has_every_environment_variable():
 
 
 def test_the_page_of_commands_has_every_option(capsys):
-    text = PAGES["docs/cli.md"]
+    text = PAGES["docs/reference/cli.md"]
     rows = re.findall(r"^\| `(--\w+)`[^|]*\| ([\w ]+) \|", text, re.M)
     for command in re.findall(r"^\| `graphtap (\w+)", text, re.M):
         with pytest.raises(SystemExit):

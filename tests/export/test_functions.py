@@ -147,7 +147,7 @@ def test_register_export_refuses_nonsense():
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
-    page = Path(__file__).parents[2] / "docs" / "export.md"
+    page = Path(__file__).parents[2] / "docs" / "guides" / "export.md"
     monkeypatch.chdir(tmp_path)
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, {"__name__": "example"})

@@ -1,4 +1,4 @@
-"""The native backend: runs a graph of ATen ops as a flat plan of fused C++ kernels. See docs/native.md."""
+"""The native backend: runs a graph of ATen ops as a flat plan of fused C++ kernels. See docs/internals/native.md."""
 
 from __future__ import annotations
 
