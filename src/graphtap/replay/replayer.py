@@ -77,7 +77,7 @@ class Replayer:
         if self.budget.calls_to_skip:
             self.budget.calls_to_skip -= 1
             return self._fall_back((program, args, kwargs))
-        if self._updates_state and not self._turn.is_mine:
+        if self._updates_state and threading.active_count() > 1 and not self._turn.is_mine:
             return self._turn.run(self.call, program, args, kwargs)
         failed: list[Trace] = []
         reason = None
