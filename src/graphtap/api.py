@@ -28,11 +28,11 @@ from graphtap.signals import is_interrupt
 class Graph(ir.Graph):
     """What a program did to tensors, in order."""
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> Any:
         """Make the recorded calls again, on one tensor for each of `inputs`."""
         return evaluate(self, *inputs)
 
-    def save(self, path: str | os.PathLike[str], **options: Any) -> Any:
+    def save(self, path: str | os.PathLike[str], **options: object) -> Any:
         """Write the graph in the format that the suffix names. An existing file is replaced only on success."""
         return saving.save(self, path, **options)
 
@@ -65,11 +65,11 @@ class Graph(ir.Graph):
 
 
 def capture(
-    program: Callable[..., Any],
-    args: Any = (),
-    kwargs: dict[str, Any] | None = None,
+    program: Callable[..., object],
+    args: object = (),
+    kwargs: dict[str, object] | None = None,
     *,
-    dynamic: Any = None,
+    dynamic: object = None,
     values: bool = False,
 ) -> Graph:
     """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
@@ -83,7 +83,7 @@ def capture(
     return graph
 
 
-def load(path: str | os.PathLike[str], *, bind: Mapping[str, Any] | None = None) -> Graph:
+def load(path: str | os.PathLike[str], *, bind: Mapping[str, object] | None = None) -> Graph:
     """Read a graph that was saved as .json. `bind` supplies, by name, what is not torch's: extensions, Functions."""
     from graphtap.serialize.reader import read
 
@@ -93,13 +93,13 @@ def load(path: str | os.PathLike[str], *, bind: Mapping[str, Any] | None = None)
 
 
 def profile(
-    program: Callable[..., Any], args: Any = (), kwargs: dict[str, Any] | None = None, *, runs: int = 10
+    program: Callable[..., object], args: object = (), kwargs: dict[str, object] | None = None, *, runs: int = 10
 ) -> Profile:
     """Run the program once, then time each of its calls `runs` times. Print the result, or show its graph with it."""
     return measure(Graph(), program, as_arguments(program, args), _as_keywords(kwargs), runs)
 
 
-def _as_keywords(kwargs: Any) -> dict[str, Any]:
+def _as_keywords(kwargs: object) -> dict[str, object]:
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs is a {type(kwargs).__name__}, not a dict. Pass several arguments as a tuple: (x, y).")
     return dict(kwargs or {})

@@ -3,7 +3,7 @@
 import importlib
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphtap.errors import GraphtapError
 from graphtap.files.atomic import staged
@@ -33,7 +33,7 @@ def suffixes(*packages: str) -> tuple[str, ...]:
     return tuple(suffix for suffix, writer in _WRITERS.items() if writer.module.startswith(packages))
 
 
-def save(graph: Graph, path: str | os.PathLike[str], **options: Any) -> Any:
+def save(graph: Graph, path: str | os.PathLike[str], **options: object) -> object:
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
     if suffix not in _WRITERS:

@@ -77,7 +77,7 @@ def _is_apply_compiled() -> bool:
     return type(vars(torch.autograd.Function)["apply"]) is ClassMethodDescriptorType  # from torch 2.14 on
 
 
-def apply_function(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def apply_function(cls: type, /, *args: object, **kwargs: object) -> object:
     return _C.call_diverted(cls, args, kwargs)
 
 
@@ -93,7 +93,7 @@ def framed_functions() -> Iterator[None]:
             _C.end_diversion()
 
 
-def undispatched(function: Any, kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+def undispatched(function: Any, kinds: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
     """A call that runs the body of one of torch's Python functions, though a function mode is on."""
     # Its public wrapper is in torch.overrides, beneath which nothing is watched.
     if redispatch := getattr(torch._C, "_skip_one_hop_torch_function", None):  # which torch 2.10 lacks
@@ -112,7 +112,7 @@ def is_for_lack_of_data(error: Exception) -> bool:
     return isinstance(error, (GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException, *unknown))
 
 
-def onnx_assertions_left_to(step: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+def onnx_assertions_left_to(step: Callable[[Any], Any]) -> AbstractContextManager[object]:
     """Meanwhile torch.onnx runs this on the fx module, in place of its pass that drops every assertion."""
     from unittest import mock
 

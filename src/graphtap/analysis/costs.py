@@ -57,29 +57,29 @@ def _is_adopted(node: Node) -> bool:
     return "opaque" in node.marks and short_name(node.target) == "as_strided" and node.outputs[0].requires_grad
 
 
-def _shape(leaf: Any) -> Any:
+def _shape(leaf: object) -> Any:
     if type(leaf) is not Value:
         return leaf
     return torch.Size(leaf.shape) if leaf.is_tensor else leaf.sample
 
 
-def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+def _attention(query: Shape, key: Shape, value: Shape, *_: object, **__: object) -> int:
     return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
-def _attention_backward(grad: Shape, query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+def _attention_backward(grad: Shape, query: Shape, key: Shape, value: Shape, *_: object, **__: object) -> int:
     return 2 * prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
 
 
-def _fused_attention(query: Shape, key: Shape, *_: Any, **__: Any) -> int:
+def _fused_attention(query: Shape, key: Shape, *_: object, **__: object) -> int:
     return 4 * (prod(query) + prod(key)) * query[-1] + 4 * prod(query) * key[-2]
 
 
-def _encoder_layer(source: Shape, *args: Any, **_: Any) -> int:
+def _encoder_layer(source: Shape, *args: Any, **_: object) -> int:
     return _fused_attention(source, source) + 4 * prod(source[:-1]) * prod(args[13])
 
 
-def _recurrent_layer(source: Shape, input_weight: Shape, hidden_weight: Shape, *_: Any, **__: Any) -> int:
+def _recurrent_layer(source: Shape, input_weight: Shape, hidden_weight: Shape, *_: object, **__: object) -> int:
     return 2 * prod(source[:-1]) * (prod(input_weight) + prod(hidden_weight))
 
 

@@ -144,7 +144,7 @@ class _Tensor:
         return "tensor"
 
 
-def _plain(tree: Any) -> Any:
+def _plain(tree: object) -> Any:
     return map_tree(lambda leaf: _Tensor() if type(leaf) is Value else leaf, tree)
 
 

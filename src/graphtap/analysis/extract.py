@@ -16,7 +16,7 @@ from graphtap.graph.signatures import name_arguments, require_program
 from graphtap.recorder import Observer, Recorder, recording, session
 
 
-def extract(model: Callable[..., Any], names: str | Iterable[str] | Mapping[str, str]) -> nn.Module:
+def extract(model: Callable[..., object], names: str | Iterable[str] | Mapping[str, str]) -> nn.Module:
     """A module that runs `model` and returns a dict of these nodes' and submodules' results, with their gradients.
 
     If `names` is a dict, it gives the key for each name.
@@ -29,12 +29,12 @@ def extract(model: Callable[..., Any], names: str | Iterable[str] | Mapping[str,
 
 
 class Extractor(nn.Module):
-    def __init__(self, model: Callable[..., Any], keys: dict[str, str]) -> None:
+    def __init__(self, model: Callable[..., object], keys: dict[str, str]) -> None:
         super().__init__()
         self.model, self._keys = model, keys
         self.training = getattr(model, "training", True)
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def forward(self, /, *args: object, **kwargs: object) -> dict[str, Any]:
         keeper = _Keeper(self._keys)
         recorder = keeper.recorder
         session.declare_program(recorder, self.model)
@@ -57,19 +57,19 @@ class _Keeper(Observer):
     def __init__(self, names: Iterable[str]) -> None:
         self.recorder = Recorder(Graph(), observer=self)
         self._wanted = set(names)
-        self._by_node: dict[Node, Any] = {}  # a node's name may still change
-        self._by_module: dict[str, Any] = {}
+        self._by_node: dict[Node, object] = {}  # a node's name may still change
+        self._by_module: dict[str, object] = {}
         self._paths: set[str] = set()
         self._outside: list[Tensor] = []
 
     def outside(self, tensor: Tensor) -> None:
         self._outside.append(tensor)
 
-    def recorded(self, node: Node, result: Any) -> None:
+    def recorded(self, node: Node, result: object) -> None:
         if not self.recorder.open and node.name in self._wanted and result is not _C.MISSING:
             self._by_node[node] = self._keep(result)
 
-    def returned(self, path: str, result: Any) -> None:
+    def returned(self, path: str, result: object) -> None:
         self._paths.add(path)
         if path in self._wanted and path not in self._by_module:
             self._by_module[path] = self._keep(result)
@@ -78,7 +78,7 @@ class _Keeper(Observer):
             if entry and entry.value.node not in self._by_node and entry.value.node.name != path:
                 self.recorded(entry.value.node, result)
 
-    def _keep(self, result: Any) -> Any:
+    def _keep(self, result: object) -> object:
         stopped, self.recorder.stopped = self.recorder.stopped, True  # the copies are not the model's
         try:
             return trees.map_tree(lambda x: _Kept(x) if isinstance(x, Tensor) else x, trees.take_apart(result))

@@ -71,7 +71,7 @@ class Profile:
 
 
 def measure(
-    graph: Graph, program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], runs: int
+    graph: Graph, program: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], runs: int
 ) -> Profile:
     """Capture the program into `graph`, then time each recorded call `runs` times after one run to warm up."""
     if type(runs) is not int or runs < 1:
@@ -107,9 +107,9 @@ class _PeakMemory(Observer):
 
     def __init__(self) -> None:
         self.peak = self._held = 0
-        self._live: dict[int, weakref.ref[Any]] = {}
+        self._live: dict[int, weakref.ref[object]] = {}
 
-    def recorded(self, node: Node, result: Any) -> None:
+    def recorded(self, node: Node, result: object) -> None:
         for value, tensor in zip((v for v in node.outputs if v.is_tensor), leaves(result, torch.Tensor)):
             if value.base is None and value.same is None and torch._C._has_storage(tensor):
                 self._follow(torch._C.TensorBase.untyped_storage(tensor))
@@ -142,7 +142,7 @@ def _time(graph: Graph, calls: list[Node]) -> list[float]:
     return times
 
 
-def _example(graph: Graph, value: Any) -> Any:
+def _example(graph: Graph, value: Any) -> object:
     example = graph.tensors[value]
     return example.detach().requires_grad_().clone() if value.requires_grad else example.clone()
 

@@ -16,11 +16,11 @@ from graphtap.lowering import LoweringError, Segment
 if TYPE_CHECKING:
     pass
 
-Rest = Callable[[Segment, Sequence[Any], Collection[int]], Plan]  # compiles what a backend does not claim
+Rest = Callable[[Segment, Sequence[object], Collection[int]], Plan]  # compiles what a backend does not claim
 
 
 def compile_layers(
-    segment: Segment, examples: Sequence[Any], backend: Compiler | Claim, frozen: Collection[int], rest: Rest
+    segment: Segment, examples: Sequence[object], backend: Compiler | Claim, frozen: Collection[int], rest: Rest
 ) -> Plan:
     from graphtap.fx.layers import by_layer
 
@@ -30,7 +30,7 @@ def compile_layers(
     return _layers(segment, calls, examples, backend)
 
 
-def _layers(segment: Segment, calls: list[Node], examples: Sequence[Any], compiler: Compiler) -> Plan:
+def _layers(segment: Segment, calls: list[Node], examples: Sequence[object], compiler: Compiler) -> Plan:
     """The placeholders are only those inputs that the calls name: a module brings its own parameters."""
     from graphtap.fx.writer import FxWriter
 
@@ -44,7 +44,7 @@ def _layers(segment: Segment, calls: list[Node], examples: Sequence[Any], compil
     builder.add(calls)
     compiled = foreign(compiler, builder.finish(tuple(segment.outputs), ""), [examples[i] for i in positions])
 
-    def run(*inputs: Any) -> tuple[Any, ...] | None:
+    def run(*inputs: object) -> tuple[Any, ...] | None:
         if any(table.get(key) is not inputs[position] for position, table, key in held):
             return None  # the program now uses another module of the same form
         return compiled(*[inputs[position] for position in positions])
@@ -52,7 +52,7 @@ def _layers(segment: Segment, calls: list[Node], examples: Sequence[Any], compil
     return run
 
 
-def _held_by_modules(segment: Segment, calls: list[Node], examples: Sequence[Any]) -> list[tuple[int, Any, str]]:
+def _held_by_modules(segment: Segment, calls: list[Node], examples: Sequence[object]) -> list[tuple[int, Any, str]]:
     """Where the modules keep each input that they use without being passed it."""
     positions = {value: position for position, value in enumerate(segment.inputs) if value.is_tensor}
     held = []
@@ -78,7 +78,7 @@ def _chain(segment: Segment, calls: list[Node], claim: Claim, frozen: Collection
         needed.update(part.inputs)
         links.insert(0, _Link(part, run, claim.compiler if claimed else None, fixed, rest))
 
-    def run_links(*inputs: Any) -> tuple[Any, ...]:
+    def run_links(*inputs: object) -> tuple[object, ...]:
         env = dict(zip(segment.inputs, inputs))
         for link in links:
             env.update(zip(link.part.outputs, link.run(evaluator.substitute(link.part.inputs, env))))
@@ -101,7 +101,7 @@ class _Link:
         self._frozen = [position for position, value in enumerate(part.inputs) if value in fixed]
         self._plan: Plan | None = None
 
-    def run(self, inputs: list[Any]) -> tuple[Any, ...]:
+    def run(self, inputs: list[object]) -> tuple[Any, ...]:
         if self._plan is None and self._compiler:
             self._plan = _layers(self.part, self._calls, inputs, self._compiler)
         elif self._plan is None:

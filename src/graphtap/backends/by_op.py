@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import fx
 
 
-def split_by_op(module: fx.GraphModule, examples: Sequence[Any], claim: Claim, frozen: Collection[int]) -> Any:
+def split_by_op(module: fx.GraphModule, examples: Sequence[object], claim: Claim, frozen: Collection[int]) -> object:
     """The module as a chain of parts, which the claimant and the native backend take in turn."""
     from torch.fx.passes.split_module import split_module
 
@@ -45,13 +45,13 @@ def split_by_op(module: fx.GraphModule, examples: Sequence[Any], claim: Claim, f
     return chain.forward
 
 
-def _examples_for(module: fx.GraphModule) -> list[Any]:
+def _examples_for(module: fx.GraphModule) -> list[object]:
     """Zeros, laid out as the placeholders record."""
 
-    def concrete(number: Any) -> Any:
+    def concrete(number: object) -> Any:
         return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
 
-    def example(like: Any) -> Any:
+    def example(like: object) -> Any:
         if not isinstance(like, Tensor):
             return concrete(like)
         shape, strides = ([concrete(n) for n in numbers] for numbers in (like.shape, like.stride()))

@@ -43,7 +43,7 @@ def check(
                 Trial(graph, fresh, backend, level, {"rtol": rtol, "atol": atol}).run()
 
 
-def _samples() -> Iterator[tuple[Callable[..., Any], tuple[Tensor, ...], tuple[Tensor, ...]]]:
+def _samples() -> Iterator[tuple[Callable[..., object], tuple[Tensor, ...], tuple[Tensor, ...]]]:
     """Each program with inputs to compile it for, and others to run it on."""
     torch.default_generator.manual_seed(0)
     convolutional = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()

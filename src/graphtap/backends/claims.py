@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -13,21 +13,21 @@ from graphtap.graph.signatures import is_target
 if TYPE_CHECKING:
     from torch import fx
 
-Compiler = Callable[["fx.GraphModule", Sequence[Any]], Callable[..., Any]]
+Compiler = Callable[["fx.GraphModule", Sequence[object]], Callable[..., object]]
 
 
 @dataclass(frozen=True)
 class Claim:
     compiler: Compiler
-    targets: tuple[Any, ...]
+    targets: tuple[object, ...]
 
-    def takes(self, target: Any) -> bool:
+    def takes(self, target: object) -> bool:
         if isinstance(target, nn.Module):
             return any(isinstance(wanted, type) and isinstance(target, wanted) for wanted in self.targets)
         return any(is_target(target, wanted) for wanted in self.targets)
 
 
-def only(backend: Compiler, targets: Iterable[Any]) -> Claim:
+def only(backend: Compiler, targets: Iterable[object]) -> Claim:
     """A backend that hands each run of `targets` to `backend`, and the rest to the native one.
 
     The targets are ATen ops or, with level="module", module classes and torch functions.

@@ -23,7 +23,7 @@ def as_calls(segment: Segment) -> Plan:
     used = {value for call in calls for value in call.inputs} | set(segment.outputs)
     literals = {value: segment.literals[value] for value in used - given if value in segment.literals}
 
-    def run(*inputs: Any) -> tuple[Any, ...]:
+    def run(*inputs: object) -> tuple[Any, ...]:
         env = literals | dict(zip(segment.inputs, inputs))
         evaluator.run(calls, env, segment.mode, keep=segment.outputs)
         return tuple(evaluator.substitute(segment.outputs, env))
@@ -31,7 +31,9 @@ def as_calls(segment: Segment) -> Plan:
     return run
 
 
-def foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., tuple[Any, ...]]:
+def foreign(
+    compiler: Compiler, module: fx.GraphModule, examples: Sequence[object]
+) -> Callable[..., tuple[object, ...]]:
     """What a user's backend makes of the module, giving a tuple whatever it returns."""
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     name = getattr(compiler, "__qualname__", type(compiler).__name__)
@@ -41,7 +43,7 @@ def foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any])
         raise GraphtapError(f"the backend {name} returned {type(compiled).__name__}", remedy="Return a callable.")
     is_boxed = _takes_a_list(compiled)
 
-    def run(*inputs: Any) -> tuple[Any, ...]:
+    def run(*inputs: object) -> tuple[Any, ...]:
         result = compiled(list(inputs)) if is_boxed else compiled(*inputs)
         outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,) * (count > 0)
         if len(outputs) != count:
@@ -51,7 +53,7 @@ def foreign(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any])
     return run
 
 
-def _takes_a_list(compiled: Any) -> bool:
+def _takes_a_list(compiled: object) -> bool:
     """aot_autograd's compilers mark such a callable, but the mark gets copied to wrappers that take *args."""
     code = getattr(compiled, "__code__", None)
     return getattr(compiled, "_boxed_call", False) and not (code and code.co_flags & inspect.CO_VARARGS)

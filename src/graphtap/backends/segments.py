@@ -24,18 +24,18 @@ NAMES = (*BUILT_IN, "reference")
 LEVELS = ("aten", "module")
 
 
-def resolve(backend: Any, level: str = "aten") -> Backend:
+def resolve(backend: object, level: str = "aten") -> Backend:
     """The backend, if it is one."""
     if level not in LEVELS:
         raise GraphtapError(f"there is no level {level!r}", remedy=f"Use {' or '.join(map(repr, LEVELS))}.")
     if isinstance(backend, Claim) or callable(backend) or (isinstance(backend, str) and backend in NAMES):
-        return backend  # type: ignore[no-any-return]
+        return backend
     remedy = f"Use {', '.join(map(repr, NAMES))} or a function (GraphModule, example_inputs) -> callable."
     raise GraphtapError(f"there is no backend {backend!r}", remedy=remedy)
 
 
 def compile_segment(
-    segment: Segment, examples: Sequence[Any], backend: Backend, *, level: str = "aten", frozen: Collection[int] = ()
+    segment: Segment, examples: Sequence[object], backend: Backend, *, level: str = "aten", frozen: Collection[int] = ()
 ) -> Plan:
     """A function from the segment's inputs to its outputs, or to None if the plan does not hold for their sizes."""
     if backend == "reference":
@@ -56,7 +56,7 @@ def compile_segment(
     return plan
 
 
-def _unclaimed(segment: Segment, examples: Sequence[Any], frozen: Collection[int], name: str = "native") -> Plan:
+def _unclaimed(segment: Segment, examples: Sequence[object], frozen: Collection[int], name: str = "native") -> Plan:
     """Native kernels are invisible to autograd, so calls that it has to see are made as they are."""
     needs_grad = any(call.mode.grad and value.requires_grad for call in segment.nodes for value in call.outputs)
     return compile_segment(segment, examples, "reference" if needs_grad else name, frozen=frozen)

@@ -67,7 +67,7 @@ def bench(options: Namespace, output: Output) -> int:
     return 0 if is_equal else 1
 
 
-def _profile(model: models.Model, freeze: bool) -> dict[str, Any] | None:
+def _profile(model: models.Model, freeze: bool) -> dict[str, object] | None:
     from graphtap.backends.native.profile import profile
 
     with model.grad_mode():
@@ -110,18 +110,18 @@ def explain(options: Namespace, output: Output) -> int:
     return 0
 
 
-def _bound(program: Callable[..., Any], model: models.Model) -> Callable[[], Any]:
+def _bound(program: Callable[..., object], model: models.Model) -> Callable[[], object]:
     return lambda: program(*model.args, **model.kwargs)
 
 
-def _time(call: Callable[[], Any], repeats: int) -> float:
+def _time(call: Callable[[], object], repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()
     return (time.perf_counter() - start) / repeats
 
 
-def _seeded(program: Callable[..., Any], model: models.Model) -> dict[str, Any]:
+def _seeded(program: Callable[..., object], model: models.Model) -> dict[str, Any]:
     """The numbers in its result, on copies of the inputs, which it may write."""
     args, kwargs = copy.deepcopy((model.args, model.kwargs))
     torch.manual_seed(0)

@@ -81,13 +81,13 @@ def _rows(group: Item, opened: set[Item], indent: str) -> Iterator[tuple[str, ..
             yield from _rows(item, opened, indent + "  ")
 
 
-def _item_data(item: Item, opened: set[Item]) -> dict[str, Any]:
+def _item_data(item: Item, opened: set[Item]) -> dict[str, object]:
     data = {"name": item.headline, "kind": item.look, "detail": item.detail, "gives": item.label}
     children = [_item_data(child, opened) for child in item.shown.children] if item in opened else []
     return data | {"parameters": item.parameters, "flops": item.flops, "calls": item.calls, "children": children}
 
 
-def _node_data(node: Node | None) -> dict[str, Any] | None:
+def _node_data(node: Node | None) -> dict[str, object] | None:
     return {"name": node.name, "phase": node.phase, "source": node.source and str(node.source)} if node else None
 
 

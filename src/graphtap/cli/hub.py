@@ -41,11 +41,11 @@ def load(name: str, is_meta: bool) -> Any:
         raise GraphtapError(f"could not load its weights ({error})", place=name, remedy=remedy) from None
 
 
-def is_from_hub(program: Any) -> bool:
+def is_from_hub(program: object) -> bool:
     return hasattr(program, "config") and hasattr(program, "main_input_name")
 
 
-def infer_inputs(model: Any, given: set[str], device: str) -> dict[str, Any]:
+def infer_inputs(model: Any, given: set[str], device: str) -> dict[str, object]:
     """What the model needs besides the arguments in `given`."""
     config, accepted = model.config, inspect.signature(model.forward).parameters
     main = model.main_input_name
@@ -64,24 +64,24 @@ def infer_inputs(model: Any, given: set[str], device: str) -> dict[str, Any]:
     return inputs
 
 
-def _part(config: Any, *names: str) -> Any:
+def _part(config: object, *names: str) -> object:
     return next((part for name in names if (part := getattr(config, name, None))), config)
 
 
-def _tokens(config: Any, length: int) -> torch.Tensor:
+def _tokens(config: object, length: int) -> torch.Tensor:
     text = _part(config, "text_config", "decoder")
     length = min(length, max(getattr(text, "max_position_embeddings", None) or length, 1))
     return torch.randint(min(getattr(text, "vocab_size", 100), 1000), (1, length))
 
 
-def _pixels(config: Any) -> torch.Tensor:
+def _pixels(config: object) -> torch.Tensor:
     vision = _part(config, "vision_config", "encoder")
     size = getattr(vision, "image_size", None) or 224
     frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
     return torch.randn(1, *frames, getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size))
 
 
-def _features(config: Any) -> torch.Tensor:
+def _features(config: object) -> torch.Tensor:
     if hasattr(config, "num_mel_bins"):
         return torch.randn(1, config.num_mel_bins, 2 * getattr(config, "max_source_positions", 50))
     return torch.randn(1, 100, getattr(config, "input_feat_per_channel", 80))

@@ -63,8 +63,8 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
 
 
 def settle(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """Decides whether whole numbers are themselves or a shape, by their parameter's annotation or default."""
     try:
         parameters = dict(inspect.signature(function).parameters)
@@ -75,7 +75,7 @@ def settle(
     return settled, {name: _settled(value, parameters.get(name), name) for name, value in kwargs.items()}
 
 
-def _settled(value: Any, parameter: inspect.Parameter | None, name: str | None) -> Any:
+def _settled(value: object, parameter: inspect.Parameter | None, name: str | None) -> object:
     if not isinstance(value, NumbersOrShape):
         return value
     with _reporting(value.place):

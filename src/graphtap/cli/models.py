@@ -35,7 +35,7 @@ class Model:
     kwargs: dict[str, Any]
     is_training: bool
 
-    def grad_mode(self) -> AbstractContextManager[Any]:
+    def grad_mode(self) -> AbstractContextManager[object]:
         """A module is looked at as it runs for inference. A function may well be a training step."""
         return torch.no_grad() if isinstance(self.program, nn.Module) and not self.is_training else nullcontext()
 
@@ -67,7 +67,7 @@ def refuse_unused_flags(options: Namespace, *texts: str) -> None:
         raise GraphtapError("a saved graph is not run again", place=texts[0], remedy=f"Leave out --{flags[0]}.")
 
 
-def graph_of(text: str, options: Namespace, **capturing: Any) -> Graph:
+def graph_of(text: str, options: Namespace, **capturing: object) -> Graph:
     return graphtap.load(text) if is_saved_graph(text) else load(text, options).capture(**capturing)
 
 

@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -24,11 +23,11 @@ class Output:
         self._results, self._notes = Console(file=sys.stdout), Console(file=sys.stderr)
         self.is_terminal = self._results.is_terminal
 
-    def guarding_json(self) -> AbstractContextManager[Any]:
+    def guarding_json(self) -> AbstractContextManager[object]:
         """What the user's model prints must not land in the middle of our JSON."""
         return redirect_stdout(sys.stderr) if self.as_json else nullcontext()
 
-    def data(self, data: dict[str, Any]) -> None:
+    def data(self, data: dict[str, object]) -> None:
         if self.as_json:
             print(json.dumps(data, indent=2, default=str), file=self._results.file, flush=True)
 

@@ -68,7 +68,7 @@ def _import_file(where: str) -> ModuleType:
     return module
 
 
-def _look_up(thing: Any, path: str, text: str) -> Any:
+def _look_up(thing: object, path: str, text: str) -> object:
     for name in path.split("."):
         if not hasattr(thing, name):
             known = [key for key, item in vars(thing).items() if callable(item) and not key.startswith("_")]
@@ -78,7 +78,7 @@ def _look_up(thing: Any, path: str, text: str) -> Any:
     return thing
 
 
-def _build(thing: Any, call: str | None, text: str) -> tuple[Any, Any]:
+def _build(thing: Any, call: str | None, text: str) -> tuple[object, object]:
     """A class, or a function of no arguments, makes the model. It may return (model, inputs)."""
     made = thing
     if call:
@@ -99,7 +99,7 @@ def _build(thing: Any, call: str | None, text: str) -> tuple[Any, Any]:
     raise GraphtapError(f"this is a {type(made).__name__}", place=text, remedy="Name a module or a function.")
 
 
-def _literal_arguments(call: str, text: str) -> tuple[list[Any], dict[str, Any]]:
+def _literal_arguments(call: str, text: str) -> tuple[list[object], dict[str, object]]:
     try:
         tree: Any = ast.parse(f"f{call}", mode="eval").body
         return list(map(ast.literal_eval, tree.args)), {k.arg: ast.literal_eval(k.value) for k in tree.keywords}
@@ -124,7 +124,7 @@ def _signature(function: Any) -> str:
     return f"({', '.join(inspect.signature(function).parameters)})"
 
 
-def check_arguments(text: str, program: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_arguments(text: str, program: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     function = program.forward if isinstance(program, nn.Module) else program
     if not _accepts(function, args, kwargs):
         given = ", ".join([f"{len(args)} by position"] * bool(args) + list(kwargs)) or "nothing"

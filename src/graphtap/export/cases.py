@@ -82,7 +82,7 @@ def nudged_cases(interface: Interface, case: Case) -> Iterator[Case]:
 def case_of(interface: Interface, name: str, tensors: list[Tensor]) -> Case:
     known = dict(zip(interface.inputs.values(), tensors))
 
-    def actual(leaf: Any) -> Any:
+    def actual(leaf: object) -> Any:
         return known.get(leaf, interface.graph.tensors.get(leaf, leaf.sample)) if type(leaf) is Value else leaf
 
     return Case(name, tensors, map_tree(actual, interface.graph.arguments))
@@ -109,7 +109,7 @@ def user_case(interface: Interface, name: str, given: Any) -> Case:
 
 
 def case_at(
-    interface: Interface, dimensions: Dimensions, sizes: dict[Any, int], on_any_path: bool = False
+    interface: Interface, dimensions: Dimensions, sizes: dict[object, int], on_any_path: bool = False
 ) -> Case | None:
     """The examples, repeated or cut to these sizes, unless a call refuses them or the program takes another path."""
     changed = [f"{dimensions.names[s]} = {n}" for s, n in sizes.items() if n != dimensions.examples[s]]

@@ -39,7 +39,7 @@ class Dimensions:
         for value, shape in zip(self._values, self.shapes):
             yield from ((value, dim, shape[dim]) for dim, name in enumerate(value.dims) if name)
 
-    def allows(self, sizes: dict[Any, int]) -> bool:
+    def allows(self, sizes: dict[object, int]) -> bool:
         """The sizes that are not given are the examples'."""
         values = {symbol: sympy.Integer(size) for symbol, size in (self.examples | sizes).items()}
         if not all(size >= 1 and size in self._ranges[symbol] for symbol, size in sizes.items()):
@@ -49,7 +49,7 @@ class Dimensions:
         except ZeroDivisionError:
             return False
 
-    def bounds(self, size: Any) -> tuple[int, int | None]:
+    def bounds(self, size: object) -> tuple[int, int | None]:
         span = self._ranges[size] if size in self._ranges else bound_sympy(size, self._ranges)
         least = max(int(span.lower), 1)
         if size in self.examples:
@@ -74,7 +74,7 @@ class Dimensions:
             if type(size) is int and value.dims[dim] != f"{value.name.replace('.', '_')}_{dim}"  # from dynamic=True
         }
 
-    def is_told_by_bounds(self, condition: Any) -> bool:
+    def is_told_by_bounds(self, condition: object) -> bool:
         """Whether every size within the bounds meets it."""
         return _always_holds(condition, {symbol: self.bounds(symbol) for symbol in self.examples})
 
@@ -104,11 +104,11 @@ class Dimensions:
         return f"{named.lhs} {named.rel_op} {named.rhs}" if named.is_Relational else str(named)
 
 
-def _always_holds(condition: Any, spans: Mapping[Any, tuple[int, int | None]]) -> bool:
+def _always_holds(condition: object, spans: Mapping[object, tuple[int, int | None]]) -> bool:
     ranges = {symbol: ValueRanges(low, high or _LARGEST) for symbol, (low, high) in spans.items()}
     return bound_sympy(condition, ranges).lower is sympy.true
 
 
-def _expression(size: Any) -> Any:
+def _expression(size: object) -> Any:
     expr = size.node.expr if isinstance(size, torch.SymInt) else size
     return int(expr) if isinstance(expr, int | sympy.Integer) else expr

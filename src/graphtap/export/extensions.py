@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +38,7 @@ def probe(interface: Interface, calls: list[Node], format: Format) -> Iterator[s
         yield f"{place_of(node)}: {name} {assumption}"
 
 
-def _fault(node: Node, args: Any, kwargs: Any) -> str | None:
+def _fault(node: Node, args: object, kwargs: object) -> str | None:
     if any("opaque" in op.marks and not all(value.is_tensor for value in op.outputs) for op in node.inner):
         return "reads a number from a tensor in C++, so it may branch on it"
 

@@ -78,7 +78,7 @@ class Format:
                     stack.enter_context(patch)
             yield
 
-    def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
+    def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, object]) -> list[Tensor]:
         """The results of a call whose lowering is written in the format's own language."""
         self.stand_ins.append(StandIn(node, lowering, arguments))
         return self.stand_ins[-1].trace()

@@ -13,9 +13,9 @@ _HOOKS: dict[Any, dict[str, Lowering]] = {}
 
 
 def register_export(
-    target: Any,
+    target: object,
     *,
-    torch: Callable[..., Any] | None = None,
+    torch: Callable[..., object] | None = None,
     onnx: Lowering | None = None,
     coreml: Lowering | None = None,
 ) -> None:

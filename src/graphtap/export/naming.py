@@ -53,13 +53,13 @@ def about(op: fx.Node) -> dict[str, str]:
     return found if isinstance(found, dict) else {}
 
 
-def _is_scalar(argument: Any) -> bool:
+def _is_scalar(argument: object) -> bool:
     if isinstance(argument, (tuple, list)):
         return bool(argument) and all(type(item) in (int, float) for item in argument)
     return type(argument) in _SCALARS
 
 
-def scalars(arguments: dict[str, Any]) -> dict[str, Any]:
+def scalars(arguments: dict[str, object]) -> dict[str, Any]:
     return {name: argument for name, argument in arguments.items() if _is_scalar(argument)}
 
 

@@ -27,7 +27,7 @@ def changed(builder: RecordingBuilder) -> list[Change]:
     """What the call has read and then replaced. Each guard is tried again, as the next call would try it."""
     written = {id(effect.step.args[0]) for effect in builder.effects if effect.step.args}
     loaded = {tracked.operand: tracked.thing for tracked in builder.tracked.values() if type(tracked.operand) is Step}
-    results: dict[Step, Any] = {}
+    results: dict[Step, object] = {}
     found = []
     for step in builder.guards:
         if any(type(arg) is Step and arg not in results for arg in step.args):
@@ -51,7 +51,7 @@ def changed(builder: RecordingBuilder) -> list[Change]:
     return found
 
 
-def _is_same(now: Any, before: Any) -> bool:
+def _is_same(now: object, before: object) -> bool:
     return now is before or (type(now) is type(before) and (now == before) is True)
 
 

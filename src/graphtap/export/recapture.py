@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -32,7 +31,7 @@ class _Exporting(Monitor):
     torch's own modules are not told, since their other path gives other results: no zeros for padding, for one.
     """
 
-    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
+    def on_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Pending:
         is_question = any(function is question for question in _QUESTIONS)
         if is_question and watch.origin(watch.running_frame().f_code.co_filename) is watch.Origin.USER:
             _C.replace_callee(lambda: True)

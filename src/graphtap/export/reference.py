@@ -38,7 +38,7 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
     graph = interface.graph
     contents: dict[int, tuple[Any, Any]] = {}
 
-    def remember(module: nn.Module, args: Any = ()) -> None:
+    def remember(module: nn.Module, args: object = ()) -> None:
         if id(vars(module)) not in contents:
             for attributes in map(vars, module.modules()):
                 containers = [
@@ -69,7 +69,7 @@ def can_run_program(interface: Interface) -> bool:
     return graph.program is not None and not trains and not has_filled
 
 
-def fixed_objects(arguments: Any) -> list[Any]:
+def fixed_objects(arguments: object) -> list[Any]:
     """The arguments, or the parts of them, that are not inputs of the graph."""
     return [leaf for leaf in all_leaves(arguments) if type(leaf) is not Value]
 
@@ -79,7 +79,7 @@ def arguments_for(interface: Interface, case: Case) -> tuple[tuple[Any, ...], di
     program, copies = interface.graph.program, dict[int, Tensor]()
     assert program is not None
 
-    def copied(leaf: Any) -> Any:
+    def copied(leaf: object) -> Any:
         return copies.setdefault(id(leaf), leaf.detach().clone()) if isinstance(leaf, Tensor) else leaf
 
     arguments = map_tree(copied, case.arguments)
@@ -126,7 +126,7 @@ def arguments_of(interface: Interface, calls: Sequence[Node]) -> dict[Node, Any]
     return {call: map_tree(_detached, evaluator.substitute((call.args, call.kwargs), found)) for call in calls}
 
 
-def _detached(leaf: Any) -> Any:
+def _detached(leaf: object) -> Any:
     return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 

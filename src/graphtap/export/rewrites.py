@@ -22,7 +22,7 @@ class Padded(NamedTuple):
     padding: Tensor
 
 
-def _unpack(x: Padded, fill: float, size: Any = None) -> Tensor:
+def _unpack(x: Padded, fill: float, size: object = None) -> Tensor:
     """The encoder packs a batch only if all padding is on the right. Otherwise it computes the padded places too."""
     is_packed = (x.padding[:, 1:] | ~x.padding[:, :-1]).all()
     return x.values.masked_fill((x.padding & is_packed)[..., None], fill)
@@ -44,7 +44,7 @@ def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor.unsqueeze(-3).expand(*batch, own, heads // own, length, width).reshape(*batch, heads, length, width)
 
 
-def _flash_attention(q: Tensor, k: Tensor, v: Tensor, p: float = 0, is_causal: bool = False, **kwargs: Any) -> Any:
+def _flash_attention(q: Tensor, k: Tensor, v: Tensor, p: float = 0, is_causal: bool = False, **kwargs: object) -> Any:
     return _attention(q, k, v, dropout_p=p, is_causal=is_causal, enable_gqa=True, **kwargs), None
 
 

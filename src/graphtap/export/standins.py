@@ -34,7 +34,7 @@ class StandIn:
         results: list[Tensor] = OP(leaves(self.arguments, Tensor), number)
         return results
 
-    def arguments_with(self, tensors: list[Any]) -> dict[str, Any]:
+    def arguments_with(self, tensors: list[object]) -> dict[str, Any]:
         """The call's arguments, with the converter's own values in place of tensors."""
         given = iter(tensors)
         return dict(map_tree(lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf, self.arguments))

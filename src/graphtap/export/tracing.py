@@ -128,7 +128,7 @@ class Tracer:
             return result.tensor.float() if result.tensor.is_floating_point() else result.tensor.long()
         return as_tensor(result)
 
-    def _substitute(self, tree: Any) -> Any:
+    def _substitute(self, tree: object) -> Any:
         given = evaluator.substitute(tree, self._env)
         return map_tree(lambda leaf: None if isinstance(leaf, torch.Generator) else leaf, given)
 
@@ -199,7 +199,7 @@ class Tracer:
         cause = f"the program catches an error of {full_name(node.target)}, which other inputs may not raise"
         raise ExportError(cause, place=node.source, remedy="Test for that case with an `if`, or use another example.")
 
-    def _compute(self, node: Node, args: tuple[Any, ...]) -> None:
+    def _compute(self, node: Node, args: tuple[object, ...]) -> None:
         """What a file cannot compute from a number, it can still require of it."""
         result = numbers.compute(node, args) if len(node.outputs) == 1 else None
         if result is not None:
@@ -230,7 +230,7 @@ class Tracer:
         results = lowering(**arguments) if language == "torch" else self.format.hooked(node, lowering, arguments)
         self._env.update(zip(node.outputs, leaves(results, Tensor), strict=True))
 
-    def _require(self, node: Node, value: Any, expected: Any) -> None:
+    def _require(self, node: Node, value: object, expected: object) -> None:
         message = f"the program takes another path than the one that was exported, at {naming.place_of(node)}"
         if isinstance(value, Read):
             self.checked_values.append((node, expected))
@@ -248,7 +248,7 @@ class Tracer:
             expect(value, expected)
 
 
-def _is_equal(tensor: Tensor, expected: Any) -> Tensor:
+def _is_equal(tensor: Tensor, expected: object) -> Tensor:
     if type(expected) is bool:
         return tensor if expected else ~tensor
     wanted = torch.tensor(expected, dtype=tensor.dtype, device=tensor.device)
@@ -267,7 +267,7 @@ def _is_in_try(node: Node) -> bool:
     return any(body[0].lineno <= node.source.line <= (body[-1].end_lineno or 0) for body in bodies)
 
 
-def _detached(leaf: Any) -> Any:
+def _detached(leaf: object) -> Any:
     return leaf.detach() if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()) else leaf
 
 
@@ -318,7 +318,7 @@ def _hold(module: nn.Module, name: str, tensor: Tensor, is_parameter: bool) -> s
 
 
 def _tie_dimensions(inputs: dict[Value, Tensor]) -> dict[str, torch.SymInt]:
-    sizes: dict[tuple[str, int], Any] = {}
+    sizes: dict[tuple[str, int], object] = {}
     for value, tensor in inputs.items():
         for name, recorded, size in zip(value.dims, value.shape, tensor.shape):
             if name:

@@ -149,7 +149,7 @@ def _handlers(code: CodeType) -> list[Any]:
     return dis._parse_exception_table(code)  # type: ignore[attr-defined,no-any-return]
 
 
-def open_blocks(frame: FrameType) -> Iterator[Any]:
+def open_blocks(frame: FrameType) -> Iterator[object]:
     """For each block that would see an exception raised now: a `with`'s manager, or None for a `try`."""
     code, offset = frame.f_code, frame.f_lasti
     while entry := next((e for e in _handlers(code) if e.start <= offset < e.end), None):

@@ -30,13 +30,13 @@ class Frame:
         return self._function.__globals__
 
     @property
-    def f_locals(self) -> dict[str, Any]:
+    def f_locals(self) -> dict[str, object]:
         """A copy of the arguments and free variables."""
         free = zip(self.f_code.co_freevars, map(_C.cell_contents, self._function.__closure__ or ()))
         return dict(zip(self.f_code.co_varnames, self._arguments)) | {k: v for k, v in free if v is not _C.MISSING}
 
 
-Callback = Callable[[Frame], CodeType | Callable[..., Any] | None]
+Callback = Callable[[Frame], CodeType | Callable[..., object] | None]
 
 
 class intercept:
@@ -76,7 +76,7 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-def _decide(function: FunctionType, arguments: tuple[Any, ...]) -> Any:
+def _decide(function: FunctionType, arguments: tuple[object, ...]) -> object:
     code, replaced = function.__code__, _thread.replaced
     if function.__globals__ is globals():
         return None
@@ -98,7 +98,7 @@ def _decide(function: FunctionType, arguments: tuple[Any, ...]) -> Any:
     return None
 
 
-def _stand_in(function: Any, replaced: frozenset[int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _stand_in(function: Any, replaced: frozenset[int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     """Neither the stand-in's own frame is offered, nor its calls of what it replaces: they would never end."""
     outer = _thread.replaced
     _thread.starting, _thread.replaced = getattr(function, "__code__", None), replaced
@@ -116,7 +116,7 @@ def _with_code(function: FunctionType, code: CodeType) -> FunctionType:
     return FunctionType(code, function.__globals__, closure=tuple(cells[name] for name in code.co_freevars))
 
 
-def as_call(code: CodeType, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_call(code: CodeType, arguments: tuple[Any, ...]) -> tuple[tuple[object, ...], dict[str, object]]:
     """The args and kwargs that give a frame of `code` these arguments."""
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     args, kwargs = arguments[:positional], dict(zip(code.co_varnames[positional:named], arguments[positional:named]))

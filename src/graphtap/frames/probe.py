@@ -42,18 +42,18 @@ class _Probe:
     """Notes what it hears of `_sample`, and replaces the result of its call."""
 
     def __init__(self) -> None:
-        self.heard: list[tuple[Any, ...]] = []
+        self.heard: list[tuple[object, ...]] = []
         self.error: Exception | None = None
 
     def classify(self, code: CodeType) -> int:
         return (watch.FRAMES | watch.INSTRUCTIONS) * (code is _sample.__code__)
 
-    def enter(self, *details: Any) -> None:
+    def enter(self, *details: object) -> None:
         self.heard.append(details)
 
     on_load_attribute = enter
 
-    def on_call(self, *details: Any) -> Callable[[Any], int]:
+    def on_call(self, *details: object) -> Callable[[object], int]:
         self.heard.append(details)
         return lambda _: _C.copy_number(7)
 

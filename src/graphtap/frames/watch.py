@@ -45,7 +45,7 @@ class Listener(Protocol):
     def classify(self, code: CodeType) -> int:
         """Asked once about each code object."""
 
-    def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
+    def enter(self, function: FunctionType, arguments: tuple[object, ...] | None) -> Callable[[object], None] | None:
         """`arguments` is None when a generator resumes. The answer is given the result, or MISSING on an exception."""
 
     def raised(self, error: BaseException) -> None:
@@ -131,19 +131,19 @@ def is_muting(code: CodeType) -> bool:
     return code in _muting
 
 
-def relay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def relay(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """The monitor watches this function, though it is ours, and so sees this call as it sees the program's."""
     return function(*args, **kwargs)
 
 
-def relay_folded(step: Callable[[Any, Any], Any], items: Any, /, *total: Any) -> Any:
+def relay_folded(step: Callable[[Any, Any], Any], items: Any, /, *total: object) -> object:
     """So is this: min or max, which would go through a generator out of the monitor's sight."""
     for item in items:
         total = (step(total[0], item),) if total else (item,)
     return total[0] if total else step(())  # type: ignore[call-arg]
 
 
-def relay_summed(items: Any, /) -> Any:
+def relay_summed(items: Any, /) -> object:
     """And sum. A leading run of floats goes to the builtin, which from 3.12 on makes up for their rounding."""
     total: Any = 0
     floats: list[Any] = []
@@ -160,7 +160,7 @@ def relay_converted(function: Callable[[float], Any], tensor: Any, /) -> Any:
     return function(float(tensor))
 
 
-def relay_indexed(array: Any, /) -> Iterator[Any]:
+def relay_indexed(array: Any, /) -> Iterator[object]:
     """And a numpy array's iterator."""
     for index in range(len(array)):
         yield array[index]

@@ -49,7 +49,7 @@ def _lower(segment: Segment, graph: Graph) -> Lowered | None:
         return None
 
 
-def _example(value: Value, graph: Graph) -> Any:
+def _example(value: Value, graph: Graph) -> object:
     if not value.is_tensor:
         return value.sample
     if value.node.kind != "input" and value in graph.tensors:
@@ -79,7 +79,7 @@ class Sized(nn.Module):
         super().__init__()
         self.ops, self._linked = lowered.module, lowered.link(lowered.module)
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: object) -> Any:
         if (outputs := self._linked(*inputs)) is None:
             raise CheckFailedError("the ops do not hold for these sizes", remedy="Capture it again on these inputs.")
         return outputs

@@ -24,13 +24,13 @@ _SPELLED = {type(None), bool, int, float, str, type(...), torch.dtype, torch.dev
 class FxWriter:
     """Writes calls into an fx graph. What they use from outside becomes an attribute, shared and not copied."""
 
-    def __init__(self, mode: Mode, tensors: Mapping[Value, Any]) -> None:
+    def __init__(self, mode: Mode, tensors: Mapping[Value, object]) -> None:
         self.graph = fx.Graph()
         self.env: dict[Value, Any] = {}
         self._tensors = tensors
         self._outer = self._mode = mode
         self._switches: fx.Node | None = None
-        self._attributes: dict[str, Any] = {}
+        self._attributes: dict[str, object] = {}
         self._paths: dict[int, str] = {}  # by id of what is held
         self._folders: set[str] = set()
 
@@ -49,7 +49,7 @@ class FxWriter:
             node.meta["graphtap"] = call
             self.bind(call.result, node)
 
-    def finish(self, output: Any, name: str) -> fx.GraphModule:
+    def finish(self, output: object, name: str) -> fx.GraphModule:
         self.switch(self._outer)
         self.graph.output(self.argument(output))
         return fx.GraphModule(self._attributes, self.graph, _identifier(name or "Graph"))
@@ -85,7 +85,7 @@ class FxWriter:
                 if trees.leaves(part, Value):
                     self.bind(part, self.graph.call_function(operator.getitem, (node, self.argument(key))))
 
-    def _look_up(self, value: Value) -> Any:
+    def _look_up(self, value: Value) -> object:
         value = value.same if value not in self.env and value.same else value
         if value not in self.env:
             self.env[value] = self.attribute(evaluator.substitute(value, self._tensors), value.name)  # type: ignore[arg-type]
@@ -114,10 +114,10 @@ class FxWriter:
         self.graph.call_function(switch, (self._switches, tuple(self._outer), tuple(mode)))
         self._mode = mode
 
-    def attribute(self, thing: Any, name: str) -> fx.Node:
+    def attribute(self, thing: object, name: str) -> fx.Node:
         return self.graph.create_node("get_attr", self.path(thing, name))
 
-    def path(self, thing: Any, name: str) -> str:
+    def path(self, thing: object, name: str) -> str:
         """The name itself, unless that would put it on top of, or inside, something else."""
         if id(thing) not in self._paths:
             parts = [re.sub(r"\W", "_", part, flags=re.ASCII) or "_" for part in name.split(".")]
@@ -180,14 +180,14 @@ def switch(stack: ExitStack, outer: tuple[Any, ...], mode: tuple[Any, ...]) -> N
     stack.enter_context(modes.switched(Mode(*outer), Mode(*mode)))
 
 
-def rebuild(cls: type, attributes: dict[str, Any], entries: dict[Any, Any]) -> Any:
+def rebuild(cls: type, attributes: dict[str, object], entries: dict[object, object]) -> Any:
     return trees.put_together(trees.Record(cls, attributes, entries))
 
 
-def call_with(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return function(*args, **kwargs)
 
 
-_EFFECTS: tuple[Callable[..., Any], ...] = (expect, set_data, switch, call_with)
+_EFFECTS: tuple[Callable[..., object], ...] = (expect, set_data, switch, call_with)
 for _effect in _EFFECTS:  # or eliminate_dead_code() would drop them
     fx.node.has_side_effect(_effect)

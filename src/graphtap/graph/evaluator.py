@@ -13,10 +13,10 @@ from graphtap.graph.modes import Mode, switched
 from graphtap.graph.targets import Unbound, expect
 from graphtap.graph.trees import leaves, map_tree, put_together
 
-Environment = dict[Value, Any]
+Environment = dict[Value, object]
 
 
-def evaluate(graph: Graph, *inputs: Any) -> Any:
+def evaluate(graph: Graph, *inputs: object) -> object:
     """Run a graph on one tensor for each of `graph.inputs`."""
     if len(inputs) != len(graph.inputs):
         names = ", ".join(value.name for value in graph.inputs)
@@ -81,11 +81,11 @@ def callable_of(node: Node) -> Any:
     return node.target.apply if node.kind == "function" else node.target
 
 
-def substitute(tree: Any, env: Environment) -> Any:
+def substitute(tree: object, env: Environment) -> Any:
     return map_tree(lambda leaf: _look_up(leaf, env) if type(leaf) is Value else leaf, tree)
 
 
-def _look_up(value: Value, env: Environment) -> Any:
+def _look_up(value: Value, env: Environment) -> object:
     if value in env:
         return env[value]
     if value.same in env:

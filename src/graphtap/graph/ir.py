@@ -206,7 +206,7 @@ class Graph:
         return self.nodes[-1].args[0] if self.nodes and self.nodes[-1].kind == "output" else None
 
     def find(
-        self, *, kind: Kind | None = None, target: Any = None, module: str | None = None, phase: Phase | None = None
+        self, *, kind: Kind | None = None, target: object = None, module: str | None = None, phase: Phase | None = None
     ) -> list[Node]:
         """The nodes that match all that is given. `module` may hold `*`; `target` may be a name."""
         for what, given, choices in (("kind", kind, get_args(Kind)), ("phase", phase, get_args(Phase))):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from graphtap.graph import signatures, trees
 
@@ -52,7 +52,7 @@ def show_type(value: Value) -> str:
     return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, sizes))}]{device}"
 
 
-def show_tree(tree: Any) -> str:
+def show_tree(tree: object) -> str:
     if isinstance(tree, trees.Record):
         fields = (f"{key}={show_tree(item)}" for key, item in (tree.attributes | tree.entries).items())
         return f"{tree.cls.__name__}({', '.join(fields)})"
@@ -67,7 +67,7 @@ def show_tree(tree: Any) -> str:
     return "..." if tree is ... else show_leaf(tree)
 
 
-def show_leaf(leaf: Any) -> str:
+def show_leaf(leaf: object) -> str:
     """Its repr on one short line, without the addresses that would make two runs differ."""
     text = re.sub(r" (object )?at 0x[0-9a-f]+|\n\s*", "", repr(leaf))
     return text if len(text) <= _LONGEST_LITERAL or text[0] == "%" else text[: _LONGEST_LITERAL - 3] + "..."

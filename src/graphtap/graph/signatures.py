@@ -26,7 +26,7 @@ _TORCH_NAMESPACES = {
 }
 
 
-def short_name(target: Any) -> str:
+def short_name(target: object) -> str:
     """`linear` for F.linear, `setitem` for Tensor.__setitem__, `addmm` for aten.addmm.default."""
     if isinstance(target, torch._ops.OpOverload):
         target = target.overloadpacket
@@ -58,7 +58,7 @@ def full_name(target: Any) -> str:
     return str(name) if module in (None, "", "builtins") else f"{_TORCH_NAMESPACES.get(module, module)}.{name}"
 
 
-def is_target(target: Any, wanted: Any) -> bool:
+def is_target(target: object, wanted: object) -> bool:
     if target is None:
         return False
     if isinstance(wanted, str):
@@ -66,7 +66,7 @@ def is_target(target: Any, wanted: Any) -> bool:
     return target is wanted or bool(target == wanted) or getattr(target, "overloadpacket", None) is wanted
 
 
-def bind(node: Node) -> dict[str, Any]:
+def bind(node: Node) -> dict[str, object]:
     """A node's arguments by name. A Function's include its defaults."""
     names = positional_names(node)
     named = dict(zip(names, node.args)) | node.kwargs
@@ -94,7 +94,7 @@ class NameCache:
     """`positional_names` for the nodes of one graph. Finding a signature takes longer than writing a node."""
 
     def __init__(self) -> None:
-        self._names: dict[tuple[Any, ...], tuple[str, ...]] = {}
+        self._names: dict[tuple[object, ...], tuple[str, ...]] = {}
 
     def of(self, node: Node) -> tuple[str, ...]:
         key = id(node.target), node.kind, node.names, len(node.args), *node.kwargs
@@ -160,7 +160,7 @@ def _schema_names(op: torch._ops.OpOverload[Any, Any]) -> list[str]:
     return [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
 
 
-def _documented_names(target: Any) -> Iterator[list[str]]:
+def _documented_names(target: object) -> Iterator[list[str]]:
     """pybind11 and nanobind put each overload's signature in the docstring."""
     pattern = rf"^(?:\d+\. )?{re.escape(getattr(target, '__name__', ''))}\((.*)\)"
     for listed in re.findall(pattern, getattr(target, "__doc__", None) or "", re.MULTILINE):
@@ -169,14 +169,14 @@ def _documented_names(target: Any) -> Iterator[list[str]]:
         yield re.findall(r"(?:^|,)\s*(\w+)", listed)
 
 
-def require_program(program: Any) -> None:
+def require_program(program: object) -> None:
     if isinstance(program, type):
         raise TypeError(f"expected a module or a function to run, not the class {program.__name__}")
     if not callable(program):
         raise TypeError(f"expected a module or a function to run, not {type(program).__name__}")
 
 
-def as_arguments(program: Any, args: Any) -> tuple[Any, ...]:
+def as_arguments(program: object, args: Any) -> tuple[object, ...]:
     """What the user gave as `args`: a tuple, a list, or the only argument."""
     require_program(program)
     if isinstance(args, dict):

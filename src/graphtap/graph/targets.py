@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from inspect import Parameter
-from typing import Any
 
 from torch import Tensor
 
@@ -27,7 +26,7 @@ class Unbound:
         return self.text
 
 
-def expect(value: Any, expected: Any) -> None:
+def expect(value: object, expected: object) -> None:
     """The target of every check node. Floats are compared as text, which tells -0.0 from 0.0 and NaN from nothing."""
     if type(value) is not type(expected) or repr(value) != repr(expected):
         cause = f"the program depended on a value that was {expected!r:.60} when recorded, and is now {value!r:.60}"

@@ -29,7 +29,7 @@ class Record:
     entries: dict[Any, Any]
 
 
-def _map_rare(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_rare(function: Callable[[Any], Any], tree: Any) -> object:
     kind = type(tree)
     if kind is slice:
         return slice(*map_tree(function, (tree.start, tree.stop, tree.step)))
@@ -40,7 +40,7 @@ def _map_rare(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 class _Leaves(Protocol):
-    def __call__(self, tree: Any, cls: type[T], /) -> list[T]: ...
+    def __call__(self, tree: object, cls: type[T], /) -> list[T]: ...
 
 
 # map_tree(function, tree) is a copy with `function` applied to each leaf; a third argument of True leaves None,
@@ -50,8 +50,8 @@ map_tree: Callable[..., Any] = partial(_C.map_tree, Record, _map_rare)
 leaves: _Leaves = partial(_C.leaves, Record)
 
 
-def all_leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
+def all_leaves(tree: object) -> list[Any]:
+    found: list[object] = []
     map_tree(found.append, tree)
     return found
 
@@ -61,7 +61,7 @@ def make_tuple(cls: Any, *items: Any) -> Any:
     return cls(items) if cls is torch.Size or hasattr(cls, "n_sequence_fields") else tuple.__new__(cls, items)
 
 
-def named_leaves(tree: Any, cls: type[T], path: str = "") -> Iterator[tuple[str, T]]:
+def named_leaves(tree: object, cls: type[T], path: str = "") -> Iterator[tuple[str, T]]:
     """Each leaf of type `cls` with its path, such as `cache.layers.0.keys`."""
     if isinstance(tree, cls):
         yield path, tree
@@ -77,7 +77,7 @@ def named_leaves(tree: Any, cls: type[T], path: str = "") -> Iterator[tuple[str,
         yield from named_leaves(child, cls, f"{path}.{key}" if path else str(key))
 
 
-def take_apart(thing: Any, within: tuple[int, ...] = ()) -> Any:
+def take_apart(thing: Any, within: tuple[int, ...] = ()) -> object:
     """A tree in which each object that holds tensors, such as a dataclass or a KV cache, is a `Record`."""
     kind = type(thing)
     if issubclass(kind, _CLOSED) or id(thing) in within or len(within) > MAX_DEPTH:
@@ -103,7 +103,7 @@ class _Whole:
         return "..."
 
 
-def _is_finite(tree: Any, within: tuple[int, ...]) -> bool:
+def _is_finite(tree: object, within: tuple[int, ...]) -> bool:
     if not (isinstance(tree, (tuple, list)) or type(tree) is dict):
         return True
     if id(tree) in within or len(within) > MAX_DEPTH:
@@ -111,7 +111,7 @@ def _is_finite(tree: Any, within: tuple[int, ...]) -> bool:
     return all(_is_finite(item, (*within, id(tree))) for item in (tree.values() if type(tree) is dict else tree))
 
 
-def _attributes(thing: Any) -> dict[str, Any]:
+def _attributes(thing: object) -> dict[str, object]:
     try:
         found = dict(object.__getattribute__(thing, "__dict__"))
     except AttributeError:
@@ -123,7 +123,7 @@ def _attributes(thing: Any) -> dict[str, Any]:
     return found
 
 
-def put_together(tree: Any) -> Any:
+def put_together(tree: object) -> Any:
     """The inverse of `take_apart`. It runs none of the classes' Python."""
     if isinstance(tree, _Whole):
         return tree.container

@@ -21,7 +21,7 @@ _VARIANCES = (aten.var.correction, aten.std.correction, aten.var_mean.correction
 _SCATTERED = {aten.select_scatter.default: aten.select.int, aten.slice_scatter.default: aten.slice.Tensor}
 
 
-def require_sizes(op: Any, args: Any, kwargs: Any, layouts: Layouts) -> None:
+def require_sizes(op: object, args: Any, kwargs: object, layouts: Layouts) -> None:
     """Comparing symbolic sizes makes the answer a condition of the plan."""
     if op in (aten.select.int, aten.select_scatter.default):  # torch 2.10 does not test the index
         size, index = args[0].shape[args[-2]], args[-1]
@@ -40,7 +40,7 @@ def _freedom(args: Any, kwargs: Any) -> Any:
     return count - (1 if correction is None else correction)
 
 
-def _equal_sizes(op: Any, args: Any, kwargs: Any, layouts: Layouts) -> Iterator[tuple[Any, Any]]:
+def _equal_sizes(op: Any, args: Any, kwargs: Any, layouts: Layouts) -> Iterator[tuple[object, object]]:
     if view := _SCATTERED.get(op):
         yield from zip(args[1].shape, layouts.view(view, (args[0], *args[2:]), {}).shape)
     elif op in (aten.index_put.default, aten.index_put_.default):

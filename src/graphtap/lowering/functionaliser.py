@@ -51,15 +51,15 @@ class Functionaliser:
     def __init__(self, layouts: Layouts, operand: Callable[[Any], Any]) -> None:
         self.graph = fx.Graph()
         self.layouts = layouts
-        self.origin: dict[str, Any] = {}  # goes in the meta of each node
+        self.origin: dict[str, object] = {}  # goes in the meta of each node
         self._operand = operand  # gives the node for a number that is known only at run time
-        self._attributes: dict[str, Any] = {}
+        self._attributes: dict[str, object] = {}
         self._inputs: list[Slot] = []
         self._kept: set[fx.Node] = set()
 
     # Nodes
 
-    def placeholder(self, name: str, val: Any) -> fx.Node:
+    def placeholder(self, name: str, val: object) -> fx.Node:
         last = self._inputs[-1].placeholder if self._inputs else None
         with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
             node = self.graph.create_node("placeholder", name, name=name)
@@ -71,13 +71,13 @@ class Functionaliser:
         self.placeholder(name, val)
         return self._inputs[-1]
 
-    def attribute(self, thing: Any) -> fx.Node:
+    def attribute(self, thing: object) -> fx.Node:
         self._attributes[name := f"literal{len(self._attributes)}"] = thing
         node = self.graph.create_node("get_attr", name)
         node.meta.update(self.origin, val=self.layouts.like(thing) if isinstance(thing, Tensor) else thing)
         return node
 
-    def node(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], val: Any) -> fx.Node:
+    def node(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], val: object) -> fx.Node:
         args, kwargs = map_tree(self._resolve, tuple(args)), map_tree(self._resolve, kwargs) if kwargs else kwargs
         node = self.graph.create_node("call_function", op, args, kwargs, op.__name__.partition(".")[0])
         node.meta.update(self.origin, val=val)
@@ -91,14 +91,14 @@ class Functionaliser:
             return leaf
         return self.attribute(leaf) if isinstance(leaf, Tensor | torch.Generator) else self._operand(leaf)
 
-    def _vals(self, tree: Any) -> Any:
-        def val(leaf: Any) -> Any:
+    def _vals(self, tree: object) -> Any:
+        def val(leaf: object) -> Any:
             leaf = leaf if isinstance(leaf, torch.SymInt | torch.SymFloat) else self._resolve(leaf)
             return leaf.meta["val"] if type(leaf) is fx.Node else leaf
 
         return map_tree(val, tree)
 
-    def view(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    def view(self, op: object, *args: object, **kwargs: object) -> fx.Node:
         return self.node(op, args, kwargs, self.layouts.view(op, *self._vals((args, kwargs))))
 
     def contiguous(self, node: fx.Node) -> fx.Node:
@@ -126,13 +126,13 @@ class Functionaliser:
 
     # Ops
 
-    def add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], val: Callable[[], Any]) -> list[Slot]:
+    def add(self, op: object, args: tuple[Any, ...], kwargs: dict[str, Any], val: Callable[[], Any]) -> list[Slot]:
         """Add an op on slots, and return a slot for each result. `val` gives the fake results of a pure op."""
         rule = rule_of(op)
         slots: list[Slot] = getattr(self, f"_{rule.kind}")(op, rule.pure, args, kwargs, val)
         return slots
 
-    def _pure(self, op: Any, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _pure(self, op: object, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
         node = self._call(pure, args, kwargs, val())
         return [Slot(item) for item in self._items(node)]
 
@@ -142,20 +142,20 @@ class Functionaliser:
             self._kept.add(node)
         return node
 
-    def _view(self, op: Any, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _view(self, op: object, pure: Any, args: Any, kwargs: Any, val: object) -> list[Slot]:
         node, of = self.view(pure, *args, **kwargs), args[0]
         return [
             Slot(item, ViewOrigin(of, pure, args[1:], kwargs, None if item is node else i), of.root, of.root.writes)
             for i, item in enumerate(self._items(node))
         ]
 
-    def _layout(self, op: Any, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _layout(self, op: object, pure: object, args: Any, kwargs: object, val: object) -> list[Slot]:
         """The tensor object becomes a view of what it was. Earlier views go on referring to that."""
         if args[0].placeholder:
             raise LoweringError(f"{op} changes the sizes or strides of a tensor from outside")
         return self._view(op, pure, args, kwargs, val)
 
-    def _self(self, op: Any, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _self(self, op: Any, pure: Any, args: Any, kwargs: object, val: object) -> list[Slot]:
         targets = leaves(args[0], Slot)
         self._refuse_clashes(op, targets, args, kwargs)
         args = with_defaults(op, pure, args)
@@ -166,14 +166,14 @@ class Functionaliser:
             self._write(target, item)
         return targets
 
-    def _out(self, op: Any, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _out(self, op: Any, pure: object, args: Any, kwargs: Any, val: object) -> list[Slot]:
         kwargs = dict(kwargs)
         targets: list[Slot] = leaves([kwargs.pop(name) for name in out_names(op)], Slot)
         self._refuse_clashes(op, targets, (targets, *args), kwargs)
         node = self._call(pure, args, kwargs, self.layouts.infer(pure, *self._vals((args, kwargs))))
         return [self._fill(op, target, item) for target, item in zip(targets, self._items(node))]
 
-    def _fill(self, op: Any, target: Slot, new: fx.Node) -> Slot:
+    def _fill(self, op: object, target: Slot, new: fx.Node) -> Slot:
         before, after = self._vals((target, new))
         if before.dtype is after.dtype and before.shape == after.shape:
             self._write(target, new)
@@ -182,7 +182,7 @@ class Functionaliser:
             raise LoweringError(f"{op} converts its result, or resizes a tensor that others can see")
         return Slot(new)
 
-    def _batch_norm(self, op: Any, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _batch_norm(self, op: Any, pure: object, args: Any, kwargs: Any, val: Any) -> list[Slot]:
         """Its schema hides that it updates the running statistics."""
         statistics, training = args[3:5], args[5]
         if None in statistics:
@@ -198,12 +198,12 @@ class Functionaliser:
             self._write(target, item)
         return [Slot(item) for item in items[:3]]
 
-    def _unknown(self, op: Any, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _unknown(self, op: object, pure: object, args: object, kwargs: object, val: object) -> list[Slot]:
         raise LoweringError(f"{op} has no form that leaves its arguments alone")
 
     # Writes
 
-    def _refuse_clashes(self, op: Any, targets: list[Slot], args: Any, kwargs: Any) -> None:
+    def _refuse_clashes(self, op: object, targets: list[Slot], args: Any, kwargs: Any) -> None:
         """Where an op reads what it is writing, the result depends on the order in which it visits elements."""
         written: dict[Slot, list[tuple[int, Slot]]] = {}
         for row, target in enumerate(targets):

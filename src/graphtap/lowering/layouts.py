@@ -33,7 +33,7 @@ class Layouts:
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self.mode = mode
-        self._known: dict[Any, Any] = {}
+        self._known: dict[object, object] = {}
 
     def empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> Tensor:
         with torch._C._DisableTorchDispatch():
@@ -45,11 +45,11 @@ class Layouts:
     def like(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
-    def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def infer(self, op: Any, args: Any, kwargs: Any) -> object:
         with self.mode, enable_python_dispatcher():
             return op(*args, **kwargs)
 
-    def recall(self, op: Any, args: Any, kwargs: Any, *, is_view: bool = False) -> Any:
+    def recall(self, op: Any, args: Any, kwargs: Any, *, is_view: bool = False) -> object:
         """`infer`, for an op that writes nothing. Layers repeat, and torch's own cache is slow with symbols."""
         key = op, _summary(args), _summary(list(kwargs.items()))
         if key not in self._known:
@@ -61,11 +61,11 @@ class Layouts:
             return result
         return map_tree(lambda leaf: self._again(leaf, args[0] if is_view else None), self._known[key])
 
-    def _as_the_kernel_does(self, fakes: Any, reals: list[Tensor]) -> Any:
+    def _as_the_kernel_does(self, fakes: object, reals: list[Tensor]) -> object:
         """A meta function may lay its result out otherwise than the kernel, which has the last word."""
         remaining = iter(reals)
 
-        def corrected(fake: Any) -> Any:
+        def corrected(fake: Any) -> object:
             real = next(remaining, None) if isinstance(fake, Tensor) else None
             if real is None or real.shape != tuple(map(_example, fake.shape)):
                 return fake
@@ -80,7 +80,7 @@ class Layouts:
 
         return map_tree(corrected, fakes)
 
-    def _again(self, leaf: Any, viewed: Tensor | None) -> Any:
+    def _again(self, leaf: object, viewed: Tensor | None) -> object:
         if type(leaf) is not _Layout:
             return leaf
         if viewed is None:
@@ -90,7 +90,7 @@ class Layouts:
             meta.set_(viewed.untyped_storage(), leaf.offset, leaf.shape, leaf.strides)
             return self._fake(meta, leaf.device)
 
-    def view(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def view(self, op: object, args: object, kwargs: object) -> Any:
         return self.recall(op, args, kwargs, is_view=True)
 
     instead_of_write = infer
@@ -109,11 +109,11 @@ class _Layout:
         return _Layout(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device)
 
 
-def _example(size: Any) -> Any:
+def _example(size: object) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
-def _needs_trial(op: Any, args: Any, kwargs: Any) -> bool:
+def _needs_trial(op: Any, args: object, kwargs: object) -> bool:
     """On contiguous tensors, meta functions are right. A product is laid out alike whatever it is given."""
     if facts_of(op).may_draw or op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
         return False
@@ -130,7 +130,7 @@ def _is_contiguous_now(tensor: Tensor) -> bool:
 def _tried_on_zeros(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """What the kernel gives at the example's sizes; nothing if zeros are not to its taste."""
 
-    def real(leaf: Any) -> Any:
+    def real(leaf: object) -> Any:
         if not isinstance(leaf, Tensor):
             return _example(leaf)
         shape, strides = list(map(_example, leaf.shape)), list(map(_example, leaf.stride()))
@@ -145,7 +145,7 @@ def _tried_on_zeros(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
             return []
 
 
-def _summary(tree: Any) -> Any:
+def _summary(tree: object) -> object:
     if isinstance(tree, Tensor):
         is_lazy = tree.is_complex() or tree.is_neg()  # it may have a bit that a layout does not tell
         return object() if is_lazy else _summary(list(vars(_Layout.of(tree)).values()))
@@ -172,7 +172,7 @@ class StaticLayouts(Layouts):
         meta, device, _ = self._metas[id(args[0])]
         return map_tree(lambda part: self._fake(part, device), HIDDEN_VIEWS.get(op, op)(meta, *args[1:], **kwargs))
 
-    def instead_of_write(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def instead_of_write(self, op: Any, args: Any, kwargs: Any) -> object:
         name = op.overloadpacket.__name__
         if isinstance(args[0], Tensor):
             return self._predict(name, args[0]) if self._is_plain(op, name, args) else self.infer(op, args, kwargs)
@@ -182,7 +182,7 @@ class StaticLayouts(Layouts):
         return self.infer(op, args, kwargs)
 
     @staticmethod
-    def _is_plain(op: Any, name: str, args: Sequence[Any]) -> bool:
+    def _is_plain(op: object, name: str, args: Sequence[Any]) -> bool:
         first = args[0]
         if name in ("copy", "fill", "zero") or (name in _LIKE_SELF and first.is_contiguous()):
             return True
@@ -206,7 +206,7 @@ class _DormantMode(FakeTensorMode):
     def __init__(self) -> None:
         self._is_awake = False
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") or self.__dict__.get("_is_awake", True):
             raise AttributeError(name)
         self._is_awake = True

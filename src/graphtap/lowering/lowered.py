@@ -30,17 +30,17 @@ class Lowered:
     code: str | None = None  # of the linked function, if one is needed
     _namespace: dict[str, Any] = field(default_factory=dict, repr=False)
 
-    def link(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def link(self, compiled: Callable[..., object]) -> Callable[..., Any]:
         """From the segment's inputs to its outputs, or to None where `module` does not hold for them."""
         if self.code is None:
             return compiled
         namespace = self._namespace | {"plan": compiled, "without_autocast": torch._C._DisableAutocast}
         exec(compile(self.code, "<graphtap segment>", "exec"), namespace)
-        linked: Callable[..., Any] = namespace.pop("linked")
+        linked: Callable[..., object] = namespace.pop("linked")
         return linked
 
 
-def lower(segment: Segment, examples: Sequence[Any]) -> Lowered:
+def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
     """`examples` has an object for each of the segment's inputs. Only the result's `examples` refers to them."""
     for value, example in zip(segment.inputs, examples, strict=True):
         if value.is_tensor and not _is_ordinary(example):
@@ -64,7 +64,7 @@ def lower(segment: Segment, examples: Sequence[Any]) -> Lowered:
     return Lowered(module, [number.example for number in given], sources, code, prologue.namespace)
 
 
-def _lowering_for(segment: Segment, examples: Sequence[Any]) -> StaticLowering:
+def _lowering_for(segment: Segment, examples: Sequence[object]) -> StaticLowering:
     varies = any(value.is_tensor and value.varies for value in segment.inputs)
     if not varies and not any(map(is_symbolic, calls_in(segment.nodes))):
         return StaticLowering(segment, examples, StaticLayouts())

@@ -17,7 +17,7 @@ class Number:
 
     example: Any
     code: str
-    symbolic: Any = None  # a SymInt, SymFloat or SymBool that stands for it, once one is needed
+    symbolic: object = None  # a SymInt, SymFloat or SymBool that stands for it, once one is needed
 
 
 class Prologue:
@@ -26,12 +26,12 @@ class Prologue:
     def __init__(self, count: int) -> None:
         self.parameters = [f"input{i}" for i in range(count)]
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {}
+        self.namespace: dict[str, object] = {}
         self._names: dict[int, str] = {}
         self._computed: dict[str, str] = {}
         self._conditions: set[str] = set()
 
-    def code(self, tree: Any) -> str:
+    def code(self, tree: object) -> str:
         """An expression for a tree of Numbers and constants. No text of the user's goes into it."""
         if type(tree) is Number:
             return tree.code
@@ -44,12 +44,12 @@ class Prologue:
             return f"slice{self.code((tree.start, tree.stop, tree.step))}" if leaves(tree, Number) else self._name(tree)
         return self._name(tree)
 
-    def _name(self, thing: Any) -> str:
+    def _name(self, thing: object) -> str:
         name = self._names.setdefault(id(thing), f"known{len(self._names)}")
         self.namespace[name] = thing
         return name
 
-    def call(self, target: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Number:
+    def call(self, target: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: object) -> Number:
         keywords = [f"**{{{self._name(key)}: {self.code(item)}}}" for key, item in kwargs.items()]
         code = f"{self._name(target)}({', '.join([*map(self.code, args), *keywords])})"
         if code not in self._computed:
@@ -93,7 +93,7 @@ class Prologue:
         return "\n    ".join([f"def linked({', '.join(self.parameters)}):", *body, "return results"])
 
 
-def _is_same(value: Any, expected: Any) -> bool:
+def _is_same(value: object, expected: object) -> bool:
     try:
         expect(value, expected)
     except CheckFailedError:

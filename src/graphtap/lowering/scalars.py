@@ -38,7 +38,7 @@ class Log(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import Dynamo
 
-    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, kinds: object, args: Any = (), kwargs: Any = None) -> object:
         self.calls.append((func, args, kwargs or {}))
         return func(*args, **kwargs or {})
 
@@ -78,12 +78,12 @@ def _sign(index: int, sample: float) -> float:
 
 
 def _probe(node: Node, signs: dict[Value, float]) -> list[Call] | None:
-    def describe(leaf: Any) -> Any:
+    def describe(leaf: object) -> object:
         if type(leaf) is not Value:
             return leaf
         return (len(leaf.shape), leaf.dtype) if leaf.is_tensor else signs.get(leaf)
 
-    def stand_in(leaf: Any) -> Any:
+    def stand_in(leaf: object) -> Any:
         if type(leaf) is not Value:
             return leaf
         return torch.ones((1,) * len(leaf.shape), dtype=leaf.dtype, device="cpu") if leaf.is_tensor else signs.get(leaf)

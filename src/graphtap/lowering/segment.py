@@ -21,7 +21,7 @@ class Segment:
     literals: Mapping[Value, Any]  # the tensors of the constant nodes inside calls
 
     @staticmethod
-    def of(nodes: Sequence[Node], needed: Container[Value], mode: Mode, literals: Mapping[Value, Any]) -> Segment:
+    def of(nodes: Sequence[Node], needed: Container[Value], mode: Mode, literals: Mapping[Value, object]) -> Segment:
         """The segment of these nodes, whose outputs are those of their values that are `needed` afterwards."""
         made: dict[Value, None] = {}
         inputs: dict[Value, None] = {}

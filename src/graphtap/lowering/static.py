@@ -23,7 +23,7 @@ from graphtap.signals import reraise_interrupt
 
 
 class StaticLowering:
-    def __init__(self, segment: Segment, examples: Sequence[Any], layouts: Layouts) -> None:
+    def __init__(self, segment: Segment, examples: Sequence[object], layouts: Layouts) -> None:
         self.segment, self.layouts = segment, layouts
         self.functionaliser = Functionaliser(layouts, self.operand)
         self.prologue = Prologue(len(examples))
@@ -48,7 +48,7 @@ class StaticLowering:
             raise LoweringError(f"{value.name} is not laid out as it was when recorded")
         return self.layouts.like(example)
 
-    def admit(self, slot: Slot) -> Any:
+    def admit(self, slot: Slot) -> object:
         """What `env` holds for an input tensor."""
         return slot
 
@@ -56,10 +56,10 @@ class StaticLowering:
         slot: Slot = self.look_up(value)
         return slot
 
-    def look_up(self, leaf: Any) -> Any:
+    def look_up(self, leaf: object) -> Any:
         return self.env[leaf.first] if type(leaf) is Value else leaf
 
-    def operand(self, number: Any) -> fx.Node:
+    def operand(self, number: object) -> fx.Node:
         """The placeholder for a number or a generator."""
         if type(number) is not Number:
             raise LoweringError(f"an op takes a {type(number).__name__}")
@@ -152,7 +152,7 @@ class StaticLowering:
             raise LoweringError(f"{call.name} does more with a number than pass it on")
         return placed
 
-    def _fake(self, leaf: Any) -> Any:
+    def _fake(self, leaf: object) -> object:
         if type(leaf) is not Value:
             return leaf
         return self.layouts.empty(leaf.shape, leaf.strides or (), leaf.dtype, leaf.device)
@@ -161,5 +161,5 @@ class StaticLowering:
         """Add the conditions that have come up along the way to the prologue."""
 
 
-def example_of(leaf: Any) -> Any:
+def example_of(leaf: object) -> Any:
     return leaf.example if type(leaf) is Number else leaf

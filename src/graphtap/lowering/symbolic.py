@@ -52,7 +52,7 @@ _ON_INTS: dict[Any, Any] = {
     type: lambda n: int,
 }
 _DIVISIONS = (operator.floordiv, operator.ifloordiv, operator.mod, operator.imod)
-_IN_GRAPH: dict[Any, Any] = {
+_IN_GRAPH: dict[object, object] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     sympy.Pow: operator.pow,
@@ -75,10 +75,10 @@ class _Trace(TorchDispatchMode):
         self.ops: list[tuple[Any, Any, Any, Any]] = []
         self._as_made: dict[int, Tensor] = {}  # for tensors that a later op has reshaped in place
 
-    def as_made(self, leaf: Any) -> Any:
+    def as_made(self, leaf: object) -> object:
         return self._layouts.like(self._as_made.get(id(leaf), leaf)) if isinstance(leaf, Tensor) else leaf
 
-    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, kinds: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         kind = rule_of(func).kind
         require_sizes(func, args, kwargs, self._layouts)
@@ -104,7 +104,7 @@ def _clone(literal: Tensor) -> Tensor:
 class SymbolicLowering(StaticLowering):
     """`env` holds the fake tensors that the calls are made on. The functionaliser has fakes of its own."""
 
-    def __init__(self, segment: Segment, examples: Sequence[Any]) -> None:
+    def __init__(self, segment: Segment, examples: Sequence[object]) -> None:
         self.shapes = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False)
         self.mode.cache_enabled = False
@@ -157,7 +157,7 @@ class SymbolicLowering(StaticLowering):
         create = self.shapes.create_symintnode if type(example) is int else self.shapes.create_symfloatnode
         return create(symbol, hint=example)
 
-    def _unpack(self, code: str, numbers: list[Any]) -> None:
+    def _unpack(self, code: str, numbers: list[object]) -> None:
         """Give the symbols that first appear here their values, and require the other numbers to be as they say."""
         names = [str(n.node._expr) if isinstance(n, SymInt) and n.node._expr.is_Symbol else "" for n in numbers]
         fresh = [name for name in dict.fromkeys(names) if name and name not in self.prologue.namespace]
@@ -170,10 +170,10 @@ class SymbolicLowering(StaticLowering):
             self.prologue.require(f"{name} > 1")
         self.prologue.lines.append(f"if {code} != ({''.join(f'{self._print(n)}, ' for n in numbers)}): return None")
 
-    def _print(self, number: Any) -> str:
+    def _print(self, number: object) -> str:
         return f"({self._printer.doprint(number.node._expr)})" if isinstance(number, _SYMBOLIC) else repr(number)
 
-    def admit(self, slot: Slot) -> Any:
+    def admit(self, slot: Slot) -> object:
         val = slot.node.meta["val"]
         for dim, size in enumerate(val.shape):
             if isinstance(size, SymInt):
@@ -188,14 +188,14 @@ class SymbolicLowering(StaticLowering):
 
     # Numbers
 
-    def _number(self, result: Any) -> Any:
+    def _number(self, result: object) -> Any:
         if not isinstance(result, _SYMBOLIC):
             return result
         if not result.node.expr.free_symbols:
             return _hint(result)
         return Number(_hint(result), self._print(result), result)
 
-    def _as_symbolic(self, leaf: Any) -> Any:
+    def _as_symbolic(self, leaf: object) -> Any:
         """What a call gets for a number. One that is no expression of the sizes gets a symbol of its own."""
         if type(leaf) is not Number:
             return leaf
@@ -232,19 +232,19 @@ class SymbolicLowering(StaticLowering):
         else:
             super().compute(call)
 
-    def _bind_answer(self, template: Any, answer: Any) -> None:
+    def _bind_answer(self, template: object, answer: object) -> None:
         if type(template) is Value and isinstance(answer, tuple) and leaves(answer, Number):  # all strides at once
             answer = Number(map_tree(example_of, answer), self.prologue.code(answer))
         self.bind(template, answer)
 
-    def operand(self, number: Any) -> fx.Node | Any:
+    def operand(self, number: object) -> fx.Node | Any:
         if not isinstance(number, _SYMBOLIC):
             return super().operand(number)
         if isinstance(number, SymBool):
             return bool(number)
         return self._expression(number.node.expr, number)
 
-    def _expression(self, expr: sympy.Expr, val: Any = None) -> Any:
+    def _expression(self, expr: sympy.Expr, val: object = None) -> object:
         """A node that computes `expr` from the sizes of inputs where it can, and else a placeholder."""
         if expr.is_Integer or expr.is_Float:
             return int(expr) if expr.is_Integer else float(expr)
@@ -296,7 +296,7 @@ class SymbolicLowering(StaticLowering):
         if not is_size:
             self.prologue.require(f"{_INT64.min} <= {number.code} <= {_INT64.max}")
 
-    def _check_identities(self, call: Node, result: Any) -> None:
+    def _check_identities(self, call: Node, result: object) -> None:
         """A call that handed its input back may make a new tensor at these sizes, and `env` has one place for both."""
         if may_stop_aliasing(call):
             for value, fake in zip(leaves(call.result, Value), leaves(result, Tensor)):
@@ -317,7 +317,7 @@ class SymbolicLowering(StaticLowering):
                     raise
         raise AssertionError("unreachable")
 
-    def _as_operand(self, leaf: Any, generators: list[Number]) -> Any:
+    def _as_operand(self, leaf: object, generators: list[Number]) -> Any:
         if isinstance(leaf, FakeTensor):
             return self._slots[id(leaf)][0]
         return generators[0] if generators and isinstance(leaf, torch.Generator) else leaf
@@ -349,5 +349,5 @@ def _refuse_warning(text: str, category: type[Warning], module: str) -> None:
         raise LoweringError(f"at these sizes torch warns: {text:.80}")
 
 
-def _hint(number: Any) -> Any:
+def _hint(number: Any) -> object:
     return number.node.pytype(number.node.hint)

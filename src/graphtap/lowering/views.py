@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 
-def _scatter(op: Any) -> Callable[[Functionaliser, ViewOrigin, Node, Node], Node]:
+def _scatter(op: object) -> Callable[[Functionaliser, ViewOrigin, Node, Node], Node]:
     def undo(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: Node) -> Node:
         return functionaliser.node(
             op, (whole, part, *view.args), view.kwargs, functionaliser.layouts.like(whole.meta["val"])

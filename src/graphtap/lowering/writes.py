@@ -29,7 +29,7 @@ class WriteRule(NamedTuple):
 
 
 @cache
-def rule_of(op: Any) -> WriteRule:
+def rule_of(op: object) -> WriteRule:
     if not isinstance(op, OpOverload):
         return WriteRule("unknown")
     if op is aten.native_batch_norm.default:
@@ -49,7 +49,7 @@ def rule_of(op: Any) -> WriteRule:
     return WriteRule("self", pure)
 
 
-def _twin(op: OpOverload[Any, Any], name: str, results: int) -> Any:
+def _twin(op: OpOverload[Any, Any], name: str, results: int) -> object:
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     wanted = _operands(op)
     for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
@@ -67,7 +67,7 @@ def out_names(op: OpOverload[Any, Any]) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def with_defaults(op: OpOverload[Any, Any], pure: OpOverload[Any, Any], args: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_defaults(op: OpOverload[Any, Any], pure: OpOverload[Any, Any], args: tuple[Any, ...]) -> tuple[object, ...]:
     """Arguments of `op` as `pure` needs them: `bernoulli_` has a default that `bernoulli` lacks."""
     rest = list(zip(op._schema.arguments, pure._schema.arguments))[len(args) :]
     return (*args, *(ours.default_value for ours, its in rest if not (its.kwarg_only or its.has_default_value())))

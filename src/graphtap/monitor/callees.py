@@ -146,7 +146,7 @@ def _torch(context: Context, call: Call) -> Pending:
         return None
     answers = context.tensors.answers
 
-    def verify(_: Any = None) -> None:
+    def verify(_: object = None) -> None:
         if context.tensors.answers == answers:
             _unknown(context, call)
 
@@ -164,7 +164,7 @@ def _extension(context: Context, call: Call) -> Pending:
     context.replace(call, calls.call, "extension", function, function, call.args, call.kwargs)
     verify, given = _torch(context, call), all_leaves(call.values)
 
-    def verify_arguments(result: Any) -> None:
+    def verify_arguments(result: object) -> None:
         """Replay passes it lists and dicts of its own."""
         if not _C.same(tuple(given), tuple(all_leaves(call.values))):
             context.builder.refuse(f"{full_name(function)} changes a list or a dict that it is given")
@@ -209,7 +209,7 @@ def _constructor(context: Context, call: Call) -> Pending:
     return (arrays.numpy_call if issubclass(base, np.generic) else _unknown)(context, call)
 
 
-def _callable_object(context: Context, call: Call, method: Any) -> Pending:
+def _callable_object(context: Context, call: Call, method: object) -> Pending:
     function = call.function
     if isinstance(function, functools.partial):
         for name in ("func", "args", "keywords"):

@@ -58,7 +58,7 @@ class Context:
         for key in dict.keys(mapping):
             self.containers.use_key(key)
 
-    def reads_pairs(self, pairs: Any) -> None:
+    def reads_pairs(self, pairs: object) -> None:
         """C code takes `pairs` apart for keys and values."""
         if isinstance(pairs, list | tuple):
             self.containers.scan(pairs)
@@ -69,27 +69,27 @@ class Context:
                 self.attributes.load(pairs, "keys")
             self.containers.scan(pairs)
 
-    def replace(self, call: Call, stand_in: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    def replace(self, call: Call, stand_in: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         """Have the program make another call in place of this one, unwatched."""
         if call.is_direct:
             _C.replace_callee(functools.partial(_muted, functools.partial(stand_in, *args, **kwargs)))
         else:
             self.builder.refuse(f"{call.function.__name__} is called through a wrapper written in C")
 
-    def either(self, on_result: Callable[[Any], Any], on_raise: Callable[[], None]) -> Pending:
+    def either(self, on_result: Callable[[object], object], on_raise: Callable[[], None]) -> Pending:
         """Hear how the running instruction ends, whichever way that is."""
         self.on_raise = on_raise
 
-        def ended(result: Any) -> Any:
+        def ended(result: object) -> object:
             self.on_raise = None
             return on_result(result)
 
         return ended
 
-    def note_created(self, thing: Any) -> None:
+    def note_created(self, thing: object) -> None:
         self.builder.created[id(thing)] = thing
 
 
 @watch.mutes
-def _muted(action: Callable[[], Any], /, *_: Any, **__: Any) -> Any:
+def _muted(action: Callable[[], object], /, *_: object, **__: object) -> object:
     return action()

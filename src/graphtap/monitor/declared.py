@@ -25,16 +25,16 @@ class Declared:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], row: Row) -> None:
+    def __init__(self, function: Callable[..., object], row: Row) -> None:
         if not callable(function):
             raise TypeError(f"expected a function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self.row = row
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else MethodType(self, instance)
 
 
@@ -62,7 +62,7 @@ def _pure(context: Context, call: Call) -> Pending:
     map_tree(builder.guard_identity, call.values)
     context.replace(call, function, *call.args, **call.kwargs)
 
-    def keep(result: Any) -> Any:
+    def keep(result: object) -> object:
         for leaf in all_leaves(result):
             if not kinds.is_plain(leaf):
                 builder.track_by_identity(leaf, f"{function.__name__}()")

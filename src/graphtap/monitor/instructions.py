@@ -54,7 +54,7 @@ class Monitor:
         self.context = context
         self.builder, self.numbers, self.tensors = context.builder, context.numbers, context.tensors
         self.containers, self.attributes = context.containers, context.attributes
-        self._failures: dict[Any, tuple[int, tuple[type, str]]] = {}
+        self._failures: dict[object, tuple[int, tuple[type, str]]] = {}
         self._frames = FrameListener(context.calls)
         self._signal_handlers = handler_code() if self.builder.strict else set()
 
@@ -66,7 +66,7 @@ class Monitor:
             return watch.FRAMES | watch.INSTRUCTIONS | watch.RELAYED if code in watch.RELAYS else interest
         return watch.SEALED if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
 
-    def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Callable[[Any], None] | None:
+    def enter(self, function: FunctionType, arguments: tuple[object, ...] | None) -> Callable[[object], None] | None:
         if self.builder.recorder.stopped:
             return None
         code = function.__code__
@@ -106,7 +106,7 @@ class Monitor:
 
     # Variables and attributes
 
-    def on_load_global(self, name: str, space: dict[str, Any]) -> bool:
+    def on_load_global(self, name: str, space: dict[str, object]) -> bool:
         if space is not vars(watch) and self.containers.item(space, name, name) is MISSING:
             self.builder.track_by_identity(vars(builtins), "builtins")
             self.containers.item(vars(builtins), name, name)
@@ -116,7 +116,7 @@ class Monitor:
         """In eval(). Its locals are those of a frame that we are watching."""
         self.on_load_global(name, watch.running_frame().f_globals)
 
-    def on_store_global(self, name: str, item: Any) -> None:
+    def on_store_global(self, name: str, item: object) -> None:
         self.containers.store(watch.running_frame().f_globals, name, item)
 
     def on_delete_global(self, name: str) -> None:
@@ -125,14 +125,14 @@ class Monitor:
     def on_load_cell(self, cell: types.CellType) -> bool | None:
         return self.containers.cell(cell) or None
 
-    def on_store_cell(self, cell: types.CellType, item: Any) -> None:
+    def on_store_cell(self, cell: types.CellType, item: object) -> None:
         self.containers.store_cell(cell, item)
 
     def on_delete_cell(self, cell: types.CellType) -> None:
         self.containers.cell(cell)
         self.containers.store_cell(cell, MISSING)
 
-    def on_load_attribute(self, name: str, thing: Any) -> bool | Pending:
+    def on_load_attribute(self, name: str, thing: object) -> bool | Pending:
         if isinstance(thing, np.number) and callable(getattr(np.number, name, None)):  # its row sees to the call
             return None
         self.attributes.load(thing, name)
@@ -144,19 +144,19 @@ class Monitor:
             )
         return id(thing) in self.builder.tracked or None
 
-    def on_load_super(self, name: str, function: Any, cls: Any, thing: Any) -> None:
+    def on_load_super(self, name: str, function: object, cls: object, thing: object) -> None:
         if function is not super:
             self.builder.refuse("the program has a `super` of its own")
         self.attributes.load(super(cls, thing), name)
 
-    def on_store_attribute(self, name: str, item: Any, thing: Any) -> None:
+    def on_store_attribute(self, name: str, item: object, thing: object) -> None:
         self.attributes.store(thing, name, item)
 
-    def on_delete_attribute(self, name: str, thing: Any) -> None:
+    def on_delete_attribute(self, name: str, thing: object) -> None:
         self.attributes.store(thing, name, MISSING)
 
-    def on_import(self, name: str, level: int, names: Any) -> Pending:
-        def imported(module: Any) -> None:
+    def on_import(self, name: str, level: int, names: object) -> Pending:
+        def imported(module: object) -> None:
             self.builder.track_by_identity(sys.modules, "sys.modules")
             self.builder.track_by_identity(module, name)
             self.containers.item(sys.modules, getattr(module, "__name__", name))
@@ -165,30 +165,30 @@ class Monitor:
 
     # Items
 
-    def on_load_item(self, _: int, container: Any, key: Any) -> Pending:
+    def on_load_item(self, _: int, container: object, key: object) -> Pending:
         return items.load_item(self.context, container, key)
 
-    def on_store_item(self, _: int, item: Any, container: Any, key: Any) -> Pending:
+    def on_store_item(self, _: int, item: object, container: object, key: object) -> Pending:
         return (
             items.store_item_natively(self.context, container, key, item)
             if items.is_native(self.context, container, "__setitem__")
             else None
         )
 
-    def on_load_slice(self, _: int, container: Any, start: Any, stop: Any) -> Pending:
+    def on_load_slice(self, _: int, container: object, start: object, stop: object) -> Pending:
         return self.on_load_item(0, container, slice(start, stop))
 
-    def on_store_slice(self, _: int, item: Any, container: Any, start: Any, stop: Any) -> Pending:
+    def on_store_slice(self, _: int, item: object, container: object, start: object, stop: object) -> Pending:
         return self.on_store_item(0, item, container, slice(start, stop))
 
-    def on_delete_item(self, _: int, container: Any, key: Any) -> Pending:
+    def on_delete_item(self, _: int, container: object, key: object) -> Pending:
         return (
             items.store_item_natively(self.context, container, key, MISSING)
             if items.is_native(self.context, container, "__delitem__")
             else None
         )
 
-    def on_contains(self, _: int, key: Any, container: Any) -> Pending:
+    def on_contains(self, _: int, key: object, container: object) -> Pending:
         if not items.is_native(self.context, container, "__contains__"):
             return None
         if type(container) is types.MappingProxyType:
@@ -213,20 +213,20 @@ class Monitor:
         else:
             self.containers.scan(thing)
 
-    def on_use(self, _: int, *things: Any) -> None:
+    def on_use(self, _: int, *things: object) -> None:
         self.context.use(*things)
 
-    def on_build_dict(self, _: int, *pairs: Any) -> None:
+    def on_build_dict(self, _: int, *pairs: object) -> None:
         self.on_build_set(0, *pairs[::2])
 
-    def on_build_set(self, _: int, *keys: Any) -> None:
+    def on_build_set(self, _: int, *keys: object) -> None:
         for key in keys:
             self.containers.use_key(key)
 
-    def on_type_test(self, _: int, thing: Any) -> None:
+    def on_type_test(self, _: int, thing: object) -> None:
         self.builder.guard_type(thing)
 
-    def on_match_class(self, count: int, subject: Any, cls: Any, names: tuple[str, ...]) -> None:
+    def on_match_class(self, count: int, subject: object, cls: object, names: tuple[str, ...]) -> None:
         self.call(Call(isinstance, (subject, cls), {}))
         self.attributes.load(cls, "__match_args__")
         for name in (*getattr(cls, "__match_args__", ())[:count], *names):
@@ -234,7 +234,7 @@ class Monitor:
 
     # Operators
 
-    def on_truth(self, _: int, thing: Any) -> bool | None:
+    def on_truth(self, _: int, thing: object) -> bool | None:
         kind = self.builder.guard_type(thing)
         if kind in PLAIN:
             if id(thing) in self.numbers.followed:
@@ -248,7 +248,7 @@ class Monitor:
             self.containers.scan(thing)
         return None
 
-    def on_identity(self, _: int, left: Any, right: Any) -> None:
+    def on_identity(self, _: int, left: object, right: object) -> None:
         if type(left) is type(right) is int:  # CPython shares small ints, but not with our tagged ones
             for depth, number in enumerate((right, left)):
                 if left is not right and id(number) in self.numbers.followed:
@@ -261,7 +261,7 @@ class Monitor:
         ):
             self.builder.guard(operator.is_, tuple(map(self.builder.operand, (left, right))), left is right, "`is`")
 
-    def on_compare(self, index: int, left: Any, right: Any) -> Pending:
+    def on_compare(self, index: int, left: object, right: object) -> Pending:
         relation, takes_truth = _COMPARISONS[index]
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
@@ -277,7 +277,7 @@ class Monitor:
             return self.numbers.compute(relation, (left, right))
         return self.context.use(left, right)
 
-    def _with_tensor(self, left: Any, right: Any) -> Pending:
+    def _with_tensor(self, left: object, right: object) -> Pending:
         """The recorder hears of it, unless the other side is one that acts first, like a list or an array."""
         for side in (left, right):
             if isinstance(side, np.number) and id(side) in self.numbers.followed:
@@ -290,12 +290,12 @@ class Monitor:
                 self.builder.guard_type(side)
         return None
 
-    def _specialise_unless_heard(self, number: Any, start: int, _: Any) -> None:
+    def _specialise_unless_heard(self, number: object, start: int, _: object) -> None:
         value = self.numbers.followed.get(id(number))
         if not any(value in node.inputs for node in self.builder.recorder.graph.nodes[start:]):
             self.numbers.specialise(number)
 
-    def on_binary(self, index: int, left: Any, right: Any) -> Pending:
+    def on_binary(self, index: int, left: object, right: object) -> Pending:
         function, in_place = _BINARY[index]
         if function is operator.getitem:
             return self.on_load_item(0, left, right)
@@ -331,10 +331,10 @@ class Monitor:
             return self.numbers.compute(function, (left, right), function is operator.pow)
         return self.context.use(left, right)
 
-    def on_negative(self, _: int, thing: Any) -> Pending:
+    def on_negative(self, _: int, thing: object) -> Pending:
         return self.numbers.compute(operator.neg, (thing,)) if self.numbers.among(thing) else self.context.use(thing)
 
-    def on_format(self, flags: int, thing: Any, *spec: str) -> Pending:
+    def on_format(self, flags: int, thing: object, *spec: str) -> Pending:
         conversion = flags & cpython.CONVERSION_BITS
         if type(thing) in PLAIN and not conversion and self.numbers.among((thing, *spec)):
             return self.numbers.compute(format, (thing, *spec))
@@ -351,12 +351,12 @@ class Monitor:
     def on_join(self, _: int, *parts: str) -> Pending:
         return self.numbers.compute("".join, (parts,)) if self.numbers.among(parts) else None
 
-    def on_with(self, _: int, manager: Any) -> Pending:
+    def on_with(self, _: int, manager: object) -> Pending:
         if items.is_native(self.context, manager, "__enter__"):
             return self.call(Call(_C.type_attribute(type(manager), "__enter__"), (manager,), {}))
         return None
 
-    def on_intrinsic(self, index: int, thing: Any) -> None:
+    def on_intrinsic(self, index: int, thing: object) -> None:
         if cpython.INTRINSICS[index] == "INTRINSIC_UNARY_POSITIVE":
             self.containers.use(thing)
         elif cpython.INTRINSICS[index] not in ("INTRINSIC_LIST_TO_TUPLE", "INTRINSIC_STOPITERATION_ERROR"):
@@ -367,7 +367,7 @@ class Monitor:
 
     # Calls
 
-    def on_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
+    def on_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Pending:
         self._frames.on_call(function)
         return self.call(Call(function, args, kwargs, is_direct=True))
 
@@ -383,15 +383,15 @@ class Monitor:
         return callees.dispatch(self.context, call)
 
 
-def _holds(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
+def _holds(relation: Callable[[object, object], object], left: object, right: object) -> bool:
     return bool(relation(left, right))
 
 
-def _both(inspect: Callable[[Any], None], leave: Callable[[Any], None] | None) -> Callable[[Any], None]:
+def _both(inspect: Callable[[object], None], leave: Callable[[object], None] | None) -> Callable[[object], None]:
     if leave is None:
         return inspect
 
-    def both(result: Any) -> None:
+    def both(result: object) -> None:
         leave(result)
         inspect(result)
 

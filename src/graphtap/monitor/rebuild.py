@@ -27,7 +27,7 @@ _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__name__"
 _REMEDY = "Return or store tensors, plain values, and containers or objects of them."
 
 
-def finished(thing: Any, *_: Any) -> Any:
+def finished(thing: object, *_: object) -> object:
     """The thing, once the steps that fill it have run."""
     return thing
 
@@ -35,8 +35,8 @@ def finished(thing: Any, *_: Any) -> Any:
 class Rebuilder:
     def __init__(self, builder: RecordingBuilder, containers: Containers, tensors: TensorObserver) -> None:
         self._builder, self._containers, self._tensors = builder, containers, tensors
-        self._built: dict[int, Any] = {}
-        self.objects: dict[int, Any] = {}  # the mutable ones, for the audit
+        self._built: dict[int, object] = {}
+        self.objects: dict[int, object] = {}  # the mutable ones, for the audit
 
     @functools.cached_property
     def _shared(self) -> set[int]:
@@ -45,7 +45,7 @@ class Rebuilder:
             tracked.thing.ctypes.data for tracked in self._builder.tracked.values() if type(tracked.thing) is np.ndarray
         }
 
-    def operand(self, thing: Any) -> Any:
+    def operand(self, thing: object) -> Any:
         builder = self._builder
         if followed := builder.numbers.followed.get(id(thing)):
             if followed in builder.unwanted:
@@ -64,7 +64,7 @@ class Rebuilder:
     def _all(self, things: Any) -> tuple[Any, ...]:
         return tuple(map(self.operand, things))
 
-    def _build(self, thing: Any) -> Any:
+    def _build(self, thing: Any) -> object:
         kind = type(thing)
         if isinstance(thing, Tensor):
             return self._tensor(thing)
@@ -98,7 +98,7 @@ class Rebuilder:
             return self._cell(thing)
         return self._instance(thing)
 
-    def _tensor(self, tensor: Tensor) -> Any:
+    def _tensor(self, tensor: Tensor) -> object:
         builder = self._builder
         value = builder.recorder.operands(tensor)
         if value.strides is not None and tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._shared:
@@ -122,7 +122,7 @@ class Rebuilder:
             else Step(finished, (shell, Step(setattr, (shell, "cell_contents", self.operand(held)))))
         )
 
-    def _function(self, function: types.FunctionType) -> Any:
+    def _function(self, function: types.FunctionType) -> object:
         # The cells are made empty first, since one of them may hold the function.
         cells = function.__closure__ or ()
         fresh = [cell for cell in cells if id(cell) not in self._builder.tracked and id(cell) not in self._built]
@@ -137,7 +137,7 @@ class Rebuilder:
                 fills.append(Step(setattr, (self._built[id(cell)], "cell_contents", self.operand(held))))
         return self._with_attributes(function, shell, fills)
 
-    def _instance(self, thing: Any) -> Any:
+    def _instance(self, thing: Any) -> object:
         kind = type(thing)
         base: Any = kinds.native_base(kind)
         if base not in (object, types.SimpleNamespace, *_FILLED) or hasattr(kind, "__del__"):
@@ -165,7 +165,7 @@ class Rebuilder:
                     fills.append(Step(slot.__set__, (shell, self.operand(held))))
         return self._with_attributes(thing, shell, fills)
 
-    def _with_attributes(self, thing: Any, shell: Any, fills: Any = ()) -> Any:
+    def _with_attributes(self, thing: object, shell: Any, fills: Any = ()) -> object:
         self._built[id(thing)] = shell
         space = _C.instance_dict(thing)
         if space is not MISSING and id(space) in self._builder.tracked:

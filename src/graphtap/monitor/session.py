@@ -29,7 +29,7 @@ from graphtap.recorder import Recorder, extensions, session
 from graphtap.recorder.process import collecting_less
 from graphtap.signals import is_interrupt, reraise_interrupt
 
-_Program = Callable[..., Any]
+_Program = Callable[..., object]
 
 
 @dataclass
@@ -43,8 +43,8 @@ class Observation:
 
 def observe(
     program: _Program,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
     hints: Hints,
     by_identity: bool,
     on_stop: Callable[[], None],
@@ -106,8 +106,8 @@ def _track_roots(
     program: _Program,
     by_identity: bool,
     names: list[str],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> Any:
     builder.guard_class(Tensor)
     name = "self" if isinstance(program, torch.nn.Module) else builder.recorder.graph.name
@@ -118,7 +118,7 @@ def _track_roots(
     builder.guard(len, (ARGS,), len(args), "the number of positional arguments")
     builder.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
 
-    def track(function: Any, source: tuple[Any, ...], argument: Any, name: str) -> Any:
+    def track(function: object, source: tuple[object, ...], argument: object, name: str) -> object:
         tagged = builder.load_number(function, source, argument, name, is_argument=builder.strict)
         if tagged is None:
             builder.load(function, source, argument, name, by_identity=False)
@@ -128,7 +128,7 @@ def _track_roots(
     return args, {name: track(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
 
 
-def _run(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run(monitor: Monitor, program: _Program, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     with session.modes_on(monitor.context.calls):
         settings.ignore_stance(monitor.builder)
         builder, warned = monitor.builder, monitor.tensors.warned
@@ -146,7 +146,7 @@ def _run(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dic
             warned.stop()
 
 
-def _conclude(monitor: Monitor, held: list[Any]) -> Recording:
+def _conclude(monitor: Monitor, held: list[object]) -> Recording:
     builder, tensors = monitor.builder, monitor.tensors
     graph = builder.recorder.graph
     while builder.at_end:
@@ -231,13 +231,13 @@ def _guard_distinct(builder: RecordingBuilder) -> None:
 
 
 def capture_dynamic(
-    recorder: Recorder, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any], hints: Hints
+    recorder: Recorder, program: _Program, args: tuple[object, ...], kwargs: dict[str, object], hints: Hints
 ) -> None:
     """`recorder.record_call`, with the sizes of inputs followed through the program's Python."""
     capture_under(monitor_for(recorder, program, hints), program, args, kwargs)
 
 
-def capture_under(monitor: Monitor, program: _Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def capture_under(monitor: Monitor, program: _Program, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     recorder, hints = monitor.builder.recorder, monitor.builder.hints
     arguments = name_arguments(program, args, kwargs)
     hints.check_paths(arguments)

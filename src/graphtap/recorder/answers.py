@@ -24,7 +24,7 @@ class Answers:
         self._recorder = recorder
         self._sizes: dict[Value, torch.Size] = {}
 
-    def to_call(self, value: Value, target: Any, result: Any) -> Any:
+    def to_call(self, value: Value, target: object, result: object) -> object:
         """What the program gets for a call that returned plain values, such as `item()`."""
         value.varies = max(value.varies, Varies.WITH_DATA)
         follows = self._recorder.observer.follows
@@ -32,7 +32,7 @@ class Answers:
             return result
         return self._follow(value, target, result)
 
-    def to_array(self, opened: Open, array: Any) -> Any:
+    def to_array(self, opened: Open, array: object) -> object:
         """What `numpy()` gave is a value of its own, as large as the tensor."""
         node, recorder = opened.node, self._recorder
         recorder.open.pop()
@@ -41,7 +41,7 @@ class Answers:
         recorder.observer.follow(value, None)
         return array
 
-    def _follow(self, value: Value, target: Any, result: Any) -> Any:
+    def _follow(self, value: Value, target: object, result: object) -> Any:
         followed = self._recorder.observer.follow(value, target)
         if followed is None:
             self._recorder.check(value)
@@ -58,7 +58,7 @@ class Answers:
                     if value.same and value.same is given.first:
                         recorder.check(recorder.compute(operator.is_, (value, given), True))
 
-    def to_query(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
+    def to_query(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> object:
         """A question about metadata needs a node only where another run could get another answer."""
         recorder = self._recorder
         if recorder.followed and (len(args) > 1 or kwargs):

@@ -44,7 +44,9 @@ class Calls(TorchFunctionMode):
         return not self.recorder.stopped and (get_ident() == self._thread or torch._C._current_graph_task_id() >= 0)
 
     @mutes
-    def __torch_function__(self, func: Any, kinds: Any, args: _Arguments = (), kwargs: _Keywords | None = None) -> Any:
+    def __torch_function__(
+        self, func: Any, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
+    ) -> Any:
         kwargs = kwargs or {}
         if not is_torchs(func):
             func = original_of(func, sys._getframe(1))
@@ -84,7 +86,7 @@ class Calls(TorchFunctionMode):
         is_own = maker.target is getattr and maker.args[0].first is ours.value.first
         return is_own and maker.args[1] == "data" and _layout(tensor) == _layout(data)
 
-    def safely(self, step: Callable[..., Any], *args: Any, otherwise: Any = None) -> Any:
+    def safely(self, step: Callable[..., object], *args: object, otherwise: object = None) -> Any:
         """A failure of ours ends the recording, and leaves the program alone."""
         if not self.recorder.stopped:
             try:
@@ -94,7 +96,7 @@ class Calls(TorchFunctionMode):
                 self.recorder.fail(error)
         return otherwise
 
-    def call(self, kind: Kind, target: Any, run: Callable[..., Any], args: _Arguments, kwargs: _Keywords) -> Any:
+    def call(self, kind: Kind, target: object, run: Callable[..., Any], args: _Arguments, kwargs: _Keywords) -> Any:
         """Record `run(*args, **kwargs)` as a call of `target`."""
         opened = self.safely(self.recorder.begin_call, kind, target, args, kwargs)
         self.busy = True
@@ -109,7 +111,7 @@ class Calls(TorchFunctionMode):
 
     def call_sealed(
         self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords, *marks: Mark, trusted: bool = True
-    ) -> Any:
+    ) -> object:
         """Record a call as one node, to be made again whatever is inside."""
         opened = self.safely(self.recorder.begin_call, "op", function, args, kwargs)
         try:
@@ -122,7 +124,7 @@ class Calls(TorchFunctionMode):
             opened.reads_data, opened.node.marks = True, frozenset(["opaque", *marks])
         return self.safely(self._finish, opened, function, args, result, otherwise=result)
 
-    def _finish(self, opened: Open, target: Any, args: _Arguments, result: Any) -> Any:
+    def _finish(self, opened: Open, target: object, args: _Arguments, result: object) -> object:
         recorder, node = self.recorder, opened.node
         if not (opened.inner or node.marks or _has_tensors(opened, result)):
             recorder.open.pop()  # nothing to do with tensors, like torch.device("cpu")
@@ -147,7 +149,7 @@ class Calls(TorchFunctionMode):
             self._answers.check_structure(node, result)
         return result
 
-    def _vet_objects(self, node: Node, result: Any) -> None:
+    def _vet_objects(self, node: Node, result: object) -> None:
         """What a call gives besides tensors is not in the graph, so the observer hears of it."""
         if not node.outputs and isinstance(result, _RECEIPTS):
             node.result = None
@@ -156,11 +158,11 @@ class Calls(TorchFunctionMode):
             self.recorder.observer.unexplained(cause)
             node.result = node.result if node.outputs else None  # it may hold the tensor's memory
 
-    def _query(self, func: Any, args: _Arguments, kwargs: _Keywords, result: Any) -> Any:
+    def _query(self, func: object, args: _Arguments, kwargs: _Keywords, result: object) -> Any:
         self._account_for(func)
         return result if func in ops.UNRECORDED else self._answers.to_query(func, args, kwargs, result)
 
-    def _account_for(self, target: Any) -> None:
+    def _account_for(self, target: object) -> None:
         self.recorder.observer.answered(target)
         if (intruders := _C.take_intruders()) and target not in ops.TEXTS:
             for function in intruders:
@@ -168,7 +170,7 @@ class Calls(TorchFunctionMode):
                     function, self.recorder.open[-1].node if self.recorder.open else None
                 )
 
-    def _backward(self, func: Any, kinds: Any, args: _Arguments, kwargs: _Keywords) -> Any:
+    def _backward(self, func: Any, kinds: object, args: _Arguments, kwargs: _Keywords) -> Any:
         """Backward is not one node: the engine's ops, and the user's code that it calls, are recorded as they run."""
         scopes = self.recorder.scopes
         if not self.safely(self.recorder.observer.differentiating, func, args, kwargs, otherwise=True):
@@ -196,9 +198,9 @@ class Calls(TorchFunctionMode):
                 entry.value.label = f"{name}.grad"
 
 
-def _has_tensors(opened: Open, result: Any) -> bool:
+def _has_tensors(opened: Open, result: object) -> bool:
     return any(value.is_tensor for value in opened.inputs) or bool(leaves(result, Tensor))
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.data_ptr()

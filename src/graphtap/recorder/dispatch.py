@@ -33,7 +33,9 @@ class Ops(TorchDispatchMode):
         return False  # or the first op would import Dynamo
 
     @mutes
-    def __torch_dispatch__(self, func: Any, kinds: Any, args: _Arguments = (), kwargs: _Keywords | None = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
+    ) -> object:
         calls, kwargs = self._calls, kwargs or {}
         op = ops.describe(func)
         if not calls.is_listening():
@@ -58,7 +60,7 @@ class Ops(TorchDispatchMode):
             calls.safely(self._finish, opened, op, args, kwargs, result)
         return result
 
-    def _decompose(self, func: Any, args: _Arguments, kwargs: _Keywords) -> Any:
+    def _decompose(self, func: Any, args: _Arguments, kwargs: _Keywords) -> object:
         """Inference mode hands over composite ops whole. Their parts are what every other mode shows."""
         torch._C._push_on_torch_dispatch_stack(self)
         try:
@@ -76,7 +78,7 @@ class Ops(TorchDispatchMode):
         opened.reads_data = op.reads_data and ops.reads_data(func, args)
         return opened
 
-    def _finish(self, opened: Open, op: ops.Op, args: _Arguments, kwargs: _Keywords, result: Any) -> None:
+    def _finish(self, opened: Open, op: ops.Op, args: _Arguments, kwargs: _Keywords, result: object) -> None:
         node = opened.node
         marks: list[Mark] = []
         if op.is_foreign:
@@ -90,7 +92,7 @@ class Ops(TorchDispatchMode):
             self._recorder.check(node.outputs[0])
 
 
-def _run(function: Any, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> Any:
+def _run(function: Any, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> object:
     result = _C.call_muted(function, args, kwargs)
     if op.may_write and op.name.startswith("_foreach_"):  # in eager the ops inside do this; under a mode they cannot
         with torch._C.DisableTorchFunction():

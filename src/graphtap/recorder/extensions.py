@@ -31,7 +31,7 @@ def is_extension(function: object) -> bool:
     return cls in SCRIPTS or _links_torch(_C.library_of(function))
 
 
-def methods_of(thing: object) -> list[Any]:
+def methods_of(thing: object) -> list[object]:
     """The extension functions among an object's methods."""
     members = [member for cls in type(thing).__mro__ for member in vars(cls).values() if is_extension(member)]
     return [getattr(member, "__func__", member) for member in members]
@@ -58,7 +58,7 @@ def imported(path: str) -> None:
 
 
 @mutes
-def _call(calls: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(calls: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     if calls.busy or not calls.is_listening():
         result = _C.call_muted(function, args, kwargs)
     elif function in _SCRIPT_CALLS:
@@ -98,7 +98,7 @@ def _is_torchs(library: Path) -> bool:
     return library.is_relative_to(_TORCH) or (_TORCH / "lib" / library.name).resolve() == library
 
 
-def _extension_functions() -> list[Any]:
+def _extension_functions() -> list[object]:
     paths = set(filter(_links_torch, _C.libraries()))
     # A library that only registers torch.library ops has no function objects, and the search takes a while.
     if not any(_exports(path, "PyInit_" + os.path.basename(path).partition(".")[0]) for path in paths):
@@ -106,7 +106,7 @@ def _extension_functions() -> list[Any]:
     return _C.functions_in(paths, _module_members(paths) if gc.get_freeze_count() else [])
 
 
-def _module_members(paths: set[str]) -> list[Any]:
+def _module_members(paths: set[str]) -> list[object]:
     """gc.freeze() hides objects from gc.get_objects()."""
     modules = [vars(module) for module in list(sys.modules.values()) if type(module) is types.ModuleType]
     members = [member for module in modules for member in module.values()]

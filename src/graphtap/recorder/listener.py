@@ -23,7 +23,7 @@ from graphtap.recorder.recorder import Open
 from graphtap.recorder.scopes import is_scope
 from graphtap.runtime.stacks import FUNCTION_MODES
 
-Leave = Callable[[Any], None] | None
+Leave = Callable[[object], None] | None
 
 # These skip their fused kernels when a function mode is on, so they are not told of ours.
 _FAST_PATHS = {
@@ -53,7 +53,7 @@ _LANDMARKS = {
 class FrameListener:
     def __init__(self, calls: Calls) -> None:
         self._calls, self._recorder, self._scopes = calls, calls.recorder, calls.recorder.scopes
-        self._handlers: dict[int, Callable[[FunctionType, tuple[Any, ...]], Leave]] = {}
+        self._handlers: dict[int, Callable[[FunctionType, tuple[object, ...]], Leave]] = {}
 
     def classify(self, code: CodeType) -> int:
         where = watch.origin(code.co_filename)
@@ -71,7 +71,7 @@ class FrameListener:
             | (watch.INSTRUCTIONS | watch.ALWAYS) * is_fast_path
         )
 
-    def enter(self, function: FunctionType, arguments: tuple[Any, ...] | None) -> Leave:
+    def enter(self, function: FunctionType, arguments: tuple[object, ...] | None) -> Leave:
         handler = self._handlers.get(id(function.__code__))
         if handler is None or arguments is None or self._recorder.stopped:
             return None
@@ -83,14 +83,14 @@ class FrameListener:
     def fail(self, error: Exception) -> None:
         self._recorder.fail(error)
 
-    def on_call(self, function: Any, *_: Any) -> None:
+    def on_call(self, function: object, *_: object) -> None:
         if type(function) is BuiltinFunctionType and function in _QUESTIONS:
             code = watch.running_frame().f_code
             if code in _FAST_PATHS or watch.origin(code.co_filename) is Origin.USER:
                 _C.replace_callee(partial(self._without_us, function))
 
     @watch.mutes
-    def _without_us(self, question: Callable[..., bool], *things: Any) -> bool:
+    def _without_us(self, question: Callable[..., bool], *things: object) -> bool:
         modes = FUNCTION_MODES.modes()
         try:
             FUNCTION_MODES.become([])
@@ -98,7 +98,7 @@ class FrameListener:
         finally:
             FUNCTION_MODES.become(modes)
 
-    def _python_function(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+    def _python_function(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         scopes = self._scopes
         if (
             scopes.current is None
@@ -110,7 +110,7 @@ class FrameListener:
         scopes.current = Scope("function", function.__qualname__, scopes.current, source=scopes.source())
         return partial(self._leave_scope, scopes.current.parent)
 
-    def _leave_scope(self, parent: Scope | None, result: Any) -> None:
+    def _leave_scope(self, parent: Scope | None, result: object) -> None:
         self._scopes.current = parent
 
     def _module(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
@@ -124,10 +124,10 @@ class FrameListener:
         scopes.current, scopes.prefix = scope, f"{path}." if path else ""
         return leave
 
-    def _known(self, tree: Any) -> Any:
+    def _known(self, tree: object) -> Any:
         """The tree with Values in place of tensors, and MISSING in place of those that nothing has used yet."""
 
-        def known(leaf: Any) -> Any:
+        def known(leaf: object) -> Any:
             if not isinstance(leaf, Tensor):
                 return self._recorder.followed.get(id(leaf)) or (leaf if isinstance(leaf, _PLAIN) else _C.MISSING)
             entry = self._recorder.tracker.entry(leaf)
@@ -135,7 +135,7 @@ class FrameListener:
 
         return map_tree(known, tree)
 
-    def _leave_module(self, scope: Scope, prefix: str, first: int, given: Any, result: Any) -> None:
+    def _leave_module(self, scope: Scope, prefix: str, first: int, given: object, result: object) -> None:
         self._scopes.current, self._scopes.prefix = scope.parent, prefix
         if scope.call and result is not _C.MISSING:
             scope.call.inner = tuple(node for node in self._recorder.graph.nodes[first:] if node.target is not None)
@@ -143,18 +143,18 @@ class FrameListener:
         if result is not _C.MISSING:
             self._calls.safely(self._finish_module, scope, result)
 
-    def _complete_arguments(self, call: Node, given: Any) -> None:
+    def _complete_arguments(self, call: Node, given: object) -> None:
         """A tensor that the module was the first to use has a Value only now."""
         late = iter(all_leaves(self._known(given)))
 
-        def complete(early: Any) -> Any:
+        def complete(early: object) -> Any:
             now = next(late, _C.MISSING)
             is_outside = early is _C.MISSING and type(now) is Value and now.first.node.target is None
             return now.first if is_outside else early
 
         call.args, call.kwargs = map_tree(complete, (call.args, call.kwargs))
 
-    def _finish_module(self, scope: Scope, result: Any) -> None:
+    def _finish_module(self, scope: Scope, result: object) -> None:
         if call := scope.call:
             call.result = self._known(result)
             call.outputs = tuple(leaves(call.result, Value))
@@ -164,24 +164,24 @@ class FrameListener:
                 last.name = self._scopes.unique(scope.name)
         self._recorder.observer.returned(scope.name, result)
 
-    def _function(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+    def _function(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         cls, args, kwargs = arguments
         opened = None if self._calls.busy else self._calls.safely(self._recorder.begin, "function", cls, args, kwargs)
         return partial(self._calls.safely, self._leave_function, opened) if opened else None
 
-    def _leave_function(self, opened: Open, result: Any) -> None:
+    def _leave_function(self, opened: Open, result: object) -> None:
         if result is _C.MISSING:
             self._recorder.abort(opened)
         else:
             self._recorder.finish(result)
 
-    def _optimizer(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+    def _optimizer(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         optimizer = arguments[0][0] if type(arguments[0]) is tuple else arguments[0]
         before, self._scopes.phase = self._scopes.phase, "optimizer"
         if function.__name__ != "zero_grad":  # which may run before the model has named its parameters
             self._calls.safely(self._name_state, optimizer)
 
-        def leave(result: Any) -> None:
+        def leave(result: object) -> None:
             self._scopes.phase = before
             self._calls.safely(self._label_state, optimizer)
 
@@ -196,26 +196,26 @@ class FrameListener:
             if isinstance(tensor, Tensor)
         ]
 
-    def _name_state(self, optimizer: Any) -> None:
+    def _name_state(self, optimizer: object) -> None:
         for tensor, name in self._state_of(optimizer):
             self._scopes.add_state(tensor, name)
 
-    def _label_state(self, optimizer: Any) -> None:
+    def _label_state(self, optimizer: object) -> None:
         for tensor, name in self._state_of(optimizer):
             if (entry := self._recorder.tracker.entry(tensor)) and entry.value.node.target is not None:
                 entry.value.label = name
 
-    def _device_event(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+    def _device_event(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         if function.__module__.startswith(_DEVICE_MODULES):
             self._calls.safely(self._note, function, "irreversible")
         return None
 
-    def _other_thread(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+    def _other_thread(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         self._recorder.has_escaped = True
         self._calls.safely(self._note, function, "escape")
         return None
 
-    def _hand_over(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
+    def _hand_over(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         return self._other_thread(function, arguments) if leaves(arguments, Tensor) else None
 
     def _import(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:

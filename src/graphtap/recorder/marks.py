@@ -1,7 +1,5 @@
 """What a call did beyond the ops that it ran, as far as its arguments and result show."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -13,7 +11,7 @@ from graphtap.recorder.recorder import Open, Recorder
 _VISIBLE = (Tensor, dict, int, float, complex, str, type(None))  # any other object from an extension may hide a tensor
 
 
-def marks_of(recorder: Recorder, opened: Open, target: Any, result: Any) -> set[Mark]:
+def marks_of(recorder: Recorder, opened: Open, target: object, result: object) -> set[Mark]:
     """It also notes in `opened` whether the call read data, and in the recorder that memory has escaped."""
     if opened.node.kind == "extension":
         return _of_extension(target, result)
@@ -26,11 +24,11 @@ def marks_of(recorder: Recorder, opened: Open, target: Any, result: Any) -> set[
     return marks
 
 
-def parts_of(result: Any) -> list[Any]:
+def parts_of(result: object) -> list[object]:
     return [part for item in result for part in parts_of(item)] if isinstance(result, (tuple, list)) else [result]
 
 
-def _of_extension(target: Any, result: Any) -> set[Mark]:
+def _of_extension(target: object, result: object) -> set[Mark]:
     if ops.is_pure_script(target):
         return {"opaque", "random"}  # a branch that it did not take may draw
     is_constructor = getattr(target, "__name__", None) == "__init__"
@@ -38,7 +36,7 @@ def _of_extension(target: Any, result: Any) -> set[Mark]:
     return {"opaque", "irreversible", "escape"} if keeps else {"opaque", "irreversible"}
 
 
-def _without_ops(recorder: Recorder, opened: Open, result: Any) -> set[Mark]:
+def _without_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
     """It asks, or changes, something that ATen has no op for."""
     node = opened.node
     if not opened.inputs and isinstance(result, Tensor) and result.is_meta:  # a literal there is made with no op
@@ -55,12 +53,12 @@ def _without_ops(recorder: Recorder, opened: Open, result: Any) -> set[Mark]:
     return {"opaque"}
 
 
-def _with_ops(recorder: Recorder, opened: Open, result: Any) -> set[Mark]:
+def _with_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
     opened.reads_data = opened.reads_data or _reads_through_pointer(recorder, opened, result)
     return {"opaque"} if opened.reads_data else set()
 
 
-def _reads_through_pointer(recorder: Recorder, opened: Open, result: Any) -> bool:
+def _reads_through_pointer(recorder: Recorder, opened: Open, result: object) -> bool:
     """A tensor that no op used and that is not returned was read in that way, as the lengths of sequences are."""
     if len(opened.inner) == 1 and opened.inner[0].inputs == opened.inputs:
         return False

@@ -22,7 +22,7 @@ class _NeedsWeightsError(Exception):
     pass
 
 
-def stand_in(recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., Any]:
+def stand_in(recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., object]:
     """`function`, unless it reads a meta tensor that can be computed for real from the ops recorded so far."""
     if id(function) not in _READS:
         return function
@@ -48,7 +48,7 @@ def _compute(recorder: Recorder, tensor: Tensor) -> Any:
     outside = [value for value in needed if value.node.target is None or value in known]
     if any(value not in known or known[value].is_meta for value in outside):
         raise _NeedsWeightsError
-    env: dict[Value, Any] = {value: known[value].clone() for value in outside}
+    env: dict[Value, object] = {value: known[value].clone() for value in outside}
     for op in reversed(cone):
         if "random" in op.marks or any(torch.Size(value.shape).numel() > _LARGEST for value in op.outputs):
             raise _NeedsWeightsError
@@ -57,5 +57,5 @@ def _compute(recorder: Recorder, tensor: Tensor) -> Any:
     return env[wanted]
 
 
-def _on_cpu(leaf: Any) -> Any:
+def _on_cpu(leaf: object) -> Any:
     return torch.device("cpu") if isinstance(leaf, torch.device | str) and str(leaf) == "meta" else leaf

@@ -15,10 +15,10 @@ class Observer:
     follows = False  # whether it can tell what the program does with a number
     follows_arrays = False  # and with a numpy array
 
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def arguments(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """A call is about to be recorded."""
 
-    def calling(self, target: Any) -> None:
+    def calling(self, target: object) -> None:
         """It is a call of one of torch's functions, or of an extension's."""
 
     def outside(self, tensor: Tensor) -> None:
@@ -27,26 +27,26 @@ class Observer:
     def writes(self, tensor: Tensor) -> None:
         """An op is about to write it."""
 
-    def recorded(self, node: Node, result: Any) -> None:
+    def recorded(self, node: Node, result: object) -> None:
         """A node is complete."""
 
-    def returned(self, path: str, result: Any) -> None:
+    def returned(self, path: str, result: object) -> None:
         """A module's call is complete."""
 
-    def answered(self, target: Any) -> None:
+    def answered(self, target: object) -> None:
         """A call was accounted for, with or without a node."""
 
-    def follow(self, value: Value, target: Any) -> Any:
+    def follow(self, value: Value, target: object) -> Any:
         """A number is about to reach the program. Return what it gets instead, or None to have it checked."""
 
-    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def differentiating(self, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
         """The program is about to run the autograd engine. False makes that one node, with nothing inside."""
         return True
 
     def differentiated(self) -> None:
         """It has."""
 
-    def trusts(self, function: Callable[..., Any]) -> None:
+    def trusts(self, function: Callable[..., object]) -> None:
         """The recorder is about to run this function of torch's for the program."""
 
     def called_back(self, function: types.FunctionType, node: Node | None) -> None:

@@ -12,7 +12,7 @@ aten = torch.ops.aten
 _Key = torch._C.DispatchKey
 
 
-def _members(names: str) -> set[Any]:
+def _members(names: str) -> set[object]:
     """Tensor's methods and properties, as a function mode is handed them. Older versions lack some."""
     found = [getattr(Tensor, name) for name in names.split() if hasattr(Tensor, name)]
     return {member if callable(member) else member.__get__ for member in found}
@@ -65,10 +65,10 @@ class Op(NamedTuple):
     is_simple: bool = False  # none of the above
 
 
-_described: dict[int, tuple[Op, Any]] = {}  # by id, since hashing an op runs Python
+_described: dict[int, tuple[Op, object]] = {}  # by id, since hashing an op runs Python
 
 
-def describe(op: Any) -> Op:
+def describe(op: object) -> Op:
     if id(op) not in _described:
         found = _describe(op)
         is_special = found.name.startswith(("lift_fresh", "as_strided"))
@@ -96,7 +96,7 @@ def _describe(op: Any) -> Op:
     )
 
 
-def reads_data(op: Any, args: tuple[Any, ...]) -> bool:
+def reads_data(op: object, args: tuple[Any, ...]) -> bool:
     if op is aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     return describe(op).reads_data
@@ -106,16 +106,16 @@ def reads_metadata_only(name: str) -> bool:
     return name in _READS_METADATA or name.endswith(("_as", "_like"))
 
 
-def is_extension(op: Any) -> bool:
+def is_extension(op: object) -> bool:
     """Whether a `torch.ops` callable was registered by someone other than torch."""
     return str(op).partition(".")[0] not in ("aten", "prims", "prim", "c10d", "_c10d_functional", "profiler")
 
 
-def is_silent(op: Any) -> bool:
+def is_silent(op: object) -> bool:
     return str(op).startswith("profiler.")
 
 
-def is_pure_script(function: Any) -> bool:
+def is_pure_script(function: object) -> bool:
     """Whether it is a TorchScript function or method in which no branch writes, prints or leaves ATen."""
     if not isinstance(function, torch._C.ScriptFunction | torch._C.ScriptMethod):
         return False

@@ -8,7 +8,6 @@ from __future__ import annotations
 import gc
 import types
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +20,13 @@ _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _NAMESPACES = [getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")]
 
 
-def is_torchs(function: Any) -> bool:
+def is_torchs(function: object) -> bool:
     if type(function) is types.FunctionType:
         return watch.origin(function.__code__.co_filename) is watch.Origin.TORCH
     return isinstance(function, (_COMPILED, _OPERATORS))
 
 
-def original_of(function: Any, caller: types.FrameType) -> Any:
+def original_of(function: object, caller: types.FrameType) -> object:
     """What was really called, if `function` is a patch. `caller` is the frame from which the mode was entered."""
     if caller.f_code is torch.overrides.handle_torch_function.__code__ and caller.f_back:
         dispatching = _C.function_of(caller.f_back)
@@ -45,7 +44,7 @@ def original_of(function: Any, caller: types.FrameType) -> Any:
 
 
 @cache
-def _builtin_of(module: types.ModuleType, name: str) -> Any:
+def _builtin_of(module: types.ModuleType, name: str) -> object:
     """The module no longer has it, but it still refers to the module."""
     builtins = (thing for thing in gc.get_referrers(module) if type(thing) is types.BuiltinFunctionType)
     return next((builtin for builtin in builtins if builtin.__name__ == name), None)

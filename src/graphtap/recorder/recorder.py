@@ -57,8 +57,8 @@ class Recorder:
         self.has_escaped = False
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
         self._writers: list[Node | None] = []  # of the memory that the latest operands are on
-        self._inputs: dict[tuple[Any, ...], Value] = {}  # by their place in memory
-        self._names: dict[int, tuple[str, Any]] = {}  # by the id of a target, which is held
+        self._inputs: dict[tuple[object, ...], Value] = {}  # by their place in memory
+        self._names: dict[int, tuple[str, object]] = {}  # by the id of a target, which is held
         self._sequence = torch._C._autograd._get_sequence_nr()
 
     def stop(self, error: Exception | None = None) -> None:
@@ -74,7 +74,7 @@ class Recorder:
 
     # Values
 
-    def declare(self, thing: Any, kind: Kind, name: str) -> Value:
+    def declare(self, thing: object, kind: Kind, name: str) -> Value:
         """A value that comes from outside: a tensor, or an object that the observer follows."""
         node = Node(self.scopes.unique(name), kind, phase=self.scopes.phase, mode=self.graph.mode)
         if isinstance(thing, Tensor):
@@ -136,7 +136,7 @@ class Recorder:
                 if node.inner:
                     node.marks |= {"unpacked"}
 
-    def _operand(self, leaf: Any) -> Any:
+    def _operand(self, leaf: object) -> Any:
         if not isinstance(leaf, Tensor):
             return self.followed.get(id(leaf)) or (leaf.copy() if type(leaf) is np.ndarray else leaf)
         entry = self.tracker.entry(leaf) or self.entry(leaf)
@@ -146,13 +146,13 @@ class Recorder:
             self._writers.append(entry.memory.writer)
         return entry.value
 
-    def operands(self, tree: Any) -> Any:
+    def operands(self, tree: object) -> Any:
         """The tree with Values in place of what the graph knows."""
         return map_tree(self._operand, tree, not self.followed)
 
     # Nodes
 
-    def begin_call(self, kind: Kind, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Open:
+    def begin_call(self, kind: Kind, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Open:
         """Begin a call as the function mode hands it over."""
         self.observer.arguments(args, kwargs)
         self.observer.calling(target)
@@ -166,7 +166,7 @@ class Recorder:
             kind, getattr if target.__name__ == "__get__" else setattr, (args[0], name, *args[1:]), {}, name
         )
 
-    def begin(self, kind: Kind, target: Any, args: Any, kwargs: Any, name: str | None = None) -> Open:
+    def begin(self, kind: Kind, target: object, args: object, kwargs: object, name: str | None = None) -> Open:
         writers = self._writers
         writers.clear()
         both = self.operands((args, kwargs))
@@ -178,12 +178,12 @@ class Recorder:
         self.open.append(opened := Open(node, leaves(both, Value), [], []))
         return opened
 
-    def _name_of(self, target: Any) -> str:
+    def _name_of(self, target: object) -> str:
         if id(target) not in self._names:
             self._names[id(target)] = short_name(target), target
         return self._names[id(target)][0]
 
-    def note_op(self, target: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def note_op(self, target: Any, name: str, args: Any, kwargs: Any, result: object) -> None:
         """An op has run inside the open call, and done nothing but compute. Most are like this, so it is kept short."""
         opened, top, define = self.open[-1], self.open[0].node, self.tracker.define
         outer = opened.node
@@ -238,11 +238,11 @@ class Recorder:
         self.observer.recorded(node, result)
         return node
 
-    def _bind(self, node: Node, top: Node, result: Any) -> None:
+    def _bind(self, node: Node, top: Node, result: object) -> None:
         """A tensor that an op inside made keeps that op's Value. One that is handed back gets a new one."""
         made = {value for op in node.inner for value in op.outputs}
 
-        def output(leaf: Any) -> Any:
+        def output(leaf: object) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
             entry = self.tracker.entry(leaf)
@@ -322,11 +322,11 @@ class Recorder:
 
     def compute(
         self,
-        target: Callable[..., Any],
-        args: tuple[Any, ...],
-        result: Any,
+        target: Callable[..., object],
+        args: tuple[object, ...],
+        result: object,
         varies: Varies | None = None,
-        kwargs: Any = None,
+        kwargs: object = None,
     ) -> Any:
         """Record a call that gives plain values. A tuple of sizes has a Value for each."""
         opened = self.begin("op", target, args, kwargs or {})
@@ -352,11 +352,11 @@ class Recorder:
         self.observer.recorded(opened.node, None)
 
 
-def _is_literal(result: Any) -> bool:
+def _is_literal(result: object) -> bool:
     return type(result) in _LITERALS or (isinstance(result, (list, tuple)) and all(map(_is_literal, result)))
 
 
-def _position(value: Value, tensor: Tensor) -> tuple[Any, ...]:
+def _position(value: Value, tensor: Tensor) -> tuple[object, ...]:
     return value.root, tensor.storage_offset(), value.shape, value.strides, value.dtype
 
 

@@ -67,7 +67,9 @@ class recording:
             self._stack.__exit__(*raised)
 
 
-def record_call(recorder: Recorder, program: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def record_call(
+    recorder: Recorder, program: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> None:
     """Run a program once, and give the recorder's graph its inputs, calls and output."""
     declare_program(recorder, program)
     declare_arguments(recorder, name_arguments(program, args, kwargs))
@@ -76,7 +78,7 @@ def record_call(recorder: Recorder, program: Callable[..., Any], args: tuple[Any
     declare_result(recorder, result)
 
 
-def declare_program(recorder: Recorder, program: Callable[..., Any]) -> None:
+def declare_program(recorder: Recorder, program: Callable[..., object]) -> None:
     graph = recorder.graph
     graph.program, graph.mode = program, current_mode()
     graph.name = getattr(program, "__name__", type(program).__name__)
@@ -85,7 +87,7 @@ def declare_program(recorder: Recorder, program: Callable[..., Any]) -> None:
         recorder.scopes.add_root(owner)
 
 
-def declare_arguments(recorder: Recorder, arguments: dict[str, Any]) -> None:
+def declare_arguments(recorder: Recorder, arguments: dict[str, object]) -> None:
     """Each tensor in the arguments is an input, named by its path. The graph keeps a copy as an example."""
     tree = {name: take_apart(argument) for name, argument in arguments.items()}
     with torch._C.DisableTorchFunction():
@@ -97,7 +99,7 @@ def declare_arguments(recorder: Recorder, arguments: dict[str, Any]) -> None:
         recorder.graph.arguments = _with_values(recorder, tree)
 
 
-def declare_result(recorder: Recorder, result: Any) -> None:
+def declare_result(recorder: Recorder, result: object) -> None:
     recorder.graph.result = result
     if recorder.error:
         raise GraphtapError(
@@ -112,8 +114,8 @@ def declare_result(recorder: Recorder, result: Any) -> None:
         recorder.graph.nodes.append(node)
 
 
-def _with_values(recorder: Recorder, tree: Any) -> Any:
-    def value(leaf: Any) -> Value | Any:
+def _with_values(recorder: Recorder, tree: object) -> Any:
+    def value(leaf: object) -> Value | Any:
         return recorder.entry(leaf).value if isinstance(leaf, Tensor) else leaf
 
     return map_tree(value, tree)

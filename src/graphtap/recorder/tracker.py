@@ -1,7 +1,6 @@
 """Which Value each live tensor is. It holds no tensor, so activations die when they would in eager."""
 
 from dataclasses import dataclass
-from typing import Any
 from weakref import ref
 
 import torch
@@ -12,7 +11,7 @@ from graphtap.graph import Node, Stats, Value
 
 @dataclass(slots=True)
 class Memory:
-    storage: ref[Any] | None
+    storage: ref[object] | None
     first: Value
     writer: Node | None = None
 

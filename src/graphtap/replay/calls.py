@@ -40,7 +40,7 @@ class Emitter:
         self.recording, self.ambient = recording, ambient
         self.journal = placeholder("journal")
         self.steps: list[Step] = []
-        self.bindings: dict[Value, Any] = dict(recording.graph.tensors)
+        self.bindings: dict[Value, object] = dict(recording.graph.tensors)
         self.nodes: dict[Step, Node] = {}  # whose failure each step's is
         self._mode = ambient
 
@@ -48,7 +48,7 @@ class Emitter:
         self.steps.append(step := Step(function, args, **options))
         return step
 
-    def bind(self, value: Value, operand: Any) -> None:
+    def bind(self, value: Value, operand: object) -> None:
         self.bindings[value] = operand
         self.bindings.setdefault(value.first, operand)
 
@@ -98,7 +98,7 @@ class Emitter:
             return Step(list, (Step(_C.make_tuple, items),))
         return Step(_C.make_tuple, items) if kind is tuple else Step(make_tuple, (kind, *items))
 
-    def _bind_result(self, template: Any, step: Step) -> None:
+    def _bind_result(self, template: object, step: Step) -> None:
         if type(template) is Value:
             self.bind(template, step)
         elif isinstance(template, tuple | list | dict):
@@ -132,8 +132,8 @@ class Emitter:
 
 
 def routine_of(
-    recording: Recording, nodes: Sequence[Node], inputs: Sequence[Any], result: Any, mode: Mode
-) -> Callable[..., Any]:
+    recording: Recording, nodes: Sequence[Node], inputs: Sequence[Any], result: object, mode: Mode
+) -> Callable[..., object]:
     """A function from `inputs` to the tree `result`. It raises CheckFailedError when a check fails."""
     emitter = Emitter(recording, mode)
     parameters = [placeholder() for _ in inputs]
@@ -142,13 +142,13 @@ def routine_of(
     emitter.calls(nodes)
     emitter.switch(mode)
 
-    def fail(step: Step, error: BaseException | None, read: Any) -> Any:
+    def fail(step: Step, error: BaseException | None, read: object) -> object:
         node = emitter.nodes.get(step)
         raise error or CheckFailedError("a value is not what it was", place=node and node.source)
 
     routine = assemble([emitter.journal, *parameters], emitter.steps, emitter.operand(result), fail, emitter.bindings)
 
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> Any:
         journal = Journal()
         try:
             return routine(journal, *args)
@@ -158,7 +158,7 @@ def routine_of(
     return run
 
 
-def _raised_by(detail: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _raised_by(detail: int, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     try:
         function(*args, **kwargs)
     except Exception as error:
@@ -170,18 +170,18 @@ def _raised_by(detail: int, function: Callable[..., Any], /, *args: Any, **kwarg
 _thread = threading.local()  # carries the work to forward, whose arguments must be just those of the original
 
 
-def _apply(cls: Any, forward: Callable[..., Any], given: tuple[Any, ...], *arguments: Any) -> Any:
+def _apply(cls: Any, forward: Callable[..., object], given: tuple[object, ...], *arguments: Any) -> object:
     _thread.forward = partial(forward, *given)
     return super(torch.autograd.Function, cls).apply(*arguments)
 
 
-def _forward(ctx: Any, *_: Any) -> Any:
+def _forward(ctx: object, *_: object) -> Any:
     result, context = vars(_thread).pop("forward")()
     for name, item in context.items():
         setattr(ctx, name, item)
     return result
 
 
-def _replayed(cls: Any) -> Any:
+def _replayed(cls: Any) -> object:
     members = {"forward": staticmethod(_forward), "setup_context": staticmethod(torch.autograd.Function.setup_context)}
     return type(cls)(cls.__name__, (cls,), members | {"__module__": cls.__module__})

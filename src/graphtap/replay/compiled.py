@@ -42,7 +42,7 @@ class Compiled(Wrapper):
     __slots__ = ()
     _graphtap: State
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if is_dynamo_compiling():  # whoever is recording wants the program itself
             return self.__wrapped__(*args, **kwargs)
         state = self._graphtap
@@ -52,23 +52,23 @@ class Compiled(Wrapper):
             return _C.call_with_headroom(_C.call_at_eager_depth, self.__wrapped__, args, kwargs)
         return _C.call_with_headroom(state.replayer.call, self.__wrapped__, args, kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
         return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap.replayer.options)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         """Traces are not copied: the copy makes its own."""
         return _restore, (self.__wrapped__, asdict(self._graphtap.replayer.options))
 
 
 class CompiledFunction(Compiled):
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None or not inspect.isfunction(self.__wrapped__) else MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        found: Any = sys.modules.get(self.__module__)
+    def __reduce_ex__(self, protocol: object) -> Any:
+        found: object = sys.modules.get(self.__module__)
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
         return self.__qualname__ if found is self else super().__reduce_ex__(protocol)  # used as a decorator
@@ -85,7 +85,7 @@ class CompiledModule(Compiled, nn.Module):
 
     __slots__ = ("__wrapped__", "_graphtap")
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # for code that makes "another like this one"
 
     def _replicate_for_data_parallel(self) -> Any:
@@ -103,7 +103,7 @@ class CompiledModule(Compiled, nn.Module):
 
 def _twin_class(base: type) -> type:
     if (cls := _module_classes.get(base)) is None:
-        members: dict[str, Any] = {name: getattr(base, name) for name in ("__module__", "__doc__", "__qualname__")}
+        members: dict[str, object] = {name: getattr(base, name) for name in ("__module__", "__doc__", "__qualname__")}
         members |= {"__slots__": (), "__signature__": _SignatureOfOriginal()}
         cls = _module_classes[base] = type(base)(base.__name__, (CompiledModule, base), members)
     return cls
@@ -114,7 +114,7 @@ class _SignatureOfOriginal:
         return inspect.signature(owner.__bases__[1] if instance is None else instance.__wrapped__)
 
 
-def _compile(program: Any, options: Options) -> Any:
+def _compile(program: Any, options: Options) -> object:
     while isinstance(program, Compiled):
         program = program.__wrapped__
     if isinstance(program, nn.Module):
@@ -129,7 +129,7 @@ def _compile(program: Any, options: Options) -> Any:
     return fast
 
 
-def _restore(program: Any, options: dict[str, Any]) -> Any:
+def _restore(program: Any, options: dict[str, Any]) -> object:
     return _compile(program, Options(**options))
 
 
@@ -138,16 +138,16 @@ def _is_set(variable: str) -> bool:
 
 
 @overload
-def compile(program: ProgramT, /, **options: Any) -> ProgramT: ...
+def compile(program: ProgramT, /, **options: object) -> ProgramT: ...
 @overload
-def compile(**options: Any) -> Callable[[ProgramT], ProgramT]: ...
+def compile(**options: object) -> Callable[[ProgramT], ProgramT]: ...
 def compile(  # type: ignore[misc]
-    program: Any = None,
+    program: object = None,
     /,
     *,
-    backend: Any = "native",
+    backend: object = "native",
     freeze: bool = False,
-    dynamic: Any = None,
+    dynamic: object = None,
     fullgraph: bool = False,
     level: str = "aten",
 ) -> Any:

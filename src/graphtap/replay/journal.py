@@ -17,10 +17,10 @@ from graphtap.graph.modes import switched
 class Journal:
     """Most stay empty, and every call makes one, so it has no `__init__`."""
 
-    _undo: list[Callable[[], Any]] | None = None
+    _undo: list[Callable[[], object]] | None = None
     _mode: AbstractContextManager[None] | None = None
 
-    def _on_undo(self, function: Callable[..., Any], *args: Any) -> None:
+    def _on_undo(self, function: Callable[..., object], *args: object) -> None:
         self._undo = self._undo or []
         self._undo.append(partial(function, *args))
 

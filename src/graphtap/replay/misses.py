@@ -47,7 +47,9 @@ class _Change:
     now: Any
 
 
-def diagnose(recordings: list[Recording], call: tuple[Any, ...], hints: Hints) -> tuple[Miss | None, Recording | None]:
+def diagnose(
+    recordings: list[Recording], call: tuple[object, ...], hints: Hints
+) -> tuple[Miss | None, Recording | None]:
     """Compare a call with the nearest of these recordings, and note in `hints` all that has changed.
 
     That recording is given too if it insists on an object that has been replaced, and so only keeps it alive.
@@ -86,9 +88,9 @@ def named(number: Value) -> str:
     return readable(name if first is number else f"a value computed from {name}")
 
 
-def _survey(recording: Recording, call: tuple[Any, ...]) -> list[_Change]:
+def _survey(recording: Recording, call: tuple[object, ...]) -> list[_Change]:
     """Run the guards, going on past those that fail."""
-    held: dict[Step, Any] = dict(zip((PROGRAM, ARGS, KWARGS), call))
+    held: dict[Step, object] = dict(zip((PROGRAM, ARGS, KWARGS), call))
     changes: list[_Change] = []
     for step in recording.guards:
         if step.path == "tensors":
@@ -110,7 +112,7 @@ def _survey(recording: Recording, call: tuple[Any, ...]) -> list[_Change]:
     return changes
 
 
-def _tensor_changes(recording: Recording, held: dict[Step, Any]) -> list[_Change]:
+def _tensor_changes(recording: Recording, held: dict[Step, object]) -> list[_Change]:
     changes = []
     for step, before in recording.tensor_types.items():
         now = tensor = held.get(step, before)
@@ -160,7 +162,7 @@ def _learn(change: _Change, hints: Hints) -> str:
     return _FOLLOWED if is_new and not (is_number and hints.dynamic is False) else _EACH_VALUE
 
 
-def _show(thing: Any) -> str:
+def _show(thing: object) -> str:
     if isinstance(thing, TensorType):
         sizes = ", ".join("*" if size is None else str(size) for size in thing.shape)
         text = f"{str(thing.dtype).removeprefix('torch.')}[{sizes}]"

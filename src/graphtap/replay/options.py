@@ -8,7 +8,7 @@ from typing import Any
 class Options:
     backend: Any = "native"
     freeze: bool = False
-    dynamic: Any = None
+    dynamic: object = None
     fullgraph: bool = False
     level: str = "aten"
     verify: bool = False

@@ -11,11 +11,11 @@ from graphtap.graph import Value
 from graphtap.monitor.rebuild import finished
 from graphtap.monitor.state.steps import ANYTHING, Step
 
-Registers = Callable[[Any], Any]  # from an operand to what it held when the routine failed
-OnFailure = Callable[[Step, BaseException | None, Registers], Any]
+Registers = Callable[[object], object]  # from an operand to what it held when the routine failed
+OnFailure = Callable[[Step, BaseException | None, Registers], object]
 
 
-def resolve(operand: Any, bindings: Mapping[Value, Any]) -> Any:
+def resolve(operand: object, bindings: Mapping[Value, object]) -> Any:
     """The Step or constant that a Value stands for. Any other operand is itself."""
     if type(operand) is not Value:
         return operand
@@ -28,10 +28,10 @@ def resolve(operand: Any, bindings: Mapping[Value, Any]) -> Any:
 def assemble(
     inputs: Sequence[Step],
     steps: Iterable[Step],
-    result: Any,
+    result: object,
     on_failure: OnFailure,
-    bindings: Mapping[Value, Any] | None = None,
-    kept: Mapping[Step, Sequence[Any]] | None = None,
+    bindings: Mapping[Value, object] | None = None,
+    kept: Mapping[Step, Sequence[object]] | None = None,
 ) -> _C.Routine:
     """Steps that are only mentioned as arguments run just before their first user.
 
@@ -50,9 +50,9 @@ def assemble(
     for step, _ in calls:
         if step in last_use or step is returned:
             registers[step] = len(registers)
-    constants: list[Any] = []
+    constants: list[object] = []
 
-    def operand(arg: Any) -> int:
+    def operand(arg: object) -> int:
         if type(arg) is Step:
             return registers[arg]
         constants.append(arg)
@@ -71,8 +71,8 @@ def assemble(
     groups = tuple((tuple(row(*call) for call in group), watched) for watched, group in grouped)
     owners = [step for _, group in grouped for step, _ in group]
 
-    def fail(index: int, error: BaseException | None, held: list[Any]) -> Any:
-        def read(wanted: Any) -> Any:
+    def fail(index: int, error: BaseException | None, held: list[object]) -> object:
+        def read(wanted: object) -> Any:
             arg = resolve(wanted, bound)
             return arg if type(arg) is not Step else held[registers[arg]] if arg in registers else _C.MISSING
 
@@ -84,9 +84,9 @@ def assemble(
 
 def apply_anyway(steps: list[Step], read: Registers) -> None:
     """Run steps after a routine has failed, as far as what they need had been computed."""
-    done: dict[Step, Any] = {}
+    done: dict[Step, object] = {}
 
-    def run(operand: Any) -> Any:
+    def run(operand: object) -> Any:
         found = done.get(operand, read(operand)) if type(operand) is Step else read(operand)
         if found is _C.MISSING and type(operand) is Step and operand not in done:
             args = list(map(run, operand.args))
@@ -100,15 +100,15 @@ def apply_anyway(steps: list[Step], read: Registers) -> None:
         run(step)
 
 
-def in_order(steps: list[Step], inputs: Sequence[Step], bindings: Mapping[Value, Any]) -> list[Step]:
+def in_order(steps: list[Step], inputs: Sequence[Step], bindings: Mapping[Value, object]) -> list[Step]:
     """The steps, with those that they mention."""
     return [step for step, _ in _in_order(steps, set(inputs), bindings)]
 
 
-_Call = tuple[Step, list[Any]]
+_Call = tuple[Step, list[object]]
 
 
-def _in_order(steps: list[Step], done: set[Step], bindings: Mapping[Value, Any]) -> list[_Call]:
+def _in_order(steps: list[Step], done: set[Step], bindings: Mapping[Value, object]) -> list[_Call]:
     calls: list[_Call] = []
     pending = steps[::-1]
     while pending:
@@ -125,9 +125,9 @@ def _in_order(steps: list[Step], done: set[Step], bindings: Mapping[Value, Any])
     return calls
 
 
-def _grouped(calls: list[_Call]) -> list[tuple[Any, list[_Call]]]:
+def _grouped(calls: list[_Call]) -> list[tuple[object, list[_Call]]]:
     """Guards on one dict or class stand together, where the first of them stood, so that one version covers them."""
-    groups: dict[int, tuple[Any, list[_Call]]] = {}
+    groups: dict[int, tuple[object, list[_Call]]] = {}
     for call in calls:
         watch = call[0].watch
         groups.setdefault(id(call[0] if watch is None else watch), (watch, []))[1].append(call)

@@ -35,15 +35,15 @@ class BackendStage:
         self.note = ""  # why its calls are made one by one, if they are
         self._recording, self._options, self._frozen, self._written = recording, options, frozen, written
         self._varies = any(value.varies for value in segment.inputs)
-        self._plans: list[Callable[..., Any]] = []
-        self._routine: Callable[..., Any] | None = None
+        self._plans: list[Callable[..., object]] = []
+        self._routine: Callable[..., object] | None = None
 
     @property
-    def shortcut(self) -> Callable[..., Any]:
+    def shortcut(self) -> Callable[..., object]:
         """The quickest way to run it from now on."""
         return self._plans[0] if self._plans and not self._varies else self.run
 
-    def run(self, *inputs: Any) -> Any:
+    def run(self, *inputs: object) -> Any:
         plans = self._plans
         for plan in plans:
             if (outputs := plan(*inputs)) is not None:
@@ -56,7 +56,7 @@ class BackendStage:
             self._compile(inputs, plans)
         return outputs
 
-    def _compile(self, inputs: tuple[Any, ...], tried: list[Callable[..., Any]]) -> Callable[..., Any] | None:
+    def _compile(self, inputs: tuple[object, ...], tried: list[Callable[..., object]]) -> Callable[..., object] | None:
         if self.note:
             return None
         with RestoreOnInterrupt(), exclusively():
@@ -64,7 +64,7 @@ class BackendStage:
                 self._add_plan(inputs)
         return None if self._plans is tried else self._plans[-1]
 
-    def _add_plan(self, inputs: tuple[Any, ...]) -> None:
+    def _add_plan(self, inputs: tuple[object, ...]) -> None:
         try:
             self._plans = [*self._plans, self._build(inputs)]
         except CheckFailedError:
@@ -75,7 +75,7 @@ class BackendStage:
             if not isinstance(error, LoweringError):
                 warn_of_fallback(f"graphtap: {self.note}. Those calls run as they do in eager.")
 
-    def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
+    def _build(self, inputs: tuple[object, ...]) -> Callable[..., Any]:
         options, segment = self._options, self.segment
         plan = compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen_among(inputs))
         return verified(plan, segment, self._written, options.backend, options.level) if options.verify else plan
@@ -91,7 +91,7 @@ class BackendStage:
             self._routine = routine_of(self._recording, part.nodes, part.inputs, tuple(part.outputs), part.mode)
         return self._routine
 
-    def _one_by_one(self, inputs: tuple[Any, ...]) -> Any:
+    def _one_by_one(self, inputs: tuple[Any, ...]) -> object:
         journal = Journal()
         journal.save_tensors(*(inputs[position] for position in self._written))
         try:
@@ -108,10 +108,10 @@ class DifferentiableStage(BackendStage):
         super().__init__(*args)
         self._varying = [i for i, value in enumerate(self.segment.inputs) if value.varies or not value.is_tensor]
         self._varies = bool(self._varying)
-        self._by_form: dict[Hashable, Callable[..., Any]] = {}
+        self._by_form: dict[Hashable, Callable[..., object]] = {}
         self._seen: deque[Hashable] = deque(maxlen=_RECENT)
 
-    def run(self, *inputs: Any) -> Any:
+    def run(self, *inputs: object) -> Any:
         if not self._varies:
             return super().run(*inputs)
         if plan := self._by_form.get(form := self._form(inputs)):
@@ -122,11 +122,11 @@ class DifferentiableStage(BackendStage):
         self._seen.append(form)
         return outputs
 
-    def _form(self, inputs: tuple[Any, ...]) -> Hashable:
+    def _form(self, inputs: tuple[object, ...]) -> Hashable:
         varying = map(inputs.__getitem__, self._varying)
         return tuple([(item.shape, item.stride()) if isinstance(item, Tensor) else repr(item) for item in varying])
 
-    def _build(self, inputs: tuple[Any, ...]) -> Callable[..., Any]:
+    def _build(self, inputs: tuple[object, ...]) -> Callable[..., object]:
         plan = Differentiable(
             self.segment, inputs, self._calls, self._written, self._options, self._frozen_among(inputs)
         )

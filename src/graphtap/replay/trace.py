@@ -22,7 +22,7 @@ from graphtap.signals import is_interrupt, reraise_interrupt
 Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far
 
 
-def _miss(step: Step, error: BaseException | None, read: Any) -> None:
+def _miss(step: Step, error: BaseException | None, read: object) -> None:
     if error:
         reraise_interrupt(error)
 
@@ -46,15 +46,20 @@ class Trace:
         self.wiring = Wiring()
         self.guards: Any = self._first_check
 
-    def _first_check(self, program: Any, args: Any, kwargs: Any) -> Any:
+    def _first_check(self, program: object, args: object, kwargs: object) -> object:
         """What the guards loaded, or None if one of them fails."""
         loaded = Step(_C.make_tuple, tuple(loaded_by_guards(self.recording)))
         self.guards = assemble([PROGRAM, ARGS, KWARGS], self.recording.guards, loaded, _miss)
         return self.guards(program, args, kwargs)
 
     def replay(
-        self, journal: Journal, inputs: tuple[Any, ...], call: tuple[Any, ...], failed: list[Trace], wiring: Wiring
-    ) -> Any:
+        self,
+        journal: Journal,
+        inputs: tuple[object, ...],
+        call: tuple[object, ...],
+        failed: list[Trace],
+        wiring: Wiring,
+    ) -> object:
         """The result, or a Failure. `call` is what guards take."""
         try:
             executable = wiring.executable or self._make_executable(wiring)
@@ -145,6 +150,6 @@ class Trace:
             child = parent
 
 
-def _shape_of(node: Node) -> tuple[Any, ...]:
+def _shape_of(node: Node) -> tuple[object, ...]:
     made = [(value.shape, value.dtype, value.varies) if not value.varies else value.varies for value in node.outputs]
     return node.kind, node.source, len(node.inner), node.marks, made

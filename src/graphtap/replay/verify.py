@@ -18,7 +18,7 @@ from graphtap.lowering import Segment
 _RELATIVE, _OF_SCALE = 1e-3, 1e-4
 
 
-def verified(plan: Callable[..., Any], segment: Segment, written: list[int], backend: Any, level: str) -> Any:
+def verified(plan: Callable[..., Any], segment: Segment, written: list[int], backend: object, level: str) -> Any:
     """`plan`, but warning of any difference. The program gets the evaluator's results."""
     reference = compile_segment(segment, (), "reference")
 
@@ -41,11 +41,11 @@ def verified(plan: Callable[..., Any], segment: Segment, written: list[int], bac
     return run
 
 
-def _copied(inputs: Sequence[Any], written: list[int]) -> list[Any]:
+def _copied(inputs: Sequence[Any], written: list[int]) -> list[object]:
     return [item.clone() if position in written else item for position, item in enumerate(inputs)]
 
 
-def _difference(actual: Any, expected: Any) -> str | None:
+def _difference(actual: object, expected: Any) -> str | None:
     is_inexact = isinstance(expected, Tensor) and expected.is_floating_point() and expected.numel() > 0
     scale = float(expected.nan_to_num(0, 0, 0).abs().max()) if is_inexact else 0
     try:
@@ -57,7 +57,7 @@ def _difference(actual: Any, expected: Any) -> str | None:
     return None
 
 
-def _blame(segment: Segment, inputs: list[Any], backend: Any, level: str) -> str | None:
+def _blame(segment: Segment, inputs: list[object], backend: Any, level: str) -> str | None:
     nodes = [*segment.nodes, Node("output", "output", args=(segment.outputs,))]
     graph = Graph(nodes, "this stage", segment.mode, {**segment.literals, **dict(zip(segment.inputs, inputs))})
     try:

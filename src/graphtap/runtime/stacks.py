@@ -12,10 +12,10 @@ class Stack(NamedTuple):
     pop: Callable[[], Any]
     push: Callable[[Any], None]
 
-    def modes(self) -> list[Any]:
+    def modes(self) -> list[object]:
         return list(map(self.at, range(self.length())))
 
-    def become(self, modes: list[Any]) -> None:
+    def become(self, modes: list[object]) -> None:
         while self.length():
             self.pop()
         for mode in modes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Turn:
     def is_taken(self) -> bool:
         return self._lock.locked()
 
-    def run(self, function: Callable[..., T], *args: Any) -> T:
+    def run(self, function: Callable[..., T], *args: object) -> T:
         try:
             # A lone thread finds it locked only after a fork or an interrupt.
             if not self._lock.acquire(blocking=False) and threading.active_count() > 1:

@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from graphtap.errors import GraphtapError
 from graphtap.serialize import AGAIN, FORMAT, MAX_BYTES, VERSION
@@ -12,7 +11,7 @@ _SIGNATURE = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
 _BEGINNING = f'{{"format":"{FORMAT}"'
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> dict[str, object]:
     document = _parse(_text(path), path)
     if type(document) is not dict or document.get("format") != FORMAT:
         raise _foreign(path)
@@ -43,7 +42,7 @@ def _text(path: Path) -> str:
         raise GraphtapError(cause, place=path, remedy=AGAIN) from None
 
 
-def _parse(text: str, path: Path) -> Any:
+def _parse(text: str, path: Path) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

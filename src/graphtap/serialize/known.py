@@ -48,21 +48,21 @@ def resolve(path: str) -> Any:
     return overloads[0] if overload else packet
 
 
-def path_of(thing: Any) -> str | None:
+def path_of(thing: object) -> str | None:
     if isinstance(thing, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         path = f"torch.ops.{thing}"
         return path if resolve(path) is thing else None
     return _paths().get(id(thing))
 
 
-def allows(target: Any, args: tuple[Any, ...]) -> bool:
+def allows(target: object, args: tuple[object, ...]) -> bool:
     """Any attribute but a tensor's own properties would lead out of torch, and so would a class made on the spot."""
     if target is getattr or target is setattr:
         return len(args) > 1 and type(args[1]) is str and args[1] in _ATTRIBUTES
     return target is not type or len(args) == 1
 
 
-def is_literal(thing: Any) -> bool:
+def is_literal(thing: object) -> bool:
     """Whether it may be an argument. A function there could be called with anything."""
     return isinstance(thing, type) and (issubclass(thing, tuple) or thing in _TYPES)
 
@@ -73,7 +73,7 @@ def _paths() -> dict[int, str]:
 
 
 @cache
-def _functions() -> dict[str, Any]:
+def _functions() -> dict[str, object]:
     """By path. Where a function has several, the first is written."""
     compiled = torch._C._VariableFunctions
     spaces: list[tuple[str, Any, Any]] = [
@@ -94,11 +94,11 @@ def _functions() -> dict[str, Any]:
     return table | _ACCESSORS
 
 
-def _compiled_spaces() -> list[tuple[str, Any]]:
+def _compiled_spaces() -> list[tuple[str, object]]:
     return [(name, getattr(torch._C, name)) for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")]
 
 
-def _compiled_in(space: Any) -> list[str]:
+def _compiled_in(space: object) -> list[str]:
     names = [name for name in dir(space) if not name.startswith("__")]
     return [name for name in names if isinstance(getattr(space, name), types.BuiltinFunctionType)]
 

@@ -21,19 +21,19 @@ _TORCH_CONSTANTS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_f
 _ARRAY_TYPE = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16)")
 
 
-def torch_constant(kind: type, name: Any) -> Any:
+def torch_constant(kind: type, name: object) -> Any:
     constant = vars(torch).get(checked(name, str, f"a {kind.__name__}"))
     if type(constant) is not kind:
         raise MalformedError(f"torch {torch.__version__} has no {kind.__name__} {name!r:.40}")
     return constant
 
 
-def constant_name(constant: Any) -> str:
+def constant_name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
 class Encoder:
-    def __init__(self, value: Callable[[Value], int], symbol: Callable[[Any], str]) -> None:
+    def __init__(self, value: Callable[[Value], int], symbol: Callable[[object], str]) -> None:
         self._value, self._symbol = value, symbol
 
     def __call__(self, tree: Any, depth: int = 0) -> Any:
@@ -106,10 +106,10 @@ _CONSTANT_TAGS = {tag: kind for kind, tag in _TORCH_CONSTANTS.items()}
 class Decoder:
     """`symbol` is given a key, and what it is wanted as: "object", "record" or "namedtuple"."""
 
-    def __init__(self, value: Callable[[Any], Value], symbol: Callable[[Any, str], Any]) -> None:
+    def __init__(self, value: Callable[[object], Value], symbol: Callable[[object, str], object]) -> None:
         self._value, self._symbol = value, symbol
 
-    def __call__(self, item: Any, depth: int = 0) -> Any:
+    def __call__(self, item: object, depth: int = 0) -> Any:
         if type(item) is not list and type(item) is not dict:
             return item
         if depth > MAX_DEPTH:

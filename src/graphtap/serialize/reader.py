@@ -29,7 +29,7 @@ from graphtap.serialize.rows import Row, at, checked, count, maybe, one_of, stri
 from graphtap.serialize.weights import Weights, read_weights
 
 
-def read(graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
+def read(graph: Graph, path: Path, bind: Mapping[str, object]) -> None:
     """Fill an empty graph."""
     reader = _Reader(graph, path, bind)
     document = read_document(path)
@@ -57,7 +57,7 @@ class _Reader:
         self.where = ""
         self.weights: dict[Value, str] = {}
         self.digest: str | None = None
-        self.symbols: dict[str, Any] = {}
+        self.symbols: dict[str, object] = {}
         self.bindable: list[str] = []
         self._graph, self._path, self._bind = graph, path, bind
         self._literal = Decoder(self._value, self._symbol)
@@ -68,7 +68,7 @@ class _Reader:
         self._modes, self._sources = list[Mode](), list[Source]()
         self._scopes, self._values = list[Scope](), list[Value]()
 
-    def read(self, document: dict[str, Any]) -> None:
+    def read(self, document: dict[str, object]) -> None:
         graph, top = self._graph, Row(document)
         version = int(one_of(str(top.take("version", int)), [str(n + 1) for n in range(VERSION)]))
         top.take("format", str), top.take("torch", str, "")
@@ -102,7 +102,7 @@ class _Reader:
         self._verify_owners()
 
     @contextmanager
-    def _row(self, where: str, item: Any) -> Iterator[Row]:
+    def _row(self, where: str, item: object) -> Iterator[Row]:
         outer, self.where = self.where, where
         yield (row := Row(item))
         row.close()
@@ -123,7 +123,7 @@ class _Reader:
         self.symbols[key] = self._bind.get(key, unbound if resolved is None else resolved)
         self.bindable += [key] * (resolved is None)
 
-    def _parameter(self, name: str, *default: Any) -> inspect.Parameter:
+    def _parameter(self, name: str, *default: object) -> inspect.Parameter:
         given = self._literal(default[0]) if default else inspect.Parameter.empty
         return inspect.Parameter(string(name) or "?", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=given)
 
@@ -148,7 +148,7 @@ class _Reader:
             maybe(self._sources, row.take("source", int, None), "source"),
         )
 
-    def _value(self, position: Any) -> Value:
+    def _value(self, position: object) -> Value:
         return at(self._values, position, "value")  # type: ignore[no-any-return]
 
     def _new_value(self, row: Row) -> Value:
@@ -236,7 +236,7 @@ def _describe_tensor(value: Value, row: Row) -> None:
 
 
 def _stand_in(symbol: Unbound, use: str, fields: tuple[str, ...]) -> type:
-    members: dict[str, Any] = {"__module__": symbol.name.rpartition(".")[0]}
+    members: dict[str, object] = {"__module__": symbol.name.rpartition(".")[0]}
     if use == "record":
         return type(symbol.short, (OrderedDict,), members)
     getters = {name: property(operator.itemgetter(i)) for i, name in enumerate(fields) if not name.startswith("_")}

@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -66,7 +66,7 @@ def _plain(tensor: Tensor, name: str) -> Tensor:
     return dense.resolve_conj().resolve_neg().contiguous()
 
 
-def read_weights(weights: Weights, path: Path) -> dict[Value, Any] | None:
+def read_weights(weights: Weights, path: Path) -> dict[Value, object] | None:
     """None if there is no such file."""
     try:
         digest = _digest(path)  # first, since safetensors calls any file that it cannot open missing

@@ -58,7 +58,7 @@ def _block(lines: list[str], brackets: str = "[]") -> str:
     return f"{brackets[0]}\n" + ",\n".join(lines) + f"\n{brackets[1]}" if lines else brackets
 
 
-def _without_defaults(**row: Any) -> Row:
+def _without_defaults(**row: object) -> Row:
     """Zero is a position, so it stays."""
     return {key: item for key, item in row.items() if item or type(item) is int}
 
@@ -72,7 +72,7 @@ class _Writer:
         self._scope, self._value = _Table(self._scope_row), _Table(self._value_row)
         self._literal = Encoder(self._value, self._symbol)
         self._symbols: dict[str, Row] = {}
-        self._keys: dict[int, tuple[Any, str]] = {}  # by id; it holds the object, so that the id stays its own
+        self._keys: dict[int, tuple[object, str]] = {}  # by id; it holds the object, so that the id stays its own
         self._namesakes: Counter[str] = Counter()
         self._names = signatures.NameCache()
 
@@ -133,7 +133,7 @@ class _Writer:
             ]
         return key
 
-    def _symbol(self, thing: Any) -> str:
+    def _symbol(self, thing: object) -> str:
         if id(thing) not in self._keys:
             key = name = signatures.full_name(thing)
             while key in self._symbols:
@@ -170,7 +170,7 @@ class _Writer:
             parent=self._parent(scope), type=scope.type, source=self._source(scope.source)
         )
 
-    def _parent(self, scope: Scope) -> Any:
+    def _parent(self, scope: Scope) -> object:
         """From the outermost in, because a recursive program's scopes go as deep as Python's stack."""
         chain = [scope.parent]
         while (link := chain[-1]) and link not in self._scope.positions:
@@ -192,7 +192,7 @@ def _statistic(number: float | None) -> float | str | None:
     return number if number is None or math.isfinite(number) else repr(number)
 
 
-def _text(thing: Any) -> str:
+def _text(thing: object) -> str:
     if callable(thing) and known.path_of(thing) and not isinstance(thing, type):
         return ""
     try:

@@ -24,7 +24,7 @@ class _Pool(dict[Hashable, int]):
         return self[thing]
 
 
-def describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Diff | None) -> dict[str, Any]:
+def describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Diff | None) -> dict[str, object]:
     """The `Data` of model.js."""
     root = outline(graph)
     items = [root]
@@ -103,7 +103,7 @@ def _view(group: Item, layout: Layout) -> Hashable:
     return layout.rows, layout.centres, layout.ways_in, layout.ways_out, edges
 
 
-def _overlays(graph: Graph, calls: dict[Node, int], profile: Profile | None, diff: Diff | None) -> dict[str, Any]:
+def _overlays(graph: Graph, calls: dict[Node, int], profile: Profile | None, diff: Diff | None) -> dict[str, object]:
     """Each is a list of (item, what to say of it), with the one to look at first in front."""
     if not isinstance(profile, Profile | None) or not isinstance(diff, Diff | None):
         raise TypeError("profile= takes what graphtap.profile returned, and diff= what graphtap.diff did")
@@ -111,7 +111,7 @@ def _overlays(graph: Graph, calls: dict[Node, int], profile: Profile | None, dif
         raise GraphtapError("the profile is of another graph", remedy="Save or show `profile.graph`.")
     if diff is not None and graph not in (diff.a, diff.b):
         raise GraphtapError("the diff is of two other graphs", remedy="Save or show one of the two that it compares.")
-    found: dict[str, list[tuple[Node | None, Any]] | None] = dict.fromkeys(["times", "nans", "differences"])
+    found: dict[str, list[tuple[Node | None, object]] | None] = dict.fromkeys(["times", "nans", "differences"])
     if profile and profile.runs:
         found["times"] = [
             (node, profile.nodes[node.name].seconds) for node in graph.nodes if node.name in profile.nodes

@@ -59,8 +59,8 @@ def _of_group(item: Item) -> dict[str, Rows]:
     return {"Takes": _values(takes), "Gives": _values(gives)}
 
 
-def _argument(tree: Any) -> str:
-    def leaf(thing: Any) -> Any:
+def _argument(tree: object) -> str:
+    def leaf(thing: object) -> Any:
         if type(thing) is not Value:
             return thing
         return _Text(_type(thing) if thing.is_tensor else repr(thing.sample))

@@ -55,7 +55,7 @@ def _typed(array: Any, var: Any) -> Any:
     return np.asarray(array).astype(types.nptype_from_builtin(var.dtype), copy=False)
 
 
-def _compute(kind: str, operands: dict[str, Any], opset: Any) -> list[Any]:
+def _compute(kind: str, operands: dict[str, Any], opset: object) -> list[Any]:
     if kind in _OPS:
         return [_OPS[kind](**{name: _as_torch(name, operand) for name, operand in operands.items()})]
     scalars = {
@@ -72,7 +72,7 @@ def _compute(kind: str, operands: dict[str, Any], opset: Any) -> list[Any]:
 _TENSORS = frozenset("x y a b cond weight bias mean variance gamma beta data indices updates update ref_tensor".split())
 
 
-def _as_torch(name: str, operand: Any) -> Any:
+def _as_torch(name: str, operand: object) -> Any:
     array = np.asarray(operand)
     if name not in _TENSORS:
         return array.tolist()
@@ -120,18 +120,18 @@ def _pool(kind: str) -> Callable[..., Tensor]:
     return pool
 
 
-def _scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, mode: str, **_: Any) -> Tensor:
+def _scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, mode: str, **_: object) -> Tensor:
     if mode not in ("update", "add"):
         raise NotRunnableError(f"its scatter with mode {mode} can be run only on macOS")
     return data.index_put(indices.unbind(-1), updates, accumulate=mode == "add")
 
 
-def _scatter(data: Tensor, indices: Tensor, updates: Tensor, axis: int, mode: str, **_: Any) -> Tensor:
+def _scatter(data: Tensor, indices: Tensor, updates: Tensor, axis: int, mode: str, **_: object) -> Tensor:
     moved = updates.flatten(axis % data.dim(), axis % data.dim() + indices.dim() - 1).movedim(axis, 0)
     return _scatter_nd(data.movedim(axis, 0), indices.reshape(-1, 1), moved, mode).movedim(0, axis)
 
 
-def _scatter_along_axis(data: Tensor, indices: Tensor, updates: Tensor, axis: int, mode: str, **_: Any) -> Tensor:
+def _scatter_along_axis(data: Tensor, indices: Tensor, updates: Tensor, axis: int, mode: str, **_: object) -> Tensor:
     if mode == "update":
         return data.scatter(axis, indices, updates)
     return data.scatter_reduce(axis, indices, updates, {"add": "sum", "mul": "prod"}.get(mode, f"a{mode}"))
@@ -149,7 +149,7 @@ def _slices(begin: Any, end: Any, stride: Any = None, **masks: Any) -> tuple[Any
     )
 
 
-def _slice_update(x: Tensor, update: Tensor, **where: Any) -> Any:
+def _slice_update(x: Tensor, update: Tensor, **where: object) -> Any:
     result = x.numpy().copy()
     result[_slices(**where)] = update.numpy()
     return result
@@ -163,7 +163,7 @@ def _upsample(mode: str) -> Callable[..., Tensor]:
     return upsample
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+def _reduction(function: Callable[..., object]) -> Callable[..., Any]:
     return lambda x, keep_dims, axes=None: function(x.numpy(), axis=axes and tuple(axes), keepdims=keep_dims)
 
 

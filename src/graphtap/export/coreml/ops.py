@@ -68,7 +68,7 @@ def refuse_wide_integers(exported: ExportedProgram) -> None:
     signature, tensors = exported.graph_signature, exported.state_dict | exported.constants
     held = {spec.arg.name: tensors.get(spec.target or "") for spec in signature.input_specs}
 
-    def is_wide(arg: Any) -> bool:
+    def is_wide(arg: object) -> bool:
         if isinstance(arg, torch.fx.Node):
             tensor = held.get(arg.name)
             return isinstance(tensor, Tensor) and tensor.dtype is torch.int64 and bool((tensor.int() != tensor).any())

@@ -35,22 +35,22 @@ _SIMPLE: dict[str, Any] = {
 
 
 def register() -> None:
-    translations: dict[str, Any] = {name: partial(_simple, make) for name, make in _SIMPLE.items()}
+    translations: dict[str, object] = {name: partial(_simple, make) for name, make in _SIMPLE.items()}
     translations |= {"graphtap::output": _output, "graphtap::stand_in": _stand_in, "graphtap::scatter": _scatter}
     for name, translate in translations.items():
         if _TORCH_OPS_REGISTRY.get_func(name) is None:
             _TORCH_OPS_REGISTRY.set_func_by_name(translate, name)
 
 
-def _real(number: Any) -> Any:
+def _real(number: object) -> Any:
     return Builder.cast(x=number, dtype="fp32")
 
 
-def _alike(*operands: Any) -> dict[str, Any]:
+def _alike(*operands: object) -> dict[str, Any]:
     return dict(zip("xy", promote_input_dtypes(list(operands))))
 
 
-def _modulo(x: Any, y: Any) -> Any:
+def _modulo(x: object, y: object) -> Any:
     """With the sign of the divisor."""
     return Builder.sub(x=x, y=Builder.mul(x=Builder.floor_div(x=x, y=y), y=y))
 

@@ -76,7 +76,7 @@ class CoreML(Format):
             raise ExportError(cause, remedy="Export from a version of Python that it has a wheel for.")
         coreml_ops.refuse_wide_integers(exported)
         coreml_translations.register()
-        options: dict[str, Any] = {"convert_to": "neuralnetwork"}  # the only kind in which Apple runs custom layers
+        options: dict[str, object] = {"convert_to": "neuralnetwork"}  # the only kind in which Apple runs custom layers
         if not self.custom_calls():
             precision = ct.precision.FLOAT16 if self.is_half else ct.precision.FLOAT32
             options = {"minimum_deployment_target": ct.target.iOS18, "compute_precision": precision}

@@ -59,7 +59,7 @@ def _where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
 
 
 @_formula(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+def _divide(a: object, b: object, *, rounding_mode: str | None) -> Any:
     """coremltools takes integers through float32."""
     a, b = promoted(a, b)
     if rounding_mode is None:
@@ -74,7 +74,7 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
 
 
 @_formula(aten.fmod.Tensor, aten.fmod.Scalar)
-def _fmod(a: Any, b: Any) -> Tensor:
+def _fmod(a: object, b: object) -> Tensor:
     """On magnitudes, since MIL does not say which sign its remainder has."""
     a, b = promoted(a, b)
     rest = _MOD(a.abs(), b.abs())
@@ -82,7 +82,7 @@ def _fmod(a: Any, b: Any) -> Tensor:
 
 
 @_formula(aten.scalar_tensor.default)
-def _scalar_tensor(number: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+def _scalar_tensor(number: object, *, dtype: torch.dtype | None = None, **options: object) -> Any:
     """coremltools leaves a size an integer, whatever the type that is asked for."""
     dtype = dtype or torch.get_default_dtype()
     if not (isinstance(number, torch.SymInt) and dtype.is_floating_point):
@@ -107,7 +107,7 @@ def _trunc(x: Tensor) -> Tensor:
 
 
 @_formula(aten.div.Tensor, aten.true_divide.Tensor)
-def _true_divide(a: Any, b: Any) -> Tensor:
+def _true_divide(a: object, b: object) -> Tensor:
     return torch.div(*map(as_real, promoted(a, b)))
 
 

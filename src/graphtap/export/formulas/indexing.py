@@ -15,7 +15,7 @@ from graphtap.export.formulas.table import formula
 aten = torch.ops.aten
 
 
-def _varies(*sizes: Any) -> bool:
+def _varies(*sizes: object) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
@@ -52,7 +52,7 @@ def _diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0,
 
 
 @formula(aten.split_with_sizes.default)
-def _split_with_sizes(x: Tensor, sizes: Sequence[Any], dim: int = 0) -> Any:
+def _split_with_sizes(x: Tensor, sizes: Sequence[object], dim: int = 0) -> Any:
     if not _varies(*sizes):
         return NotImplemented
     return [aten.slice(x, dim, start, end) for start, end in itertools.pairwise(itertools.accumulate([0, *sizes]))]
@@ -128,7 +128,7 @@ def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return x.flatten().index_select(0, mask.flatten().nonzero()[:, 0])
 
 
-def _triangle(keeps: Callable[..., Tensor], x: Tensor, diagonal: Any = 0) -> Tensor:
+def _triangle(keeps: Callable[..., Tensor], x: Tensor, diagonal: object = 0) -> Tensor:
     """coremltools subtracts the other triangle, which makes NaN of a causal mask's -inf."""
     rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
     return torch.where(keeps(columns - rows[:, None], diagonal), x, torch.zeros_like(x))
@@ -146,7 +146,7 @@ def _searchsorted(
     out_int32: bool = False,
     right: bool = False,
     side: str | None = None,
-    sorter: Any = None,
+    sorter: object = None,
 ) -> Tensor:
     """Counts the elements that go before, so their order does not matter."""
     ordered, x = ordered if ordered.dim() == 1 else ordered.unsqueeze(-2), x.unsqueeze(-1)

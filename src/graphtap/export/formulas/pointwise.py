@@ -124,7 +124,7 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
 
 
 @formula(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
-def _remainder(a: Any, b: Any) -> Tensor:
+def _remainder(a: object, b: object) -> Tensor:
     a, b = promoted(a, b)
     rest = torch.fmod(a, b)
     return torch.where(_signs_differ(rest, b), rest + b, rest)
@@ -135,13 +135,13 @@ def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 @formula(aten.fmod.Tensor, aten.fmod.Scalar, only="onnx")
-def _fmod(a: Any, b: Any) -> Any:
+def _fmod(a: object, b: object) -> Any:
     a, b = promoted(a, b)
     return NotImplemented if a.is_floating_point() else a - torch.div(a, b, rounding_mode="trunc") * b
 
 
 @formula(aten.floor_divide.default, aten.floor_divide.Scalar)
-def _floor_divide(a: Any, b: Any) -> Tensor:
+def _floor_divide(a: object, b: object) -> Tensor:
     """Not the floor of the rounded quotient: 1.0 // 0.1 is 9."""
     a, b = promoted(a, b)
     rest = torch.fmod(a, b)
@@ -193,7 +193,7 @@ def _signbit(x: Tensor) -> Tensor:
 
 
 @formula(aten.copysign.Tensor, aten.copysign.Scalar)
-def _copysign(x: Tensor, sign: Any) -> Tensor:
+def _copysign(x: Tensor, sign: object) -> Tensor:
     x, sign = map(as_real, promoted(x, sign))
     return torch.where(sign.signbit(), -x.abs(), x.abs())
 
@@ -224,7 +224,7 @@ def _angle(x: Tensor) -> Any:
 
 
 @formula(aten.clamp.default)
-def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
+def _clamp(x: Tensor, min: object = None, max: object = None) -> Any:
     """For a bound that is left out, the converters take the largest finite number. Core ML has it only for floats."""
     if x.is_floating_point() and min is not None and max is not None:
         return NotImplemented
@@ -232,7 +232,7 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
 
 
 @formula(aten.clamp.Tensor)
-def _clamp_by_tensors(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp_by_tensors(x: Tensor, min: object = None, max: object = None) -> Tensor:
     x = x if min is None else torch.maximum(*promoted(x, min))
     return x if max is None else torch.minimum(*promoted(x, max))
 
@@ -251,7 +251,7 @@ def _fill(x: Tensor, value: Any) -> Tensor:
 
 
 @formula(aten.bernoulli.p, aten.bernoulli.Tensor)
-def _bernoulli(x: Tensor, p: Any, **_: Any) -> Any:
+def _bernoulli(x: Tensor, p: Any, **_: object) -> Any:
     return (torch.rand_like(x, dtype=torch.float32) < p).to(x.dtype)
 
 

@@ -20,7 +20,9 @@ def _steps(length: int) -> list[int]:
     return [2**power for power in range((length - 1).bit_length())]
 
 
-def _scan(x: Tensor, dim: int, combine: Callable[..., Tensor], reduce: Callable[..., Tensor], neutral: Any) -> Tensor:
+def _scan(
+    x: Tensor, dim: int, combine: Callable[..., Tensor], reduce: Callable[..., Tensor], neutral: object
+) -> Tensor:
     """A length that varies needs every pair of places at once."""
     if not x.dim():
         return x.clone()

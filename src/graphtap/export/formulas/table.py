@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Formula)
 _FORMULAS: dict[str, dict[Any, Formula | None]] = {"onnx": {}, "coreml": {}}
 
 
-def formula(*ops: Any, only: str = "") -> Callable[[F], F]:
+def formula(*ops: object, only: str = "") -> Callable[[F], F]:
     """A formula may return NotImplemented to leave a call as it is. Where it calls its own op, it gets the real one."""
 
     def register(function: F) -> F:
@@ -26,7 +26,7 @@ def formula(*ops: Any, only: str = "") -> Callable[[F], F]:
     return register
 
 
-def by_parts(*ops: Any, only: str = "") -> None:
+def by_parts(*ops: object, only: str = "") -> None:
     """For these, torch's own decomposition will do."""
     for table in [_FORMULAS[only]] if only else _FORMULAS.values():
         table.update(dict.fromkeys(ops))
@@ -35,7 +35,7 @@ def by_parts(*ops: Any, only: str = "") -> None:
 def _not_reentered(function: Formula) -> Formula:
     is_running = False
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         nonlocal is_running
         if is_running:
             return NotImplemented

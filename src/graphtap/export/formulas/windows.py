@@ -71,7 +71,7 @@ def _even_windows(x: Tensor, counts: Sequence[Any]) -> list[int] | None:
 
 
 @formula(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
-def _adaptive_average(x: Tensor, counts: Sequence[Any]) -> Any:
+def _adaptive_average(x: Tensor, counts: Sequence[object]) -> Any:
     if kernel := _even_windows(x, counts):
         return (aten.avg_pool2d if len(counts) == 2 else aten.avg_pool3d)(x, kernel, kernel)
     shape = x.shape[: -len(counts)]
@@ -83,7 +83,7 @@ def _adaptive_average(x: Tensor, counts: Sequence[Any]) -> Any:
 
 
 @formula(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def _adaptive_max(x: Tensor, counts: Sequence[Any]) -> tuple[Tensor, Tensor]:
+def _adaptive_max(x: Tensor, counts: Sequence[object]) -> tuple[Tensor, Tensor]:
     shape, sizes = x.shape[: -len(counts)], x.shape[-len(counts) :]
     x = x.reshape(-1, *sizes)
     indices = torch.arange(math.prod(sizes), device=x.device).reshape(sizes).expand(x.shape)

@@ -15,7 +15,7 @@ op: Any = opset18  # its annotations do not allow for the values that tracing pa
 FLOAT, DOUBLE, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
 
 
-def _is_float(number: Any) -> bool:
+def _is_float(number: object) -> bool:
     if isinstance(number, ir.Value):
         return number.dtype is not None and number.dtype.is_floating_point()
     return isinstance(number, float)
@@ -39,8 +39,10 @@ def _integer(number: Any) -> Any:
     return op.Cast(number, to=INT64) if isinstance(number, ir.Value) else op.Constant(value_int=int(number))
 
 
-def _arithmetic(on_integers: Callable[..., Any], on_floats: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    def translate(a: Any, b: Any) -> Any:
+def _arithmetic(
+    on_integers: Callable[..., object], on_floats: Callable[..., object] | None = None
+) -> Callable[..., Any]:
+    def translate(a: object, b: object) -> Any:
         if _is_float(a) or _is_float(b):
             return _float((on_floats or on_integers)(_double(a), _double(b)))
         return on_integers(_integer(a), _integer(b))
@@ -48,19 +50,19 @@ def _arithmetic(on_integers: Callable[..., Any], on_floats: Callable[..., Any] |
     return translate
 
 
-def _comparison(compare: Callable[..., Any]) -> Callable[..., Any]:
-    def translate(a: Any, b: Any) -> Any:
+def _comparison(compare: Callable[..., object]) -> Callable[..., Any]:
+    def translate(a: object, b: object) -> Any:
         convert = _double if _is_float(a) or _is_float(b) else _integer
         return compare(convert(a), convert(b))
 
     return translate
 
 
-def _rounding(step: Callable[[Any], Any]) -> Callable[..., Any]:
+def _rounding(step: Callable[[object], object]) -> Callable[..., Any]:
     return lambda a: op.Cast(step(_double(a)), to=INT64)
 
 
-def _modulo(a: Any, b: Any) -> Any:
+def _modulo(a: object, b: object) -> Any:
     """Of doubles, with the sign of the divisor."""
     rest = op.Mod(a, b, fmod=1)
     return op.Where(op.Less(op.Mul(rest, b), _double(0)), op.Add(rest, b), rest)
@@ -73,11 +75,11 @@ def _item(tensor: Any) -> Any:
     return _float(op.Cast(scalar, to=DOUBLE)) if _is_float(tensor) else op.Cast(scalar, to=INT64)
 
 
-def _scalar_tensor(s: Any, dtype: int = FLOAT, layout: str = "", device: str = "", pin_memory: bool = False) -> Any:
+def _scalar_tensor(s: object, dtype: int = FLOAT, layout: str = "", device: str = "", pin_memory: bool = False) -> Any:
     return op.Cast(_double(s) if _is_float(s) else _integer(s), to=FLOAT if dtype in (None, -1) else dtype)
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+def _divide(a: object, b: object, rounding_mode: str | None = None) -> Any:
     """Of tensors, without taking integers through floats. The formulas have dealt with "floor"."""
     quotient = op.Div(a, b)
     if rounding_mode is None or not _is_float(a):

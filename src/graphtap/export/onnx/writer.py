@@ -44,7 +44,7 @@ class Onnx(Format):
         """Each output needs an op of its own, to which checks can be tied."""
         return tensor.clone()
 
-    def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, Any]) -> list[Tensor]:
+    def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, object]) -> list[Tensor]:
         if callable(lowering):
             return super().hooked(node, lowering, arguments)
         self.stand_ins.append(stand_in := standins.StandIn(node, lowering, arguments))
@@ -112,7 +112,7 @@ def _decompositions() -> dict[Any, Any]:
     return later | table_for("onnx")
 
 
-def _lower_stand_in(tensors: Sequence[Any], number: int) -> list[Any]:
+def _lower_stand_in(tensors: Sequence[object], number: int) -> list[Any]:
     stand_in = standins.numbered(number)
     assert callable(stand_in.lowering)
     results = stand_in.lowering(**stand_in.arguments_with(list(tensors)))

@@ -59,7 +59,7 @@ def numpy_call(context: Context, call: Call) -> Pending:
     return compute(context, partial(callee, **call.kwargs) if call.kwargs else callee, args, keeps_shape)
 
 
-def _may_run_python(thing: Any) -> bool:
+def _may_run_python(thing: object) -> bool:
     """Beneath numpy's own Python, nothing is watched."""
     kind = type(thing)
     if kinds.is_mutable_type(kind) and not issubclass(kind, Tensor | type | int | float | str):
@@ -67,7 +67,7 @@ def _may_run_python(thing: Any) -> bool:
     return kind in (FunctionType, MethodType, partial)
 
 
-def tensor_with_array(context: Context, function: Callable[..., Any], tensor: Tensor, array: Any) -> Pending:
+def tensor_with_array(context: Context, function: Callable[..., object], tensor: Tensor, array: object) -> Pending:
     """Torch leaves such an operator to numpy, which wraps its result. It is done here, and the program's is idle."""
     result = context.calls.call_sealed(function, (tensor, array), {})
     for depth in (0, 1):
@@ -75,7 +75,7 @@ def tensor_with_array(context: Context, function: Callable[..., Any], tensor: Te
     return lambda _: result
 
 
-def _are_data(args: tuple[Any, ...], kinds_of_data: tuple[type, ...] = (Tensor, np.ndarray)) -> bool:
+def _are_data(args: tuple[object, ...], kinds_of_data: tuple[type, ...] = (Tensor, np.ndarray)) -> bool:
     """Whether numpy runs none of the user's Python on these."""
     return all(
         kinds.is_plain(leaf) or (type(leaf) in kinds_of_data and leaf.dtype != object) or type(leaf) is type
@@ -83,7 +83,7 @@ def _are_data(args: tuple[Any, ...], kinds_of_data: tuple[type, ...] = (Tensor, 
     )
 
 
-def _result_of_tensors(context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: Any) -> Any:
+def _result_of_tensors(context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: object) -> object:
     if not _are_data((result,), (np.ndarray,)) or any(result is leaf for leaf in all_leaves(args)):
         context.builder.refuse("the program keeps tensors in a numpy array")
     context.tensors.arguments(args, {})
@@ -100,14 +100,14 @@ def _with_tensors(context: Context, function: Any, args: tuple[Any, ...], earlie
     return _result_of_tensors(context, function, args, result)
 
 
-def _follow(context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any) -> Any:
+def _follow(context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any) -> object:
     value = context.builder.recorder.compute(function, args, result, varies)
     value.node.marks |= {"opaque"}
     context.tensors.warned.numpy_recorded(value.node)
     return context.numbers.result(value)
 
 
-def follows_write(context: Context, write: Callable[..., Any], array: Any, *operands: Any) -> bool:
+def follows_write(context: Context, write: Callable[..., object], array: object, *operands: object) -> bool:
     """numpy is about to run `write(array, *operands)`. True if that is seen to; if it varies, the array is followed."""
     if type(array) is not np.ndarray or not context.builder.strict:
         return False
@@ -127,17 +127,17 @@ def follows_write(context: Context, write: Callable[..., Any], array: Any, *oper
     return True
 
 
-def _on_copy(write: Callable[..., Any], array: np.ndarray[Any, Any], *operands: Any) -> np.ndarray[Any, Any]:
+def _on_copy(write: Callable[..., object], array: np.ndarray[Any, Any], *operands: object) -> np.ndarray[Any, Any]:
     write(copy := array.copy("K"), *operands)
     return copy
 
 
-def _is_new(context: Context, result: Any) -> None:
+def _is_new(context: Context, result: object) -> None:
     if type(result) is np.ndarray and id(result) not in context.builder.tracked:
         context.note_created(result)
 
 
-def compute(context: Context, function: Callable[..., Any], args: tuple[Any, ...], keeps_shape: bool) -> Pending:
+def compute(context: Context, function: Callable[..., object], args: tuple[object, ...], keeps_shape: bool) -> Pending:
     """numpy is about to compute `function(*args)`."""
     context.containers.numpy.guard()
     context.tensors.warned.numpy_begins()
@@ -154,7 +154,7 @@ def compute(context: Context, function: Callable[..., Any], args: tuple[Any, ...
     has_data = any(map(numbers.is_data, followed))
     arrays = [numbers.followed[id(leaf)] for leaf in followed if type(leaf) is np.ndarray]
 
-    def record(result: Any) -> Any:
+    def record(result: Any) -> object:
         is_several = isinstance(result, tuple) and {type(part) for part in result} == {np.ndarray}
         if is_several and arrays and not any(part is leaf for part in result for leaf in found):
             recorder = context.builder.recorder

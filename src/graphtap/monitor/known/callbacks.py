@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import types
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ from graphtap.monitor.known.table import DESCRIPTORS, ROWS, WITHOUT_EFFECTS, row
 from graphtap.monitor.state import kinds
 
 
-def allow_callback(context: Context, function: Any) -> None:
+def allow_callback(context: Context, function: object) -> None:
     """C code is about to call `function` with arguments that we will not see, though `use` has been through them."""
     while isinstance(function, types.MethodType | functools.partial):
         if isinstance(function, functools.partial):
@@ -32,7 +31,7 @@ def allow_callback(context: Context, function: Any) -> None:
         context.builder.refuse(f"C code calls {full_name(function)} on the program's behalf")
 
 
-def _has_no_effects(context: Context, function: Any) -> bool:
+def _has_no_effects(context: Context, function: object) -> bool:
     if isinstance(function, type):
         context.builder.guard_class(function)
         found = ROWS.get(function)

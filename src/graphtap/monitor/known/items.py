@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import operator
 import types
-from typing import Any
 
 from torch import Tensor
 
@@ -19,17 +18,17 @@ from graphtap.monitor.state.kinds import CONTAINERS
 from graphtap.monitor.state.numbers import Pending
 
 
-def is_native(context: Context, thing: Any, method: str) -> bool:
+def is_native(context: Context, thing: object, method: str) -> bool:
     """Whether C code other than torch's, or numpy's Python, is about to act on `thing`."""
     kind = context.builder.guard_type(thing)
     return not issubclass(kind, Tensor) and not kinds.is_watched(_C.type_attribute(kind, method))
 
 
-def load_item(context: Context, container: Any, key: Any) -> Pending:
+def load_item(context: Context, container: object, key: object) -> Pending:
     return load_item_natively(context, container, key) if is_native(context, container, "__getitem__") else None
 
 
-def load_item_natively(context: Context, container: Any, key: Any) -> Pending:
+def load_item_natively(context: Context, container: object, key: object) -> Pending:
     if type(container).__module__.startswith("numpy"):
         return arrays.compute(context, operator.getitem, (container, key), keeps_shape=False)
     (context.containers.use_key if isinstance(container, dict) else context.containers.use)(key)
@@ -50,7 +49,7 @@ def load_item_natively(context: Context, container: Any, key: Any) -> Pending:
     return None
 
 
-def store_item_natively(context: Context, container: Any, key: Any, item: Any) -> Pending:
+def store_item_natively(context: Context, container: object, key: object, item: object) -> Pending:
     if arrays.follows_write(context, operator.setitem, container, key, item):
         return None
     (context.containers.use_key if isinstance(container, dict) else context.containers.use)(key)

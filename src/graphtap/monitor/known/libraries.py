@@ -40,7 +40,7 @@ def _cached(context: Context, call: Call) -> Pending:
     context.replace(call, cached, *args, **call.kwargs)
     nodes = len(builder.recorder.graph.nodes)
 
-    def read(result: Any) -> None:
+    def read(result: object) -> None:
         if len(builder.recorder.graph.nodes) > nodes and builder.strict:
             raise WarmingUpError
         path = f"{cached.__name__}({', '.join(map(repr, args))})"
@@ -56,7 +56,7 @@ def _cached(context: Context, call: Call) -> Pending:
     return context.either(read, functools.partial(builder.refuse, f"{cached.__name__}(), which is cached, raised"))
 
 
-def _key_in(cache: dict[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _key_in(cache: dict[object, object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """The key that lru_cache made: the arguments, perhaps with a private marker among them and their types after."""
     parts = (*args, *(part for pair in kwargs.items() for part in pair))
     for key in (args, *args[:1]) if not kwargs else ():
@@ -95,7 +95,7 @@ def _measures(context: Context, call: Call) -> Pending:
                     raise refusal()
         builder.unwanted |= dict.fromkeys(derived, refusal)
 
-    def follow(result: Any) -> Any:
+    def follow(result: object) -> Any:
         value = builder.recorder.compute(
             functools.partial(function, *call.args, **call.kwargs), (), result, Varies.WITH_DATA
         )
@@ -133,7 +133,7 @@ def draws(context: Context, call: Call) -> Pending:
     method = functools.partial(call.function, generator)
     context.replace(call, unobserved, method, *args, **call.kwargs)
 
-    def follow(result: Any) -> Any:
+    def follow(result: object) -> Any:
         items = result if type(result) is list else [] if name == "seed" else [result]
         is_array = type(result) is np.ndarray and not result.dtype.hasobject
         if not is_array and not all(isinstance(item, int | float | np.number) for item in items):
@@ -165,7 +165,7 @@ def _chooses(context: Context, call: Call) -> Pending:
 
 @row(np.random.seed)
 def _seeds_numpy(context: Context, call: Call) -> Pending:
-    def seed(_: Any, /, *args: Any, **kwargs: Any) -> None:
+    def seed(_: object, /, *args: Any, **kwargs: Any) -> None:
         np.random.seed(*args, **kwargs)
 
     context.builder.track_by_identity(generator := np.random.random.__self__, "np.random")  # type: ignore[attr-defined]
@@ -190,14 +190,14 @@ def _shuffles(context: Context, call: Call) -> Pending:
     before = items.copy()
     context.note_created(before)
 
-    def shuffled(generator: Any, original: Any, shuffle: Any = call.function) -> Any:
+    def shuffled(generator: Any, original: Any, shuffle: Any = call.function) -> object:
         shuffle(generator, copy := original.copy())
         return copy
 
     follow: Any = draws(context, call._replace(function=shuffled, args=(generator, before)))
     context.replace(call, call.function, generator, items)
 
-    def deliver(_: Any) -> None:
+    def deliver(_: object) -> None:
         followed = follow(items)
         if type(items) is list:
             items[:] = followed

@@ -30,19 +30,19 @@ from graphtap.monitor.tensors.backward import with_history
 
 
 @watch.mutes
-def unobserved(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def unobserved(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         return function(*args, **kwargs)
 
 
-def is_varying(context: Context, tree: Any) -> bool:
+def is_varying(context: Context, tree: object) -> bool:
     """Whether text made of `tree` has to be made again at replay, and can be."""
     found = all_leaves(tree)
     is_known = all(kinds.is_plain(leaf) or isinstance(leaf, (Tensor, type, np.ndarray)) for leaf in found)
     return is_known and any(isinstance(leaf, Tensor) or id(leaf) in context.numbers.followed for leaf in found)
 
 
-def text_of(context: Context, function: Callable[..., str], *args: Any) -> str:
+def text_of(context: Context, function: Callable[..., str], *args: object) -> str:
     """`function(*args)` as followed text. It is made now, since a tensor may be written later."""
     context.tensors.arguments(args, {})
     context.containers.use(leaves(args, torch.Size))  # in a graph these would be plain tuples
@@ -59,7 +59,7 @@ def text_of(context: Context, function: Callable[..., str], *args: Any) -> str:
     return context.numbers.result(value) or text
 
 
-def _with_histories(function: Callable[..., str], histories: list[Any], *args: Any) -> str:
+def _with_histories(function: Callable[..., str], histories: list[Any], *args: object) -> str:
     """A tensor's text names its grad_fn, which at replay may be another or none."""
     names = iter(histories)
 
@@ -69,7 +69,7 @@ def _with_histories(function: Callable[..., str], histories: list[Any], *args: A
     return function(*map_tree(dressed, args))
 
 
-def _text(context: Context, thing: Any) -> Any:
+def _text(context: Context, thing: object) -> object:
     if type(thing) is str:
         return thing
     if is_varying(context, thing):
@@ -90,7 +90,7 @@ def _makes_text(context: Context, call: Call) -> None:
         context.replace(call, lambda: text)
 
 
-def _with_keywords(function: Callable[..., str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def _with_keywords(function: Callable[..., str], args: tuple[object, ...], kwargs: dict[str, object]) -> str:
     return function(*args, **kwargs)
 
 
@@ -176,7 +176,7 @@ def _log(context: Context, call: Call) -> None:
     context.replace(call, unobserved, _emit, logger, level, place, *args)
 
 
-def _as_now(context: Context, leaf: Any) -> Any:
+def _as_now(context: Context, leaf: object) -> Any:
     """Handlers format their arguments when the effects run, and by then a tensor may have been written."""
     if isinstance(leaf, Tensor):
         return leaf.clone()
@@ -210,5 +210,5 @@ def _finds_logger(context: Context, call: Call) -> Pending:
     return lambda logger: context.builder.track_by_identity(logger, f"getLogger({logger.name!r})")
 
 
-def _emit(logger: logging.Logger, level: int, place: tuple[str, int, str], message: Any, *args: Any) -> None:
+def _emit(logger: logging.Logger, level: int, place: tuple[str, int, str], message: object, *args: object) -> None:
     logger.handle(logger.makeRecord(logger.name, level, place[0], place[1], message, args, None, place[2]))

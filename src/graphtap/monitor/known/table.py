@@ -13,10 +13,12 @@ from graphtap.monitor.context import Call, Context
 from graphtap.monitor.state.numbers import Pending
 
 Row = Callable[[Context, Call], Pending]
-ROWS: dict[Any, Row] = {}  # by the callable; or by (type, name) for a method; or by (type, None) for the rest of them
+ROWS: dict[
+    object, Row
+] = {}  # by the callable; or by (type, name) for a method; or by (type, None) for the rest of them
 
 
-def row(*callables: Any, of: Any = (), named: str = "") -> Callable[[Row], Row]:
+def row(*callables: object, of: object = (), named: str = "") -> Callable[[Row], Row]:
     """Register a row for callables, and for the names that it finds in the modules or types `of`."""
 
     def register(function: Row) -> Row:

@@ -94,7 +94,7 @@ def _lists_modes(context: Context, call: Call) -> None:
         context.replace(call, list)
 
 
-def getter_for(setter: Any) -> Any:
+def getter_for(setter: Any) -> object:
     """The function that reads the flag which `setter` sets, if it is such a one."""
     name = setter.__name__
     if not name.startswith("_set_") or getattr(torch._C, name, None) != setter:

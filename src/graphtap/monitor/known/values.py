@@ -100,7 +100,7 @@ def _converts_tensor(context: Context, tensor: Tensor) -> Pending:
     tensors = context.tensors
     tensors.claimed, tensors.converted = tensor, None
 
-    def deliver(_: Any) -> Any:
+    def deliver(_: object) -> object:
         tensors.claimed = None
         return tensors.converted
 
@@ -169,7 +169,7 @@ def _iterates(context: Context, call: Call) -> Pending:
 _PEEKABLE: tuple[type, ...] = (itertools.count, type(iter(())), type(iter(range(0))), type(iter([])))
 
 
-def _peek(iterator: Any, ahead: int) -> Any:
+def _peek(iterator: Any, ahead: int) -> object:
     if type(iterator) is itertools.count:  # which 3.14 cannot copy
         twin = itertools.count(*ast.literal_eval(f"[{repr(iterator)[len('count(') : -1]}]"))
     else:
@@ -190,7 +190,7 @@ def _advances(context: Context, tracked: TrackedObject) -> Pending:
     return None if tagged is None else lambda _: tagged
 
 
-def _must_be_unwritten(builder: RecordingBuilder, source: Any) -> None:
+def _must_be_unwritten(builder: RecordingBuilder, source: object) -> None:
     if (tracked := builder.tracked.get(id(source))) and tracked.before is not None:
         builder.refuse(f"the program changes {tracked.path} while it takes items from an iterator over it")
 

@@ -31,7 +31,7 @@ class Addresses:
         self._of_new: dict[Value, Callable[[], Exception]] = {}
         self._keys: set[int] = set()
 
-    def of(self, thing: Any) -> int:
+    def of(self, thing: object) -> int:
         """The number that the program gets for `id(thing)`."""
         builder, address = self._builder, id(thing)
         tracked = builder.tracked.get(address)
@@ -53,16 +53,16 @@ class Addresses:
         self._given[id(number)] = number
         return number
 
-    def in_text(self, tree: Any) -> None:
+    def in_text(self, tree: object) -> None:
         """Text is about to be made of these. An object with no `__repr__` of its own shows its address."""
         for leaf in all_leaves(tree):
             if _C.type_attribute(type(leaf), "__repr__") is object.__repr__:
                 self._builder.guard_identity(leaf)
 
-    def are_all(self, *numbers: Any) -> bool:
+    def are_all(self, *numbers: object) -> bool:
         return bool(self._given) and all(id(number) in self._given for number in numbers)
 
-    def is_looked_for(self, key: Any, container: Any) -> bool:
+    def is_looked_for(self, key: object, container: Any) -> bool:
         """Whether `key in container` only looks for an address among those that the call has collected."""
         if not self.are_all(key) or self._builder.find(container):
             return False
@@ -70,7 +70,7 @@ class Addresses:
             return self.are_all(*container)
         return type(container) in (dict, set) and self.use_as_key(key)
 
-    def use_as_key(self, key: Any) -> bool:
+    def use_as_key(self, key: object) -> bool:
         """False if it is no address, and no tuple of them."""
         parts = key if type(key) is tuple else (key,)
         if not self.are_all(*parts):

@@ -22,13 +22,13 @@ _GRAD = ("grad", "_grad")
 _CONTEXT = torch._C._FunctionBase
 
 
-def attribute_after(cls: type, start: type, name: str) -> Any:
+def attribute_after(cls: type, start: type, name: str) -> object:
     """What `super(start, instance).name` finds, for an instance of `cls`."""
     later = cls.__mro__[cls.__mro__.index(start) + 1 :]
     return next((vars(base)[name] for base in later if name in vars(base)), MISSING)
 
 
-def field_of(descriptor: Any, thing: Any) -> Any:
+def field_of(descriptor: Any, thing: Any) -> object:
     try:
         return descriptor.__get__(thing)
     except AttributeError:
@@ -40,9 +40,9 @@ class Attributes:
         self._builder, self._containers = builder, containers
         self._looked_up: set[tuple[type, str]] = set()
         self._class_writes: set[tuple[type, str]] = set()
-        self.contexts: dict[Any, dict[str, Any]] = {}  # by the node of the Function whose ctx it is
+        self.contexts: dict[object, dict[str, object]] = {}  # by the node of the Function whose ctx it is
 
-    def lookup(self, cls: type, name: str) -> Any:
+    def lookup(self, cls: type, name: str) -> object:
         """Find a name on a class or its bases."""
         found = _C.type_attribute(cls, name)
         if (cls, name) not in self._looked_up:
@@ -102,7 +102,7 @@ class Attributes:
         elif descriptor is MISSING and _has_own_lookup(kind):
             self._builder.refuse(f"the program reads {name} through a {kind.__name__}")
 
-    def _takes_precedence(self, descriptor: Any) -> bool:
+    def _takes_precedence(self, descriptor: object) -> bool:
         """Whether it is a data descriptor. Whatever Python it runs is watched."""
         kind = type(descriptor)
         if kind in PLAIN or kind is types.FunctionType:
@@ -110,7 +110,7 @@ class Attributes:
         self._builder.guard_type(descriptor)
         return _C.type_attribute(kind, "__set__") is not MISSING and _C.type_attribute(kind, "__get__") is not MISSING
 
-    def _namespace(self, thing: Any) -> Any:
+    def _namespace(self, thing: object) -> Any:
         if not isinstance(thing, threading.local):
             return self._containers.namespace(thing)
         space = threading.local.__getattribute__(thing, "__dict__")  # each thread has its own
@@ -120,7 +120,7 @@ class Attributes:
             )
         return space
 
-    def _load_field(self, thing: Any, name: str, descriptor: Any) -> None:
+    def _load_field(self, thing: object, name: str, descriptor: object) -> None:
         """An attribute that C code serves: a slot, or a getter."""
         builder = self._builder
         if name == "__dict__" and isinstance(thing, _CONTEXT):
@@ -195,7 +195,7 @@ class Attributes:
         elif not kinds.is_python(method):
             self.store_natively(thing, name, item)
 
-    def store_natively(self, thing: Any, name: str, item: Any) -> None:
+    def store_natively(self, thing: object, name: str, item: object) -> None:
         builder = self._builder
         descriptor = self.lookup(type(thing), name)
         if isinstance(thing, _CONTEXT):
@@ -223,7 +223,7 @@ class Attributes:
             else:
                 self._containers.store(space, name, item)
 
-    def _store_context(self, name: str, item: Any) -> None:
+    def _store_context(self, name: str, item: object) -> None:
         functions = [opened.node for opened in self._builder.recorder.open if opened.node.kind == "function"]
         if functions:  # if not, this is backward, and ctx dies with the call
             self.contexts.setdefault(functions[-1], {})[name] = item

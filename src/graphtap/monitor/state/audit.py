@@ -4,7 +4,6 @@ import gc
 import sys
 import types
 from collections import Counter
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -26,7 +25,7 @@ _IMMUTABLE = (
 )
 
 
-def find_escaped(builder: RecordingBuilder, suspects: dict[int, Any], holders: list[Any]) -> Any:
+def find_escaped(builder: RecordingBuilder, suspects: dict[int, object], holders: list[object]) -> object:
     """A suspect that something unknown refers to, or None. `holders` are ours, and hold what they like."""
     for generation in (1, 2):  # perhaps only garbage holds it
         if _find(builder, suspects, holders) is None:
@@ -35,7 +34,7 @@ def find_escaped(builder: RecordingBuilder, suspects: dict[int, Any], holders: l
     return _find(builder, suspects, holders)
 
 
-def _find(builder: RecordingBuilder, suspects: dict[int, Any], holders: list[Any]) -> Any:
+def _find(builder: RecordingBuilder, suspects: dict[int, object], holders: list[object]) -> object:
     counts = count_references(builder, [suspects, builder.created, *holders])
     for key in suspects:
         is_known = key in builder.tracked or key in builder.created or isinstance(suspects[key], _IMMUTABLE)
@@ -44,7 +43,7 @@ def _find(builder: RecordingBuilder, suspects: dict[int, Any], holders: list[Any
     return None
 
 
-def count_references(builder: RecordingBuilder, roots: list[Any]) -> Counter[int]:
+def count_references(builder: RecordingBuilder, roots: list[object]) -> Counter[int]:
     """How many references to each object the roots hold, with written tracked objects and what those reach."""
     counts: Counter[int] = Counter()
     queue = [*roots, *(tracked.thing for tracked in builder.tracked.values() if tracked.before is not None)]

@@ -65,15 +65,15 @@ class RecordingBuilder:
         self.numbers = Numbers(recorder)
         self.updates = Updates(self.numbers)
         self.tracked: dict[int, TrackedObject] = {}
-        self.presumed_new: dict[int, Any] = {}  # taken for new
-        self.generators: dict[int, weakref.ref[Any]] = {}  # so are these
-        self.created: dict[int, Any] = {}  # seen to be new
+        self.presumed_new: dict[int, object] = {}  # taken for new
+        self.generators: dict[int, weakref.ref[object]] = {}  # so are these
+        self.created: dict[int, object] = {}  # seen to be new
         self.guards: list[Step] = []
         self.effects: list[Effect] = []  # their arguments are still the program's objects
         self.sources: dict[Any, Any] = {}
         self.unwanted: dict[Any, Callable[[], Exception]] = {}  # Values that must not outlive the call, and why
         self.at_end: list[Callable[[], None]] = []
-        self._guarded: set[Any] = set()
+        self._guarded: set[object] = set()
         self._has_versions = probe.versions_follow_changes()
         self._sweep_at = 0
 
@@ -91,14 +91,14 @@ class RecordingBuilder:
         self.guards.append(step)
         return step
 
-    def first_time(self, key: Any) -> bool:
+    def first_time(self, key: object) -> bool:
         return key not in self._guarded and not self._guarded.add(key)  # type: ignore[func-returns-value]
 
     def effect(self, function: Any, *args: Any, **kwargs: Any) -> None:
         step = Step(function, (*args, *kwargs.values()), position=_C.user_position(), keywords=tuple(kwargs))
         self.effects.append(Effect(len(self.recorder.graph.nodes), step))
 
-    def find(self, thing: Any) -> TrackedObject | None:
+    def find(self, thing: object) -> TrackedObject | None:
         """The thing's record, if it is tracked. If not, the audit will see that it is really new."""
         tracked = self.tracked.get(id(thing))
         if tracked is None and type(thing) is types.GeneratorType:  # whose end runs the rest of its blocks
@@ -121,7 +121,13 @@ class RecordingBuilder:
         self._sweep_at = len(presumed_new) + (len(presumed_new) + len(created)) // 8 + 8
 
     def load(
-        self, function: Any, args: tuple[Any, ...], found: Any, path: str, by_identity: bool, watch: Any = None
+        self,
+        function: object,
+        args: tuple[object, ...],
+        found: object,
+        path: str,
+        by_identity: bool,
+        watch: object = None,
     ) -> None:
         """`function(*args)` gave the program `found`. See to it that at replay it gives something as good."""
         kind = type(found)
@@ -151,12 +157,12 @@ class RecordingBuilder:
                 found, self.guard(function, args, path=path), path, by_identity and path not in self.hints.varying
             )
 
-    def _may_track_by_identity(self, thing: Any, path: str, by_identity: bool) -> bool:
+    def _may_track_by_identity(self, thing: object, path: str, by_identity: bool) -> bool:
         return (
             by_identity and not isinstance(thing, (Tensor, tuple, types.MethodType)) and path not in self.hints.varying
         )
 
-    def track_by_identity(self, thing: Any, path: str) -> None:
+    def track_by_identity(self, thing: object, path: str) -> None:
         """`thing` is this very object at every replay."""
         if id(thing) in self.tracked or kinds.is_plain(thing):
             return
@@ -185,14 +191,14 @@ class RecordingBuilder:
         for part in kinds.parts(kind):
             self.load(getattr, (step, part), getattr(thing, part), f"{path}.{part}", by_identity)
 
-    def load_items(self, step: Step, items: tuple[Any, ...], path: str, by_identity: bool) -> None:
+    def load_items(self, step: Step, items: tuple[object, ...], path: str, by_identity: bool) -> None:
         self.guard(tuple.__len__, (step,), len(items), f"len({path})")
         for index, item in enumerate(items):
             self.load(tuple.__getitem__, (step, index), item, f"{path}[{index}]", by_identity)
 
     def load_number(
         self, function: Any, args: tuple[Any, ...], number: Any, path: str, is_argument: bool = False
-    ) -> Any:
+    ) -> object:
         """A tagged copy of a number or tuple of numbers that varies, for the caller to put in its place. Or None."""
         items = number if type(number) in (tuple, torch.Size) else (number,)
         if not items or not all(type(item) in FOLLOWED for item in items) or not self.hints.follows(path, is_argument):
@@ -209,13 +215,13 @@ class RecordingBuilder:
             tagged.append(self.follow_input(item, part, part.path))
         return torch.Size(tagged) if type(number) is torch.Size else tuple(tagged)
 
-    def follow_input(self, number: Any, step: Any, path: str) -> Any:
+    def follow_input(self, number: object, step: object, path: str) -> Any:
         """A tagged copy of a number that replay gets from `step`."""
         value = self.recorder.declare(number, "input", path)
         self.sources[value] = step
         return self.numbers.tag(value)
 
-    def operand(self, thing: Any) -> Any:
+    def operand(self, thing: object) -> Any:
         """How a guard refers to a key or an argument: MISSING if it cannot, because the thing is new."""
         if tracked := self.tracked.get(id(thing)):
             return tracked.operand
@@ -224,7 +230,7 @@ class RecordingBuilder:
         parts = tuple(map(self.operand, thing)) if type(thing) is tuple else (MISSING,)
         return MISSING if any(part is MISSING for part in parts) else self.guard(_C.make_tuple, parts)
 
-    def guard_identity(self, thing: Any) -> bool:
+    def guard_identity(self, thing: object) -> bool:
         """Insist on this very object, so that a constant may refer to it. False if it is new."""
         if type(thing) is tuple:
             return all(map(self.guard_identity, thing))
@@ -233,7 +239,7 @@ class RecordingBuilder:
             self.guard(operator.is_, (tracked.operand, thing), True, f"id({tracked.path})")
         return tracked is not None or kinds.is_plain(thing) or isinstance(thing, type)
 
-    def guard_type(self, thing: Any) -> type:
+    def guard_type(self, thing: object) -> type:
         """The thing's type, with guards on it and on what CPython looks up there by itself."""
         kind = type(thing)
         if kinds.is_mutable_type(kind):

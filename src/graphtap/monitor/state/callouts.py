@@ -30,7 +30,7 @@ class Callouts:
     def __init__(self, builder: RecordingBuilder, attributes: Attributes) -> None:
         self._builder, self._attributes = builder, attributes
         self._reaches: dict[int, tuple[str, Reach, bool]] = {}
-        self._snapshots: dict[int, tuple[str, Any, list[Any]]] = {}
+        self._snapshots: dict[int, tuple[str, object, list[object]]] = {}
 
     def standard_stream(self, name: str) -> None:
         """The program writes to whatever `sys.stdout` or `sys.stderr` is at the time."""
@@ -38,7 +38,7 @@ class Callouts:
             self._builder.guard(_python_stream, (name,), _python_stream(name), f"sys.{name}", vars(sys))
             self.stream(getattr(sys, name))
 
-    def stream(self, stream: Any) -> None:
+    def stream(self, stream: object) -> None:
         self._add(f"the stream {type(stream).__name__}", stream, _STREAM_METHODS)
 
     def logger(self, logger: logging.Logger) -> None:
@@ -61,7 +61,7 @@ class Callouts:
         """It keeps its place among the ops, so tensors are safe with it."""
         self._add(function.__qualname__, function, (), is_deferred=False)
 
-    def _add(self, name: str, root: Any, members: tuple[str, ...], is_deferred: bool = True) -> None:
+    def _add(self, name: str, root: object, members: tuple[str, ...], is_deferred: bool = True) -> None:
         if self._builder.strict and id(root) not in self._reaches:
             self._reaches[id(root)] = name, Reach(root, members), is_deferred
 
@@ -110,7 +110,7 @@ class Callouts:
         return None
 
 
-def _python_stream(name: str) -> Any:
+def _python_stream(name: str) -> object:
     """The standard stream, or None if writing to it runs no Python."""
     return _if_python(getattr(sys, name))
 
@@ -119,14 +119,14 @@ def _if_python(stream: object) -> object:
     return None if _C.type_attribute(type(stream), "write") in (io.TextIOWrapper.write, io.StringIO.write) else stream
 
 
-def _users_showwarning() -> Any:
+def _users_showwarning() -> object:
     show = warnings.showwarning
     return None if getattr(show, "__module__", None) in ("warnings", "_py_warnings") else show
 
 
-def _receivers_of(logger: logging.Logger) -> tuple[Any, ...]:
+def _receivers_of(logger: logging.Logger) -> tuple[object, ...]:
     """All that its records pass through."""
-    found: list[Any] = [logging.getLogRecordFactory(), *logger.filters]
+    found: list[object] = [logging.getLogRecordFactory(), *logger.filters]
     current: logging.Logger | None = logger
     while current:
         for handler in current.handlers:

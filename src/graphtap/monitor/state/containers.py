@@ -29,13 +29,13 @@ _SIZE, _TRUTH, _CONTENTS = object(), object(), object()
 LARGEST_ARRAY = 1 << 24  # bytes; a guard compares them all
 
 
-def base_of(container: Any) -> Any:
+def base_of(container: object) -> Any:
     """The builtin type whose methods reach the container's contents without running the user's."""
     kind = type(container)
     return kind if kind in _BASES else next(base for base in _BASES if issubclass(kind, base))
 
 
-def contents(container: Any) -> tuple[Any, ...]:
+def contents(container: object) -> tuple[object, ...]:
     return tuple(base_of(container).__iter__(container))
 
 
@@ -49,16 +49,16 @@ def refill(container: Any, items: list[Any]) -> None:
         (base.update if base is set else base.extend)(container, items)
 
 
-def items_of(container: Any) -> list[Any]:
+def items_of(container: object) -> list[Any]:
     base = base_of(container)
     return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
 
 
-def _element(sequence: list[Any], index: int) -> Any:
+def _element(sequence: list[object], index: int) -> Any:
     return sequence[index] if index < len(sequence) else MISSING
 
 
-def _owner(array: np.ndarray[Any, Any]) -> Any:
+def _owner(array: np.ndarray[Any, Any]) -> object:
     return array if array.base is None else array.base
 
 
@@ -70,11 +70,11 @@ def is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:
     return storage.data_ptr() < high and low < storage.data_ptr() + storage.nbytes()
 
 
-def array_type(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+def array_type(array: np.ndarray[Any, Any]) -> tuple[object, ...]:
     return array.dtype, array.shape, array.strides
 
 
-def array_state(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+def array_state(array: np.ndarray[Any, Any]) -> tuple[object, ...]:
     return *array_type(array), array.tobytes()
 
 
@@ -92,7 +92,7 @@ class Containers:
 
     # Reads
 
-    def item(self, mapping: dict[Any, Any], key: Any, path: str | None = None) -> Any:
+    def item(self, mapping: dict[Any, Any], key: object, path: str | None = None) -> Any:
         """Read `mapping[key]`, giving MISSING if it is absent."""
         found = _C.item(mapping, key)
         tracked = self._builder.find(mapping)
@@ -105,17 +105,19 @@ class Containers:
         tracked.known.add(key)
         return self._load_entry(tracked, key, operand, found, path)
 
-    def use_key(self, key: Any) -> None:
+    def use_key(self, key: object) -> None:
         """C code is about to hash `key`, and compare it with the keys of a dict or a set."""
         if not self.addresses.use_as_key(key):
             self.use(key)
 
-    def _key(self, key: Any) -> Any:
+    def _key(self, key: object) -> object:
         if type(key) is int and key in self.addresses.varying:
             self._builder.refuse("the program keys lasting state on id()")
         return self._builder.operand(key)
 
-    def _load_entry(self, tracked: TrackedObject, key: Any, operand: Any, found: Any, path: str | None = None) -> Any:
+    def _load_entry(
+        self, tracked: TrackedObject, key: object, operand: object, found: object, path: str | None = None
+    ) -> object:
         builder = self._builder
         if path is None:
             known = builder.tracked.get(id(key))
@@ -131,7 +133,7 @@ class Containers:
         builder.load(_C.item, (tracked.operand, operand), found, path, tracked.parts_by_identity, watch)
         return found
 
-    def element(self, sequence: Any, index: Any) -> None:
+    def element(self, sequence: object, index: Any) -> None:
         tracked = self._builder.find(sequence)
         if tracked is None or tracked.whole:
             return
@@ -156,7 +158,7 @@ class Containers:
                 tracked.thing, index, _element, (tracked.thing, index % len(tracked.thing)), path, False
             )
 
-    def size(self, container: Any, only_truth: bool = False) -> Pending:
+    def size(self, container: object, only_truth: bool = False) -> Pending:
         tracked = self._builder.find(container)
         if tracked is None or tracked.whole:
             return None
@@ -181,7 +183,7 @@ class Containers:
             self._builder.guard(measure, (tracked.operand,), size, path, watch)
         return None
 
-    def member(self, container: Any, key: Any) -> None:
+    def member(self, container: object, key: object) -> None:
         """`key in container`, for a dict or a set. A dict's value is not read."""
         tracked = self._builder.find(container)
         if tracked is None or tracked.whole or key in tracked.known:
@@ -197,7 +199,7 @@ class Containers:
                 test, (tracked.operand, operand), test(container, key), f"{key!r} in {tracked.path}", watch
             )
 
-    def whole(self, container: Any) -> None:
+    def whole(self, container: object) -> None:
         """Everything that the container held before the call may matter."""
         builder = self._builder
         tracked = builder.find(container)
@@ -272,7 +274,7 @@ class Containers:
         elif not issubclass(kind, tuple | Tensor):
             self.opaque(thing)
 
-    def use(self, thing: Any, seen: set[int] | None = None) -> None:
+    def use(self, thing: object, seen: set[int] | None = None) -> None:
         """C code is about to compare, hash, print or compute with `thing`, to any depth."""
         kind = type(thing)
         if kind in PLAIN:
@@ -320,7 +322,7 @@ class Containers:
             self.inspected.add(id(method.__code__))
         return kinds.is_python(method)
 
-    def opaque(self, thing: Any) -> None:
+    def opaque(self, thing: object) -> None:
         """An object that is no container. If its state is in C, it has to be one that this call made."""
         kind = self._builder.guard_type(thing)
         if kinds.is_plain(thing) or issubclass(kind, kinds.GLOBAL):
@@ -339,7 +341,7 @@ class Containers:
         if tracked and base in (str, int, float, operator.itemgetter):
             self._builder.guard_identity(thing)
 
-    def behind(self, proxy: Any) -> Any:
+    def behind(self, proxy: object) -> object:
         """The mapping that a mappingproxy shows."""
         (mapping,) = gc.get_referents(proxy)
         if id(proxy) in self._builder.tracked:
@@ -347,7 +349,7 @@ class Containers:
             self._builder.track_by_identity(mapping, self._builder.tracked[id(proxy)].path)
         return mapping
 
-    def namespace(self, thing: Any) -> Any:
+    def namespace(self, thing: object) -> object:
         """The thing's `__dict__`, or MISSING."""
         builder = self._builder
         space = _C.instance_dict(thing)
@@ -362,7 +364,7 @@ class Containers:
                 )
         return space
 
-    def is_followed(self, array: Any) -> bool:
+    def is_followed(self, array: object) -> bool:
         """Whether it is an array whose contents vary. A tracked one that was seen to change becomes an input here."""
         builder, tracked = self._builder, self._builder.tracked.get(id(array))
         if type(array) is np.ndarray and tracked and not tracked.whole and builder.hints.follows(tracked.path, False):
@@ -375,7 +377,7 @@ class Containers:
             self.numpy.guard()
         return type(array) is np.ndarray and id(array) in self._numbers.followed
 
-    def is_data(self, thing: Any) -> bool:
+    def is_data(self, thing: object) -> bool:
         """Whether it would be of no use to specialise on it."""
         return isinstance(thing, Tensor) or self.is_followed(thing) or self._numbers.is_data(thing)
 
@@ -431,7 +433,7 @@ class Containers:
             if is_on(array, tensor):
                 self._written.add(id(_owner(array)))
 
-    def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[Any, ...]) -> None:
+    def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[object, ...]) -> None:
         def verify() -> None:
             if id(_owner(array)) in self._written or array_state(array) != state:
                 tracked = self._builder.tracked.get(id(array))
@@ -442,13 +444,13 @@ class Containers:
 
     # Writes
 
-    def writing(self, container: Any) -> TrackedObject | None:
+    def writing(self, container: object) -> TrackedObject | None:
         tracked = self._builder.find(container)
         if tracked and tracked.before is None:
             tracked.before = items_of(container)
         return tracked
 
-    def store(self, mapping: dict[Any, Any], key: Any, item: Any) -> None:
+    def store(self, mapping: dict[Any, Any], key: object, item: object) -> None:
         if tracked := self.writing(mapping):
             lifetimes.guard_dropped_entry(self._builder, tracked, key)
             if type(key) is not str and self._key(key) is MISSING:
@@ -457,7 +459,7 @@ class Containers:
             self._builder.updates.wrote(mapping, key)
             self._builder.effect(base_of(mapping).__setitem__, mapping, key, item)
 
-    def delete(self, mapping: dict[Any, Any], key: Any) -> None:
+    def delete(self, mapping: dict[Any, Any], key: object) -> None:
         self.member(mapping, key)
         if dict.__contains__(mapping, key) and (tracked := self.writing(mapping)):
             lifetimes.guard_dropped_entry(self._builder, tracked, key)
@@ -465,7 +467,7 @@ class Containers:
             self._builder.updates.wrote(mapping, key)
             self._builder.effect(base_of(mapping).__delitem__, mapping, key)
 
-    def append(self, method: Any, container: Any, *args: Any) -> None:
+    def append(self, method: Any, container: object, *args: object) -> None:
         """A change that does not depend on what the container holds."""
         if self.writing(container):
             if method.__name__ == "clear":
@@ -473,7 +475,7 @@ class Containers:
             self._builder.updates.wrote(container)
             self._builder.effect(method, container, *args)
 
-    def rewrite(self, container: Any) -> Pending:
+    def rewrite(self, container: object) -> Pending:
         """Any other change: all is read before it, and all is written after."""
         tracked = self._builder.find(container)
         if tracked is None:
@@ -489,7 +491,7 @@ class Containers:
             lifetimes.refuse_to_drop(self._builder, sequence[index])
             self._builder.effect(list.__setitem__, sequence, index, item)
 
-    def store_cell(self, cell: types.CellType, item: Any) -> None:
+    def store_cell(self, cell: types.CellType, item: object) -> None:
         if tracked := self._builder.find(cell):
             lifetimes.refuse_to_drop(self._builder, _C.cell_contents(cell))
             tracked.whole, tracked.before = True, ()

@@ -15,7 +15,7 @@ Dims = tuple[str | None, ...]
 
 @dataclass
 class Hints:
-    dynamic: Any = None  # None, a bool, or for each argument the names of its dimensions
+    dynamic: object = None  # None, a bool, or for each argument the names of its dimensions
     varying: set[str] = field(default_factory=set)  # paths of numbers and objects that were seen to change
     sizes: dict[str, set[int]] = field(default_factory=dict)  # for a tensor's path, the dimensions that did
     keeps_autograd: bool = False  # results need autograd, so torch.autograd.grad is a call like any other
@@ -37,7 +37,7 @@ class Hints:
                 cause = f"dynamic= names {path!r}, but the arguments are {', '.join(arguments) or 'none'}"
                 raise GraphtapError(cause, remedy="Use one of their names.")
 
-    def check_paths(self, arguments: Mapping[str, Any]) -> None:
+    def check_paths(self, arguments: Mapping[str, object]) -> None:
         """A capture sees one call only, so each name has to be that of a tensor which is there now."""
         self.check_names(list(arguments))
         paths = [path for path, _ in named_leaves(take_apart(dict(arguments)), Tensor)]
@@ -72,7 +72,7 @@ def dotted(path: str) -> str:
     return path.replace("['", ".").replace("']", "").replace("[", ".").replace("]", "")
 
 
-def _by_path(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _by_path(tree: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
     """Names may be nested as the arguments are: {"batch": {"ids": names}} is {"batch.ids": names}."""
     for key, names in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
         path = prefix + dotted(str(key).replace('"', "'"))
@@ -83,7 +83,7 @@ def _by_path(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield path, names
 
 
-def _is_naming(names: Any) -> bool:
+def _is_naming(names: object) -> bool:
     if isinstance(names, Mapping):
         return all(type(dim) is int and isinstance(name, str | None) for dim, name in names.items())
     return isinstance(names, list | tuple) and all(isinstance(name, str | None) for name in names)

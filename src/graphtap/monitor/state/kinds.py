@@ -114,12 +114,12 @@ def is_misleading(name: str, method: Any) -> bool:
     return not (is_native and method.__name__ == name) and method not in AS_ITEMS.get(name, ())
 
 
-def is_python(attribute: Any) -> bool:
+def is_python(attribute: object) -> bool:
     """Whether a method found on a type runs in frames that we see."""
     return type(attribute) is types.FunctionType
 
 
-def is_free_function(thing: Any) -> bool:
+def is_free_function(thing: object) -> bool:
     """A builtin that is bound to nothing that a program could change."""
     if type(thing) is not types.BuiltinFunctionType:
         return False

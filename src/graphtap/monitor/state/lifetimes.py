@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import weakref
-from typing import Any
 
 from graphtap import _C
 from graphtap._C import MISSING
@@ -13,7 +12,7 @@ from graphtap.monitor.state import audit, kinds
 from graphtap.monitor.state.builder import RecordingBuilder, TrackedObject
 
 
-def refuse_finaliser(builder: RecordingBuilder, cls: Any) -> None:
+def refuse_finaliser(builder: RecordingBuilder, cls: object) -> None:
     """The program is about to make an instance."""
     if isinstance(cls, type) and _C.type_attribute(cls, "__del__") is not MISSING:
         builder.refuse(f"the program makes a {cls.__name__}, which has a __del__")
@@ -50,7 +49,7 @@ def _has_own_finaliser(thing: object) -> bool:
     return any(type(reference) is weakref.ref and reference.__callback__ for reference in weakref.getweakrefs(thing))
 
 
-def refuse_if_only_we_hold(builder: RecordingBuilder, reference: weakref.ref[Any]) -> None:
+def refuse_if_only_we_hold(builder: RecordingBuilder, reference: weakref.ref[object]) -> None:
     """The program is about to follow the reference. Refusing lets go of the call's objects, before it does."""
     key = id(reference())
     if key not in builder.presumed_new and key not in builder.created:

@@ -25,7 +25,7 @@ class Numbers:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.followed = recorder.followed
-        self._alive: list[Any] = []  # so that no other object gets one of their ids
+        self._alive: list[object] = []  # so that no other object gets one of their ids
 
     def tag(self, value: Value) -> Any:
         """An object that stands for `value` and nothing else, or None if there cannot be one."""
@@ -37,29 +37,29 @@ class Numbers:
         if type(sample) not in (int, float) and not is_own_object:
             return None
         if type(sample) is str:
-            tagged: Any = sample[:1] + sample[1:]
+            tagged: object = sample[:1] + sample[1:]
         else:
             tagged = sample.copy() if isinstance(sample, np.number) else _C.copy_number(sample)
         self._alive.append(tagged)
         self.followed[id(tagged)] = value
         return tagged
 
-    def specialise(self, thing: Any) -> None:
+    def specialise(self, thing: object) -> None:
         if type(thing) is not np.ndarray and (value := self.followed.pop(id(thing), None)):
             self._recorder.check(value)
 
-    def is_data(self, thing: Any) -> bool:
+    def is_data(self, thing: object) -> bool:
         """Whether it came out of a tensor or a generator, so that a check on its value would hardly ever hold."""
         return id(thing) in self.followed and self.followed[id(thing)].varies >= Varies.WITH_DATA
 
-    def among(self, tree: Any) -> bool:
+    def among(self, tree: object) -> bool:
         """Whether `tree` holds a followed number, and only plain values otherwise."""
         if not self.followed:
             return False
         found = _flat(tree, 0)
         return any(id(leaf) in self.followed for leaf in found) and all(map(kinds.is_plain, found))
 
-    def compute(self, function: Callable[..., Any], args: tuple[Any, ...], type_varies: bool = False) -> Pending:
+    def compute(self, function: Callable[..., object], args: tuple[object, ...], type_varies: bool = False) -> Pending:
         """The program is about to compute `function(*args)`. Gives it a followed result in place of its own."""
         try:
             with np.errstate(all="raise"):  # rather than warn before the program does
@@ -85,14 +85,14 @@ class Numbers:
         return tagged
 
 
-def _are_few_numbers(items: list[Any]) -> bool:
+def _are_few_numbers(items: list[object]) -> bool:
     is_short = len(items) <= _MOST_ITEMS and len(_flat(items, 0)) <= _MOST_ITEMS
     return is_short and all(
         _are_few_numbers(item) if type(item) is list else type(item) in (int, float) for item in items
     )
 
 
-def _flat(tree: Any, depth: int) -> list[Any]:
+def _flat(tree: object, depth: int) -> list[object]:
     if type(tree) is list or (isinstance(tree, tuple) and depth < 8):
         return [leaf for item in tree for leaf in _flat(item, depth + 1)] if depth < 8 else [tree]
     return [tree]

@@ -49,7 +49,7 @@ def _current() -> _Settings:
     return tuple(np.geterr().items()), tuple(np.get_printoptions().items())
 
 
-def _under(settings: _Settings, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _under(settings: _Settings, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     errors, options = settings
     with np.errstate(**dict(errors)), np.printoptions(**dict(options)):
         return function(*args, **kwargs)

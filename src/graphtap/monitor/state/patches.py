@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -25,9 +24,9 @@ class Patches:
 
     def __init__(self, builder: RecordingBuilder, warned: Warned) -> None:
         self._builder, self._warned = builder, warned
-        self._seen: set[Any] = set()
+        self._seen: set[object] = set()
 
-    def guard(self, function: Any) -> None:
+    def guard(self, function: object) -> None:
         if type(function) is not FunctionType or function in self._seen or not self._builder.strict:
             return
         self._seen.add(function)
@@ -44,7 +43,7 @@ class Patches:
         for cell in function.__closure__ or ():
             self.guard(_C.cell_contents(cell))
 
-    def _guard_path(self, space: dict[str, Any], path: tuple[str, ...]) -> None:
+    def _guard_path(self, space: dict[str, object], path: tuple[str, ...]) -> None:
         for name in path:
             found = _C.item(space, name)
             is_code = found is MISSING or callable(found) or isinstance(found, ModuleType)
@@ -56,7 +55,7 @@ class Patches:
                 return
             space = vars(found)
 
-    def _guard_entry(self, space: dict[str, Any], name: str, found: Any) -> None:
+    def _guard_entry(self, space: dict[str, object], name: str, found: object) -> None:
         path = f"{space.get('__name__')}.{name}"
         tracked = self._builder.tracked.get(id(space))
         if tracked and tracked.before is not None and dict(tracked.before).get(name, MISSING) is not found:

@@ -42,10 +42,10 @@ class Reach:
     The code of torch and of the standard library is taken to change nothing but the root's own containers.
     """
 
-    def __init__(self, root: Any, members: Iterable[str]) -> None:
+    def __init__(self, root: object, members: Iterable[str]) -> None:
         self._used, self._stored = {"__call__", *members}, set[str]()
         self._changes_items = not isinstance(root, FunctionType)
-        self._found: dict[int, Any] = {id(root): root}
+        self._found: dict[int, object] = {id(root): root}
         size = None
         while size != (len(self._found), len(self._used)) and not self.is_too_large:
             size = len(self._found), len(self._used)
@@ -56,7 +56,7 @@ class Reach:
     def is_too_large(self) -> bool:
         return len(self._found) > _MOST_OBJECTS
 
-    def contents(self) -> Iterator[Any]:
+    def contents(self) -> Iterator[object]:
         """The objects whose contents it may change."""
         for thing in self._found.values():
             if issubclass(type(thing), Tensor) or (
@@ -73,13 +73,13 @@ class Reach:
         """The names that it may assign, each with the dict, class or object that would hold it."""
         for thing in self._found.values():
             if type(thing) is FunctionType:
-                holders: list[Any] = [thing.__globals__] if _is_users(thing) else []
+                holders: list[object] = [thing.__globals__] if _is_users(thing) else []
             else:
                 holders = [thing, type(thing), _C.instance_dict(thing)]
             for holder in holders:
                 yield from ((holder, name) for name in self._stored if _has(holder, name))
 
-    def _parts(self, thing: Any) -> Iterable[Any]:
+    def _parts(self, thing: Any) -> Iterable[object]:
         kind = type(thing)
         if kind is FunctionType:
             return self._parts_of_function(thing) if _is_users(thing) else ()
@@ -94,7 +94,7 @@ class Reach:
             return ()
         return [*_items(thing), *self._members(thing)]
 
-    def _parts_of_function(self, function: FunctionType) -> list[Any]:
+    def _parts_of_function(self, function: FunctionType) -> list[object]:
         names = _names_in(function.__code__)
         self._used |= names.used
         self._stored |= names.stored
@@ -102,7 +102,7 @@ class Reach:
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         return [*(_C.item(function.__globals__, name) for name in names.used), *(function.__closure__ or ()), *defaults]
 
-    def _members(self, thing: Any) -> Iterator[Any]:
+    def _members(self, thing: Any) -> Iterator[object]:
         cls = thing if issubclass(type(thing), type) else type(thing)
         spaces = [vars(base) for base in cls.__mro__ if kinds.is_mutable_type(base)]
         for space in (_C.instance_dict(thing), *spaces):
@@ -116,7 +116,7 @@ def _all_handlers() -> list[logging.Handler]:
     return [handler for logger in loggers if isinstance(logger, logging.Logger) for handler in logger.handlers]
 
 
-def _items(thing: Any) -> Iterable[Any]:
+def _items(thing: Any) -> Iterable[object]:
     kind = type(thing)
     if issubclass(kind, dict):
         return [*dict.values(thing)]

@@ -17,7 +17,7 @@ from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.recorder.calls import Calls
 from graphtap.runtime.stacks import FUNCTION_MODES
 
-_Getter = tuple[Callable[..., Any], tuple[Any, ...]]
+_Getter = tuple[Callable[..., object], tuple[object, ...]]
 Group = dict[str, _Getter]
 
 
@@ -163,7 +163,9 @@ def _overridden_ops() -> tuple[str, ...]:
     return tuple(sorted({found[1] for found in map(_OVERRIDE.fullmatch, [*torch.library._impls]) if found}))
 
 
-def _switched(flags: dict[Any, tuple[bool, bool]], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _switched(
+    flags: dict[Any, tuple[bool, bool]], function: Callable[..., object], /, *args: object, **kwargs: object
+) -> Any:
     try:
         for setter, (_, new) in flags.items():
             setter(new)

@@ -13,7 +13,7 @@ import torch
 from graphtap.frames import cpython
 from graphtap.graph import Graph, Node, Source, Value
 
-ANYTHING: Any = object()
+ANYTHING: object = object()
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -36,7 +36,7 @@ class Step:
         return self.path or f"<{getattr(self.function, '__name__', 'step')}>"
 
 
-def values_in(operands: Sequence[Any]) -> list[Value]:
+def values_in(operands: Sequence[object]) -> list[Value]:
     """The Values that these operands are built from."""
     found, seen, pending = list[Value](), set[Step](), list(operands)
     while pending:

@@ -19,7 +19,7 @@ _LONGEST_FORMULA = 64  # operations
 
 class _Read(NamedTuple):
     holder: Any
-    getter: Callable[..., Any]
+    getter: Callable[..., object]
     args: tuple[Any, ...]
     found: Any
     path: str
@@ -30,8 +30,8 @@ class _Read(NamedTuple):
 class Updates:
     def __init__(self, numbers: Numbers) -> None:
         self._numbers = numbers
-        self._reads: dict[tuple[int, Any], _Read] = {}  # by the holder's id, and the key
-        self._writes: set[tuple[int, Any]] = set()
+        self._reads: dict[tuple[int, object], _Read] = {}  # by the holder's id, and the key
+        self._writes: set[tuple[int, object]] = set()
         self.rewrites_shared = False  # a container that every caller reaches was read whole and written whole
 
     def read(self, holder: Any, key: Any, getter: Any, args: tuple[Any, ...], path: str, is_shared: bool) -> None:
@@ -40,10 +40,10 @@ class Updates:
         is_followed = id(found) in self._numbers.followed
         self._reads[id(holder), key] = _Read(holder, getter, args, found, path, is_shared, is_followed)
 
-    def wrote(self, holder: Any, key: Any = EVERYTHING) -> None:
+    def wrote(self, holder: object, key: object = EVERYTHING) -> None:
         self._writes.add((id(holder), key))
 
-    def has_written(self, holder: Any, key: Any) -> bool:
+    def has_written(self, holder: object, key: object) -> bool:
         return (id(holder), key) in self._writes or (id(holder), EVERYTHING) in self._writes
 
     def changed_by_others(self) -> str | None:
@@ -64,24 +64,24 @@ class Updates:
                 yield read, self.has_written(read.holder, key)
 
 
-def read_late(effects: list[Effect], sources: dict[Value, Any]) -> list[Effect]:
+def read_late(effects: list[Effect], sources: dict[Value, object]) -> list[Effect]:
     """The effects, with each update of a number, as in `self.n += 1`, reading that number again as the effects begin.
 
     Eager does both in one go. A replay's kernels run in between, and let other threads count meanwhile.
     """
     targets = [_target_of(effect.step) for effect in effects]
     written = set(map(id, targets))
-    late: dict[Value, Any] = {}
+    late: dict[Value, object] = {}
     reads: list[Step] = []
 
-    def again(operand: Any, depth: int = 0) -> Any:
+    def again(operand: object, depth: int = 0) -> Any:
         if type(operand) is not Value or type(operand.sample) not in (int, float) or depth > _LONGEST_FORMULA:
             return operand
         if operand not in late:
             late[operand] = recompute(operand, depth)
         return late[operand]
 
-    def recompute(value: Value, depth: int) -> Any:
+    def recompute(value: Value, depth: int) -> object:
         node, source = value.node, sources.get(value)
         if type(source) is Step and source.function in _GETTERS and id(source.args[0]) in written:
             reads.append(Step(source.function, source.args))
@@ -99,7 +99,7 @@ def read_late(effects: list[Effect], sources: dict[Value, Any]) -> list[Effect]:
     return [*(Effect(0, read) for read in reads), *updated]
 
 
-def _target_of(step: Step) -> Any:
+def _target_of(step: Step) -> object:
     """If the effect stores its last argument, what the guard that reads the same place takes first."""
     name = getattr(step.function, "__name__", None)
     if name == "__set__":

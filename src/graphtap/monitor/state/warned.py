@@ -182,7 +182,7 @@ def _give_batch(key: tuple[int, int], recorded: list[Message]) -> None:
 
 
 def _holding_warnings(
-    keys: list[tuple[int, int]], like: Message, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    keys: list[tuple[int, int]], like: Message, function: Callable[..., object], /, *args: object, **kwargs: object
 ) -> Any:
     _thread.held |= {key: [] for key in keys}
     held = _thread.held[keys[0]]

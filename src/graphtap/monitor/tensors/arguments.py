@@ -24,12 +24,12 @@ class Arguments:
         self.generators: list[object] = []  # that a replay draws from, as operands
         self.latest_array: weakref.ref[Any] | None = None
 
-    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def read(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         for argument in (*args, *kwargs.values()):
             if type(argument) not in kinds.PLAIN and not isinstance(argument, Tensor):
                 self._argument(argument)
 
-    def _argument(self, thing: Any) -> None:
+    def _argument(self, thing: object) -> None:
         builder = self._builder
         if isinstance(thing, list | tuple | dict):
             self._containers.scan(thing)
@@ -54,7 +54,7 @@ class Arguments:
             made = "that each call makes anew " * (id(thing) not in builder.tracked)
             builder.refuse(f"a {type(thing).__name__} {made}is passed to torch")
 
-    def is_lasting(self, hook: Any) -> bool:
+    def is_lasting(self, hook: object) -> bool:
         """Whether this very callable can serve every replay, as a hook or on a ctx."""
         if type(hook) is MethodType:
             return self._builder.guard_identity((hook.__func__, hook.__self__))
@@ -71,6 +71,6 @@ class Arguments:
         if any(_C.cell_contents(cell) is not before for cell, before in zip(cells, held)):
             self._builder.refuse("a variable changes after a function that backward will call has captured it")
 
-    def _is_same_number(self, thing: Any) -> bool:
+    def _is_same_number(self, thing: object) -> bool:
         """Subclasses of numbers and strings are what they are, once they are the same objects."""
         return isinstance(thing, int | float | str) and self._builder.guard_identity(thing)

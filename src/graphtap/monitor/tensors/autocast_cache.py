@@ -48,7 +48,7 @@ class WeightsUnderAutocast:
         self._used |= {weight for weight in weights if weight.node.target is None}
 
 
-def _without_cache(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _without_cache(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     was_enabled = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)

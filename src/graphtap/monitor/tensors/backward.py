@@ -97,11 +97,11 @@ def guard_gradient_dtype(builder: RecordingBuilder, step: Step, leaf: Tensor) ->
         builder.guard(getattr, (step, "grad_dtype"), leaf.grad_dtype, f"{step.path}.grad_dtype")
 
 
-def _leave_as_it_is(tensor: Tensor, /, *_: Any, **__: Any) -> Tensor:
+def _leave_as_it_is(tensor: Tensor, /, *_: object, **__: object) -> Tensor:
     return tensor
 
 
-def _autograd_nodes(roots: list[Tensor]) -> set[Any]:
+def _autograd_nodes(roots: list[Tensor]) -> set[object]:
     pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad]
     reached = set()
     while pending:
@@ -143,18 +143,18 @@ def has_freed_history(tensor: Tensor) -> bool:
 def _history_named(name: str) -> Any:
     class Spent(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, anchor: Tensor, held: list[Tensor]) -> Tensor:
+        def forward(ctx: object, anchor: Tensor, held: list[Tensor]) -> Tensor:
             return held[0].detach()
 
         @staticmethod
-        def backward(*_: Any) -> None:
+        def backward(*_: object) -> None:
             raise RuntimeError("Trying to backward through the graph a second time: the compiled step has run backward")
 
     Spent._backward_cls.__name__ = name
     return Spent
 
 
-def with_history(tensor: Tensor, name: str, gradient: Tensor | None = None) -> Any:
+def with_history(tensor: Tensor, name: str, gradient: Tensor | None = None) -> object:
     """The tensor, with the look of one whose `grad_fn` is called `name` and has been run."""
     with torch.enable_grad():
         result = _history_named(name).apply(torch.empty(0, requires_grad=True), [tensor])

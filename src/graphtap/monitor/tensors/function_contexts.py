@@ -52,6 +52,6 @@ class FunctionContexts:
             builder.refuse(f"an autograd.Function keeps a {kind.__name__} on its ctx")
         return self._recorder.followed.get(id(thing), thing)
 
-    def _must_be_unchanged(self, container: Any, before: list[Any]) -> None:
+    def _must_be_unchanged(self, container: object, before: list[object]) -> None:
         if list(map(id, all_leaves(container))) != list(map(id, before)):
             self._builder.refuse(f"a {type(container).__name__} changes after an autograd.Function has kept it")

@@ -45,5 +45,5 @@ def _probe(leaf: Tensor) -> bool:
     return False
 
 
-def _do_nothing(*_: Any) -> None:
+def _do_nothing(*_: object) -> None:
     pass

@@ -62,7 +62,7 @@ class TensorObserver(Observer):
     def outside(self, tensor: Tensor) -> None:
         self.outside_tensors.use(tensor)
 
-    def calling(self, target: Any) -> None:
+    def calling(self, target: object) -> None:
         self._patches.guard(target)
         self.settings.refuse_modes_beneath_ours()
         if extensions.is_extension(target) or (isinstance(target, ops.OPERATORS) and ops.is_extension(target)):
@@ -84,7 +84,7 @@ class TensorObserver(Observer):
             if self._recorder.entry(tensor).value.varies is Varies.FREELY:
                 self._builder.refuse("the program depends on the type of an extension's result")
 
-    def answered(self, target: Any) -> None:
+    def answered(self, target: object) -> None:
         self.answers += 1
 
     def called_back(self, function: FunctionType, node: Node | None) -> None:
@@ -99,7 +99,7 @@ class TensorObserver(Observer):
     def unexplained(self, cause: str) -> None:
         self._builder.refuse(cause)
 
-    def follow(self, value: Value, target: Any) -> Any:
+    def follow(self, value: Value, target: object) -> Any:
         if target not in ops.CONVERSIONS:
             return self._builder.numbers.tag(value) if self.follows else None
         if self.claimed is None:
@@ -127,7 +127,7 @@ class TensorObserver(Observer):
         self.commit_point.recorded(node)
         self.warned.recorded(node)
 
-    def differentiating(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def differentiating(self, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
         if target is torch.autograd.grad and self._builder.hints.keeps_autograd:
             return False
         self.arguments(args, kwargs)

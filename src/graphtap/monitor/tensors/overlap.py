@@ -18,7 +18,7 @@ _is_own_allocation = UntypedStorage.resizable  # a storage on memory that it has
 
 
 def guard_overlap(
-    builder: RecordingBuilder, tensors: dict[Step, Tensor], written: set[Value], arrays: list[Any]
+    builder: RecordingBuilder, tensors: dict[Step, Tensor], written: set[Value], arrays: list[object]
 ) -> None:
     first: dict[Value, tuple[Step, UntypedStorage]] = {}
     for step, tensor in tensors.items():

@@ -6,7 +6,6 @@ import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, takewhile
-from typing import Any
 
 from graphtap.analysis import costs, units
 from graphtap.graph import Graph, Node, Scope, Value
@@ -173,7 +172,7 @@ def _is_setup(node: Node) -> bool:
     return bool(node.writes) or not costs.memory(node) or short_name(node.target).endswith("_like")
 
 
-def _literals(tree: Any) -> Hashable:
+def _literals(tree: object) -> Hashable:
     return tuple(repr(leaf) for kind in (int, float, str) for leaf in leaves(tree, kind))
 
 
