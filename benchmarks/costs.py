@@ -1,15 +1,19 @@
-"""What the native backend reaches of the machine's peak, and what it costs in warm-up, memory and growth.
+"""What the native backend reaches of the machine's peak, and what it costs in warm-up, memory and
+growth.
 
 usage: python costs.py peak|warmup|memory|scaling [--only WORKLOAD,...]
 
-peak:    each large transformer's FLOP/s with freeze=True, over those of a loop of multiply-adds, in turns.
-warmup:  seconds from importing graphtap until the first replay has returned, with freeze=True: with a cache that is
-         wholly empty, and then with what that left in it.
+peak:    each large transformer's FLOP/s with freeze=True, over those of a loop of multiply-adds, in
+    turns.
+warmup:  seconds from importing graphtap until the first replay has returned, with freeze=True: with
+         a cache that is wholly empty, and then with what that left in it.
 memory:  the peak resident size over five calls, recording and compiling included, on Linux.
-scaling: a replay's time per op, and the time to record and compile, at ten times the depth and ten times the batch.
+scaling: a replay's time per op, and the time to record and compile, at ten times the depth and ten
+    times the batch.
 
-Each figure of warmup and memory is from a new process. That of warmup is forked when torch and transformers alone had
-been imported. That of memory is not, since a child maps the libraries' pages anew, and would count them as ours.
+Each figure of warmup and memory is from a new process. That of warmup is forked when torch and
+transformers alone had been imported. That of memory is not, since a child maps the libraries' pages
+anew, and would count them as ours.
 """
 
 import argparse
@@ -67,9 +71,14 @@ def peak(name):
 
     model, args = workloads.build(name)
     fast, flops = replaying(model, args), graph_costs(model, args)[1]
-    turns = [(flops / in_turns({name: lambda: fast(*args)})[name], profile.peak()) for _ in range(5)]
+    turns = [
+        (flops / in_turns({name: lambda: fast(*args)})[name], profile.peak()) for _ in range(5)
+    ]
     reached, limit = (statistics.median(rates) / 1e9 for rates in zip(*turns))
-    return f"{flops / reached / 1e6:.2f} ms  {reached:.0f} of {limit:.0f} GFLOP/s  {reached / limit:.0%}"
+    return (
+        f"{flops / reached / 1e6:.2f} ms  {reached:.0f} of "
+        f"{limit:.0f} GFLOP/s  {reached / limit:.0%}"
+    )
 
 
 def first_replay(name, cache):
@@ -102,9 +111,13 @@ def peak_size(name, tool):
 
 def memory(name):
     (eager, weights), (frozen, _), (live, _) = (
-        in_new_process(peak_size, name, t, method="spawn") for t in ("eager", "graphtap", "unfrozen")
+        in_new_process(peak_size, name, t, method="spawn")
+        for t in ("eager", "graphtap", "unfrozen")
     )
-    return f"MB: eager {eager:.0f}  weights {weights:.1f}  graphtap {frozen - eager:+.1f}  unfrozen {live - eager:+.1f}"
+    return (
+        f"MB: eager {eager:.0f}  weights {weights:.1f}  graphtap "
+        f"{frozen - eager:+.1f}  unfrozen {live - eager:+.1f}"
+    )
 
 
 def llama(depth, batch):
@@ -112,12 +125,18 @@ def llama(depth, batch):
         vocab_size=1000, hidden_size=128, intermediate_size=344, num_hidden_layers=4 * depth,
         num_attention_heads=4, num_key_value_heads=2, use_cache=False,
     )  # fmt: skip
-    return workloads.First(hf.LlamaForCausalLM(config)).eval(), (torch.randint(1000, (2 * batch, 16)),)
+    return workloads.First(hf.LlamaForCausalLM(config)).eval(), (
+        torch.randint(1000, (2 * batch, 16)),
+    )
 
 
 def resnet(depth, batch):
-    config = hf.ResNetConfig(embedding_size=32, depths=[2 * depth] * 2, hidden_sizes=[32, 64], layer_type="basic")
-    return workloads.First(hf.ResNetForImageClassification(config)).eval(), (torch.randn(2 * batch, 3, 64, 64),)
+    config = hf.ResNetConfig(
+        embedding_size=32, depths=[2 * depth] * 2, hidden_sizes=[32, 64], layer_type="basic"
+    )
+    return workloads.First(hf.ResNetForImageClassification(config)).eval(), (
+        torch.randn(2 * batch, 3, 64, 64),
+    )
 
 
 def scaling(name):
@@ -128,11 +147,15 @@ def scaling(name):
     for depth, batch in ((1, 1), (10, 1), (1, 10)):
         model, args = globals()[name](depth, batch)
         replaying(model, args)
-        compiling, fast = min((timed(replaying, model, args) for _ in range(2)), key=lambda pair: pair[0])
+        compiling, fast = min(
+            (timed(replaying, model, args) for _ in range(2)), key=lambda pair: pair[0]
+        )
         ops, seconds = graph_costs(model, args)[0], in_turns({name: lambda: fast(*args)})[name]  # noqa: B023
         lines.append(
-            f"depth x{depth:<3}batch x{batch:<3}{ops:5} ops  replay {seconds / ops / batch * 1e6:.2f} µs"
-            f" for each op and batch  compile {compiling:.2f} s, {compiling / ops * 1e3:.2f} ms for each op"
+            f"depth x{depth:<3}batch x{batch:<3}{ops:5} ops  replay "
+            f"{seconds / ops / batch * 1e6:.2f} µs"
+            f" for each op and batch  compile {compiling:.2f} s, "
+            f"{compiling / ops * 1e3:.2f} ms for each op"
         )
     return f"\n{'':16}".join(lines)
 
@@ -151,6 +174,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     measure, names = MODES[options.mode]
     torch.set_grad_enabled(False)
-    compileall.compile_dir(Path(importlib.util.find_spec("graphtap").origin).parent, quiet=1)  # as installing does
+    # Installing compiles the bytecode too.
+    compileall.compile_dir(Path(importlib.util.find_spec("graphtap").origin).parent, quiet=1)
     for name in options.only.split(",") if options.only else names:
         print(f"{name:16}{measure(name)}", flush=True)

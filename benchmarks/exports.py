@@ -2,10 +2,10 @@
 
 usage: python benchmarks/exports.py [--ours] [PROGRAM...]
 
-Each file is loaded again and run on fresh inputs. A cell has the largest difference from eager, as a
-fraction of the output's largest magnitude, and the CPU seconds that the export took. graphtap's
-include its verification. The status is 1 if one of graphtap's files is out by more than 1e-4, or missing
-where it need not be.
+Each file is loaded again and run on fresh inputs. A cell has the largest difference from eager, as
+a fraction of the output's largest magnitude, and the CPU seconds that the export took. graphtap's
+include its verification. The status is 1 if one of graphtap's files is out by more than 1e-4, or
+missing where it need not be.
 """
 
 import argparse
@@ -27,7 +27,8 @@ import graphtap
 from graphtap.graph.trees import leaves, map_tree, put_together, take_apart
 
 LIMIT = 1e-4
-RIGHTLY_REFUSED = {("branch_on_a_value", "graphtap Core ML")}  # such a model cannot check the branch
+# Such a model cannot check the branch.
+RIGHTLY_REFUSED = {("branch_on_a_value", "graphtap Core ML")}
 
 
 class Call(nn.Module):
@@ -55,22 +56,39 @@ def transformer_encoder():
 
 def distilgpt2_decode_step():
     model = hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    return model, (torch.randint(50000, (1, 1)), model(torch.randint(50000, (1, 7))).past_key_values)
+    return model, (
+        torch.randint(50000, (1, 1)),
+        model(torch.randint(50000, (1, 7))).past_key_values,
+    )
 
 
 def whisper_tiny_encoder():
-    return hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder, (torch.randn(1, 80, 3000),)
+    return hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder, (
+        torch.randn(1, 80, 3000),
+    )
 
 
 def resnet50():
-    return hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), (torch.randn(1, 3, 224, 224),)
+    return hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), (
+        torch.randn(1, 3, 224, 224),
+    )
 
 
 def branch_on_a_value():
-    return Call(lambda model, x: model(x) if x.isfinite().all() else x, nn.Linear(8, 8)), (torch.randn(2, 8),)
+    return Call(lambda model, x: model(x) if x.isfinite().all() else x, nn.Linear(8, 8)), (
+        torch.randn(2, 8),
+    )
 
 
-OWN = [lstm, gru, transformer_encoder, distilgpt2_decode_step, whisper_tiny_encoder, resnet50, branch_on_a_value]
+OWN = [
+    lstm,
+    gru,
+    transformer_encoder,
+    distilgpt2_decode_step,
+    whisper_tiny_encoder,
+    resnet50,
+    branch_on_a_value,
+]
 PROGRAMS = {build.__name__: build for build in (*workloads.SMALL, *workloads.LARGE, *OWN)}
 
 
@@ -78,7 +96,11 @@ def fresh(args):
     def another(leaf):
         if not isinstance(leaf, torch.Tensor) or leaf.dtype is torch.bool:
             return leaf
-        return torch.randn_like(leaf) if leaf.is_floating_point() else torch.randint_like(leaf, int(leaf.max()) + 1)
+        return (
+            torch.randn_like(leaf)
+            if leaf.is_floating_point()
+            else torch.randint_like(leaf, int(leaf.max()) + 1)
+        )
 
     return put_together(map_tree(another, take_apart(copy.deepcopy(args))))
 
@@ -98,7 +120,9 @@ def load_onnx(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(path, options)
-    return lambda inputs: session.run(None, {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs)})
+    return lambda inputs: session.run(
+        None, {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs)}
+    )
 
 
 def load_core_ml(path):
@@ -158,13 +182,19 @@ def measure(route, model, args):
             seconds, stage = time.process_time() - start, "does not run"
             pairs = zip(run(path, others), expected, strict=True)
             error = max(
-                float((torch.as_tensor(got) - wanted).abs().max() / wanted.abs().max()) for got, wanted in pairs
+                float((torch.as_tensor(got) - wanted).abs().max() / wanted.abs().max())
+                for got, wanted in pairs
             )
         except Exception as failure:
-            print(f"{route}: {type(failure).__name__}: {str(failure).strip()[:300]}", file=sys.stderr)
+            print(
+                f"{route}: {type(failure).__name__}: {str(failure).strip()[:300]}", file=sys.stderr
+            )
             return stage, False
     figure = f"{error:.0e}" if error else "0"
-    return f"{figure}, {seconds:.0f} s" if error <= LIMIT else f"differs by {figure}", error <= LIMIT
+    return (
+        f"{figure}, {seconds:.0f} s" if error <= LIMIT else f"differs by {figure}",
+        error <= LIMIT,
+    )
 
 
 @torch.no_grad()
@@ -185,7 +215,9 @@ def row(name, routes):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("programs", nargs="*", metavar="PROGRAM", help=", ".join(PROGRAMS))
     parser.add_argument("--ours", action="store_true", help="leave out torch's exporters")
     options = parser.parse_args()

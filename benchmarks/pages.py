@@ -1,4 +1,5 @@
-"""How large and how quick the page is, on four real programs and on 100,000 nodes. It needs Chromium on PATH.
+"""How large and how quick the page is, on four real programs and on 100,000 nodes. It needs
+Chromium on PATH.
 
 usage: python benchmarks/pages.py [PROGRAM...] [--screenshot docs/guides/viewer.png]
 """
@@ -17,7 +18,9 @@ from torch import nn
 import graphtap
 
 SCREEN = {"width": 1440, "height": 900}
-PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+PAINTED = (
+    "new Promise((done) => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
+)
 # How long an event takes to reach the screen, in milliseconds.
 TIMED = """async ([selector, type, value]) => {
   const [start, target] = [performance.now(), document.querySelector(selector)];
@@ -29,7 +32,12 @@ TIMED = """async ([selector, type, value]) => {
 
 
 def _small_llama():
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+    }
     torch.manual_seed(0)
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=1000, **sizes))
 
@@ -89,7 +97,14 @@ def measure(browser, graph, path):
     page.close()
     size = f"{path.stat().st_size / 1e6:.1f} MB"
     times = (f"{milliseconds:.0f} ms" for milliseconds in (shown, click, search))
-    return f"{len(graph.nodes):,}", f"{saving:.1f} s", size, str(boxes), f"{13 * scale:.1f} px", *times
+    return (
+        f"{len(graph.nodes):,}",
+        f"{saving:.1f} s",
+        size,
+        str(boxes),
+        f"{13 * scale:.1f} px",
+        *times,
+    )
 
 
 def main():
@@ -102,7 +117,9 @@ def main():
         path = Path(folder, "graph.html")
         if options.screenshot:
             llama_7b().save(path)
-            page = browser.new_page(viewport={"width": 1240, "height": 900}, reduced_motion="reduce")
+            page = browser.new_page(
+                viewport={"width": 1240, "height": 900}, reduced_motion="reduce"
+            )
             page.goto(path.as_uri())
             page.fill("#search", "layers.0.mlp")
             for key in ("Enter", "Escape"):
@@ -110,10 +127,15 @@ def main():
             page.screenshot(path=options.screenshot)
             return
         print(
-            "| Program | Nodes | Saving | File | Boxes | Headline | First view | Click | Search |\n" + "|---" * 9 + "|"
+            "| Program | Nodes | Saving | File | Boxes | Headline | First view | Click | Search |\n"
+            + "|---" * 9
+            + "|"
         )
         for program in [globals()[name] for name in options.names] or PROGRAMS:
-            print(f"| {program.__name__} | {' | '.join(measure(browser, program(), path))} |", flush=True)
+            print(
+                f"| {program.__name__} | {' | '.join(measure(browser, program(), path))} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Five pretrained models that the kernels were not designed around. They are downloaded on first use."""
+"""Five pretrained models that the kernels were not designed around.
+
+They are downloaded on first use.
+"""
 
 import torch
 import transformers as hf
@@ -43,7 +46,9 @@ def t5_small():
     return FirstOutput(model, ["input_ids", "decoder_input_ids"], use_cache=False), inputs
 
 
-MODELS = {model.__name__: model for model in (bert_base, resnet50, dinov2_small, whisper_tiny, t5_small)}
+MODELS = {
+    model.__name__: model for model in (bert_base, resnet50, dinov2_small, whisper_tiny, t5_small)
+}
 
 
 def build(name):

@@ -1,8 +1,10 @@
-"""What recording costs: time for each op, time and memory as the graph grows, and a 7B Llama on the meta device.
+"""What recording costs: time for each op, time and memory as the graph grows, and a 7B Llama on the
+meta device.
 
 usage: python benchmarks/recording.py [ops] [scale] [llama]
 
-Each measurement runs in a process of its own, on one thread. The exit status is 1 if a target is missed.
+Each measurement runs in a process of its own, on one thread. The exit status is 1 if a target is
+missed.
 """
 
 import json
@@ -29,7 +31,9 @@ def seconds(function):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e6 / 1024
+    )
 
 
 def additions(count):
@@ -39,7 +43,10 @@ def additions(count):
 
 
 def measure_ops(name):
-    """The extra time for each ATen op. The two are timed in turn, so that a change in load hits both."""
+    """The extra time for each ATen op.
+
+    The two are timed in turn, so that a change in load hits both.
+    """
     if name == "additions":
         program, args = additions, (2000,)
     else:
@@ -53,7 +60,11 @@ def measure_ops(name):
         return graph
 
     with torch.no_grad():
-        ops = sum(not op.inner and op.kind == "op" for node in recorded().nodes for op in (node, *node.walk()))
+        ops = sum(
+            not op.inner and op.kind == "op"
+            for node in recorded().nodes
+            for op in (node, *node.walk())
+        )
         extra = [seconds(recorded) - seconds(lambda: program(*args)) for _ in range(21)]
     return {"ops": ops, "µs an op": statistics.median(extra) / ops * 1e6}
 
@@ -64,22 +75,37 @@ def measure_scale(nodes):
     with graphtap.record() as graph:
         additions(int(nodes))
     elapsed, count = time.perf_counter() - start, len(graph.nodes)
-    return {"s": elapsed, "µs a node": elapsed / count * 1e6, "bytes a node": (peak_megabytes() - before) / count * 1e6}
+    return {
+        "s": elapsed,
+        "µs a node": elapsed / count * 1e6,
+        "bytes a node": (peak_megabytes() - before) / count * 1e6,
+    }
 
 
 def measure_llama(cache):
     import transformers
 
     with torch.device("meta"), torch.no_grad():
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=cache == "cache-on")).eval()
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(use_cache=cache == "cache-on")
+        ).eval()
         start = time.perf_counter()
         graph = graphtap.capture(model, torch.zeros(1, 128, dtype=torch.long))
-    return {"nodes": len(graph.nodes), "s": time.perf_counter() - start, "MB, whole process": peak_megabytes()}
+    return {
+        "nodes": len(graph.nodes),
+        "s": time.perf_counter() - start,
+        "MB, whole process": peak_megabytes(),
+    }
 
 
 def in_a_process(what, case):
-    row = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", what, str(case)]))
-    print(f"{what:6}{case:<12}", *(f"{number:12,.{2 * (number % 1 > 0)}f} {unit}" for unit, number in row.items()))
+    row = json.loads(
+        subprocess.check_output([sys.executable, __file__, "--measure", what, str(case)])
+    )
+    print(
+        f"{what:6}{case:<12}",
+        *(f"{number:12,.{2 * (number % 1 > 0)}f} {unit}" for unit, number in row.items()),
+    )
     return row
 
 
@@ -95,10 +121,16 @@ def scale():
 
 def llama():
     rows = [in_a_process("llama", cache) for cache in ("cache-on", "cache-off")]
-    return all(row["s"] < LLAMA_SECONDS and row["MB, whole process"] < LLAMA_MEGABYTES for row in rows)
+    return all(
+        row["s"] < LLAMA_SECONDS and row["MB, whole process"] < LLAMA_MEGABYTES for row in rows
+    )
 
 
-BENCHMARKS = {"ops": (ops, measure_ops), "scale": (scale, measure_scale), "llama": (llama, measure_llama)}
+BENCHMARKS = {
+    "ops": (ops, measure_ops),
+    "scale": (scale, measure_scale),
+    "llama": (llama, measure_llama),
+}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:

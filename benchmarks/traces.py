@@ -1,9 +1,11 @@
-"""What replay costs besides time on the ten workloads: memory, open sizes, programs that never hit, and drift.
+"""What replay costs besides time on the ten workloads: memory, open sizes, programs that never hit,
+and drift.
 
 usage: python traces.py [dynamic] [misses] [lengths] [memory] [digits]
 
-Memory is the peak resident size of a process of its own, on Linux, and in brackets what one round adds to it after the
-warm-up. malloc returns what is freed, and the plans' arena is emptied first, so that all it uses counts.
+Memory is the peak resident size of a process of its own, on Linux, and in brackets what one round
+adds to it after the warm-up. malloc returns what is freed, and the plans' arena is emptied first,
+so that all it uses counts.
 """
 
 import gc
@@ -30,7 +32,9 @@ FRUGAL = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0", "MAL
 
 
 def ratio(first, second):
-    """The second's time over the first's. Only neighbouring turns are compared, since the machine's speed drifts."""
+    """The second's time over the first's. Only neighbouring turns are compared, since the machine's
+    speed drifts.
+    """
     ratios, end = [], time.monotonic() + 4
     while time.monotonic() < end or len(ratios) < 5:
         ratios.append(median_time(second, 0.01) / median_time(first, 0.01))
@@ -59,7 +63,13 @@ def misses():
             for _ in range(300):
                 fast(*args)
             figure = ratio(lambda: model(*args), lambda: fast(*args))  # noqa: B023
-            print(f"{name:16}{cause:16} over eager: {figure:.2f}, with {graphtap.explain(fast).hits} hits", flush=True)
+            print(
+                (
+                    f"{name:16}{cause:16} over eager: {figure:.2f}, with "
+                    f"{graphtap.explain(fast).hits} hits"
+                ),
+                flush=True,
+            )
             for hook in hooks:
                 hook.remove()
 
@@ -86,15 +96,22 @@ def lengths():
         fast(torch.randint(1000, (1, length)))
         sizes.append(megabytes("VmRSS"))
     report = graphtap.explain(fast)
-    print(f"1,000 lengths: {report.traces} traces, {report.hits} hits; MB after 100, 500, 1,000:", end=" ")
+    print(
+        f"1,000 lengths: {report.traces} traces, {report.hits} hits; MB after 100, 500, 1,000:",
+        end=" ",
+    )
     print(*(round(sizes[n - 1]) for n in (100, 500, 1000)))
 
 
 def peak(name, tool):
-    """Prints the resident size before, and its peak during, one capture or one round of training."""
+    """Prints the resident size before, and its peak during, one capture or one round of
+    training.
+    """
     if name in NAMES:
         model, args = workloads.build(name)
-        run = torch.no_grad()(lambda _: model(*args) if tool == "eager" else graphtap.capture(model, args))
+        run = torch.no_grad()(
+            lambda _: model(*args) if tool == "eager" else graphtap.capture(model, args)
+        )
     else:
         run = getattr(loops, name)()(tool)
         for n in range(2):
@@ -110,11 +127,18 @@ def peak(name, tool):
 
 
 def memory():
-    for name in ["minilm_batch", "resnet18", "mobilenet_v2", *(job.__name__ for job in loops.JOBS["train"])]:
+    for name in [
+        "minilm_batch",
+        "resnet18",
+        "mobilenet_v2",
+        *(job.__name__ for job in loops.JOBS["train"]),
+    ]:
         found = []
         for tool in ("eager", "graphtap"):
             command = [sys.executable, __file__, "--peak", name, tool]
-            said = subprocess.check_output(command, stderr=subprocess.DEVNULL, env=os.environ | FRUGAL)
+            said = subprocess.check_output(
+                command, stderr=subprocess.DEVNULL, env=os.environ | FRUGAL
+            )
             before, most = map(float, said.split()[-2:])
             found.append(f"{tool} {most:.0f} MB (+{most - before:.1f})")
         print(f"{name:16}", *found, sep="  ", flush=True)
@@ -131,9 +155,13 @@ def digits():
         run = wrap(training_step(model))
         batches = (torch.randint(1500, (64,)) for _ in range(1000))
         curves.append(torch.stack([run(images[rows], labels[rows]) for rows in batches]))
-        print(f"accuracy {(model.eval()(images[1500:]).argmax(1) == labels[1500:]).float().mean():.4f}")
+        print(
+            "accuracy "
+            f"{(model.eval()(images[1500:]).argmax(1) == labels[1500:]).float().mean():.4f}"
+        )
     print(
-        f"{graphtap.explain(run).traces} traces; largest difference in loss {(curves[0] - curves[1]).abs().max():.1e}"
+        f"{graphtap.explain(run).traces} traces; largest difference in loss "
+        f"{(curves[0] - curves[1]).abs().max():.1e}"
     )
 
 
@@ -152,7 +180,9 @@ def training_step(model):
     return step
 
 
-BENCHMARKS = {function.__name__: function for function in (dynamic, misses, lengths, memory, digits)}
+BENCHMARKS = {
+    function.__name__: function for function in (dynamic, misses, lengths, memory, digits)
+}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--peak"]:

@@ -1,10 +1,13 @@
-"""How many architectures a tool captures whole, and whether any then differs from eager on fresh inputs.
+"""How many architectures a tool captures whole, and whether any then differs from eager on fresh
+inputs.
 
-usage: python zoo.py transformers|nn [--tool TOOL] [--only NAME,...] [--every N] [--resize] [--jobs N]
+usage: python zoo.py transformers|nn [--tool TOOL] [--only NAME,...] [--every N] [--resize] [--jobs
+    N]
 
-A member counts if its tiny instance runs in eager. For graphtap, whole means that a call was replayed;
-for its peers, that `fullgraph=True` or `torch.export` accepted it. With --resize, graphtap is given
-dynamic=True, and then a second batch size and length, which should need no new trace.
+A member counts if its tiny instance runs in eager. For graphtap, whole means that a call was
+replayed; for its peers, that `fullgraph=True` or `torch.export` accepted it. With --resize,
+graphtap is given dynamic=True, and then a second batch size and length, which should need no new
+trace.
 The last line printed is a JSON summary.
 """
 
@@ -46,10 +49,18 @@ def difference(run, model, call):
     if expected.keys() != actual.keys():
         return f"results {list(actual)}, not {list(expected)}"
     for path, tensor in expected.items():
-        scale = float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.is_floating_point() and tensor.numel() else 0
+        scale = (
+            float(tensor.nan_to_num(0, 0, 0).abs().max())
+            if tensor.is_floating_point() and tensor.numel()
+            else 0
+        )
         try:
             torch.testing.assert_close(
-                actual[path], tensor, rtol=1e-3 * bool(scale), atol=1e-4 * scale + TINY * bool(scale), equal_nan=True
+                actual[path],
+                tensor,
+                rtol=1e-3 * bool(scale),
+                atol=1e-4 * scale + TINY * bool(scale),
+                equal_nan=True,
             )
         except AssertionError as error:
             return f"{path}: {' '.join(str(error).split()):.160}"
@@ -100,7 +111,9 @@ def worker(name, options, results):
 
 def start(name, options):
     reader, writer = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=worker, args=(name, options, writer))
+    process = multiprocessing.get_context("fork").Process(
+        target=worker, args=(name, options, writer)
+    )
     process.start()
     writer.close()
     return name, process, reader
@@ -118,9 +131,13 @@ def finish(name, process, reader):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("collection", choices=["transformers", "nn"])
-    parser.add_argument("--tool", default="native", choices=["native", "reference", "dynamo", "export"])
+    parser.add_argument(
+        "--tool", default="native", choices=["native", "reference", "dynamo", "export"]
+    )
     parser.add_argument("--only")
     parser.add_argument("--every", type=int, default=1, help="take only every Nth member")
     parser.add_argument("--resize", action="store_true")

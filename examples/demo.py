@@ -1,4 +1,6 @@
-"""Captures a pretrained sentence encoder, draws it, replays it on graphtap's own kernels, and compares with eager."""
+"""Captures a pretrained sentence encoder, draws it, replays it on graphtap's own kernels, and
+compares with eager.
+"""
 
 import collections
 import statistics
@@ -11,8 +13,16 @@ import graphtap
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = [
-    ["A man is playing the guitar.", "Someone performs music on stage.", "The stock market fell sharply today."],
-    ["A cat sleeps on the sofa.", "A kitten naps on the couch.", "Trains leave the station every hour."],
+    [
+        "A man is playing the guitar.",
+        "Someone performs music on stage.",
+        "The stock market fell sharply today.",
+    ],
+    [
+        "A cat sleeps on the sofa.",
+        "A kitten naps on the couch.",
+        "Trains leave the station every hour.",
+    ],
 ]
 LENGTH = 16
 
@@ -20,13 +30,20 @@ LENGTH = 16
 def load():
     """The model, and a function from sentences to its inputs."""
     try:
-        tokenizer, model = hf.AutoTokenizer.from_pretrained(NAME), hf.AutoModel.from_pretrained(NAME)
+        tokenizer, model = (
+            hf.AutoTokenizer.from_pretrained(NAME),
+            hf.AutoModel.from_pretrained(NAME),
+        )
     except OSError:
         print(f"Could not download {NAME}, so this is the same model with random weights.")
-        config = hf.BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6, num_attention_heads=12)
+        config = hf.BertConfig(
+            hidden_size=384, intermediate_size=1536, num_hidden_layers=6, num_attention_heads=12
+        )
         return hf.BertModel(config), by_bytes
     print(f"Loaded {NAME}.")
-    return model, lambda texts: dict(tokenizer(texts, padding="max_length", max_length=LENGTH, return_tensors="pt"))
+    return model, lambda texts: dict(
+        tokenizer(texts, padding="max_length", max_length=LENGTH, return_tensors="pt")
+    )
 
 
 def by_bytes(texts):
@@ -45,7 +62,9 @@ def milliseconds(model, inputs):
 
 def summarise(graph):
     calls = graph.find(kind="op")
-    weights = sum(torch.Size(node.outputs[0].shape).numel() for node in graph.find(kind="parameter"))
+    weights = sum(
+        torch.Size(node.outputs[0].shape).numel() for node in graph.find(kind="parameter")
+    )
     common = collections.Counter(node.target.__name__ for node in calls).most_common(5)
     ops = sum(len(node.inner) for node in calls)
     print(f"\nCaptured {len(calls)} calls ({ops} ATen ops) on {weights / 1e6:.1f} M weights.")
@@ -81,7 +100,8 @@ def main():
     print(f"Largest difference from eager: {(replayed - expected).abs().max():.1e}")
     before, after = milliseconds(model, second), milliseconds(fast, second)
     print(
-        f"eager {before:.2f} ms, graphtap {after:.2f} ms: {before / after:.1f}x, on {torch.get_num_threads()} threads"
+        f"eager {before:.2f} ms, graphtap {after:.2f} ms: "
+        f"{before / after:.1f}x, on {torch.get_num_threads()} threads"
     )
 
 

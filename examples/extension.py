@@ -1,4 +1,7 @@
-"""A C++ function as one named node, with no wrapper. The first run compiles it, which needs ninja."""
+"""A C++ function as one named node, with no wrapper.
+
+The first run compiles it, which needs ninja.
+"""
 
 import torch
 from torch import nn

@@ -1,6 +1,8 @@
-"""Runs one case of tests/cases for each line of its input, "FILE CASE BACKEND", and answers with a line of JSON.
+"""Runs one case of tests/cases for each line of its input, "FILE CASE BACKEND", and answers with a
+line of JSON.
 
-It is a process of its own, which has done nothing but import, since the runner forks for each run of a case.
+It is a process of its own, which has done nothing but import, since the runner forks for each run
+of a case.
 """
 
 import contextlib
@@ -21,7 +23,9 @@ COMPILE, SHOW_WARNING = graphtap.compile, warnings.showwarning
 
 
 def run(file, case, backend):
-    """A case's output is thrown away, so its processes note each fallback and each native plan in a file."""
+    """A case's output is thrown away, so its processes note each fallback and each native plan in a
+    file.
+    """
     with tempfile.TemporaryFile("a+") as log, contextlib.redirect_stdout(io.StringIO()) as printed:
 
         def note(text):

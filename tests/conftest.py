@@ -20,7 +20,9 @@ def pytest_runtest_call():
         return (yield)
     except (Exception, pytest.fail.Exception) as failure:
         for error in (failure, failure.__context__):  # `raises` and `warns` fail in their turn
-            is_missing = isinstance(error, ExportError) and "without the compiled parts" in str(error)
+            is_missing = isinstance(error, ExportError) and "without the compiled parts" in str(
+                error
+            )
             if is_missing and sys.version_info >= (3, 14):
                 pytest.skip(str(error))
         raise

@@ -1,4 +1,7 @@
-"""graphtap answers a failure of its own with a warning and a fallback, which gives right results. Tests must fail."""
+"""graphtap answers a failure of its own with a warning and a fallback, which gives right results.
+
+Tests must fail.
+"""
 
 import warnings
 from contextlib import contextmanager
@@ -8,7 +11,9 @@ from graphtap import GraphtapWarning
 
 @contextmanager
 def forbidden():
-    """An "error" filter is not enough: such a warning is then shown rather than raised, to spare the program."""
+    """An "error" filter is not enough: such a warning is then shown rather than raised, to spare
+    the program.
+    """
     shown, show = [], warnings.showwarning
 
     def note(message, category, *details):

@@ -1,7 +1,9 @@
-"""Installs the sdist, the wheel and the git repository in new environments, and uses each as a newcomer would.
+"""Installs the sdist, the wheel and the git repository in new environments, and uses each as a
+newcomer would.
 
-Each argument is a Python, all of one version, whose environment holds torch and nothing else. The new environments
-borrow that torch. The wheel is tried with each, and the other two with the first. What is built is the last commit.
+Each argument is a Python, all of one version, whose environment holds torch and nothing else. The
+new environments borrow that torch. The wheel is tried with each, and the other two with the first.
+What is built is the last commit.
 """
 
 import json
@@ -17,7 +19,8 @@ MODEL = """
 import torch
 
 def build():
-    return torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.LayerNorm(32)), torch.randn(4, 16)
+    layers = torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.LayerNorm(32)
+    return torch.nn.Sequential(*layers), torch.randn(4, 16)
 
 if __name__ == "__main__":
     import sys, warnings, graphtap
@@ -44,7 +47,10 @@ def hide_node(folder):
     folder.mkdir()
     for place in filter(Path.is_dir, map(Path, os.defpath.split(os.pathsep))):
         for program in place.iterdir():
-            if program.name not in ("node", "nodejs", "npm", "npx") and not (folder / program.name).is_symlink():
+            if (
+                program.name not in ("node", "nodejs", "npm", "npx")
+                and not (folder / program.name).is_symlink()
+            ):
                 (folder / program.name).symlink_to(program)
     os.environ["PATH"] = str(folder)
     os.environ.pop("PYTHONPATH", None)
@@ -66,11 +72,19 @@ def build(python, folder):
     run(builder, "-m", "build", "--outdir", folder / "dist", folder / "clone")
     (sdist,), (wheel,) = folder.glob("dist/*.tar.gz"), folder.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        (extension,) = [archive.extract(name, folder) for name in archive.namelist() if ".so" in name]
-        missing = set(run("git", "ls-files", cwd=folder / "clone/src").split()) - set(archive.namelist())
+        (extension,) = [
+            archive.extract(name, folder) for name in archive.namelist() if ".so" in name
+        ]
+        missing = set(run("git", "ls-files", cwd=folder / "clone/src").split()) - set(
+            archive.namelist()
+        )
     assert not missing, f"the wheel lacks {missing}"
-    needed = [line for line in run("readelf", "--dynamic", extension).splitlines() if "NEEDED" in line]
-    assert not [line for line in needed if any(name in line for name in ("omp", "torch", "c10"))], needed
+    needed = [
+        line for line in run("readelf", "--dynamic", extension).splitlines() if "NEEDED" in line
+    ]
+    assert not [line for line in needed if any(name in line for name in ("omp", "torch", "c10"))], (
+        needed
+    )
     return sdist, wheel
 
 
@@ -82,7 +96,9 @@ def use(source, python, folder):
     version = run(python, "model.py", **there)
     assert list(folder.glob("cache/**/*.so")), "no kernel was compiled"
     graphtap = python.with_name("graphtap")
-    assert json.loads(run(graphtap, "bench", "model.py:build", "--seconds", "0.1", "--json", **there))
+    assert json.loads(
+        run(graphtap, "bench", "model.py:build", "--seconds", "0.1", "--json", **there)
+    )
     for name, sign in (("model.html", "<script"), ("model.svg", "<svg")):
         assert "Linear" in run(graphtap, "show", "model.py:build", "-o", name, **there)
         assert sign in (folder / name).read_text()
@@ -95,5 +111,7 @@ if __name__ == "__main__":
         hide_node(Path(scratch, "bin"))
         sdist, wheel = build(pythons[0], Path(scratch))
         trials = [*((wheel, python) for python in pythons), (sdist, pythons[0])]
-        for number, (source, python) in enumerate([*trials, (f"git+{Path(scratch, 'clone').as_uri()}", pythons[0])]):
+        for number, (source, python) in enumerate(
+            [*trials, (f"git+{Path(scratch, 'clone').as_uri()}", pythons[0])]
+        ):
             use(source, python, Path(scratch, f"environment{number}"))

@@ -40,7 +40,10 @@ class Tied(nn.Module):
 
     def forward(self, x):
         first = self.embedding.weight[0]
-        return self.norm(self.graph["a b'\""](self.embedding(x.argmax(1)) + first)) @ self.embedding.weight.T
+        return (
+            self.norm(self.graph["a b'\""](self.embedding(x.argmax(1)) + first))
+            @ self.embedding.weight.T
+        )
 
 
 def writes(x):
@@ -53,13 +56,28 @@ def writes(x):
 
 
 def literals(x):
-    y = x[..., None, : sys.maxsize : 2].to("cpu", torch.float64, memory_format=torch.contiguous_format)
+    y = x[..., None, : sys.maxsize : 2].to(
+        "cpu", torch.float64, memory_format=torch.contiguous_format
+    )
     y = y.clamp(-float("inf"), 0.5).masked_fill(y > 1, float("nan")) * -0.0
-    return y, x.long() * 1.0, x.long() * 1, x * 2j, x.view(torch.Size([4, 3])), (-2) ** x.long().abs(), 1 - 2 / x
+    return (
+        y,
+        x.long() * 1.0,
+        x.long() * 1,
+        x * 2j,
+        x.view(torch.Size([4, 3])),
+        (-2) ** x.long().abs(),
+        1 - 2 / x,
+    )
 
 
 def data(x):
-    return x * np.float32(2) + torch.tensor([1.0, 2, 3, 4]) + torch.tensor(np.arange(4.0)) + x[np.array([0, 2, 1])]
+    return (
+        x * np.float32(2)
+        + torch.tensor([1.0, 2, 3, 4])
+        + torch.tensor(np.arange(4.0))
+        + x[np.array([0, 2, 1])]
+    )
 
 
 def structures(x):
@@ -83,7 +101,12 @@ def modes(x):
 def functional(x):
     y = F.pad(F.gelu(F.dropout(x, 0.5)), (1, 1)) + torch.randn(6)
     left, right = y.split(3, dim=1)
-    return torch.einsum("ab,bc->ac", left, right), torch.linalg.norm(y), F.max_pool1d(y, 2), torch.fft.rfft(y).real
+    return (
+        torch.einsum("ab,bc->ac", left, right),
+        torch.linalg.norm(y),
+        F.max_pool1d(y, 2),
+        torch.fft.rfft(y).real,
+    )
 
 
 class Recurrent(nn.Module):
@@ -96,7 +119,10 @@ class Recurrent(nn.Module):
         return self.relu(self.norm(self.relu(self.norm(y)) - h))
 
 
-PROGRAMS = {function.__name__: lambda f=function: f for function in (writes, literals, data, structures, branch, modes)}
+PROGRAMS = {
+    function.__name__: lambda f=function: f
+    for function in (writes, literals, data, structures, branch, modes)
+}
 PROGRAMS |= {"functional": lambda: functional, "tied": Tied, "recurrent": Recurrent}
 
 
@@ -122,4 +148,6 @@ def assert_same(got, expected):
 
 def sized(x):
     rows = x.shape[0]
-    return x.view(rows * 2, -1)[: max(rows // 2, 1)] / rows**0.5 + (-2) ** rows * x.sum().item(), rows
+    return x.view(rows * 2, -1)[: max(rows // 2, 1)] / rows**0.5 + (
+        -2
+    ) ** rows * x.sum().item(), rows

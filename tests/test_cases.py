@@ -15,7 +15,8 @@ NEVER_REPLAYED = {
     "autograd.func_grad_of_custom_function",
     "control.branch_after_python_effect",
     "control.numpy_writes_shared_memory",
-    # These two wrap torch's own modules, so the runner sees no frame of theirs in any call and cannot tell.
+    # These two wrap torch's own modules, so the runner sees no frame of theirs in any call and
+    # cannot tell.
     "contracts.function_inside_torch_patched",
     "contracts.result_changed_in_place_before_backward",
 }
@@ -23,7 +24,9 @@ CASES = [
     f"{path.stem}.{node.name}"
     for path in sorted((TESTS / "cases").glob("*.py"))
     for node in ast.parse(path.read_text()).body
-    if isinstance(node, ast.FunctionDef) and node.name[0] != "_" and ast.unparse(node.args) == "wrap"
+    if isinstance(node, ast.FunctionDef)
+    and node.name[0] != "_"
+    and ast.unparse(node.args) == "wrap"
 ]
 
 
@@ -40,7 +43,9 @@ def serving(sabotage="", **environment):
             assert not [note for note in answer["notes"] if note != "native plan"]
             counts = json.loads(answer["printed"][-1])
             assert counts["right"] == counts["cases"] == 1, answer["printed"]
-            assert counts["replayed"] == counts["should_replay"] or case in NEVER_REPLAYED, answer["printed"]
+            assert counts["replayed"] == counts["should_replay"] or case in NEVER_REPLAYED, answer[
+                "printed"
+            ]
             return len(answer["notes"])
 
         yield check
@@ -67,11 +72,18 @@ def test_only_the_native_backend_makes_native_plans(check):
     ("sabotage", "compiler", "said"),
     [
         ("", {"CXX": "/bin/false"}, "without native kernels"),
-        ("import graphtap.backends.native.planner as p; p.translate = None", {}, "native backend failed"),
+        (
+            "import graphtap.backends.native.planner as p; p.translate = None",
+            {},
+            "native backend failed",
+        ),
         ("import graphtap.monitor.session as s; s._guard_distinct = None", {}, "failed to follow"),
     ],
     ids=["compiler", "planner", "monitor"],
 )
 def test_a_fallback_fails_a_case(sabotage, compiler, said, tmp_path):
-    with serving(sabotage, GRAPHTAP_CACHE_DIR=tmp_path, **compiler) as check, pytest.raises(AssertionError, match=said):
+    with (
+        serving(sabotage, GRAPHTAP_CACHE_DIR=tmp_path, **compiler) as check,
+        pytest.raises(AssertionError, match=said),
+    ):
         check("contracts.norm_of_a_constant_row", "native")

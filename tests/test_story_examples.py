@@ -8,9 +8,13 @@ PRINTS = {
     "frame_hook.py": "calling add with {'a': 3, 'b': 4}\n(3, 12)",
     "python_backend.py": "differs from eager at '1' (torch.tanh)",
     "cpp_backend/main.py": "compile_graph agrees with eager\nlayer_by_layer agrees with eager",
-    "extension.py": "{'x': %conv, 'w': %randn, 'b': %randn_1} ['aten.mul.Tensor', 'aten.add.Tensor']",
+    "extension.py": (
+        "{'x': %conv, 'w': %randn, 'b': %randn_1} ['aten.mul.Tensor', 'aten.add.Tensor']"
+    ),
     "training_step.py": "backward.1.tanh_backward differentiates 1 at",
-    "autograd_function.py": "{'x': %x, 'step': 0.25, 'limit': 1.0} ['div', 'round', 'mul', 'clamp']\ntensor([3., 3.,",
+    "autograd_function.py": (
+        "{'x': %x, 'step': 0.25, 'limit': 1.0} ['div', 'round', 'mul', 'clamp']\ntensor([3., 3.,"
+    ),
 }
 
 

@@ -1,4 +1,6 @@
-"""The list of what graphtap relies on in torch is complete, and a torch that behaves otherwise costs only speed."""
+"""The list of what graphtap relies on in torch is complete, and a torch that behaves otherwise
+costs only speed.
+"""
 
 import ast
 import contextlib
@@ -37,7 +39,11 @@ def exists(dotted):
     root, *path = dotted.split(".")
     thing = SAMPLES[root]
     for name in path:
-        if isinstance(thing, ModuleType) and not hasattr(thing, name) and hasattr(thing, "__path__"):
+        if (
+            isinstance(thing, ModuleType)
+            and not hasattr(thing, name)
+            and hasattr(thing, "__path__")
+        ):
             with contextlib.suppress(ImportError):
                 importlib.import_module(f"{thing.__name__}.{name}")
         if not hasattr(thing, name):
@@ -48,13 +54,21 @@ def exists(dotted):
 
 LISTED = {name for part in PARTS for name in names_in(part)}
 WORDS = {*re.findall(r"\w+", " ".join(LISTED)), "_expr"}  # the last is a field of each SymNode
-OBJECTS = torch._C, torch.Tensor, torch.nn.Module(), torch.ops.aten.add.Tensor, torch.autograd.Function
+OBJECTS = (
+    torch._C,
+    torch.Tensor,
+    torch.nn.Module(),
+    torch.ops.aten.add.Tensor,
+    torch.autograd.Function,
+)
 MEMBERS = {name for thing in OBJECTS for name in dir(thing) if re.fullmatch(r"_[A-Za-z]\w*", name)}
 MEMBERS -= set(dir(Generic))
 
 
 def unlisted(source):
-    """Its private names: those under `torch`, and members that torch's objects have, as attributes or in strings."""
+    """Its private names: those under `torch`, and members that torch's objects have, as attributes
+    or in strings.
+    """
     tree = ast.parse(source)
     inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
@@ -69,9 +83,12 @@ def unlisted(source):
             words.update(node.value.split())
     private = {path for path in paths if re.match(r"torch(?!\.ops\.)[\w.]*\._[A-Za-z]", path)}
     paths = {re.match(r"[\w.]*\w", re.sub(r"\.__\w+__.*", "", path))[0] for path in private}
-    # A module may stand for its listed members, and the public members of what is listed need no row.
+    # A module may stand for its listed members, and the public members of what is listed need no
+    # row.
     paths = {path for path in paths if not any(_covers(name, path) for name in LISTED)}
-    return paths | {word for word in (words & MEMBERS) - WORDS - own if not hasattr(torch.ops.aten, word)}
+    return paths | {
+        word for word in (words & MEMBERS) - WORDS - own if not hasattr(torch.ops.aten, word)
+    }
 
 
 def _covers(name, path):
@@ -80,13 +97,22 @@ def _covers(name, path):
 
 
 def test_every_private_name_in_the_source_is_listed():
-    found = {str(file.relative_to(PACKAGE)): unlisted(file.read_text()) for file in PACKAGE.rglob("*.py")}
-    assert not {file: names for file, names in found.items() if names}, "Add them to torch_inventory.py."
+    found = {
+        str(file.relative_to(PACKAGE)): unlisted(file.read_text()) for file in PACKAGE.rglob("*.py")
+    }
+    assert not {file: names for file, names in found.items() if names}, (
+        "Add them to torch_inventory.py."
+    )
 
 
 @pytest.mark.parametrize(
     "source",
-    ["torch._C._new_thing()", "from torch._dynamo import other", "x._base", "getattr(module, '_forward_hooks')"],
+    [
+        "torch._C._new_thing()",
+        "from torch._dynamo import other",
+        "x._base",
+        "getattr(module, '_forward_hooks')",
+    ],
 )
 def test_the_search_finds_each_kind_of_use(source):
     assert unlisted(source)
@@ -132,7 +158,8 @@ def test_where_torch_behaves_otherwise_programs_run_as_python():
         import graphtap
         twice = graphtap.compile(lambda x: 2 * x)
         assert [twice(torch.ones(1)).item() for _ in range(3)] == [2, 2, 2]
-        assert not graphtap.explain(twice).hits and "version counters" in str(graphtap.explain(twice))
+        assert not graphtap.explain(twice).hits
+        assert "version counters" in str(graphtap.explain(twice))
     """
     (warning,) = run(source)
     assert "version counters" in warning and "plain Python" in warning

@@ -1,4 +1,7 @@
-"""Runs a model on the two backends in backend.cpp. The first run compiles that file, which needs ninja."""
+"""Runs a model on the two backends in backend.cpp.
+
+The first run compiles that file, which needs ninja.
+"""
 
 from pathlib import Path
 
@@ -21,7 +24,9 @@ class LayerByLayer(fx.Interpreter):
     def call_module(self, target, args, kwargs):
         if target not in self.handles:
             traced = torch.jit.trace(self.fetch_attr(target), args)
-            self.handles[target] = cpp.compile_layer(*torch._C._jit_pass_lower_graph(traced.inlined_graph, traced._c))
+            self.handles[target] = cpp.compile_layer(
+                *torch._C._jit_pass_lower_graph(traced.inlined_graph, traced._c)
+            )
         return self.handles[target](*args)
 
 
@@ -31,7 +36,9 @@ def layer_by_layer(module, example_inputs):
     return runner.run
 
 
-model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 2)).eval()
+model = nn.Sequential(
+    nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 2)
+).eval()
 with torch.no_grad():
     for backend, level in [(cpp.compile_graph, "aten"), (layer_by_layer, "module")]:
         fast = graphtap.compile(model, backend=backend, level=level, fullgraph=True)

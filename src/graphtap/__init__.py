@@ -7,7 +7,13 @@ from graphtap import backends, frames
 from graphtap.analysis.diff import diff
 from graphtap.analysis.extract import extract
 from graphtap.api import Graph, capture, load, profile, record
-from graphtap.errors import CheckFailedError, ExportError, GraphtapError, GraphtapWarning, NotReplayableError
+from graphtap.errors import (
+    CheckFailedError,
+    ExportError,
+    GraphtapError,
+    GraphtapWarning,
+    NotReplayableError,
+)
 from graphtap.export.hooks import register_export
 from graphtap.monitor.declared import eager, pure
 from graphtap.replay import compile, explain

@@ -1,4 +1,6 @@
-"""Capturing, and the graph that users get: the IR's, with the ways to show, save and question it."""
+"""Capturing, and the graph that users get: the IR's, with the ways to show, save and
+question it.
+"""
 
 from __future__ import annotations
 
@@ -33,11 +35,17 @@ class Graph(ir.Graph):
         return evaluate(self, *inputs)
 
     def save(self, path: str | os.PathLike[str], **options: object) -> Any:
-        """Write the graph in the format that the suffix names. An existing file is replaced only on success."""
+        """Write the graph in the format that the suffix names.
+
+        An existing file is replaced only on success.
+        """
         return saving.save(self, path, **options)
 
     def to_fx(self, level: str = "call") -> GraphModule:
-        """A module that makes the recorded calls. Level "module" keeps leaf modules whole; "aten" lowers to ops."""
+        """A module that makes the recorded calls.
+
+        Level "module" keeps leaf modules whole; "aten" lowers to ops.
+        """
         from graphtap.fx.module import to_fx
 
         return to_fx(self, level)
@@ -48,8 +56,13 @@ class Graph(ir.Graph):
 
         return to_exported_program(self)
 
-    def show(self, *, depth: int | None = None, profile: Profile | None = None, diff: Diff | None = None) -> None:
-        """Open the page in a browser, or inline in a notebook. The options are those of `save("g.html")`."""
+    def show(
+        self, *, depth: int | None = None, profile: Profile | None = None, diff: Diff | None = None
+    ) -> None:
+        """Open the page in a browser, or inline in a notebook.
+
+        The options are those of `save("g.html")`.
+        """
         from graphtap.viewer import page
 
         page.show(self, depth=depth, profile=profile, diff=diff)
@@ -60,7 +73,10 @@ class Graph(ir.Graph):
         return page.embed(self)
 
     def first_nan(self) -> ir.Node | None:
-        """The node where a NaN or an infinity is first born, masks aside. It needs `values=True`."""
+        """The node where a NaN or an infinity is first born, masks aside.
+
+        It needs `values=True`.
+        """
         return nans.first_nan(self)
 
 
@@ -72,9 +88,17 @@ def capture(
     dynamic: object = None,
     values: bool = False,
 ) -> Graph:
-    """Run `program(*args, **kwargs)` once, and return its graph. `values=True` keeps statistics of each tensor."""
+    """Run `program(*args, **kwargs)` once, and return its graph.
+
+    `values=True` keeps statistics of each tensor.
+    """
     graph = Graph()
-    call = Recorder(graph, values=values), program, as_arguments(program, args), _as_keywords(kwargs)
+    call = (
+        Recorder(graph, values=values),
+        program,
+        as_arguments(program, args),
+        _as_keywords(kwargs),
+    )
     with RestoreOnInterrupt():
         if dynamic is None or dynamic is False:
             record_call(*call)
@@ -84,7 +108,10 @@ def capture(
 
 
 def load(path: str | os.PathLike[str], *, bind: Mapping[str, object] | None = None) -> Graph:
-    """Read a graph that was saved as .json. `bind` supplies, by name, what is not torch's: extensions, Functions."""
+    """Read a graph that was saved as .json.
+
+    `bind` supplies, by name, what is not torch's: extensions, Functions.
+    """
     from graphtap.serialize.reader import read
 
     graph = Graph()
@@ -93,15 +120,25 @@ def load(path: str | os.PathLike[str], *, bind: Mapping[str, object] | None = No
 
 
 def profile(
-    program: Callable[..., object], args: object = (), kwargs: dict[str, object] | None = None, *, runs: int = 10
+    program: Callable[..., object],
+    args: object = (),
+    kwargs: dict[str, object] | None = None,
+    *,
+    runs: int = 10,
 ) -> Profile:
-    """Run the program once, then time each of its calls `runs` times. Print the result, or show its graph with it."""
+    """Run the program once, then time each of its calls `runs` times.
+
+    Print the result, or show its graph with it.
+    """
     return measure(Graph(), program, as_arguments(program, args), _as_keywords(kwargs), runs)
 
 
 def _as_keywords(kwargs: object) -> dict[str, object]:
     if not isinstance(kwargs, Mapping | None):
-        raise TypeError(f"kwargs is a {type(kwargs).__name__}, not a dict. Pass several arguments as a tuple: (x, y).")
+        raise TypeError(
+            f"kwargs is a {type(kwargs).__name__}, not a dict. Pass "
+            "several arguments as a tuple: (x, y)."
+        )
     return dict(kwargs or {})
 
 

@@ -8,7 +8,9 @@ class GraphtapError(Exception):
     """The base of every error that graphtap raises on its own account."""
 
     def __init__(self, cause: str, *, place: object = None, remedy: str = "") -> None:
-        super().__init__((f"{place}: " if place else "") + cause + (f". {remedy}" if remedy else ""))
+        super().__init__(
+            (f"{place}: " if place else "") + cause + (f". {remedy}" if remedy else "")
+        )
         self.cause, self.place, self.remedy = cause, place, remedy
 
 
@@ -33,7 +35,10 @@ class ExportError(GraphtapError):
 
 
 def warn_of_fallback(message: str) -> None:
-    """Say that graphtap failed and goes on without that part. Even under `-W error` the program's call goes on."""
+    """Say that graphtap failed and goes on without that part.
+
+    Even under `-W error` the program's call goes on.
+    """
     try:
         warnings.warn(message, GraphtapWarning, stacklevel=2)
     except GraphtapWarning as warning:

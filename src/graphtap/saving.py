@@ -11,7 +11,9 @@ from graphtap.graph import Graph
 
 
 class _Writer(NamedTuple):
-    """`write(graph, path, **options)` gets a path in a scratch folder, and what it returns is what `save` returns."""
+    """`write(graph, path, **options)` gets a path in a scratch folder, and what it returns is what
+    `save` returns.
+    """
 
     module: str  # of graphtap, with that function
     options: tuple[str, ...]
@@ -30,7 +32,9 @@ _WRITERS = {
 
 def suffixes(*packages: str) -> tuple[str, ...]:
     """Those that the modules of these packages write."""
-    return tuple(suffix for suffix, writer in _WRITERS.items() if writer.module.startswith(packages))
+    return tuple(
+        suffix for suffix, writer in _WRITERS.items() if writer.module.startswith(packages)
+    )
 
 
 def save(graph: Graph, path: str | os.PathLike[str], **options: object) -> object:
@@ -38,10 +42,14 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: object) -> objec
     suffix = path.suffix.lower()
     if suffix not in _WRITERS:
         cause = f"graphtap cannot write {path.suffix or 'a name with no suffix'}"
-        raise GraphtapError(cause, place=path, remedy=f"End the name in one of {', '.join(_WRITERS)}.")
+        raise GraphtapError(
+            cause, place=path, remedy=f"End the name in one of {', '.join(_WRITERS)}."
+        )
     writer = _WRITERS[suffix]
     if strangers := [name for name in options if name not in writer.options]:
-        raise TypeError(f"{suffix} has no option {strangers[0]!r}. It takes {', '.join(writer.options)}.")
+        raise TypeError(
+            f"{suffix} has no option {strangers[0]!r}. It takes {', '.join(writer.options)}."
+        )
     module = importlib.import_module(f"graphtap.{writer.module}")
     with staged(path) as scratch:
         return module.write(graph, scratch, **options)

@@ -1,4 +1,6 @@
-"""Tells the exceptions of signal handlers, which can surface in any frame, from failures of our own."""
+"""Tells the exceptions of signal handlers, which can surface in any frame, from failures of our
+own.
+"""
 
 import functools
 import signal
@@ -11,7 +13,9 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """Whether it is Ctrl-C, an exit, or anything else that a signal handler raised, such as a timeout."""
+    """Whether it is Ctrl-C, an exit, or anything else that a signal handler raised, such as a
+    timeout.
+    """
     if not isinstance(error, Exception):
         return True
     installed = handler_code()
@@ -40,7 +44,9 @@ def handler_code() -> set[CodeType]:
 
 
 def _was_given_caller(frame: FrameType) -> bool:
-    """A handler that has uninstalled itself still shows by its arguments: a number, and the frame that it cut into."""
+    """A handler that has uninstalled itself still shows by its arguments: a number, and the frame
+    that it cut into.
+    """
     if frame.f_back is None:
         return False
     values = [*frame.f_locals.values()]

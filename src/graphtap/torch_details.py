@@ -1,4 +1,5 @@
-"""What differs between the versions of torch that graphtap supports, and probes of the behaviour that replay rests on.
+"""What differs between the versions of torch that graphtap supports, and probes of the behaviour
+that replay rests on.
 
 tests/torch_inventory.py lists every private name of torch's that graphtap uses.
 """
@@ -30,7 +31,10 @@ def obstacle() -> str | None:
     for behaviour, probe in probes.items():
         if not _succeeds(probe):
             cause = f"torch {torch.__version__} lacks {behaviour}"
-            warn_of_fallback(f"{cause}, so programs run as plain Python. Use a version that graphtap's README names")
+            warn_of_fallback(
+                f"{cause}, so programs run as plain Python. Use a version "
+                "that graphtap's README names"
+            )
             return cause
     return None
 
@@ -44,7 +48,11 @@ def warn_if_without_openmp() -> None:
 
 def _succeeds(probe: Callable[[], bool]) -> bool:
     try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch.inference_mode(False),
+        ):
             return probe()
     except Exception as error:
         reraise_interrupt(error)
@@ -54,8 +62,15 @@ def _succeeds(probe: Callable[[], bool]) -> bool:
 def _guards_tell_tensors_apart() -> bool:
     x = torch.empty(2, 3, dtype=torch.float32)
     guards: Any = torch._C._dynamo.guards
-    check = guards.TensorGuards(x, dynamic_dims_sizes=[[None, 3]], dynamic_dims_strides=[[3, 1]]).check
-    others = x[:, :2], x.new_empty(3, 2).t(), x.new_empty(2, 3, dtype=torch.int32), x.detach().requires_grad_()
+    check = guards.TensorGuards(
+        x, dynamic_dims_sizes=[[None, 3]], dynamic_dims_strides=[[3, 1]]
+    ).check
+    others = (
+        x[:, :2],
+        x.new_empty(3, 2).t(),
+        x.new_empty(2, 3, dtype=torch.int32),
+        x.detach().requires_grad_(),
+    )
     return bool(check(x[:1])) and not any(map(check, others))
 
 
@@ -74,7 +89,8 @@ def _functions_have_frames() -> bool:
 
 
 def _is_apply_compiled() -> bool:
-    return type(vars(torch.autograd.Function)["apply"]) is ClassMethodDescriptorType  # from torch 2.14 on
+    # It is from torch 2.14 on.
+    return type(vars(torch.autograd.Function)["apply"]) is ClassMethodDescriptorType
 
 
 def apply_function(cls: type, /, *args: object, **kwargs: object) -> object:
@@ -83,7 +99,9 @@ def apply_function(cls: type, /, *args: object, **kwargs: object) -> object:
 
 @contextmanager
 def framed_functions() -> Iterator[None]:
-    """Meanwhile each call of an autograd.Function has a frame: that of `Function.apply`, or of `apply_function`."""
+    """Meanwhile each call of an autograd.Function has a frame: that of `Function.apply`, or of
+    `apply_function`.
+    """
     if is_compiled := _is_apply_compiled():
         _C.divert(vars(torch.autograd.Function)["apply"], apply_function)
     try:
@@ -93,13 +111,20 @@ def framed_functions() -> Iterator[None]:
             _C.end_diversion()
 
 
-def undispatched(function: Any, kinds: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """A call that runs the body of one of torch's Python functions, though a function mode is on."""
+def undispatched(
+    function: Any, kinds: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any, Any]:
+    """A call that runs the body of one of torch's Python functions, though a function
+    mode is on.
+    """
     # Its public wrapper is in torch.overrides, beneath which nothing is watched.
-    if redispatch := getattr(torch._C, "_skip_one_hop_torch_function", None):  # which torch 2.10 lacks
+    # torch 2.10 lacks this.
+    if redispatch := getattr(torch._C, "_skip_one_hop_torch_function", None):
         return redispatch, (function, kinds, args, kwargs), {}
     # `callable` is a builtin that the monitor knows, and says no to every tensor and tuple.
-    space = function.__globals__ | dict.fromkeys(["has_torch_function", "has_torch_function_unary"], callable)
+    space = function.__globals__ | dict.fromkeys(
+        ["has_torch_function", "has_torch_function_unary"], callable
+    )
     return FunctionType(function.__code__, space, argdefs=function.__defaults__), args, kwargs
 
 
@@ -109,11 +134,15 @@ def is_for_lack_of_data(error: Exception) -> bool:
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
     unknown = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
-    return isinstance(error, (GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException, *unknown))
+    return isinstance(
+        error, (GuardOnDataDependentSymNode, fake_tensor.UnsupportedOperatorException, *unknown)
+    )
 
 
 def onnx_assertions_left_to(step: Callable[[Any], Any]) -> AbstractContextManager[object]:
-    """Meanwhile torch.onnx runs this on the fx module, in place of its pass that drops every assertion."""
+    """Meanwhile torch.onnx runs this on the fx module, in place of its pass that drops every
+    assertion.
+    """
     from unittest import mock
 
     return mock.patch("torch.onnx._internal.exporter._fx_passes.remove_assertion_nodes", step)
@@ -133,4 +162,7 @@ def recurrent_loops() -> list[Any]:
         patches = importlib.import_module("torch.export._patches")
     except ImportError:  # torch 2.10
         return []
-    return [patches.register_lstm_while_loop_decomposition(), patches.register_gru_while_loop_decomposition()]
+    return [
+        patches.register_lstm_while_loop_decomposition(),
+        patches.register_gru_while_loop_decomposition(),
+    ]

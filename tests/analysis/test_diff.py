@@ -11,11 +11,15 @@ X = torch.linspace(-1, 1, 16).view(4, 4)
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(0.5), nn.Linear(4, 2))
+    return nn.Sequential(
+        nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(0.5), nn.Linear(4, 2)
+    )
 
 
 def compare(a, b, x=X, y=X, **options):
-    return graphtap.diff(graphtap.capture(a, x, values=True), graphtap.capture(b, y, values=True), **options)
+    return graphtap.diff(
+        graphtap.capture(a, x, values=True), graphtap.capture(b, y, values=True), **options
+    )
 
 
 def test_equal_graphs():
@@ -31,17 +35,24 @@ def test_eval_against_train(layers):
 
 
 def test_an_added_op_disturbs_nothing_after_it():
-    (difference,) = compare(lambda x: x.sin().cos().sin(), lambda x: x.sin().clone().cos().sin()).differences
+    (difference,) = compare(
+        lambda x: x.sin().cos().sin(), lambda x: x.sin().clone().cos().sin()
+    ).differences
     assert (difference.kind, difference.a, difference.b.name) == ("structure", None, "clone")
     assert "test_diff.py:" in str(difference)
 
 
 def test_a_replaced_op():
-    assert compare(lambda x: x.relu() + 1, lambda x: x.tanh() + 1).first.text == "Tensor.relu -> Tensor.tanh"
+    assert (
+        compare(lambda x: x.relu() + 1, lambda x: x.tanh() + 1).first.text
+        == "Tensor.relu -> Tensor.tanh"
+    )
 
 
 def test_the_same_ops_wired_otherwise():
-    assert compare(lambda x: x.sin() - x, lambda x: x - x.sin()).first.text.startswith("reads sin -> x")
+    assert compare(lambda x: x.sin() - x, lambda x: x - x.sin()).first.text.startswith(
+        "reads sin -> x"
+    )
 
 
 def test_shapes():
@@ -53,7 +64,10 @@ def test_values_part_at_the_changed_weight_and_within_tolerance_do_not():
     b = copy.deepcopy(a)
     b[4].weight.data *= 1.001
     result = compare(a, b)
-    assert [(d.kind, d.b.name) for d in result.differences] == [("values", "4.weight"), ("values", "4")]
+    assert [(d.kind, d.b.name) for d in result.differences] == [
+        ("values", "4.weight"),
+        ("values", "4"),
+    ]
     assert not compare(a, b, rtol=0.01)
 
 

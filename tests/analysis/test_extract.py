@@ -20,7 +20,9 @@ class Net(nn.Module):
 
 def test_modules_containers_repeats_inputs_and_the_result():
     net, x = Net(), torch.ones(3, 4)
-    values = graphtap.extract(net, ["x", "body", "head", "head_1", "head.weight", "sin", "output"])(x)
+    values = graphtap.extract(net, ["x", "body", "head", "head_1", "head.weight", "sin", "output"])(
+        x
+    )
     body = net.body(x)
     twice = net.head(net.head(body))
     expected = [x, body, net.head(body), twice, net.head.weight, twice.sin(), twice.sin()]
@@ -46,7 +48,9 @@ def test_gradients_reach_the_parameters_even_from_an_overwritten_value():
     extractor = graphtap.extract(net, ["body.0"])
     assert list(extractor.parameters()) == list(net.parameters())
     weight = net.body[0].weight
-    assert_same(*(torch.autograd.grad(y.sum(), weight) for y in (extractor(x)["body.0"], net.body[0](x))))
+    assert_same(
+        *(torch.autograd.grad(y.sum(), weight) for y in (extractor(x)["body.0"], net.body[0](x)))
+    )
 
 
 def test_one_value_has_a_gradient_with_respect_to_another():

@@ -37,7 +37,10 @@ CASES = {
     "in place": (through_a_view, "sqrt_"),
     "a row that is all mask": (lambda x: x.masked_fill(CAUSAL, -INF).softmax(-1), "softmax"),
     "mask times zero": (lambda x: (x + ADDITIVE) * 0, "mul"),
-    "masked target": (lambda x: F.cross_entropy(x + ADDITIVE, torch.tensor([2, 0, 0])), "cross_entropy"),
+    "masked target": (
+        lambda x: F.cross_entropy(x + ADDITIVE, torch.tensor([2, 0, 0])),
+        "cross_entropy",
+    ),
     "after a mask": (lambda x: ((x + ADDITIVE).softmax(-1) - 1).sqrt(), "sqrt"),
     "clean": (lambda x: x.sin(), None),
     "masked_fill": (lambda x: x.masked_fill(~CAUSAL, -INF).softmax(-1), None),
@@ -85,7 +88,10 @@ def test_a_nan_that_a_gradient_formula_masks_itself_is_no_culprit():
 
 def test_an_input_or_a_weight_can_be_the_culprit(tmp_path):
     model = nn.Linear(2, 2)
-    assert graphtap.capture(model, torch.tensor([1, math.nan]), values=True).first_nan().kind == "input"
+    assert (
+        graphtap.capture(model, torch.tensor([1, math.nan]), values=True).first_nan().kind
+        == "input"
+    )
     model.bias.data[0] = math.nan
     graphtap.capture(model, torch.ones(2), values=True).save(tmp_path / "g.json")
     assert graphtap.load(tmp_path / "g.json").first_nan().name == "bias"

@@ -30,7 +30,9 @@ class Spy:
         return run
 
     def targets(self, op="call_function"):
-        return [[node.target for node in module.graph.nodes if node.op == op] for module in self.modules]
+        return [
+            [node.target for node in module.graph.nodes if node.op == op] for module in self.modules
+        ]
 
 
 def mlp():
@@ -50,10 +52,18 @@ def test_a_backend_gets_aten_ops_and_examples_once():
     spy = Spy()
     agrees(mlp(), spy)
     assert [target for target in spy.targets()[0] if target is not aten.t.default] == [
-        *(aten.addmm.default, aten.relu.default, aten.addmm.default, aten.tanh.default, aten.addmm.default)
+        *(
+            aten.addmm.default,
+            aten.relu.default,
+            aten.addmm.default,
+            aten.tanh.default,
+            aten.addmm.default,
+        )
     ]
     (module,), (examples,) = spy.modules, spy.examples
-    assert [node.meta["val"].shape for node in module.graph.find_nodes(op="placeholder")] == [x.shape for x in examples]
+    assert [node.meta["val"].shape for node in module.graph.find_nodes(op="placeholder")] == [
+        x.shape for x in examples
+    ]
     assert spy.calls >= 2
 
 
@@ -67,7 +77,12 @@ def boxed(module, examples):
 
 @pytest.mark.parametrize(
     "backend",
-    ["reference", boxed, lambda module, _: lambda *x: module(*x)[0], lambda module, _: lambda *x: list(module(*x))],
+    [
+        "reference",
+        boxed,
+        lambda module, _: lambda *x: module(*x)[0],
+        lambda module, _: lambda *x: list(module(*x)),
+    ],
     ids=["reference", "boxed", "lone tensor", "list"],
 )
 @torch.no_grad()
@@ -84,7 +99,9 @@ def test_inductor_is_a_backend():
 
 
 def test_a_bad_backend_or_level_is_refused_at_once():
-    with pytest.raises(GraphtapError, match=r"no backend 'inductor'. Use 'native', 'reference' or a function"):
+    with pytest.raises(
+        GraphtapError, match=r"no backend 'inductor'. Use 'native', 'reference' or a function"
+    ):
         graphtap.compile(torch.sin, backend="inductor")
     with pytest.raises(GraphtapError, match="level"):
         graphtap.compile(torch.sin, level="layer")
@@ -96,8 +113,12 @@ def test_layers_are_the_very_modules_and_train():
     model, spy = mlp(), Spy()
     fast = graphtap.compile(model, backend=spy, level="module")
     for x in map(example, range(4)):
-        assert_same(*(torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (fast, model)))
-    assert [spy.modules[0].get_submodule(path) for path in spy.targets("call_module")[0]] == list(model)
+        assert_same(
+            *(torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (fast, model))
+        )
+    assert [spy.modules[0].get_submodule(path) for path in spy.targets("call_module")[0]] == list(
+        model
+    )
     assert ([len(examples) for examples in spy.examples], spy.calls >= 2) == ([1], True)
 
 
@@ -204,15 +225,28 @@ def test_check_takes_any_program_and_runs_it_once(name, level):
 def test_check_passes_a_claim_on_ops_that_write_and_return_tuples():
     spy = Spy()
     check(only(spy, [aten.mul, aten.native_layer_norm]), specimens.writes, example())
-    check(only(spy, [aten.mul, aten.native_layer_norm]), nn.Sequential(nn.LayerNorm(4), nn.Tanh()), example())
+    check(
+        only(spy, [aten.mul, aten.native_layer_norm]),
+        nn.Sequential(nn.LayerNorm(4), nn.Tanh()),
+        example(),
+    )
     assert spy.calls >= 2
 
 
 def test_check_names_the_first_node_that_differs():
-    with pytest.raises(GraphtapError, match=r"differs from eager at '3' \(torch.tanh\).*Greatest absolute difference"):
+    with pytest.raises(
+        GraphtapError,
+        match=r"differs from eager at '3' \(torch.tanh\).*Greatest absolute difference",
+    ):
         check(swapping(aten.tanh.default, aten.sigmoid.default), mlp(), example())
-    with pytest.raises(GraphtapError, match=r"at 'cos'.*test_backends.py|test_backends.py:\d+: .* at 'cos'"):
-        check(swapping(aten.cos.default, aten.sin.default), lambda x: specimens.branch(x).exp().cos().cos(), example())
+    with pytest.raises(
+        GraphtapError, match=r"at 'cos'.*test_backends.py|test_backends.py:\d+: .* at 'cos'"
+    ):
+        check(
+            swapping(aten.cos.default, aten.sin.default),
+            lambda x: specimens.branch(x).exp().cos().cos(),
+            example(),
+        )
     with pytest.raises(GraphtapError, match="at 'exp'"):
         check(swapping(aten.exp.default, aten.expm1.default))
 

@@ -29,7 +29,11 @@ def numpy_constants(wrap):
 
     def program(x):
         scale = np.sqrt(np.prod(x.shape)) / np.linalg.norm(mean)
-        return (x - torch.from_numpy(mean)) * scale + torch.tensor(np.arange(4)[::-1].copy()) + mean.max()
+        return (
+            (x - torch.from_numpy(mean)) * scale
+            + torch.tensor(np.arange(4)[::-1].copy())
+            + mean.max()
+        )
 
     return _across(wrap(program), lambda: mean.__setitem__(0, 5))
 
@@ -52,14 +56,20 @@ def numpy_arrays_that_vary(wrap):
     def program(observation):
         x = torch.from_numpy(observation).float() + torch.Tensor(np.random.normal(0, 1, (3, 4)))
         values = x.numpy()
-        return x[np.random.permutation(3)], values.max(axis=0) * 2, bool(np.isnan(values).any()), values.shape
+        return (
+            x[np.random.permutation(3)],
+            values.max(axis=0) * 2,
+            bool(np.isnan(values).any()),
+            values.shape,
+        )
 
     f = wrap(program)
     return [f(np.random.rand(3, 4)) for _ in range(6)] + [f(np.full((3, 4), np.nan))]
 
 
 def numpy_objects_written_in_python(wrap):
-    """mgrid, r_ and ndindex get numbers that come from tensors, and a list that grows; may run python"""
+    """mgrid, r_ and ndindex get numbers that come from tensors, and a list that grows;
+    may run python"""
     table, indices = [1.0], np.ndindex(9)
     programs = [
         lambda x: np.mgrid[0 : int((x > 0).sum()), 0:2],
@@ -89,7 +99,8 @@ def numpy_weights_from_a_target(wrap):
 
 
 def numpy_write_shows_elsewhere(wrap):
-    """A view, an iterator and a tensor each see a later write of a number that varies; may run python"""
+    """A view, an iterator and a tensor each see a later write of a number that varies;
+    may run python"""
 
     def program(x, make, alias, read):
         array = make(x)
@@ -147,7 +158,9 @@ def numpy_schedule_on_the_left(wrap):
 
 def numpy_is_handed_tensors(wrap):
     """Functions and operators of numpy's read tensors that were never converted."""
-    f = wrap(lambda x: (np.concatenate([x, x]), np.dot(x, x.T), np.percentile(x, 50), x * np.arange(4)))
+    f = wrap(
+        lambda x: (np.concatenate([x, x]), np.dot(x, x.T), np.percentile(x, 50), x * np.arange(4))
+    )
     return _run(f)
 
 
@@ -168,12 +181,19 @@ def numpy_copies_a_tensor_in(wrap):
 
 
 def numpy_scalars_and_indices(wrap):
-    """Scalars that vary are converted and gathered into an array, and an array that varies indexes a constant."""
+    """Scalars that vary are converted and gathered into an array, and an array that varies indexes
+    a constant.
+    """
 
     def program(x):
         array = np.asarray(x.numpy())
         means = np.array([row.mean() for row in array])
-        return torch.from_numpy(means), np.int32(array.max() * 99).item(), np.eye(4)[array.argmax(1)], list(means)
+        return (
+            torch.from_numpy(means),
+            np.int32(array.max() * 99).item(),
+            np.eye(4)[array.argmax(1)],
+            list(means),
+        )
 
     return _run(wrap(program))
 
@@ -198,7 +218,8 @@ def record_of_an_array(wrap):
 
 
 def numpy_fails_only_sometimes(wrap):
-    """An index and a bound that come from the data are first out of range, and then not; may run python"""
+    """An index and a bound that come from the data are first out of range, and then not;
+    may run python"""
 
     def attempt(function, x):
         try:
@@ -212,7 +233,8 @@ def numpy_fails_only_sometimes(wrap):
 
 
 def numpy_calls_back(wrap):
-    """numpy's own Python calls a method, and goes through a sequence of the user's; may run python"""
+    """numpy's own Python calls a method, and goes through a sequence of the user's;
+    may run python"""
 
     class Ramp(collections.UserList):
         def at(self, index):

@@ -24,7 +24,11 @@ def slices_of_state(wrap):
         last[cut.at :] = [x.sum()]
         return x * sum(weights[cut.at :]) + weights[:1][0]
 
-    changes = lambda: weights.append(4.0), lambda: setattr(cut, "at", 2), lambda: weights.__setitem__(0, 7.0)
+    changes = (
+        lambda: weights.append(4.0),
+        lambda: setattr(cut, "at", 2),
+        lambda: weights.__setitem__(0, 7.0),
+    )
     return _across(wrap(program), *changes) + [last]
 
 
@@ -54,7 +58,10 @@ def base_class_changes_under_super(wrap):
         def forward(self, x):
             return super().forward(x) * super(Derived, self).scale
 
-    changes = lambda: setattr(Base, "scale", 3.0), lambda: setattr(Base, "forward", lambda self, x: x - 1)
+    changes = (
+        lambda: setattr(Base, "scale", 3.0),
+        lambda: setattr(Base, "forward", lambda self, x: x - 1),
+    )
     return _across(wrap(Derived()), *changes)
 
 
@@ -73,11 +80,15 @@ def bound_methods_kept_in_variables(wrap):
         scale, get = scaler.scale, table.get
         return scale(x, by=get("by")) + scale(*[x], **table) + get(*("shift", 0.0))
 
-    return _across(wrap(program), lambda: table.update(by=4.0), lambda: setattr(scaler, "factor", 5.0))
+    return _across(
+        wrap(program), lambda: table.update(by=4.0), lambda: setattr(scaler, "factor", 5.0)
+    )
 
 
 def comparisons_decide_branches(wrap):
-    """A comparison's truth is taken at once: of tensors, of arrays that vary, of sizes and of chains."""
+    """A comparison's truth is taken at once: of tensors, of arrays that vary, of sizes and of
+    chains.
+    """
 
     def program(x, limit):
         y = x + 1 if x.sum() > 0 else x - 1
@@ -85,12 +96,22 @@ def comparisons_decide_branches(wrap):
         return y * 3 if 2 < x.shape[0] <= 4 and not x.shape[0] == 3 else y
 
     f = wrap(program)
-    steps = [(2, 1.0, 0.1), (2, 1.0, 0.2), (3, 1.0, 0.3), (3, 1.0, 0.4), (3, 1.0, 0.9), (4, -1.0, 0.9), (4, -1.0, 0.8)]
+    steps = [
+        (2, 1.0, 0.1),
+        (2, 1.0, 0.2),
+        (3, 1.0, 0.3),
+        (3, 1.0, 0.4),
+        (3, 1.0, 0.9),
+        (4, -1.0, 0.9),
+        (4, -1.0, 0.8),
+    ]
     return [f(torch.full((n, 4), fill), np.array([limit])) for n, fill, limit in steps * 2]
 
 
 def numbers_in_formatted_text(wrap):
-    """Varying numbers and state are formatted plainly, converted, and with a width that is itself state."""
+    """Varying numbers and state are formatted plainly, converted, and with a width that is itself
+    state.
+    """
     style = types.SimpleNamespace(width=6, names=["a"])
 
     def program(x):
@@ -103,7 +124,9 @@ def numbers_in_formatted_text(wrap):
 
 
 def comprehensions_and_folded_generators(wrap):
-    """Comprehensions run in the frame or in their own, and all(), any() and tuple() may become loops."""
+    """Comprehensions run in the frame or in their own, and all(), any() and tuple() may become
+    loops.
+    """
     scales, limit = [1.0, 2.0], types.SimpleNamespace(most=5.0)
 
     def program(x):
@@ -131,7 +154,10 @@ def context_manager_changes_its_methods(wrap):
         with torch.no_grad(), manager as factor:
             return x * factor
 
-    changes = lambda: setattr(Scale, "__enter__", lambda _: 3.0), lambda: setattr(Scale, "__exit__", lambda *_: None)
+    changes = (
+        lambda: setattr(Scale, "__enter__", lambda _: 3.0),
+        lambda: setattr(Scale, "__exit__", lambda *_: None),
+    )
     return _across(wrap(program), *changes) + [log]
 
 
@@ -142,7 +168,11 @@ def instructions_with_wide_arguments(wrap):
     space = {"state": state}
     source = f"def program(x):\n    total = 0\n    for _ in range(2):\n{body}    return x * total"
     exec(compile(source, __file__, "exec"), space)
-    return _across(wrap(space["program"]), lambda: setattr(state, "n299", -1.0), lambda: setattr(state, "n130", -1.0))
+    return _across(
+        wrap(space["program"]),
+        lambda: setattr(state, "n299", -1.0),
+        lambda: setattr(state, "n130", -1.0),
+    )
 
 
 def attribute_written_in_a_hot_loop(wrap):
@@ -162,7 +192,9 @@ def attribute_written_in_a_hot_loop(wrap):
     settings = Settings()
     for _ in range(200):
         Settings().choose("sin"), settings.choose("sin")
-    return _across(wrap(program), lambda: settings.choose("cos"), lambda: settings.choose("tan")) + [settings.log]
+    return _across(
+        wrap(program), lambda: settings.choose("cos"), lambda: settings.choose("tan")
+    ) + [settings.log]
 
 
 def call_that_gets_no_object(wrap):
@@ -172,4 +204,6 @@ def call_that_gets_no_object(wrap):
         __call__ = staticmethod(lambda x: x * 2)
 
     double = Double()
-    return _across(wrap(lambda x: double(x)), lambda: setattr(Double, "__call__", staticmethod(torch.sin)))
+    return _across(
+        wrap(lambda x: double(x)), lambda: setattr(Double, "__call__", staticmethod(torch.sin))
+    )

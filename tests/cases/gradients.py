@@ -1,4 +1,6 @@
-"""Autograd as research code uses it: Functions, hooks, checkpoints, and backward inside the call or after it."""
+"""Autograd as research code uses it: Functions, hooks, checkpoints, and backward inside the call or
+after it.
+"""
 
 import contextlib
 import io
@@ -33,7 +35,9 @@ def second_derivative_through_the_call(wrap):
         (slope,) = torch.autograd.grad(f(x).square().sum(), x, create_graph=True)
         seen += torch.autograd.grad(slope.square().sum(), [x, model[0].weight])
     model.eval()
-    return seen + [torch.autograd.functional.jacobian(f, torch.randn(3, 4), vectorize=True) for _ in range(3)]
+    return seen + [
+        torch.autograd.functional.jacobian(f, torch.randn(3, 4), vectorize=True) for _ in range(3)
+    ]
 
 
 def gradient_of_a_returned_intermediate(wrap):
@@ -67,7 +71,9 @@ def function_saves_an_intermediate(wrap):
         return y.square().sum()
 
     f = wrap(program)
-    return [torch.autograd.grad(f(x), x) for x in [torch.randn(4, requires_grad=True) for _ in range(5)]]
+    return [
+        torch.autograd.grad(f(x), x) for x in [torch.randn(4, requires_grad=True) for _ in range(5)]
+    ]
 
 
 def loss_printed_in_a_step(wrap):
@@ -109,8 +115,13 @@ def attention_kernel_chosen(wrap):
         with sdpa_kernel(SDPBackend.MATH):
             return F.scaled_dot_product_attention(*[layer(x)[None, None]] * 3)
 
-    slopes = [torch.autograd.grad(y.square().sum(), layer.weight, create_graph=True)[0] for y in _run(wrap(program))]
-    return [torch.autograd.grad(slope.sum(), layer.weight) for slope in slopes], torch.backends.cuda.flash_sdp_enabled()
+    slopes = [
+        torch.autograd.grad(y.square().sum(), layer.weight, create_graph=True)[0]
+        for y in _run(wrap(program))
+    ]
+    return [
+        torch.autograd.grad(slope.sum(), layer.weight) for slope in slopes
+    ], torch.backends.cuda.flash_sdp_enabled()
 
 
 def checkpoints_without_gradients(wrap):
@@ -137,7 +148,9 @@ def penalty_scaled_by_a_schedule(wrap):
     layer = nn.Linear(4, 2)
 
     def step(x, scale):
-        (gradient,) = torch.autograd.grad((layer(x) * scale).square().sum(), layer.weight, create_graph=True)
+        (gradient,) = torch.autograd.grad(
+            (layer(x) * scale).square().sum(), layer.weight, create_graph=True
+        )
         layer.zero_grad()
         gradient.square().mean().backward()
         return layer.weight.grad
@@ -147,7 +160,9 @@ def penalty_scaled_by_a_schedule(wrap):
 
 
 def context_keeps_python_objects(wrap):
-    """A Function keeps a shape that varies, a list of its own that backward empties, and a dict that changes later."""
+    """A Function keeps a shape that varies, a list of its own that backward empties, and a dict
+    that changes later.
+    """
     options = {"scale": 2.0}
 
     class Total(torch.autograd.Function):
@@ -233,7 +248,9 @@ def backward_would_fail_but_is_never_run(wrap):
 
 
 def python_in_backward_inside_a_step(wrap):
-    """A Function's backward reads state that changes, and a hook counts, while backward runs inside the call."""
+    """A Function's backward reads state that changes, and a hook counts, while backward runs inside
+    the call.
+    """
     layer, state = nn.Linear(4, 2), {"scale": 1.0, "count": 0}
 
     class Scale(torch.autograd.Function):
@@ -259,7 +276,9 @@ def python_in_backward_inside_a_step(wrap):
 
 
 def critic_frozen_for_half_a_step(wrap):
-    """An adversarial step switches requires_grad off and on again around one of its two backwards."""
+    """An adversarial step switches requires_grad off and on again around one of its two
+    backwards.
+    """
     maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
     first, second = torch.optim.Adam(maker.parameters()), torch.optim.Adam(critic.parameters())
 

@@ -51,7 +51,9 @@ def legacy_constructors(wrap):
     def program(x):
         zero = torch.autograd.Variable(x.data.new(3, 4).zero_())
         index = torch.LongTensor([3, 0])
-        return (zero + x * torch.Tensor(values) + torch.FloatTensor(4).fill_(1)).type(torch.FloatTensor)[:, index]
+        return (zero + x * torch.Tensor(values) + torch.FloatTensor(4).fill_(1)).type(
+            torch.FloatTensor
+        )[:, index]
 
     return _across(wrap(program), values.reverse)
 
@@ -72,7 +74,9 @@ def tensor_from_tensors(wrap):
     """Tensors are made from lists that hold tensors and items."""
     f = wrap(
         lambda x: (
-            torch.tensor([x.min(), x.max()]) + torch.tensor([x.sum().item(), 1.0]) + x.new_tensor(x[0, :2].tolist())
+            torch.tensor([x.min(), x.max()])
+            + torch.tensor([x.sum().item(), 1.0])
+            + x.new_tensor(x[0, :2].tolist())
         )
     )
     return _run(f) + _run(f)
@@ -93,7 +97,8 @@ def rank_changes_with_size(wrap):
 
     f = wrap(program)
     return [
-        f(torch.randn(a, 4), torch.randn(b, 4)) for a, b in [(2, 2), (2, 2), (3, 3), (4, 4), (1, 4), (1, 1), (5, 5)]
+        f(torch.randn(a, 4), torch.randn(b, 4))
+        for a, b in [(2, 2), (2, 2), (3, 3), (4, 4), (1, 4), (1, 1), (5, 5)]
     ]
 
 
@@ -158,7 +163,9 @@ def written_input_aliases_another(wrap):
     """Two arguments come to share memory, and one of them is written."""
     f = wrap(lambda a, b: (a.add_(1), b * 2)[1])
     seen, both = [f(torch.zeros(4), torch.zeros(4)) for _ in range(3)], torch.zeros(6)
-    return seen + [f(both[:4], both[2:]) for _ in range(3)] + [f(torch.zeros(4), torch.zeros(4)), both]
+    return (
+        seen + [f(both[:4], both[2:]) for _ in range(3)] + [f(torch.zeros(4), torch.zeros(4)), both]
+    )
 
 
 def sparse_weight(wrap):
@@ -172,7 +179,8 @@ def default_dtype_changed(wrap):
     """The default dtype changes after the warm-up."""
     try:
         return _across(
-            wrap(lambda x: (torch.ones(2), torch.arange(2) / 2)), lambda: torch.set_default_dtype(torch.float64)
+            wrap(lambda x: (torch.ones(2), torch.arange(2) / 2)),
+            lambda: torch.set_default_dtype(torch.float64),
         )
     finally:
         torch.set_default_dtype(torch.float32)
@@ -180,12 +188,19 @@ def default_dtype_changed(wrap):
 
 def tensors_formatted(wrap):
     """Text is made from tensors and items in each of Python's ways."""
-    f = wrap(lambda x: (f"{x.sum():.3f} {x[0]}", "{:.2f}".format(x.max().item()), "%.1f %d" % (x.min(), len(x))))
+    f = wrap(
+        lambda x: (
+            f"{x.sum():.3f} {x[0]}",
+            "{:.2f}".format(x.max().item()),
+            "%.1f %d" % (x.min(), len(x)),
+        )
+    )
     return _run(f) + _run(f)
 
 
 def fast_path_after_unknown_code(wrap):
-    """An encoder keeps its fused path when the call has already turned out not to be replayable; may run python"""
+    """An encoder keeps its fused path when the call has already turned out not to be replayable;
+    may run python"""
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
     padding = torch.tensor([[False, False, True]])
     f = wrap(lambda x: (heapq.heapify([]), encoder(x[None], src_key_padding_mask=padding))[1])
@@ -195,7 +210,15 @@ def fast_path_after_unknown_code(wrap):
 
 def math_of_tensors(wrap):
     """Functions of math take tensors, and a legacy constructor takes an item."""
-    return _run(wrap(lambda x: (math.isnan(x.sum()), x * math.exp(x.mean()), torch.FloatTensor([x.max().item()]))))
+    return _run(
+        wrap(
+            lambda x: (
+                math.isnan(x.sum()),
+                x * math.exp(x.mean()),
+                torch.FloatTensor([x.max().item()]),
+            )
+        )
+    )
 
 
 def shape_of_an_input_changed(wrap):
@@ -249,7 +272,13 @@ def text_from_builtins(wrap):
     """str(), repr() and format() with keywords are given sizes, items and tensors that vary."""
 
     def program(x):
-        return x + 1, str(x.shape), str(x.max()), repr(x.min().item()), "{top:.2f}".format(top=x.max().item())
+        return (
+            x + 1,
+            str(x.shape),
+            str(x.max()),
+            repr(x.min().item()),
+            "{top:.2f}".format(top=x.max().item()),
+        )
 
     f = wrap(program)
     return [f(torch.randn(rows, 4)) for rows in (2, 2, 3, 4, 5)]

@@ -1,4 +1,6 @@
-"""Python's own state: containers, objects, classes and the standard library, changed after the warm-up."""
+"""Python's own state: containers, objects, classes and the standard library, changed after the
+warm-up.
+"""
 
 import abc
 import collections
@@ -60,7 +62,14 @@ def ordered_dict_reordered(wrap):
 def nested_containers_compared(wrap):
     """C code compares, sorts and prints containers whose inner parts change."""
     table = {"sizes": [[2, 1], [0]], "names": ("a", ["b"])}
-    f = wrap(lambda x: (x + (table["sizes"] == [[2, 1], [0]]), sorted(table["sizes"]), f"{table}", "%s" % [table]))
+    f = wrap(
+        lambda x: (
+            x + (table["sizes"] == [[2, 1], [0]]),
+            sorted(table["sizes"]),
+            f"{table}",
+            "%s" % [table],
+        )
+    )
     return _across(f, lambda: table["sizes"][1].append(7), lambda: table["names"][1].clear())
 
 
@@ -74,7 +83,11 @@ def key_function_reads_state(wrap):
     """max() compares what a key function returns."""
     scores = {"a": [1], "b": [2]}
     return _across(
-        wrap(lambda x: x * len(max(scores, key=lambda k: scores[k]) * 2) + ord(min(scores, key=scores.get))),
+        wrap(
+            lambda x: (
+                x * len(max(scores, key=lambda k: scores[k]) * 2) + ord(min(scores, key=scores.get))
+            )
+        ),
         lambda: scores["a"].insert(0, 9),
     )
 
@@ -82,7 +95,9 @@ def key_function_reads_state(wrap):
 def unpacking_into_calls(wrap):
     """Arguments come from a list, a generator and a dict."""
     dims, options = [0, 1], {"keepdim": False}
-    f = wrap(lambda x: x.permute(*dims).permute(*(d for d in dims)).t().permute(*dims).sum(0, **options))
+    f = wrap(
+        lambda x: x.permute(*dims).permute(*(d for d in dims)).t().permute(*dims).sum(0, **options)
+    )
     return _across(f, dims.reverse, lambda: options.update(keepdim=True))
 
 
@@ -129,7 +144,9 @@ def dynamic_attributes(wrap):
 
     options = Options(gain=2)
     f = wrap(lambda x: options.apply(x))
-    return _across(f, lambda: options.update(gain=3), lambda: setattr(Base, "apply", lambda self, x: x - 1))
+    return _across(
+        f, lambda: options.update(gain=3), lambda: setattr(Base, "apply", lambda self, x: x - 1)
+    )
 
 
 def special_method_added(wrap):
@@ -162,7 +179,9 @@ def class_counter(wrap):
         Counted.note()
         return x + Counted.calls
 
-    seen = _across(wrap(program), lambda: setattr(Counted, "calls", 4), lambda: delattr(Counted, "last"))
+    seen = _across(
+        wrap(program), lambda: setattr(Counted, "calls", 4), lambda: delattr(Counted, "last")
+    )
     return seen + [Counted.last]
 
 
@@ -176,14 +195,22 @@ def abstract_class_registered(wrap):
         pass
 
     thing = Thing()
-    f = wrap(lambda x: x + isinstance(thing, Marked) + isinstance([], collections.abc.Sequence | typing.Mapping))
+    f = wrap(
+        lambda x: (
+            x
+            + isinstance(thing, Marked)
+            + isinstance([], collections.abc.Sequence | typing.Mapping)
+        )
+    )
     return _across(f, lambda: Marked.register(Thing))
 
 
 def thread_local_setting(wrap):
     """A setting is kept in a threading.local."""
     local = threading.local()
-    return _across(wrap(lambda x: x * getattr(local, "scale", 1)), lambda: setattr(local, "scale", 4))
+    return _across(
+        wrap(lambda x: x * getattr(local, "scale", 1)), lambda: setattr(local, "scale", 4)
+    )
 
 
 def weak_reference_dies(wrap):
@@ -225,7 +252,9 @@ def enum_and_match(wrap):
             case Pool(kind=kind):
                 return x.amax(kind) + Kind(1).value
 
-    return _across(wrap(program), lambda: pool.dims.__setitem__(0, 1), lambda: setattr(pool, "kind", Kind.MAX))
+    return _across(
+        wrap(program), lambda: pool.dims.__setitem__(0, 1), lambda: setattr(pool, "kind", Kind.MAX)
+    )
 
 
 def context_manager_sets_and_restores(wrap):
@@ -278,7 +307,9 @@ def copies_of_state(wrap):
         mine.extra["scale"].append(1)
         return x.sum(copy.copy(config.dims)) * sum(mine.extra["scale"]), mine.extra
 
-    return _across(wrap(program), lambda: options.extra["scale"].append(5), lambda: config.dims.append(1))
+    return _across(
+        wrap(program), lambda: options.extra["scale"].append(5), lambda: config.dims.append(1)
+    )
 
 
 def itertools_and_operator(wrap):
@@ -288,9 +319,9 @@ def itertools_and_operator(wrap):
     def program(x):
         ends = list(itertools.accumulate(sizes))
         parts = [x[:, a:b] for a, b in zip(itertools.chain([0], ends), ends)]
-        return functools.reduce(operator.add, map(torch.sum, parts)) / functools.reduce(operator.mul, sizes), dict(
-            enumerate(sizes)
-        )
+        return functools.reduce(operator.add, map(torch.sum, parts)) / functools.reduce(
+            operator.mul, sizes
+        ), dict(enumerate(sizes))
 
     return _across(wrap(program), sizes.reverse, lambda: sizes.__setitem__(slice(None), [2, 2]))
 
@@ -320,7 +351,14 @@ def result_holds_itself(wrap):
 
     results = _run(wrap(program))
     return [
-        [r["self"] is r, r["a"] is r["b"], r["a"], r["set"], r["window"].maxlen, r["a"] is results[0]["a"]]
+        [
+            r["self"] is r,
+            r["a"] is r["b"],
+            r["a"],
+            r["set"],
+            r["window"].maxlen,
+            r["a"] is results[0]["a"],
+        ]
         for r in results
     ]
 
@@ -328,7 +366,11 @@ def result_holds_itself(wrap):
 def fresh_closure_as_argument(wrap):
     """Each call is handed a new function over a new cell."""
     f = wrap(lambda x, activation: activation(x))
-    return [f(torch.randn(3), lambda y, by=by: y * by + shift) for shift in (0, 0, 1) for by in (2, 2, 3)]
+    return [
+        f(torch.randn(3), lambda y, by=by: y * by + shift)
+        for shift in (0, 0, 1)
+        for by in (2, 2, 3)
+    ]
 
 
 def timer_left_behind(wrap):
@@ -360,7 +402,9 @@ def standard_output_written(wrap):
 
 def floats_summed_from_a_generator(wrap):
     """From Python 3.12 on, sum makes up for the rounding of floats."""
-    return _run(wrap(lambda x: (sum(0.1 for _ in range(10)) == 1, sum(n for n in (1, 0.1, 2, 0.2, x, 0.3)))))
+    return _run(
+        wrap(lambda x: (sum(0.1 for _ in range(10)) == 1, sum(n for n in (1, 0.1, 2, 0.2, x, 0.3))))
+    )
 
 
 def partial_with_a_gap(wrap):
@@ -383,15 +427,22 @@ def stack_of_managers(wrap):
 
 def copies_keep_their_settings(wrap):
     """A copy takes a defaultdict's factory and a deque's limit with it."""
-    state = types.SimpleNamespace(table=collections.defaultdict(int), window=collections.deque([1], 2))
+    state = types.SimpleNamespace(
+        table=collections.defaultdict(int), window=collections.deque([1], 2)
+    )
 
     def program(x):
         window = state.window.copy()
         window.extend([2, 3, 4])
         return x + state.table.copy()["absent"] + len(window)
 
-    limits = [functools.partial(setattr, state, "window", collections.deque([1], limit)) for limit in (3, 4, 1)]
-    return _across(wrap(program), lambda: setattr(state.table, "default_factory", lambda: 5), *limits)
+    limits = [
+        functools.partial(setattr, state, "window", collections.deque([1], limit))
+        for limit in (3, 4, 1)
+    ]
+    return _across(
+        wrap(program), lambda: setattr(state.table, "default_factory", lambda: 5), *limits
+    )
 
 
 def getters_as_arguments(wrap):
@@ -418,7 +469,9 @@ def protocol_comes_to_hold(wrap):
         scale: float
 
     config = types.SimpleNamespace()
-    return _across(wrap(lambda x: x + isinstance(config, Scaled)), lambda: setattr(config, "scale", 2.0))
+    return _across(
+        wrap(lambda x: x + isinstance(config, Scaled)), lambda: setattr(config, "scale", 2.0)
+    )
 
 
 def hidden_python_reads_state(wrap):

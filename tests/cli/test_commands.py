@@ -51,7 +51,9 @@ def cli(tmp_path, monkeypatch, capsys):
     sys.modules.pop("net", None)
 
 
-@pytest.mark.parametrize("command", ["", "show", "run", "profile", "diff", "bench", "explain", "export"])
+@pytest.mark.parametrize(
+    "command", ["", "show", "run", "profile", "diff", "bench", "explain", "export"]
+)
 def test_help_shows_examples(cli, command):
     status, out, _ = cli(f"{command} --help")
     assert status == 0 and f"examples:\n  graphtap {command}" in out
@@ -64,13 +66,17 @@ def test_help_shows_examples(cli, command):
 def test_show_prints_plain_text_in_a_pipe(cli, model):
     status, out, err = cli(f"show {model}")
     assert (status, err) == (0, "")
-    assert "Net: 58 parameters, 288 FLOP, 3 calls" in out and "float32[3, 8]" in out and out.isascii()
+    assert (
+        "Net: 58 parameters, 288 FLOP, 3 calls" in out and "float32[3, 8]" in out and out.isascii()
+    )
 
 
 def test_show_writes_a_file_and_reads_a_saved_graph(cli):
     assert cli("show net.py:Net -i 3x4 -i mask=3:bool -o g.json")[0] == 0
     status, out, err = cli("show g.json -o g.svg --depth 0 --json")
-    assert status == 0 and "Wrote g.svg" in err and "self.body(x)[mask]" in Path("g.svg").read_text()
+    assert (
+        status == 0 and "Wrote g.svg" in err and "self.body(x)[mask]" in Path("g.svg").read_text()
+    )
     assert [child["name"] for child in json.loads(out)["children"]][:3] == ["x", "mask", "body"]
 
 
@@ -83,7 +89,9 @@ CONFIGS = {
     "input_ids": lambda: hf.LlamaConfig(architectures=["LlamaForCausalLM"], vocab_size=20, **SIZES),
     "pixel_values": lambda: hf.ViTConfig(image_size=32, **SIZES),
     "input_ids decoder_input_ids": lambda: hf.T5Config(num_layers=1),
-    "input_features decoder_input_ids": lambda: hf.WhisperConfig(encoder_layers=1, decoder_layers=1),
+    "input_features decoder_input_ids": lambda: hf.WhisperConfig(
+        encoder_layers=1, decoder_layers=1
+    ),
     "input_ids pixel_values": lambda: hf.CLIPConfig(text_config=SIZES, vision_config=SIZES),
 }
 
@@ -93,7 +101,9 @@ def test_meta_needs_only_a_config_and_infers_inputs(cli, inputs):
     CONFIGS[inputs]().save_pretrained("folder")
     status, out, _ = cli("show folder --meta --json")
     assert status == 0, out
-    assert [child["name"] for child in json.loads(out)["children"] if child["kind"] == "input"] == inputs.split()
+    assert [
+        child["name"] for child in json.loads(out)["children"] if child["kind"] == "input"
+    ] == inputs.split()
 
 
 def test_a_folder_with_weights(cli):
@@ -116,7 +126,10 @@ def test_diff_exits_with_one_on_a_difference(cli):
     status, out, _ = cli("diff net.py:Net -i 3x4")
     assert status == 1 and "body.1 (net.py:13): training: False -> True" in out
     status, out, _ = cli("diff net.py:Net net.py:Net(16) -i 3x4 --json -o d.html")
-    assert status == 1 and json.loads(out)["differences"][0]["text"] == "float32[8, 4] -> float32[16, 4]"
+    assert (
+        status == 1
+        and json.loads(out)["differences"][0]["text"] == "float32[8, 4] -> float32[16, 4]"
+    )
 
 
 def test_diff_of_a_saved_graph_and_code(cli):
@@ -131,7 +144,11 @@ def test_diff_of_a_saved_graph_and_code(cli):
         ("other.PY", MODEL.encode(), ""),
         ("other.py", MODEL.replace("\n", "\r\n").encode("utf-8-sig"), ""),
         ("other.py", MODEL.encode("utf-16"), "other.py"),
-        ("other.py", MODEL.replace("import ", "import\N{NO-BREAK SPACE}").encode(), "other.py:2: SyntaxError"),
+        (
+            "other.py",
+            MODEL.replace("import ", "import\N{NO-BREAK SPACE}").encode(),
+            "other.py:2: SyntaxError",
+        ),
         ("other.py", b"from . import layers", "relative imports. Name it with its package"),
     ],
     ids=["capitals", "windows", "utf-16", "pasted", "relative"],
@@ -143,7 +160,9 @@ def test_model_files_as_people_save_them(cli, monkeypatch, name, text, message):
     assert (status == 2 and message in err) if message else (status == 0 and "58 parameters" in out)
 
 
-@pytest.mark.parametrize("text", ["", '{"model_type": "lama"}', '{"model_type": "llama", "hidden_size": "n/a"}'])
+@pytest.mark.parametrize(
+    "text", ["", '{"model_type": "lama"}', '{"model_type": "llama", "hidden_size": "n/a"}']
+)
 def test_a_bad_config_is_named(cli, text):
     Path("config.json").write_text(text)
     status, _, err = cli("show . --meta")
@@ -153,14 +172,18 @@ def test_a_bad_config_is_named(cli, text):
 def test_bench_and_explain(cli):
     status, out, _ = cli("bench net.py:Net -i 3x4 --seconds 0 --json")
     result = json.loads(out)
-    assert status == 0 and result["equal"] and result["replayed"] and result["graphtap"]["seconds"] > 0
+    assert (
+        status == 0 and result["equal"] and result["replayed"] and result["graphtap"]["seconds"] > 0
+    )
     assert json.loads(cli("explain net.py:Net -i 3x4 --json")[1])["hits"] == 4
 
 
 @pytest.mark.parametrize("fault", [1.01, torch.nan])
 def test_bench_fails_on_a_wrong_result(cli, monkeypatch, fault):
     real = graphtap.compile
-    monkeypatch.setattr(graphtap, "compile", lambda program, freeze: real(lambda x: program(x) * fault))
+    monkeypatch.setattr(
+        graphtap, "compile", lambda program, freeze: real(lambda x: program(x) * fault)
+    )
     status, out, _ = cli("bench net.py:Net -i 3x4 --seconds 0")
     assert status == 1 and "DIFFER" in out
 

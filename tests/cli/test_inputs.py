@@ -17,17 +17,40 @@ IMAGE = [
         "1 x 3 x 8 x 8",
         "1*3*8*8",
     ),
-    *(" 1x3x8x8\r\n", "'1x3x8x8'", "1,3,8,8,", "torch.Size([1, 3, 8, 8])", "1x3x8x8:f32", "float32[1, 3, 8, 8]"),
+    *(
+        " 1x3x8x8\r\n",
+        "'1x3x8x8'",
+        "1,3,8,8,",
+        "torch.Size([1, 3, 8, 8])",
+        "1x3x8x8:f32",
+        "float32[1, 3, 8, 8]",
+    ),
     "\N{MULTIPLICATION SIGN}".join("1388"),
     "\N{FULLWIDTH COMMA}".join("1388"),
     "\N{NO-BREAK SPACE}".join("1388"),
 ]
-TOKENS = ["(1, 16):int64", "1x16:long", "1x16 int64", "1,16 : torch.int64", "int64[1, 16]", "i64:1x16", "1x16:INT"]
+TOKENS = [
+    "(1, 16):int64",
+    "1x16:long",
+    "1x16 int64",
+    "1,16 : torch.int64",
+    "int64[1, 16]",
+    "i64:1x16",
+    "1x16:INT",
+]
 TOKENS += ["1x16,int64", "1, 16, int64", "(1, 16),long", "1x16xi64"]
 
 
 def forward(
-    x, y=None, steps=1, *, rate: float, bias: torch.Tensor, size=(1, 1), dims: int | list[int] | None = None, **options
+    x,
+    y=None,
+    steps=1,
+    *,
+    rate: float,
+    bias: torch.Tensor,
+    size=(1, 1),
+    dims: int | list[int] | None = None,
+    **options,
 ):
     pass
 
@@ -40,7 +63,11 @@ def parse(*specs, device="cpu"):
     ("spec", "shape", "dtype"),
     [(spec, (1, 3, 8, 8), torch.float32) for spec in IMAGE]
     + [(spec, (1, 16), torch.int64) for spec in TOKENS]
-    + [("5", (5,), torch.float32), ("(5,):bf16", (5,), torch.bfloat16), ("():half", (), torch.float16)],
+    + [
+        ("5", (5,), torch.float32),
+        ("(5,):bf16", (5,), torch.bfloat16),
+        ("():half", (), torch.float16),
+    ],
 )
 def test_shapes_as_people_type_them(spec, shape, dtype):
     (tensor,), _ = parse(spec)
@@ -50,12 +77,24 @@ def test_shapes_as_people_type_them(spec, shape, dtype):
 def test_names():
     args, kwargs = parse("2", "mask=1x16:bool", "x = 3x1", "use_cache=False", device="meta")
     assert len(args) == 1 and list(kwargs) == ["mask", "x", "use_cache"]
-    assert kwargs["mask"].dtype is torch.bool and kwargs["mask"].is_meta and kwargs["use_cache"] is False
+    assert (
+        kwargs["mask"].dtype is torch.bool
+        and kwargs["mask"].is_meta
+        and kwargs["use_cache"] is False
+    )
 
 
 @pytest.mark.parametrize(
     ("spec", "number"),
-    [("steps=8", 8), ("rate=8", 8), ("y=+8", 8), ("y=-1", -1), ("y=8.0", 8.0), ("y=1e-3", 1e-3), ("y=-.5", -0.5)],
+    [
+        ("steps=8", 8),
+        ("rate=8", 8),
+        ("y=+8", 8),
+        ("y=-1", -1),
+        ("y=8.0", 8.0),
+        ("y=1e-3", 1e-3),
+        ("y=-.5", -0.5),
+    ],
 )
 def test_numbers(spec, number):
     (found,) = parse(spec)[1].values()
@@ -64,7 +103,13 @@ def test_numbers(spec, number):
 
 def test_a_whole_number_is_what_its_parameter_takes():
     (x, y, steps), kwargs = parse("2", "3", "4", "bias=5", "scale=6:float32")
-    assert (x.shape, y.shape, steps, kwargs["bias"].shape, kwargs["scale"].shape) == ((2,), (3,), 4, (5,), (6,))
+    assert (x.shape, y.shape, steps, kwargs["bias"].shape, kwargs["scale"].shape) == (
+        (2,),
+        (3,),
+        4,
+        (5,),
+        (6,),
+    )
 
 
 def test_whole_numbers_are_a_sequence_if_their_parameter_takes_one():

@@ -38,7 +38,9 @@ def python(tmp_path):
     def call(source, line):
         (tmp_path / "train.py").write_text(source)
         env = os.environ | {"OMP_NUM_THREADS": "1"}
-        done = subprocess.run([sys.executable, *line.split()], cwd=tmp_path, env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, *line.split()], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
         return done.returncode, done.stdout, done.stderr
 
     return call
@@ -46,14 +48,24 @@ def python(tmp_path):
 
 def test_a_script_keeps_its_arguments_output_and_status_while_steps_are_chosen(python, tmp_path):
     status, out, _ = python(SCRIPT, "train.py -o x --help")
-    assert python(SCRIPT, "-m graphtap run -o g.json --steps 2-3 train.py -o x --help")[:2] == (status, out)
+    assert python(SCRIPT, "-m graphtap run -o g.json --steps 2-3 train.py -o x --help")[:2] == (
+        status,
+        out,
+    )
     graph = graphtap.load(tmp_path / "g.json")
-    assert status == 3 and [node.outputs[0].shape for node in graph.find(target="randn")] == [(2, 4), (3, 4)]
-    assert graph["weight.momentum_buffer"].kind == "parameter" and graph.nodes[-1].phase == "optimizer"
+    assert status == 3 and [node.outputs[0].shape for node in graph.find(target="randn")] == [
+        (2, 4),
+        (3, 4),
+    ]
+    assert (
+        graph["weight.momentum_buffer"].kind == "parameter" and graph.nodes[-1].phase == "optimizer"
+    )
 
 
 def test_a_script_that_fails_keeps_its_traceback_and_gets_its_page(python, tmp_path):
-    status, _, err = python("import torch\nx = torch.ones(2).exp()\nraise KeyError(7)", "-m graphtap run train.py")
+    status, _, err = python(
+        "import torch\nx = torch.ones(2).exp()\nraise KeyError(7)", "-m graphtap run train.py"
+    )
     assert status == 1 and err.count("File ") == 1 and "KeyError: 7" in err
     assert "torch.ones(2).exp()" in (tmp_path / "train.html").read_text()
 
@@ -68,11 +80,15 @@ def test_a_script_that_fails_before_any_tensor_replaces_nothing(python, tmp_path
 
 def test_a_step_that_never_comes(python, tmp_path):
     status, _, err = python("", "-m graphtap run --steps 4 train.py")
-    assert status == 2 and "only 0 optimizer steps" in err and not (tmp_path / "train.html").exists()
+    assert (
+        status == 2 and "only 0 optimizer steps" in err and not (tmp_path / "train.html").exists()
+    )
 
 
 def test_torchrun_writes_a_file_for_each_rank(python, tmp_path):
     source = "import os, torch\ntorch.ones(1 + int(os.environ['RANK']))"
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     assert python(source, f"{launcher} -m graphtap run -o g.json train.py")[0] == 0
-    assert [graphtap.load(tmp_path / f"g.rank{n}.json")["ones"].outputs[0].shape for n in (0, 1)] == [(1,), (2,)]
+    assert [
+        graphtap.load(tmp_path / f"g.rank{n}.json")["ones"].outputs[0].shape for n in (0, 1)
+    ] == [(1,), (2,)]

@@ -18,7 +18,9 @@ def path(request, tmp_path):
 
 @pytest.fixture(autouse=True, scope="module")
 def quicker_converters():
-    """Most of a small export's time goes to listing the same ops again, and to collecting garbage."""
+    """Most of a small export's time goes to listing the same ops again, and to
+    collecting garbage.
+    """
     from torch._export import utils
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
@@ -31,7 +33,9 @@ def quicker_converters():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(registry))
-        patch.setattr(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
+        patch.setattr(
+            utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)
+        )
         gc.freeze()
         yield
         gc.unfreeze()

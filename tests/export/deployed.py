@@ -1,4 +1,5 @@
-"""Programs that are exported from one example, and then run on other inputs, as a deployed model is.
+"""Programs that are exported from one example, and then run on other inputs, as a deployed model
+is.
 
 Each function returns a program, its example, `dynamic`, and the later inputs.
 """
@@ -48,7 +49,12 @@ def branch_on_a_size():
 
 
 def python_reads_a_count():
-    return (lambda x: x.sum() / max(len(x[x > 0]), 1)), torch.tensor([1.0, -1, 2]), None, [torch.ones(3)]
+    return (
+        (lambda x: x.sum() / max(len(x[x > 0]), 1)),
+        torch.tensor([1.0, -1, 2]),
+        None,
+        [torch.ones(3)],
+    )
 
 
 def row_with_every_key_masked():
@@ -60,7 +66,8 @@ def row_with_every_key_masked():
 
 def confident_logits():
     program = lambda x: (
-        F.logsigmoid(x) + F.binary_cross_entropy_with_logits(x, torch.ones_like(x), reduction="none") * 2
+        F.logsigmoid(x)
+        + F.binary_cross_entropy_with_logits(x, torch.ones_like(x), reduction="none") * 2
     )
     return program, torch.randn(3), None, [torch.tensor([-30.0, -20, 40])]
 
@@ -71,21 +78,43 @@ def floor_division_of_a_size():
 
 
 def maximum_of_nan():
-    return (lambda x: x.max(0).values), torch.randn(3, 2), None, [torch.tensor([[1.0, 2], [torch.nan, 0], [3, 1]])]
+    return (
+        (lambda x: x.max(0).values),
+        torch.randn(3, 2),
+        None,
+        [torch.tensor([[1.0, 2], [torch.nan, 0], [3, 1]])],
+    )
 
 
 def angle_on_the_negative_axis():
-    return (lambda x: torch.atan2(x[0], x[1])), torch.rand(2, 2), None, [torch.tensor([[0.0, 0], [-1, 0]])]
+    return (
+        (lambda x: torch.atan2(x[0], x[1])),
+        torch.rand(2, 2),
+        None,
+        [torch.tensor([[0.0, 0], [-1, 0]])],
+    )
 
 
 def output_named_like_an_op():
     layer = nn.Linear(3, 3).eval()
-    return (lambda x: {"mean": layer(x).mean(0, keepdim=True) + x.mean()}), torch.randn(3), None, [torch.randn(3)]
+    return (
+        (lambda x: {"mean": layer(x).mean(0, keepdim=True) + x.mean()}),
+        torch.randn(3),
+        None,
+        [torch.randn(3)],
+    )
 
 
 def segment_mean_with_repeats():
-    program = lambda x: torch.zeros(3).scatter_reduce(0, x[0].long(), x[1], "mean", include_self=False)
-    return program, torch.tensor([[0.0, 1, 2], [1, -2, 3]]), None, [torch.tensor([[0.0, 0, 2], [5, 2, 3]])]
+    program = lambda x: torch.zeros(3).scatter_reduce(
+        0, x[0].long(), x[1], "mean", include_self=False
+    )
+    return (
+        program,
+        torch.tensor([[0.0, 1, 2], [1, -2, 3]]),
+        None,
+        [torch.tensor([[0.0, 0, 2], [5, 2, 3]])],
+    )
 
 
 def bin_of_a_float():
@@ -121,5 +150,7 @@ def adaptive_pool_at_another_size():
 
 
 def order_of_equal_scores():
-    program = lambda x: torch.cat([x.argsort(descending=True, stable=True), x.argmax()[None], x.min(0).indices[None]])
+    program = lambda x: torch.cat(
+        [x.argsort(descending=True, stable=True), x.argmax()[None], x.min(0).indices[None]]
+    )
     return program, torch.randn(20), None, [(torch.arange(20) % 3).float()]

@@ -1,4 +1,6 @@
-"""More programs like those in deployed.py: other ways to read a number, to keep state and to compute with a size."""
+"""More programs like those in deployed.py: other ways to read a number, to keep state and to
+compute with a size.
+"""
 
 import math
 import random
@@ -12,15 +14,27 @@ from torch import nn, randn, tensor
 
 
 def numbers_read_with_tolist():
-    return (lambda x: x / sum(x.tolist()) + max(x.tolist()) * x.tolist()[1]), randn(3), None, [randn(3)]
+    return (
+        (lambda x: x / sum(x.tolist()) + max(x.tolist()) * x.tolist()[1]),
+        randn(3),
+        None,
+        [randn(3)],
+    )
 
 
 def number_ends_a_slice():
-    return (lambda x: x[: int(x[0])].sum()), tensor([2.0, 3, 4]), None, [tensor([n, 1.0, 7]) for n in (1, -1, 9)]
+    return (
+        (lambda x: x[: int(x[0])].sum()),
+        tensor([2.0, 3, 4]),
+        None,
+        [tensor([n, 1.0, 7]) for n in (1, -1, 9)],
+    )
 
 
 def number_goes_through_math_and_numpy():
-    program = lambda x: x * math.sqrt(x.var().item()) + math.exp(float(x.mean())) + float(np.log(x.norm().item()))
+    program = lambda x: (
+        x * math.sqrt(x.var().item()) + math.exp(float(x.mean())) + float(np.log(x.norm().item()))
+    )
     return program, randn(4), None, [randn(4)]
 
 
@@ -42,7 +56,12 @@ def number_picks_from_a_list():
 
 
 def number_counts_a_loop():
-    return (lambda x: sum(x * i for i in range(int(x[0])))), tensor([2.0, 1]), None, [tensor([3.0, 1])]
+    return (
+        (lambda x: sum(x * i for i in range(int(x[0])))),
+        tensor([2.0, 1]),
+        None,
+        [tensor([3.0, 1])],
+    )
 
 
 def number_goes_through_text():
@@ -159,20 +178,37 @@ def number_drawn_in_python():
 
 
 def branch_on_an_empty_batch():
-    return (lambda x: x.sum(0) if len(x) else torch.ones(2)), randn(8, 2), {"x": ["n", None]}, [randn(0, 2)]
+    return (
+        (lambda x: x.sum(0) if len(x) else torch.ones(2)),
+        randn(8, 2),
+        {"x": ["n", None]},
+        [randn(0, 2)],
+    )
 
 
 def root_of_a_size():
-    return (lambda x: x.reshape(int(math.sqrt(len(x))), -1).sum(0)), randn(16), {"x": ["n"]}, [randn(9), randn(25)]
+    return (
+        (lambda x: x.reshape(int(math.sqrt(len(x))), -1).sum(0)),
+        randn(16),
+        {"x": ["n"]},
+        [randn(9), randn(25)],
+    )
 
 
 def rounded_sizes():
-    program = lambda x: x + round(len(x) * 0.5) + 10 * math.floor(len(x) / -4) + 100 * math.ceil(len(x) / 3)
+    program = lambda x: (
+        x + round(len(x) * 0.5) + 10 * math.floor(len(x) / -4) + 100 * math.ceil(len(x) / 3)
+    )
     return program, randn(8), {"x": ["n"]}, [randn(5), randn(7), randn(12)]
 
 
 def size_goes_through_numpy():
-    return (lambda x: x / np.sqrt(len(x)) + int(np.prod(x.shape))), randn(8), {"x": ["n"]}, [randn(5)]
+    return (
+        (lambda x: x / np.sqrt(len(x)) + int(np.prod(x.shape))),
+        randn(8),
+        {"x": ["n"]},
+        [randn(5)],
+    )
 
 
 def padded_to_a_multiple():
@@ -184,15 +220,30 @@ def padded_to_a_multiple():
 
 
 def cross_entropy_on_probabilities():
-    return (lambda x: F.cross_entropy(x, x.flip(1).softmax(1))), randn(3, 4), None, [randn(3, 4) * 80]
+    return (
+        (lambda x: F.cross_entropy(x, x.flip(1).softmax(1))),
+        randn(3, 4),
+        None,
+        [randn(3, 4) * 80],
+    )
 
 
 def division_of_large_integers():
-    return (lambda x: torch.stack([x // 7, x % -7])), tensor([5, 9]), None, [tensor([2**24 + 3, -(2**27) - 1])]
+    return (
+        (lambda x: torch.stack([x // 7, x % -7])),
+        tensor([5, 9]),
+        None,
+        [tensor([2**24 + 3, -(2**27) - 1])],
+    )
 
 
 def reciprocal_and_log_softmax():
-    return (lambda x: torch.stack([1 / x, x.log_softmax(0)])), randn(3), None, [tensor([1e-4, 200, -1e-3])]
+    return (
+        (lambda x: torch.stack([1 / x, x.log_softmax(0)])),
+        randn(3),
+        None,
+        [tensor([1e-4, 200, -1e-3])],
+    )
 
 
 def tiny_epsilon():
@@ -200,7 +251,12 @@ def tiny_epsilon():
 
 
 def batch_norm_in_training():
-    return (lambda x: F.batch_norm(x, None, None, training=True)), randn(4, 3), None, [randn(4, 3) + 50]
+    return (
+        (lambda x: F.batch_norm(x, None, None, training=True)),
+        randn(4, 3),
+        None,
+        [randn(4, 3) + 50],
+    )
 
 
 def tails():

@@ -30,4 +30,6 @@ def assert_runs_like(path, program, *args):
         result.reshape(()) if path.suffix == ".mlpackage" and not like.dim() else result
         for result, like in zip(got, expected, strict=True)
     ]
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5, check_dtype=False, equal_nan=True)
+    torch.testing.assert_close(
+        got, expected, rtol=1e-4, atol=1e-5, check_dtype=False, equal_nan=True
+    )

@@ -15,7 +15,8 @@ from graphtap.export.format import NotRunnableError
 SAMPLES = {torch.float32: 4, torch.int64: 2}  # for each op, spread over all that torch has
 NO_SAMPLE = "no sample takes and gives plain tensors"
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
-FREE_ON_TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")  # torch leaves their indices open
+# torch leaves their indices open.
+FREE_ON_TIES = ("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode")
 SORTED_OPERANDS = {"searchsorted": 0, "bucketize": 1}  # hard values would put them out of order
 WITHOUT_TIES = ("example", "negated", "large", "huge", "tiny", "one outlier")
 
@@ -74,17 +75,23 @@ class Call:
         given = dict(zip(self.places, tensors))
         items = [given[i].clone() if i in given else item for i, item in enumerate(self.items)]
         first, args, kwargs = tree_unflatten(items, self.structure)
-        return [x for x in tree_leaves(self.op(first, *args, **kwargs)) if isinstance(x, torch.Tensor)]
+        return [
+            x for x in tree_leaves(self.op(first, *args, **kwargs)) if isinstance(x, torch.Tensor)
+        ]
 
     def is_exportable(self):
-        """Whether it takes and gives plain tensors, none of them empty, and draws no random numbers."""
+        """Whether it takes and gives plain tensors, none of them empty, and draws no random
+        numbers.
+        """
         try:
             with Draws() as draws:
                 results = self(self.tensors)
         except Exception:
             return False
         tensors = (*self.tensors, *results)
-        are_plain = all(x.layout is torch.strided and x.numel() and not x.is_complex() for x in tensors)
+        are_plain = all(
+            x.layout is torch.strided and x.numel() and not x.is_complex() for x in tensors
+        )
         return bool(self.tensors and results) and are_plain and not draws.seen
 
 
@@ -92,7 +99,9 @@ class Draws(torch.utils._python_dispatch.TorchDispatchMode):
     seen = False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.seen |= torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
+        self.seen |= (
+            torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
+        )
         return func(*args, **kwargs or {})
 
 
@@ -102,7 +111,9 @@ def takes_any_integers(op):
 
 
 def calls_of(op, dtype):
-    if not op.supports_dtype(dtype, "cpu") or not (dtype.is_floating_point or takes_any_integers(op)):
+    if not op.supports_dtype(dtype, "cpu") or not (
+        dtype.is_floating_point or takes_any_integers(op)
+    ):
         return []
     calls = [Call(op, sample) for sample in itertools.islice(op.sample_inputs("cpu", dtype), 60)]
     calls = [call for call in calls if call.is_exportable()]
@@ -125,7 +136,9 @@ def refusal_of(calls, path, tolerance=None):
 
 
 def exported(calls, path):
-    """The calls that one file was written for: all, or the first of each dtype, or the very first, or none."""
+    """The calls that one file was written for: all, or the first of each dtype, or the very first,
+    or none.
+    """
     firsts = list({call.tensors[0].dtype: call for call in reversed(calls)}.values())[::-1]
     for chosen in dict.fromkeys(map(tuple, (calls, firsts, calls[:1]))):
         if not (refusal := refusal_of(chosen, path, math.inf)):
@@ -134,7 +147,9 @@ def exported(calls, path):
 
 
 def is_close(got, wanted, nearby, tensors):
-    """Up to rounding, and to what eager itself gives in doubles or on inputs that are a few last bits away."""
+    """Up to rounding, and to what eager itself gives in doubles or on inputs that are a few last
+    bits away.
+    """
     if got.shape != wanted.shape and not (got.numel() == 1 and wanted.dim() == 0):
         return False
     if not wanted.is_floating_point():
@@ -143,17 +158,21 @@ def is_close(got, wanted, nearby, tensors):
     is_tiny = all(x.abs().max() < 1e-6 for x in tensors if x.is_floating_point())
     floor = 1e-4 * wanted.nan_to_num(0, 0, 0).abs().median().item() + (1e-17 if is_tiny else 1e-5)
     same = torch.isclose(got, wanted, 1e-3, floor, equal_nan=True)
-    same |= wanted.isnan() & got.isinf()  # whether infinities cancel depends on the order of the sum
+    # Whether infinities cancel depends on the order of the sum.
+    same |= wanted.isnan() & got.isinf()
     for other in () if same.all() else nearby(tensors):
         noise = (other.double() - wanted).abs().nan_to_num(0, 0)
-        same |= ((got - wanted).abs() <= 10 * noise) | torch.isclose(got, other.double(), 1e-3, floor)
+        same |= ((got - wanted).abs() <= 10 * noise) | torch.isclose(
+            got, other.double(), 1e-3, floor
+        )
     return bool(same.all())
 
 
 def nearby_results(call, position):
     def results(tensors):
         nudged = [
-            [x * (1 + 1e-6 * torch.randn_like(x)) if x.is_floating_point() else x for x in tensors] for _ in "abc"
+            [x * (1 + 1e-6 * torch.randn_like(x)) if x.is_floating_point() else x for x in tensors]
+            for _ in "abc"
         ]
         for given in (*nudged, [x.double() if x.is_floating_point() else x for x in tensors]):
             try:
@@ -167,7 +186,9 @@ def nearby_results(call, position):
 
 
 def hardened(call, kind, suffix):
-    """The call's tensors with hard values, or as they are where eager or the format cannot take those."""
+    """The call's tensors with hard values, or as they are where eager or the format cannot take
+    those.
+    """
 
     def hard(x, is_first):
         if x.is_floating_point():
@@ -175,7 +196,10 @@ def hardened(call, kind, suffix):
         is_free = is_first and x.dtype is torch.int64 and takes_any_integers(call.op)
         return HARD_INTEGERS.get(kind, torch.clone)(x) if is_free else x
 
-    tensors = [x if i == SORTED_OPERANDS.get(call.op.name) else hard(x, i == 0) for i, x in enumerate(call.tensors)]
+    tensors = [
+        x if i == SORTED_OPERANDS.get(call.op.name) else hard(x, i == 0)
+        for i, x in enumerate(call.tensors)
+    ]
     try:
         integers = [x for x in (*tensors, *call(tensors)) if x.dtype is torch.int64]
     except Exception:
@@ -185,7 +209,10 @@ def hardened(call, kind, suffix):
 
 
 def differences(op, path):
-    """For each kind of values on which the op's file differs from eager, an example. Or why there is no file."""
+    """For each kind of values on which the op's file differs from eager, an example.
+
+    Or why there is no file.
+    """
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         calls = [call for dtype in SAMPLES for call in calls_of(op, dtype)]
@@ -202,12 +229,17 @@ def differences(op, path):
             except NotRunnableError as reason:
                 return str(reason)
             except Exception as error:
-                if "Name:'check " not in str(error):  # by failing one of its own checks, a file says that it cannot
+                # By failing one of its own checks, a file says that it cannot.
+                if "Name:'check " not in str(error):
                     found[kind] = f"the file fails with {error!r:.200}"
                 continue
             for call, tensors in zip(calls, inputs):
                 for position, (wanted, got) in enumerate(zip(call(tensors), results)):
-                    if op.name in FREE_ON_TIES and not wanted.is_floating_point() and kind not in WITHOUT_TIES:
+                    if (
+                        op.name in FREE_ON_TIES
+                        and not wanted.is_floating_point()
+                        and kind not in WITHOUT_TIES
+                    ):
                         continue
                     if not is_close(got, wanted, nearby_results(call, position), tensors):
                         found.setdefault(kind, describe(call, position, got, wanted))
@@ -216,9 +248,15 @@ def differences(op, path):
 
 def describe(call, position, got, wanted):
     if got.numel() != wanted.numel():
-        return f"result {position} has shape {list(got.shape)}, not {list(wanted.shape)}, for {call.summary}"
+        return (
+            f"result {position} has shape {list(got.shape)}, not "
+            f"{list(wanted.shape)}, for {call.summary}"
+        )
     got, wanted = got.flatten(), wanted.flatten()
     is_same = (got == wanted) | (got.isnan() & wanted.isnan())
     distance = ((got.double() - wanted.double()).abs() / wanted.double().abs()).nan_to_num(math.inf)
     worst = distance.masked_fill(is_same, -1).argmax()
-    return f"result {position} has {got[worst].item():.9g} for {wanted[worst].item():.9g}, for {call.summary}"
+    return (
+        f"result {position} has {got[worst].item():.9g} for "
+        f"{wanted[worst].item():.9g}, for {call.summary}"
+    )

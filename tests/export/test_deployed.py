@@ -1,4 +1,6 @@
-"""On inputs that the export never saw, a file is right, or it fails the run, or it was never written."""
+"""On inputs that the export never saw, a file is right, or it fails the run, or it was never
+written.
+"""
 
 import inspect
 import itertools
@@ -23,7 +25,12 @@ PROGRAMS = {
 # For some later input these take another path than the example's.
 BRANCHING = {
     *("branch_on_a_value", "loop_until_small", "early_exit", "branch_on_a_size"),
-    *("number_picks_from_a_list", "number_counts_a_loop", "branch_on_a_count", "number_goes_through_text"),
+    *(
+        "number_picks_from_a_list",
+        "number_counts_a_loop",
+        "branch_on_a_count",
+        "number_goes_through_text",
+    ),
 }
 # These too, but they need no warning, and Core ML keeps to the bounds of its dimensions.
 OUT_OF_BOUNDS = {"branch_on_a_size", "branch_on_an_empty_batch", "table_that_grows"}
@@ -65,7 +72,9 @@ def test_a_file_is_never_silently_wrong(name, suffix, tmp_path):
             graph.save(path)
         assert not path.exists()
         return
-    with warns_if(name in BRANCHING - OUT_OF_BOUNDS, "The file fails where the program takes another path"):
+    with warns_if(
+        name in BRANCHING - OUT_OF_BOUNDS, "The file fails where the program takes another path"
+    ):
         graph.save(path)
     run, failures = load(path), []
     for x in [example, *later]:
@@ -83,7 +92,12 @@ def test_a_file_is_never_silently_wrong(name, suffix, tmp_path):
 
 
 def tiny_bert():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+    }
     return hf.BertModel(hf.BertConfig(vocab_size=99, initializer_range=0.5, **sizes)).eval()
 
 
@@ -98,7 +112,9 @@ def tokens(*lengths):
 
 def encoders():
     quick = [(tiny_bert, True, (6, 6), ".onnx"), (tiny_bert, True, (6, 4), ".pt2")]
-    for case in itertools.product([tiny_bert, minilm], [True, False], [(6, 6), (6, 4), (6,)], SUFFIXES):
+    for case in itertools.product(
+        [tiny_bert, minilm], [True, False], [(6, 6), (6, 4), (6,)], SUFFIXES
+    ):
         yield pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow])
 
 
@@ -108,11 +124,15 @@ def test_an_encoder_is_right_with_and_without_padding(build, is_dynamic, example
     """transformers leaves the mask out where it finds no padding."""
     path = tmp_path / f"model{suffix}"
     model = build()
-    dynamic = dict.fromkeys(["input_ids", "attention_mask"], ("batch", "length")) if is_dynamic else None
+    dynamic = (
+        dict.fromkeys(["input_ids", "attention_mask"], ("batch", "length")) if is_dynamic else None
+    )
     report = graphtap.capture(model, tokens(*example), dynamic=dynamic).save(path)
     assert not report.assumptions
     run = load(path)
     for lengths in [(2, 6), (9,), (2,), (3, 11, 7)] if is_dynamic else [example]:
         ids, mask = tokens(*lengths)
         for each in (mask, mask * (torch.arange(max(lengths)) < 2), torch.ones_like(mask)):
-            torch.testing.assert_close(run(ids, each), list(model(ids, each).values()), rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(
+                run(ids, each), list(model(ids, each).values()), rtol=1e-4, atol=1e-4
+            )

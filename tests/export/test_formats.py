@@ -1,4 +1,6 @@
-"""What we capture exports, and the files give what eager gives on inputs that the export never saw."""
+"""What we capture exports, and the files give what eager gives on inputs that the
+export never saw.
+"""
 
 import copy
 import json
@@ -24,7 +26,9 @@ from graphtap.export.onnx import writer as onnx_format
 class Images(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.GELU("tanh"), nn.MaxPool2d(2))
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.GELU("tanh"), nn.MaxPool2d(2)
+        )
         self.up = nn.ConvTranspose2d(4, 2, 3, 2, 1, 1)
         self.norm = nn.RMSNorm(8)
 
@@ -39,15 +43,28 @@ def padded_encoder():
 
 def writes():
     def program(x, y):
-        return [PROGRAMS[name](x, y) for name in ("slice_write", "mask_write", "write_through_pieces", "literals")]
+        return [
+            PROGRAMS[name](x, y)
+            for name in ("slice_write", "mask_write", "write_through_pieces", "literals")
+        ]
 
     return program, (torch.randn(4, 6), torch.randn(4, 6))
 
 
 def decode_step():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=30, num_hidden_layers=1, **sizes)).eval()
-    return model, (torch.tensor([[29]]), None, None, model(torch.randint(30, (1, 5))).past_key_values)
+    return model, (
+        torch.tensor([[29]]),
+        None,
+        None,
+        model(torch.randint(30, (1, 5))).past_key_values,
+    )
 
 
 MODELS = {
@@ -77,14 +94,23 @@ class Pair:
 
 def test_inputs_and_outputs_are_named_by_their_paths(path):
     def program(pair, scale, flag=True):
-        return {"total": (pair.first + pair.second) * scale, "pair": Pair(pair.second, pair.first > 0)}
+        return {
+            "total": (pair.first + pair.second) * scale,
+            "pair": Pair(pair.second, pair.first > 0),
+        }
 
-    report = graphtap.capture(program, (Pair(torch.randn(3), torch.randn(3)), torch.tensor(2.0))).save(path)
+    report = graphtap.capture(
+        program, (Pair(torch.randn(3), torch.randn(3)), torch.tensor(2.0))
+    ).save(path)
     spelt = ["pair_first", "pair_second", "scale"]
     if path.suffix == ".onnx":
         model = onnx.load(path).graph
         assert [slot.name for slot in model.input] == ["pair.first", "pair.second", "scale"]
-        assert [slot.name for slot in model.output] == ["total", "output.pair.first", "output.pair.second"]
+        assert [slot.name for slot in model.output] == [
+            "total",
+            "output.pair.first",
+            "output.pair.second",
+        ]
     elif path.suffix == ".pt2":
         assert list(torch.export.load(path).graph_signature.user_inputs) == spelt
     else:
@@ -126,7 +152,11 @@ def test_written_inputs_and_buffers(path):
     before, state = copy.deepcopy(model), torch.get_rng_state()
     with warns_if(path.suffix != ".pt2", "the program changes total"):
         graph.save(path)
-    assert torch.equal(model.total, before.total) and model.seen == [3] and torch.equal(state, torch.get_rng_state())
+    assert (
+        torch.equal(model.total, before.total)
+        and model.seen == [3]
+        and torch.equal(state, torch.get_rng_state())
+    )
     file, total = load(path), model.total.clone()
     for _ in range(3):
         ours, eagers = torch.ones(3), torch.ones(3)
@@ -134,12 +164,16 @@ def test_written_inputs_and_buffers(path):
             torch.testing.assert_close([*file(ours), ours], [model(eagers), eagers])
         else:
             result, written, total = file(ours, total)
-            torch.testing.assert_close([result, written, total], [model(eagers), eagers, model.total])
+            torch.testing.assert_close(
+                [result, written, total], [model(eagers), eagers, model.total]
+            )
 
 
 def test_random_ops_stay_random(path):
     with warns_if(path.suffix != ".pt2", "not compared"):
-        report = graphtap.capture(lambda x: (nn.functional.dropout(x), x + 1), torch.ones(200)).save(path)
+        report = graphtap.capture(
+            lambda x: (nn.functional.dropout(x), x + 1), torch.ones(200)
+        ).save(path)
     assert len(report.not_compared) == (path.suffix != ".pt2") and report.error == 0
     dropped = run(path, torch.ones(200))[0]
     assert set(dropped.tolist()) == {0, 2}
@@ -161,7 +195,10 @@ def test_large_weights_go_beside_an_onnx_file(tmp_path, monkeypatch):
 
 def test_to_exported_program():
     model = Images().eval()
-    exported, x = graphtap.capture(model, torch.randn(1, 3, 8, 8)).to_exported_program(), torch.randn(1, 3, 8, 8)
+    exported, x = (
+        graphtap.capture(model, torch.randn(1, 3, 8, 8)).to_exported_program(),
+        torch.randn(1, 3, 8, 8),
+    )
     torch.testing.assert_close(exported.module()(x), model(x))
 
 
@@ -173,12 +210,22 @@ def pooled(tokens, mask):
 
 def test_dynamic_dimensions_keep_their_names(path):
     dynamic = {"tokens": ["batch", "length", None], "mask": ["batch", "length"]}
-    report = graphtap.capture(pooled, (torch.randn(1, 5, 4), torch.rand(1, 5)), dynamic=dynamic).save(path)
-    assert list(report.dimensions) == ["batch", "length"] and report.runs == 2 and not report.assumptions
+    report = graphtap.capture(
+        pooled, (torch.randn(1, 5, 4), torch.rand(1, 5)), dynamic=dynamic
+    ).save(path)
+    assert (
+        list(report.dimensions) == ["batch", "length"]
+        and report.runs == 2
+        and not report.assumptions
+    )
     assert_runs_like(path, pooled, torch.randn(3, 9, 4), torch.rand(3, 9))
     if path.suffix == ".onnx":
         [tokens, _] = onnx.load(path).graph.input
-        assert [dim.dim_param or dim.dim_value for dim in tokens.type.tensor_type.shape.dim] == ["batch", "length", 4]
+        assert [dim.dim_param or dim.dim_value for dim in tokens.type.tensor_type.shape.dim] == [
+            "batch",
+            "length",
+            4,
+        ]
     elif path.suffix == ".pt2":
         torch.export.load(path, extra_files=(extra := {"graphtap.dimensions": ""}))
         assert json.loads(extra["graphtap.dimensions"]) == dynamic
@@ -197,11 +244,15 @@ def test_dynamic_dimensions_keep_their_names(path):
 )
 def test_conditions_on_sizes_are_told(program, rows, told, tmp_path):
     with pytest.warns(GraphtapWarning, match=told):
-        graphtap.capture(program, torch.randn(rows, 2), dynamic={"x": ["rows", None]}).save(tmp_path / "m.pt2")
+        graphtap.capture(program, torch.randn(rows, 2), dynamic={"x": ["rows", None]}).save(
+            tmp_path / "m.pt2"
+        )
 
 
 def test_a_dimension_that_is_squeezed_cannot_be_1(tmp_path):
-    graph = graphtap.capture(lambda x: x.squeeze(0) + 1, torch.randn(3, 2), dynamic={"x": ["rows", None]})
+    graph = graphtap.capture(
+        lambda x: x.squeeze(0) + 1, torch.randn(3, 2), dynamic={"x": ["rows", None]}
+    )
     assert graph.save(tmp_path / "m.pt2").dimensions == {"rows": (2, None)}
 
 
@@ -217,15 +268,21 @@ def test_a_nested_tensor_can_be_dynamic(dynamic, tmp_path):
     def program(batch):
         return batch["parts"][0] + batch["parts"][1] / len(batch["parts"][1])
 
-    graph = graphtap.capture(program, ({"parts": [torch.randn(2), torch.randn(3, 2)]},), dynamic=dynamic)
+    graph = graphtap.capture(
+        program, ({"parts": [torch.randn(2), torch.randn(3, 2)]},), dynamic=dynamic
+    )
     path = tmp_path / "m.pt2"
     assert graph.save(path).dimensions == {"rows": (1, None)}
     assert_runs_like(path, program, {"parts": [torch.randn(2), torch.randn(7, 2)]})
 
 
-@pytest.mark.parametrize("dynamic", [{"batch.idz": ["rows"]}, {"batch": {"idz": ["rows"]}}, {"batch": ["rows"]}])
+@pytest.mark.parametrize(
+    "dynamic", [{"batch.idz": ["rows"]}, {"batch": {"idz": ["rows"]}}, {"batch": ["rows"]}]
+)
 def test_a_dynamic_name_that_matches_nothing_is_an_error(dynamic):
-    with pytest.raises(graphtap.GraphtapError, match=r"no tensor among the arguments.*'batch\.ids'"):
+    with pytest.raises(
+        graphtap.GraphtapError, match=r"no tensor among the arguments.*'batch\.ids'"
+    ):
         graphtap.capture(lambda batch: batch["ids"] + 1, ({"ids": torch.ones(3)},), dynamic=dynamic)
 
 
@@ -266,7 +323,14 @@ def test_a_file_holds_no_absolute_path(path):
         with zipfile.ZipFile(path) as archive:
             contents = b"".join(name.encode() + archive.read(name) for name in archive.namelist())
     else:
-        contents = b"".join(file.read_bytes() for file in (path, *path.rglob("*")) if file.is_file())
+        contents = b"".join(
+            file.read_bytes() for file in (path, *path.rglob("*")) if file.is_file()
+        )
     assert path.suffix == ".mlpackage" or b"tests/export/test_formats.py" in contents
-    for folder in (Path(__file__).parents[2], Path(graphtap.__file__).parent, Path(torch.__file__).parent, path.parent):
+    for folder in (
+        Path(__file__).parents[2],
+        Path(graphtap.__file__).parent,
+        Path(torch.__file__).parent,
+        path.parent,
+    ):
         assert bytes(folder) not in contents

@@ -43,18 +43,28 @@ def test_a_function_is_inlined_with_its_names(path):
     graphtap.capture(warping, pair()).save(path)
     assert_runs_like(path, warping, *pair())
     if path.suffix == ".pt2":
-        [tanh] = torch.export.load(path).graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+        [tanh] = torch.export.load(path).graph.find_nodes(
+            op="call_function", target=torch.ops.aten.tanh.default
+        )
         about = tanh.meta["custom"]["graphtap"]
-        assert about["function"].endswith("Warp") and json.loads(about["parameters"]) == {"gain": 0.5, "mode": "fast"}
+        assert about["function"].endswith("Warp") and json.loads(about["parameters"]) == {
+            "gain": 0.5,
+            "mode": "fast",
+        }
         return
     if path.suffix == ".onnx":
         model = onnx.load(path)
         metadata = {entry.key: entry.value for entry in model.metadata_props}
-        assert "gain=0.5" in str(next(node for node in model.graph.node if node.op_type == "Tanh").metadata_props)
+        assert "gain=0.5" in str(
+            next(node for node in model.graph.node if node.op_type == "Tanh").metadata_props
+        )
     else:
         metadata = coremltools.utils.load_spec(str(path)).description.metadata.userDefined
     [function] = json.loads(metadata["graphtap.functions"])
-    assert function["class"].endswith("Warp") and function["parameters"] == {"gain": 0.5, "mode": "fast"}
+    assert function["class"].endswith("Warp") and function["parameters"] == {
+        "gain": 0.5,
+        "mode": "fast",
+    }
 
 
 def test_its_owner_writes_the_lowering(path):
@@ -79,7 +89,9 @@ def test_its_owner_writes_the_lowering(path):
 
 
 def test_a_wrong_lowering_is_caught(tmp_path):
-    graphtap.register_export(Warp, onnx=lambda left, right, gain, mode: op.Tanh(op.Add(left, right)))
+    graphtap.register_export(
+        Warp, onnx=lambda left, right, gain, mode: op.Tanh(op.Add(left, right))
+    )
     with pytest.raises(ExportError, match="first node that differs is Warp"):
         graphtap.capture(warping, pair()).save(tmp_path / "m.onnx")
 
@@ -89,8 +101,16 @@ def test_a_custom_op_has_named_attributes(tmp_path):
     with pytest.warns(GraphtapWarning, match="not compared"):
         report = graphtap.capture(warping, pair()).save(tmp_path / "m.onnx")
     custom, relu = onnx.load(tmp_path / "m.onnx").graph.node
-    assert (custom.domain, custom.op_type, list(custom.input), relu.op_type) == ("graphtap", "Warp", ["a", "b"], "Relu")
-    assert {a.name: onnx.helper.get_attribute_value(a) for a in custom.attribute} == {"gain": 0.5, "mode": b"fast"}
+    assert (custom.domain, custom.op_type, list(custom.input), relu.op_type) == (
+        "graphtap",
+        "Warp",
+        ["a", "b"],
+        "Relu",
+    )
+    assert {a.name: onnx.helper.get_attribute_value(a) for a in custom.attribute} == {
+        "gain": 0.5,
+        "mode": b"fast",
+    }
     assert report.error is None
 
 
@@ -133,7 +153,9 @@ def test_an_extension_that_touches_memory_needs_a_lowering(bound_ops, tmp_path):
         return y
 
     graph = graphtap.capture(program, torch.randn(1))
-    with pytest.raises(ExportError, match=r"test_functions.py:\d+: .*raw_increment .* memory.*register_export"):
+    with pytest.raises(
+        ExportError, match=r"test_functions.py:\d+: .*raw_increment .* memory.*register_export"
+    ):
         graph.save(tmp_path / "m.pt2")
     graphtap.register_export(
         bound_ops.raw_increment, torch=lambda **given: [x.add_(1) for x in given.values()] and None

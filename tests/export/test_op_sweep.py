@@ -15,20 +15,34 @@ NOT_FINITE = {"infinities", "masked", "NaN"}
 DIFFERENT = {
     # 0 * inf is NaN, and only one side multiplies by a weight or a padding of 0.
     **dict.fromkeys(["nn.functional.conv1d", "linspace.tensor_overload"], NOT_FINITE),
-    **dict.fromkeys([f"nn.functional.interpolate.{mode}linear" for mode in ("", "bi", "tri")], NOT_FINITE),
-    **dict.fromkeys(["nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss"], NOT_FINITE),
+    **dict.fromkeys(
+        [f"nn.functional.interpolate.{mode}linear" for mode in ("", "bi", "tri")], NOT_FINITE
+    ),
+    **dict.fromkeys(
+        ["nn.functional.multi_margin_loss", "nn.functional.multilabel_margin_loss"], NOT_FINITE
+    ),
     # Eager overflows too.
-    **dict.fromkeys(["nn.functional.group_norm", "nn.functional.layer_norm"], frozenset(["one outlier"])),
-    **dict.fromkeys(["native_group_norm", "native_layer_norm", "_softmax_backward_data"], frozenset(["one outlier"])),
+    **dict.fromkeys(
+        ["nn.functional.group_norm", "nn.functional.layer_norm"], frozenset(["one outlier"])
+    ),
+    **dict.fromkeys(
+        ["native_group_norm", "native_layer_norm", "_softmax_backward_data"],
+        frozenset(["one outlier"]),
+    ),
     "__rpow__": {"large", "huge"},
     # Core ML has no doubles.
     **dict.fromkeys(["prod", "cumprod"], frozenset(["huge"])),
     "float_power": {"large", "one outlier"},
     "masked.logsumexp": {"large"},
     # Coordinates that no integer can hold.
-    **dict.fromkeys(["nn.functional.grid_sample", "grid_sampler_2d"], NOT_FINITE | {"huge", "one outlier"}),
+    **dict.fromkeys(
+        ["nn.functional.grid_sample", "grid_sampler_2d"], NOT_FINITE | {"huge", "one outlier"}
+    ),
     # Terms that cancel exactly in eager's transform leave rounding errors in another.
-    **dict.fromkeys(["stft", "fft.hfft", "fft.irfft"], NOT_FINITE | {"constant rows", "large mean", "one outlier"}),
+    **dict.fromkeys(
+        ["stft", "fft.hfft", "fft.irfft"],
+        NOT_FINITE | {"constant rows", "large mean", "one outlier"},
+    ),
 }
 
 
@@ -44,7 +58,9 @@ REFUSED = refused_ops()
 def cases():
     """CI has two in each format."""
     for seed, suffix in enumerate(SUFFIXES):
-        quick = random.Random(seed).sample([name for name in OPS if (name, suffix) not in REFUSED], 2)
+        quick = random.Random(seed).sample(
+            [name for name in OPS if (name, suffix) not in REFUSED], 2
+        )
         for name in OPS:
             yield pytest.param(name, suffix, marks=[] if name in quick else [pytest.mark.slow])
 
@@ -57,8 +73,14 @@ def test_an_op_is_right_on_hard_values(name, suffix, tmp_path):
     if isinstance(found, str):
         assert (name, suffix) in REFUSED, found
         pytest.skip(found)
-    excused = [kinds for start, kinds in DIFFERENT.items() if name.startswith(start) and suffix != ".pt2"]
-    assert {kind: example for kind, example in found.items() if not any(kind in kinds for kinds in excused)} == {}
+    excused = [
+        kinds for start, kinds in DIFFERENT.items() if name.startswith(start) and suffix != ".pt2"
+    ]
+    assert {
+        kind: example
+        for kind, example in found.items()
+        if not any(kind in kinds for kinds in excused)
+    } == {}
 
 
 def test_the_sweep_finds_a_formula_that_loses_small_values(tmp_path, monkeypatch):

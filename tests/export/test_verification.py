@@ -32,7 +32,9 @@ def test_a_corrupt_lowering_is_caught_and_the_old_file_stays(path, monkeypatch):
     for table in (rewrites.CALLS, coreml_ops.CALLS):
         monkeypatch.setitem(table, torch.tanh, lambda x: torch.tanh(x) * 1.001)
     line = chain.__code__.co_firstlineno + 2
-    with pytest.raises(ExportError, match=rf"test_verification.py:{line}: the first node that differs is tanh"):
+    with pytest.raises(
+        ExportError, match=rf"test_verification.py:{line}: the first node that differs is tanh"
+    ):
         graph.save(path)
     assert before and contents() == before
 
@@ -47,7 +49,9 @@ def test_a_corrupt_lowering_is_caught_and_the_old_file_stays(path, monkeypatch):
         ("with zeros", lambda x: x + (x[-1] == 0)),
     ],
 )
-def test_a_lowering_that_is_right_only_on_the_example_is_caught(variation, corrupt, tmp_path, monkeypatch):
+def test_a_lowering_that_is_right_only_on_the_example_is_caught(
+    variation, corrupt, tmp_path, monkeypatch
+):
     monkeypatch.setitem(rewrites.CALLS, torch.clone, corrupt)
     graph = graphtap.capture(lambda x: torch.clone(x), torch.tensor([1.0, 2, 1.1, 0.9, 1.2, 1.9]))
     with pytest.raises(ExportError, match=f"on the example inputs {variation}, output differs"):
@@ -57,8 +61,13 @@ def test_a_lowering_that_is_right_only_on_the_example_is_caught(variation, corru
 def test_check_inputs_that_take_another_branch_are_caught(tmp_path):
     graph = graphtap.capture(lambda x: x * 2 if x.sum() > 0 else -x, torch.ones(3))
     with pytest.warns(GraphtapWarning):
-        assert graph.save(tmp_path / "a.onnx", check_inputs=[torch.rand(3), {"x": torch.rand(3)}]).runs == 3
-    with pytest.raises(ExportError, match=r"failed on check_inputs\[0\].*another path.*test_verification.py:\d+"):
+        assert (
+            graph.save(tmp_path / "a.onnx", check_inputs=[torch.rand(3), {"x": torch.rand(3)}]).runs
+            == 3
+        )
+    with pytest.raises(
+        ExportError, match=r"failed on check_inputs\[0\].*another path.*test_verification.py:\d+"
+    ):
         graph.save(tmp_path / "b.onnx", check_inputs=[(-torch.ones(3),)])
     assert [file.name for file in tmp_path.iterdir()] == ["a.onnx"]
 
@@ -93,14 +102,19 @@ def test_state_in_python_is_refused_and_left_as_it_was(tmp_path):
             return x * self.step
 
     model = Stepping()
-    with pytest.raises(ExportError, match=r"test_verification.py:\d+: .* self.step, which is state in Python.*Pass it"):
+    with pytest.raises(
+        ExportError,
+        match=r"test_verification.py:\d+: .* self.step, which is state in Python.*Pass it",
+    ):
         graphtap.capture(model, torch.ones(2)).save(tmp_path / "m.pt2")
     assert model.step == 1
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".mlpackage"])
 def test_an_op_that_cannot_be_converted_is_named_with_its_line(suffix, tmp_path):
-    with pytest.raises(ExportError, match=r"test_verification.py:\d+: .* cannot convert aten.*matrix_exp"):
+    with pytest.raises(
+        ExportError, match=r"test_verification.py:\d+: .* cannot convert aten.*matrix_exp"
+    ):
         graphtap.capture(lambda x: x.matrix_exp(), torch.randn(2, 2)).save(tmp_path / f"m{suffix}")
     assert not list(tmp_path.iterdir())
 
@@ -137,6 +151,8 @@ def test_bad_requests(tmp_path, monkeypatch):
 
 def test_progress_and_report(tmp_path):
     steps = []
-    report = graphtap.capture(chain, torch.randn(5)).save(tmp_path / "m.onnx", progress=steps.append)
+    report = graphtap.capture(chain, torch.randn(5)).save(
+        tmp_path / "m.onnx", progress=steps.append
+    )
     assert steps == ["Tracing", "Converting to ONNX", "Verifying with onnxruntime"]
     assert "verified by onnxruntime on 1 set of inputs: largest error" in str(report)

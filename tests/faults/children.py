@@ -1,4 +1,6 @@
-"""Runs parts of tests in forked children, so that a hang, a crash or a stray signal fails only that test."""
+"""Runs parts of tests in forked children, so that a hang, a crash or a stray signal fails only that
+test.
+"""
 
 import multiprocessing
 import signal
@@ -31,7 +33,8 @@ class Child:
 
 def _report(sender, function, args):
     torch.set_num_threads(1)  # as torch asks of every forked child
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits none
+    # A job in the background inherits none.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with fallbacks.forbidden():
             result = function(*args)

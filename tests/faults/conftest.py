@@ -22,7 +22,9 @@ class Compiler:
         """The script's own size and time, which are part of every key, stay as they are."""
         self.path.with_suffix(".first").write_text(first)
         if not self.path.exists():
-            self.path.write_text(f'#!/bin/sh\necho $$ >> "$0.runs"\n. "$0.first"\nexec {self._real} "$@"\n')
+            self.path.write_text(
+                f'#!/bin/sh\necho $$ >> "$0.runs"\n. "$0.first"\nexec {self._real} "$@"\n'
+            )
             self.path.chmod(0o700)
 
     @property

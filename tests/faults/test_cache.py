@@ -22,7 +22,10 @@ def function(x):
 
 
 def compilations(compiler):
-    """How often a process that has loaded nothing runs the compiler. It must get a native plan that is right."""
+    """How often a process that has loaded nothing runs the compiler.
+
+    It must get a native plan that is right.
+    """
     before = len(compiler.runs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(toolchain, "_addresses", {})
@@ -50,7 +53,9 @@ def sealed(content):
 # The next process puts these right.
 DAMAGE = {
     "truncated": lambda entry: replace(entry, entry.read_bytes()[:5000]),
-    "altered": lambda entry: replace(entry, entry.read_bytes().replace(b"\0\0\0\0", b"\1\0\0\0", 1)),
+    "altered": lambda entry: replace(
+        entry, entry.read_bytes().replace(b"\0\0\0\0", b"\1\0\0\0", 1)
+    ),
     "of another kernel": lambda entry: replace(
         entry, sealed(entry.read_bytes().replace(entry.stem.encode(), bytes(32)))
     ),
@@ -89,7 +94,9 @@ def test_a_cache_that_cannot_be_made(place, compiler, tmp_path, monkeypatch):
     (tmp_path / "a file").touch()
     (tmp_path / "a loop of links").symlink_to("a loop of links")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GRAPHTAP_CACHE_DIR", place if os.path.lexists(place) else "~no-such-user/cache")
+    monkeypatch.setenv(
+        "GRAPHTAP_CACHE_DIR", place if os.path.lexists(place) else "~no-such-user/cache"
+    )
     assert compilations(compiler) == 1
     assert not list(tmp_path.glob("**/*.so"))
 
@@ -163,7 +170,9 @@ def test_a_cache_from_another_processor(flags, compiler, monkeypatch):
 
 
 def test_an_entry_that_is_removed_just_before_loading(compiler, monkeypatch):
-    monkeypatch.setattr(cache.Cache, "find", lambda self, key: self.path and self.path / "removed meanwhile")
+    monkeypatch.setattr(
+        cache.Cache, "find", lambda self, key: self.path and self.path / "removed meanwhile"
+    )
     assert compilations(compiler) == 1
 
 
@@ -175,5 +184,8 @@ def test_the_oldest_entries_make_room(compiler, monkeypatch):
         (folder / name).write_bytes(bytes(megabyte))
         os.utime(folder / name, (1000 - age,) * 2)
     compilations(compiler)
-    assert {"recent.so", "old.so", "not ours"} & set(os.listdir(folder)) == {"recent.so", "not ours"}
+    assert {"recent.so", "old.so", "not ours"} & set(os.listdir(folder)) == {
+        "recent.so",
+        "not ours",
+    }
     assert compilations(compiler) == 0

@@ -36,7 +36,10 @@ def test_a_bad_compiler_gives_one_warning(fault, compiler, monkeypatch):
 
     with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(3) as pool:
         warnings.simplefilter("always")
-        assert list(pool.map(use, [lambda x: x * 3 + 1, lambda x: x.exp(), lambda x: x.sum()])) == [2] * 3
+        assert (
+            list(pool.map(use, [lambda x: x * 3 + 1, lambda x: x.exp(), lambda x: x.sum()]))
+            == [2] * 3
+        )
     assert [warning.category for warning in caught] == [graphtap.GraphtapWarning]
     assert "Graphs run on ATen" in str(caught[0].message) and len(compiler.runs) <= 2
     for process in compiler.runs:
@@ -51,9 +54,14 @@ def test_a_kernel_that_gets_no_scratch_memory(threads, monkeypatch):
         return x @ x
 
     def load(kernels):
-        """The product's last thread asks for more than there is. If it got that, the result would be garbage."""
+        """The product's last thread asks for more than there is.
+
+        If it got that, the result would be garbage.
+        """
         greedy = "if (thread == threads - 1) return !scratch(kPackedSlot, int64_t(1) << 58);"
-        bodies = {body: greedy if "gemm.h" in headers else body for body, headers in kernels.items()}
+        bodies = {
+            body: greedy if "gemm.h" in headers else body for body, headers in kernels.items()
+        }
         assert greedy in bodies.values()
         addresses = real({bodies[body]: headers for body, headers in kernels.items()})
         return {body: addresses[changed] for body, changed in bodies.items()}

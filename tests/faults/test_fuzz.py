@@ -1,4 +1,5 @@
-"""Whatever a saved graph or an --input holds, it is read or clearly refused, soon and in little memory.
+"""Whatever a saved graph or an --input holds, it is read or clearly refused, soon and in little
+memory.
 
 `make fuzz` runs each for FUZZ_SECONDS, from FUZZ_SEED.
 """
@@ -29,8 +30,13 @@ lengths = pytest.mark.parametrize("is_long", [False, pytest.param(True, marks=py
 
 
 def fuzz(make, read, is_long):
-    """`make(rng)` gives a case for `read`. A failure names the seed, from which that case comes first."""
-    first, seconds = (int(os.environ.get(name, n)) for name, n in (("FUZZ_SEED", 0), ("FUZZ_SECONDS", 600)))
+    """`make(rng)` gives a case for `read`.
+
+    A failure names the seed, from which that case comes first.
+    """
+    first, seconds = (
+        int(os.environ.get(name, n)) for name, n in (("FUZZ_SEED", 0), ("FUZZ_SECONDS", 600))
+    )
     end, outcomes, slowest, memory = time.monotonic() + seconds, Counter(), 0, peak_megabytes()
     warnings.simplefilter("ignore")
     for seed in itertools.count(first) if is_long else range(200):
@@ -40,7 +46,9 @@ def fuzz(make, read, is_long):
                 read(case)
                 outcomes["read"] += 1
             except graphtap.GraphtapError as error:
-                assert str(error).isprintable() and len(str(error)) < 1000 and error.place, f"unclear: {error!r:.300}"
+                assert str(error).isprintable() and len(str(error)) < 1000 and error.place, (
+                    f"unclear: {error!r:.300}"
+                )
                 outcomes["refused"] += 1
             slowest = max(slowest, time.process_time() - start)
             assert not is_long or (slowest < 3 and peak_megabytes() - memory < 500)
@@ -55,7 +63,9 @@ def fuzz(make, read, is_long):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if os.uname().sysname == "Darwin" else 10)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (
+        20 if os.uname().sysname == "Darwin" else 10
+    )
 
 
 def spliced(rng, text, pieces):
@@ -68,7 +78,22 @@ def spliced(rng, text, pieces):
 
 # Saved graphs
 
-NUMBERS = [-1, 0, 1, 2, 3, 64, 1 << 31, 1 << 40, (1 << 63) - 1, 1 << 64, 10**400, 0.5, 1e308, float("nan")]
+NUMBERS = [
+    -1,
+    0,
+    1,
+    2,
+    3,
+    64,
+    1 << 31,
+    1 << 40,
+    (1 << 63) - 1,
+    1 << 64,
+    10**400,
+    0.5,
+    1e308,
+    float("nan"),
+]
 WORDS = [
     "",
     "\0\x1b",
@@ -83,12 +108,32 @@ WORDS = [
     "bool",
     "__class__",
 ]
-TAGS = "value tuple size slice range complex dict record namedtuple symbol int float device array dtype".split()
-BYTES = [b"\0", b"\xff", b"\xef\xbb\xbf", b"\r\n", b"[", b'{"tuple":[', b"]", b"}", b'"', b"\\", b",", b"9", b"-", b"e"]
+TAGS = (
+    "value tuple size slice range complex dict record namedtuple "
+    "symbol int float device array dtype"
+).split()
+BYTES = [
+    b"\0",
+    b"\xff",
+    b"\xef\xbb\xbf",
+    b"\r\n",
+    b"[",
+    b'{"tuple":[',
+    b"]",
+    b"}",
+    b'"',
+    b"\\",
+    b",",
+    b"9",
+    b"-",
+    b"e",
+]
 
 
 def slots(tree):
-    for key, child in tree.items() if type(tree) is dict else enumerate(tree) if type(tree) is list else ():
+    for key, child in (
+        tree.items() if type(tree) is dict else enumerate(tree) if type(tree) is list else ()
+    ):
         yield tree, key
         yield from slots(child)
 
@@ -109,10 +154,14 @@ def mutated(rng, text):
     places = list(slots(document := json.loads(text)))
     for _ in range(rng.choice([1, 1, 2, 4])):
         parent, key = rng.choice(places)
-        donor, other = rng.choice([(p, k) for p, k in places if k == key] if rng.random() < 0.7 else places)
+        donor, other = rng.choice(
+            [(p, k) for p, k in places if k == key] if rng.random() < 0.7 else places
+        )
         try:
             alike = {int: NUMBERS, str: WORDS}.get(type(parent[key]), [[], {}])
-            parent[key] = copy.deepcopy(rng.choice([donor[other], donor[other], rng.choice(alike), invented(rng)]))
+            parent[key] = copy.deepcopy(
+                rng.choice([donor[other], donor[other], rng.choice(alike), invented(rng)])
+            )
             if (luck := rng.random()) < 0.1:
                 del parent[key]
             elif luck < 0.15 and type(parent) is list:
@@ -131,14 +180,19 @@ def damaged(rng, graph, weights):
             [struct.pack("<Q", len(header)) + header + weights[end:], spliced(rng, weights, BYTES)]
         )
     if way == 1:
-        return spliced(rng, graph.decode().encode(rng.choice(["utf-8", "utf-16", "utf-32-be"])), BYTES), weights
+        return spliced(
+            rng, graph.decode().encode(rng.choice(["utf-8", "utf-16", "utf-32-be"])), BYTES
+        ), weights
     return spliced(rng, graph, BYTES) if way == 2 else mutated(rng, graph), weights
 
 
 @lengths
 def test_the_graph_loader(is_long, tmp_path):
     paths, samples = (tmp_path / "g.json", tmp_path / "g.weights.safetensors"), []
-    graphs = [graphtap.capture(specimens.build(name), specimens.example(), values=True) for name in specimens.PROGRAMS]
+    graphs = [
+        graphtap.capture(specimens.build(name), specimens.example(), values=True)
+        for name in specimens.PROGRAMS
+    ]
     for graph in (*graphs, graphtap.capture(specimens.sized, torch.randn(6, 4), dynamic=True)):
         graph.save(paths[0], weights=True)
         samples.append([path.read_bytes() for path in paths])
@@ -158,14 +212,24 @@ def test_the_graph_loader(is_long, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_bom_other_line_ends_and_other_indentation(encoding, newline, tmp_path):
-    for text in (TEXT, *(json.dumps(json.loads(TEXT), indent=indent) for indent in (None, 0, 4, "\t"))):
+    for text in (
+        TEXT,
+        *(json.dumps(json.loads(TEXT), indent=indent) for indent in (None, 0, 4, "\t")),
+    ):
         (tmp_path / "g.json").write_text(f"\n{text}\n\n", encoding, newline=newline)
         assert f"{graphtap.load(tmp_path / 'g.json')}\n" == (SAVED / "version1.txt").read_text()
 
 
 # --input
 
-SPECS = ["1x3x8x8", "mask=1x16:bool", "(2, 0, 3):int64", "f16[4, 4]", "torch.Size([5]) dtype=np.uint8", "flag=True"]
+SPECS = [
+    "1x3x8x8",
+    "mask=1x16:bool",
+    "(2, 0, 3):int64",
+    "f16[4, 4]",
+    "torch.Size([5]) dtype=np.uint8",
+    "flag=True",
+]
 DTYPES = [name for name, member in vars(torch).items() if isinstance(member, torch.dtype)]
 PIECES = [
     *"0123456789xX*,:;@ =()[]_-.'\"\t\r\n\0\\",
@@ -178,11 +242,18 @@ PIECES = [
     "\ufeff",
     "\ufdfa",
 ]
-PIECES += ["\N{ARABIC-INDIC DIGIT THREE}", "\N{SUPERSCRIPT TWO}", "\N{MULTIPLICATION SIGN}", "\N{NO-BREAK SPACE}"]
+PIECES += [
+    "\N{ARABIC-INDIC DIGIT THREE}",
+    "\N{SUPERSCRIPT TWO}",
+    "\N{MULTIPLICATION SIGN}",
+    "\N{NO-BREAK SPACE}",
+]
 
 
 def typed(rng):
-    sizes = "x".join(str(rng.choice([1, 2, 3, *NUMBERS[1:10]])) for _ in range(rng.choice([1, 2, 3, 70])))
+    sizes = "x".join(
+        str(rng.choice([1, 2, 3, *NUMBERS[1:10]])) for _ in range(rng.choice([1, 2, 3, 70]))
+    )
     spec = rng.choice([*SPECS, f"{sizes}:{rng.choice(DTYPES)}", f"2x3:{rng.choice(DTYPES)}"])
     for _ in range(rng.randrange(4)):
         spec = spliced(rng, spec[:10_000], PIECES)
@@ -194,11 +265,18 @@ def test_the_input_parser(is_long, monkeypatch):
     def read(case):
         args, kwargs = inputs.settle(lambda x, mask=1.0, size=(1, 2): None, *inputs.parse(*case))
         assert len(args) + len(kwargs) == len(case[0]) and all(map(str.isidentifier, kwargs))
-        is_plain = [x is None or type(x) in (bool, int, float, tuple, list) for x in (*args, *kwargs.values())]
-        assert all(plain or x.device.type == case[1] for plain, x in zip(is_plain, (*args, *kwargs.values())))
+        is_plain = [
+            x is None or type(x) in (bool, int, float, tuple, list)
+            for x in (*args, *kwargs.values())
+        ]
+        assert all(
+            plain or x.device.type == case[1]
+            for plain, x in zip(is_plain, (*args, *kwargs.values()))
+        )
 
     def make(rng):
         return [typed(rng) for _ in range(rng.choice([1, 1, 2]))], rng.choice(["cpu", "meta"])
 
-    monkeypatch.setattr(inputs, "MOST_ELEMENTS", 1 << 16)  # a large tensor that is asked for is no fault
+    # A large tensor that is asked for is no fault.
+    monkeypatch.setattr(inputs, "MOST_ELEMENTS", 1 << 16)
     Child(fuzz, make, read, is_long).result(patience=None)

@@ -1,4 +1,6 @@
-"""Ctrl-C or a timeout, from another process and at any moment, leaves the thread and the program's state sane."""
+"""Ctrl-C or a timeout, from another process and at any moment, leaves the thread and the program's
+state sane.
+"""
 
 import gc
 import os
@@ -38,7 +40,12 @@ def thread_state():
         "overrides": torch._C._is_torch_function_enabled(),
         "gradients": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         "stance": getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None),
-        "hooks": (graphtap._C.is_watching(), graphtap._C.set_interceptor(None), sys.gettrace(), sys.getprofile()),
+        "hooks": (
+            graphtap._C.is_watching(),
+            graphtap._C.set_interceptor(None),
+            sys.gettrace(),
+            sys.getprofile(),
+        ),
         "interrupts": (graphtap._C.hold_interrupts(False), signal.getsignal(signal.SIGINT)),
     }
 
@@ -48,7 +55,9 @@ def expire(*_):
 
 
 def bombard(step, count, verify=lambda: None):
-    """Interrupts a loop over `step` that many times, each at a random point of its first two rounds."""
+    """Interrupts a loop over `step` that many times, each at a random point of its first two
+    rounds.
+    """
     signal.signal(signal.SIGALRM, expire)
     bombard_with(signal.SIGINT, KeyboardInterrupt, step, count // 2, verify)
     bombard_with(signal.SIGALRM, TimeoutError, step, count - count // 2, verify)
@@ -60,7 +69,8 @@ def bombard_with(number, error, step, count, verify):
         step()
         span = 2 * (time.perf_counter() - start)
     before, rng, swallowed = thread_state(), random.Random(0), []
-    sys.unraisablehook = lambda report: swallowed.append(None)  # CPython drops what a finaliser raises
+    # CPython drops what a finaliser raises.
+    sys.unraisablehook = lambda report: swallowed.append(None)
     command = [sys.executable, "-S", "-c", SENDER, str(int(number))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as sender:
         for _ in range(count):
@@ -144,7 +154,11 @@ def test_while_the_compiler_runs(compiler, tmp_path):
         compiler.does("kill -INT $PPID; exec sleep 600")
         with pytest.raises(KeyboardInterrupt):
             fast(x)
-        assert thread_state() == before and x.tolist() == [2] * 3 and not list(tmp_path.glob("graphtap-*"))
+        assert (
+            thread_state() == before
+            and x.tolist() == [2] * 3
+            and not list(tmp_path.glob("graphtap-*"))
+        )
         with pytest.raises(ProcessLookupError):
             os.kill(*compiler.runs, 0)
         compiler.does()
@@ -170,7 +184,9 @@ def test_the_first_waits_for_our_compilation_and_the_second_does_not():
 def test_in_a_users_backend():
     def scenario():
         waited = []
-        fast = graphtap.compile(torch.sin, backend=lambda *_: waited.append(signal.raise_signal(signal.SIGINT)))
+        fast = graphtap.compile(
+            torch.sin, backend=lambda *_: waited.append(signal.raise_signal(signal.SIGINT))
+        )
         fast(torch.ones(2))
         with pytest.raises(KeyboardInterrupt):
             fast(torch.ones(2))
@@ -181,7 +197,9 @@ def test_in_a_users_backend():
 
 @many
 def test_a_replayed_step_happens_wholly_or_not_at_all(count):
-    """The rate varies, as an optimizer's does, so Python stands between the kernels and the effects."""
+    """The rate varies, as an optimizer's does, so Python stands between the kernels and the
+    effects.
+    """
     total, early, done = torch.zeros(1 << 18), torch.zeros(()), {"steps": 0}
 
     @graphtap.compile(dynamic=True)
@@ -216,12 +234,18 @@ def test_in_a_replay_that_switches_modes_or_under_the_frame_hook(is_replayable, 
             return net(x.float())
 
     def scenario():
-        fast = graphtap.compile(switching if is_replayable else lambda x: time.time() and net(x), backend="reference")
+        fast = graphtap.compile(
+            switching if is_replayable else lambda x: time.time() and net(x), backend="reference"
+        )
         for _ in range(8):
             fast(x)
         bombard(lambda: fast(x), count)
         assert_close(fast(x), fast.__wrapped__(x))
-        assert bool(graphtap.explain(fast).hits) if is_replayable else "Replayed inside" in str(graphtap.explain(fast))
+        assert (
+            bool(graphtap.explain(fast).hits)
+            if is_replayable
+            else "Replayed inside" in str(graphtap.explain(fast))
+        )
 
     Child(scenario).result()
 
@@ -232,6 +256,10 @@ def test_a_handler_that_runs_during_a_recording_is_not_replayed():
         signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
         send = graphtap.pure(lambda x: (pending and signal.raise_signal(pending.pop()), x + 0)[1])
         fast = graphtap.compile(lambda x: send(x) * (1 + len(heard)))
-        return [fast(torch.ones(())).item() for _ in range(4)], len(heard), graphtap.explain(fast).hits
+        return (
+            [fast(torch.ones(())).item() for _ in range(4)],
+            len(heard),
+            graphtap.explain(fast).hits,
+        )
 
     assert Child(scenario).result() == ([2] * 4, 1, 3)

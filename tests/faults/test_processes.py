@@ -35,7 +35,9 @@ def replays(fast, calls=3):
 def test_data_loader_workers(warm):
     fast = graphtap.compile(model())
     replays(fast, 2 * warm)
-    loader = DataLoader(range(2), num_workers=2, collate_fn=lambda _: replays(fast), multiprocessing_context="fork")
+    loader = DataLoader(
+        range(2), num_workers=2, collate_fn=lambda _: replays(fast), multiprocessing_context="fork"
+    )
     assert list(loader) == [2 + warm] * 2
     assert replays(fast) == 2 + warm
 
@@ -45,7 +47,9 @@ def test_a_worker_that_is_forked_during_a_recording_does_not_go_on_with_it():
         return torch.ones(2) + 1, len(graph.nodes)
 
     with graphtap.record() as graph:
-        loader = DataLoader(range(3), num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+        loader = DataLoader(
+            range(3), num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+        )
         batches, lengths = zip(*loader)
         total = sum(batches)
     assert len(set(lengths)) == 1 and total.tolist() == [6, 6]
@@ -70,7 +74,10 @@ def test_a_fork_while_another_thread_is_busy(doing):
     torch.compiler.reset()  # which imports Dynamo
     busy = graphtap.compile(lambda x: x.sin(), backend=backend)
     busy(x)
-    jobs = {"recording": lambda: graphtap.capture(lambda: (inside.set(), forked.wait())), "compiling": lambda: busy(x)}
+    jobs = {
+        "recording": lambda: graphtap.capture(lambda: (inside.set(), forked.wait())),
+        "compiling": lambda: busy(x),
+    }
     (thread := threading.Thread(target=jobs[doing])).start()
     inside.wait(PATIENCE)
     child = Child(in_child)
@@ -82,7 +89,9 @@ def test_a_fork_while_another_thread_is_busy(doing):
 
 def test_fork_and_spawn_in_a_new_process():
     script = Path(__file__).with_name("new_process.py")
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(
+        [sys.executable, script], capture_output=True, text=True, timeout=PATIENCE
+    )
     assert done.stdout.splitlines() == ["fork: 7 replays", "spawn: 2 replays"], done.stderr
 
 
@@ -91,7 +100,9 @@ def saved_and_loaded(thing):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded]
+)
 def test_a_copy_of_a_module_that_holds_a_compiled_one(duplicate):
     inner = model()
     holder = nn.ModuleDict({"fast": graphtap.compile(inner, freeze=True), "plain": inner})

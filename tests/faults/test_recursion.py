@@ -1,4 +1,6 @@
-"""A program that eager has the stack for has it under graphtap too, and one that it has not still raises."""
+"""A program that eager has the stack for has it under graphtap too, and one that it has not still
+raises.
+"""
 
 import sys
 
@@ -62,7 +64,10 @@ def test_through_the_compiled_function_itself():
     def fast(x, depth):
         return fast(x, depth - 1) if depth else x + 1
 
-    assert fast(torch.zeros(()), 600) == fast(torch.zeros(()), 600) == 1 and graphtap.explain(fast).hits == 1
+    assert (
+        fast(torch.zeros(()), 600) == fast(torch.zeros(()), 600) == 1
+        and graphtap.explain(fast).hits == 1
+    )
     with pytest.raises(RecursionError):
         fast(torch.zeros(()), -1)
 
@@ -74,7 +79,10 @@ def test_at_a_raised_limit(program):
         fast = graphtap.compile(program)
         results = [fast(torch.zeros(()), 100_000).item() for _ in range(4)]
         shallow = graphtap.compile(down)
-        assert shallow(torch.zeros(()), 3) == shallow(torch.zeros(()), 3) and graphtap.explain(shallow).hits == 1
+        assert (
+            shallow(torch.zeros(()), 3) == shallow(torch.zeros(()), 3)
+            and graphtap.explain(shallow).hits == 1
+        )
         return results
 
     assert Child(scenario).result() == [1] * 4

@@ -31,7 +31,10 @@ def census(watched):
 
 
 def assert_flat(step, count, watched):
-    """One reference or object leaked by each call is beyond these bounds. At the full counts, so is one allocation."""
+    """One reference or object leaked by each call is beyond these bounds.
+
+    At the full counts, so is one allocation.
+    """
     gc.freeze()  # the collector need not go through torch each time
     watched = [*watched, torch.Tensor, torch.float32, graphtap._C.MISSING]
     figures = []
@@ -68,7 +71,9 @@ def test_replays(count):
     def scenario():
         model, inputs = Counting().requires_grad_(False), [torch.ones(2, 4), -torch.ones(2, 4)]
         fast = graphtap.compile(model, freeze=True)
-        assert_flat(lambda: [fast(x) for x in inputs], count, [model, fast, *inputs, *model.parameters()])
+        assert_flat(
+            lambda: [fast(x) for x in inputs], count, [model, fast, *inputs, *model.parameters()]
+        )
         assert graphtap.explain(fast).hits > 2 * count
 
     Child(scenario).result()
@@ -108,7 +113,12 @@ def replayed(model, x, **options):
     assert graphtap.explain(fast).hits == 1
 
 
-CAPTURES = {"capture": graphtap.capture, "compile": replayed, "refused": refused, "raising": raising}
+CAPTURES = {
+    "capture": graphtap.capture,
+    "compile": replayed,
+    "refused": refused,
+    "raising": raising,
+}
 
 
 @counts(40, 10_000)
@@ -116,6 +126,10 @@ CAPTURES = {"capture": graphtap.capture, "compile": replayed, "refused": refused
 def test_captures(way, count):
     def scenario():
         model, x = nn.Linear(4, 4).requires_grad_(False), torch.ones(2, 4)
-        assert_flat(lambda: CAPTURES[way](model, x), count, [model, x, model.weight, nn.Linear.forward.__code__])
+        assert_flat(
+            lambda: CAPTURES[way](model, x),
+            count,
+            [model, x, model.weight, nn.Linear.forward.__code__],
+        )
 
     Child(scenario).result()

@@ -85,7 +85,12 @@ def test_threads_train_through_one_model(restless):
 
     def work():
         for x in torch.randn(6, 2, 4):
-            assert_close(*(torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (fast, model)))
+            assert_close(
+                *(
+                    torch.autograd.grad(run(x).sum(), list(model.parameters()))
+                    for run in (fast, model)
+                )
+            )
 
     together(*[work] * 8)
     assert graphtap.explain(fast).hits >= 40
@@ -93,7 +98,10 @@ def test_threads_train_through_one_model(restless):
 
 def test_a_stage_is_compiled_once_however_many_threads_want_it(restless):
     graphs = []
-    fast, x = graphtap.compile(lambda x: x.sin(), backend=lambda gm, _: graphs.append(gm) or gm), torch.ones(2)
+    fast, x = (
+        graphtap.compile(lambda x: x.sin(), backend=lambda gm, _: graphs.append(gm) or gm),
+        torch.ones(2),
+    )
     fast(x)
     assert_close(together(*[lambda: fast(x)] * 8), [x.sin()] * 8)
     assert len(graphs) == 1
@@ -136,7 +144,8 @@ def test_replay_releases_the_gil():
 
     with torch.profiler.profile() as profile:
         fast(x)
-    assert "aten::add_" not in {event.name for event in profile.events()}  # which would release it too
+    # An ATen op would release it too.
+    assert "aten::add_" not in {event.name for event in profile.events()}
     assert together(replay, look)[0] is not None
 
 
@@ -212,18 +221,24 @@ def test_no_undo_takes_back_what_another_thread_did(shared):
         return x + 1 if meanwhile(x + change * 0) > 0 else x - 1
 
     is_meddling = False
-    assert [program(torch.ones(())) for _ in range(3)] == [2] * 3 and graphtap.explain(program).hits == 2
+    assert [program(torch.ones(())) for _ in range(3)] == [2] * 3 and graphtap.explain(
+        program
+    ).hits == 2
     with ThreadPoolExecutor(1) as worker:
         is_meddling = bool(worker.submit(int, 1).result())
         assert program(-torch.ones(())) == -2
-    assert len(set(drawn)) == len(drawn) == counts[1] and "another thread is running" in str(graphtap.explain(program))
+    assert len(set(drawn)) == len(drawn) == counts[1] and "another thread is running" in str(
+        graphtap.explain(program)
+    )
 
 
 def test_a_librarys_idle_daemon_does_not_stop_replay():
     fast, done = graphtap.compile(lambda x: x + 1 if torch.rand(()) < 2 else x), threading.Event()
     (thread := threading.Thread(target=done.wait, daemon=True)).start()
     try:
-        assert [fast(torch.ones(())) for _ in range(3)] == [2] * 3 and graphtap.explain(fast).hits == 2
+        assert [fast(torch.ones(())) for _ in range(3)] == [2] * 3 and graphtap.explain(
+            fast
+        ).hits == 2
     finally:
         done.set(), thread.join()
 
@@ -246,7 +261,9 @@ def test_a_flag_that_another_thread_sets_during_the_recording_is_not_taken_for_c
     interrupts = [True]
     assert program(torch.zeros(())) == 3
     state["stop"] = False
-    assert [program(torch.zeros(())) for _ in range(4)] == [5] * 4 and graphtap.explain(program).hits
+    assert [program(torch.zeros(())) for _ in range(4)] == [5] * 4 and graphtap.explain(
+        program
+    ).hits
 
 
 def test_no_update_of_a_list_is_lost():

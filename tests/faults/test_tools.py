@@ -32,7 +32,12 @@ def program(x):
 def recorded(x):
     with graphtap.record() as graph:
         result = program(x)
-    assert [node.name for node in graph.nodes if node.kind == "op"] == ["add", "sin", "sin_1", "mul"]
+    assert [node.name for node in graph.nodes if node.kind == "op"] == [
+        "add",
+        "sin",
+        "sin_1",
+        "mul",
+    ]
     return result
 
 
@@ -62,7 +67,9 @@ def debugger(commands):
 def test_pdb_stops_steps_and_prints(run):
     def transcript(run):
         first = program.__code__.co_firstlineno + 1
-        session = debugger(f"tbreak {__file__}:{first}\nc\nn\np y.shape\nn\ntbreak helper\nc\np x.shape\nc\n")
+        session = debugger(
+            f"tbreak {__file__}:{first}\nc\nn\np y.shape\nn\ntbreak helper\nc\np x.shape\nc\n"
+        )
         assert_close(session.runcall(lambda: run(X)), program(X))
         return session.stdout.getvalue().partition("Deleted breakpoint")[2]
 
@@ -74,7 +81,10 @@ def test_pdb_stops_steps_and_prints(run):
 @pytest.mark.parametrize("command", ["p y.add_(1)", "!y = y * 3", "p y.tolist()"])
 def test_what_is_typed_at_the_prompt_is_not_replayed(command):
     def scenario():
-        fast, first = graphtap.compile(program, backend="reference"), program.__code__.co_firstlineno
+        fast, first = (
+            graphtap.compile(program, backend="reference"),
+            program.__code__.co_firstlineno,
+        )
         session = debugger(f"tbreak {__file__}:{first + 2}\nc\n{command}\nc\n")
         session.runcall(lambda: fast(X))
         assert "***" not in session.stdout.getvalue()
@@ -106,12 +116,16 @@ def test_a_breakpoint_in_the_program_stops_every_call():
 @pytest.mark.parametrize("slow_tracer", [False, True])
 def test_coverage_sees_the_same_branches(run, slow_tracer):
     def arcs(run):
-        measure = coverage.Coverage(data_file=None, branch=True, timid=slow_tracer, include=__file__, config_file=False)
+        measure = coverage.Coverage(
+            data_file=None, branch=True, timid=slow_tracer, include=__file__, config_file=False
+        )
         with measure.collect():
             run(X)
             after()
         lines = {line for f in (program, helper, after) for *_, line in f.__code__.co_lines()}
-        return sorted(arc for arc in measure.get_data().arcs(__file__) if lines.issuperset(map(abs, arc)))
+        return sorted(
+            arc for arc in measure.get_data().arcs(__file__) if lines.issuperset(map(abs, arc))
+        )
 
     def after():
         return None
@@ -125,14 +139,21 @@ def test_cprofile_counts_the_same_calls(run):
     with cProfile.Profile() as profile:
         result = run(X)
         helper(X)
-    calls = {name: row[0] for (file, _, name), row in pstats.Stats(profile).stats.items() if file == __file__}
+    calls = {
+        name: row[0]
+        for (file, _, name), row in pstats.Stats(profile).stats.items()
+        if file == __file__
+    }
     assert (calls["program"], calls["helper"]) == (1, 3)
     assert_close(result, program(X))
 
 
 def test_a_way_that_the_debugger_jumped_is_not_replayed():
     def scenario():
-        fast, first = graphtap.compile(program, backend="reference"), program.__code__.co_firstlineno
+        fast, first = (
+            graphtap.compile(program, backend="reference"),
+            program.__code__.co_firstlineno,
+        )
         session = debugger(f"tbreak {__file__}:{first + 2}\nc\njump {first + 6}\nc\n")
         assert_close(session.runcall(lambda: fast(X)), (X + 1) * 2)
         assert_close([fast(X) for _ in range(4)], [program(X)] * 4)

@@ -95,7 +95,9 @@ def test_linked_weights_are_followed(tmp_path):
     (tmp_path / "big").mkdir()
     (tmp_path / "g.weights.safetensors").symlink_to("big/w")
     (graph := layer()).save(tmp_path / "g.json", weights=True)
-    assert os.listdir(tmp_path / "big") == ["w"] and torch.equal(graphtap.load(tmp_path / "g.json")(X), graph(X))
+    assert os.listdir(tmp_path / "big") == ["w"] and torch.equal(
+        graphtap.load(tmp_path / "g.json")(X), graph(X)
+    )
 
 
 def test_a_package_is_replaced_whole(tmp_path):
@@ -128,8 +130,12 @@ def test_a_save_that_stops_between_its_files_is_noticed(tmp_path, monkeypatch):
 
 def test_the_next_save_removes_what_a_killed_one_left_and_no_more(tmp_path):
     killed = "import os, pathlib; from graphtap.files.atomic import staged\n"
-    killed += "with staged(pathlib.Path('g.json')) as path: path.write_text('{'); os.kill(os.getpid(), 9)"
-    assert subprocess.run([sys.executable, "-c", killed], cwd=tmp_path).returncode == -signal.SIGKILL
+    killed += (
+        "with staged(pathlib.Path('g.json')) as path: path.write_text('{'); os.kill(os.getpid(), 9)"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", killed], cwd=tmp_path).returncode == -signal.SIGKILL
+    )
     assert len(list(tmp_path.glob(".graphtap-*"))) == 1
     (tmp_path / ".graphtap-settings").mkdir()
     with staged(tmp_path / "slow.json") as in_progress:
@@ -142,7 +148,12 @@ def test_a_read_only_folder_is_named(public_folder):
     graph = layer()
     graph.save(public_folder / "g.json")
     public_folder.chmod(0o555)
-    with unprivileged(), pytest.raises(GraphtapError, match=f"cannot write in the folder {public_folder}: Permission"):
+    with (
+        unprivileged(),
+        pytest.raises(
+            GraphtapError, match=f"cannot write in the folder {public_folder}: Permission"
+        ),
+    ):
         graph.save(public_folder / "other.json")
 
 
@@ -151,7 +162,10 @@ def test_weights_that_may_not_be_read_are_not_called_missing(public_folder):
     graphtap.load(public_folder / "g.json")
     (public_folder / "g.json").chmod(0o644)
     (public_folder / "g.weights.safetensors").chmod(0)
-    with unprivileged(), pytest.raises(GraphtapError, match="cannot read the weights: Permission denied"):
+    with (
+        unprivileged(),
+        pytest.raises(GraphtapError, match="cannot read the weights: Permission denied"),
+    ):
         graphtap.load(public_folder / "g.json")
 
 
@@ -160,7 +174,9 @@ def test_a_failed_write_gives_the_systems_reason(name, options, tmp_path):
     graph, limits = layer(), resource.getrlimit(resource.RLIMIT_FSIZE)
     graph.save(tmp_path / name, **options)
     before = contents(tmp_path)
-    with pytest.raises(GraphtapError, match=f"{tmp_path / name}: cannot write the file: File too large"):
+    with pytest.raises(
+        GraphtapError, match=f"{tmp_path / name}: cannot write the file: File too large"
+    ):
         try:
             resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
             graph.save(tmp_path / name, **options)

@@ -45,8 +45,12 @@ def test_a_path_starts_at_its_project_or_package(home, file, other, expected):
     assert portable_path(str(create(home / file))) == expected
 
 
-@pytest.mark.parametrize(("folder", "expected"), [("work", "nets/net.py"), (".", "net.py"), ("..", "net.py")])
-def test_the_working_folder_is_a_project_unless_it_holds_the_home(home, folder, expected, monkeypatch):
+@pytest.mark.parametrize(
+    ("folder", "expected"), [("work", "nets/net.py"), (".", "net.py"), ("..", "net.py")]
+)
+def test_the_working_folder_is_a_project_unless_it_holds_the_home(
+    home, folder, expected, monkeypatch
+):
     file = create(home / "work/nets/net.py")
     monkeypatch.chdir(home / folder)
     assert portable_path(str(file)) == expected
@@ -56,11 +60,18 @@ def test_the_working_folder_is_a_project_unless_it_holds_the_home(home, folder, 
 def test_no_file_holds_a_folder(home, name):
     graphtap.capture(function_in(home / "secret/net.py", "x.exp()"), torch.ones(2)).save(name)
     text = (home.parent / "elsewhere" / name).read_text()
-    assert "exp" in text and "alice" not in text and "secret" not in text and str(home.parent) not in text
+    assert (
+        "exp" in text
+        and "alice" not in text
+        and "secret" not in text
+        and str(home.parent) not in text
+    )
 
 
 def test_no_file_holds_the_folder_of_an_argument(home):
-    graphtap.capture(lambda x, *_: x.exp(), (torch.ones(2), home / "data.csv", json)).save(home / "g.json")
+    graphtap.capture(lambda x, *_: x.exp(), (torch.ones(2), home / "data.csv", json)).save(
+        home / "g.json"
+    )
     text = (home / "g.json").read_text()
     assert "<module 'json' from" in text
     assert str(home)[:20] not in text and json.__file__[:20] not in text
@@ -78,7 +89,9 @@ def test_another_machine_finds_the_source_in_its_copy_of_the_project(home, monke
     create(home / "project/.git")
     function = function_in(home / "project/src/net.py", "x.exp()")
     graphtap.capture(function, torch.ones(2)).save(create(home / "project/out/g.json"))
-    assert "src/net.py" in [row["file"] for row in json.loads((home / "project/out/g.json").read_text())["sources"]]
+    assert "src/net.py" in [
+        row["file"] for row in json.loads((home / "project/out/g.json").read_text())["sources"]
+    ]
     copy = shutil.move(home / "project", home.parent / "copy")
     monkeypatch.setenv("GRAPHTAP_CACHE_DIR", str(home / "another cache"))
     assert graphtap.load(copy / "out/g.json")["exp"].source.file == str(copy / "src/net.py")

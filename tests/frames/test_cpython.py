@@ -17,25 +17,37 @@ from graphtap.frames import cpython, probe
 
 # These move values, build new containers, jump, or run Python that is watched in its turn.
 READ_NOTHING_OLD = """
-    NOP CACHE RESERVED RESUME NOT_TAKEN EXTENDED_ARG PRECALL ENTER_EXECUTOR INTERPRETER_EXIT EXIT_INIT_CHECK
+    NOP CACHE RESERVED RESUME NOT_TAKEN EXTENDED_ARG PRECALL ENTER_EXECUTOR INTERPRETER_EXIT
+    EXIT_INIT_CHECK
     POP_TOP POP_ITER PUSH_NULL COPY SWAP END_FOR END_SEND
-    LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_LOCALS DELETE_FAST
+    LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_CLOSURE LOAD_LOCALS
+    DELETE_FAST
     MAKE_CELL COPY_FREE_VARS MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE
-    BUILD_TUPLE BUILD_LIST BUILD_SLICE BUILD_CONST_KEY_MAP BUILD_TEMPLATE BUILD_INTERPOLATION LIST_APPEND LIST_TO_TUPLE
+    BUILD_TUPLE BUILD_LIST BUILD_SLICE BUILD_CONST_KEY_MAP BUILD_TEMPLATE BUILD_INTERPOLATION
+    LIST_APPEND LIST_TO_TUPLE
     FOR_ITER SEND YIELD_VALUE RETURN_VALUE RETURN_CONST RETURN_GENERATOR CLEANUP_THROW
-    RAISE_VARARGS RERAISE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH CHECK_EG_MATCH PREP_RERAISE_STAR WITH_EXCEPT_START
+    RAISE_VARARGS RERAISE PUSH_EXC_INFO POP_EXCEPT CHECK_EXC_MATCH CHECK_EG_MATCH PREP_RERAISE_STAR
+    WITH_EXCEPT_START
 """
-# These come only after an instruction or a call that is refused: in a class, a module, `exec` or a coroutine.
+# These come only after an instruction or a call that is refused: in a class, a module, `exec` or a
+# coroutine.
 UNREACHED = """
-    STORE_NAME DELETE_NAME LOAD_CLASSDEREF SETUP_ANNOTATIONS PRINT_EXPR CALL_INTRINSIC_2 GET_ANEXT END_ASYNC_FOR
+    STORE_NAME DELETE_NAME LOAD_CLASSDEREF SETUP_ANNOTATIONS PRINT_EXPR CALL_INTRINSIC_2 GET_ANEXT
+    END_ASYNC_FOR
     ASYNC_GEN_WRAP
 """
 
 
 def test_every_instruction_is_watched_or_harmless():
     real = {name for name, op in dis.opmap.items() if op < 256 and op not in cpython.INSTRUCTIONS}
-    rest = {name for name in real if not name.startswith(("INSTRUMENTED_", "LOAD_FAST", "STORE_FAST", "JUMP_"))}
-    on_bools = {"UNARY_NOT", "POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE"} if "TO_BOOL" in dis.opmap else set()
+    rest = {
+        name
+        for name in real
+        if not name.startswith(("INSTRUMENTED_", "LOAD_FAST", "STORE_FAST", "JUMP_"))
+    }
+    on_bools = (
+        {"UNARY_NOT", "POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE"} if "TO_BOOL" in dis.opmap else set()
+    )
     assert (
         not {name for name in rest if not name.endswith("_NONE")}
         - on_bools
@@ -43,7 +55,9 @@ def test_every_instruction_is_watched_or_harmless():
     )
 
 
-@pytest.mark.parametrize("number", [0, 1, -1, -5, 256, 257, 2**20, -(2**20), 2**30, 2**64, -(2**200)])
+@pytest.mark.parametrize(
+    "number", [0, 1, -1, -5, 256, 257, 2**20, -(2**20), 2**30, 2**64, -(2**200)]
+)
 def test_a_copied_int_is_equal_and_its_own(number):
     copy = _C.copy_number(number)
     assert copy is not number and type(copy) is int
@@ -78,7 +92,9 @@ def test_versions_that_stand_still_mean_plain_lookups(monkeypatch):
     with pytest.warns(graphtap.GraphtapWarning, match="every guard"):
         assert [fast(torch.tensor(1)).item() for _ in range(2)] == [2, 2]
     assert graphtap.explain(fast).hits == 1
-    assert all(guard.watch is None for guard in fast._graphtap.replayer.cache.roots[0].recording.guards)
+    assert all(
+        guard.watch is None for guard in fast._graphtap.replayer.cache.roots[0].recording.guards
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,7 +109,9 @@ def test_other_interpreters_are_told_why_not(monkeypatch, implementation, versio
     monkeypatch.setattr(platform, "python_implementation", lambda: implementation)
     monkeypatch.setattr(platform, "python_version", lambda: version)
     monkeypatch.setattr(sysconfig, "get_config_var", lambda _: no_gil)
-    with pytest.raises(ImportError, match=rf"needs CPython 3.11 to 3.14 with the GIL, and .* is {named}"):
+    with pytest.raises(
+        ImportError, match=rf"needs CPython 3.11 to 3.14 with the GIL, and .* is {named}"
+    ):
         runpy.run_path(os.path.join(os.path.dirname(graphtap.__file__), "_interpreter.py"))
 
 
@@ -101,7 +119,10 @@ def test_deep_recursion_is_recorded_as_it_runs():
     def count(x, depth):
         return count(x, depth - 1) if depth else x + 1
 
-    limit, fast = sys.getrecursionlimit(), graphtap.compile(lambda x: count(x, 4000), backend="reference")
+    limit, fast = (
+        sys.getrecursionlimit(),
+        graphtap.compile(lambda x: count(x, 4000), backend="reference"),
+    )
     sys.setrecursionlimit(20_000)
     try:
         assert [fast(torch.tensor(n)).item() for n in range(2)] == [1, 2]
@@ -118,7 +139,9 @@ class TestMonitoring:
 
         graphtap.compile(program)(torch.ones(2))
         assert "graphtap" not in map(sys.monitoring.get_tool, range(6))
-        assert not any(sys.monitoring.get_local_events(tool, program.__code__) for tool in (3, 4, 5))
+        assert not any(
+            sys.monitoring.get_local_events(tool, program.__code__) for tool in (3, 4, 5)
+        )
 
     def test_with_no_free_id_programs_still_run(self):
         free = [tool for tool in range(6) if sys.monitoring.get_tool(tool) is None]
@@ -135,7 +158,9 @@ class TestMonitoring:
 
 def test_one_thread_ending_its_recording_leaves_another_its_events():
     state, inside, go_on = {"scale": 2}, threading.Event(), threading.Event()
-    wait = graphtap.pure(lambda: threading.current_thread() is not slow or (inside.set(), go_on.wait())[1])
+    wait = graphtap.pure(
+        lambda: threading.current_thread() is not slow or (inside.set(), go_on.wait())[1]
+    )
 
     def program(x):
         wait()

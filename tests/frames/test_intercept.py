@@ -36,7 +36,16 @@ def test_the_callback_sees_code_globals_and_every_kind_of_local():
 
     (frame,) = frames_of(function, lambda: function(1, 2, 3, 4, key=6, extra=7))
     assert (frame.f_code, frame.f_globals) == (function.__code__, globals())
-    expected = {"a": 1, "b": 2, "c": 3, "rest": (4,), "key": 6, "other": 5, "more": {"extra": 7}, "free": "free"}
+    expected = {
+        "a": 1,
+        "b": 2,
+        "c": 3,
+        "rest": (4,),
+        "key": 6,
+        "other": 5,
+        "more": {"extra": 7},
+        "free": "free",
+    }
     assert frame.f_locals == expected
 
 
@@ -62,7 +71,10 @@ def test_audit_hooks_are_not_offered():
         def ask(): sys.audit("asked")
         with graphtap.frames.intercept(lambda frame: print(frame.f_code.co_name)): ask()
     """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["ask", "asked"]
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "ask",
+        "asked",
+    ]
 
 
 def test_a_stand_in_may_call_what_it_replaces():
@@ -93,7 +105,10 @@ def test_each_level_of_a_recursive_function_is_offered():
 
 def test_the_callback_sees_nothing_of_itself_or_of_graphtap():
     seen = []
-    with intercept(lambda frame: seen.append((frame.f_code, add(1, 2))[0])), intercept(lambda frame: add(0, 0) or None):
+    with (
+        intercept(lambda frame: seen.append((frame.f_code, add(1, 2))[0])),
+        intercept(lambda frame: add(0, 0) or None),
+    ):
         add(3, 4)
     assert seen == [add.__code__]
 
@@ -101,14 +116,25 @@ def test_the_callback_sees_nothing_of_itself_or_of_graphtap():
 def test_hooks_nest_innermost_first():
     asked = []
     with intercept(
-        lambda frame: asked.append("outer") or (lambda a, b: "outer") if frame.f_code is add.__code__ else None
+        lambda frame: (
+            asked.append("outer") or (lambda a, b: "outer")
+            if frame.f_code is add.__code__
+            else None
+        )
     ):
-        with intercept(lambda frame: asked.append("inner") if frame.f_code is add.__code__ else None):
+        with intercept(
+            lambda frame: asked.append("inner") if frame.f_code is add.__code__ else None
+        ):
             declined = add(1, 2)
         with replacing(add, lambda a, b: "inner"):
             answered = add(1, 2)
         after = add(1, 2)
-    assert (declined, answered, after, asked) == ("outer", "inner", "outer", ["inner", "outer", "outer"])
+    assert (declined, answered, after, asked) == (
+        "outer",
+        "inner",
+        "outer",
+        ["inner", "outer", "outer"],
+    )
 
 
 def test_each_thread_has_its_own_hook():
@@ -159,7 +185,10 @@ def test_bad_answers_are_explained():
     free = 1
     with pytest.raises(TypeError, match="returned int for add"), replacing(add, 3):
         add(1, 2)
-    with pytest.raises(graphtap.GraphtapError, match="free"), replacing(add, (lambda a, b: free).__code__):
+    with (
+        pytest.raises(graphtap.GraphtapError, match="free"),
+        replacing(add, (lambda a, b: free).__code__),
+    ):
         add(1, 2)
     with pytest.raises(TypeError, match="function of one frame"):
         intercept(None)
@@ -170,7 +199,9 @@ class Thing:
         return 0
 
 
-@pytest.mark.parametrize("answer", [None, lambda a, b: 0, (lambda a, b: 0).__code__, lambda a, b: 1 / 0, 3])
+@pytest.mark.parametrize(
+    "answer", [None, lambda a, b: 0, (lambda a, b: 0).__code__, lambda a, b: 1 / 0, 3]
+)
 def test_nothing_leaks(answer):
     def calls(count):
         for _ in range(count):
@@ -186,7 +217,10 @@ def test_nothing_leaks(answer):
     with intercept(callback):
         calls(10)
         gc.collect()
-        counts, blocks = [sys.getrefcount(x) for x in (thing, add, add.__code__)], sys.getallocatedblocks()
+        counts, blocks = (
+            [sys.getrefcount(x) for x in (thing, add, add.__code__)],
+            sys.getallocatedblocks(),
+        )
         calls(2000)
         gc.collect()
         assert [sys.getrefcount(x) for x in (thing, add, add.__code__)] == counts
@@ -250,7 +284,11 @@ def test_it_lives_beside_torch_compile():
     def model(x):
         return x.sin() + 1
 
-    x, early, late = torch.ones(3), torch.compile(model, backend=backend), torch.compile(lambda x: -x, backend=backend)
+    x, early, late = (
+        torch.ones(3),
+        torch.compile(model, backend=backend),
+        torch.compile(lambda x: -x, backend=backend),
+    )
     early(x)
     with replacing(add, lambda a, b: "hooked"):
         results = [early(x), late(x), add(1, 2)]
@@ -296,7 +334,9 @@ thread.start(), thread.join()
 
 
 def test_endless_recursion_raises_whatever_the_limit_and_stack():
-    assert subprocess.check_output([sys.executable, "-c", DEEP], text=True).split() == ["caught"] * 12
+    assert (
+        subprocess.check_output([sys.executable, "-c", DEEP], text=True).split() == ["caught"] * 12
+    )
 
 
 def test_a_hook_ends_even_at_the_recursion_limit():

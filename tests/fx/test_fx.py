@@ -43,16 +43,28 @@ def test_it_reads_as_the_calls_that_were_written():
 def test_parameters_are_shared_and_train(level):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), example()
     module = graphtap.capture(model, x).to_fx(level)
-    assert {name: id(p) for name, p in module.named_parameters()} == {n: id(p) for n, p in model.named_parameters()}
-    assert_same(*(torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (module, model)))
+    assert {name: id(p) for name, p in module.named_parameters()} == {
+        n: id(p) for n, p in model.named_parameters()
+    }
+    assert_same(
+        *(torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (module, model))
+    )
 
 
 def test_the_aten_level_has_only_aten_ops():
     module = graphtap.capture(build("tied"), example()).to_fx("aten")
-    assert {node.op for node in module.graph.nodes} == {"placeholder", "get_attr", "call_function", "output"}
+    assert {node.op for node in module.graph.nodes} == {
+        "placeholder",
+        "get_attr",
+        "call_function",
+        "output",
+    }
     calls = targets(module, "call_function")
     assert torch.ops.aten.addmm.default in calls
-    assert all(isinstance(target, torch._ops.OpOverload) or target.__name__ == "getitem" for target in calls)
+    assert all(
+        isinstance(target, torch._ops.OpOverload) or target.__name__ == "getitem"
+        for target in calls
+    )
 
 
 def test_the_module_level_calls_the_very_modules():
@@ -66,7 +78,9 @@ def test_the_module_level_leaves_the_model_alone():
     model = build("tied")
     before = [(name, set(vars(part)), set(part._buffers)) for name, part in model.named_modules()]
     graphtap.capture(model, example()).to_fx("module")
-    assert before == [(name, set(vars(part)), set(part._buffers)) for name, part in model.named_modules()]
+    assert before == [
+        (name, set(vars(part)), set(part._buffers)) for name, part in model.named_modules()
+    ]
 
 
 def test_a_module_that_leaks_a_value_stays_as_its_calls():
@@ -89,7 +103,10 @@ def test_a_function_keeps_its_backward(level):
 
 @pytest.mark.parametrize("level", LEVELS)
 def test_a_dynamic_graph_runs_at_other_sizes(level):
-    module, x = graphtap.capture(specimens.sized, torch.randn(6, 4), dynamic=True).to_fx(level), torch.randn(10, 4)
+    module, x = (
+        graphtap.capture(specimens.sized, torch.randn(6, 4), dynamic=True).to_fx(level),
+        torch.randn(10, 4),
+    )
     torch.testing.assert_close(module(x), specimens.sized(x))
 
 
@@ -113,7 +130,12 @@ def test_checks_are_kept_even_by_dead_code_elimination(level):
 def test_modes_are_switched_and_put_back_even_on_an_error():
     x = example().requires_grad_()
     frozen, half, full = graphtap.capture(specimens.modes, x).to_fx()(x)
-    assert (frozen.requires_grad, half.dtype, full.dtype, full.requires_grad) == (False, torch.bfloat16, x.dtype, True)
+    assert (frozen.requires_grad, half.dtype, full.dtype, full.requires_grad) == (
+        False,
+        torch.bfloat16,
+        x.dtype,
+        True,
+    )
 
     module = graphtap.capture(torch.no_grad()(specimens.branch), x).to_fx()
     with pytest.raises(CheckFailedError) as held:
@@ -136,7 +158,9 @@ def test_an_escape_is_warned_of():
 def test_names_never_become_code():
     hostile = 'x") or print("ran'
     model = nn.ModuleDict({hostile: nn.Linear(4, 4)})
-    graph = graphtap.capture(lambda **inputs: model[hostile](inputs[hostile]), (), {hostile: example()})
+    graph = graphtap.capture(
+        lambda **inputs: model[hostile](inputs[hostile]), (), {hostile: example()}
+    )
     for level in LEVELS:
         module = graph.to_fx(level)
         assert "print(" not in module.code

@@ -32,7 +32,11 @@ def names(nodes):
 
 def test_names_come_from_modules_and_functions():
     block = ["dense.weight", "dense.bias", "dense", "add", "relu", "add_1"]
-    assert names(stack(False, False).nodes) == ["input", *(f"{i}.{n}" for i in "01" for n in block), "output"]
+    assert names(stack(False, False).nodes) == [
+        "input",
+        *(f"{i}.{n}" for i in "01" for n in block),
+        "output",
+    ]
 
 
 def test_an_op_added_in_one_module_renames_nothing_in_another():
@@ -56,7 +60,9 @@ def test_an_unknown_name_suggests_the_nearest():
 
 
 def test_arguments_by_name():
-    graph = graphtap.capture(lambda x: F.softmax(x.long().view(2, 6).float(), 1).sum(0, keepdim=True), example())
+    graph = graphtap.capture(
+        lambda x: F.softmax(x.long().view(2, 6).float(), 1).sum(0, keepdim=True), example()
+    )
     assert list(graph["long"].arguments) == ["self"]
     assert graph["softmax"].arguments["dim"] == 1
     assert graph["sum"].arguments == {"self": graph["softmax"].result, "dim": 0, "keepdim": True}
@@ -69,7 +75,10 @@ def test_the_text():
         "graph <lambda>:",
         "  %x: float32[3, 4] = input",
         f"  %getitem: float32[3, 3] = Tensor.__getitem__(%x, (:, 1:))  # test_graph.py:{line}",
-        f"  %mul_: float32[3, 3] = Tensor.mul_(%getitem, 2)  # writes %getitem, test_graph.py:{line}",
+        (
+            "  %mul_: float32[3, 3] = Tensor.mul_(%getitem, 2)  # "
+            f"writes %getitem, test_graph.py:{line}"
+        ),
         "  return %mul_",
     ]
 
@@ -103,7 +112,9 @@ def test_the_evaluator_does_what_the_program_does(name):
 
 def test_the_evaluator_stops_at_a_failed_check_and_names_its_line():
     graph = graphtap.capture(build("branch"), example())
-    with pytest.raises(CheckFailedError, match=r"specimens\.py:\d+: .*was True when recorded, and is now False"):
+    with pytest.raises(
+        CheckFailedError, match=r"specimens\.py:\d+: .*was True when recorded, and is now False"
+    ):
         graph(torch.zeros(3, 4))
     with pytest.raises(graphtap.GraphtapError, match=r"takes 1 inputs \(x\), but got 2"):
         graph(example(), example())

@@ -1,4 +1,6 @@
-"""Lowers whole captured programs, and compares them with eager: values, strides, aliasing, writes and the RNG."""
+"""Lowers whole captured programs, and compares them with eager: values, strides, aliasing, writes
+and the RNG.
+"""
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -14,7 +16,9 @@ def segment_of(graph):
     assert [node for node in nodes if not can_lower(node)] == []
     segment = Segment.of(nodes, (), graph.mode, graph.tensors)
     segment.outputs = leaves(graph.output, Value)
-    segment.inputs += [value for value in graph.inputs if value in segment.outputs and value not in segment.inputs]
+    segment.inputs += [
+        value for value in graph.inputs if value in segment.outputs and value not in segment.inputs
+    ]
     return segment
 
 
@@ -35,15 +39,22 @@ def lowered_program(program, args):
 
 def relations(tensors):
     tensors = [t for t in tensors if isinstance(t, torch.Tensor)]
-    return [[(a is b, a.untyped_storage()._cdata == b.untyped_storage()._cdata) for a in tensors] for b in tensors]
+    return [
+        [(a is b, a.untyped_storage()._cdata == b.untyped_storage()._cdata) for a in tensors]
+        for b in tensors
+    ]
 
 
 def strides(tensor):
-    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and tensor.numel()]
+    return [
+        stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and tensor.numel()
+    ]
 
 
 class Checked(torch.fx.Interpreter):
-    """Runs a lowered module, and checks that it is pure and that each node gives what its meta says."""
+    """Runs a lowered module, and checks that it is pure and that each node gives what its meta
+    says.
+    """
 
     def run_node(self, node):
         result = super().run_node(node)
@@ -51,8 +62,14 @@ class Checked(torch.fx.Interpreter):
             assert node.target is torch.ops.aten.copy_.default and node.args[0].op == "placeholder"
             assert node.next.op == "output" or node.next.target is node.target
         for real, val in zip(tree_leaves(result), tree_leaves(node.meta["val"]), strict=True):
-            if isinstance(real, torch.Tensor) and all(type(n) is int for n in (*val.shape, *val.stride())):
-                assert (real.shape, real.dtype, strides(real)) == (val.shape, val.dtype, strides(val)), node
+            if isinstance(real, torch.Tensor) and all(
+                type(n) is int for n in (*val.shape, *val.stride())
+            ):
+                assert (real.shape, real.dtype, strides(real)) == (
+                    val.shape,
+                    val.dtype,
+                    strides(val),
+                ), node
         return result
 
 
@@ -66,6 +83,10 @@ def assert_agrees(program, graph, segment, lowered, args, **tolerance):
     expected = tree_leaves(program(*eagers))
     assert got is not None, lowered.code
     assert torch.equal(state, torch.get_rng_state())
-    torch.testing.assert_close([*got, *ours], [*expected, *eagers], **tolerance or {"rtol": 0, "atol": 0})
+    torch.testing.assert_close(
+        [*got, *ours], [*expected, *eagers], **tolerance or {"rtol": 0, "atol": 0}
+    )
     assert relations([*got, *ours]) == relations([*expected, *eagers])
-    assert [strides(t) for t in got if torch.is_tensor(t)] == [strides(t) for t in expected if torch.is_tensor(t)]
+    assert [strides(t) for t in got if torch.is_tensor(t)] == [
+        strides(t) for t in expected if torch.is_tensor(t)
+    ]

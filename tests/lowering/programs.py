@@ -125,12 +125,21 @@ def literals(x, y):
 def random(x, y):
     torch.rand(3)
     z = F.dropout(x, 0.3) + torch.randn_like(y)
-    return z, torch.empty_like(x).uniform_(), torch.empty_like(x).normal_(), torch.empty_like(x).bernoulli_()
+    return (
+        z,
+        torch.empty_like(x).uniform_(),
+        torch.empty_like(x).normal_(),
+        torch.empty_like(x).bernoulli_(),
+    )
 
 
 @program
 def batch_norm(x, y):
-    return F.batch_norm(x, y[0], y[1].abs_(), training=True), F.batch_norm(x, y[0], y[1]), F.instance_norm(x[None])
+    return (
+        F.batch_norm(x, y[0], y[1].abs_(), training=True),
+        F.batch_norm(x, y[0], y[1]),
+        F.instance_norm(x[None]),
+    )
 
 
 @program
@@ -144,7 +153,10 @@ def foreach(x, y):
 @program
 def attention(x, y):
     q, k = (t.view(1, -1, 2, 3).transpose(1, 2) for t in (x, y))
-    return F.scaled_dot_product_attention(q, k, k, is_causal=True).transpose(1, 2).reshape(-1, 6) @ y.t()
+    return (
+        F.scaled_dot_product_attention(q, k, k, is_causal=True).transpose(1, 2).reshape(-1, 6)
+        @ y.t()
+    )
 
 
 @program

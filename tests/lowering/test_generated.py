@@ -44,7 +44,11 @@ def generated(seed):
     """A program of those of 14 random steps that eager takes."""
     choose, steps, trial = random.Random(seed), [], inputs()
     for _ in range(14):
-        step, i, j = choose.choice(STEPS), choose.randrange(len(trial)), choose.randrange(len(trial))
+        step, i, j = (
+            choose.choice(STEPS),
+            choose.randrange(len(trial)),
+            choose.randrange(len(trial)),
+        )
         try:
             trial.append(step(trial[i], trial[j]))
         except (RuntimeError, IndexError):

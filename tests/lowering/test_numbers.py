@@ -74,6 +74,11 @@ def test_checks_become_conditions_of_the_plan():
 
     _, _, lowered = with_sizes(program, 4)
     run = lowered.link(lowered.module)
-    assert [run(torch.ones(rows, 6)) is not None for rows in (2, 5, 6, 8)] == [True, False, True, False]
+    assert [run(torch.ones(rows, 6)) is not None for rows in (2, 5, 6, 8)] == [
+        True,
+        False,
+        True,
+        False,
+    ]
     with pytest.raises(CheckFailedError, match="test_numbers"):
         with_sizes(program, 10)

@@ -77,7 +77,9 @@ def test_autocast():
 
 @pytest.mark.parametrize("foreach", [False, True])
 def test_training_step(foreach):
-    model = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5), nn.ReLU(inplace=True), nn.Linear(5, 6))
+    model = nn.Sequential(
+        nn.Linear(6, 5), nn.BatchNorm1d(5), nn.ReLU(inplace=True), nn.Linear(5, 6)
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=foreach)
 
     def step(x, y):
@@ -130,7 +132,9 @@ def test_refuses_to_write_aliased_inputs():
     ],
 )
 def test_some_calls_cannot_be_lowered(program):
-    assert not all(can_lower(node) for node in graphtap.capture(program, matrices()[0]).find(kind="op"))
+    assert not all(
+        can_lower(node) for node in graphtap.capture(program, matrices()[0]).find(kind="op")
+    )
 
 
 def test_a_tensor_that_an_earlier_segment_handed_back_is_one_input():
@@ -149,10 +153,12 @@ from graphtap.lowering import Segment, lower
 def program(x):
     y = torch.relu_(x @ x.t()).view(2, 8).transpose(0, 1).reshape(4, 4)
     y[:, 1:3] = 0
-    return y.unsqueeze(0).expand(2, 4, 4).permute(1, 0, 2).squeeze().split(2)[0].unbind()[0].detach()
+    y = y.unsqueeze(0).expand(2, 4, 4).permute(1, 0, 2)
+    return y.squeeze().split(2)[0].unbind()[0].detach()
 x = torch.ones(4, 4)
 graph = graphtap.capture(program, x)
-lower(Segment.of(graph.find(kind="op"), graph.nodes[-1].inputs, graph.mode, graph.tensors), [x]).module(x)
+segment = Segment.of(graph.find(kind="op"), graph.nodes[-1].inputs, graph.mode, graph.tensors)
+lower(segment, [x]).module(x)
 assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -28,7 +28,8 @@ def with_any_rows(program, rows):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_one_plan_serves_other_sizes(name):
-    keeps_parity = name == "images" and torch.__version__ < "2.13"  # its upsampling then needs a second plan
+    # Its upsampling then needs a second plan.
+    keeps_parity = name == "images" and torch.__version__ < "2.13"
     with torch.inference_mode():
         plan = with_any_rows(PROGRAMS[name], 8)
         for rows in (8, 12 if keeps_parity else 11):

@@ -29,7 +29,11 @@ LINK_TORCH = [f"-L{TORCH / 'lib'}", "-Wl,--no-as-needed", "-lc10"]
 @pytest.fixture(scope="session")
 def built():
     """The folder that holds the extensions. It is on sys.path."""
-    versions = [source.read_text() for source in sorted(SOURCES.iterdir())], sys.version, nanobind.__version__
+    versions = (
+        [source.read_text() for source in sorted(SOURCES.iterdir())],
+        sys.version,
+        nanobind.__version__,
+    )
     key = hashlib.sha256(repr((versions, torch.__version__)).encode()).hexdigest()[:16]
     folder = Path(__file__).parents[2] / "build" / f"test-extensions-{key}"
     folder.mkdir(parents=True, exist_ok=True)
@@ -46,7 +50,10 @@ def built():
 def cython_caller(built):
     if not (library := built / "cython_caller.so").exists():
         source, scratch = (built / f"cython_caller.{os.getpid()}.{suffix}" for suffix in ("c", "o"))
-        subprocess.run([sys.executable, "-m", "cython", "-3", SOURCES / "cython_caller.pyx", "-o", source], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "cython", "-3", SOURCES / "cython_caller.pyx", "-o", source],
+            check=True,
+        )
         subprocess.run(["cc", source, *SHARED, "-o", scratch], check=True)
         scratch.replace(library)
         importlib.invalidate_caches()

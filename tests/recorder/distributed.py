@@ -1,4 +1,6 @@
-"""Run by torchrun: trains under DDP and FSDP2, with and without recording, and saves this rank's graphs."""
+"""Run by torchrun: trains under DDP and FSDP2, with and without recording, and saves this rank's
+graphs.
+"""
 
 import contextlib
 import sys
@@ -32,7 +34,10 @@ def train(wrap, context):
         total = loss.detach().clone()
         distributed.all_reduce(total)
         distributed.barrier()
-    return graph, [total, *(p.to_local() if hasattr(p, "to_local") else p for p in model.parameters())]
+    return graph, [
+        total,
+        *(p.to_local() if hasattr(p, "to_local") else p for p in model.parameters()),
+    ]
 
 
 distributed.init_process_group("gloo")

@@ -15,7 +15,11 @@ def folder(tmp_path_factory):
 
 def collectives(graph, phase):
     ops = [op for node in graph.find(phase=phase) for op in (node, *node.walk()) if not op.inner]
-    return [op.target.__name__.strip("_") for op in ops if op.target and op.target.__name__ and "c10d" in repr(op)]
+    return [
+        op.target.__name__.strip("_")
+        for op in ops
+        if op.target and op.target.__name__ and "c10d" in repr(op)
+    ]
 
 
 @pytest.mark.parametrize("rank", [0, 1])

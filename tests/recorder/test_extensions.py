@@ -41,12 +41,20 @@ def test_every_calling_convention_at_a_hot_call_site(plain_ops, name):
 
 
 def test_cython_as_the_caller(cython_caller, plain_ops, bound_ops):
-    for function in (plain_ops.one, plain_ops.tuple, plain_ops.fast, plain_ops.keywords, bound_ops.scale):
+    for function in (
+        plain_ops.one,
+        plain_ops.tuple,
+        plain_ops.fast,
+        plain_ops.keywords,
+        bound_ops.scale,
+    ):
         (node,) = extension_nodes(cython_caller.call, function, torch.ones(3))
         assert node.target is function
     (node,) = extension_nodes(cython_caller.call_method, plain_ops.Doubler(), torch.ones(3))
     assert node.target is plain_ops.Doubler.method
-    (node,) = graphtap.capture(cython_caller.call, (Negate.apply, torch.ones(3))).find(kind="function")
+    (node,) = graphtap.capture(cython_caller.call, (Negate.apply, torch.ones(3))).find(
+        kind="function"
+    )
     assert node.target is Negate
 
 
@@ -102,13 +110,19 @@ def test_methods_of_a_c_type(plain_ops):
         return late(bound(doubler.method(x)))
 
     graph = graphtap.capture(program, torch.ones(3))
-    assert [node.name for node in graph.find(kind="extension")] == ["method", "method_1", "method_2"]
+    assert [node.name for node in graph.find(kind="extension")] == [
+        "method",
+        "method_1",
+        "method_2",
+    ]
     assert_close(graph(torch.arange(3.0)), torch.arange(3.0) * 8)
     assert plain_ops.Doubler.method is descriptor
 
 
 def test_arguments_have_their_names(bound_ops):
-    by_position, by_keyword = extension_nodes(lambda x: bound_ops.scale(bound_ops.scale(x, 3.0), by=4.0))
+    by_position, by_keyword = extension_nodes(
+        lambda x: bound_ops.scale(bound_ops.scale(x, 3.0), by=4.0)
+    )
     assert by_position.target is bound_ops.scale
     assert list(by_position.arguments) == list(by_keyword.arguments) == ["x", "by"]
     assert (by_position.arguments["by"], by_keyword.arguments["by"]) == (3.0, 4.0)
@@ -172,7 +186,9 @@ def test_other_threads_are_neither_recorded_nor_disturbed(bound_ops, plain_ops):
 
     def work():
         while not done.is_set():
-            results.add(plain_ops.Doubler().method(plain_ops.one(bound_ops.scale(torch.ones(())))).item())
+            results.add(
+                plain_ops.Doubler().method(plain_ops.one(bound_ops.scale(torch.ones(())))).item()
+            )
 
     other = threading.Thread(target=work)
     other.start()
@@ -206,14 +222,33 @@ print(*(node.name for node in graphtap.capture(program, torch.ones(3)).find(kind
 
 def test_modules_imported_during_the_capture(built):
     script = f"import sys; sys.path.insert(0, {str(built)!r})\n{LATE_IMPORT}"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["one", "scale", "scale_1"]
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        "one",
+        "scale",
+        "scale_1",
+    ]
 
 
 def test_only_compiled_code_that_links_torch_is_an_extension(bound_ops, plain_ops):
     doubler = plain_ops.Doubler()
-    ours = [bound_ops.scale, bound_ops.Scaler(1).scale, plain_ops.one, doubler.method, plain_ops.Doubler.method]
+    ours = [
+        bound_ops.scale,
+        bound_ops.Scaler(1).scale,
+        plain_ops.one,
+        doubler.method,
+        plain_ops.Doubler.method,
+    ]
     assert all(map(is_extension, ours))
-    others = [len, math.sin, list.append, torch.add, torch.Tensor.add, torch._C._get_tracing_state, is_extension, 3]
+    others = [
+        len,
+        math.sin,
+        list.append,
+        torch.add,
+        torch.Tensor.add,
+        torch._C._get_tracing_state,
+        is_extension,
+        3,
+    ]
     assert not any(map(is_extension, others))
 
 

@@ -77,7 +77,9 @@ def test_one_node_with_its_class_and_arguments(name, mode):
     verify(graph)
     (node,) = graph.find(kind="function")
     assert node.target is cls
-    assert {key: item for key, item in node.arguments.items() if isinstance(item, int | float)} == scalars
+    assert {
+        key: item for key, item in node.arguments.items() if isinstance(item, int | float)
+    } == scalars
 
 
 def test_its_calls_and_their_ops_are_inside():
@@ -95,7 +97,9 @@ def test_its_own_backward_is_kept(name, how):
     run = graphtap.compile(program) if how == "compile" else graph.to_fx() if how == "fx" else graph
     for seed in range(4):
         x = example(seed).requires_grad_()
-        torch.testing.assert_close(*([y, *torch.autograd.grad(y.sum(), x)] for y in (run(x), program(x))))
+        torch.testing.assert_close(
+            *([y, *torch.autograd.grad(y.sum(), x)] for y in (run(x), program(x)))
+        )
     assert how != "compile" or graphtap.explain(run).hits == 3, graphtap.explain(run)
 
 

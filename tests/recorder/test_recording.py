@@ -49,7 +49,12 @@ def test_a_backward_node_links_to_its_forward_node():
 
 def test_gradients_and_optimizer_state_name_their_parameters():
     labels = {value.label: value for node in one_step().nodes for value in node.outputs}
-    assert {f"{i}.{name}.{of}" for i in "02" for name in ("weight", "bias") for of in ("grad", "exp_avg")} <= {*labels}
+    assert {
+        f"{i}.{name}.{of}"
+        for i in "02"
+        for name in ("weight", "bias")
+        for of in ("grad", "exp_avg")
+    } <= {*labels}
     assert labels["2.weight.grad"].shape == (1, 4)
 
 
@@ -68,7 +73,11 @@ def test_hooks_and_checkpoints_run_in_the_backward_phase():
         checkpoint(lambda x: x.erf().erf(), x, use_reentrant=False).sum().backward()
     verify(graph)
     assert [node.phase for node in graph.find(target="tanh")] == ["backward"]
-    assert [node.phase for node in graph.find(target="erf")][:3] == ["forward", "forward", "backward"]
+    assert [node.phase for node in graph.find(target="erf")][:3] == [
+        "forward",
+        "forward",
+        "backward",
+    ]
 
 
 def through_ctypes(x):
@@ -109,8 +118,13 @@ def test_memory_that_leaves_our_sight_is_marked_with_its_line(name):
     verify(graph)
     assert_same(graph.result, program(example()))
     first = next(node for node in graph.nodes if "escape" in node.marks)
-    assert first.source.file == __file__ and 0 <= first.source.line - program.__code__.co_firstlineno <= 3
-    with pytest.warns(graphtap.GraphtapWarning, match=f"left graphtap's sight at .*:{first.source.line}"):
+    assert (
+        first.source.file == __file__
+        and 0 <= first.source.line - program.__code__.co_firstlineno <= 3
+    )
+    with pytest.warns(
+        graphtap.GraphtapWarning, match=f"left graphtap's sight at .*:{first.source.line}"
+    ):
         graph.to_fx()
 
 
@@ -159,7 +173,10 @@ def test_a_failing_program_keeps_its_exception_and_its_graph():
         model(example())
     verify(graph)
     assert (str(recorded.value), recorded.value.__context__) == (str(eager.value), None)
-    assert [(node.module, "failed" in node.marks) for node in graph.find(kind="op")][-2:] == [("0", False), ("1", True)]
+    assert [(node.module, "failed" in node.marks) for node in graph.find(kind="op")][-2:] == [
+        ("0", False),
+        ("1", True),
+    ]
     assert "linear.py" in "".join(traceback.format_tb(recorded.tb))
 
 
@@ -177,7 +194,10 @@ def test_past_the_limit_the_program_goes_on(monkeypatch):
     assert recorder.MAX_NODES >= 1_000_000
     monkeypatch.setattr(recorder, "MAX_NODES", 50)
     x = torch.zeros(())
-    with pytest.warns(graphtap.GraphtapWarning, match="limit of 50 nodes") as caught, graphtap.record() as graph:
+    with (
+        pytest.warns(graphtap.GraphtapWarning, match="limit of 50 nodes") as caught,
+        graphtap.record() as graph,
+    ):
         for _ in range(200):
             x = x + 1
     assert (x, len(graph.nodes), graph.complete, len(caught)) == (200, 50, False, 1)
@@ -214,7 +234,9 @@ def test_cuda():
         with torch.cuda.stream(side):
             model(x).sum().backward()
         torch.cuda.synchronize()
-    assert {"cuda", "wait_stream", "set_stream", "synchronize"} <= {node.name for node in graph.nodes}
+    assert {"cuda", "wait_stream", "set_stream", "synchronize"} <= {
+        node.name for node in graph.nodes
+    }
     assert graph.find(phase="backward", target=aten.mm)
 
 
@@ -237,15 +259,23 @@ def test_the_users_profilers_and_tracer_go_on_working():
             sys.settrace(before)
     assert "program" in pstats.Stats(profile).get_stats_profile().func_profiles
     assert "aten::sin" in {event.name for event in ops.events()}
-    assert (lines, [node.name for node in graph.find(kind="op")]) == (["call", "line", "return"], ["sin"])
+    assert (lines, [node.name for node in graph.find(kind="op")]) == (
+        ["call", "line", "return"],
+        ["sin"],
+    )
 
 
 def test_torch_compile_is_seen_through_and_left_working():
     graphs = []
-    fast = torch.compile(lambda x: x.sin() + 1, backend=lambda module, _: graphs.append(module) or module)
+    fast = torch.compile(
+        lambda x: x.sin() + 1, backend=lambda module, _: graphs.append(module) or module
+    )
     for compiled_before in (0, 1):
         assert len(graphs) == compiled_before
-        assert [node.name for node in graphtap.capture(fast, example()).find(kind="op")] == ["sin", "add"]
+        assert [node.name for node in graphtap.capture(fast, example()).find(kind="op")] == [
+            "sin",
+            "add",
+        ]
         assert_same(fast(example()), example().sin() + 1)
     assert len(graphs) == 1
 
@@ -258,11 +288,16 @@ def test_the_programs_own_modes_stay_in_force():
 
 
 def interrupter(moment):
-    """A profiler that raises at one of the places in graphtap where CPython could deliver a signal."""
+    """A profiler that raises at one of the places in graphtap where CPython could
+    deliver a signal.
+    """
     moments, package = itertools.count(), os.path.dirname(graphtap.__file__)
 
     def profiler(frame, event, _):
-        is_ours = frame.f_code.co_filename.startswith(package) and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        is_ours = (
+            frame.f_code.co_filename.startswith(package)
+            and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        )
         if is_ours and event in ("call", "c_return") and next(moments) == moment:
             raise KeyboardInterrupt
 
@@ -271,7 +306,8 @@ def interrupter(moment):
 
 @pytest.mark.filterwarnings("error")
 def test_ctrl_c_at_any_moment_leaves_nothing_behind(monkeypatch):
-    # Once another test has imported an extension, each of these recordings would search the heap for its functions.
+    # Once another test has imported an extension, each of these recordings would search the heap
+    # for its functions.
     monkeypatch.setattr("graphtap.recorder.extensions._extension_functions", list)
     model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)), example()
     for moment in range(0, 100_000, 3):
@@ -284,7 +320,10 @@ def test_ctrl_c_at_any_moment_leaves_nothing_behind(monkeypatch):
             break
         except KeyboardInterrupt:
             pass
-        assert (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()) == (0, 0)
+        assert (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()) == (
+            0,
+            0,
+        )
         assert torch.is_grad_enabled() and not graphtap._C.is_watching()
         assert not torch._C._is_torch_function_all_disabled()
         verify(graph)

@@ -12,7 +12,9 @@ import graphtap
 from graphtap.graph.verifier import verify
 
 
-@pytest.mark.parametrize("name", [workload.__name__ for workload in workloads.SMALL + workloads.LARGE])
+@pytest.mark.parametrize(
+    "name", [workload.__name__ for workload in workloads.SMALL + workloads.LARGE]
+)
 @torch.no_grad()
 def test_workloads(name):
     model, args = workloads.build(name)
@@ -38,7 +40,9 @@ def test_transformer_encoder_with_a_padding_mask(mode):
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.front = nn.Sequential(nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout(0.2))
+        self.front = nn.Sequential(
+            nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout(0.2)
+        )
         self.rnn, self.head = nn.LSTM(4, 4, batch_first=True), nn.Linear(4, 3)
 
     def forward(self, x):
@@ -60,10 +64,17 @@ def train(steps, context, **options):
             optimizer.step()
             schedule.step()
             losses.append(loss.item())
-    return graph, (losses, model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state())
+    return graph, (
+        losses,
+        model.state_dict(),
+        optimizer.state_dict()["state"],
+        torch.get_rng_state(),
+    )
 
 
-@pytest.mark.parametrize(("steps", "options"), [(100, {}), (3, {"foreach": True}), (3, {"fused": True})], ids=str)
+@pytest.mark.parametrize(
+    ("steps", "options"), [(100, {}), (3, {"foreach": True}), (3, {"fused": True})], ids=str
+)
 def test_training(steps, options, tmp_path):
     graph, recorded = train(steps, graphtap.record(values=steps < 100), **options)
     verify(graph)
@@ -82,7 +93,9 @@ def test_a_7b_llama_on_the_meta_device(use_cache):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=use_cache)).eval()
         graph = graphtap.capture(model, torch.zeros(1, 128, dtype=torch.long))
     verify(graph)
-    assert sum(torch.Size(node.result.shape).numel() for node in graph.find(kind="parameter")) > 6.7e9
+    assert (
+        sum(torch.Size(node.result.shape).numel() for node in graph.find(kind="parameter")) > 6.7e9
+    )
     assert graph["lm_head"].result.shape == graph.result.logits.shape == (1, 128, 32000)
 
 

@@ -1,4 +1,6 @@
-"""Run by torchrun: compiled training under DDP gives eager's losses, though only one rank misses its guards."""
+"""Run by torchrun: compiled training under DDP gives eager's losses, though only one rank misses
+its guards.
+"""
 
 import torch
 from torch import distributed, nn
@@ -45,11 +47,14 @@ assert graphtap.explain(model).hits >= 11, graphtap.explain(model)
 
 actual, _, step = train(plain, graphtap.compile)
 torch.testing.assert_close(actual, expected)
-assert graphtap.explain(step).hits == 0 and "Replayed inside it" in str(graphtap.explain(step)), graphtap.explain(step)
+assert graphtap.explain(step).hits == 0 and "Replayed inside it" in str(graphtap.explain(step)), (
+    graphtap.explain(step)
+)
 
 fast = graphtap.compile(summed)
 for n in range(6):
     x = torch.ones(6)[::2] if n == 3 and distributed.get_rank() == 1 else torch.ones(3)
     torch.testing.assert_close(fast(x), torch.full((3,), 5.0))
-distributed.barrier()  # on Python 3.14, gloo hangs if its thread frees a tensor while the interpreter exits
+# On Python 3.14, gloo hangs if its thread frees a tensor while the interpreter exits.
+distributed.barrier()
 distributed.destroy_process_group()

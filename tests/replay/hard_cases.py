@@ -304,7 +304,11 @@ def batchnorm_of_one(wrap):
     """Python checks inside F.batch_norm."""
     m = nn.BatchNorm1d(4).requires_grad_(False)
     f = wrap(m)
-    return ([_try(lambda: f(torch.randn(n, 4))) for n in (2, 3, 4, 1, 5)], m.num_batches_tracked, m.running_var)
+    return (
+        [_try(lambda: f(torch.randn(n, 4))) for n in (2, 3, 4, 1, 5)],
+        m.num_batches_tracked,
+        m.running_var,
+    )
 
 
 def print_tensor_plain(wrap):

@@ -23,7 +23,10 @@ def outcome(program, *args):
 
 
 def as_in_eager(scenario, *, hits=0, says="", **options):
-    """Compiled, the scenario observes the same. `hits` of its calls at least are replayed, and `explain` says so."""
+    """Compiled, the scenario observes the same.
+
+    `hits` of its calls at least are replayed, and `explain` says so.
+    """
     assert hits or says
     compiled = []
 
@@ -33,7 +36,9 @@ def as_in_eager(scenario, *, hits=0, says="", **options):
 
     expected, actual = _observed(scenario, lambda program: program), _observed(scenario, wrap)
     report = graphtap.explain(compiled[0])
-    assert judge(expected, actual) == ("right", "") and len(actual) == len(expected), judge(expected, actual)
+    assert judge(expected, actual) == ("right", "") and len(actual) == len(expected), judge(
+        expected, actual
+    )
     assert report.hits >= hits and says in str(report), report
 
 

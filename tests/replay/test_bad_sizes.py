@@ -1,4 +1,7 @@
-"""A plan with open sizes must not accept what eager rejects. Meta functions, which give its conditions, can be lax."""
+"""A plan with open sizes must not accept what eager rejects.
+
+Meta functions, which give its conditions, can be lax.
+"""
 
 import contextlib
 import itertools
@@ -14,18 +17,33 @@ import graphtap
 from graphtap.backends.native.builder import LOWERINGS
 
 # Kernels check indices as they run, and leave index_put of several values to ATen.
-CAUGHT_LATER = ("out of bounds", "out of DATA bounds", "index out of range in self", "broadcast to indexing result")
+CAUGHT_LATER = (
+    "out of bounds",
+    "out of DATA bounds",
+    "index out of range in self",
+    "broadcast to indexing result",
+)
 
 
 def variations(call):
     """The call with one size or number changed."""
     items, structure = tree_flatten(call)
     for place, item in enumerate(items):
-        others = [item + 1, item + 50, -item - 50, 0 * item, 0 * item - 1] if type(item) in (int, float) else []
+        others = (
+            [item + 1, item + 50, -item - 50, 0 * item, 0 * item - 1]
+            if type(item) in (int, float)
+            else []
+        )
         if isinstance(item, torch.Tensor) and item.layout is torch.strided:
             for dim in (dim for dim, size in enumerate(item.shape) if size > 1):
-                others += [torch.cat([item, item.narrow(dim, 0, 1)], dim), item.narrow(dim, 0, 2).contiguous()]
-        yield from (tree_unflatten([*items[:place], other, *items[place + 1 :]], structure) for other in others)
+                others += [
+                    torch.cat([item, item.narrow(dim, 0, 1)], dim),
+                    item.narrow(dim, 0, 2).contiguous(),
+                ]
+        yield from (
+            tree_unflatten([*items[:place], other, *items[place + 1 :]], structure)
+            for other in others
+        )
 
 
 def fails(program, call):
@@ -37,7 +55,9 @@ def fails(program, call):
 
 
 def accepted(program, call):
-    """The errors that ATen raised inside a plan, in ops whose kernels would not have; and the number of calls tried."""
+    """The errors that ATen raised inside a plan, in ops whose kernels would not have; and the
+    number of calls tried.
+    """
     errors = set()
 
     class Watching(torch.fx.Interpreter):
@@ -77,21 +97,49 @@ CALLS = {
     "slice_scatter": (lambda x, y, n: x.slice_scatter(y, 0, 0, n), ones(5, 4), ones(3, 4), 3),
     "foreach": (lambda x, y: torch._foreach_add_([x], [y]), ones(3, 4), ones(3, 4)),
     "out": (lambda x, y: torch.add(x, y, out=x), ones(3, 4), ones(3, 4)),
-    "masked attention": (F.scaled_dot_product_attention, *(ones(2, 3, n, 8) for n in (4, 5, 5)), ones(2, 3, 4, 5)),
+    "masked attention": (
+        F.scaled_dot_product_attention,
+        *(ones(2, 3, n, 8) for n in (4, 5, 5)),
+        ones(2, 3, 4, 5),
+    ),
     "batch norm": (F.batch_norm, ones(2, 3, 4, 4), ones(3), ones(3), ones(3), ones(3)),
-    "batch statistics": (lambda *xs: F.batch_norm(*xs, training=True), ones(2, 3, 4), *(ones(3) for _ in range(4))),
-    "no running statistics": (lambda x, *xs: F.batch_norm(x, None, None, *xs, True), ones(2, 3, 4), ones(3), ones(3)),
+    "batch statistics": (
+        lambda *xs: F.batch_norm(*xs, training=True),
+        ones(2, 3, 4),
+        *(ones(3) for _ in range(4)),
+    ),
+    "no running statistics": (
+        lambda x, *xs: F.batch_norm(x, None, None, *xs, True),
+        ones(2, 3, 4),
+        ones(3),
+        ones(3),
+    ),
     "prelu": (F.prelu, ones(2, 3, 4), ones(3)),
     "addmv": (torch.addmv, ones(3), ones(3, 4), ones(4)),
     "baddbmm": (torch.baddbmm, ones(2, 3, 5), ones(2, 3, 4), ones(2, 4, 5)),
     "addmm": (torch.addmm, ones(3, 5), ones(3, 4), ones(4, 5)),
-    "masked_fill": (torch.Tensor.masked_fill_, ones(3, 4), ones(3, 4, dtype=torch.bool), torch.tensor(0.5)),
+    "masked_fill": (
+        torch.Tensor.masked_fill_,
+        ones(3, 4),
+        ones(3, 4, dtype=torch.bool),
+        torch.tensor(0.5),
+    ),
     "gather": (torch.gather, ones(3, 4), 1, ones(3, 2, dtype=torch.int64)),
-    "indices": (lambda x, i, j: x[i, j], ones(3, 4), ones(5, dtype=torch.int64), ones(5, dtype=torch.int64)),
+    "indices": (
+        lambda x, i, j: x[i, j],
+        ones(3, 4),
+        ones(5, dtype=torch.int64),
+        ones(5, dtype=torch.int64),
+    ),
     "transposed convolution": (F.conv_transpose2d, ones(2, 3, 5, 5), ones(3, 4, 3, 3), ones(4)),
     "convolution": (F.conv2d, ones(2, 3, 5, 5), ones(4, 3, 3, 3), ones(4)),
     "linear": (F.linear, ones(2, 3, 4), ones(5, 4), ones(5)),
-    "layer norm": (lambda x, w, b: F.layer_norm(x, x.shape[-1:], w, b), ones(3, 4), ones(4), ones(4)),
+    "layer norm": (
+        lambda x, w, b: F.layer_norm(x, x.shape[-1:], w, b),
+        ones(3, 4),
+        ones(4),
+        ones(4),
+    ),
     "group norm": (F.group_norm, ones(2, 4, 3, 3), 2, ones(4), ones(4)),
     "cross entropy": (F.cross_entropy, ones(3, 4), ones(3, dtype=torch.int64), ones(4)),
 }

@@ -11,7 +11,11 @@ def counting(log):
     """A backend that notes the ops of each graph that it runs."""
 
     def backend(module, examples):
-        names = [node.target.__name__.partition(".")[0] for node in module.graph.nodes if node.op == "call_function"]
+        names = [
+            node.target.__name__.partition(".")[0]
+            for node in module.graph.nodes
+            if node.op == "call_function"
+        ]
         return lambda *inputs: (log.extend(names), module(*inputs))[1]
 
     return backend
@@ -67,7 +71,10 @@ def test_a_failing_op_undoes_writes_versions_and_draws(backend):
             run(torch.tensor([9]))
         return [seen, total, total._version - version, len(log), torch.rand(1)], run
 
-    (expected, _), (actual, fast) = history(lambda program: program), history(graphtap.compile(backend=backend))
+    (expected, _), (actual, fast) = (
+        history(lambda program: program),
+        history(graphtap.compile(backend=backend)),
+    )
     assert_close(actual, expected)
     assert graphtap.explain(fast).hits == 2
 
@@ -95,6 +102,10 @@ def test_after_a_commit_point_nothing_runs_twice():
 
 
 def test_a_branch_after_a_commit_point_is_not_replayed():
-    fast = graphtap.compile(lambda hidden: hidden if hidden.mul_(2).sum() > 0 else -hidden, fullgraph=True)
-    with pytest.raises(graphtap.NotReplayableError, match="known only after mul_, which cannot be undone"):
+    fast = graphtap.compile(
+        lambda hidden: hidden if hidden.mul_(2).sum() > 0 else -hidden, fullgraph=True
+    )
+    with pytest.raises(
+        graphtap.NotReplayableError, match="known only after mul_, which cannot be undone"
+    ):
         fast(torch.ones(1, requires_grad=True) + 0)

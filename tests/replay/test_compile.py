@@ -49,10 +49,18 @@ def warmed(fast, *args):
 
 
 def test_import_is_light():
-    script = "import sys, torch; a = set(sys.modules); import graphtap; print(*set(sys.modules) - a)"
-    added = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    script = (
+        "import sys, torch; a = set(sys.modules); import graphtap; print(*set(sys.modules) - a)"
+    )
+    added = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    ).stdout.split()
     assert "graphtap" in added
-    assert not [name for name in added if name.startswith(("torch._dynamo", "sympy", "rich", "onnx", "transformers"))]
+    assert not [
+        name
+        for name in added
+        if name.startswith(("torch._dynamo", "sympy", "rich", "onnx", "transformers"))
+    ]
 
 
 def test_a_compiled_module_is_still_the_module():
@@ -81,7 +89,9 @@ def test_a_compiled_function_keeps_its_name_and_signature():
     assert str(inspect.signature(decorated)) == "(x, by=2)"
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast))])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast))]
+)
 def test_copies_are_compiled_and_apart(duplicate):
     x = torch.randn(2, 4)
     fast = warmed(reference(nn.Linear(4, 2)), x)
@@ -146,20 +156,29 @@ def test_explain_says_where_a_pinned_number_came_from_and_when_recording_has_sto
     for rows in range(2, 16):
         fast(torch.ones(rows))
     text = str(graphtap.explain(fast))
-    assert "a value computed from x.size(0) is no longer 4" in text and "Too many recordings had no hit" in text
+    assert (
+        "a value computed from x.size(0) is no longer 4" in text
+        and "Too many recordings had no hit" in text
+    )
 
 
 def test_explain_names_the_library_function_that_the_program_called():
     fast = reference(lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False))
     for _ in range(2):
         fast(torch.ones(2, requires_grad=True))
-    assert "inside checkpoint(), " in (text := str(graphtap.explain(fast))) and "graphtap.pure" not in text
+    assert (
+        "inside checkpoint(), " in (text := str(graphtap.explain(fast)))
+        and "graphtap.pure" not in text
+    )
 
 
 def test_a_pure_function_is_given_a_size_as_a_size():
     kind = graphtap.pure(lambda x, shape: x * isinstance(shape, torch.Size))
     fast = reference(lambda x: kind(x, x.shape))
-    assert all(fast(torch.ones(rows)).sum() == rows for rows in (2, 3, 4, 4)) and graphtap.explain(fast).hits == 1
+    assert (
+        all(fast(torch.ones(rows)).sum() == rows for rows in (2, 3, 4, 4))
+        and graphtap.explain(fast).hits == 1
+    )
 
 
 def test_what_cannot_be_replayed_is_explained_or_raised():
@@ -235,7 +254,10 @@ def sine_is_cosine(module, examples):
 
 def test_verification_names_the_first_wrong_node(monkeypatch):
     monkeypatch.setenv("GRAPHTAP_VERIFY", "1")
-    fast, x = graphtap.compile(lambda x: (x + 1).sin().exp(), backend=sine_is_cosine), torch.randn(3)
+    fast, x = (
+        graphtap.compile(lambda x: (x + 1).sin().exp(), backend=sine_is_cosine),
+        torch.randn(3),
+    )
     fast(x)
     with pytest.warns(graphtap.GraphtapWarning, match="differs from eager at 'sin'"):
         assert_close(fast(x), (x + 1).sin().exp())
@@ -258,7 +280,8 @@ def test_nothing_of_a_call_is_kept_and_dropping_frees_the_model(backend):
             x = torch.randn(2, 4)
             alive += [weakref.ref(x), weakref.ref(fast(x))]
         del x
-        assert [reference() for reference in alive[:2] + alive[4:]] == [None] * 4  # the compiler leaves cycles behind
+        # The compiler leaves cycles behind.
+        assert [reference() for reference in alive[:2] + alive[4:]] == [None] * 4
     finally:
         gc.enable()
     gc.collect()
@@ -396,7 +419,10 @@ def test_a_call_made_while_a_replaced_tensor_is_being_freed_reads_the_new_one():
 def test_a_recorded_call_frees_intermediate_tensors_as_it_goes():
     layer, made, alive = nn.Tanh(), [], []
     note = graphtap.pure(
-        lambda x: (made.append(weakref.ref(x)), alive.append(sum(ref() is not None for ref in made)))[0]
+        lambda x: (
+            made.append(weakref.ref(x)),
+            alive.append(sum(ref() is not None for ref in made)),
+        )[0]
     )
 
     def program(x):

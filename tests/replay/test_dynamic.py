@@ -17,7 +17,9 @@ def attend(x):
     return (x @ x.T / math.sqrt(width)).masked_fill(future, -math.inf).softmax(-1) @ x, length + 1
 
 
-@pytest.mark.parametrize(("dynamic", "traces"), [(None, 2), (True, 1), ({"x": ["length", None]}, 1), (False, 6)])
+@pytest.mark.parametrize(
+    ("dynamic", "traces"), [(None, 2), (True, 1), ({"x": ["length", None]}, 1), (False, 6)]
+)
 def test_dynamic_decides_how_many_traces_six_lengths_need(dynamic, traces):
     fast = graphtap.compile(attend, backend="reference", dynamic=dynamic)
     for length in (3, 4, 5, 1, 0, 9):
@@ -52,11 +54,15 @@ def looping(x):
 def test_explain_names_the_line_that_specialised_on_a_size():
     fast = graphtap.compile(looping, backend="reference", dynamic=True)
     fast(torch.ones(3))
-    assert f"specialised to 3 at {__file__}:{looping.__code__.co_firstlineno + 1}" in str(graphtap.explain(fast))
+    assert f"specialised to 3 at {__file__}:{looping.__code__.co_firstlineno + 1}" in str(
+        graphtap.explain(fast)
+    )
 
 
 def test_a_captured_graph_runs_at_other_sizes():
-    graph = graphtap.capture(lambda x: attend(x)[0], torch.randn(3, 4), dynamic={"x": {0: "length"}})
+    graph = graphtap.capture(
+        lambda x: attend(x)[0], torch.randn(3, 4), dynamic={"x": {0: "length"}}
+    )
     assert "%x: float32[length, 4] = input" in str(graph)
     x = torch.randn(7, 4)
     assert_close(graph(x), attend(x)[0])
@@ -76,7 +82,10 @@ def tiny_llama():
 
 def pretrained(cls, name):
     return pytest.param(
-        lambda: getattr(hf, cls).from_pretrained(name).eval(), "native", marks=pytest.mark.slow, id=name
+        lambda: getattr(hf, cls).from_pretrained(name).eval(),
+        "native",
+        marks=pytest.mark.slow,
+        id=name,
     )
 
 
@@ -108,6 +117,8 @@ def test_generate_replays_its_decode_steps(build, backend):
         tokens, before = [], graphtap.explain(fast).hits
         for each in (model, fast):
             torch.manual_seed(1)
-            tokens.append(each.generate(**inputs, **options, min_new_tokens=steps, max_new_tokens=steps))
+            tokens.append(
+                each.generate(**inputs, **options, min_new_tokens=steps, max_new_tokens=steps)
+            )
         assert torch.equal(*tokens)
         assert graphtap.explain(fast).hits - before >= steps - 3, graphtap.explain(fast)

@@ -11,7 +11,9 @@ from graphtap import _C
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.steps import ANYTHING
 
-QUICK = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+QUICK = settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 
 
 @st.composite
@@ -30,11 +32,18 @@ def test_programs_agree_with_eager(case):
     [
         ("reference", 300),
         ("native", 25),
-        pytest.param("reference", int(os.environ.get("PROGRAMS", "100000")), marks=pytest.mark.slow, id="many"),
+        pytest.param(
+            "reference",
+            int(os.environ.get("PROGRAMS", "100000")),
+            marks=pytest.mark.slow,
+            id="many",
+        ),
     ],
 )
 def test_seeded_programs_agree_and_are_replayed(backend, count):
-    outcomes = {seed: compare(*make_case(random.Random(seed).choice), backend) for seed in range(count)}
+    outcomes = {
+        seed: compare(*make_case(random.Random(seed).choice), backend) for seed in range(count)
+    }
     assert [seed for seed, (agrees, _) in outcomes.items() if not agrees] == []
     assert sum(hits > 0 for _, hits in outcomes.values()) > 0.6 * count
 
@@ -49,22 +58,50 @@ GUARDS = {
     "element": (lambda step: step.function is list.__getitem__, "items[0]", "items[0] = 3"),
     "cell": (lambda step: step.function is _C.cell_contents, "get()", "put(3)"),
     "slot": (lambda step: step.path == "slotted.count", "slotted.count", "slotted.count = 3"),
-    "class attribute": (lambda step: step.function is _C.type_attribute, "thing.margin", "Base.margin = 3"),
+    "class attribute": (
+        lambda step: step.function is _C.type_attribute,
+        "thing.margin",
+        "Base.margin = 3",
+    ),
     "special methods": (
         lambda step: step.function is _C.type_attributes,
         "1 if thing else 0",
         "Thing.__len__ = lambda self: 0",
     ),
-    "type": (lambda step: step.function is type, "isinstance(thing, Thing)", "thing.__class__ = Base"),
-    "instance dict": (lambda step: step.function is _C.instance_dict, "thing.scale", "thing.__dict__ = {'scale': 3}"),
-    "code": (lambda step: step.path.endswith("__code__"), "helper(x)", "helper.__code__ = other.__code__"),
-    "defaults": (lambda step: step.path.endswith("__defaults__"), "helper(x)", "helper.__defaults__ = (3,)"),
+    "type": (
+        lambda step: step.function is type,
+        "isinstance(thing, Thing)",
+        "thing.__class__ = Base",
+    ),
+    "instance dict": (
+        lambda step: step.function is _C.instance_dict,
+        "thing.scale",
+        "thing.__dict__ = {'scale': 3}",
+    ),
+    "code": (
+        lambda step: step.path.endswith("__code__"),
+        "helper(x)",
+        "helper.__code__ = other.__code__",
+    ),
+    "defaults": (
+        lambda step: step.path.endswith("__defaults__"),
+        "helper(x)",
+        "helper.__defaults__ = (3,)",
+    ),
     "context variable": (lambda step: step.path == "v.get()", "variable.get()", "variable.set(3)"),
     "argument": (lambda step: step.function is operator.getitem, "n", "n = 3"),
     "distinct objects": (lambda step: step.function is _C.distinct, "arg is thing", "arg = thing"),
-    "same object": (lambda step: step.function is operator.is_, "(x + 0, weight + 0, y + 0)", "y = y + 1"),
+    "same object": (
+        lambda step: step.function is operator.is_,
+        "(x + 0, weight + 0, y + 0)",
+        "y = y + 1",
+    ),
     "tensor metadata": (lambda step: step.path == "tensors", "x.shape", "x = x[:1]"),
-    "grad mode": (lambda step: "grad" in step.path, "torch.is_grad_enabled()", "torch.set_grad_enabled(False)"),
+    "grad mode": (
+        lambda step: "grad" in step.path,
+        "torch.is_grad_enabled()",
+        "torch.set_grad_enabled(False)",
+    ),
 }
 
 

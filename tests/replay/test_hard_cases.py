@@ -9,7 +9,11 @@ from replay import hard_cases
 
 import graphtap
 
-CASES = {name: case for name, case in inspect.getmembers(hard_cases, inspect.isfunction) if name[0] != "_"}
+CASES = {
+    name: case
+    for name, case in inspect.getmembers(hard_cases, inspect.isfunction)
+    if name[0] != "_"
+}
 # With what `explain` says of each. Every other case has to be replayed.
 NOT_REPLAYED = {
     "alpha_is_one_when_recorded": "k: 0.5 -> 1.0",
@@ -24,7 +28,8 @@ NOT_REPLAYED = {
     "numpy_view_of_state": "or a numpy array's",
     "probe_loss_returned": "still needs autograd",
     "sum_of_mapped_items": "the result of item() is no longer",
-    **dict.fromkeys(["twin_class_called", "twin_replicated", "twin_sliced"], "0 of 0 calls"),  # they call its copies
+    # They call its copies.
+    **dict.fromkeys(["twin_class_called", "twin_replicated", "twin_sliced"], "0 of 0 calls"),
 }
 
 

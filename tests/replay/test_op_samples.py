@@ -1,6 +1,8 @@
-"""torch's own samples of its ops through `compile`, with fixed sizes and with open ones: all by `make ops`.
+"""torch's own samples of its ops through `compile`, with fixed sizes and with open ones: all by
+`make ops`.
 
-The backend runs ATen and checks what lowering told it. tests/native/test_op_samples.py does the same for the kernels.
+The backend runs ATen and checks what lowering told it. tests/native/test_op_samples.py does the
+same for the kernels.
 """
 
 import itertools
@@ -39,7 +41,9 @@ class Promises(torch.fx.Interpreter):
             if isinstance(real, torch.Tensor) and isinstance(val, torch.Tensor) and node.users:
                 sizes = [self.size(*pair) for pair in zip(val.shape, real.shape)]
                 if (val.dim(), val.dtype, sizes) != (real.dim(), real.dtype, list(real.shape)):
-                    self.broken.append(f"{node.target} gave {real.dtype}{list(real.shape)}, not {val}")
+                    self.broken.append(
+                        f"{node.target} gave {real.dtype}{list(real.shape)}, not {val}"
+                    )
         return result
 
     def size(self, promised, real):
@@ -52,18 +56,26 @@ class Promises(torch.fx.Interpreter):
 
 
 def copy(tensor, with_gradient):
-    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+    is_plain = (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
     fresh = copies([tensor.detach()])[0] if is_plain else tensor.detach().clone()
     return fresh.requires_grad_(with_gradient and is_plain and tensor.is_floating_point())
 
 
 def outcome(program, sample, with_gradient):
     """The result or the error, and all else that a call can change."""
-    call = tree_map_only(torch.Tensor, lambda x: copy(x, with_gradient), (sample.input, sample.args, sample.kwargs))
+    call = tree_map_only(
+        torch.Tensor, lambda x: copy(x, with_gradient), (sample.input, sample.args, sample.kwargs)
+    )
     torch.manual_seed(0)
     try:
         result = program(*call)
-        if roots := [y for y in tree_leaves(result) if isinstance(y, torch.Tensor) and y.requires_grad]:
+        if roots := [
+            y for y in tree_leaves(result) if isinstance(y, torch.Tensor) and y.requires_grad
+        ]:
             torch.autograd.backward(roots, [torch.ones_like(y) for y in roots])
     except Exception as error:
         return repr(error)
@@ -76,17 +88,25 @@ def difference(found, expected):
         return leaf if isinstance(leaf, torch.Tensor | float | complex) else {repr(leaf): 0}
 
     try:
-        torch.testing.assert_close(*tree_map(comparable, (found, expected)), equal_nan=True, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            *tree_map(comparable, (found, expected)), equal_nan=True, rtol=1e-4, atol=1e-4
+        )
     except (AssertionError, TypeError) as error:
         return f"{error}, where eager gives {expected!s:.300}"
     return None
 
 
 def samples_of(op):
-    dtypes = [dtype for dtype in (torch.float32, torch.int64, torch.complex64) if op.supports_dtype(dtype, "cpu")]
+    dtypes = [
+        dtype
+        for dtype in (torch.float32, torch.int64, torch.complex64)
+        if op.supports_dtype(dtype, "cpu")
+    ]
     every = list(itertools.islice(op.sample_inputs("cpu", dtypes[0]), 200)) if dtypes else []
     errors = list(op.error_inputs("cpu")) if op.error_inputs_func else []
-    return every[:: max(len(every) // SAMPLES, 1)][:SAMPLES] + [error.sample_input for error in errors[:SAMPLES]]
+    return every[:: max(len(every) // SAMPLES, 1)][:SAMPLES] + [
+        error.sample_input for error in errors[:SAMPLES]
+    ]
 
 
 def faults(variant, samples, dynamic, with_gradient):
@@ -94,12 +114,16 @@ def faults(variant, samples, dynamic, with_gradient):
         return variant(first, *args, **kwargs)
 
     broken = []
-    fast = graphtap.compile(program, backend=lambda module, _: Promises(module, broken).run, dynamic=dynamic)
+    fast = graphtap.compile(
+        program, backend=lambda module, _: Promises(module, broken).run, dynamic=dynamic
+    )
     for sample in samples:
         expected = outcome(program, sample, with_gradient)
-        if difference(outcome(program, sample, with_gradient), expected):  # it reads memory that nothing wrote
+        # It reads memory that nothing wrote.
+        if difference(outcome(program, sample, with_gradient), expected):
             continue
-        for _ in range(4 if with_gradient else 2):  # open sizes get their backward once they have recurred
+        # Open sizes get their backward once they have recurred.
+        for _ in range(4 if with_gradient else 2):
             if found := difference(outcome(fast, sample, with_gradient), expected):
                 broken.append(f"{sample.summary()}: {found}")
     return broken, graphtap.explain(fast).hits
@@ -110,7 +134,9 @@ def check_ops(names, subtests, dynamic, with_gradient):
     replayed, tried = 0, 0
     for name in names:
         op = OPS[name]
-        variants = [op.op, op.inplace_variant] if not with_gradient else [op.op] * op.supports_autograd
+        variants = (
+            [op.op, op.inplace_variant] if not with_gradient else [op.op] * op.supports_autograd
+        )
         for variant in filter(None, variants):
             with subtests.test(name), warnings.catch_warnings(action="ignore"):
                 warnings.simplefilter("error", graphtap.GraphtapWarning)
@@ -123,7 +149,9 @@ def check_ops(names, subtests, dynamic, with_gradient):
 
 @pytest.fixture(autouse=True)
 def unseeded(monkeypatch):
-    monkeypatch.setattr(invocations, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
+    monkeypatch.setattr(
+        invocations, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs)
+    )
 
 
 MODES = [(False, False), (True, False), (True, True)]
@@ -133,7 +161,9 @@ MODES = [(False, False), (True, False), (True, True)]
 @pytest.mark.parametrize(("dynamic", "with_gradient"), MODES)
 def test_samples_give_eagers_results(subtests, dynamic, with_gradient):
     only = os.environ.get("OPS", "").split()
-    replayed = check_ops([name for name in OPS if name in only or not only], subtests, dynamic, with_gradient)
+    replayed = check_ops(
+        [name for name in OPS if name in only or not only], subtests, dynamic, with_gradient
+    )
     assert only or replayed > 0.9
 
 

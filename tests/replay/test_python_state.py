@@ -1,4 +1,6 @@
-"""What a program can observe of Python besides values: addresses, lifetimes, builtins, and what its output changes."""
+"""What a program can observe of Python besides values: addresses, lifetimes, builtins, and what its
+output changes.
+"""
 
 import builtins
 import contextlib
@@ -180,7 +182,9 @@ def test_what_a_stream_changes_is_read(way, read):
         logger.addHandler(logging.StreamHandler(stream))
 
         def program(x):
-            logger.warning("step") if way == "logger" else print("step", file=stream if way == "file" else None)
+            logger.warning("step") if way == "logger" else print(
+                "step", file=stream if way == "file" else None
+            )
             return x * read(stream)
 
         fast = wrap(program)
@@ -209,7 +213,9 @@ def test_what_a_log_handler_changes_is_read():
     as_in_eager(scenario, hits=3, says="may change")
 
 
-@pytest.mark.parametrize("make", [Counting, lambda: FileProxy(Console(file=io.StringIO()), sys.stdout)])
+@pytest.mark.parametrize(
+    "make", [Counting, lambda: FileProxy(Console(file=io.StringIO()), sys.stdout)]
+)
 def test_streams_and_handlers_in_python_are_otherwise_replayed(make):
     model, logger = torch.nn.Linear(4, 4), logging.Logger("own")
     logger.addHandler(RichHandler(console=Console(file=io.StringIO())))
@@ -246,7 +252,12 @@ def test_builtins_of_a_functions_own(is_argument):
         before = calls(fast)
         if is_argument:
             space["__builtins__"] = builtins
-            return before, fast(X, scaled), fast(X, scaled), fast(X, types.FunctionType(scaled.__code__, space))
+            return (
+                before,
+                fast(X, scaled),
+                fast(X, scaled),
+                fast(X, types.FunctionType(scaled.__code__, space)),
+            )
         own["abs"] = lambda n: 7
         return before, calls(fast)
 
@@ -255,7 +266,12 @@ def test_builtins_of_a_functions_own(is_argument):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [(np.float32(0.0), np.float32(-0.0)), (np.float16(0.0), np.float16(-0.0)), (0j, -0j), (range(0), range(1, 1))],
+    [
+        (np.float32(0.0), np.float32(-0.0)),
+        (np.float16(0.0), np.float16(-0.0)),
+        (0j, -0j),
+        (range(0), range(1, 1)),
+    ],
 )
 def test_equal_values_that_can_be_told_apart(first, second):
     def scenario(wrap):
@@ -310,7 +326,9 @@ def test_a_generator_that_is_left_inside_a_harmless_try():
         def __getitem__(self, index):
             return (1, 2)[index]
 
-    as_in_eager(lambda wrap: calls(wrap(lambda x: [x * a * b for a, b in zip([1, 2], Pair())])), hits=3)
+    as_in_eager(
+        lambda wrap: calls(wrap(lambda x: [x * a * b for a, b in zip([1, 2], Pair())])), hits=3
+    )
 
 
 @pytest.mark.parametrize("form", ["finalize", "in a list", "cleared", "later", "copied"])

@@ -20,43 +20,54 @@ both_backends = pytest.mark.parametrize("backend", ["reference", "native"])
 # The getters in `torch._C` that no trace guards, by the reason.
 UNGUARDED = {
     "a constant of this build or machine": """
-        _get_accelerator _get_all_dtypes _get_blas_default_backend _get_cpu_capability _get_max_operator_version
-        _get_privateuse1_backend_name _is_autocast_available _is_ck_sdpa_available _is_flash_attention_available
-        _is_xnnpack_enabled""",
+        _get_accelerator _get_all_dtypes _get_blas_default_backend _get_cpu_capability
+        _get_max_operator_version _get_privateuse1_backend_name _is_autocast_available
+        _is_ck_sdpa_available _is_flash_attention_available _is_xnnpack_enabled""",
     "a question about its argument": """
-        _get_constant_bool_symnode _get_cudnn_batch_norm_reserve_space_size _get_custom_class_python_wrapper
-        _get_nested_int _get_operation_overload _get_schema _get_tensor_metadata _is_alias_of _is_cached_tensor
-        _is_cow_tensor _is_fake_tensor _is_opaque_type_registered""",
+        _get_constant_bool_symnode _get_cudnn_batch_norm_reserve_space_size
+        _get_custom_class_python_wrapper _get_nested_int _get_operation_overload _get_schema
+        _get_tensor_metadata _is_alias_of _is_cached_tensor _is_cow_tensor _is_fake_tensor
+        _is_opaque_type_registered""",
     "changes only the rounding, or acts inside a kernel that replay calls again": """
-        _get_blas_preferred_backend _get_cpu_allow_fp16_reduced_precision_reduction _get_cublas_allow_tf32
-        _get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation _get_cudnn_allow_tf32
-        _get_cublas_allow_fp16_reduced_precision_reduction _get_cudnn_benchmark _get_cudnn_depthwise_kernel
-        _get_cudnn_deterministic _get_float32_matmul_precision _get_fp32_precision_getter _get_mkldnn_deterministic
-        _get_linalg_preferred_backend _get_nnpack_enabled _get_onednn_allow_tf32 _get_qengine
-        _get_rocm_fa_preferred_backend _get_sm_carveout_experimental get_num_interop_threads get_num_threads
+        _get_blas_preferred_backend _get_cpu_allow_fp16_reduced_precision_reduction
+        _get_cublas_allow_tf32 _get_cublas_allow_bf16_reduced_precision_reduction
+        _get_cublas_allow_fp16_accumulation _get_cudnn_allow_tf32
+        _get_cublas_allow_fp16_reduced_precision_reduction _get_cudnn_benchmark
+        _get_cudnn_depthwise_kernel _get_cudnn_deterministic _get_float32_matmul_precision
+        _get_fp32_precision_getter _get_mkldnn_deterministic _get_linalg_preferred_backend
+        _get_nnpack_enabled _get_onednn_allow_tf32 _get_qengine _get_rocm_fa_preferred_backend
+        _get_sm_carveout_experimental get_num_interop_threads get_num_threads
         _get_cublaslt_prefer_grouped_gemm""",
-    "another view of what is guarded, or matters only while something is on that rules replay out": """
-        _get_dispatch_mode _get_dispatch_stack_at _get_function_stack_at _get_torch_function_state _get_tracing_state
-        _get_value_trace _is_fwd_grad_enabled _is_torch_function_all_disabled _is_torch_function_mode_enabled
-        get_autocast_cpu_dtype get_autocast_gpu_dtype get_autocast_ipu_dtype get_autocast_xla_dtype
-        is_anomaly_check_nan_enabled is_autocast_cpu_enabled is_autocast_ipu_enabled is_autocast_xla_enabled""",
+    (
+        "another view of what is guarded, or matters only while "
+        "something is on that rules replay out"
+    ): """
+        _get_dispatch_mode _get_dispatch_stack_at _get_function_stack_at _get_torch_function_state
+        _get_tracing_state _get_value_trace _is_fwd_grad_enabled _is_torch_function_all_disabled
+        _is_torch_function_mode_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype
+        get_autocast_ipu_dtype get_autocast_xla_dtype is_anomaly_check_nan_enabled
+        is_autocast_cpu_enabled is_autocast_ipu_enabled is_autocast_xla_enabled""",
     "changes no result": """
-        _get_backcompat_broadcast_warn _get_backcompat_keepdim_warn _get_cpp_backtrace _get_graph_exec_group
-        _get_obj_in_tls _get_thread_name _is_default_mobile_cpu_allocator_set _is_key_in_tls _is_multithreading_enabled
-        _is_view_replay_enabled""",
+        _get_backcompat_broadcast_warn _get_backcompat_keepdim_warn _get_cpp_backtrace
+        _get_graph_exec_group _get_obj_in_tls _get_thread_name _is_default_mobile_cpu_allocator_set
+        _is_key_in_tls _is_multithreading_enabled _is_view_replay_enabled""",
     "about DTensor, TorchScript or mobile files, which are never lowered": """
-        _get_DTensor_sharding_propagator_cache_stats _get_caught_jit_exception_class_name _get_file_format
-        _get_caught_jit_exception_original_msg _get_dtensor_allow_implicit_replication _get_graph_executor_optimize
-        _get_mobile_model_contained_types _get_mobile_model_contained_types_from_buffer _get_model_bytecode_version
-        _get_model_bytecode_version_from_buffer _get_model_extra_files _get_model_extra_files_from_buffer
-        _get_model_ops_and_info _get_model_ops_and_info_from_buffer _get_module_info_from_flatbuffer
-        _get_operator_version_map _get_upgrader_ranges _get_upgraders_entry_map _get_upgraders_map_size
-        _get_version_calculator_flag""",
+        _get_DTensor_sharding_propagator_cache_stats _get_caught_jit_exception_class_name
+        _get_file_format _get_caught_jit_exception_original_msg
+        _get_dtensor_allow_implicit_replication _get_graph_executor_optimize
+        _get_mobile_model_contained_types _get_mobile_model_contained_types_from_buffer
+        _get_model_bytecode_version _get_model_bytecode_version_from_buffer _get_model_extra_files
+        _get_model_extra_files_from_buffer _get_model_ops_and_info
+        _get_model_ops_and_info_from_buffer _get_module_info_from_flatbuffer
+        _get_operator_version_map _get_upgrader_ranges _get_upgraders_entry_map
+        _get_upgraders_map_size _get_version_calculator_flag""",
 }
 
 
 def test_every_getter_of_torch_is_guarded_or_known_not_to_matter():
-    guarded = {getter for group in settings.GROUPS for getter, _ in group.values()} | {torch._C._get_sdp_priority_order}
+    guarded = {getter for group in settings.GROUPS for getter, _ in group.values()} | {
+        torch._C._get_sdp_priority_order
+    }
     getters = {name for name in dir(torch._C) if re.match("_?(get|is|are)_", name)}
     unguarded = {name for name in getters if getattr(torch._C, name) not in guarded}
     unknown = unguarded - set(" ".join(UNGUARDED.values()).split())
@@ -64,7 +75,9 @@ def test_every_getter_of_torch_is_guarded_or_known_not_to_matter():
 
 
 def across(change, program, x=X):
-    """A scenario: calls before, during and after a change, which is a function that gives a context manager."""
+    """A scenario: calls before, during and after a change, which is a function that gives a context
+    manager.
+    """
 
     def scenario(wrap):
         fast = wrap(program)
@@ -91,9 +104,14 @@ def test_reduced_precision_in_attention():
 
     allow = torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp
     with sdpa_kernel(SDPBackend.MATH):
-        scenario = across(lambda: setting(allow, True, False), attend, torch.randn(1, 2, 16, 8).bfloat16())
+        scenario = across(
+            lambda: setting(allow, True, False), attend, torch.randn(1, 2, 16, 8).bfloat16()
+        )
         as_in_eager(
-            scenario, hits=10, says="fp16_bf16_reduction_math_sdp_allowed(): False -> True", backend="reference"
+            scenario,
+            hits=10,
+            says="fp16_bf16_reduction_math_sdp_allowed(): False -> True",
+            backend="reference",
         )
 
 
@@ -115,10 +133,16 @@ def overriding_relu(kernel):
         library._destroy()
 
 
-@pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel", "ignore:Warning only once")
+@pytest.mark.filterwarnings(
+    "ignore:.*Overriding a previously registered kernel", "ignore:Warning only once"
+)
 @pytest.mark.parametrize("kernel", [torch.sigmoid, lambda x: x * 3], ids=["builtin", "python"])
 def test_a_kernel_overridden_through_torch_library(kernel):
-    as_in_eager(across(lambda: overriding_relu(kernel), lambda x: (x - 1).relu() + 1), hits=7, says="Ran as Python")
+    as_in_eager(
+        across(lambda: overriding_relu(kernel), lambda x: (x - 1).relu() + 1),
+        hits=7,
+        says="Ran as Python",
+    )
 
 
 @both_backends
@@ -143,7 +167,8 @@ def test_a_patch_of_what_torchs_python_calls(owner, name, program, backend):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(F, "relu"), (F, "max_pool1d"), (torch.Tensor, "norm"), (torch.Tensor, "sin")]
+    ("owner", "name"),
+    [(F, "relu"), (F, "max_pool1d"), (torch.Tensor, "norm"), (torch.Tensor, "sin")],
 )
 def test_a_patch_that_calls_the_original_is_applied_once(owner, name):
     original, args = getattr(owner, name), (2,) * (name == "max_pool1d")
@@ -155,7 +180,11 @@ def test_a_patch_that_calls_the_original_is_applied_once(owner, name):
 @pytest.mark.parametrize("inside", ["block", "setter"])
 def test_a_default_device_set_inside(inside, backend):
     def program(x):
-        with torch.device("meta") if inside == "block" else setting(torch.set_default_device, "meta", None):
+        with (
+            torch.device("meta")
+            if inside == "block"
+            else setting(torch.set_default_device, "meta", None)
+        ):
             made = torch.zeros(2)
         return x + 1, str(made.device)
 
@@ -215,7 +244,9 @@ def test_print_options_set_inside():
 def test_print_options_set_between_calls():
     def scenario(wrap):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            across(lambda: torch._tensor_str.printoptions(precision=1), lambda x: print(x / 3))(wrap)
+            across(lambda: torch._tensor_str.printoptions(precision=1), lambda x: print(x / 3))(
+                wrap
+            )
         return printed.getvalue()
 
     as_in_eager(scenario, hits=11)
@@ -293,7 +324,10 @@ def test_tensors_that_are_only_read_may_overlap():
     def scenario(wrap):
         series, total = np.arange(12, dtype=np.float32), torch.zeros(4)
         fast = wrap(lambda a, b: total.add_(a * b))
-        return [fast(*(torch.from_numpy(series[j : j + 4]) for j in (i, i + 1))).clone() for i in range(5)]
+        return [
+            fast(*(torch.from_numpy(series[j : j + 4]) for j in (i, i + 1))).clone()
+            for i in range(5)
+        ]
 
     as_in_eager(scenario, hits=4)
 
@@ -348,7 +382,10 @@ def test_an_unused_op_still_raises(unused, dynamic):
 def test_strides_at_open_sizes(op):
     def scenario(wrap):
         fast = wrap(op)
-        results = [fast(torch.randn(2, 4, n, n).contiguous(memory_format=torch.channels_last)) for n in (4, 5, 6, 7)]
+        results = [
+            fast(torch.randn(2, 4, n, n).contiguous(memory_format=torch.channels_last))
+            for n in (4, 5, 6, 7)
+        ]
         return [(result, result.stride()) for result in results]
 
     as_in_eager(scenario, hits=2)

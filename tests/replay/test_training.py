@@ -14,12 +14,15 @@ import graphtap
 
 
 def network():
-    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3, bias=False))
+    return nn.Sequential(
+        nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3, bias=False)
+    )
 
 
 def trained(model, make_optimizer, wrap, steps=8):
     model = copy.deepcopy(model)
-    model[0].bias.requires_grad_(False)  # batch norm cancels it, and Adam would amplify the rounding that is left
+    # Batch norm cancels it, and Adam would amplify the rounding that is left.
+    model[0].bias.requires_grad_(False)
     optimizer = make_optimizer(model.parameters())
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=20)
 
@@ -35,9 +38,17 @@ def trained(model, make_optimizer, wrap, steps=8):
     run = wrap(step)
     torch.manual_seed(1)
     # One step in the middle is eager's, which has to find everything as it would have left it.
-    losses = [(step if n == 5 else run)(torch.randn(5, 6), torch.randint(3, (5,))) for n in range(steps)]
+    losses = [
+        (step if n == 5 else run)(torch.randn(5, 6), torch.randint(3, (5,))) for n in range(steps)
+    ]
     gradients = [parameter.grad for parameter in model.parameters()]
-    state = [losses, model.state_dict(), gradients, optimizer.state_dict()["state"], scheduler.get_last_lr()]
+    state = [
+        losses,
+        model.state_dict(),
+        gradients,
+        optimizer.state_dict()["state"],
+        scheduler.get_last_lr(),
+    ]
     return state, [parameter._version for parameter in model.parameters()], run
 
 
@@ -57,7 +68,9 @@ def test_a_step_leaves_what_eager_would(name, form):
     actual, our_versions, fast = trained(model, make, graphtap.compile)
     assert_close(actual, expected, rtol=1e-3, atol=1e-5)
     assert our_versions == versions
-    assert graphtap.explain(fast).hits >= 4 and graphtap.explain(fast).traces <= 3, graphtap.explain(fast)
+    assert graphtap.explain(fast).hits >= 4 and graphtap.explain(fast).traces <= 3, (
+        graphtap.explain(fast)
+    )
 
 
 def test_a_returned_loss_cannot_be_differentiated_again():
@@ -90,7 +103,12 @@ def test_backward_outside_goes_to_the_backend_too():
         for each in (fast, twin):
             torch.manual_seed(seed)
             each(x).square().sum().backward()
-    assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()], rtol=1e-4, atol=1e-4)
+    assert_close(
+        [p.grad for p in model.parameters()],
+        [p.grad for p in twin.parameters()],
+        rtol=1e-4,
+        atol=1e-4,
+    )
     assert_close(model.state_dict(), twin.state_dict())
     forward, backward = graphs
     assert "addmm" in forward and "threshold_backward" in backward
@@ -106,7 +124,9 @@ def test_backward_outside_at_sizes_and_numbers_that_recur():
         return result, count, slope, torch.autograd.grad(slope.sum(), x) if len(x) == 3 else None
 
     graphs, model = [], nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
-    fast = graphtap.compile(program, backend=lambda module, _: graphs.append(module) or module, dynamic=True)
+    fast = graphtap.compile(
+        program, backend=lambda module, _: graphs.append(module) or module, dynamic=True
+    )
     for rows, scale in [(5, 0.5), (3, 0.5), (5, 2.0)] * 4 + [(rows, 0.5) for rows in range(6, 12)]:
         x = torch.randn(rows, 6, requires_grad=True)
         assert_close(outcome(fast, x, scale), outcome(program, x, scale))
@@ -120,7 +140,8 @@ class Branches(nn.Module):
     def __init__(self):
         super().__init__()
         self.trunk, self.head, self.tower = (
-            nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh()))) for _ in range(3)
+            nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh())))
+            for _ in range(3)
         )
 
     def forward(self, x):
@@ -169,7 +190,9 @@ def _written_after_use(x, w):
 @pytest.mark.parametrize("program", [_scaled_through_data, _saved_and_scaled, _written_after_use])
 def test_two_derivatives_of_a_tensor_that_is_written_later(program):
     def derivatives(run):
-        (first,) = torch.autograd.grad(sum(y.square().sum() for y in run(x, w)), w, create_graph=True)
+        (first,) = torch.autograd.grad(
+            sum(y.square().sum() for y in run(x, w)), w, create_graph=True
+        )
         return first, torch.autograd.grad(first.square().sum(), w)
 
     x, w = torch.randn(3, 3), torch.randn(3, 3, requires_grad=True)

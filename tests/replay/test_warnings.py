@@ -1,4 +1,6 @@
-"""Warnings from inside torch and numpy: the same ones, as often, in the same order and at the same place."""
+"""Warnings from inside torch and numpy: the same ones, as often, in the same order and at the same
+place.
+"""
 
 import warnings
 
@@ -31,7 +33,9 @@ def heard(action, run):
     with warnings.catch_warnings(record=True) as log:
         warnings.simplefilter(action)
         result = run()
-    return result, [(str(entry.message), entry.category, entry.filename, entry.lineno) for entry in log]
+    return result, [
+        (str(entry.message), entry.category, entry.filename, entry.lineno) for entry in log
+    ]
 
 
 @pytest.mark.parametrize("backend", ["reference", "native"])
@@ -40,7 +44,9 @@ def heard(action, run):
 def test_under_each_filter(name, first, backend):
     def scenario(wrap):
         fast = wrap(PROGRAMS[name])
-        results = [heard(action, lambda: calls(fast)) for action in (first, "always", "error", "ignore")]
+        results = [
+            heard(action, lambda: calls(fast)) for action in (first, "always", "error", "ignore")
+        ]
         assert len(results[1][1]) >= 4
         return results
 
@@ -65,17 +71,24 @@ def test_from_an_array_whose_contents_vary(program):
 def test_one_that_eager_has_shown_already():
     def scenario(wrap):
         fast = wrap(PROGRAMS["numpy"])
-        return heard("default", lambda: (PROGRAMS["numpy"](X), calls(fast))), heard("always", lambda: calls(fast))
+        return heard("default", lambda: (PROGRAMS["numpy"](X), calls(fast))), heard(
+            "always", lambda: calls(fast)
+        )
 
     as_in_eager(scenario, hits=6)
 
 
-@pytest.mark.parametrize("program", [lambda x: F.mse_loss(x, x[:1]), lambda x: x.var(0)], ids=["python", "op"])
+@pytest.mark.parametrize(
+    "program", [lambda x: F.mse_loss(x, x[:1]), lambda x: x.var(0)], ids=["python", "op"]
+)
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 2, 3, 4, 1, 5), (2, 3, 4, 5, 1, 1, 1, 6)], ids=str)
 def test_only_at_the_sizes_that_deserve_it(program, sizes):
     def scenario(wrap):
         fast = wrap(program)
-        return [[text for text, *_ in heard("always", lambda n=n: fast(torch.ones(n, 4)))[1]] for n in sizes]
+        return [
+            [text for text, *_ in heard("always", lambda n=n: fast(torch.ones(n, 4)))[1]]
+            for n in sizes
+        ]
 
     as_in_eager(scenario, hits=3)
 
@@ -142,5 +155,7 @@ def test_a_failure_of_ours_is_not_raised_when_warnings_are_errors(monkeypatch):
     monkeypatch.setattr(planner, "translate", None)
     fast = graphtap.compile(lambda x: x + 1)
     results, log = heard("error", lambda: calls(fast))
-    assert all(torch.equal(result, X + 1) for result in results) and graphtap.explain(fast).hits == 3
+    assert (
+        all(torch.equal(result, X + 1) for result in results) and graphtap.explain(fast).hits == 3
+    )
     assert [category for _, category, *_ in log] == [graphtap.GraphtapWarning]

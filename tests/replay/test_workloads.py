@@ -1,4 +1,6 @@
-"""The ten benchmark workloads replay whole, on native kernels, with none of their Python running."""
+"""The ten benchmark workloads replay whole, on native kernels, with none of their
+Python running.
+"""
 
 import sys
 
@@ -11,7 +13,9 @@ import graphtap
 from graphtap.frames.watch import Origin, origin
 
 
-@pytest.mark.parametrize("name", [workload.__name__ for workload in workloads.SMALL + workloads.LARGE])
+@pytest.mark.parametrize(
+    "name", [workload.__name__ for workload in workloads.SMALL + workloads.LARGE]
+)
 @torch.no_grad()
 def test_workload(name):
     model, args = workloads.build(name)

@@ -32,7 +32,16 @@ def facts(graph):
 
     def of_value(v):
         layout = v.shape, v.strides, v.dtype, v.device, v.requires_grad, v.dims
-        return v.name, *layout, repr(v.base), repr(v.same), v.varies, show_tree(v.sample), v.label, v.stats
+        return (
+            v.name,
+            *layout,
+            repr(v.base),
+            repr(v.same),
+            v.varies,
+            show_tree(v.sample),
+            v.label,
+            v.stats,
+        )
 
     def of_node(n):
         target = n.target is not None and (full_name(n.target), short_name(n.target))
@@ -75,7 +84,9 @@ def test_a_training_step_comes_back_and_saves_to_the_same_bytes(tmp_path):
     graph = training_step()
     loaded = reloaded(graph, tmp_path)
     assert facts(loaded) == facts(graph)
-    assert len({id(node.scope) for node in loaded.nodes}) == len({id(node.scope) for node in graph.nodes})
+    assert len({id(node.scope) for node in loaded.nodes}) == len(
+        {id(node.scope) for node in graph.nodes}
+    )
     loaded.save(tmp_path / "again.json")
     assert (tmp_path / "again.json").read_text() == (tmp_path / "g.json").read_text()
 
@@ -99,7 +110,10 @@ def test_results_are_rebuilt_without_their_classes(tmp_path):
 def test_weights_keep_their_names_and_strides(tmp_path):
     from safetensors.torch import load_file
 
-    conv, ones = nn.Conv2d(3, 3, 2).to(memory_format=torch.channels_last), torch.ones(1).expand(3, 3)
+    conv, ones = (
+        nn.Conv2d(3, 3, 2).to(memory_format=torch.channels_last),
+        torch.ones(1).expand(3, 3),
+    )
     x = torch.randn(1, 3, 4, 4)
     loaded = reloaded(graphtap.capture(lambda x: conv(x) + ones, x), tmp_path, weights=True)
     assert set(load_file(tmp_path / "g.weights.safetensors")) == {"x", "weight", "bias", "constant"}
@@ -130,7 +144,10 @@ def test_weights_that_cannot_be_saved_leave_no_file(tmp_path):
     part = whole[:2]
     with torch.device("meta"):
         weightless = graphtap.capture(nn.Linear(4, 4), torch.ones(4))
-    for graph, cause in [(weightless, "own data"), (graphtap.capture(lambda: (part.add_(1), whole + 1)), "shares")]:
+    for graph, cause in [
+        (weightless, "own data"),
+        (graphtap.capture(lambda: (part.add_(1), whole + 1)), "shares"),
+    ]:
         with pytest.raises(GraphtapError, match=cause):
             graph.save(tmp_path / "g.json", weights=True)
     assert not list(tmp_path.iterdir())
@@ -138,7 +155,9 @@ def test_weights_that_cannot_be_saved_leave_no_file(tmp_path):
 
 def test_what_is_not_torch_is_bound_by_the_caller(tmp_path):
     generator = torch.Generator()
-    graph = graphtap.capture(lambda x: Reverse.apply(x, 2.0) + torch.rand(4, generator=generator), example())
+    graph = graphtap.capture(
+        lambda x: Reverse.apply(x, 2.0) + torch.rand(4, generator=generator), example()
+    )
     loaded = reloaded(graph, tmp_path)
     assert loaded["Reverse"].arguments["offset"] == 0.5
     with pytest.raises(GraphtapError, match=r"bind=\{'specimens.Reverse': ...\}"):
@@ -147,15 +166,25 @@ def test_what_is_not_torch_is_bound_by_the_caller(tmp_path):
         reloaded(graph, tmp_path, {"Reverse": Reverse})
     with pytest.raises(GraphtapError, match="Generator"):
         reloaded(graph, tmp_path, {"specimens.Reverse": Reverse}).to_fx()
-    bound = reloaded(graph, tmp_path, {"specimens.Reverse": Reverse, "torch._C.Generator": generator.manual_seed(1)})
-    assert_same(bound(example()), example() + 0.5 + torch.rand(4, generator=torch.Generator().manual_seed(1)))
+    bound = reloaded(
+        graph,
+        tmp_path,
+        {"specimens.Reverse": Reverse, "torch._C.Generator": generator.manual_seed(1)},
+    )
+    assert_same(
+        bound(example()),
+        example() + 0.5 + torch.rand(4, generator=torch.Generator().manual_seed(1)),
+    )
 
 
 @pytest.mark.parametrize(
     "path",
-    "this.s os.system builtins.eval builtins.print operator.call torch.load torch.save torch.from_file torch.hub.load "
-    "torch.ops.load_library torch.ops.aten.from_file.default torch.ops.aten.save torch.ops.aten.__class__ "
-    "torch.ops.aten.add.op torch.Tensor.apply_ torch.Tensor.__getattribute__ torch.Tensor.__class__".split(),
+    "this.s os.system builtins.eval builtins.print operator.call "
+    "torch.load torch.save torch.from_file torch.hub.load "
+    "torch.ops.load_library torch.ops.aten.from_file.default "
+    "torch.ops.aten.save torch.ops.aten.__class__ "
+    "torch.ops.aten.add.op torch.Tensor.apply_ "
+    "torch.Tensor.__getattribute__ torch.Tensor.__class__".split(),
 )
 def test_a_file_cannot_name_its_way_out_of_torch(path, tmp_path):
     graphtap.capture(torch.sin, example()).save(tmp_path / "g.json")
@@ -171,14 +200,18 @@ def test_a_file_cannot_name_its_way_out_of_torch(path, tmp_path):
 
 def test_only_a_tensors_own_properties_can_be_read(tmp_path):
     graphtap.capture(lambda x: x.T, example()).save(tmp_path / "g.json")
-    (tmp_path / "g.json").write_text((tmp_path / "g.json").read_text().replace('},"T"]', '},"__class__"]'))
+    (tmp_path / "g.json").write_text(
+        (tmp_path / "g.json").read_text().replace('},"T"]', '},"__class__"]')
+    )
     with pytest.raises(GraphtapError, match="only describes 'getattr'"):
         graphtap.load(tmp_path / "g.json")(example())
 
 
 def test_every_function_that_torch_reports_can_be_named():
     functions = [f for group in torch.overrides.get_overridable_functions().values() for f in group]
-    unnamed = {f.__name__ for f in functions if f.__name__ != "__get__" and known.path_of(f) is None}
+    unnamed = {
+        f.__name__ for f in functions if f.__name__ != "__get__" and known.path_of(f) is None
+    }
     assert {name for name in unnamed if "sym_" not in name} <= {*known._UNSAFE, "autocast"}
 
 
@@ -194,11 +227,17 @@ def test_a_deeply_recursive_program(tmp_path):
 def test_each_version_still_loads_and_runs(version):
     graph = graphtap.load(SAVED / f"version{version}.json", bind={"specimens.Reverse": Reverse})
     assert f"{graph}\n" == (SAVED / "version1.txt").read_text()
-    weight, bias, x = graph.tensors[graph["dense.weight"].result], graph.tensors[graph["dense.bias"].result], example()
+    weight, bias, x = (
+        graph.tensors[graph["dense.weight"].result],
+        graph.tensors[graph["dense.bias"].result],
+        example(),
+    )
     hidden = torch.nn.functional.linear(x, weight, bias)
     hidden[:, :1] = 0
     report = graph(x.clone())
-    assert_same([report.scores, *report.extra["literals"]], [(hidden + 0.5).sin(), *specimens.literals(x)])
+    assert_same(
+        [report.scores, *report.extra["literals"]], [(hidden + 0.5).sin(), *specimens.literals(x)]
+    )
     assert_same(report.extra["data"], specimens.data(x))
 
 
@@ -220,9 +259,13 @@ def loading(data, folder):
 @pytest.mark.filterwarnings("ignore:.*is missing")
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_other_tools_rewrote(encoding, tmp_path):
-    as_doubles = json.loads(TEXT, parse_float=lambda text: int(float(text)) if float(text) % 1 == 0 else float(text))
+    as_doubles = json.loads(
+        TEXT, parse_float=lambda text: int(float(text)) if float(text) % 1 == 0 else float(text)
+    )
     rewritten = json.dumps(as_doubles, indent=2, sort_keys=True).replace("\n", "\r\n")
-    assert f"{loading(rewritten.encode(encoding), tmp_path)}\n" == (SAVED / "version1.txt").read_text()
+    assert (
+        f"{loading(rewritten.encode(encoding), tmp_path)}\n" == (SAVED / "version1.txt").read_text()
+    )
 
 
 @pytest.mark.parametrize(
@@ -232,11 +275,17 @@ def test_a_file_that_other_tools_rewrote(encoding, tmp_path):
         ('{"model_type": "bert"}', "not a graphtap file"),
         ("[1, 2]", "not a graphtap file"),
         ("name,value\n", "not a graphtap file"),
-        (TEXT.replace('"version": 2', '"version": 3, "new": []'), "newer than this graphtap.*Upgrade"),
+        (
+            TEXT.replace('"version": 2', '"version": 3, "new": []'),
+            "newer than this graphtap.*Upgrade",
+        ),
         (TEXT.replace('"kind":"op"', '"kind":"op",,', 1), "damaged.*line"),
         (TEXT.replace('"kwargs"', '"Kwargs"', 1), r"damaged at nodes\[\d+\].*'Kwargs'"),
         (TEXT.replace('"float32"', '"float33"', 1), r"damaged at values\[0\].*'float33'"),
-        (TEXT.replace('"args":[', '"args":[' + "[" * 500 + "]" * 500 + ",", 1), "nests more than 100"),
+        (
+            TEXT.replace('"args":[', '"args":[' + "[" * 500 + "]" * 500 + ",", 1),
+            "nests more than 100",
+        ),
         (TEXT.replace('"args":[', '"args":[' + "[" * 10**5, 1), "nests too deep"),
     ],
     ids=lambda item: item[:20],
@@ -261,12 +310,40 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
             loading(TEXT[:length], tmp_path)
 
 
-ODD = [None, True, -1, 0, 1, 3, 10**30, 0.5, float("nan"), "", "\0\x1b", "op", "output", "function", [], [0], [[]], {}]
-ODD += [{"value": 0}, {"tuple": []}, {"symbol": "torch.sin"}, {"dict": [[[], 1]]}, {"namedtuple": []}, {"record": []}]
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    10**30,
+    0.5,
+    float("nan"),
+    "",
+    "\0\x1b",
+    "op",
+    "output",
+    "function",
+    [],
+    [0],
+    [[]],
+    {},
+]
+ODD += [
+    {"value": 0},
+    {"tuple": []},
+    {"symbol": "torch.sin"},
+    {"dict": [[[], 1]]},
+    {"namedtuple": []},
+    {"record": []},
+]
 
 
 def slots(tree):
-    for key, child in tree.items() if type(tree) is dict else enumerate(tree) if type(tree) is list else ():
+    for key, child in (
+        tree.items() if type(tree) is dict else enumerate(tree) if type(tree) is list else ()
+    ):
         yield tree, key
         yield from slots(child)
 
@@ -279,7 +356,10 @@ def test_a_mutated_file_is_refused_or_gives_a_sound_graph(count, tmp_path):
     places, rng, refused = [list(slots(document)) for document in documents], random.Random(0), 0
     for trial in range(count):
         (parent, key), (donor, other) = rng.sample(places[trial % 2], 2)
-        before, parent[key] = parent[key], copy.deepcopy(rng.choice([rng.choice(ODD), donor[other]]))
+        before, parent[key] = (
+            parent[key],
+            copy.deepcopy(rng.choice([rng.choice(ODD), donor[other]])),
+        )
         text, parent[key] = json.dumps(documents[trial % 2]), before
         try:
             graph = loading(text, tmp_path)

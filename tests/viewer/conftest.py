@@ -4,7 +4,11 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-BROWSERS = (os.environ.get("GRAPHTAP_TEST_BROWSER", "chromium"), "chromium-browser", "google-chrome")
+BROWSERS = (
+    os.environ.get("GRAPHTAP_TEST_BROWSER", "chromium"),
+    "chromium-browser",
+    "google-chrome",
+)
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +29,15 @@ def visit(browser, tmp_path):
 
     def open_page(graph, **options):
         path = tmp_path / f"{len(context.pages)}.html"
-        path.write_text(graph, encoding="utf-8") if isinstance(graph, str) else graph.save(path, **options)
+        path.write_text(graph, encoding="utf-8") if isinstance(graph, str) else graph.save(
+            path, **options
+        )
         page = context.new_page()
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda fault: faults.append(str(fault)))
-        page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+        page.on(
+            "request", lambda request: request.url == path.as_uri() or faults.append(request.url)
+        )
         page.goto(path.as_uri())
         return page
 

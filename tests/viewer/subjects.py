@@ -69,10 +69,13 @@ def every_kind():
 
 
 def hostile(folder):
-    """The name is that of a module, its class, an output, the program and its file, and is in a source line."""
+    """The name is that of a module, its class, an output, the program and its file, and is in a
+    source line.
+    """
     path = folder / (HOSTILE.replace("/", "|") + ".py")
     path.write_text(
-        f"def program(layers, x):\n    return {{{HOSTILE!r}: layers[{HOSTILE!r}](x) * len('<img src=x>')}}\n"
+        "def program(layers, x):\n    return "
+        f"{{{HOSTILE!r}: layers[{HOSTILE!r}](x) * len('<img src=x>')}}\n"
     )
     names = {}
     exec(compile(path.read_text(), str(path), "exec"), names)

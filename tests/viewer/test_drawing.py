@@ -21,7 +21,11 @@ def texts(path):
 
 def test_depth_opens_that_many_levels(tmp_path):
     graph, path = subjects.tower(), tmp_path / "g.svg"
-    for depth, present, absent in [(0, "x[mask] = 0", "up"), (1, "up", "aten.relu_"), (None, "up", "aten.addmm")]:
+    for depth, present, absent in [
+        (0, "x[mask] = 0", "up"),
+        (1, "up", "aten.relu_"),
+        (None, "up", "aten.addmm"),
+    ]:
         graph.save(path, depth=depth)
         assert present in texts(path) and absent not in texts(path)
     graph.save(path, depth=2)

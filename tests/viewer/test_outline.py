@@ -27,7 +27,8 @@ def irregular(seed, length=300):
     """No two lines alike, so that nothing folds."""
     rng = random.Random(seed)
     lines = [
-        f"v{i} = v{rng.randrange(max(0, i - 6), i)}.{rng.choice(['add', 'mul'])}(v{i - 1})" for i in range(1, length)
+        f"v{i} = v{rng.randrange(max(0, i - 6), i)}.{rng.choice(['add', 'mul'])}(v{i - 1})"
+        for i in range(1, length)
     ]
     names = {}
     exec("def program(v0):\n    " + "\n    ".join([*lines, f"return v{length - 1}"]), names)
@@ -74,7 +75,12 @@ def test_every_call_is_drawn_once_and_the_first_view_is_small(program, tmp_path)
     calls = [node for node in graph.nodes if node.target is not None]
     assert [item.node for item in root.walk() if item.node in calls] == calls
     assert sum(len(group.shown.children) for group in views.first_view(root)) <= 40
-    assert all(e.source < e.target for item in root.walk() for e in item.edges if FRAME not in (e.source, e.target))
+    assert all(
+        e.source < e.target
+        for item in root.walk()
+        for e in item.edges
+        if FRAME not in (e.source, e.target)
+    )
     graph.save(tmp_path / "g.html"), graph.save(tmp_path / "g.svg")
 
 
@@ -111,7 +117,9 @@ def test_a_residual_does_not_pass_through_a_cast_that_did_nothing():
             return x.float().tanh()
 
     norm = Norm()
-    assert ("x", "x + norm(x)") in arrows(outline(graphtap.capture(lambda x: x + norm(x), torch.ones(2))))
+    assert ("x", "x + norm(x)") in arrows(
+        outline(graphtap.capture(lambda x: x + norm(x), torch.ones(2)))
+    )
 
 
 def test_one_other_argument_flags_an_instance():
@@ -120,14 +128,20 @@ def test_one_other_argument_flags_an_instance():
 
 
 def test_unlike_layers_do_not_fold():
-    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2), nn.ReLU())
-    assert all(item.look != "repeat" for item in outline(graphtap.capture(model, torch.ones(4))).walk())
+    model = nn.Sequential(
+        nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2), nn.ReLU()
+    )
+    assert all(
+        item.look != "repeat" for item in outline(graphtap.capture(model, torch.ones(4))).walk()
+    )
 
 
 def test_steps_fold_around_an_inner_loop_and_share_their_state():
     model = nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(160, 2)), batch_size=20)
+    loader = torch.utils.data.DataLoader(
+        torch.utils.data.TensorDataset(torch.ones(160, 2)), batch_size=20
+    )
     with graphtap.record() as graph:
         for (x,) in loader:
             optimizer.zero_grad()
@@ -163,7 +177,9 @@ def test_dynamic_dimensions_are_named():
     assert named(outline(graph), "input").label == "float32[batch, 4]"
 
 
-@pytest.mark.parametrize("program", [subjects.tower, subjects.every_kind, lambda: subjects.training(7)])
+@pytest.mark.parametrize(
+    "program", [subjects.tower, subjects.every_kind, lambda: subjects.training(7)]
+)
 def test_a_loaded_graph_looks_the_same(program, tmp_path):
     graph = program()
     graph.save(tmp_path / "g.json")
@@ -180,5 +196,7 @@ def test_a_loaded_graph_looks_the_same(program, tmp_path):
 def test_only_python_source_is_quoted(tmp_path):
     (tmp_path / "notes.txt").write_text("private words\n")
     graph = graphtap.capture(torch.sin, torch.ones(2))
-    graph["sin"].source = graph["sin"].source._replace(file=str(tmp_path / "notes.txt"), line=1, span=(1, 0, 7))
+    graph["sin"].source = graph["sin"].source._replace(
+        file=str(tmp_path / "notes.txt"), line=1, span=(1, 0, 7)
+    )
     assert "private" not in graph._repr_html_()

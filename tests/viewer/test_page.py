@@ -13,11 +13,14 @@ from viewer import subjects
 import graphtap
 
 TIMES = "\N{MULTIPLICATION SIGN}"
-RECTANGLES = """(selector) => [...document.querySelectorAll(selector)].map((e) => e.getBoundingClientRect().toJSON())"""
+RECTANGLES = """(selector) => [...document.querySelectorAll(selector)]
+    .map((e) => e.getBoundingClientRect().toJSON())"""
 
 
 def box(page, headline):
-    title = page.locator(":scope > text:first-of-type").filter(has_text=re.compile(f"^{re.escape(headline)}$"))
+    title = page.locator(":scope > text:first-of-type").filter(
+        has_text=re.compile(f"^{re.escape(headline)}$")
+    )
     return page.locator(".node").filter(has=title)
 
 
@@ -38,14 +41,20 @@ def overlapping(page):
     return [
         (a, b)
         for a, b in itertools.combinations(found, 2)
-        if a["left"] < b["right"] and b["left"] < a["right"] and a["top"] < b["bottom"] and b["top"] < a["bottom"]
+        if a["left"] < b["right"]
+        and b["left"] < a["right"]
+        and a["top"] < b["bottom"]
+        and b["top"] < a["bottom"]
     ]
 
 
 @pytest.mark.parametrize(
     ("program", "expected"),
     [
-        (pages.resnet_50, [f"ResNetBottleNeckLayer {TIMES}6", "1 differs", "23.5 M", "float32[1, 2048, 7, 7]"]),
+        (
+            pages.resnet_50,
+            [f"ResNetBottleNeckLayer {TIMES}6", "1 differs", "23.5 M", "float32[1, 2048, 7, 7]"],
+        ),
         (pages.llama_7b, [f"LlamaDecoderLayer {TIMES}32", "self_attn", "131 M"]),
         (pages.generate, [f"decode {TIMES}7", "Cache", "keys, values"]),
         (pages.training_step, ["backward", "optimizer", "exp_avg", "39 gradients"]),
@@ -55,7 +64,10 @@ def test_first_view_fits_one_screen(visit, program, expected):
     page = visit(program())
     boxes, (canvas,) = page.evaluate(RECTANGLES, ".node"), page.evaluate(RECTANGLES, "#canvas")
     assert 8 < len(boxes) <= 40
-    assert all(canvas["top"] <= b["top"] and b["bottom"] <= 900 and b["right"] <= canvas["right"] for b in boxes)
+    assert all(
+        canvas["top"] <= b["top"] and b["bottom"] <= 900 and b["right"] <= canvas["right"]
+        for b in boxes
+    )
     assert 13 * page.evaluate("document.getElementById('scene').getCTM().a") >= 10
     assert overlapping(page) == []
     assert [text for text in expected if text not in page.locator("#scene").text_content()] == []
@@ -70,7 +82,14 @@ def test_clicks_open_groups_down_to_aten_and_close_them(visit):
     assert "up" in headlines(page) and "aten.addmm" not in headlines(page)
     click(page, "up")
     assert "aten.addmm" in headlines(page) and overlapping(page) == []
-    for text in ("blocks.0.up", "subjects.py:", "self.up(x)", "weightfloat32[16, 8]", "2.6 kFLOP", "640 B"):
+    for text in (
+        "blocks.0.up",
+        "subjects.py:",
+        "self.up(x)",
+        "weightfloat32[16, 8]",
+        "2.6 kFLOP",
+        "640 B",
+    ):
         assert text in panel(page)
     page.get_by_label("next instance").click()
     assert "blocks.1" in panel(page) and "aten.addmm" in headlines(page)
@@ -91,7 +110,14 @@ def test_search_by_name_op_shape_and_line(visit):
     graph = subjects.tower()
     page = visit(graph, depth=0)
     line = graph.find(target="setitem")[0].source.line
-    queries = {"blocks.7.down": 1, "relu": 12, "2x5x3": 1, "(2, 5, 3)": 1, f"subjects.py:{line}": 1, "absent(": 0}
+    queries = {
+        "blocks.7.down": 1,
+        "relu": 12,
+        "2x5x3": 1,
+        "(2, 5, 3)": 1,
+        f"subjects.py:{line}": 1,
+        "absent(": 0,
+    }
     for query, count in queries.items():
         page.fill("#search", query)
         expect(page.locator("#panel h2")).to_have_text(re.compile(f"^{count} match"))
@@ -129,9 +155,13 @@ def test_keyboard_theme_pan_and_zoom(visit):
 
 def test_phases_are_told_apart_and_a_gradient_links_to_its_forward_op(visit):
     page = visit(subjects.training(30))
-    assert {f"step {TIMES}30", "backward", "optimizer", "optimizer state", "parameters"} <= set(headlines(page))
+    assert {f"step {TIMES}30", "backward", "optimizer", "optimizer state", "parameters"} <= set(
+        headlines(page)
+    )
     colour = "(phase) => getComputedStyle(document.querySelector(`.node.${phase} .shape`)).stroke"
-    assert len({page.evaluate(colour, phase) for phase in ("forward", "backward", "optimizer")}) == 3
+    assert (
+        len({page.evaluate(colour, phase) for phase in ("forward", "backward", "optimizer")}) == 3
+    )
     page.fill("#search", "threshold_backward")
     page.keyboard.press("Enter")
     assert page.locator(".edge.gradient").count() == 1
@@ -175,13 +205,21 @@ def test_the_view_downloads_as_svg(visit):
     with page.expect_download() as download:
         page.get_by_role("button", name="SVG").click()
     elements = list(ElementTree.parse(download.value.path()).iter())
-    assert sum("node" in e.get("class", "").split() for e in elements) == page.locator(".node").count()
-    assert all(re.fullmatch(r"none|rgb\(.*\)", e.get("fill")) for e in elements if e.tag.endswith(("path", "text")))
+    assert (
+        sum("node" in e.get("class", "").split() for e in elements) == page.locator(".node").count()
+    )
+    assert all(
+        re.fullmatch(r"none|rgb\(.*\)", e.get("fill"))
+        for e in elements
+        if e.tag.endswith(("path", "text"))
+    )
 
 
 def test_twice_in_one_notebook(visit):
     cell = subjects.tower()._repr_html_()
-    page = visit(f'<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,">{cell}{cell}')
+    page = visit(
+        f'<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,">{cell}{cell}'
+    )
     first, second = (page.frame_locator("iframe").nth(index) for index in (0, 1))
     click(first, "head")
     expect(box(first, "aten.addmm")).to_have_count(1)
@@ -217,4 +255,7 @@ def test_a_hundred_thousand_nodes(visit):
     assert len(graph.nodes) > 100_000 and page.locator(".node").count() <= 40
     page.fill("#search", "addcdiv_")
     page.keyboard.press("Shift+Enter")
-    assert "200 of 200" in page.locator("#scene").text_content() and page.locator(".node").count() < 100
+    assert (
+        "200 of 200" in page.locator("#scene").text_content()
+        and page.locator(".node").count() < 100
+    )

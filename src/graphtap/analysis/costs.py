@@ -17,7 +17,10 @@ Shape = tuple[int, ...]
 
 
 def flops(node: Node) -> int:
-    """Of matrix products, convolutions and attention, as torch's own counter has it. A multiply-add is two."""
+    """Of matrix products, convolutions and attention, as torch's own counter has it.
+
+    A multiply-add is two.
+    """
     if node.inner:
         return sum(map(flops, node.inner))
     formula = _formulas().get(short_name(node.target)) if node.kind == "op" else None
@@ -26,7 +29,8 @@ def flops(node: Node) -> int:
     args, kwargs, result = map_tree(_shape, (node.args, node.kwargs, node.result))
     try:
         return int(formula(*args, **kwargs, out_shape=result))
-    except (AssertionError, AttributeError, IndexError, TypeError, ValueError):  # nested tensors have no shapes
+    except (AssertionError, AttributeError, IndexError, TypeError, ValueError):
+        # Nested tensors have no shapes.
         return 0
 
 
@@ -41,7 +45,9 @@ def nbytes(value: Value) -> int:
 
 
 def is_held(value: Value) -> bool:
-    """Whether it is a parameter, a buffer or an optimizer's state, as first seen or after writes in place."""
+    """Whether it is a parameter, a buffer or an optimizer's state, as first seen or after writes in
+    place.
+    """
     node = value.first.node
     # A parameter made during the recording appears as a view that no op made.
     return node.kind == "parameter" or (node.kind == "op" and not node.inner and _is_adopted(node))
@@ -50,11 +56,17 @@ def is_held(value: Value) -> bool:
 def is_weight(graph: Graph, value: Value) -> bool:
     """Whether it counts as a parameter. Buffers do not."""
     first = value.first
-    return is_held(first) and (first.requires_grad or isinstance(graph.tensors.get(first), torch.nn.Parameter))
+    return is_held(first) and (
+        first.requires_grad or isinstance(graph.tensors.get(first), torch.nn.Parameter)
+    )
 
 
 def _is_adopted(node: Node) -> bool:
-    return "opaque" in node.marks and short_name(node.target) == "as_strided" and node.outputs[0].requires_grad
+    return (
+        "opaque" in node.marks
+        and short_name(node.target) == "as_strided"
+        and node.outputs[0].requires_grad
+    )
 
 
 def _shape(leaf: object) -> Any:
@@ -67,7 +79,9 @@ def _attention(query: Shape, key: Shape, value: Shape, *_: object, **__: object)
     return 2 * prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
-def _attention_backward(grad: Shape, query: Shape, key: Shape, value: Shape, *_: object, **__: object) -> int:
+def _attention_backward(
+    grad: Shape, query: Shape, key: Shape, value: Shape, *_: object, **__: object
+) -> int:
     return 2 * prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
 
 
@@ -79,13 +93,18 @@ def _encoder_layer(source: Shape, *args: Any, **_: object) -> int:
     return _fused_attention(source, source) + 4 * prod(source[:-1]) * prod(args[13])
 
 
-def _recurrent_layer(source: Shape, input_weight: Shape, hidden_weight: Shape, *_: object, **__: object) -> int:
+def _recurrent_layer(
+    source: Shape, input_weight: Shape, hidden_weight: Shape, *_: object, **__: object
+) -> int:
     return 2 * prod(source[:-1]) * (prod(input_weight) + prod(hidden_weight))
 
 
 @cache
 def _formulas() -> dict[str, Callable[..., Any]]:
-    """By name, since a loaded graph's targets may be stand-ins. Torch has no rows for the CPU's fused kernels."""
+    """By name, since a loaded graph's targets may be stand-ins.
+
+    Torch has no rows for the CPU's fused kernels.
+    """
     from torch.utils.flop_counter import flop_registry
 
     return {short_name(op): inspect.unwrap(formula) for op, formula in flop_registry.items()} | {

@@ -62,24 +62,32 @@ class Diff:
             follows = difference.kind in ("values", "shapes")
             alike.setdefault(difference.kind if follows else difference.text, []).append(difference)
         lines = [f"The graphs first part at {self.first}"]
-        lines += [f"Then, in {units.plural(len(self.differences) - 1, 'more place')}:"] * bool(alike)
+        lines += [f"Then, in {units.plural(len(self.differences) - 1, 'more place')}:"] * bool(
+            alike
+        )
         for first, *rest in list(alike.values())[:_MOST_LINES]:
             lines.append(f"  {first}" + f" (and {len(rest):,} like it)" * bool(rest))
         return "\n".join(lines + ["  ..."] * (len(alike) > _MOST_LINES))
 
 
 def diff(a: Graph, b: Graph, *, rtol: float = 1e-5) -> Diff:
-    """Compare structure, arguments and shapes; and values, to within `rtol` of their scale, if both have statistics."""
+    """Compare structure, arguments and shapes; and values, to within `rtol` of their scale, if both
+    have statistics.
+    """
     for graph in (a, b):
         if not isinstance(graph, Graph):
-            raise TypeError(f"expected two graphs, not {type(graph).__name__}. Capture or load each first.")
+            raise TypeError(
+                f"expected two graphs, not {type(graph).__name__}. Capture or load each first."
+            )
     pairs = list(_align(a.nodes, b.nodes))
     twins = {x: y for x, y in pairs if x and y}
     twins |= {y: x for x, y in twins.items()}
     found = [difference for x, y in pairs for difference in _compare(x, y, twins, rtol)]
     # Within one module, a changed argument is the reason for the ops that come and go.
     runs = groupby(found, key=lambda difference: difference.node.module or difference.node)
-    return Diff(a, b, [d for _, run in runs for d in sorted(run, key=lambda d: d.kind != "arguments")])
+    return Diff(
+        a, b, [d for _, run in runs for d in sorted(run, key=lambda d: d.kind != "arguments")]
+    )
 
 
 def _key(node: Node) -> Hashable:
@@ -96,9 +104,14 @@ def _align(a: Sequence[Node], b: Sequence[Node]) -> Iterator[tuple[Node | None, 
             yield a[i], b[j]
             i, j = i + 1, j + 1
             continue
-        steps = SequenceMatcher(None, keys_a[i : i + _WINDOW], keys_b[j : j + _WINDOW], autojunk=False).get_opcodes()
+        steps = SequenceMatcher(
+            None, keys_a[i : i + _WINDOW], keys_b[j : j + _WINDOW], autojunk=False
+        ).get_opcodes()
         # What ends a window unmatched may match in the next.
-        last = max((number for number, step in enumerate(steps) if step[0] == "equal"), default=len(steps) - 1)
+        last = max(
+            (number for number, step in enumerate(steps) if step[0] == "equal"),
+            default=len(steps) - 1,
+        )
         for tag, i1, i2, j1, j2 in steps[: last + 1]:
             xs, ys = a[i + i1 : i + i2], b[j + j1 : j + j2]
             yield from zip(xs, ys) if tag == "equal" else _unmatched(xs, ys)
@@ -106,24 +119,39 @@ def _align(a: Sequence[Node], b: Sequence[Node]) -> Iterator[tuple[Node | None, 
 
 
 def _unmatched(xs: Sequence[Node], ys: Sequence[Node]) -> list[tuple[Node | None, Node | None]]:
-    if len(xs) == len(ys) and all(x.target is not None and y.target is not None for x, y in zip(xs, ys)):
+    if len(xs) == len(ys) and all(
+        x.target is not None and y.target is not None for x, y in zip(xs, ys)
+    ):
         return list(zip(xs, ys))
     return [*((x, None) for x in xs), *((None, y) for y in ys)]
 
 
-def _compare(x: Node | None, y: Node | None, twins: dict[Node, Node], rtol: float) -> Iterator[Difference]:
+def _compare(
+    x: Node | None, y: Node | None, twins: dict[Node, Node], rtol: float
+) -> Iterator[Difference]:
     if x is None or y is None:
         node = x or y
         if node and node.kind not in ("parameter", "constant"):  # the call that uses it tells more
-            yield Difference("structure", x, y, f"{_what(node)} is only in the {'first' if x else 'second'} graph")
+            yield Difference(
+                "structure",
+                x,
+                y,
+                f"{_what(node)} is only in the {'first' if x else 'second'} graph",
+            )
     elif _key(x) != _key(y):
         is_moved = _what(x) == _what(y)
-        yield Difference("structure", x, y, f"{x.name} -> {y.name}" if is_moved else f"{_what(x)} -> {_what(y)}")
+        yield Difference(
+            "structure", x, y, f"{x.name} -> {y.name}" if is_moved else f"{_what(x)} -> {_what(y)}"
+        )
     elif changes := list(_changed_arguments(x, y, twins)):
         yield Difference("arguments", x, y, ", ".join(changes))
     elif (types := _types(x)) != _types(y):
         yield Difference("shapes", x, y, f"{types} -> {_types(y)}")
-    elif changes := [text for u, v in zip(_measured(x), _measured(y)) for text in _changed(u.stats, v.stats, rtol)]:
+    elif changes := [
+        text
+        for u, v in zip(_measured(x), _measured(y))
+        for text in _changed(u.stats, v.stats, rtol)
+    ]:
         yield Difference("values", x, y, ", ".join(changes[:3]))
 
 
@@ -152,7 +180,9 @@ def _changed_arguments(x: Node, y: Node, twins: dict[Node, Node]) -> Iterator[st
     if x.target is None:
         return
     if repr(_plain((x.args, x.kwargs))) != repr(_plain((y.args, y.kwargs))):
-        before, after = ({k: show_tree(_plain(tree)) for k, tree in node.arguments.items()} for node in (x, y))
+        before, after = (
+            {k: show_tree(_plain(tree)) for k, tree in node.arguments.items()} for node in (x, y)
+        )
         for name in before | after:
             if before.get(name) != after.get(name):
                 yield f"{name}: {before.get(name, 'not given')} -> {after.get(name, 'not given')}"
@@ -170,4 +200,6 @@ def _changed(before: Stats | None, after: Stats | None, rtol: float) -> Iterator
         old, new = getattr(before, name), getattr(after, name)
         is_count = name in Stats._fields[4:] or old is None or new is None
         if old != new and (is_count or not math.isclose(old, new, rel_tol=0, abs_tol=rtol * scale)):
-            yield f"{name.replace('_', ' ')}: " + (f"{old} -> {new}" if is_count else f"{old:.6g} -> {new:.6g}")
+            yield f"{name.replace('_', ' ')}: " + (
+                f"{old} -> {new}" if is_count else f"{old:.6g} -> {new:.6g}"
+            )

@@ -16,8 +16,11 @@ from graphtap.graph.signatures import name_arguments, require_program
 from graphtap.recorder import Observer, Recorder, recording, session
 
 
-def extract(model: Callable[..., object], names: str | Iterable[str] | Mapping[str, str]) -> nn.Module:
-    """A module that runs `model` and returns a dict of these nodes' and submodules' results, with their gradients.
+def extract(
+    model: Callable[..., object], names: str | Iterable[str] | Mapping[str, str]
+) -> nn.Module:
+    """A module that runs `model` and returns a dict of these nodes' and submodules' results, with
+    their gradients.
 
     If `names` is a dict, it gives the key for each name.
     """
@@ -25,7 +28,9 @@ def extract(model: Callable[..., object], names: str | Iterable[str] | Mapping[s
     listed = [names] if isinstance(names, str) else list(names)
     if not all(isinstance(name, str) for name in listed):
         raise TypeError(f"expected the names of nodes or submodules, not {listed!r:.60}")
-    return Extractor(model, dict(names) if isinstance(names, Mapping) else {name: name for name in listed})
+    return Extractor(
+        model, dict(names) if isinstance(names, Mapping) else {name: name for name in listed}
+    )
 
 
 class Extractor(nn.Module):
@@ -73,15 +78,19 @@ class _Keeper(Observer):
         self._paths.add(path)
         if path in self._wanted and path not in self._by_module:
             self._by_module[path] = self._keep(result)
-        for tensor in trees.leaves(result, Tensor)[:1]:  # its node has just been named after the module
+        # Its node has just been named after the module.
+        for tensor in trees.leaves(result, Tensor)[:1]:
             entry = self.recorder.tracker.entry(tensor)
             if entry and entry.value.node not in self._by_node and entry.value.node.name != path:
                 self.recorded(entry.value.node, result)
 
     def _keep(self, result: object) -> object:
-        stopped, self.recorder.stopped = self.recorder.stopped, True  # the copies are not the model's
+        # The copies are not the model's.
+        stopped, self.recorder.stopped = self.recorder.stopped, True
         try:
-            return trees.map_tree(lambda x: _Kept(x) if isinstance(x, Tensor) else x, trees.take_apart(result))
+            return trees.map_tree(
+                lambda x: _Kept(x) if isinstance(x, Tensor) else x, trees.take_apart(result)
+            )
         finally:
             self.recorder.stopped = stopped
 
@@ -90,7 +99,9 @@ class _Keeper(Observer):
         node = next((node for node in graph.nodes if node.name == name), None)
         if name in self._by_module or node in self._by_node:
             kept = self._by_module[name] if name in self._by_module else self._by_node[node]  # type: ignore[index]
-            return trees.put_together(trees.map_tree(lambda x: x.as_it_was() if type(x) is _Kept else x, kept))
+            return trees.put_together(
+                trees.map_tree(lambda x: x.as_it_was() if type(x) is _Kept else x, kept)
+            )
         if node and node.outputs and node.outputs[0] in graph.tensors:
             return graph.tensors[node.outputs[0]]
         for tensor in self._outside:  # a view that was made unseen
@@ -104,7 +115,9 @@ class _Kept:
         self._tensor, self._version, self._copy = tensor, _version(tensor), tensor.clone()
 
     def as_it_was(self) -> Tensor:
-        """The tensor itself where possible, since only it has gradients with respect to what came after it."""
+        """The tensor itself where possible, since only it has gradients with respect to what came
+        after it.
+        """
         tensor, copy = self._tensor, self._copy
         is_same = _version(tensor) == self._version
         if is_same and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested):

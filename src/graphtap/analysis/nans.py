@@ -11,7 +11,15 @@ from graphtap.graph.trees import leaves
 _NAN, _HIGH, _LOW = _KINDS = ("NaN", "+inf", "-inf")
 _UNINITIALISED = frozenset("empty empty_like empty_strided new_empty new_empty_strided new".split())
 _FLIPS_SIGNS = frozenset("neg abs mul rmul sub rsub div truediv mul_ sub_ neg_".split())
-_TAKES_MASKS = ("softmax", "attention", "logsumexp", "cross_entropy", "topk", "argmax", "multinomial")
+_TAKES_MASKS = (
+    "softmax",
+    "attention",
+    "logsumexp",
+    "cross_entropy",
+    "topk",
+    "argmax",
+    "multinomial",
+)
 
 
 def first_nan(graph: Graph) -> Node | None:
@@ -30,7 +38,9 @@ def trail(graph: Graph) -> Iterator[tuple[Node, str]]:
     if culprit := first_nan(graph):
         yield culprit, f"{' and '.join(_new_kinds(culprit))} born here"
         for node in graph.nodes[graph.nodes.index(culprit) + 1 :]:
-            if kinds := [kind for kind in _kinds(_made(node)) if kind != _LOW or _LOW in _new_kinds(culprit)]:
+            if kinds := [
+                kind for kind in _kinds(_made(node)) if kind != _LOW or _LOW in _new_kinds(culprit)
+            ]:
                 yield node, "holds " + " and ".join(kinds)
 
 
@@ -58,7 +68,10 @@ def _new_kinds(node: Node) -> list[str]:
 
 
 def _is_absorbed(birth: Node, kinds: list[str], readers: dict[object, list[Node]]) -> bool:
-    """A -inf that ends in a softmax is a mask. A gradient's formula may make a NaN and then mask it out itself."""
+    """A -inf that ends in a softmax is a mask.
+
+    A gradient's formula may make a NaN and then mask it out itself.
+    """
     if kinds != [_LOW] and birth.forward is None:
         return False
     pending, seen = [birth], {birth}
@@ -70,7 +83,9 @@ def _is_absorbed(birth: Node, kinds: list[str], readers: dict[object, list[Node]
         for reader in following:
             is_same_formula = birth.forward is not None and reader.forward is birth.forward
             is_clean = reader.kind != "output" and not _kinds(_made(reader))
-            if is_clean and not (is_same_formula or any(word in short_name(reader.target) for word in _TAKES_MASKS)):
+            if is_clean and not (
+                is_same_formula or any(word in short_name(reader.target) for word in _TAKES_MASKS)
+            ):
                 return False
             if not is_clean and reader not in seen:
                 seen.add(reader)
@@ -82,17 +97,26 @@ def _made(node: Node) -> list[Value]:
     """Its results, and what it wrote in place."""
     written = {value.root for value in node.writes}
     inner = (
-        [value for op in node.walk() if op.writes for value in op.outputs if value.base in written] if written else []
+        [value for op in node.walk() if op.writes for value in op.outputs if value.base in written]
+        if written
+        else []
     )
     return [*node.outputs, *inner]
 
 
 def _kinds(values: Iterable[Value]) -> list[str]:
-    counts = [value.stats[4:] for value in values if value.stats and any(value.stats[4:]) and not _is_garbage(value)]
+    counts = [
+        value.stats[4:]
+        for value in values
+        if value.stats and any(value.stats[4:]) and not _is_garbage(value)
+    ]
     return [kind for kind, found in zip(_KINDS, zip(*counts)) if any(found)]
 
 
 def _is_garbage(value: Value) -> bool:
-    """Memory from `torch.empty` holds anything until all of it is written. A NaN put there is blamed on its reader."""
+    """Memory from `torch.empty` holds anything until all of it is written.
+
+    A NaN put there is blamed on its reader.
+    """
     first = value.root
     return first in first.node.outputs and short_name(first.node.target) in _UNINITIALISED

@@ -37,14 +37,24 @@ class Profile:
     runs: int  # none on the meta device
     total: Cost
     nodes: dict[str, Cost]  # by name, in order
-    modules: dict[str, Cost]  # by path; each includes the modules that it calls, and its part of backward
+    # By path; each includes the modules that it calls, and its part of backward.
+    modules: dict[str, Cost]
     peak_memory: int  # the most bytes that tensors made by the program held at once
 
     def summary(self) -> str:
-        parts = [units.flops(self.total.flops), f"{units.size(self.peak_memory)} of new tensors at the peak"]
+        parts = [
+            units.flops(self.total.flops),
+            f"{units.size(self.peak_memory)} of new tensors at the peak",
+        ]
         if self.runs:
             spread = units.duration(self.total.spread)
-            parts.insert(0, f"{units.duration(self.total.seconds)} ± {spread} over {units.plural(self.runs, 'run')}")
+            parts.insert(
+                0,
+                (
+                    f"{units.duration(self.total.seconds)} ± {spread} over "
+                    f"{units.plural(self.runs, 'run')}"
+                ),
+            )
         return f"{printable(self.graph.name)}: {', '.join(parts)}"
 
     def rows(self, table: dict[str, Cost], top: int) -> list[tuple[str, ...]]:
@@ -63,17 +73,29 @@ class Profile:
         ]
 
     def __repr__(self) -> str:
-        tables = [[(title, *COLUMNS), *self.rows(table, 10)] for title, table in self.tables().items()]
+        tables = [
+            [(title, *COLUMNS), *self.rows(table, 10)] for title, table in self.tables().items()
+        ]
         return "\n\n".join([self.summary(), *("\n".join(units.aligned(table)) for table in tables)])
 
     def tables(self) -> dict[str, dict[str, Cost]]:
-        return {title: table for title, table in (("module", self.modules), ("node", self.nodes)) if table}
+        return {
+            title: table
+            for title, table in (("module", self.modules), ("node", self.nodes))
+            if table
+        }
 
 
 def measure(
-    graph: Graph, program: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object], runs: int
+    graph: Graph,
+    program: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    runs: int,
 ) -> Profile:
-    """Capture the program into `graph`, then time each recorded call `runs` times after one run to warm up."""
+    """Capture the program into `graph`, then time each recorded call `runs` times after one run to
+    warm up.
+    """
     if type(runs) is not int or runs < 1:
         raise GraphtapError(f"runs is {runs!r}", remedy="Give a whole number, 1 or more.")
     memory = _PeakMemory()
@@ -81,12 +103,16 @@ def measure(
     calls = [node for node in graph.nodes if node.target is not None and node.kind != "check"]
     devices = {value.device for node in graph.nodes for value in node.outputs if value.device}
     runs *= torch.device("meta") not in devices
-    times = np.array([_time(graph, calls) for _ in range(runs + 1)][1:] if runs else [[0.0] * len(calls)])
+    times = np.array(
+        [_time(graph, calls) for _ in range(runs + 1)][1:] if runs else [[0.0] * len(calls)]
+    )
     flops, sizes = [costs.flops(node) for node in calls], [costs.memory(node) for node in calls]
 
     def cost(members: Sequence[int]) -> Cost:
         low, middle, high = map(float, np.percentile(times[:, members].sum(axis=1), (25, 50, 75)))
-        return Cost(middle, (high - low) / 2, sum(flops[i] for i in members), sum(sizes[i] for i in members))
+        return Cost(
+            middle, (high - low) / 2, sum(flops[i] for i in members), sum(sizes[i] for i in members)
+        )
 
     modules: dict[str, list[int]] = {}
     for index, node in enumerate(calls):
@@ -103,14 +129,18 @@ def _modules_around(node: Node) -> list[str]:
 
 
 class _PeakMemory(Observer):
-    """Follows each new storage until it is freed, so what autograd or a variable keeps alive is counted."""
+    """Follows each new storage until it is freed, so what autograd or a variable keeps alive is
+    counted.
+    """
 
     def __init__(self) -> None:
         self.peak = self._held = 0
         self._live: dict[int, weakref.ref[object]] = {}
 
     def recorded(self, node: Node, result: object) -> None:
-        for value, tensor in zip((v for v in node.outputs if v.is_tensor), leaves(result, torch.Tensor)):
+        for value, tensor in zip(
+            (v for v in node.outputs if v.is_tensor), leaves(result, torch.Tensor)
+        ):
             if value.base is None and value.same is None and torch._C._has_storage(tensor):
                 self._follow(torch._C.TensorBase.untyped_storage(tensor))
 
@@ -149,7 +179,10 @@ def _example(graph: Graph, value: Any) -> object:
 
 def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.device]) -> float:
     try:
-        function, (args, kwargs) = evaluator.callable_of(call), evaluator.substitute((call.args, call.kwargs), env)
+        function, (args, kwargs) = (
+            evaluator.callable_of(call),
+            evaluator.substitute((call.args, call.kwargs), env),
+        )
         start = perf_counter()
         result = function(*args, **kwargs)
         for device in accelerators:
@@ -158,5 +191,7 @@ def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.
         evaluator.bind(call.result, result, env)
     except Exception as error:
         cause = f"{printable(call.name)} could not be run again ({type(error).__name__}: {error})"
-        raise GraphtapError(cause, place=call.source, remedy="Profile a part that repeats as it is.") from error
+        raise GraphtapError(
+            cause, place=call.source, remedy="Profile a part that repeats as it is."
+        ) from error
     return seconds

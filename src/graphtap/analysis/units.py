@@ -28,7 +28,10 @@ def aligned(rows: Sequence[Sequence[str]], words: int = 1) -> list[str]:
     """The lines of a table whose first `words` columns are text, and the rest figures."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     pads = [str.ljust if index < words else str.rjust for index in range(len(widths))]
-    return ["  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip() for row in rows]
+    return [
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip()
+        for row in rows
+    ]
 
 
 def _scaled(number: float, units: Sequence[str], step: int) -> str:

@@ -16,11 +16,16 @@ from graphtap.lowering import LoweringError, Segment
 if TYPE_CHECKING:
     pass
 
-Rest = Callable[[Segment, Sequence[object], Collection[int]], Plan]  # compiles what a backend does not claim
+# Compiles what a backend does not claim.
+Rest = Callable[[Segment, Sequence[object], Collection[int]], Plan]
 
 
 def compile_layers(
-    segment: Segment, examples: Sequence[object], backend: Compiler | Claim, frozen: Collection[int], rest: Rest
+    segment: Segment,
+    examples: Sequence[object],
+    backend: Compiler | Claim,
+    frozen: Collection[int],
+    rest: Rest,
 ) -> Plan:
     from graphtap.fx.layers import by_layer
 
@@ -30,8 +35,12 @@ def compile_layers(
     return _layers(segment, calls, examples, backend)
 
 
-def _layers(segment: Segment, calls: list[Node], examples: Sequence[object], compiler: Compiler) -> Plan:
-    """The placeholders are only those inputs that the calls name: a module brings its own parameters."""
+def _layers(
+    segment: Segment, calls: list[Node], examples: Sequence[object], compiler: Compiler
+) -> Plan:
+    """The placeholders are only those inputs that the calls name: a module brings its own
+    parameters.
+    """
     from graphtap.fx.writer import FxWriter
 
     named = [*(value for call in calls for value in call.inputs), *segment.outputs]
@@ -42,7 +51,9 @@ def _layers(segment: Segment, calls: list[Node], examples: Sequence[object], com
     builder = FxWriter(segment.mode, segment.literals)
     builder.take(segment.inputs[position] for position in positions)
     builder.add(calls)
-    compiled = foreign(compiler, builder.finish(tuple(segment.outputs), ""), [examples[i] for i in positions])
+    compiled = foreign(
+        compiler, builder.finish(tuple(segment.outputs), ""), [examples[i] for i in positions]
+    )
 
     def run(*inputs: object) -> tuple[Any, ...] | None:
         if any(table.get(key) is not inputs[position] for position, table, key in held):
@@ -52,9 +63,13 @@ def _layers(segment: Segment, calls: list[Node], examples: Sequence[object], com
     return run
 
 
-def _held_by_modules(segment: Segment, calls: list[Node], examples: Sequence[object]) -> list[tuple[int, Any, str]]:
+def _held_by_modules(
+    segment: Segment, calls: list[Node], examples: Sequence[object]
+) -> list[tuple[int, Any, str]]:
     """Where the modules keep each input that they use without being passed it."""
-    positions = {value: position for position, value in enumerate(segment.inputs) if value.is_tensor}
+    positions = {
+        value: position for position, value in enumerate(segment.inputs) if value.is_tensor
+    }
     held = []
     for call in calls:
         if isinstance(module := call.target, torch.nn.Module):
@@ -63,15 +78,22 @@ def _held_by_modules(segment: Segment, calls: list[Node], examples: Sequence[obj
             used = {value for node in call.inner for value in node.inputs if value in positions}
             for value in used.difference(call.inputs):
                 if id(examples[positions[value]]) not in places:
-                    raise LoweringError(f"the module {call.name} uses {value.name}, which is not its attribute")
+                    raise LoweringError(
+                        f"the module {call.name} uses {value.name}, which is not its attribute"
+                    )
                 held.append((positions[value], *places[id(examples[positions[value]])]))
     return held
 
 
-def _chain(segment: Segment, calls: list[Node], claim: Claim, frozen: Collection[int], rest: Rest) -> Plan:
+def _chain(
+    segment: Segment, calls: list[Node], claim: Claim, frozen: Collection[int], rest: Rest
+) -> Plan:
     fixed = {segment.inputs[position] for position in frozen}
     present, needed, links = set(segment.nodes), set(segment.outputs), list[_Link]()
-    runs = [(claimed, list(run)) for claimed, run in groupby(calls, lambda call: claim.takes(call.target))]
+    runs = [
+        (claimed, list(run))
+        for claimed, run in groupby(calls, lambda call: claim.takes(call.target))
+    ]
     for claimed, run in reversed(runs):
         nodes = [node for call in run for node in _unfolded(call, present)]
         part = Segment.of(nodes, needed, segment.mode, segment.literals)
@@ -81,21 +103,35 @@ def _chain(segment: Segment, calls: list[Node], claim: Claim, frozen: Collection
     def run_links(*inputs: object) -> tuple[object, ...]:
         env = dict(zip(segment.inputs, inputs))
         for link in links:
-            env.update(zip(link.part.outputs, link.run(evaluator.substitute(link.part.inputs, env))))
+            env.update(
+                zip(link.part.outputs, link.run(evaluator.substitute(link.part.inputs, env)))
+            )
         return tuple(evaluator.substitute(segment.outputs, env))
 
     return run_links
 
 
 def _unfolded(call: Node, present: set[Node]) -> list[Node]:
-    return [node for node in call.inner if node in present] if isinstance(call.target, torch.nn.Module) else [call]
+    return (
+        [node for node in call.inner if node in present]
+        if isinstance(call.target, torch.nn.Module)
+        else [call]
+    )
 
 
 class _Link:
-    """One part of a chain. It is compiled when first run, since only then are there inputs to show its backend."""
+    """One part of a chain.
+
+    It is compiled when first run, since only then are there inputs to show its backend.
+    """
 
     def __init__(
-        self, part: Segment, calls: list[Node], compiler: Compiler | None, fixed: set[Value], rest: Rest
+        self,
+        part: Segment,
+        calls: list[Node],
+        compiler: Compiler | None,
+        fixed: set[Value],
+        rest: Rest,
     ) -> None:
         self.part, self._calls, self._compiler, self._rest = part, calls, compiler, rest
         self._frozen = [position for position, value in enumerate(part.inputs) if value in fixed]

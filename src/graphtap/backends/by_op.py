@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from torch import fx
 
 
-def split_by_op(module: fx.GraphModule, examples: Sequence[object], claim: Claim, frozen: Collection[int]) -> object:
+def split_by_op(
+    module: fx.GraphModule, examples: Sequence[object], claim: Claim, frozen: Collection[int]
+) -> object:
     """The module as a chain of parts, which the claimant and the native backend take in turn."""
     from torch.fx.passes.split_module import split_module
 
@@ -33,7 +35,8 @@ def split_by_op(module: fx.GraphModule, examples: Sequence[object], claim: Claim
     for node in chain.graph.find_nodes(op="call_module"):
         piece: Any = chain._modules.pop(node.target)
         output = piece.graph.output_node()
-        if is_lone := not isinstance(output.args[0], tuple):  # backends are promised a graph that gives a tuple
+        # Backends are promised a graph that gives a tuple.
+        if is_lone := not isinstance(output.args[0], tuple):
             output.args = (output.args,)
             piece.recompile()
         if int(node.target.rpartition("_")[2]) % 2:
@@ -49,7 +52,11 @@ def _examples_for(module: fx.GraphModule) -> list[object]:
     """Zeros, laid out as the placeholders record."""
 
     def concrete(number: object) -> Any:
-        return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+        return (
+            number.node.hint
+            if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool)
+            else number
+        )
 
     def example(like: object) -> Any:
         if not isinstance(like, Tensor):

@@ -29,7 +29,8 @@ def check(
     rtol: float | None = 1e-4,
     atol: float | None = 1e-5,
 ) -> None:
-    """Raise an error that names the first node on which `backend` differs from eager, if there is one.
+    """Raise an error that names the first node on which `backend` differs from eager, if there is
+    one.
 
     With no program, it tries a set of small ones that cover common ops. Gradients are not compared.
     """
@@ -46,7 +47,13 @@ def check(
 def _samples() -> Iterator[tuple[Callable[..., object], tuple[Tensor, ...], tuple[Tensor, ...]]]:
     """Each program with inputs to compile it for, and others to run it on."""
     torch.default_generator.manual_seed(0)
-    convolutional = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    convolutional = (
+        nn.Conv2d(2, 4, 3, padding=1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+    )
     programs: list[tuple[Any, list[tuple[int, ...]]]] = [
         (_pointwise, [(3, 5), (5,)]),
         (_reductions, [(4, 6)]),
@@ -78,13 +85,19 @@ def _attention(x: Tensor) -> Tensor:
 
 
 class Trial:
-    def __init__(self, graph: Graph, fresh: Any, backend: Backend, level: str, tolerance: dict[str, Any]) -> None:
+    def __init__(
+        self, graph: Graph, fresh: Any, backend: Backend, level: str, tolerance: dict[str, Any]
+    ) -> None:
         self._graph, self._backend, self._level, self._tolerance = graph, backend, level, tolerance
         self._inputs = graph.tensors | dict(zip(graph.inputs, fresh or ()))
-        self._nodes = [node for node in graph.nodes if node.target is not None and "failed" not in node.marks]
+        self._nodes = [
+            node for node in graph.nodes if node.target is not None and "failed" not in node.marks
+        ]
 
     def run(self) -> None:
-        """Backends get the stretches between checks and calls that cannot be lowered, as they do from `compile`."""
+        """Backends get the stretches between checks and calls that cannot be lowered, as they do
+        from `compile`.
+        """
         examples, inputs = _copied(self._graph.tensors), _copied(self._inputs)
         start = 0
         for end, node in enumerate([*self._nodes, None]):
@@ -95,24 +108,37 @@ class Trial:
                     evaluator.run(self._nodes[start : end + 1], env, self._graph.mode)
                 start = end + 1
 
-    def _compare(self, start: int, end: int, examples: dict[Value, Any], inputs: dict[Value, Any]) -> None:
+    def _compare(
+        self, start: int, end: int, examples: dict[Value, Any], inputs: dict[Value, Any]
+    ) -> None:
         def fault(stop: int) -> str | None:
             return self._fault(start, stop, examples, inputs)
 
         if fault(end):
-            stop = start + 1 + bisect_left(range(start + 1, end), True, key=lambda stop: bool(fault(stop)))
+            stop = (
+                start
+                + 1
+                + bisect_left(range(start + 1, end), True, key=lambda stop: bool(fault(stop)))
+            )
             node = self._nodes[stop - 1]
-            cause = f"the backend differs from eager at {node.name!r} ({full_name(node.target)}) in {self._graph.name}"
+            cause = (
+                f"the backend differs from eager at {node.name!r} "
+                f"({full_name(node.target)}) in {self._graph.name}"
+            )
             raise GraphtapError(f"{cause}: {fault(stop)}", place=node.source)
 
-    def _fault(self, start: int, stop: int, examples: dict[Value, Any], inputs: dict[Value, Any]) -> str | None:
+    def _fault(
+        self, start: int, stop: int, examples: dict[Value, Any], inputs: dict[Value, Any]
+    ) -> str | None:
         """What is wrong with the values that these nodes leave for those after them."""
         needed = {value for node in self._nodes[stop:] for value in node.inputs}
         needed.update(leaves(self._graph.output, Value))
         segment = Segment.of(self._nodes[start:stop], needed, self._graph.mode, self._graph.tensors)
 
         def outputs(backend: Backend) -> Any:
-            shown, given = (evaluator.substitute(segment.inputs, _copied(env)) for env in (examples, inputs))
+            shown, given = (
+                evaluator.substitute(segment.inputs, _copied(env)) for env in (examples, inputs)
+            )
             with restoring(self._graph):
                 plan = compile_segment(segment, shown, backend, level=self._level)
             with restoring(self._graph):
@@ -120,7 +146,9 @@ class Trial:
 
         expected = outputs("reference")
         try:
-            torch.testing.assert_close(outputs(self._backend), expected, equal_nan=True, **self._tolerance)
+            torch.testing.assert_close(
+                outputs(self._backend), expected, equal_nan=True, **self._tolerance
+            )
         except AssertionError as error:
             return " ".join(str(error).partition("The failure occurred")[0].split())
         except Exception as error:
@@ -141,5 +169,8 @@ def _is_state(value: Value) -> bool:
 
 
 def _copied(env: dict[Value, Any]) -> dict[Value, Any]:
-    """The program may write any of these. Its state stays its own, since a module that is called whole uses that."""
+    """The program may write any of these.
+
+    Its state stays its own, since a module that is called whole uses that.
+    """
     return {value: item if _is_state(value) else _copy(item) for value, item in env.items()}

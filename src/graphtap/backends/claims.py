@@ -23,7 +23,9 @@ class Claim:
 
     def takes(self, target: object) -> bool:
         if isinstance(target, nn.Module):
-            return any(isinstance(wanted, type) and isinstance(target, wanted) for wanted in self.targets)
+            return any(
+                isinstance(wanted, type) and isinstance(target, wanted) for wanted in self.targets
+            )
         return any(is_target(target, wanted) for wanted in self.targets)
 
 
@@ -33,7 +35,12 @@ def only(backend: Compiler, targets: Iterable[object]) -> Claim:
     The targets are ATen ops or, with level="module", module classes and torch functions.
     """
     if not callable(backend):
-        raise TypeError(f"only() takes a function of a GraphModule and example inputs, not {type(backend).__name__}")
+        raise TypeError(
+            "only() takes a function of a GraphModule and example "
+            f"inputs, not {type(backend).__name__}"
+        )
     if isinstance(targets, str) or not isinstance(targets, Iterable) or callable(targets):
-        raise TypeError(f"only() takes a list of ops or module classes. Did you mean [{targets!r}]?")
+        raise TypeError(
+            f"only() takes a list of ops or module classes. Did you mean [{targets!r}]?"
+        )
     return Claim(backend, tuple(targets))

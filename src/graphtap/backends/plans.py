@@ -1,4 +1,6 @@
-"""Plans that are not the native backend's: a segment's own calls, and what a user's backend returns."""
+"""Plans that are not the native backend's: a segment's own calls, and what a user's backend
+returns.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,9 @@ Plan = Callable[..., tuple[Any, ...] | None]
 def as_calls(segment: Segment) -> Plan:
     calls, given = segment.calls, set(segment.inputs)
     used = {value for call in calls for value in call.inputs} | set(segment.outputs)
-    literals = {value: segment.literals[value] for value in used - given if value in segment.literals}
+    literals = {
+        value: segment.literals[value] for value in used - given if value in segment.literals
+    }
 
     def run(*inputs: object) -> tuple[Any, ...]:
         env = literals | dict(zip(segment.inputs, inputs))
@@ -40,20 +44,28 @@ def foreign(
     with interrupts(held=False):
         compiled = compiler(module, list(examples))
     if not callable(compiled):
-        raise GraphtapError(f"the backend {name} returned {type(compiled).__name__}", remedy="Return a callable.")
+        raise GraphtapError(
+            f"the backend {name} returned {type(compiled).__name__}", remedy="Return a callable."
+        )
     is_boxed = _takes_a_list(compiled)
 
     def run(*inputs: object) -> tuple[Any, ...]:
         result = compiled(list(inputs)) if is_boxed else compiled(*inputs)
         outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,) * (count > 0)
         if len(outputs) != count:
-            raise GraphtapError(f"the backend {name} gave {len(outputs)} outputs for a graph that has {count}")
+            raise GraphtapError(
+                f"the backend {name} gave {len(outputs)} outputs for a graph that has {count}"
+            )
         return outputs
 
     return run
 
 
 def _takes_a_list(compiled: object) -> bool:
-    """aot_autograd's compilers mark such a callable, but the mark gets copied to wrappers that take *args."""
+    """aot_autograd's compilers mark such a callable, but the mark gets copied to wrappers that take
+    *args.
+    """
     code = getattr(compiled, "__code__", None)
-    return getattr(compiled, "_boxed_call", False) and not (code and code.co_flags & inspect.CO_VARARGS)
+    return getattr(compiled, "_boxed_call", False) and not (
+        code and code.co_flags & inspect.CO_VARARGS
+    )

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 Backend = str | Compiler | Claim
 
-# By name, functions (GraphModule, example_inputs, *, frozen) -> callable. "reference" takes calls, not ATen ops.
+# By name, functions (GraphModule, example_inputs, *, frozen) -> callable. "reference" takes calls,
+# not ATen ops.
 BUILT_IN: dict[str, Callable[..., Any]] = {"native": compile_graph}
 NAMES = (*BUILT_IN, "reference")
 LEVELS = ("aten", "module")
@@ -27,17 +28,33 @@ LEVELS = ("aten", "module")
 def resolve(backend: object, level: str = "aten") -> Backend:
     """The backend, if it is one."""
     if level not in LEVELS:
-        raise GraphtapError(f"there is no level {level!r}", remedy=f"Use {' or '.join(map(repr, LEVELS))}.")
-    if isinstance(backend, Claim) or callable(backend) or (isinstance(backend, str) and backend in NAMES):
+        raise GraphtapError(
+            f"there is no level {level!r}", remedy=f"Use {' or '.join(map(repr, LEVELS))}."
+        )
+    if (
+        isinstance(backend, Claim)
+        or callable(backend)
+        or (isinstance(backend, str) and backend in NAMES)
+    ):
         return backend
-    remedy = f"Use {', '.join(map(repr, NAMES))} or a function (GraphModule, example_inputs) -> callable."
+    remedy = (
+        f"Use {', '.join(map(repr, NAMES))} or a function "
+        "(GraphModule, example_inputs) -> callable."
+    )
     raise GraphtapError(f"there is no backend {backend!r}", remedy=remedy)
 
 
 def compile_segment(
-    segment: Segment, examples: Sequence[object], backend: Backend, *, level: str = "aten", frozen: Collection[int] = ()
+    segment: Segment,
+    examples: Sequence[object],
+    backend: Backend,
+    *,
+    level: str = "aten",
+    frozen: Collection[int] = (),
 ) -> Plan:
-    """A function from the segment's inputs to its outputs, or to None if the plan does not hold for their sizes."""
+    """A function from the segment's inputs to its outputs, or to None if the plan does not hold for
+    their sizes.
+    """
     if backend == "reference":
         return as_calls(segment)
     if level == "module":
@@ -56,7 +73,13 @@ def compile_segment(
     return plan
 
 
-def _unclaimed(segment: Segment, examples: Sequence[object], frozen: Collection[int], name: str = "native") -> Plan:
-    """Native kernels are invisible to autograd, so calls that it has to see are made as they are."""
-    needs_grad = any(call.mode.grad and value.requires_grad for call in segment.nodes for value in call.outputs)
+def _unclaimed(
+    segment: Segment, examples: Sequence[object], frozen: Collection[int], name: str = "native"
+) -> Plan:
+    """Native kernels are invisible to autograd, so calls that it has to see are made as
+    they are.
+    """
+    needs_grad = any(
+        call.mode.grad and value.requires_grad for call in segment.nodes for value in call.outputs
+    )
     return compile_segment(segment, examples, "reference" if needs_grad else name, frozen=frozen)

@@ -1,4 +1,7 @@
-"""The `graphtap` command. It exits with 0; with 1 if a comparison found a difference; with 2 on an error."""
+"""The `graphtap` command.
+
+It exits with 0; with 1 if a comparison found a difference; with 2 on an error.
+"""
 
 import os
 import sys
@@ -22,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it flushes
+        # Otherwise Python complains when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     except Exception as error:
         if options.traceback:
@@ -33,6 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _describe(error: Exception) -> str:
     """An error that the user's model raised, at the last line of theirs."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if origin(frame.filename) is Origin.USER]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if origin(frame.filename) is Origin.USER
+    ]
     place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
     return f"{place}{type(error).__name__}: {error}\nAdd --traceback to see the whole of it."

@@ -33,7 +33,9 @@ def bench(options: Namespace, output: Output) -> int:
     with model.grad_mode(), output.progress("Compiling", total=_ROUNDS + 1) as advance:
         warm_up = {name: _time(call, _WARM_UPS) * _WARM_UPS for name, call in calls.items()}
         error, is_equal = _compare(*(_seeded(program, model) for program in programs.values()))
-        repeats = max(1, int(options.seconds / _ROUNDS / sum(_time(call, 1) for call in calls.values())))
+        repeats = max(
+            1, int(options.seconds / _ROUNDS / sum(_time(call, 1) for call in calls.values()))
+        )
         times: dict[str, list[float]] = {name: [] for name in calls}
         for _ in range(_ROUNDS):  # in turns, so that a busy spell slows both
             advance("Timing")
@@ -53,13 +55,25 @@ def bench(options: Namespace, output: Output) -> int:
         for name, r in results.items()
     ]
     output.table(("", "one call", "spread", f"first {_WARM_UPS} calls"), rows)
-    output.line(f"\ngraphtap runs at {speedup:.2f} times eager's speed, on {units.plural(threads, 'thread')}.", "bold")
+    output.line(
+        (
+            f"\ngraphtap runs at {speedup:.2f} times eager's speed, on "
+            f"{units.plural(threads, 'thread')}."
+        ),
+        "bold",
+    )
     if not is_replayed:
         output.line("It was not replayed whole. `graphtap explain` says why.")
     if is_equal:
-        output.line(f"The results agree: the largest error is {error or 0:.1e} of the output's scale.", "green")
+        output.line(
+            f"The results agree: the largest error is {error or 0:.1e} of the output's scale.",
+            "green",
+        )
     else:
-        output.line("The results DIFFER" + (f" by {error:.1e} of the output's scale." if error else "."), "bold red")
+        output.line(
+            "The results DIFFER" + (f" by {error:.1e} of the output's scale." if error else "."),
+            "bold red",
+        )
     if profile:
         _show_profile(profile, options.top, output)
     elif options.profile:
@@ -75,7 +89,8 @@ def _profile(model: models.Model, freeze: bool) -> dict[str, object] | None:
     if found is None:
         return None
     steps = [
-        step._asdict() | {"count": len(times), "seconds": sum(times), "limit": len(times) * found.limit(step)}
+        step._asdict()
+        | {"count": len(times), "seconds": sum(times), "limit": len(times) * found.limit(step)}
         for step, times in sorted(found.seconds.items(), key=lambda pair: -sum(pair[1]))
     ]
     return {"peak": found.peak, "bandwidth": found.bandwidth, "steps": steps}
@@ -83,8 +98,12 @@ def _profile(model: models.Model, freeze: bool) -> dict[str, object] | None:
 
 def _show_profile(profile: dict[str, Any], top: int, output: Output) -> None:
     def row(name: str, shape: str, steps: list[dict[str, Any]]) -> list[str]:
-        count, seconds, limit = (sum(step[key] for step in steps) for key in ("count", "seconds", "limit"))
-        flops, size = (sum(step[key] * step["count"] for step in steps) for key in ("flops", "bytes"))
+        count, seconds, limit = (
+            sum(step[key] for step in steps) for key in ("count", "seconds", "limit")
+        )
+        flops, size = (
+            sum(step[key] * step["count"] for step in steps) for key in ("flops", "bytes")
+        )
         costs = units.flops(flops), units.size(size), units.duration(seconds), units.duration(limit)
         return [name, shape, f"{count:,}", *costs, f"{limit / seconds if seconds else 0:.0%}"]
 
@@ -92,9 +111,14 @@ def _show_profile(profile: dict[str, Any], top: int, output: Output) -> None:
     rows = [row(step["name"], "x".join(map(str, step["shape"])), [step]) for step in steps[:top]]
     rows += [row("the rest", "", steps[top:])] * (len(steps) > top) + [row("all", "", steps)]
     output.line()
-    output.table(("step", "result", "count", "work", "data", "time", "limit", "reached"), rows, words=2)
+    output.table(
+        ("step", "result", "count", "work", "data", "time", "limit", "reached"), rows, words=2
+    )
     peak, bandwidth = units.flops(profile["peak"]), units.size(profile["bandwidth"])
-    output.line(f"\nA step's limit is its work at {peak}/s, or its data at {bandwidth}/s, both measured just now.")
+    output.line(
+        f"\nA step's limit is its work at {peak}/s, or its data at "
+        f"{bandwidth}/s, both measured just now."
+    )
 
 
 def explain(options: Namespace, output: Output) -> int:
@@ -105,7 +129,14 @@ def explain(options: Namespace, output: Output) -> int:
         with model.grad_mode():
             _time(_bound(fast, model), options.calls)
     report = graphtap.explain(fast)
-    output.data({"hits": report.hits, "misses": report.misses, "traces": report.traces, "report": str(report)})
+    output.data(
+        {
+            "hits": report.hits,
+            "misses": report.misses,
+            "traces": report.traces,
+            "report": str(report),
+        }
+    )
     output.line(str(report))
     return 0
 
@@ -130,11 +161,19 @@ def _seeded(program: Callable[..., object], model: models.Model) -> dict[str, An
     return {path: torch.as_tensor(leaf).detach().clone() for path, leaf in found}
 
 
-def _compare(expected: dict[str, torch.Tensor], actual: dict[str, torch.Tensor]) -> tuple[float | None, bool]:
-    """The largest error, relative to its tensor's largest element, and whether each is within tolerance."""
-    if [(path, t.shape, t.dtype) for path, t in expected.items()] != [(p, t.shape, t.dtype) for p, t in actual.items()]:
+def _compare(
+    expected: dict[str, torch.Tensor], actual: dict[str, torch.Tensor]
+) -> tuple[float | None, bool]:
+    """The largest error, relative to its tensor's largest element, and whether each is within
+    tolerance.
+    """
+    if [(path, t.shape, t.dtype) for path, t in expected.items()] != [
+        (p, t.shape, t.dtype) for p, t in actual.items()
+    ]:
         return None, False
     errors = {path: error_of(actual[path], wanted) for path, wanted in expected.items()}
-    is_equal = all(error <= _TOLERANCES.get(expected[path].dtype, _TOLERANCE) for path, error in errors.items())
+    is_equal = all(
+        error <= _TOLERANCES.get(expected[path].dtype, _TOLERANCE) for path, error in errors.items()
+    )
     worst = max(errors.values(), default=0.0)
     return worst if math.isfinite(worst) else None, is_equal

@@ -28,7 +28,9 @@ def check_output(path: Path | None, suffixes: tuple[str, ...] = (*_PICTURES, ".j
         return
     if path.suffix.lower() not in suffixes:
         raise GraphtapError(
-            "this command cannot write that", place=path, remedy=f"End the name in one of {', '.join(suffixes)}."
+            "this command cannot write that",
+            place=path,
+            remedy=f"End the name in one of {', '.join(suffixes)}.",
         )
     with staged(path.expanduser()):  # fails as the real write would
         pass
@@ -55,12 +57,19 @@ def show(options: Namespace, output: Output) -> int:
         graph = models.graph_of(options.model, options, values=options.values)
         root = outline(graph)
     opened = views.open_groups(root, options.depth)
-    totals = f"{units.count(root.parameters)} parameters, {units.flops(root.flops)}, {units.plural(root.calls, 'call')}"
+    totals = (
+        f"{units.count(root.parameters)} parameters, "
+        f"{units.flops(root.flops)}, {units.plural(root.calls, 'call')}"
+    )
     output.line(f"{root.headline}: {totals}\n", "bold")
-    output.table(("name", "what", "gives", "parameters", "FLOPs"), list(_rows(root, opened, "")), words=3)
+    output.table(
+        ("name", "what", "gives", "parameters", "FLOPs"), list(_rows(root, opened, "")), words=3
+    )
     culprit = report_nan(graph, lambda text: output.line(f"\n{text}"))
     if options.values and not nans.has_statistics(graph):
-        output.note("It has no values to look at: it is on the meta device, or was saved without --values.")
+        output.note(
+            "It has no values to look at: it is on the meta device, or was saved without --values."
+        )
     is_picture = options.output and options.output.suffix.lower() in _PICTURES
     if options.output:
         save(graph, options.output, output, **({"depth": options.depth} if is_picture else {}))
@@ -73,9 +82,14 @@ def show(options: Namespace, output: Output) -> int:
 
 def _rows(group: Item, opened: set[Item], indent: str) -> Iterator[tuple[str, ...]]:
     for item in group.shown.children:
-        what = ", ".join(filter(None, [item.detail, *item.tags * (item not in opened or item.look == "repeat")]))
+        what = ", ".join(
+            filter(None, [item.detail, *item.tags * (item not in opened or item.look == "repeat")])
+        )
         has_count = item.weights and item.look != "state"
-        costs = units.count(item.parameters) if has_count else "", units.flops(item.flops) if item.flops else ""
+        costs = (
+            units.count(item.parameters) if has_count else "",
+            units.flops(item.flops) if item.flops else "",
+        )
         yield indent + item.headline, what, item.label, *costs
         if item in opened:
             yield from _rows(item, opened, indent + "  ")
@@ -83,12 +97,23 @@ def _rows(group: Item, opened: set[Item], indent: str) -> Iterator[tuple[str, ..
 
 def _item_data(item: Item, opened: set[Item]) -> dict[str, object]:
     data = {"name": item.headline, "kind": item.look, "detail": item.detail, "gives": item.label}
-    children = [_item_data(child, opened) for child in item.shown.children] if item in opened else []
-    return data | {"parameters": item.parameters, "flops": item.flops, "calls": item.calls, "children": children}
+    children = (
+        [_item_data(child, opened) for child in item.shown.children] if item in opened else []
+    )
+    return data | {
+        "parameters": item.parameters,
+        "flops": item.flops,
+        "calls": item.calls,
+        "children": children,
+    }
 
 
 def _node_data(node: Node | None) -> dict[str, object] | None:
-    return {"name": node.name, "phase": node.phase, "source": node.source and str(node.source)} if node else None
+    return (
+        {"name": node.name, "phase": node.phase, "source": node.source and str(node.source)}
+        if node
+        else None
+    )
 
 
 def profile(options: Namespace, output: Output) -> int:
@@ -105,15 +130,24 @@ def profile(options: Namespace, output: Output) -> int:
     if options.output:
         save(models.forget_launcher(result.graph), options.output, output, profile=result)
     tables = {"modules": result.modules, "nodes": result.nodes}
-    data = {title: {name: cost._asdict() for name, cost in table.items()} for title, table in tables.items()}
-    output.data({"runs": result.runs, **result.total._asdict(), "peak_memory": result.peak_memory, **data})
+    data = {
+        title: {name: cost._asdict() for name, cost in table.items()}
+        for title, table in tables.items()
+    }
+    output.data(
+        {"runs": result.runs, **result.total._asdict(), "peak_memory": result.peak_memory, **data}
+    )
     return 0
 
 
 def diff(options: Namespace, output: Output) -> int:
     check_output(options.output, (".html",))
     if options.other is None and models.is_saved_graph(options.model):
-        raise GraphtapError("there is nothing to compare it with", place=options.model, remedy="Name a second graph.")
+        raise GraphtapError(
+            "there is nothing to compare it with",
+            place=options.model,
+            remedy="Name a second graph.",
+        )
     models.refuse_unused_flags(options, options.model, options.other or options.model)
     with output.progress("Capturing"):
         a = models.graph_of(options.model, options, values=not options.meta)
@@ -123,7 +157,10 @@ def diff(options: Namespace, output: Output) -> int:
     output.line(str(result))
     if options.output:
         save(b, options.output, output, diff=result)
-    found = [{"kind": d.kind, "text": d.text, "a": _node_data(d.a), "b": _node_data(d.b)} for d in result.differences]
+    found = [
+        {"kind": d.kind, "text": d.text, "a": _node_data(d.a), "b": _node_data(d.b)}
+        for d in result.differences
+    ]
     output.data({"same": not result, "differences": found})
     return int(bool(result))
 

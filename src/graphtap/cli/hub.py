@@ -9,7 +9,10 @@ import torch
 
 from graphtap.errors import GraphtapError
 
-KINDS = "MODEL is a saved graph (.json), file.py:name, package.module:name, or a Hugging Face name or folder."
+KINDS = (
+    "MODEL is a saved graph (.json), file.py:name, "
+    "package.module:name, or a Hugging Face name or folder."
+)
 _TOKENS, _DECODER_TOKENS, _SAMPLES = 16, 4, 16_000
 
 
@@ -29,16 +32,25 @@ def load(name: str, is_meta: bool) -> Any:
             raise GraphtapError(f"cannot read its config.json: {reason}", place=name) from None
         cause = f"found no such file, and no Hugging Face model that can be read ({reason})"
         raise GraphtapError(cause, place=name, remedy=KINDS) from None
-    named = (getattr(transformers, architecture, None) for architecture in config.architectures or ())
-    cls: Any = next((c for c in named if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)), None)
+    named = (
+        getattr(transformers, architecture, None) for architecture in config.architectures or ()
+    )
+    cls: Any = next(
+        (c for c in named if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)),
+        None,
+    )
     if is_meta:
         with torch.device("meta"):
             return cls._from_config(config) if cls else transformers.AutoModel.from_config(config)
     try:
-        return (cls or transformers.AutoModel).from_pretrained(name, config=config, trust_remote_code=False)
+        return (cls or transformers.AutoModel).from_pretrained(
+            name, config=config, trust_remote_code=False
+        )
     except OSError as error:
         remedy = "With --meta, show and profile need only the config."
-        raise GraphtapError(f"could not load its weights ({error})", place=name, remedy=remedy) from None
+        raise GraphtapError(
+            f"could not load its weights ({error})", place=name, remedy=remedy
+        ) from None
 
 
 def is_from_hub(program: object) -> bool:
@@ -50,15 +62,20 @@ def infer_inputs(model: Any, given: set[str], device: str) -> dict[str, object]:
     config, accepted = model.config, inspect.signature(model.forward).parameters
     main = model.main_input_name
     wanted = [main] if isinstance(main, str) else list(main)
-    if hasattr(config, "vision_config") and not hasattr(model, "generate"):  # two towers, as in CLIP
+    # Two towers, as in CLIP.
+    if hasattr(config, "vision_config") and not hasattr(model, "generate"):
         wanted += "input_ids", "pixel_values"
     if "inputs_embeds" in given:
         wanted = []
-    wanted += ["decoder_input_ids"] * bool(getattr(config, "is_encoder_decoder", False) and "labels" not in given)
+    wanted += ["decoder_input_ids"] * bool(
+        getattr(config, "is_encoder_decoder", False) and "labels" not in given
+    )
     inputs = {}
     for name in dict.fromkeys(name for name in wanted if name in accepted and name not in given):
         if name not in _MAKERS:
-            raise GraphtapError(f"cannot tell what {name} should be", remedy=f"Give it with --input {name}=SHAPE.")
+            raise GraphtapError(
+                f"cannot tell what {name} should be", remedy=f"Give it with --input {name}=SHAPE."
+            )
         made = _MAKERS[name](config)
         inputs[name] = made.to(device, model.dtype if made.is_floating_point() else None)
     return inputs
@@ -78,7 +95,12 @@ def _pixels(config: object) -> torch.Tensor:
     vision = _part(config, "vision_config", "encoder")
     size = getattr(vision, "image_size", None) or 224
     frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
-    return torch.randn(1, *frames, getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size))
+    return torch.randn(
+        1,
+        *frames,
+        getattr(vision, "num_channels", 3),
+        *([size] * 2 if isinstance(size, int) else size),
+    )
 
 
 def _features(config: object) -> torch.Tensor:
@@ -89,7 +111,11 @@ def _features(config: object) -> torch.Tensor:
 
 def _samples(config: Any) -> torch.Tensor:
     is_spectrogram = hasattr(config, "num_mel_bins")
-    return torch.randn(1, config.max_length, config.num_mel_bins) if is_spectrogram else torch.randn(1, _SAMPLES)
+    return (
+        torch.randn(1, config.max_length, config.num_mel_bins)
+        if is_spectrogram
+        else torch.randn(1, _SAMPLES)
+    )
 
 
 _MAKERS: dict[str, Any] = {

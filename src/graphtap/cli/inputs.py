@@ -19,22 +19,35 @@ _LONGEST, _LONGEST_NAME = 200, 100  # characters
 
 _REMEDY = "Write it like 1x3x224x224, 1x16:int64, mask=1x16:bool, scale=0.5 or x.npy."
 _WORDS = {"true": True, "false": False, "none": None}
-_DTYPE_PREFIXES = {"fp": "float", "f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
-_OTHER_DTYPES = {"byte": "uint8", "boolean": "bool", "integer": "int64", "int": "int64"}  # an index is what is meant
+_DTYPE_PREFIXES = {
+    "fp": "float",
+    "f": "float",
+    "bf": "bfloat",
+    "i": "int",
+    "u": "uint",
+    "c": "complex",
+}
+# An index is what is meant.
+_OTHER_DTYPES = {"byte": "uint8", "boolean": "bool", "integer": "int64", "int": "int64"}
 _FORMS = (
-    r"(?P<shape>.*?)\s*(?:[:;@, ]|(?<=\d)x(?!\w*x))\s*(?:dtype\s*=\s*)?(?P<dtype>[a-wyz][\w.]*)",  # 1x16:int64
-    r"(?P<dtype>[a-z][\w.]*)\s*:?\s*(?P<shape>[(\[].*|(?<=[: ])\d.*)",  # int64[1, 16], as graphs print it
+    # 1x16:int64.
+    r"(?P<shape>.*?)\s*(?:[:;@, ]|(?<=\d)x(?!\w*x))\s*(?:dtype\s*=\s*)?(?P<dtype>[a-wyz][\w.]*)",
+    # int64[1, 16], as graphs print it.
+    r"(?P<dtype>[a-z][\w.]*)\s*:?\s*(?P<shape>[(\[].*|(?<=[: ])\d.*)",
     r"(?P<shape>.*)(?P<dtype>)",
 )
 _FLOAT = r"[+-]?((\d+\.\d*|\.\d+)(e[+-]?\d+)?|\d+e[+-]?\d+|inf|nan)"
 _WHOLE_NUMBER = r"\d[\d_]*"
 _WHOLE_NUMBERS = rf"[(\[]?\s*{_WHOLE_NUMBER}(\s*,\s*{_WHOLE_NUMBER})*[\s,]*[)\]]?"
-_FILE = r"(?P<path>.*(?P<suffix>\.(?:np[yz]|pth?|safetensors|csv|json|txt|png|jpe?g|wav)))(?:\s*:\s*(?P<dtype>[\w.]+))?"
+_SUFFIX = r"\.(?:np[yz]|pth?|safetensors|csv|json|txt|png|jpe?g|wav)"
+_FILE = rf"(?P<path>.*(?P<suffix>{_SUFFIX}))(?:\s*:\s*(?P<dtype>[\w.]+))?"
 _QUOTES = "\"'“”"
 
 
 class NumbersOrShape(NamedTuple):
-    """Whole numbers, such as `8` or `2,8`, until `settle` has seen the parameter that they are for."""
+    """Whole numbers, such as `8` or `2,8`, until `settle` has seen the parameter that
+    they are for.
+    """
 
     text: str
     device: str
@@ -42,15 +55,22 @@ class NumbersOrShape(NamedTuple):
 
 
 def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Positional and named arguments. Floats are normal, integers are 0 or 1, and masks are all True."""
+    """Positional and named arguments.
+
+    Floats are normal, integers are 0 or 1, and masks are all True.
+    """
     args, kwargs = [], {}
     for spec in specs:
         place = f"--input {spec!r:.{_LONGEST}}"
         text = spec.replace("\N{BOM}", "").strip().strip(_QUOTES)
-        name, text = re.fullmatch(r"(?:([^\W\d]\w*)\s*[=\N{FULLWIDTH EQUALS SIGN}])?\s*(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
+        name, text = re.fullmatch(
+            r"(?:([^\W\d]\w*)\s*[=\N{FULLWIDTH EQUALS SIGN}])?\s*(.*)", text, re.DOTALL
+        ).groups()  # type: ignore[union-attr]
         name = name and unicodedata.normalize("NFKC", name)  # as Python reads names
         if name and not (name.isidentifier() and len(name) <= _LONGEST_NAME):
-            raise GraphtapError(f"{name!r:.40} is not a parameter's name", place=place, remedy=_REMEDY)
+            raise GraphtapError(
+                f"{name!r:.40} is not a parameter's name", place=place, remedy=_REMEDY
+            )
         if name in kwargs:
             raise GraphtapError(f"{name} is given twice", place=place)
         with _reporting(place):
@@ -65,14 +85,18 @@ def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], d
 def settle(
     function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]]:
-    """Decides whether whole numbers are themselves or a shape, by their parameter's annotation or default."""
+    """Decides whether whole numbers are themselves or a shape, by their parameter's annotation or
+    default.
+    """
     try:
         parameters = dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):  # it is compiled, and keeps no signature
         parameters = {}
     in_order = dict(enumerate(parameters.values()))
     settled = tuple(_settled(value, in_order.get(index), None) for index, value in enumerate(args))
-    return settled, {name: _settled(value, parameters.get(name), name) for name, value in kwargs.items()}
+    return settled, {
+        name: _settled(value, parameters.get(name), name) for name, value in kwargs.items()
+    }
 
 
 def _settled(value: object, parameter: inspect.Parameter | None, name: str | None) -> object:
@@ -87,18 +111,29 @@ def _settled(value: object, parameter: inspect.Parameter | None, name: str | Non
     if takes in ({"sequence"}, {"number", "sequence"}):
         return list(numbers) if value.text.startswith("[") else numbers
     if takes == {"number"}:
-        remedy = f"Write a number like {given}0.5, or {given}{value.text}:float32 for a random tensor."
-        raise GraphtapError("that is a shape, but the parameter takes a number", place=value.place, remedy=remedy)
+        remedy = (
+            f"Write a number like {given}0.5, or {given}{value.text}:float32 for a random tensor."
+        )
+        raise GraphtapError(
+            "that is a shape, but the parameter takes a number", place=value.place, remedy=remedy
+        )
     if is_lone and name and takes != {"tensor"}:
         n = f"{given}{numbers[0]}"
-        remedy = f"Write {given}+{numbers[0]} for the int, {n}.0 for the float, or {n}:float32 for a random vector."
-        raise GraphtapError(f"{numbers[0]} could be a number or a length", place=value.place, remedy=remedy)
+        remedy = (
+            f"Write {given}+{numbers[0]} for the int, {n}.0 for the float, "
+            f"or {n}:float32 for a random vector."
+        )
+        raise GraphtapError(
+            f"{numbers[0]} could be a number or a length", place=value.place, remedy=remedy
+        )
     with _reporting(value.place):
         return _tensor(value.text, value.device)
 
 
 def _takes(parameter: inspect.Parameter | None) -> set[str]:
-    """Those of "tensor", "number" and "sequence" (of numbers) that its annotation or its default allows."""
+    """Those of "tensor", "number" and "sequence" (of numbers) that its annotation or its default
+    allows.
+    """
     if parameter is None:
         return set()
     described = f"{parameter.annotation} {type(parameter.default).__name__}"
@@ -106,7 +141,8 @@ def _takes(parameter: inspect.Parameter | None) -> set[str]:
     found = {
         "tensor": "Tensor" in described,
         "number": re.search(r"\b(int|float|bool)\b", outside_sequences),
-        "sequence": re.search(r"(?i)\b(tuple|list|sequence|size)\b", described) and "Tensor" not in described,
+        "sequence": re.search(r"(?i)\b(tuple|list|sequence|size)\b", described)
+        and "Tensor" not in described,
     }
     return {kind for kind, is_taken in found.items() if is_taken}
 
@@ -141,7 +177,9 @@ def _value(text: str, device: str, place: str) -> Any:
 def _from_file(file: re.Match[str], place: str) -> torch.Tensor:
     if file["suffix"].lower() != ".npy":
         remedy = "Save the input with numpy.save, or name a function that returns (model, inputs)."
-        raise GraphtapError(f"inputs are read from .npy files, not {file['suffix']}", place=place, remedy=remedy)
+        raise GraphtapError(
+            f"inputs are read from .npy files, not {file['suffix']}", place=place, remedy=remedy
+        )
     try:
         with open(os.path.expanduser(file["path"]), "rb") as stream:
             array = np.lib.format.read_array(stream, allow_pickle=False)
@@ -184,7 +222,11 @@ def _shape(text: str) -> tuple[int, ...]:
         raise ValueError("a comma among other separators could also mark thousands")
     for size in sizes:
         if not re.fullmatch(r"[0-9](_?[0-9]){0,18}", size):
-            raise ValueError(f"{size!r:.40} is not a size, which is a whole number" if size else "a size is missing")
+            raise ValueError(
+                f"{size!r:.40} is not a size, which is a whole number"
+                if size
+                else "a size is missing"
+            )
         if len(size) > 1 and size.startswith("0"):
             raise ValueError(f"{size!r} is not a size. Leave out the comma that marks thousands")
     return tuple(map(int, sizes))
@@ -196,5 +238,7 @@ def _dtype(text: str) -> torch.dtype:
         name = _DTYPE_PREFIXES[short[1]] + short[2]
     dtype = vars(torch).get(_OTHER_DTYPES.get(name, name))
     if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{text!r:.40} is neither a size nor a dtype such as float32, bfloat16, int64 or bool")
+        raise ValueError(
+            f"{text!r:.40} is neither a size nor a dtype such as float32, bfloat16, int64 or bool"
+        )
     return dtype

@@ -36,16 +36,27 @@ class Model:
     is_training: bool
 
     def grad_mode(self) -> AbstractContextManager[object]:
-        """A module is looked at as it runs for inference. A function may well be a training step."""
-        return torch.no_grad() if isinstance(self.program, nn.Module) and not self.is_training else nullcontext()
+        """A module is looked at as it runs for inference.
+
+        A function may well be a training step.
+        """
+        return (
+            torch.no_grad()
+            if isinstance(self.program, nn.Module) and not self.is_training
+            else nullcontext()
+        )
 
     def capture(self, **options: Any) -> Graph:
         with self.grad_mode():
-            return forget_launcher(graphtap.capture(self.program, self.args, self.kwargs, **options))
+            return forget_launcher(
+                graphtap.capture(self.program, self.args, self.kwargs, **options)
+            )
 
 
 def forget_launcher(graph: G) -> G:
-    """In a model made of torch's modules alone, the nearest line that is not torch's is the one that started us."""
+    """In a model made of torch's modules alone, the nearest line that is not torch's is the one
+    that started us.
+    """
     launcher = getattr(sys.modules["__main__"], "__file__", None)
     for node in graph.nodes:
         holders: list[Node | Scope] = [node, *node.walk(), *outward(node.scope)]
@@ -64,7 +75,9 @@ def refuse_unused_flags(options: Namespace, *texts: str) -> None:
     """These say how to run a model, so at least one MODEL has to be code."""
     flags = [flag for flag in ("input", "train", "meta") if getattr(options, flag)]
     if flags and all(map(is_saved_graph, texts)):
-        raise GraphtapError("a saved graph is not run again", place=texts[0], remedy=f"Leave out --{flags[0]}.")
+        raise GraphtapError(
+            "a saved graph is not run again", place=texts[0], remedy=f"Leave out --{flags[0]}."
+        )
 
 
 def graph_of(text: str, options: Namespace, **capturing: object) -> Graph:
@@ -77,7 +90,9 @@ def load(text: str, options: Namespace) -> Model:
     torch.manual_seed(0)
     args, kwargs = inputs.parse(options.input, device)
     program, own = _find(text, options.meta)
-    args, kwargs = inputs.settle(program.forward if isinstance(program, nn.Module) else program, args, kwargs)
+    args, kwargs = inputs.settle(
+        program.forward if isinstance(program, nn.Module) else program, args, kwargs
+    )
     if not (args or kwargs) and own is not None:
         args, kwargs = ((), own) if isinstance(own, dict) else (as_arguments(program, own), {})
     elif hub.is_from_hub(program):
@@ -107,7 +122,9 @@ def _find(text: str, is_meta: bool) -> tuple[Any, Any]:
 
 def _refuse_other_files(text: str, path: Path) -> None:
     suffix = path.suffix.lower()
-    looks_like_file = suffix in (*_WEIGHTS, *_PRODUCTS, ".py", ".json") or text.startswith((".", "/", "~"))
+    looks_like_file = suffix in (*_WEIGHTS, *_PRODUCTS, ".py", ".json") or text.startswith(
+        (".", "/", "~")
+    )
     if not os.path.exists(path):
         if looks_like_file:
             raise GraphtapError("there is no such file", place=text, remedy=hub.KINDS)
@@ -115,14 +132,18 @@ def _refuse_other_files(text: str, path: Path) -> None:
     cause, remedy = "this is not a model", hub.KINDS
     if suffix in _WEIGHTS:
         cause = (
-            "weights hold no graph: a state_dict is named tensors, and what is done with them is in the model's code"
+            "weights hold no graph: a state_dict is named tensors, and what "
+            "is done with them is in the model's code"
         )
         remedy = "Name that code, as in: graphtap show model.py:Net --input 1x3x224x224"
     elif suffix == ".py":
         cause = "name the model in this file"
         remedy = f"Write {text}:NAME, or record the whole script with: graphtap run {text}"
     elif suffix == ".json":
-        cause, remedy = "this command runs the program, which a saved graph does not hold", "Name the model's code."
+        cause, remedy = (
+            "this command runs the program, which a saved graph does not hold",
+            "Name the model's code.",
+        )
     elif path.is_dir():
         cause = "this folder has no config.json"
     raise GraphtapError(cause, place=text, remedy=remedy)

@@ -1,4 +1,6 @@
-"""What the commands print: tables and progress on a terminal, plain text in a pipe, or JSON alone."""
+"""What the commands print: tables and progress on a terminal, plain text in a pipe, or
+JSON alone.
+"""
 
 import json
 import sys
@@ -43,7 +45,10 @@ class Output:
         self.data({"error": text})
 
     def table(self, columns: Sequence[str], rows: Sequence[Sequence[str]], words: int = 1) -> None:
-        """The first `words` columns are text, and the rest figures. On a narrow terminal the second gives way."""
+        """The first `words` columns are text, and the rest figures.
+
+        On a narrow terminal the second gives way.
+        """
         if self.as_json:
             return
         cells = [list(map(printable, row)) for row in (columns, *rows)]
@@ -51,12 +56,15 @@ class Output:
             self.line("\n".join(units.aligned(cells, words)))
             return
         widths = [max(map(len, column)) for column in zip(*cells)]
-        for _ in range(sum(widths) + 2 * len(widths) - 2 - self._results.width):  # figures are never cut short
+        # Figures are never cut short.
+        for _ in range(sum(widths) + 2 * len(widths) - 2 - self._results.width):
             widest = max(range(words), key=lambda index: widths[index] * (2 if index == 1 else 1))
             widths[widest] = max(widths[widest] - 1, 4)
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for index, (column, width) in enumerate(zip(columns, widths)):
-            table.add_column(column, justify="left" if index < words else "right", max_width=width, no_wrap=True)
+            table.add_column(
+                column, justify="left" if index < words else "right", max_width=width, no_wrap=True
+            )
         for row in cells[1:]:
             table.add_row(*map(Text, row))
         self._results.print(table)
@@ -64,11 +72,20 @@ class Output:
     @contextmanager
     def progress(self, text: str, total: int | None = None) -> Iterator[Callable[..., None]]:
         """The function that it gives counts a step, and may rename the task."""
-        columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        columns = (
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+        )
         is_silent = not self._notes.is_terminal
-        with Progress(*columns, console=self._notes, transient=True, disable=is_silent, refresh_per_second=4) as bar:
+        with Progress(
+            *columns, console=self._notes, transient=True, disable=is_silent, refresh_per_second=4
+        ) as bar:
             task = bar.add_task(printable(text), total=total)
-            yield lambda text=None: bar.update(task, advance=1, description=text and printable(text))
+            yield lambda text=None: bar.update(
+                task, advance=1, description=text and printable(text)
+            )
 
 
 def _write(console: Console, text: str, style: str) -> None:

@@ -1,7 +1,13 @@
 """The commands, their options and their help."""
 
 import math
-from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
+from argparse import (
+    REMAINDER,
+    ArgumentParser,
+    ArgumentTypeError,
+    Namespace,
+    RawDescriptionHelpFormatter,
+)
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -44,35 +50,74 @@ def _number(flag: str, least: float, default: float | None, text: str) -> _Optio
             raise ArgumentTypeError(f"must be {least:g} or more")
         return value
 
-    return flag, {"type": number, "default": default, "metavar": "N", "help": text + f" ({default})" * bool(default)}
+    return flag, {
+        "type": number,
+        "default": default,
+        "metavar": "N",
+        "help": text + f" ({default})" * bool(default),
+    }
 
 
 def _output(text: str, required: bool = False) -> _Option:
     return "-o --output", {"type": Path, "metavar": "FILE", "required": required, "help": text}
 
 
-_INPUT = "once for each input: 1x3x224x224, '(1, 16):int64', mask=1x16:bool, scale=0.5, use_cache=False, x.npy"
+_INPUT = (
+    "once for each input: 1x3x224x224, '(1, 16):int64', "
+    "mask=1x16:bool, scale=0.5, use_cache=False, x.npy"
+)
 _OPTIONS: dict[str, _Option] = {
     "model": ("model", {"metavar": "MODEL", "help": "see below"}),
-    "other": ("other", {"metavar": "OTHER", "nargs": "?", "help": "without it, MODEL in eval against training mode"}),
-    "script": ("script", {"metavar": "SCRIPT", "help": "its page is named after it, unless -o is given"}),
-    "arguments": ("arguments", {"metavar": "ARGS", "nargs": REMAINDER, "help": "all that follows is the script's"}),
-    "input": ("-i --input", {"metavar": "SHAPE", "action": "append", "default": [], "help": _INPUT}),
-    "steps": ("--steps", {"metavar": "N[-M]", "type": script.steps, "help": "keep only these optimizer steps, from 1"}),
+    "other": (
+        "other",
+        {
+            "metavar": "OTHER",
+            "nargs": "?",
+            "help": "without it, MODEL in eval against training mode",
+        },
+    ),
+    "script": (
+        "script",
+        {"metavar": "SCRIPT", "help": "its page is named after it, unless -o is given"},
+    ),
+    "arguments": (
+        "arguments",
+        {"metavar": "ARGS", "nargs": REMAINDER, "help": "all that follows is the script's"},
+    ),
+    "input": (
+        "-i --input",
+        {"metavar": "SHAPE", "action": "append", "default": [], "help": _INPUT},
+    ),
+    "steps": (
+        "--steps",
+        {
+            "metavar": "N[-M]",
+            "type": script.steps,
+            "help": "keep only these optimizer steps, from 1",
+        },
+    ),
     "file": _output(f"write it as one of {' '.join(suffixes('pictures', 'json'))}"),
     "page": _output("also write a .html page, coloured by the result"),
     "export": _output(f"one of {' '.join(suffixes('export'))}", required=True),
-    "train": _switch("--train", "training mode, with gradients; a module is otherwise in eval mode"),
+    "train": _switch(
+        "--train", "training mode, with gradients; a module is otherwise in eval mode"
+    ),
     "meta": _switch("--meta", "build it on the meta device, with no weights or memory"),
     "values": _switch("--values", "keep statistics of each tensor, and look for the first NaN"),
-    "freeze": _switch("--freeze", "promise that the weights stay as they are, so that they can be packed"),
-    "profile": _switch("--profile", "also time each step of the plan, against the limits of this machine"),
+    "freeze": _switch(
+        "--freeze", "promise that the weights stay as they are, so that they can be packed"
+    ),
+    "profile": _switch(
+        "--profile", "also time each step of the plan, against the limits of this machine"
+    ),
     "json": _switch("--json", "print one JSON object"),
     "traceback": _switch("--traceback", "on an error, print the whole traceback"),
     "depth": _number("--depth", 0, None, "open N levels of groups, not just what fits a screen"),
     "runs": _number("--runs", 1, 10, "timed runs"),
     "top": _number("--top", 1, 12, "rows in each table"),
-    "rtol": _number("--rtol", 0.0, 1e-5, "how far values may differ, as a fraction of a tensor's scale"),
+    "rtol": _number(
+        "--rtol", 0.0, 1e-5, "how far values may differ, as a fraction of a tensor's scale"
+    ),
     "threads": _number("--threads", 1, None, "threads for both, if not torch's default"),
     "seconds": _number("--seconds", 0.0, 3, "time to spend timing"),
     "calls": _number("--calls", 1, 5, "calls to make before the report"),
@@ -84,7 +129,11 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
         commands.show,
         "print a model's outline, and open or write its picture",
         "model input file depth meta train values json",
-        ["model.py:Net --input 1x3x224x224", "openai-community/gpt2 --meta -o gpt2.svg", "step.json -o step.html"],
+        [
+            "model.py:Net --input 1x3x224x224",
+            "openai-community/gpt2 --meta -o gpt2.svg",
+            "step.json -o step.html",
+        ],
     ),
     "run": (
         script.run,
@@ -102,7 +151,11 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
         commands.diff,
         "find where two graphs first part",
         "model other input page rtol meta train json",
-        ["good.json bad.json", "old.py:Net new.py:Net --input 1x8 -o diff.html", "model.py:Net --input 2x8"],
+        [
+            "good.json bad.json",
+            "old.py:Net new.py:Net --input 1x8 -o diff.html",
+            "model.py:Net --input 2x8",
+        ],
     ),
     "bench": (
         bench.bench,
@@ -132,7 +185,9 @@ class _Parser(ArgumentParser):
 
 def parse(argv: Sequence[str]) -> Namespace:
     style: dict[str, Any] = {"formatter_class": RawDescriptionHelpFormatter, "allow_abbrev": False}
-    summary = "Capture the graph of a PyTorch program by running it; see it, run it faster, or export it."
+    summary = (
+        "Capture the graph of a PyTorch program by running it; see it, run it faster, or export it."
+    )
     parser = _Parser("graphtap", description=summary, epilog=_EXAMPLES, **style)
     parser.add_argument("--version", action="version", version=f"graphtap {graphtap.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -141,7 +196,9 @@ def parse(argv: Sequence[str]) -> Namespace:
         if options.startswith("model"):
             epilog = f"{_MODELS}{_SAVED * (name in ('show', 'diff', 'export'))}\n\n{epilog}"
         description = f"{purpose[0].upper()}{purpose[1:]}."
-        subparser = subparsers.add_parser(name, help=purpose, description=description, epilog=epilog, **style)
+        subparser = subparsers.add_parser(
+            name, help=purpose, description=description, epilog=epilog, **style
+        )
         subparser.set_defaults(command=command, json=False, meta=False, train=False)
         for option in (*options.split(), "traceback"):
             flags, settings = _OPTIONS[option]

@@ -19,7 +19,9 @@ from torch import nn
 
 from graphtap.errors import GraphtapError
 
-PATTERN = re.compile(r"(?P<where>.+?\.(?i:py)|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)(?P<call>\(.*\))?", re.DOTALL)
+PATTERN = re.compile(
+    r"(?P<where>.+?\.(?i:py)|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)(?P<call>\(.*\))?", re.DOTALL
+)
 
 
 def load(reference: re.Match[str], is_meta: bool) -> tuple[Any, Any]:
@@ -71,8 +73,16 @@ def _import_file(where: str) -> ModuleType:
 def _look_up(thing: object, path: str, text: str) -> object:
     for name in path.split("."):
         if not hasattr(thing, name):
-            known = [key for key, item in vars(thing).items() if callable(item) and not key.startswith("_")]
-            remedy = f"It has {', '.join(get_close_matches(name, known, n=5, cutoff=0))}." if known else ""
+            known = [
+                key
+                for key, item in vars(thing).items()
+                if callable(item) and not key.startswith("_")
+            ]
+            remedy = (
+                f"It has {', '.join(get_close_matches(name, known, n=5, cutoff=0))}."
+                if known
+                else ""
+            )
             raise GraphtapError(f"nothing there is named {name}", place=text, remedy=remedy)
         thing = getattr(thing, name)
     return thing
@@ -86,23 +96,33 @@ def _build(thing: Any, call: str | None, text: str) -> tuple[object, object]:
         made = thing(*args, **kwargs)
     elif isinstance(thing, type):
         if not _accepts(thing, (), {}):
-            remedy = f"Give them, as in '{text}(64, depth=2)', or name a function that builds the model."
-            raise GraphtapError(f"its constructor takes arguments: {_signature(thing)}", place=text, remedy=remedy)
+            remedy = (
+                f"Give them, as in '{text}(64, depth=2)', or name a function that builds the model."
+            )
+            raise GraphtapError(
+                f"its constructor takes arguments: {_signature(thing)}", place=text, remedy=remedy
+            )
         made = thing()
     elif inspect.isfunction(thing) and _accepts(thing, (), {}):
         made = thing()
-    program, own = made if type(made) is tuple and len(made) == 2 and callable(made[0]) else (made, None)
+    program, own = (
+        made if type(made) is tuple and len(made) == 2 and callable(made[0]) else (made, None)
+    )
     if callable(program):
         return program, own
     if callable(thing) and not call:
         return thing, None
-    raise GraphtapError(f"this is a {type(made).__name__}", place=text, remedy="Name a module or a function.")
+    raise GraphtapError(
+        f"this is a {type(made).__name__}", place=text, remedy="Name a module or a function."
+    )
 
 
 def _literal_arguments(call: str, text: str) -> tuple[list[object], dict[str, object]]:
     try:
         tree: Any = ast.parse(f"f{call}", mode="eval").body
-        return list(map(ast.literal_eval, tree.args)), {k.arg: ast.literal_eval(k.value) for k in tree.keywords}
+        return list(map(ast.literal_eval, tree.args)), {
+            k.arg: ast.literal_eval(k.value) for k in tree.keywords
+        }
     except (SyntaxError, ValueError, AttributeError):
         remedy = "For anything else, name a function that builds the model."
         raise GraphtapError(
@@ -124,9 +144,13 @@ def _signature(function: Any) -> str:
     return f"({', '.join(inspect.signature(function).parameters)})"
 
 
-def check_arguments(text: str, program: object, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+def check_arguments(
+    text: str, program: object, args: tuple[object, ...], kwargs: dict[str, object]
+) -> None:
     function = program.forward if isinstance(program, nn.Module) else program
     if not _accepts(function, args, kwargs):
         given = ", ".join([f"{len(args)} by position"] * bool(args) + list(kwargs)) or "nothing"
         remedy = "Give each input's shape, as in --input 1x3x224x224 --input mask=1x16:bool."
-        raise GraphtapError(f"it takes {_signature(function)}, and was given {given}", place=text, remedy=remedy)
+        raise GraphtapError(
+            f"it takes {_signature(function)}, and was given {given}", place=text, remedy=remedy
+        )

@@ -23,14 +23,20 @@ def steps(text: str) -> range:
     """`3`, `3-5`, or `3,4,5`."""
     numbers = [int(number) for number in re.findall(r"\d{1,18}", text)]
     is_range = re.fullmatch(r"\s*\d+\s*((-|\N{EN DASH}|\.\.)\s*\d+\s*)?", text)
-    is_list = re.fullmatch(r"\d+(\s*,\s*\d+)*", text) and all(n == numbers[0] + i for i, n in enumerate(numbers))
+    is_list = re.fullmatch(r"\d+(\s*,\s*\d+)*", text) and all(
+        n == numbers[0] + i for i, n in enumerate(numbers)
+    )
     if not (is_range or is_list) or not 1 <= numbers[0] <= numbers[-1]:
-        raise ArgumentTypeError(f"{text!r} is not a step or a run of steps. Write 3 or 3-5; the first step is 1")
+        raise ArgumentTypeError(
+            f"{text!r} is not a step or a run of steps. Write 3 or 3-5; the first step is 1"
+        )
     return range(numbers[0], numbers[-1] + 1)
 
 
 class _Window:
-    """Records from the end of the step before the first that is wanted, so the others run at full speed."""
+    """Records from the end of the step before the first that is wanted, so the others run at full
+    speed.
+    """
 
     def __init__(self, wanted: range | None, values: bool) -> None:
         self.graph: Graph | None = None
@@ -49,7 +55,8 @@ class _Window:
             self.graph = self._recording.enter_context(graphtap.record(values=self._values))
         elif self.steps == last and self.graph:
             self._length = len(self.graph.nodes)
-        elif self.steps == last + 1:  # not sooner, since an optimizer's state gets its names when `step` returns
+        elif self.steps == last + 1:
+            # Not sooner, since an optimizer's state gets its names when `step` returns.
             self.close()
 
     def close(self) -> None:
@@ -59,10 +66,15 @@ class _Window:
 
 
 def run(options: Namespace, output: Output) -> int:
-    script, path = Path(options.script), _for_this_rank(Path(options.output or f"{Path(options.script).stem}.html"))
+    script, path = (
+        Path(options.script),
+        _for_this_rank(Path(options.output or f"{Path(options.script).stem}.html")),
+    )
     if not script.is_file():
         raise GraphtapError(
-            "there is no such file", place=script, remedy="Write: graphtap run [-o FILE] script.py ARGS"
+            "there is no such file",
+            place=script,
+            remedy="Write: graphtap run [-o FILE] script.py ARGS",
         )
     commands.check_output(path)
     path = path.expanduser().absolute()  # the script may change its folder
@@ -76,10 +88,14 @@ def run(options: Namespace, output: Output) -> int:
         window.adjust()
         status = _execute(os.path.abspath(script))
     if window.graph is None or (options.steps and window.steps < options.steps[0]):
-        output.error(f"wrote nothing: the script took only {units.plural(window.steps, 'optimizer step')}")
+        output.error(
+            f"wrote nothing: the script took only {units.plural(window.steps, 'optimizer step')}"
+        )
         return status or 2
     if not window.graph.nodes:  # an empty graph would only replace a good one
-        output.error(f"wrote nothing: the script {'failed before it used' if status else 'used no'} tensors")
+        output.error(
+            f"wrote nothing: the script {'failed before it used' if status else 'used no'} tensors"
+        )
         return status
     window.graph.name = script.name
     try:
@@ -94,12 +110,17 @@ def run(options: Namespace, output: Output) -> int:
 
 def _for_this_rank(path: Path) -> Path:
     rank = os.environ.get("RANK", "")
-    return path.with_suffix(f".rank{rank}{path.suffix}") if rank.isdigit() and "WORLD_SIZE" in os.environ else path
+    return (
+        path.with_suffix(f".rank{rank}{path.suffix}")
+        if rank.isdigit() and "WORLD_SIZE" in os.environ
+        else path
+    )
 
 
 def _execute(script: str) -> int:
     """Its exit status, after the messages that Python would print."""
-    main = sys.modules["__main__"] = ModuleType("__main__")  # runpy would tie sys.argv[0] to __file__
+    # Runpy would tie sys.argv[0] to __file__.
+    main = sys.modules["__main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", script)
     vars(main).update(__file__=script, __loader__=loader, __cached__=None)
     try:

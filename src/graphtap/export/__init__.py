@@ -1,1 +1,3 @@
-"""Graphs to files that other runtimes run: through `torch.export`, and verified before they are kept."""
+"""Graphs to files that other runtimes run: through `torch.export`, and verified before they are
+kept.
+"""

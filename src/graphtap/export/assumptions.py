@@ -1,4 +1,7 @@
-"""What the graph takes for granted and the program does not. A file checks each such thing, or is not written."""
+"""What the graph takes for granted and the program does not.
+
+A file checks each such thing, or is not written.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,9 @@ def of_graph(interface: Interface, format: Format) -> list[str]:
     calls = list(_inlined_calls(interface.graph.nodes, format))
     _refuse_escapes(interface, calls)
     _refuse_first_step(calls)
-    found = list(extensions.probe(interface, [node for node in calls if node.kind == "extension"], format))
+    found = list(
+        extensions.probe(interface, [node for node in calls if node.kind == "extension"], format)
+    )
     found += [
         f"{place_of(node)}: what is done to a tensor's memory after {node.name} is not in the file"
         for node in calls
@@ -42,19 +47,28 @@ def of_graph(interface: Interface, format: Format) -> list[str]:
     ]
     if state := list(interface.carried) if format.is_pure else []:
         listed = ", ".join(state[:5]) + (f" and {len(state) - 5} more" if len(state) > 5 else "")
-        found.append(f"the program changes {listed}. Pass each in, and take its next value from the outputs")
+        found.append(
+            f"the program changes {listed}. Pass each in, and take its next value from the outputs"
+        )
     return list(dict.fromkeys(found))
 
 
 def _refuse_escapes(interface: Interface, calls: list[Node]) -> None:
     """A tensor or a number that came back from numpy would be saved as a constant."""
-    remedy = "Do that work in torch, or put it in an autograd.Function and use graphtap.register_export."
+    remedy = (
+        "Do that work in torch, or put it in an autograd.Function and use graphtap.register_export."
+    )
     left = next((node for node in calls if "escape" in node.marks and node.inputs), None)
     used = {value for node in calls for value in node.inputs}
     for node in calls:
-        is_back = not used.isdisjoint(node.outputs) and any(value.is_tensor for value in node.outputs)
+        is_back = not used.isdisjoint(node.outputs) and any(
+            value.is_tensor for value in node.outputs
+        )
         if left and "escape" in node.marks and is_back:
-            cause = f"this tensor may come of what was done, unseen, after {full_name(left.target)} at {left.source}"
+            cause = (
+                "this tensor may come of what was done, unseen, after "
+                f"{full_name(left.target)} at {left.source}"
+            )
             raise ExportError(cause, place=node.source, remedy=remedy)
     varying = dataflow.varying_calls(interface)
     for node in calls:
@@ -67,15 +81,25 @@ def _refuse_escapes(interface: Interface, calls: list[Node]) -> None:
 def _refuse_first_step(calls: list[Node]) -> None:
     for node in calls:
         for value in values_made(node) if node.phase == "optimizer" else ():
-            if value.label and not value.label.endswith(".grad") and value.root.node.target is not None:
+            if (
+                value.label
+                and not value.label.endswith(".grad")
+                and value.root.node.target is not None
+            ):
                 cause = (
-                    f"the optimizer makes {value.label} on this step, so every run of the file would be a first step"
+                    f"the optimizer makes {value.label} on this step, so every run "
+                    "of the file would be a first step"
                 )
-                raise ExportError(cause, place=node.source, remedy="Take one step before capturing.")
+                raise ExportError(
+                    cause, place=node.source, remedy="Take one step before capturing."
+                )
 
 
 def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
-    """What the file checks, besides the bounds of its dimensions. Raises if there is any and the format cannot."""
+    """What the file checks, besides the bounds of its dimensions.
+
+    Raises if there is any and the format cannot.
+    """
     checks = [(node, f"a value was {value!r:.60} here") for node, value in tracer.checked_values]
     for node, holds in tracer.conditions:
         condition = holds.node.expr
@@ -83,12 +107,23 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
             checks.append((node, f"this path is taken only where {dimensions.show(condition)}"))
     if checks and not tracer.format.can_fail:
         node, what = checks[0]
-        cause = f"{what}, and a {tracer.format.title} model cannot fail a run on which the program takes another path"
-        remedy = "Compute both sides and choose with torch.where, or export to ONNX or .pt2, whose files check it."
+        cause = (
+            f"{what}, and a {tracer.format.title} model cannot fail a run on "
+            "which the program takes another path"
+        )
+        remedy = (
+            "Compute both sides and choose with torch.where, or export to "
+            "ONNX or .pt2, whose files check it."
+        )
         raise ExportError(cause, place=node.source, remedy=remedy)
-    found = [f"{place_of(node)}: {what}. The file fails where the program takes another path" for node, what in checks]
+    found = [
+        f"{place_of(node)}: {what}. The file fails where the program takes another path"
+        for node, what in checks
+    ]
     for name, size in dimensions.fixed().items():
         remedy = ". An example in which it is 2 or more may leave it open" * (size == 1)
         place = f"{place_of(tracer.pinned[name])}: " if name in tracer.pinned else ""
-        found.append(f"{place}{name} is fixed at {size}, by the program or by an op that it calls{remedy}")
+        found.append(
+            f"{place}{name} is fixed at {size}, by the program or by an op that it calls{remedy}"
+        )
     return list(dict.fromkeys(found))

@@ -1,4 +1,6 @@
-"""The inputs that a file is verified on: the examples, the user's own, and the examples with other values and sizes."""
+"""The inputs that a file is verified on: the examples, the user's own, and the examples with other
+values and sizes.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +20,14 @@ from graphtap.graph import Value
 from graphtap.graph.signatures import name_arguments, short_name
 from graphtap.graph.trees import map_tree, named_leaves, take_apart
 
-_OTHER_SIZES: list[Callable[[int], int]] = [lambda n: n + 1, lambda n: n * 2, lambda n: n - 1, lambda n: n // 2]
-# Which of several equal elements these choose is not specified, and eager's choice is not the file's to follow.
+_OTHER_SIZES: list[Callable[[int], int]] = [
+    lambda n: n + 1,
+    lambda n: n * 2,
+    lambda n: n - 1,
+    lambda n: n // 2,
+]
+# Which of several equal elements these choose is not specified, and eager's choice is not the
+# file's to follow.
 _FREE_ON_TIES = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
 
 
@@ -45,7 +53,9 @@ def _repeated(x: Tensor) -> Tensor:
 
 
 def _padded(x: Tensor) -> Tensor:
-    """With zeros in the last third of the last dimension, as a mask or a sequence of tokens may have."""
+    """With zeros in the last third of the last dimension, as a mask or a sequence of tokens may
+    have.
+    """
     x = x.clone()
     if x.dim():
         x[..., math.ceil(x.shape[-1] * 2 / 3) :] = 0
@@ -64,18 +74,28 @@ def example_case(interface: Interface) -> Case:
 def varied_cases(interface: Interface) -> Iterator[Case]:
     """The examples with values that they may not cover. The program may well refuse some."""
     calls = [call for node in interface.graph.nodes for call in (node, *node.walk()) if call.target]
-    is_free_on_ties = any(short_name(call.target) in _FREE_ON_TIES and not call.kwargs.get("stable") for call in calls)
+    is_free_on_ties = any(
+        short_name(call.target) in _FREE_ON_TIES and not call.kwargs.get("stable") for call in calls
+    )
     examples = interface.examples()
-    for name, vary in (_VARIATIONS if is_free_on_ties else _VARIATIONS | _VARIATIONS_WITH_TIES).items():
+    for name, vary in (
+        _VARIATIONS if is_free_on_ties else _VARIATIONS | _VARIATIONS_WITH_TIES
+    ).items():
         tensors = [vary(x) if x.numel() and x.layout is torch.strided else x for x in examples]
-        if any(x is not example and not torch.equal(x, example) for x, example in zip(tensors, examples)):
+        if any(
+            x is not example and not torch.equal(x, example)
+            for x, example in zip(tensors, examples)
+        ):
             yield case_of(interface, f"the example inputs {name}", tensors)
 
 
 def nudged_cases(interface: Interface, case: Case) -> Iterator[Case]:
     """The case, a few last bits away. Equal elements stay equal."""
     for steps in (-3, 5, 11):
-        tensors = [x * (1 + steps * torch.finfo(x.dtype).eps) if x.is_floating_point() else x for x in case.tensors]
+        tensors = [
+            x * (1 + steps * torch.finfo(x.dtype).eps) if x.is_floating_point() else x
+            for x in case.tensors
+        ]
         yield case_of(interface, case.name, tensors)
 
 
@@ -83,7 +103,11 @@ def case_of(interface: Interface, name: str, tensors: list[Tensor]) -> Case:
     known = dict(zip(interface.inputs.values(), tensors))
 
     def actual(leaf: object) -> Any:
-        return known.get(leaf, interface.graph.tensors.get(leaf, leaf.sample)) if type(leaf) is Value else leaf
+        return (
+            known.get(leaf, interface.graph.tensors.get(leaf, leaf.sample))
+            if type(leaf) is Value
+            else leaf
+        )
 
     return Case(name, tensors, map_tree(actual, interface.graph.arguments))
 
@@ -91,30 +115,53 @@ def case_of(interface: Interface, name: str, tensors: list[Tensor]) -> Case:
 def user_case(interface: Interface, name: str, given: Any) -> Case:
     """From a tuple of arguments, a dict of keyword arguments, or a lone argument."""
     args, kwargs = (
-        (given, {}) if type(given) in (tuple, list) else ((), given) if type(given) is dict else ((given,), {})
+        (given, {})
+        if type(given) in (tuple, list)
+        else ((), given)
+        if type(given) is dict
+        else ((given,), {})
     )
     program = interface.graph.program
-    named = name_arguments(program, args, kwargs) if program else dict(zip(interface.graph.arguments, args)) | kwargs
+    named = (
+        name_arguments(program, args, kwargs)
+        if program
+        else dict(zip(interface.graph.arguments, args)) | kwargs
+    )
     arguments = {key: take_apart(argument) for key, argument in named.items()}
     tensors = dict(named_leaves(arguments, Tensor))
     for path, value in interface.inputs.items():
         if path not in tensors:
-            raise ExportError(f"{name} has no tensor for {path}", remedy="Give each as a tuple of arguments.")
+            raise ExportError(
+                f"{name} has no tensor for {path}", remedy="Give each as a tuple of arguments."
+            )
         tensor, dims = tensors[path], value.dims or [None] * len(value.shape)
         fits = all(dim or now == then for dim, now, then in zip(dims, tensor.shape, value.shape))
         if not fits or (tensor.dim(), tensor.dtype) != (len(value.shape), value.dtype):
-            cause = f"{path} in {name} is {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(value.shape)}"
+            cause = (
+                f"{path} in {name} is {tensor.dtype}{list(tensor.shape)}, not "
+                f"{value.dtype}{list(value.shape)}"
+            )
             raise ExportError(cause, remedy="For other sizes, capture with dynamic=.")
     return Case(name, [tensors[path].detach() for path in interface.inputs], arguments)
 
 
 def case_at(
-    interface: Interface, dimensions: Dimensions, sizes: dict[object, int], on_any_path: bool = False
+    interface: Interface,
+    dimensions: Dimensions,
+    sizes: dict[object, int],
+    on_any_path: bool = False,
 ) -> Case | None:
-    """The examples, repeated or cut to these sizes, unless a call refuses them or the program takes another path."""
-    changed = [f"{dimensions.names[s]} = {n}" for s, n in sizes.items() if n != dimensions.examples[s]]
+    """The examples, repeated or cut to these sizes, unless a call refuses them or the program takes
+    another path.
+    """
+    changed = [
+        f"{dimensions.names[s]} = {n}" for s, n in sizes.items() if n != dimensions.examples[s]
+    ]
     try:
-        tensors = [_resized(example, shape, sizes) for example, shape in zip(interface.examples(), dimensions.shapes)]
+        tensors = [
+            _resized(example, shape, sizes)
+            for example, shape in zip(interface.examples(), dimensions.shapes)
+        ]
         case = case_of(interface, f"inputs with {', '.join(changed[:4])}", tensors)
         run_graph(interface, case)
     except CheckFailedError:
@@ -127,7 +174,8 @@ def case_at(
 def resized_case(interface: Interface, dimensions: Dimensions) -> Case | None:
     """The examples at other sizes that both the file and the graph allow."""
     symbols = dict(dimensions.examples)
-    # Dimensions that are equal in the examples move together, since the program may rely on that unawares.
+    # Dimensions that are equal in the examples move together, since the program may rely on that
+    # unawares.
     best = None
     for size in dict.fromkeys(dimensions.examples.values()):
         equals = [symbol for symbol, example in dimensions.examples.items() if example == size]
@@ -145,7 +193,9 @@ def tested_for_zero(interface: Interface) -> set[str]:
         return set()
     inputs, found = list(interface.inputs.values()), set()
     for name in {name for value in inputs for name in value.dims if name}:
-        cuts = [tuple(slice(0 if each == name else None) for each in value.dims) for value in inputs]
+        cuts = [
+            tuple(slice(0 if each == name else None) for each in value.dims) for value in inputs
+        ]
         tensors = [example[cut] for example, cut in zip(interface.examples(), cuts)]
         try:
             run_graph(interface, case_of(interface, "empty inputs", tensors))
@@ -159,5 +209,7 @@ def tested_for_zero(interface: Interface) -> set[str]:
 def _resized(tensor: Tensor, shape: Sequence[Any], sizes: dict[Any, int]) -> Tensor:
     for dim, size in enumerate(shape[: tensor.dim()]):
         if type(size) is not int:
-            tensor = tensor.index_select(dim, torch.arange(int(size.xreplace(sizes))) % tensor.shape[dim])
+            tensor = tensor.index_select(
+                dim, torch.arange(int(size.xreplace(sizes))) % tensor.shape[dim]
+            )
     return tensor

@@ -1,4 +1,6 @@
-"""Which values of a graph can differ from one run of a file to the next, and which of them matter."""
+"""Which values of a graph can differ from one run of a file to the next, and which of
+them matter.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +38,9 @@ def needed_calls(graph: Graph, outputs: Iterable[Value]) -> set[Node]:
     memory = {value.root for value in outputs}
     found = set()
     for node in reversed(calls_of(graph.nodes)):
-        if node.kind == "check" or any(value.root in memory for value in (*values_made(node), *node.writes)):
+        if node.kind == "check" or any(
+            value.root in memory for value in (*values_made(node), *node.writes)
+        ):
             found.add(node)
             memory.update(value.root for value in node.inputs)
     return found
@@ -62,4 +66,8 @@ def random_memory(graph: Graph) -> dict[Value, Node]:
 
 def random_outputs(interface: Interface) -> dict[str, Node]:
     drawn = random_memory(interface.graph)
-    return {name: drawn[root] for name, value in interface.outputs.items() if (root := value.root) in drawn}
+    return {
+        name: drawn[root]
+        for name, value in interface.outputs.items()
+        if (root := value.root) in drawn
+    }

@@ -23,7 +23,10 @@ def converted(
     culprit: Callable[[ExportedProgram, Exception], torch.fx.Node | None],
     converter: str,
 ) -> T:
-    """Convert. Each op that the converter fails on is taken apart, if torch knows how, for another try."""
+    """Convert.
+
+    Each op that the converter fails on is taken apart, if torch knows how, for another try.
+    """
     table, failures = dict(table), []
     while True:
         decomposed = exported.run_decompositions(table)
@@ -38,7 +41,12 @@ def converted(
             break
         table |= more
     # The user knows nothing of primitives, so the last op of theirs gets the blame.
-    op, reason = next((f for f in reversed(failures) if f[0] and "prims." not in str(f[0].target)), failures[0])
+    op, reason = next(
+        (f for f in reversed(failures) if f[0] and "prims." not in str(f[0].target)), failures[0]
+    )
     cause = f"{converter} cannot convert {op.target if op else 'the graph'}: {first_line(reason)}"
-    remedy = "Write that with other ops, or put it in an autograd.Function and use graphtap.register_export."
+    remedy = (
+        "Write that with other ops, or put it in an autograd.Function "
+        "and use graphtap.register_export."
+    )
     raise ExportError(cause, place=op and naming.about(op).get("source"), remedy=remedy) from reason

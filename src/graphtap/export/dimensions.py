@@ -23,13 +23,17 @@ class Dimensions:
         inputs = [vals[str(name)] for name in exported.graph_signature.user_inputs]
         self._values = list(interface.inputs.values())
         self._ranges = exported.range_constraints
-        self.shapes = [[_expression(size) for size in val.shape] for val in inputs]  # of ints and sympy expressions
-        self.names: dict[Any, str] = {}  # the first that the user gave each size that is free to vary
+        # Each size is an int or a sympy expression.
+        self.shapes = [[_expression(size) for size in val.shape] for val in inputs]
+        # The first that the user gave each size that is free to vary.
+        self.names: dict[Any, str] = {}
         self.examples: dict[sympy.Symbol, int] = {}
         for value, dim, size in self._named():
             name = str(value.dims[dim])
             if type(size) is not int:
-                self.names.setdefault(size, f"{name}_{len(self.names)}" if name in self.names.values() else name)
+                self.names.setdefault(
+                    size, f"{name}_{len(self.names)}" if name in self.names.values() else name
+                )
             if isinstance(size, sympy.Symbol):
                 self.examples[size] = value.shape[dim]
         shapes = inputs[0].fake_mode.shape_env if self.names else None
@@ -63,7 +67,11 @@ class Dimensions:
     def stuck_at_one(self) -> set[tuple[Value, int]]:
         """torch leaves a dimension open even when it has required it to be 1."""
         ones = [symbol for symbol, size in self.examples.items() if size == 1]
-        stuck = [symbol for symbol in ones if not (self.allows({symbol: 2}) or self.allows(dict.fromkeys(ones, 2)))]
+        stuck = [
+            symbol
+            for symbol in ones
+            if not (self.allows({symbol: 2}) or self.allows(dict.fromkeys(ones, 2)))
+        ]
         return {(value, dim) for value, dim, size in self._named() if size in stuck}
 
     def fixed(self) -> dict[str, int]:
@@ -71,7 +79,8 @@ class Dimensions:
         return {
             str(value.dims[dim]): size
             for value, dim, size in self._named()
-            if type(size) is int and value.dims[dim] != f"{value.name.replace('.', '_')}_{dim}"  # from dynamic=True
+            # A name of that form comes from dynamic=True.
+            if type(size) is int and value.dims[dim] != f"{value.name.replace('.', '_')}_{dim}"
         }
 
     def is_told_by_bounds(self, condition: object) -> bool:
@@ -79,18 +88,26 @@ class Dimensions:
         return _always_holds(condition, {symbol: self.bounds(symbol) for symbol in self.examples})
 
     def conditions(self) -> list[Any]:
-        """All that tracing took for granted about the sizes of the inputs, beyond that none is 0."""
+        """All that tracing took for granted about the sizes of the inputs, beyond that
+        none is 0.
+        """
         spans = dict.fromkeys(self.examples, (1, None))
         on_inputs = [guard for guard in self._guards if guard.free_symbols <= spans.keys()]
         return [guard for guard in dict.fromkeys(on_inputs) if not _always_holds(guard, spans)]
 
     def exceptions(self) -> Iterator[dict[Any, int]]:
-        """For each condition that the bounds do not imply, sizes that are within them and do not meet it."""
+        """For each condition that the bounds do not imply, sizes that are within them and do not
+        meet it.
+        """
         for condition in self.conditions():
             tries = (
-                {symbol: size} for symbol in sorted(condition.free_symbols, key=str) for size in self._near(symbol)
+                {symbol: size}
+                for symbol in sorted(condition.free_symbols, key=str)
+                for size in self._near(symbol)
             )
-            failing = (sizes for sizes in tries if condition.subs(self.examples | sizes) is sympy.false)
+            failing = (
+                sizes for sizes in tries if condition.subs(self.examples | sizes) is sympy.false
+            )
             if not self.is_told_by_bounds(condition) and (sizes := next(failing, None)):
                 yield self.examples | sizes
 

@@ -39,11 +39,16 @@ def probe(interface: Interface, calls: list[Node], format: Format) -> Iterator[s
 
 
 def _fault(node: Node, args: object, kwargs: object) -> str | None:
-    if any("opaque" in op.marks and not all(value.is_tensor for value in op.outputs) for op in node.inner):
+    if any(
+        "opaque" in op.marks and not all(value.is_tensor for value in op.outputs)
+        for op in node.inner
+    ):
         return "reads a number from a tensor in C++, so it may branch on it"
 
     def run() -> None:
-        copies = map_tree(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+        copies = map_tree(
+            lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, (args, kwargs)
+        )
         evaluator.callable_of(node)(*copies[0], **copies[1])
 
     def without_storage(anchor: Tensor) -> Tensor:
@@ -54,7 +59,9 @@ def _fault(node: Node, args: object, kwargs: object) -> str | None:
     for _ in range(2):
         with Log() as log:
             run()
-        runs.append(repr(map_tree(lambda leaf: leaf.shape if isinstance(leaf, Tensor) else leaf, log.calls)))
+        runs.append(
+            repr(map_tree(lambda leaf: leaf.shape if isinstance(leaf, Tensor) else leaf, log.calls))
+        )
     if runs[0] != runs[1]:
         return "ran other ops when it was called again, so it has state"
     try:

@@ -1,4 +1,7 @@
-"""What differs between the formats of exported files. Each is a subclass, in a module of its own."""
+"""What differs between the formats of exported files.
+
+Each is a subclass, in a module of its own.
+"""
 
 from __future__ import annotations
 
@@ -45,11 +48,15 @@ class Format:
 
     # The file
 
-    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+    def write(
+        self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path
+    ) -> None:
         raise NotImplementedError
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
-        """Raises NotRunnableError, now or when it is run, if the file is sound but cannot be run here."""
+        """Raises NotRunnableError, now or when it is run, if the file is sound but cannot be run
+        here.
+        """
         raise NotImplementedError
 
     def inputs(self, interface: Interface) -> dict[str, Value]:
@@ -57,7 +64,9 @@ class Format:
 
     def feeds(self, interface: Interface, inputs: list[Tensor]) -> list[Tensor]:
         """What the file is given when the program is given `inputs`."""
-        return list(map(self.example, inputs + interface.carried_state() if self.is_pure else inputs))
+        return list(
+            map(self.example, inputs + interface.carried_state() if self.is_pure else inputs)
+        )
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
         """As the file can spell them."""
@@ -67,7 +76,9 @@ class Format:
 
     @contextmanager
     def tracing(self, *, is_dynamic: bool) -> Iterator[None]:
-        """Without these settings, torch fixes the length of an LSTM's input, and any dimension that is 1."""
+        """Without these settings, torch fixes the length of an LSTM's input, and any dimension that
+        is 1.
+        """
         with ExitStack() as stack:
             if is_dynamic:
                 stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
@@ -85,7 +96,9 @@ class Format:
 
     def custom_calls(self) -> list[str]:
         """The names of those that are to be custom ops or layers."""
-        return [short_name(each.node.target) for each in self.stand_ins if not callable(each.lowering)]
+        return [
+            short_name(each.node.target) for each in self.stand_ins if not callable(each.lowering)
+        ]
 
     def example(self, tensor: Tensor) -> Tensor:
         """An input as the file takes it."""

@@ -21,7 +21,10 @@ class Interface:
 
     def __init__(self, graph: Graph) -> None:
         if not graph.complete or graph.output is None:
-            remedy = "Export what graphtap.capture(program, args) gives for a program that returns tensors."
+            remedy = (
+                "Export what graphtap.capture(program, args) gives for a "
+                "program that returns tensors."
+            )
             raise ExportError("the graph has no result", remedy=remedy)
         self.graph = graph
         self.inputs = {value.name: value for value in graph.inputs if value.is_tensor}
@@ -35,13 +38,19 @@ class Interface:
         self.paths = dict(named_leaves(graph.output, Value))
         self.results = {self._result_name(path): path for path in self.paths}
         roots = written_memory(graph)
-        self.written = [value for value in (*self.inputs.values(), *self.state) if value.root in roots]
-        # A file that can change nothing takes this state after its inputs, and gives it back changed.
+        self.written = [
+            value for value in (*self.inputs.values(), *self.state) if value.root in roots
+        ]
+        # A file that can change nothing takes this state after its inputs, and gives it back
+        # changed.
         self.carried = {value.name: value for value in self.written if value.node.kind != "input"}
         self.outputs = {name: self.paths[path] for name, path in self.results.items()}
         self.outputs |= {f"updated.{value.name}": value for value in self.written}
         if not self.outputs:
-            raise ExportError("the program returns no tensor and changes none", remedy="Have it return its results.")
+            raise ExportError(
+                "the program returns no tensor and changes none",
+                remedy="Have it return its results.",
+            )
 
     def _result_name(self, path: str) -> str:
         is_free = path[:1].isalpha() and path not in self.inputs
@@ -56,7 +65,10 @@ class Interface:
     def fresh_state(self) -> dict[Value, Tensor]:
         """The weights, with copies of those that the program changes."""
         tensors = {value: self.graph.tensors[value].detach() for value in self.state}
-        return {value: tensor.clone() if value in self.written else tensor for value, tensor in tensors.items()}
+        return {
+            value: tensor.clone() if value in self.written else tensor
+            for value, tensor in tensors.items()
+        }
 
 
 def identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str]:

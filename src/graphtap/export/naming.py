@@ -1,4 +1,6 @@
-"""Keeps the user's names in an exported program: module paths, lines, Functions with their scalars, dimensions."""
+"""Keeps the user's names in an exported program: module paths, lines, Functions with their scalars,
+dimensions.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +21,14 @@ _SCALARS = (bool, int, float, str)
 
 
 def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> None:
-    """Replace the number of each op's call, which tracing left in its meta, with what the user knows it by."""
-    graphs = [part.graph for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
-    for op in (op for graph in graphs for op in graph.nodes):  # a block under autocast has a graph of its own
+    """Replace the number of each op's call, which tracing left in its meta, with what the user
+    knows it by.
+    """
+    graphs = [
+        part.graph for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)
+    ]
+    # A block under autocast has a graph of its own.
+    for op in (op for graph in graphs for op in graph.nodes):
         op.meta.pop("stack_trace", None)  # of our own frames
         index = op.meta.get("custom", {}).get(KEY)
         if op.op != "call_function" or not isinstance(index, int):
@@ -29,9 +36,15 @@ def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> N
         chain = calls[index]
         top, call = chain[0], chain[-1]
         about = {"call": top.name, "module": call.module, "source": place_of(call)}
-        modules = [(scope.name, scope.type) for scope in outward(call.scope) if scope.kind == "module" and scope.name]
+        modules = [
+            (scope.name, scope.type)
+            for scope in outward(call.scope)
+            if scope.kind == "module" and scope.name
+        ]
         stack = [("", "torch.nn.Module"), *reversed(modules)]
-        if owner := next((node for node in chain if node.kind != "op" and node.kind != "check"), None):
+        if owner := next(
+            (node for node in chain if node.kind != "op" and node.kind != "check"), None
+        ):
             parameters = scalars(owner.arguments)
             about |= {"function": full_name(owner.target), "parameters": json.dumps(parameters)}
             listed = ", ".join(f"{name}={scalar!r}" for name, scalar in parameters.items())
@@ -68,9 +81,12 @@ def metadata(interface: Interface, assumptions: list[str]) -> dict[str, str]:
     owners = [node for node in interface.graph.nodes if node.kind in ("function", "extension")]
     entries = {
         "functions": [
-            {"call": n.name, "class": full_name(n.target), "parameters": scalars(n.arguments)} for n in owners
+            {"call": n.name, "class": full_name(n.target), "parameters": scalars(n.arguments)}
+            for n in owners
         ],
-        "dimensions": {name: value.dims for name, value in interface.inputs.items() if any(value.dims)},
+        "dimensions": {
+            name: value.dims for name, value in interface.inputs.items() if any(value.dims)
+        },
         "assumptions": assumptions,
     }
     return {f"{KEY}.{name}": json.dumps(entry) for name, entry in entries.items() if entry}

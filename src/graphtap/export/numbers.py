@@ -1,4 +1,7 @@
-"""Python's numbers in a file. One that came out of a tensor stays a tensor, and so does what is computed from it."""
+"""Python's numbers in a file.
+
+One that came out of a tensor stays a tensor, and so does what is computed from it.
+"""
 
 from __future__ import annotations
 
@@ -39,11 +42,20 @@ def _equal(x: Tensor, y: Tensor) -> Tensor:
 
 # Calls that bring a tensor's contents into Python. Each row gives the tensor that holds the answer.
 READS: dict[Any, Callable[..., Tensor]] = {
-    **dict.fromkeys([Tensor.item, aten._local_scalar_dense.default], lambda x: x.reshape(()).clone()),
-    **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], lambda x: x.reshape(()) != 0),
-    **dict.fromkeys([Tensor.__int__, Tensor.__index__], lambda x: x.reshape(()).to(torch.int64, copy=True)),
+    **dict.fromkeys(
+        [Tensor.item, aten._local_scalar_dense.default], lambda x: x.reshape(()).clone()
+    ),
+    **dict.fromkeys(
+        [Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], lambda x: x.reshape(()) != 0
+    ),
+    **dict.fromkeys(
+        [Tensor.__int__, Tensor.__index__], lambda x: x.reshape(()).to(torch.int64, copy=True)
+    ),
     **dict.fromkeys([torch.equal, Tensor.equal], _equal),
-    **dict.fromkeys([torch.allclose, Tensor.allclose], lambda *args, **kwargs: torch.isclose(*args, **kwargs).all()),
+    **dict.fromkeys(
+        [torch.allclose, Tensor.allclose],
+        lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    ),
     Tensor.__float__: lambda x: x.reshape(()).to(torch.float64, copy=True),
     Tensor.__contains__: lambda x, item: (x == item).any(),
     Tensor.tolist: torch.clone,
@@ -71,7 +83,8 @@ ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     float: torch.sym_float,
     min: _fold(torch.sym_min),
     max: _fold(torch.sym_max),
-    math.sqrt: lambda number: torch.sym_float(number) ** 0.5,  # a .pt2 file with sym_sqrt does not load
+    # A .pt2 file with sym_sqrt does not load.
+    math.sqrt: lambda number: torch.sym_float(number) ** 0.5,
     np.prod: math.prod,
     round: _round,
     operator.index: lambda number: number,
@@ -80,27 +93,38 @@ ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
     bool: _bool,
 }
 
-_MATH = "exp expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 sinh cosh tanh erf hypot copysign fmod".split()
+_MATH = (
+    "exp expm1 log log1p log2 log10 sin cos tan asin acos atan atan2 "
+    "sinh cosh tanh erf hypot copysign fmod"
+).split()
 # No symbol can stand for the result of one of these, so a size becomes a tensor too.
 _BEYOND_SYMBOLS: dict[Any, Callable[..., Tensor]] = {
     **{getattr(math, name): getattr(torch, name) for name in _MATH},
     math.log: lambda x, base=None: x.log() if base is None else x.log() / base.log(),
     math.pow: torch.pow,
     math.fabs: torch.abs,
-    **{getattr(np, name): getattr(torch, name) for name in "sqrt exp log log2 log10 floor ceil abs".split()},
+    **{
+        getattr(np, name): getattr(torch, name)
+        for name in "sqrt exp log log2 log10 floor ceil abs".split()
+    },
 }
 _OPERATORS = "add sub mul truediv floordiv mod pow neg abs and_ or_ xor lt le gt ge eq ne".split()
 _ON_TENSORS: dict[Any, Callable[..., Tensor]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _OPERATORS},
-    **{getattr(math, name): getattr(torch, name) for name in "sqrt floor ceil trunc isnan isinf isfinite".split()},
-    **dict.fromkeys([int, float, bool, operator.index, operator.truth], torch.clone),  # the result's type is set after
+    **{
+        getattr(math, name): getattr(torch, name)
+        for name in "sqrt floor ceil trunc isnan isinf isfinite".split()
+    },
+    # The result's type is set after.
+    **dict.fromkeys([int, float, bool, operator.index, operator.truth], torch.clone),
     **_BEYOND_SYMBOLS,
     abs: torch.abs,
     pow: torch.pow,
     round: torch.round,
     operator.not_: lambda x: x == 0,
     operator.contains: lambda items, x: reduce(operator.or_, [x == item for item in items]),
-    # Python keeps the earlier number unless the later one compares better, which settles what a NaN does.
+    # Python keeps the earlier number unless the later one compares better, which settles what a NaN
+    # does.
     min: _fold(lambda a, b: torch.where(b < a, b, a)),
     max: _fold(lambda a, b: torch.where(b > a, b, a)),
     sum: lambda items, start=0: reduce(operator.add, items, start),
@@ -128,17 +152,27 @@ def needs_tensors(node: Node, args: Any) -> bool:
 
 
 def compute(node: Node, args: tuple[Any, ...]) -> Any:
-    """What such a call gives, in Python's precision. None if there is no way to say it in a file."""
+    """What such a call gives, in Python's precision.
+
+    None if there is no way to say it in a file.
+    """
     sample = node.outputs[0].sample
     if node.target is len:
         return args[0].tensor.shape[0]
     if node.target is operator.getitem and isinstance(args[0], Read) and type(args[1]) is int:
         return Read(args[0].tensor[args[1]])
     if node.target is round and len(args) == 2 and type(args[1]) is int:
-        return Read(torch.round(_as_tensor(args[0], torch.float64) * 10.0 ** args[1]) / 10.0 ** args[1])
+        return Read(
+            torch.round(_as_tensor(args[0], torch.float64) * 10.0 ** args[1]) / 10.0 ** args[1]
+        )
     operands = all_leaves(args)
     are_numbers = all(isinstance(operand, (Read, int, float, *SYMBOLIC)) for operand in operands)
-    if node.target not in _ON_TENSORS or not are_numbers or type(sample) not in _DTYPES or node.kwargs:
+    if (
+        node.target not in _ON_TENSORS
+        or not are_numbers
+        or type(sample) not in _DTYPES
+        or node.kwargs
+    ):
         return None
     is_float = isinstance(sample, float) or any(map(_is_float, operands))
     dtype = torch.float64 if is_float else torch.int64
@@ -149,7 +183,9 @@ def compute(node: Node, args: tuple[Any, ...]) -> Any:
 
 
 def would_raise(node: Node, args: tuple[Any, ...], result: Any) -> Tensor | None:
-    """Whether Python raises an error where `compute` gives an infinity or a NaN. None if it never does."""
+    """Whether Python raises an error where `compute` gives an infinity or a NaN. None if it never
+    does.
+    """
     if not isinstance(result, Read) or isinstance(node.outputs[0].sample, np.generic):
         return None
     if node.target in (operator.truediv, operator.floordiv, operator.mod):
@@ -158,7 +194,9 @@ def would_raise(node: Node, args: tuple[Any, ...], result: Any) -> Tensor | None
     is_math = getattr(node.target, "__module__", "") == "math" or node.target in (pow, operator.pow)
     if not (reads and is_math and result.tensor.is_floating_point()):
         return None
-    return reduce(operator.and_, [read.isfinite().all() for read in reads], ~result.tensor.isfinite())
+    return reduce(
+        operator.and_, [read.isfinite().all() for read in reads], ~result.tensor.isfinite()
+    )
 
 
 def _is_float(number: Any) -> bool:
@@ -175,17 +213,22 @@ def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
     return torch.tensor(number, dtype=dtype)
 
 
-# In these a tensor of no dimensions does what a number does. Converters take it more readily than a symbol.
+# In these a tensor of no dimensions does what a number does. Converters take it more readily than a
+# symbol.
 _TAKE_TENSORS = frozenset(
-    "add sub subtract mul multiply div divide truediv true_divide floordiv floor_divide mod remainder fmod pow "
-    "rsub rdiv rtruediv rfloordiv rmod rpow ipow lt le gt ge eq ne clamp clip clamp_min clamp_max where "
+    "add sub subtract mul multiply div divide truediv true_divide "
+    "floordiv floor_divide mod remainder fmod pow "
+    "rsub rdiv rtruediv rfloordiv rmod rpow ipow lt le gt ge eq ne "
+    "clamp clip clamp_min clamp_max where "
     "masked_fill fill lerp".split()
 )
 _FILLS = (torch.full, torch.full_like, Tensor.new_full)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
-def call(node: Node, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(
+    node: Node, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Make a call that may have a `Read` or a symbol among its arguments."""
     if node.target in _CONSTRUCTORS:
         data = kwargs["data"] if "data" in kwargs else args[node.target is Tensor.new_tensor]
@@ -210,7 +253,9 @@ def call(node: Node, target: Callable[..., Any], args: tuple[Any, ...], kwargs: 
 
 
 def _linspace(node: Node, start: Any, end: Any, steps: Any, **_: Any) -> Any:
-    start, end, last = (_stacked(number, torch.float64) for number in (start, end, as_symbols(steps) - 1))
+    start, end, last = (
+        _stacked(number, torch.float64) for number in (start, end, as_symbols(steps) - 1)
+    )
     places = torch.arange(as_symbols(steps), device=node.outputs[0].device)
     return (start + (end - start) * places / last.clamp(min=1)).to(node.outputs[0].dtype)
 
@@ -229,4 +274,6 @@ def _beside(leaf: Any, operand: Tensor) -> Any:
 def _stacked(data: Any, dtype: Any) -> Tensor:
     if isinstance(data, list | tuple):
         return torch.stack([_stacked(item, dtype) for item in data])
-    return data.detach().reshape(()).to(dtype) if isinstance(data, Tensor) else _as_tensor(data, dtype)
+    return (
+        data.detach().reshape(()).to(dtype) if isinstance(data, Tensor) else _as_tensor(data, dtype)
+    )

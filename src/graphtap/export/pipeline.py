@@ -51,7 +51,10 @@ def export(
         raise ExportError(f"tolerance is {tolerance!r}", remedy="Give a number, 0 or more.")
     tolerance = _tolerance(graph, format) if tolerance is None else tolerance
     interface = Interface(graph)
-    checks = [user_case(interface, f"check_inputs[{i}]", given) for i, given in enumerate(check_inputs or [])]
+    checks = [
+        user_case(interface, f"check_inputs[{i}]", given)
+        for i, given in enumerate(check_inputs or [])
+    ]
     tell("Tracing")
     interface = _recapture(interface, format)
     cases = [example_case(interface), *checks]
@@ -77,12 +80,20 @@ def _recapture(interface: Interface, format: Format) -> Interface:
         return recapture.for_export(interface, _tolerance(interface.graph, format))
 
 
-def _other_sizes(format: Format, interface: Interface, dimensions: Dimensions, report: ExportReport) -> list[Case]:
+def _other_sizes(
+    format: Format, interface: Interface, dimensions: Dimensions, report: ExportReport
+) -> list[Case]:
     found = [resized_case(interface, dimensions)]
     if not found[0]:
-        report.not_compared.append("no second size was found that the program takes; pass one in check_inputs")
-    if not format.can_fail:  # so it has to be right even at sizes that the conversion of some op did not allow for
-        found += [case_at(interface, dimensions, sizes, on_any_path=True) for sizes in dimensions.exceptions()]
+        report.not_compared.append(
+            "no second size was found that the program takes; pass one in check_inputs"
+        )
+    # Such a file has to be right even at sizes that the conversion of some op did not allow for.
+    if not format.can_fail:
+        found += [
+            case_at(interface, dimensions, sizes, on_any_path=True)
+            for sizes in dimensions.exceptions()
+        ]
     return list({case.name: case for case in found if case}.values())
 
 
@@ -95,31 +106,52 @@ def _trace(interface: Interface, format: Format) -> tuple[ExportedProgram, Expor
         except ExportError:
             raise
         except Exception as error:
-            raise ExportError(f"torch.export refused the graph, with {first_line(error)}") from error
+            raise ExportError(
+                f"torch.export refused the graph, with {first_line(error)}"
+            ) from error
     report = ExportReport(*format.names(list(format.inputs(interface)), list(interface.outputs)))
-    report.assumptions = assumed + assumptions.of_trace(tracer, dimensions := Dimensions(interface, exported))
+    report.assumptions = assumed + assumptions.of_trace(
+        tracer, dimensions := Dimensions(interface, exported)
+    )
     report.dimensions = dimensions.all_bounds()
     return exported, report
 
 
-def _write(format: Format, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+def _write(
+    format: Format,
+    exported: ExportedProgram,
+    interface: Interface,
+    report: ExportReport,
+    path: Path,
+) -> None:
     try:
-        tracing = format.tracing(is_dynamic=any(any(value.dims) for value in interface.inputs.values()))
+        tracing = format.tracing(
+            is_dynamic=any(any(value.dims) for value in interface.inputs.values())
+        )
         with _quietly(), torch.random.fork_rng(), torch.inference_mode(False), tracing:
             format.write(exported, interface, report, path)
     except (ExportError, OSError):
         raise
     except Exception as error:
-        raise ExportError(f"converting to {format.title} failed, with {first_line(error)}") from error
+        raise ExportError(
+            f"converting to {format.title} failed, with {first_line(error)}"
+        ) from error
 
 
 def _verify(
-    format: Format, interface: Interface, report: ExportReport, path: Path, cases: list[Case], tolerance: float
+    format: Format,
+    interface: Interface,
+    report: ExportReport,
+    path: Path,
+    cases: list[Case],
+    tolerance: float,
 ) -> None:
     verifier = Verifier(interface, report, tolerance, shares_rng=not format.is_pure)
     try:
         with _quietly():
-            verifier.compare(_load(format, path, interface, report), cases, partial(_watching, format, interface))
+            verifier.compare(
+                _load(format, path, interface, report), cases, partial(_watching, format, interface)
+            )
         report.runtime = format.runtime
     except NotRunnableError as reason:
         report.not_compared.append(f"the file loads, but {reason}")
@@ -137,7 +169,9 @@ def _load(format: Format, path: Path, interface: Interface, report: ExportReport
 def _watching(format: Format, interface: Interface, values: Sequence[Value]) -> Runner:
     """Runs a file like the real one, whose outputs are these values."""
     exported = Tracer(interface, format, values).export()
-    report = ExportReport(*format.names(list(format.inputs(interface)), [f"watched{i}" for i in range(len(values))]))
+    report = ExportReport(
+        *format.names(list(format.inputs(interface)), [f"watched{i}" for i in range(len(values))])
+    )
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         with tempfile.TemporaryDirectory() as folder:
@@ -150,7 +184,9 @@ def _watching(format: Format, interface: Interface, values: Sequence[Value]) -> 
 
 def _tolerance(graph: Graph, format: Format) -> float:
     dtypes = {value.dtype for node in graph.nodes for value in node.outputs}
-    return HALF_TOLERANCE if format.is_half or dtypes & {torch.float16, torch.bfloat16} else TOLERANCE
+    return (
+        HALF_TOLERANCE if format.is_half or dtypes & {torch.float16, torch.bfloat16} else TOLERANCE
+    )
 
 
 def _warn(messages: list[str], depth: int = 6) -> None:

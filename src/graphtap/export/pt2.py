@@ -29,17 +29,26 @@ class Pt2(Format):
     runtime = "torch.export.load"
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
-        return identifiers(inputs, ["self"]), [name for name in outputs if not name.startswith("updated.")]
+        return identifiers(inputs, ["self"]), [
+            name for name in outputs if not name.startswith("updated.")
+        ]
 
-    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
-        # The examples are the user's data. Without any, the loaded module would not test the sizes of its inputs.
+    def write(
+        self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path
+    ) -> None:
+        # The examples are the user's data. Without any, the loaded module would not test the sizes
+        # of its inputs.
         exported.example_inputs = tuple(map(torch.zeros_like, interface.examples())), {}
         _replace_floor_and_ceil(exported)
-        torch.export.save(exported, path, extra_files=naming.metadata(interface, report.assumptions))
+        torch.export.save(
+            exported, path, extra_files=naming.metadata(interface, report.assumptions)
+        )
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
         module = torch.export.load(path).module()
-        state = {value: module.get_buffer(interface.keys[value]) for value in interface.carried.values()}
+        state = {
+            value: module.get_buffer(interface.keys[value]) for value in interface.carried.values()
+        }
         saved = {value: tensor.clone() for value, tensor in state.items()}
 
         @torch.no_grad()
@@ -48,7 +57,10 @@ class Pt2(Format):
                 state[value].copy_(tensor)
             results = leaves(module(*inputs), Tensor)
             tensors = state | dict(zip(interface.inputs.values(), inputs))
-            return [tensor.clone() for tensor in (*results, *(tensors[value] for value in interface.written))]
+            return [
+                tensor.clone()
+                for tensor in (*results, *(tensors[value] for value in interface.written))
+            ]
 
         return run
 
@@ -59,7 +71,9 @@ def _replace_floor_and_ceil(exported: ExportedProgram) -> None:
 
     def call(function: Any, *args: Any) -> fx.Node:
         made: fx.Node = graph.call_function(function, args)
-        made.meta["val"] = function(*(arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in args))
+        made.meta["val"] = function(
+            *(arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in args)
+        )
         return made
 
     for op in [op for op in graph.nodes if op.target in (math.floor, math.ceil)]:

@@ -1,4 +1,7 @@
-"""Finds what a program reads in Python that will be different on its next call. No file can follow that."""
+"""Finds what a program reads in Python that will be different on its next call.
+
+No file can follow that.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +27,16 @@ class Change(NamedTuple):
 
 
 def changed(builder: RecordingBuilder) -> list[Change]:
-    """What the call has read and then replaced. Each guard is tried again, as the next call would try it."""
+    """What the call has read and then replaced.
+
+    Each guard is tried again, as the next call would try it.
+    """
     written = {id(effect.step.args[0]) for effect in builder.effects if effect.step.args}
-    loaded = {tracked.operand: tracked.thing for tracked in builder.tracked.values() if type(tracked.operand) is Step}
+    loaded = {
+        tracked.operand: tracked.thing
+        for tracked in builder.tracked.values()
+        if type(tracked.operand) is Step
+    }
     results: dict[Step, object] = {}
     found = []
     for step in builder.guards:
@@ -47,7 +57,8 @@ def changed(builder: RecordingBuilder) -> list[Change]:
         elif step.expected is ANYTHING:
             written.add(id(now))
         elif id(now) in builder.numbers.followed or not _is_same(now, step.expected):
-            found.append(Change(step, step.expected))  # a number that came of the inputs is the same only by chance
+            # A number that came of the inputs is the same only by chance.
+            found.append(Change(step, step.expected))
     return found
 
 
@@ -56,11 +67,16 @@ def _is_same(now: object, before: object) -> bool:
 
 
 def refuse_what_matters(interface: Interface, builder: RecordingBuilder) -> None:
-    """State may change from call to call, as a count of calls does, provided that no result depends on it."""
+    """State may change from call to call, as a count of calls does, provided that no result depends
+    on it.
+    """
     graph = interface.graph
     needed = dataflow.needed_calls(graph, interface.outputs.values())
     readers = {
-        value.root: node for node in reversed(dataflow.calls_of(graph.nodes)) if node in needed for value in node.inputs
+        value.root: node
+        for node in reversed(dataflow.calls_of(graph.nodes))
+        if node in needed
+        for value in node.inputs
     }
     for value, step in builder.sources.items():
         if not value.is_tensor and value in readers and step.path in builder.hints.varying:
@@ -69,17 +85,25 @@ def refuse_what_matters(interface: Interface, builder: RecordingBuilder) -> None
     for step, before in changed(builder):
         if not isinstance(before, Tensor):
             raise _refusal(step, None)
-        if (value := tensors.get(id(before))) and (value in readers or value in interface.outputs.values()):
+        if (value := tensors.get(id(before))) and (
+            value in readers or value in interface.outputs.values()
+        ):
             raise _refusal(step, readers.get(value))
     for node in dataflow.calls_of(graph.nodes):
         if node in needed and _is_drawn_in_python(node):
             cause = "the result depends on this number, which Python draws anew on each call"
-            raise ExportError(cause, place=node.source, remedy="Draw it with torch, or pass it in as a tensor.")
+            raise ExportError(
+                cause, place=node.source, remedy="Draw it with torch, or pass it in as a tensor."
+            )
 
 
 def _is_drawn_in_python(node: Node) -> bool:
     """Whether it is a call of one of Python's or numpy's generators."""
-    return node.kind == "op" and "random" in node.marks and not any(value.is_tensor for value in values_made(node))
+    return (
+        node.kind == "op"
+        and "random" in node.marks
+        and not any(value.is_tensor for value in values_made(node))
+    )
 
 
 def _refusal(step: Step, reader: Node | None) -> ExportError:

@@ -1,4 +1,6 @@
-"""Captures a program again for its file, with what `capture` leaves out: where numbers go, and what state it keeps."""
+"""Captures a program again for its file, with what `capture` leaves out: where numbers go, and what
+state it keeps.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +28,21 @@ _QUESTIONS = (torch.compiler.is_exporting, torch.compiler.is_compiling)
 
 
 class _Exporting(Monitor):
-    """Tells a program that asks that it is being exported, upon which libraries leave out shortcuts that test data.
+    """Tells a program that asks that it is being exported, upon which libraries leave out shortcuts
+    that test data.
 
-    torch's own modules are not told, since their other path gives other results: no zeros for padding, for one.
+    torch's own modules are not told, since their other path gives other results: no zeros for
+    padding, for one.
     """
 
-    def on_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Pending:
+    def on_call(
+        self, function: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Pending:
         is_question = any(function is question for question in _QUESTIONS)
-        if is_question and watch.origin(watch.running_frame().f_code.co_filename) is watch.Origin.USER:
+        if (
+            is_question
+            and watch.origin(watch.running_frame().f_code.co_filename) is watch.Origin.USER
+        ):
             _C.replace_callee(lambda: True)
             return None
         return super().on_call(function, args, kwargs)
@@ -46,13 +55,18 @@ class _Capture:
 
 
 def for_export(interface: Interface, tolerance: float) -> Interface:
-    """Of the graphs that do what the program does, the one that assumes least. Raises if it has state in Python."""
+    """Of the graphs that do what the program does, the one that assumes least.
+
+    Raises if it has state in Python.
+    """
     if not reference.can_run_program(interface):
         return interface
     example = cases.example_case(interface)
     followed = _capture_stateless(interface, example)
     _require_same_as_captured(interface, example, tolerance)
-    has_numbers = any(not v.is_tensor for node in dataflow.calls_of(interface.graph.nodes) for v in node.outputs)
+    has_numbers = any(
+        not v.is_tensor for node in dataflow.calls_of(interface.graph.nodes) for v in node.outputs
+    )
     best = interface
     if followed and has_numbers and _agrees(followed, interface, [example], tolerance):
         best = followed
@@ -61,7 +75,11 @@ def for_export(interface: Interface, tolerance: float) -> Interface:
             told = _capture(interface, example, _Exporting)
         varied = cases.varied_cases(interface)
         assumes_less = told is not None and dataflow.count_checks(told.interface) < checks
-        if told and assumes_less and _agrees(told.interface, interface, [example, *varied], tolerance):
+        if (
+            told
+            and assumes_less
+            and _agrees(told.interface, interface, [example, *varied], tolerance)
+        ):
             best = told.interface
     return best
 
@@ -69,7 +87,10 @@ def for_export(interface: Interface, tolerance: float) -> Interface:
 def _capture(
     interface: Interface, case: Case, kind: type[Monitor], varying: frozenset[str] = frozenset()
 ) -> _Capture | None:
-    """None if the monitor cannot follow the program. What is said to be `varying` becomes an input."""
+    """None if the monitor cannot follow the program.
+
+    What is said to be `varying` becomes an input.
+    """
     graph, program = Graph(), interface.graph.program
     assert program is not None
     dims = {name: value.dims for name, value in interface.inputs.items() if any(value.dims)}
@@ -77,7 +98,9 @@ def _capture(
     try:
         with RestoreOnInterrupt(), reference.in_mode_of(interface):
             monitor = monitor_for(Recorder(graph), program, Hints(dims, set(varying)), cls=kind)
-            monitor.builder.track_by_identity(program, "self" if isinstance(program, torch.nn.Module) else graph.name)
+            monitor.builder.track_by_identity(
+                program, "self" if isinstance(program, torch.nn.Module) else graph.name
+            )
             for name, argument in interface.graph.arguments.items():
                 for leaf in reference.fixed_objects(argument):
                     monitor.builder.track_by_identity(leaf, name)
@@ -88,28 +111,44 @@ def _capture(
 
 
 def _capture_stateless(interface: Interface, example: Case) -> Interface | None:
-    """State that one call changes is followed through the next, to see whether the results depend on it."""
+    """State that one call changes is followed through the next, to see whether the results depend
+    on it.
+    """
     with reference.undisturbed(interface):
         found = _capture(interface, example, Monitor)
         if found and (changed := python_state.changed(found.builder)):
-            found = _capture(interface, example, Monitor, frozenset(change.step.path for change in changed))
+            found = _capture(
+                interface, example, Monitor, frozenset(change.step.path for change in changed)
+            )
         if found:
             python_state.refuse_what_matters(found.interface, found.builder)
     return found.interface if found else None
 
 
 def _require_same_as_captured(interface: Interface, example: Case, tolerance: float) -> None:
-    if any("escape" in node.marks for node in interface.graph.nodes):  # verification has more to say of those
+    # Verification has more to say of those.
+    if any("escape" in node.marks for node in interface.graph.nodes):
         return
     if not _agrees(interface, interface, [example], tolerance):
-        cause = "the program no longer does what it did when captured, so it has state in Python that has changed since"
-        remedy = "If it only sets itself up on its first call, capture it again. Otherwise pass that state in."
+        cause = (
+            "the program no longer does what it did when captured, so it has "
+            "state in Python that has changed since"
+        )
+        remedy = (
+            "If it only sets itself up on its first call, capture it "
+            "again. Otherwise pass that state in."
+        )
         raise ExportError(cause, place=interface.graph.name, remedy=remedy)
 
 
 def _agrees(candidate: Interface, original: Interface, given: list[Case], tolerance: float) -> bool:
-    """Whether the candidate's graph gives what the program does: on the first case, and on any other that both take."""
-    if (list(candidate.inputs), list(candidate.outputs)) != (list(original.inputs), list(original.outputs)):
+    """Whether the candidate's graph gives what the program does: on the first case, and on any
+    other that both take.
+    """
+    if (list(candidate.inputs), list(candidate.outputs)) != (
+        list(original.inputs),
+        list(original.outputs),
+    ):
         return False
     for case in given:
         try:

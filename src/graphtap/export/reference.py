@@ -18,7 +18,14 @@ from graphtap.graph import Node, Value, evaluator
 from graphtap.graph.modes import current_mode, switched
 from graphtap.graph.restoring import restoring
 from graphtap.graph.signatures import name_arguments
-from graphtap.graph.trees import all_leaves, leaves, map_tree, named_leaves, put_together, take_apart
+from graphtap.graph.trees import (
+    all_leaves,
+    leaves,
+    map_tree,
+    named_leaves,
+    put_together,
+    take_apart,
+)
 
 SEED = 0
 
@@ -34,7 +41,9 @@ class Case:
 
 @contextmanager
 def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
-    """Afterwards the RNG, the tensors that the graph writes and the attributes of modules are as they were."""
+    """Afterwards the RNG, the tensors that the graph writes and the attributes of modules are as
+    they were.
+    """
     graph = interface.graph
     contents: dict[int, tuple[Any, Any]] = {}
 
@@ -51,18 +60,26 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
     if isinstance(owner := getattr(graph.program, "__self__", graph.program), nn.Module):
         remember(owner)
     try:
-        with restoring(graph), torch.random.fork_rng(), nn.modules.module.register_module_forward_pre_hook(remember):
+        with (
+            restoring(graph),
+            torch.random.fork_rng(),
+            nn.modules.module.register_module_forward_pre_hook(remember),
+        ):
             torch.manual_seed(seed)
             yield
     finally:
         for container, before in contents.values():
             if type(container).__module__ in ("builtins", "collections"):
                 container.clear()
-                container.extend(before) if isinstance(container, list) else container.update(before)
+                container.extend(before) if isinstance(container, list) else container.update(
+                    before
+                )
 
 
 def can_run_program(interface: Interface) -> bool:
-    """A training step would step the user's optimizer, and a cache that was passed in empty has been filled since."""
+    """A training step would step the user's optimizer, and a cache that was passed in empty has
+    been filled since.
+    """
     graph = interface.graph
     trains = any(node.phase != "forward" for node in graph.nodes)
     has_filled = any(leaves(take_apart(thing), Tensor) for thing in fixed_objects(graph.arguments))
@@ -74,13 +91,19 @@ def fixed_objects(arguments: object) -> list[Any]:
     return [leaf for leaf in all_leaves(arguments) if type(leaf) is not Value]
 
 
-def arguments_for(interface: Interface, case: Case) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Tensor]]:
-    """The program's arguments and keyword arguments, on copies of the case's tensors, and those copies by path."""
+def arguments_for(
+    interface: Interface, case: Case
+) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Tensor]]:
+    """The program's arguments and keyword arguments, on copies of the case's tensors, and those
+    copies by path.
+    """
     program, copies = interface.graph.program, dict[int, Tensor]()
     assert program is not None
 
     def copied(leaf: object) -> Any:
-        return copies.setdefault(id(leaf), leaf.detach().clone()) if isinstance(leaf, Tensor) else leaf
+        return (
+            copies.setdefault(id(leaf), leaf.detach().clone()) if isinstance(leaf, Tensor) else leaf
+        )
 
     arguments = map_tree(copied, case.arguments)
     kwargs, args = put_together(arguments), []
@@ -102,19 +125,38 @@ def run_program(interface: Interface, case: Case, seed: int = SEED) -> list[Tens
     args, kwargs, given = arguments_for(interface, case)
     with undisturbed(interface, seed), in_mode_of(interface):
         result = take_apart(graph.program(*args, **kwargs))
-        found = {path: leaf for kind in (Tensor, int, float) for path, leaf in named_leaves(result, kind)}
+        found = {
+            path: leaf for kind in (Tensor, int, float) for path, leaf in named_leaves(result, kind)
+        }
         if missing := [path for path in interface.paths if path not in found]:
-            raise ExportError(f"on {case.name} the program's result has no {missing[0] or 'tensor'}")
-        written = [given[v.name] if v.node.kind == "input" else graph.tensors[v] for v in interface.written]
-        return [as_tensor(t).detach().clone() for t in (*(found[path] for path in interface.paths), *written)]
+            raise ExportError(
+                f"on {case.name} the program's result has no {missing[0] or 'tensor'}"
+            )
+        written = [
+            given[v.name] if v.node.kind == "input" else graph.tensors[v] for v in interface.written
+        ]
+        return [
+            as_tensor(t).detach().clone()
+            for t in (*(found[path] for path in interface.paths), *written)
+        ]
 
 
-def run_graph(interface: Interface, case: Case, seed: int = SEED, wanted: Sequence[Value] = ()) -> list[Tensor]:
-    """What the recorded calls give for the interface's outputs, or for `wanted` at the moment that each is made."""
+def run_graph(
+    interface: Interface, case: Case, seed: int = SEED, wanted: Sequence[Value] = ()
+) -> list[Tensor]:
+    """What the recorded calls give for the interface's outputs, or for `wanted` at the moment that
+    each is made.
+    """
     kept = dict.fromkeys(wanted)
     for node, env in _steps(interface, case.tensors, seed):
-        kept |= {value: env[value].detach().clone() for value in (node.outputs if node else ()) if value in kept}
-    outputs = kept.values() if wanted else evaluator.substitute(list(interface.outputs.values()), env)
+        kept |= {
+            value: env[value].detach().clone()
+            for value in (node.outputs if node else ())
+            if value in kept
+        }
+    outputs = (
+        kept.values() if wanted else evaluator.substitute(list(interface.outputs.values()), env)
+    )
     return [as_tensor(output).detach() for output in outputs]
 
 
@@ -123,7 +165,10 @@ def arguments_of(interface: Interface, calls: Sequence[Node]) -> dict[Node, Any]
     found = {}
     for _, env in _steps(interface, interface.examples(), SEED, inside=calls):
         found = env
-    return {call: map_tree(_detached, evaluator.substitute((call.args, call.kwargs), found)) for call in calls}
+    return {
+        call: map_tree(_detached, evaluator.substitute((call.args, call.kwargs), found))
+        for call in calls
+    }
 
 
 def _detached(leaf: object) -> Any:
@@ -135,8 +180,14 @@ def _steps(
 ) -> Iterator[tuple[Node | None, dict[Value, Any]]]:
     """Make the calls one by one, and enter the Functions that hold one of `inside`."""
     graph = interface.graph
-    env = {node.outputs[0]: node.outputs[0].sample for node in graph.nodes[:-1] if node.target is None}
-    env |= graph.tensors | interface.fresh_state() | {v: t.clone() for v, t in zip(interface.inputs.values(), inputs)}
+    env = {
+        node.outputs[0]: node.outputs[0].sample for node in graph.nodes[:-1] if node.target is None
+    }
+    env |= (
+        graph.tensors
+        | interface.fresh_state()
+        | {v: t.clone() for v, t in zip(interface.inputs.values(), inputs)}
+    )
 
     def calls(nodes: Sequence[Node]) -> Iterator[Node]:
         for node in evaluator.flatten(nodes):

@@ -23,7 +23,10 @@ class Padded(NamedTuple):
 
 
 def _unpack(x: Padded, fill: float, size: object = None) -> Tensor:
-    """The encoder packs a batch only if all padding is on the right. Otherwise it computes the padded places too."""
+    """The encoder packs a batch only if all padding is on the right.
+
+    Otherwise it computes the padded places too.
+    """
     is_packed = (x.padding[:, 1:] | ~x.padding[:, :-1]).all()
     return x.values.masked_fill((x.padding & is_packed)[..., None], fill)
 
@@ -35,16 +38,24 @@ def _attention(
     if enable_gqa and key.shape[-3] != query.shape[-3]:
         key, value = (_repeat_heads(tensor, query.shape[-3]) for tensor in (key, value))
     if query.dim() == 3:  # ONNX wants a dimension for heads
-        return F.scaled_dot_product_attention(query[None], key[None], value[None], *args, **kwargs)[0]
+        return F.scaled_dot_product_attention(query[None], key[None], value[None], *args, **kwargs)[
+            0
+        ]
     return F.scaled_dot_product_attention(query, key, value, *args, **kwargs)
 
 
 def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     *batch, own, length, width = tensor.shape
-    return tensor.unsqueeze(-3).expand(*batch, own, heads // own, length, width).reshape(*batch, heads, length, width)
+    return (
+        tensor.unsqueeze(-3)
+        .expand(*batch, own, heads // own, length, width)
+        .reshape(*batch, heads, length, width)
+    )
 
 
-def _flash_attention(q: Tensor, k: Tensor, v: Tensor, p: float = 0, is_causal: bool = False, **kwargs: object) -> Any:
+def _flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, p: float = 0, is_causal: bool = False, **kwargs: object
+) -> Any:
     return _attention(q, k, v, dropout_p=p, is_causal=is_causal, enable_gqa=True, **kwargs), None
 
 
@@ -77,7 +88,12 @@ def _multi_head_attention(
 
 
 def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
-    projections, (use_gelu, norm_first, eps), norms, layers = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    projections, (use_gelu, norm_first, eps), norms, layers = (
+        rest[:4],
+        rest[4:7],
+        rest[7:11],
+        rest[11:15],
+    )
     if isinstance(x, Padded):
         return x._replace(values=_encoder_layer(x.values, width, heads, *rest[:15], x.padding, 1))
     mask, mask_type = (*rest[15:], None, None)[:2]
@@ -112,7 +128,9 @@ def _is_one(size: Any) -> bool:
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     if type(num_classes) is int and num_classes == -1:  # then the number depends on the data
-        return (tensor[..., None] == torch.arange(tensor.max().item() + 1, device=tensor.device)).long()
+        return (
+            tensor[..., None] == torch.arange(tensor.max().item() + 1, device=tensor.device)
+        ).long()
     return F.one_hot(tensor, num_classes)
 
 
@@ -125,11 +143,13 @@ CALLS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: _flash_attention,
     torch._native_multi_head_attention: _multi_head_attention,
     torch._transformer_encoder_layer_fwd: _encoder_layer,
-    torch._nested_tensor_from_mask_left_aligned: lambda x, mask: True,  # `_unpack` sees to the other case
+    # `_unpack` sees to the other case.
+    torch._nested_tensor_from_mask_left_aligned: lambda x, mask: True,
     torch._nested_tensor_from_mask: lambda x, mask, mask_check=True: Padded(x, ~mask),
     Tensor.to_padded_tensor: _unpack,
     Tensor.requires_grad_: lambda tensor, *args, **kwargs: tensor,
-    Tensor.uniform_: lambda x, low=0, to=1, **_: x.copy_(torch.rand_like(x) * (to - low) + low),  # it would not load
+    # A file with this op would not load.
+    Tensor.uniform_: lambda x, low=0, to=1, **_: x.copy_(torch.rand_like(x) * (to - low) + low),
     aten.lift_fresh_copy.default: torch.clone,
     set_data: lambda tensor, data: tensor.copy_(data) if tensor.shape == data.shape else data,
     Tensor.squeeze: _squeeze,

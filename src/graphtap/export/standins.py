@@ -1,4 +1,6 @@
-"""An op that stands in the exported program for a call whose lowering is written in the format's own language."""
+"""An op that stands in the exported program for a call whose lowering is written in the format's
+own language.
+"""
 
 from __future__ import annotations
 
@@ -37,15 +39,23 @@ class StandIn:
     def arguments_with(self, tensors: list[object]) -> dict[str, Any]:
         """The call's arguments, with the converter's own values in place of tensors."""
         given = iter(tensors)
-        return dict(map_tree(lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf, self.arguments))
+        return dict(
+            map_tree(lambda leaf: next(given) if isinstance(leaf, Tensor) else leaf, self.arguments)
+        )
 
     def shapes(self, tensors: list[Tensor]) -> list[list[Any]]:
-        """Of the results. A size that one of the arguments had when recorded is taken to follow that argument's."""
+        """Of the results.
+
+        A size that one of the arguments had when recorded is taken to follow that argument's.
+        """
         recorded = [value.shape for value in leaves(self.node.arguments, Value) if value.is_tensor]
         now = dict(reversed([(shape, tensor.shape) for shape, tensor in zip(recorded, tensors)]))
         sizes = {(i, size): new[i] for shape, new in now.items() for i, size in enumerate(shape)}
         return [
-            list(now.get(value.shape) or [sizes.get(place, place[1]) for place in enumerate(value.shape)])
+            list(
+                now.get(value.shape)
+                or [sizes.get(place, place[1]) for place in enumerate(value.shape)]
+            )
             for value in self.node.outputs
         ]
 

@@ -26,15 +26,21 @@ _LENIENCE = 10  # on variations of the examples, where rounding errors may be la
 
 
 class Verifier:
-    def __init__(self, interface: Interface, report: ExportReport, tolerance: float, shares_rng: bool) -> None:
+    def __init__(
+        self, interface: Interface, report: ExportReport, tolerance: float, shares_rng: bool
+    ) -> None:
         self.interface, self.report, self.tolerance = interface, report, tolerance
         graph = interface.graph
         draws = [node for node in graph.nodes if "random" in node.marks]
         is_seeded = shares_rng and not any(map(generators_of, draws))
         self.random = {} if is_seeded else dataflow.random_outputs(interface)
-        self._reference = reference.run_program if reference.can_run_program(interface) else reference.run_graph
+        self._reference = (
+            reference.run_program if reference.can_run_program(interface) else reference.run_graph
+        )
 
-    def compare(self, run: Runner, cases: list[Case], watch: Callable[[Sequence[Value]], Runner]) -> None:
+    def compare(
+        self, run: Runner, cases: list[Case], watch: Callable[[Sequence[Value]], Runner]
+    ) -> None:
         """`watch` makes a file whose outputs are the given values."""
         for case in cases:
             expected = self._reference(self.interface, case)
@@ -50,14 +56,22 @@ class Verifier:
                 self._compare_variation(run, case, watch)
         if self.random:
             self._require_randomness(run, cases[0])
-            self.report.not_compared += [f"{name} is random, by {node.source}" for name, node in self.random.items()]
+            self.report.not_compared += [
+                f"{name} is random, by {node.source}" for name, node in self.random.items()
+            ]
 
     def _errors(self, actual: list[Tensor], expected: list[Tensor]) -> dict[str, float]:
         outputs = zip(self.interface.outputs, actual, expected, strict=True)
-        return {name: error_of(got, wanted) for name, got, wanted in outputs if name not in self.random}
+        return {
+            name: error_of(got, wanted) for name, got, wanted in outputs if name not in self.random
+        }
 
-    def _compare_variation(self, run: Runner, case: Case, watch: Callable[[Sequence[Value]], Runner]) -> None:
-        """Nobody chose these inputs, so the program may refuse them, and may be ill-conditioned on them."""
+    def _compare_variation(
+        self, run: Runner, case: Case, watch: Callable[[Sequence[Value]], Runner]
+    ) -> None:
+        """Nobody chose these inputs, so the program may refuse them, and may be ill-conditioned on
+        them.
+        """
         try:
             expected = self._reference(self.interface, case)
         except Exception:
@@ -67,7 +81,9 @@ class Verifier:
         except ExportError:
             return  # a failed check, which is the file's way to say that it does not hold here
         errors = self._errors(actual, expected)
-        if suspects := [name for name, error in errors.items() if error > self.tolerance * _LENIENCE]:
+        if suspects := [
+            name for name, error in errors.items() if error > self.tolerance * _LENIENCE
+        ]:
             noise = self._noise(case, expected)
             for name in suspects:
                 if errors[name] > noise[name] * _LENIENCE and noise[name] < math.inf:
@@ -77,7 +93,10 @@ class Verifier:
     def _noise(self, case: Case, expected: list[Tensor]) -> dict[str, float]:
         """How far the program's own outputs move when its inputs do in their last bits."""
         try:
-            nearby = [self._reference(self.interface, nudged) for nudged in variants.nudged_cases(self.interface, case)]
+            nearby = [
+                self._reference(self.interface, nudged)
+                for nudged in variants.nudged_cases(self.interface, case)
+            ]
         except Exception:
             return dict.fromkeys(self.interface.outputs, math.inf)
         errors = [self._errors(results, expected) for results in nearby]
@@ -91,19 +110,30 @@ class Verifier:
         except (ExportError, NotRunnableError):
             raise
         except Exception as error:
-            raise ExportError(f"the file failed on {case.name}, with {first_line(error)}") from error
+            raise ExportError(
+                f"the file failed on {case.name}, with {first_line(error)}"
+            ) from error
 
     def _require_randomness(self, run: Runner, case: Case) -> None:
-        """Converters like to drop dropout. Where the program gives something new each time, so must the file."""
+        """Converters like to drop dropout.
+
+        Where the program gives something new each time, so must the file.
+        """
         ours = [reference.run_graph(self.interface, case, seed) for seed in range(4)]
         theirs = [self._run(run, case, seed) for seed in range(4)]
         for i, name in enumerate(self.interface.outputs):
             varies = all(error_of(ours[a][i], ours[b][i]) for a in range(4) for b in range(a))
-            if name in self.random and varies and not any(error_of(other[i], theirs[0][i]) for other in theirs):
+            if (
+                name in self.random
+                and varies
+                and not any(error_of(other[i], theirs[0][i]) for other in theirs)
+            ):
                 node = self.random[name]
                 remedy = "Call model.eval() before capturing, or pass the random numbers in."
                 raise ExportError(
-                    f"{full_name(node.target)} is not random in the file", place=node.source, remedy=remedy
+                    f"{full_name(node.target)} is not random in the file",
+                    place=node.source,
+                    remedy=remedy,
                 )
 
     def _mismatch(self, case: Case, output: str, error: float, watch: Any) -> ExportError:
@@ -112,19 +142,31 @@ class Verifier:
         try:
             node = self._first_difference(case, watch)
         except CheckFailedError as failure:
-            return ExportError(f"{cause}: {failure.cause}", place=failure.place, remedy=failure.remedy)
-        except Exception:  # a file with every value as an output may be more than the format can take
+            return ExportError(
+                f"{cause}: {failure.cause}", place=failure.place, remedy=failure.remedy
+            )
+        except Exception:
+            # A file with every value as an output may be more than the format can take.
             node = None
         if node is None:
             return ExportError(cause, remedy=remedy)
         where = f"the first node that differs is {node.name} ({full_name(node.target)})"
         return ExportError(f"{where}: {cause}", place=node.source, remedy=remedy)
 
-    def _first_difference(self, case: Case, watch: Callable[[Sequence[Value]], Runner]) -> Node | None:
+    def _first_difference(
+        self, case: Case, watch: Callable[[Sequence[Value]], Runner]
+    ) -> Node | None:
         values = list(self._comparable())
         expected = reference.run_graph(self.interface, case, wanted=values)
         actual = self._run(watch(values), case)
-        return next((v.node for v, a, e in zip(values, actual, expected) if error_of(a, e) > self.tolerance), None)
+        return next(
+            (
+                v.node
+                for v, a, e in zip(values, actual, expected)
+                if error_of(a, e) > self.tolerance
+            ),
+            None,
+        )
 
     def _comparable(self) -> Iterator[Value]:
         drawn = dataflow.random_memory(self.interface.graph) if self.random else {}

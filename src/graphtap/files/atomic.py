@@ -1,4 +1,6 @@
-"""Writes a file whole or not at all, and otherwise as writing it in place would: links and permissions hold."""
+"""Writes a file whole or not at all, and otherwise as writing it in place would: links and
+permissions hold.
+"""
 
 import errno
 import os
@@ -13,25 +15,36 @@ from graphtap.files.scratch import Scratch, scratch_in
 
 _FREE_SPACE = "Free some space, or save it elsewhere."
 # A write fails with these, and names no file.
-_WRITE_ERRORS = {errno.ENOSPC: _FREE_SPACE, errno.EDQUOT: _FREE_SPACE, errno.EFBIG: "", errno.EIO: ""}
+_WRITE_ERRORS = {
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
+    errno.EFBIG: "",
+    errno.EIO: "",
+}
 
 
 def named_after(path: Path) -> Path:
-    """The file beside which its companions, such as weights, lie: a link's target, unless that is of another type."""
+    """The file beside which its companions, such as weights, lie: a link's target, unless that is
+    of another type.
+    """
     target = _real(path)
     return target if path.is_symlink() and target.suffix == path.suffix else path
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A path in a scratch folder. If the block ends well, all in that folder moves beside `path`."""
+    """A path in a scratch folder.
+
+    If the block ends well, all in that folder moves beside `path`.
+    """
     path = named_after(path)
     with ExitStack() as stack:
         scratch = stack.enter_context(_scratch_for(path))
         _refuse_unwritable(path)
         try:
             yield scratch.new / path.name
-            parts = sorted(scratch.new.iterdir(), key=lambda part: part.name == path.name)  # the file itself goes last
+            # The file itself goes last.
+            parts = sorted(scratch.new.iterdir(), key=lambda part: part.name == path.name)
             # No file is replaced until all can be.
             moves = [_prepare(part, path, scratch, stack) for part in parts]
             for move in moves:
@@ -40,7 +53,9 @@ def staged(path: Path) -> Iterator[Path]:
             if error.errno not in _WRITE_ERRORS and str(scratch.new) not in str(error.filename):
                 raise
             remedy = _WRITE_ERRORS.get(error.errno or 0) or "Save it elsewhere."
-            raise GraphtapError(f"cannot write the file: {error.strerror}", place=path, remedy=remedy) from error
+            raise GraphtapError(
+                f"cannot write the file: {error.strerror}", place=path, remedy=remedy
+            ) from error
 
 
 def _real(path: Path) -> Path:
@@ -56,7 +71,9 @@ def _scratch_for(path: Path) -> Iterator[Scratch]:
             scratch = stack.enter_context(scratch_in(folder))
         except (FileNotFoundError, NotADirectoryError):
             missing = folder if os.path.islink(path) else path.parent
-            raise GraphtapError(f"there is no folder {missing}", place=path, remedy="Create it first.") from None
+            raise GraphtapError(
+                f"there is no folder {missing}", place=path, remedy="Create it first."
+            ) from None
         except OSError as error:
             cause = f"cannot write in the folder {folder}: {error.strerror}"
             raise GraphtapError(cause, place=path, remedy="Save it in another folder.") from error
@@ -73,9 +90,13 @@ def _refuse_unwritable(path: Path) -> None:
             f"cannot write the file: {error.strerror}", place=path, remedy="Choose another name."
         ) from None
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
-        raise GraphtapError("this is a device, a pipe or a socket", place=path, remedy="Choose another name.")
+        raise GraphtapError(
+            "this is a device, a pipe or a socket", place=path, remedy="Choose another name."
+        )
     if not mode & 0o222 or not os.access(path, os.W_OK, effective_ids=True):
-        raise GraphtapError("the file is read-only", place=path, remedy="Make it writable, or choose another name.")
+        raise GraphtapError(
+            "the file is read-only", place=path, remedy="Make it writable, or choose another name."
+        )
 
 
 def _prepare(part: Path, main: Path, scratch: Scratch, stack: ExitStack) -> tuple[Path, Path, Path]:
@@ -83,7 +104,9 @@ def _prepare(part: Path, main: Path, scratch: Scratch, stack: ExitStack) -> tupl
     path = main.with_name(part.name)
     _refuse_unwritable(path)
     if os.path.exists(path) and path.is_dir() != part.is_dir():
-        cause = "this is a folder" if path.is_dir() else "this is a file, and the package is a folder"
+        cause = (
+            "this is a folder" if path.is_dir() else "this is a file, and the package is a folder"
+        )
         raise GraphtapError(cause, place=path, remedy="Choose another name.")
     if _real(path).parent != _real(main).parent:
         scratch = stack.enter_context(_scratch_for(path))
@@ -94,7 +117,10 @@ def _prepare(part: Path, main: Path, scratch: Scratch, stack: ExitStack) -> tupl
 
 
 def _give_permissions(part: Path, models: list[Path], scratch: Scratch) -> None:
-    """Those of the first model that exists, so that a private graph's weights are private. Otherwise the umask's."""
+    """Those of the first model that exists, so that a private graph's weights are private.
+
+    Otherwise the umask's.
+    """
     status = next((model.stat() for model in models if model.exists()), None)
     if status is None:
         part.chmod(scratch.new.stat().st_mode & (0o777 if part.is_dir() else 0o666))

@@ -26,7 +26,9 @@ def portable_path(file: str) -> str:
 
 
 def without_folders(text: str) -> str:
-    """A repr, such as a module's or a `Path`'s, with each quoted path of this machine made portable."""
+    """A repr, such as a module's or a `Path`'s, with each quoted path of this machine made
+    portable.
+    """
 
     def shortened(path: re.Match[str]) -> str:
         return portable_path(path[0]) if os.path.isdir(path["top"]) else path[0]
@@ -38,9 +40,15 @@ def _root(path: Path) -> Path:
     home = Path(os.path.expanduser("~"))
     folders = [folder for folder in path.parents[:-1] if not home.is_relative_to(folder)]
     installed = [folder for folder in folders if folder.name in _PACKAGE_FOLDERS]
-    projects = [folder for folder in folders if any(os.path.exists(folder / name) for name in _PROJECT_MARKERS)]
+    projects = [
+        folder
+        for folder in folders
+        if any(os.path.exists(folder / name) for name in _PROJECT_MARKERS)
+    ]
     working = [folder for folder in folders if folder in _working_folder()]
-    outside_packages = [folder for folder in path.parents if not os.path.exists(folder / "__init__.py")]
+    outside_packages = [
+        folder for folder in path.parents if not os.path.exists(folder / "__init__.py")
+    ]
     return [*installed, *projects, *working, *outside_packages, path.parent][0]
 
 
@@ -75,7 +83,9 @@ def find_again(sources: Sequence[Source], graph_file: Path) -> list[Source]:
     """With the paths that the files have on this machine. One that is not found stays as it is."""
     remembered = _remembered(sources)
     nearby = [
-        folder for start in (graph_file.resolve().parent, *_working_folder()) for folder in (start, *start.parents)
+        folder
+        for start in (graph_file.resolve().parent, *_working_folder())
+        for folder in (start, *start.parents)
     ]
     folders = [*nearby, *(Path(entry).absolute() for entry in sys.path if entry)]
 

@@ -21,7 +21,10 @@ class Scratch(NamedTuple):
 def scratch_in(folder: Path) -> Iterator[Scratch]:
     """It is locked while in use, so that the next save can tell one that a killed process left."""
     _remove_abandoned(folder)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=_PREFIX) as name, _opened(name) as descriptor:
+    with (
+        tempfile.TemporaryDirectory(dir=folder, prefix=_PREFIX) as name,
+        _opened(name) as descriptor,
+    ):
         with suppress(OSError):  # where there are no locks, nothing is ever taken for abandoned
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         scratch = Scratch(Path(name, "new"), Path(name, "old"))

@@ -1,4 +1,6 @@
-"""Every detail of CPython's bytecode that we rely on, for 3.11 to 3.14. csrc/cpython.h is its C++ half."""
+"""Every detail of CPython's bytecode that we rely on, for 3.11 to 3.14. csrc/cpython.h is its C++
+half.
+"""
 
 import dis
 import sys
@@ -14,7 +16,8 @@ _MINOR = sys.version_info.minor
 
 # What a handler gets first, before the operands.
 NUMBER, NAME, GLOBAL_NAME, SLOT = range(4)
-# The parts of a call. Their handlers get (function, args, kwargs), and KEYWORDS is only remembered for the next CALL.
+# The parts of a call. Their handlers get (function, args, kwargs), and KEYWORDS is only remembered
+# for the next CALL.
 KEYWORDS, CALL, CALL_WITH_NAMES, CALL_UNPACKED = range(4, 8)
 
 
@@ -22,10 +25,12 @@ class Event(NamedTuple):
     handler: str
     argument: int = NUMBER
     operands: int = 1
-    per_argument: int = 0  # more operands for each unit of the argument, or if it has the bit `flag`
+    # More operands for each unit of the argument, or if it has the bit `flag`.
+    per_argument: int = 0
     flag: int = 0
     shift: int = 0  # the low bits of the argument that are flags, and are dropped
-    skips_plain: bool = False  # no event if each operand is None, a bool, or a number or string with no tag
+    # No event if each operand is None, a bool, or a number or string with no tag.
+    skips_plain: bool = False
 
 
 _TRUTH = Event("on_truth", skips_plain=True)
@@ -90,36 +95,53 @@ _EVENTS = {
     "KW_NAMES": Event("on_call", KEYWORDS, 0),
     "CALL": Event("on_call", CALL, 2, per_argument=1),
     "CALL_KW": Event("on_call", CALL_WITH_NAMES, 3, per_argument=1),
-    "CALL_FUNCTION_EX": Event("on_call_unpacked", CALL_UNPACKED, 3 + (_MINOR >= 14), _MINOR < 14, flag=1),
+    "CALL_FUNCTION_EX": Event(
+        "on_call_unpacked", CALL_UNPACKED, 3 + (_MINOR >= 14), _MINOR < 14, flag=1
+    ),
     **dict.fromkeys(_UNSUPPORTED.split(), Event("on_unsupported", operands=0)),
 }
 if _MINOR < 13:  # after that, TO_BOOL comes first
-    _EVENTS |= {name: _TRUTH for name in dis.opmap if name == "UNARY_NOT" or "_IF_TRUE" in name or "_IF_FALSE" in name}
+    _EVENTS |= {
+        name: _TRUTH
+        for name in dis.opmap
+        if name == "UNARY_NOT" or "_IF_TRUE" in name or "_IF_FALSE" in name
+    }
 INSTRUCTIONS = {op: _EVENTS[name] for name, op in dis.opmap.items() if name in _EVENTS and op < 256}
 
 BINARY_OPERATORS: list[str] = [symbol for _, symbol in dis._nb_ops]  # type: ignore[attr-defined]
 # Each relation, and whether the instruction goes on to take the truth of its result.
-COMPARISONS = [(symbol, truth) for symbol in dis.cmp_op for truth in (False, True)[: 1 + (_MINOR >= 13)]]
+COMPARISONS = [
+    (symbol, truth) for symbol in dis.cmp_op for truth in (False, True)[: 1 + (_MINOR >= 13)]
+]
 INTRINSICS: list[str] = getattr(dis, "_intrinsic_1_descs", [])
 CONVERSION_BITS = 3  # of on_format's argument: none, str, repr or ascii
 
 _JUMPS = {op: -1 if "BACKWARD" in dis.opname[op] else 1 for op in dis.hasjrel}
-_ENDINGS = "RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT"
+_ENDINGS = (
+    "RETURN_VALUE RETURN_CONST RAISE_VARARGS RERAISE JUMP_FORWARD "
+    "JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT"
+)
 _NO_NEXT = {dis.opmap.get(name) for name in _ENDINGS.split()}
 
 
 @lru_cache(maxsize=4096)
 def depths(code: CodeType) -> tuple[int, ...]:
-    """The depth of the value stack before each code unit, where the interpreter does not say. -1 if never reached."""
+    """The depth of the value stack before each code unit, where the interpreter does not say. -1 if
+    never reached.
+    """
     opcodes, arguments = code.co_code[::2], code.co_code[1::2]
     found = [-1] * len(opcodes)
-    starts = [(0, 0), *((entry.target // 2, entry.depth + 1 + entry.lasti) for entry in _handlers(code))]
+    starts = [
+        (0, 0),
+        *((entry.target // 2, entry.depth + 1 + entry.lasti) for entry in _handlers(code)),
+    ]
     for at, depth in starts:
         prefix = 0
         while at < len(found) and found[at] < 0:
             op, argument, found[at] = opcodes[at], prefix | arguments[at], depth
             at += 1
-            while at < len(found) and not opcodes[at]:  # inline caches, which co_code shows as zeros
+            # Inline caches, which co_code shows as zeros.
+            while at < len(found) and not opcodes[at]:
                 at += 1
             if op in _JUMPS:
                 starts.append((at + _JUMPS[op] * argument, depth + _effect(op, argument, True)))
@@ -141,7 +163,11 @@ def _effect(op: int, argument: int, jump: bool) -> int:
 def position(code: CodeType, offset: int) -> tuple[int, tuple[int, int, int] | None]:
     """The line of an instruction and, if known, its last line, first column and last column."""
     line, last, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None))
-    return line or code.co_firstlineno, None if last is None or start is None or end is None else (last, start, end)
+    return line or code.co_firstlineno, None if last is None or start is None or end is None else (
+        last,
+        start,
+        end,
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -150,25 +176,38 @@ def _handlers(code: CodeType) -> list[Any]:
 
 
 def open_blocks(frame: FrameType) -> Iterator[object]:
-    """For each block that would see an exception raised now: a `with`'s manager, or None for a `try`."""
+    """For each block that would see an exception raised now: a `with`'s manager, or None for a
+    `try`.
+    """
     code, offset = frame.f_code, frame.f_lasti
     while entry := next((e for e in _handlers(code) if e.start <= offset < e.end), None):
         first, second = (dis.opname[code.co_code[entry.target + step]] for step in (0, 2))
         if second == "WITH_EXCEPT_START":
-            top = _C.peek(frame, entry.depth - 1)  # a bound __exit__, which 3.14 keeps as two parts where it can
-            yield top if _MINOR >= 14 and top is not _C.MISSING else _manager(frame, entry.depth - 1 - (_MINOR >= 14))
+            # A bound __exit__, which 3.14 keeps as two parts where it can.
+            top = _C.peek(frame, entry.depth - 1)
+            yield (
+                top
+                if _MINOR >= 14 and top is not _C.MISSING
+                else _manager(frame, entry.depth - 1 - (_MINOR >= 14))
+            )
         elif first == "PUSH_EXC_INFO":  # other handlers only tidy up, and raise again
             yield None
         offset = entry.target
 
 
 def runs_when_closed(frame: FrameType) -> bool:
-    """Whether closing a suspended generator would run a `finally`, a `with`'s exit, or an `except` clause."""
+    """Whether closing a suspended generator would run a `finally`, a `with`'s exit, or an `except`
+    clause.
+    """
     code, offset = frame.f_code, frame.f_lasti
     may_catch = "GeneratorExit" in code.co_names or "BaseException" in code.co_names
     while entry := next((e for e in _handlers(code) if e.start <= offset < e.end), None):
         first, *rest = (dis.opname[op] for op in code.co_code[entry.target :: 2] if op)
-        action = next(name for name in (*rest, "") if not name.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")))
+        action = next(
+            name
+            for name in (*rest, "")
+            if not name.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG"))
+        )
         if first == "PUSH_EXC_INFO" and (may_catch or action != "CHECK_EXC_MATCH"):
             return True
         offset = entry.target

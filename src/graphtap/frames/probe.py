@@ -1,4 +1,6 @@
-"""Tries out the private details of CPython that cpython.py and csrc/cpython.h rely on, when they are first needed."""
+"""Tries out the private details of CPython that cpython.py and csrc/cpython.h rely on, when they
+are first needed.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -26,10 +28,17 @@ def obstacle() -> str | None:
         result = _sample(number)
     finally:
         watch.stop()
-    _passed = result == 7 and probe.heard == [(_sample, (number,)), ("real", number), (round, (3.0,), {"ndigits": 1})]
+    _passed = result == 7 and probe.heard == [
+        (_sample, (number,)),
+        ("real", number),
+        (round, (3.0,), {"ndigits": 1}),
+    ]
     if _passed:
         return None
-    cause = f"this CPython's instructions cannot be watched ({probe.error or 'its frames are not as expected'})"
+    cause = (
+        "this CPython's instructions cannot be watched "
+        f"({probe.error or 'its frames are not as expected'})"
+    )
     warn_of_fallback(f"graphtap runs programs as plain Python, since {cause}")
     return cause
 
@@ -67,7 +76,9 @@ class _Probe:
 
 @cache
 def versions_follow_changes() -> bool:
-    """Whether guards may be skipped while a dict's or a class's version stays. 3.13.0 misses writes to attributes."""
+    """Whether guards may be skipped while a dict's or a class's version stays. 3.13.0 misses writes
+    to attributes.
+    """
 
     class Sample:
         field = 0
@@ -83,6 +94,9 @@ def versions_follow_changes() -> bool:
     instance = Sample()
     if notices(instance, vars(instance)) and notices(Sample, Sample):
         return True
-    message = "graphtap checks every guard on every call, which is slower, since this CPython does not report changes"
+    message = (
+        "graphtap checks every guard on every call, which is slower, "
+        "since this CPython does not report changes"
+    )
     warn_of_fallback(f"{message}. Its latest patch release does.")
     return False

@@ -1,4 +1,6 @@
-"""Events about the frames and instructions that this thread runs. csrc/watcher.cpp delivers them."""
+"""Events about the frames and instructions that this thread runs. csrc/watcher.cpp
+delivers them.
+"""
 
 import enum
 import gc
@@ -24,8 +26,11 @@ INSTRUCTIONS = 2  # the instruction handlers are called
 MUTES = 4  # it is ours, and no events come from it or beneath it
 USERS = 8  # it is the user's code, for `user_position` and `take_intruders`
 SEALED = 16  # no events either, but the user's code beneath it still counts as an intruder
-ALWAYS = 32  # its instruction events go on after a failure, since the program's result depends on them
-RELAYED = 64  # it is ours and stands between the program's frames, so it does not count toward the recursion limit
+# Its instruction events go on after a failure, since the program's result depends on them.
+ALWAYS = 32
+# It is ours and stands between the program's frames, so it does not count toward the recursion
+# limit.
+RELAYED = 64
 
 _GAPS = (
     None,
@@ -36,29 +41,45 @@ _GAPS = (
 
 
 class Listener(Protocol):
-    """Besides these, a listener has a method `on_NAME` for each instruction in `cpython.INSTRUCTIONS` that it wants.
+    """Besides these, a listener has a method `on_NAME` for each instruction in
+    `cpython.INSTRUCTIONS` that it wants.
 
-    A handler returns None; or True, if it need not hear of the same read of the same object again; or a
-    function, which is given the instruction's result and returns None or an object to put in its place.
+    A handler returns None; or True, if it need not hear of the same read of the same object again;
+    or a function, which is given the instruction's result and returns None or an object to put in
+    its place.
     """
 
     def classify(self, code: CodeType) -> int:
         """Asked once about each code object."""
 
-    def enter(self, function: FunctionType, arguments: tuple[object, ...] | None) -> Callable[[object], None] | None:
-        """`arguments` is None when a generator resumes. The answer is given the result, or MISSING on an exception."""
+    def enter(
+        self, function: FunctionType, arguments: tuple[object, ...] | None
+    ) -> Callable[[object], None] | None:
+        """`arguments` is None when a generator resumes.
+
+        The answer is given the result, or MISSING on an exception.
+        """
 
     def raised(self, error: BaseException) -> None:
         """An exception is passing through a frame whose instructions are watched."""
 
     def fail(self, error: Exception) -> None:
-        """One of the listener's methods raised. Instruction events stop, and the program goes on unless this raises."""
+        """One of the listener's methods raised.
+
+        Instruction events stop, and the program goes on unless this raises.
+        """
 
 
 def start(listener: Listener, tagged: dict[int, Any]) -> None:
-    """`tagged` has the ids of the numbers and strings whose every use the listener wants to hear of."""
+    """`tagged` has the ids of the numbers and strings whose every use the listener wants to hear
+    of.
+    """
     rows = cpython.INSTRUCTIONS.items()
-    handlers = {op: (getattr(listener, name), *shape) for op, (name, *shape) in rows if hasattr(listener, name)}
+    handlers = {
+        op: (getattr(listener, name), *shape)
+        for op, (name, *shape) in rows
+        if hasattr(listener, name)
+    }
     gc.callbacks.insert(0, _C.before_collection)
     gc.callbacks.append(_C.after_collection)
     _C.start_watching(listener, handlers, tagged, cpython.depths)
@@ -74,7 +95,8 @@ def stop() -> str | None:
 
 def running_frame() -> FrameType:
     """The innermost frame that is not ours."""
-    # A variable that held this frame would make a cycle, and keep the callers' tensors until the next collection.
+    # A variable that held this frame would make a cycle, and keep the callers' tensors until the
+    # next collection.
     return caller_of(sys._getframe()) or sys._getframe()
 
 
@@ -87,7 +109,9 @@ def caller_of(frame: FrameType) -> FrameType | None:
 
 
 def library_call() -> str | None:
-    """The public function of torch's or Python's that the user's innermost frame is inside a call of."""
+    """The public function of torch's or Python's that the user's innermost frame is inside a call
+    of.
+    """
     frame, name = caller_of(sys._getframe()), None
     while frame and origin(frame.f_code.co_filename) is not Origin.USER:
         qualified = frame.f_code.co_qualname
@@ -114,7 +138,10 @@ def origin(filename: str) -> Origin:
         return Origin.GRAPHTAP
     if filename.startswith(_TORCH):
         return Origin.TORCH
-    is_standard = filename.startswith(("<frozen ", _STANDARD_LIBRARY)) and "-packages" + os.sep not in filename
+    is_standard = (
+        filename.startswith(("<frozen ", _STANDARD_LIBRARY))
+        and "-packages" + os.sep not in filename
+    )
     return Origin.PYTHON if is_standard else Origin.USER
 
 
@@ -132,7 +159,9 @@ def is_muting(code: CodeType) -> bool:
 
 
 def relay(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
-    """The monitor watches this function, though it is ours, and so sees this call as it sees the program's."""
+    """The monitor watches this function, though it is ours, and so sees this call as it sees the
+    program's.
+    """
     return function(*args, **kwargs)
 
 
@@ -144,7 +173,10 @@ def relay_folded(step: Callable[[Any, Any], Any], items: Any, /, *total: object)
 
 
 def relay_summed(items: Any, /) -> object:
-    """And sum. A leading run of floats goes to the builtin, which from 3.12 on makes up for their rounding."""
+    """And sum.
+
+    A leading run of floats goes to the builtin, which from 3.12 on makes up for their rounding.
+    """
     total: Any = 0
     floats: list[Any] = []
     for item in items:
@@ -166,4 +198,6 @@ def relay_indexed(array: Any, /) -> Iterator[object]:
         yield array[index]
 
 
-RELAYS = frozenset(f.__code__ for f in (relay, relay_folded, relay_summed, relay_converted, relay_indexed))
+RELAYS = frozenset(
+    f.__code__ for f in (relay, relay_folded, relay_summed, relay_converted, relay_indexed)
+)

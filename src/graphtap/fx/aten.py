@@ -1,4 +1,6 @@
-"""The ATen level of `to_fx`: each stretch of calls that can be lowered is, and the other calls stay as they are."""
+"""The ATen level of `to_fx`: each stretch of calls that can be lowered is, and the other calls stay
+as they are.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +22,9 @@ from graphtap.lowering import Lowered, LoweringError, Segment, can_lower, lower
 def add_lowered(builder: FxWriter, graph: Graph, needed: list[Value]) -> None:
     later, segments = set(needed), list[tuple[bool, Segment]]()
     calls = [node for node in graph.nodes if node.target is not None and "failed" not in node.marks]
-    for mode, nodes in reversed([(mode, list(nodes)) for mode, nodes in groupby(calls, _mode_if_lowerable)]):
+    for mode, nodes in reversed(
+        [(mode, list(nodes)) for mode, nodes in groupby(calls, _mode_if_lowerable)]
+    ):
         segment = Segment.of(nodes, later, mode or graph.mode, graph.tensors)
         later.update(segment.inputs)
         segments.append((mode is not None, segment))
@@ -54,20 +58,28 @@ def _example(value: Value, graph: Graph) -> object:
         return value.sample
     if value.node.kind != "input" and value in graph.tensors:
         return graph.tensors[value]
-    return torch.empty_strided(value.shape, value.strides or (), dtype=value.dtype, device=value.device)
+    return torch.empty_strided(
+        value.shape, value.strides or (), dtype=value.dtype, device=value.device
+    )
 
 
 def _inline(builder: FxWriter, segment: Segment, lowered: Lowered) -> None:
     builder.switch(segment.mode._replace(autocast=()))  # its casts are among the ops
     inputs = builder.argument(segment.inputs)
-    if not all(value.is_tensor and not value.varies for value in (*segment.inputs, *segment.outputs)):
-        call = builder.graph.create_node("call_module", builder.path(Sized(lowered), "sized"), tuple(inputs))
+    if not all(
+        value.is_tensor and not value.varies for value in (*segment.inputs, *segment.outputs)
+    ):
+        call = builder.graph.create_node(
+            "call_module", builder.path(Sized(lowered), "sized"), tuple(inputs)
+        )
         builder.bind(tuple(segment.outputs), call)
         return
     graph = lowered.module.graph
     copies: dict[fx.Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs))
     for node in graph.find_nodes(op="get_attr"):
-        copies[node] = builder.attribute(operator.attrgetter(str(node.target))(lowered.module), "literal")
+        copies[node] = builder.attribute(
+            operator.attrgetter(str(node.target))(lowered.module), "literal"
+        )
     outputs: Any = builder.graph.graph_copy(graph, copies)
     builder.env.update(zip(segment.outputs, outputs))
 
@@ -81,5 +93,7 @@ class Sized(nn.Module):
 
     def forward(self, *inputs: object) -> Any:
         if (outputs := self._linked(*inputs)) is None:
-            raise CheckFailedError("the ops do not hold for these sizes", remedy="Capture it again on these inputs.")
+            raise CheckFailedError(
+                "the ops do not hold for these sizes", remedy="Capture it again on these inputs."
+            )
         return outputs

@@ -30,9 +30,15 @@ def _module_call(node: Node) -> Node | None:
 
 def _stands_for(call: Node, group: list[Node], later: set[Value]) -> bool:
     made = {value for node in group for value in values_made(node)}
-    lost = [value for value in made & later if value not in call.outputs and (not value.same or value.same in made)]
+    lost = [
+        value
+        for value in made & later
+        if value not in call.outputs and (not value.same or value.same in made)
+    ]
     is_whole = bool(call.inner) and not any(map(_touches_tensors, set(call.inner) - set(group)))
-    is_known = not any(leaf is _C.MISSING for leaf in all_leaves((call.args, call.kwargs, call.result)))
+    is_known = not any(
+        leaf is _C.MISSING for leaf in all_leaves((call.args, call.kwargs, call.result))
+    )
     # A plain result would be taken on trust, once the checks that it rests on were gone.
     is_trusted = any(node.kind == "check" for node in call.inner) and any(
         leaf is not None and type(leaf) is not Value for leaf in all_leaves(call.result)
@@ -41,4 +47,6 @@ def _stands_for(call: Node, group: list[Node], later: set[Value]) -> bool:
 
 
 def _touches_tensors(node: Node) -> bool:
-    return node.target is not None and bool(node.writes or any(value.is_tensor for value in node.outputs))
+    return node.target is not None and bool(
+        node.writes or any(value.is_tensor for value in node.outputs)
+    )

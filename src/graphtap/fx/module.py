@@ -13,7 +13,9 @@ LEVELS = ("call", "module", "aten")
 
 def to_fx(graph: Graph, level: str) -> fx.GraphModule:
     if level not in LEVELS:
-        raise GraphtapError(f"there is no level {level!r}", remedy=f"Use one of {', '.join(map(repr, LEVELS))}.")
+        raise GraphtapError(
+            f"there is no level {level!r}", remedy=f"Use one of {', '.join(map(repr, LEVELS))}."
+        )
     evaluator.require_runnable(graph)
     evaluator.warn_of_escapes(graph)
     needed = trees.leaves(graph.output, Value)
@@ -22,5 +24,9 @@ def to_fx(graph: Graph, level: str) -> fx.GraphModule:
     if level == "aten":
         add_lowered(builder, graph, needed)
     else:
-        builder.add(by_layer(graph.nodes, needed) if level == "module" else list(evaluator.flatten(graph.nodes)))
+        builder.add(
+            by_layer(graph.nodes, needed)
+            if level == "module"
+            else list(evaluator.flatten(graph.nodes))
+        )
     return builder.finish(graph.output, graph.name)

@@ -18,11 +18,25 @@ from graphtap.graph.signatures import SCRIPTS, short_name
 from graphtap.graph.targets import expect, set_data
 
 # fx writes an argument into its source code as its repr.
-_SPELLED = {type(None), bool, int, float, str, type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+_SPELLED = {
+    type(None),
+    bool,
+    int,
+    float,
+    str,
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+}
 
 
 class FxWriter:
-    """Writes calls into an fx graph. What they use from outside becomes an attribute, shared and not copied."""
+    """Writes calls into an fx graph.
+
+    What they use from outside becomes an attribute, shared and not copied.
+    """
 
     def __init__(self, mode: Mode, tensors: Mapping[Value, object]) -> None:
         self.graph = fx.Graph()
@@ -36,7 +50,9 @@ class FxWriter:
 
     def take(self, inputs: Iterable[Value]) -> None:
         for value in inputs:
-            node = self.env[value] = self.graph.create_node("placeholder", "x", name=_identifier(value.name))
+            node = self.env[value] = self.graph.create_node(
+                "placeholder", "x", name=_identifier(value.name)
+            )
             node.target = node.name
 
     def add(self, calls: Sequence[Node]) -> None:
@@ -79,11 +95,17 @@ class FxWriter:
         if type(template) is Value:
             self.env[template] = node
         elif trees.leaves(template, Value):
-            if type(template) is not dict and any(value.varies for value in trees.leaves(template, Value)):
-                self.graph.call_function(expect, (self.graph.call_function(len, (node,)), len(template)))
+            if type(template) is not dict and any(
+                value.varies for value in trees.leaves(template, Value)
+            ):
+                self.graph.call_function(
+                    expect, (self.graph.call_function(len, (node,)), len(template))
+                )
             for key, part in template.items() if type(template) is dict else enumerate(template):
                 if trees.leaves(part, Value):
-                    self.bind(part, self.graph.call_function(operator.getitem, (node, self.argument(key))))
+                    self.bind(
+                        part, self.graph.call_function(operator.getitem, (node, self.argument(key)))
+                    )
 
     def _look_up(self, value: Value) -> object:
         value = value.same if value not in self.env and value.same else value
@@ -98,7 +120,11 @@ class FxWriter:
                 return create("call_module", self._paths[id(target)], args, kwargs, name)
             if call.kind == "function":
                 return create("call_method", "apply", (self.argument(target), *args), kwargs, name)
-            if args and isinstance(args[0], fx.Node) and (method := _tensor_methods().get(id(target))):
+            if (
+                args
+                and isinstance(args[0], fx.Node)
+                and (method := _tensor_methods().get(id(target)))
+            ):
                 return create("call_method", method, args, kwargs, name)
             if _has_usable_name(target):
                 return create("call_function", target, args, kwargs, name)
@@ -135,7 +161,11 @@ class FxWriter:
 
 def _identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
-    return name if name.isidentifier() and not keyword.iskeyword(name) and name != "self" else f"_{name}"
+    return (
+        name
+        if name.isidentifier() and not keyword.iskeyword(name) and name != "self"
+        else f"_{name}"
+    )
 
 
 @cache
@@ -148,11 +178,15 @@ def _tensor_methods() -> dict[int, str]:
     methods = {name: getattr(Tensor, name) for name in dir(Tensor)}
     # Of two names for one method, its own comes last and wins.
     names = sorted(methods, key=lambda name: getattr(methods[name], "__name__", "") == name)
-    return {id(methods[name]): name for name in names if callable(methods[name]) and name != "__class__"}
+    return {
+        id(methods[name]): name for name in names if callable(methods[name]) and name != "__class__"
+    }
 
 
 def _has_usable_name(target: Any) -> bool:
-    """fx calls what is torch's by its dotted name, which need not lead to it, and writes `-2 ** x` for pow(-2, x)."""
+    """fx calls what is torch's by its dotted name, which need not lead to it, and writes `-2 ** x`
+    for pow(-2, x).
+    """
     try:
         root, _, rest = fx.node._get_qualified_name(target).partition(".")
         if fx.graph._is_from_torch(target):
@@ -163,8 +197,12 @@ def _has_usable_name(target: Any) -> bool:
 
 
 def _with_modes(body: list[str]) -> list[str]:
-    """Puts the switches in a `with`, so that an exception leaves the caller's modes as they were."""
-    before, opening, after = re.split(r"(\w+ = contextlib_ExitStack\w*\(\)\n|\Z)", "".join(body), maxsplit=1)
+    """Puts the switches in a `with`, so that an exception leaves the caller's modes as
+    they were.
+    """
+    before, opening, after = re.split(
+        r"(\w+ = contextlib_ExitStack\w*\(\)\n|\Z)", "".join(body), maxsplit=1
+    )
     if not opening:
         return body
     block = "".join(f"    {line}" for line in after.splitlines(keepends=True))
@@ -184,7 +222,9 @@ def rebuild(cls: type, attributes: dict[str, object], entries: dict[object, obje
     return trees.put_together(trees.Record(cls, attributes, entries))
 
 
-def call_with(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+def call_with(
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     return function(*args, **kwargs)
 
 

@@ -20,7 +20,9 @@ def evaluate(graph: Graph, *inputs: object) -> object:
     """Run a graph on one tensor for each of `graph.inputs`."""
     if len(inputs) != len(graph.inputs):
         names = ", ".join(value.name for value in graph.inputs)
-        raise GraphtapError(f"the graph takes {len(graph.inputs)} inputs ({names}), but got {len(inputs)}")
+        raise GraphtapError(
+            f"the graph takes {len(graph.inputs)} inputs ({names}), but got {len(inputs)}"
+        )
     require_runnable(graph)
     warn_of_escapes(graph)
     env = graph.tensors | dict(zip(graph.inputs, inputs))
@@ -34,17 +36,26 @@ def require_runnable(graph: Graph) -> None:
     for node in flatten(graph.nodes) if graph.program is None else ():  # a loaded graph has none
         for unbound in leaves((node.target, node.args, node.kwargs), Unbound):
             remedy = f"Supply it with graphtap.load(path, bind={{{unbound.key!r}: ...}})."
-            raise GraphtapError(f"the file only describes {unbound.key!r}", place=node.source, remedy=remedy)
+            raise GraphtapError(
+                f"the file only describes {unbound.key!r}", place=node.source, remedy=remedy
+            )
 
 
 def warn_of_escapes(graph: Graph) -> None:
     if places := dict.fromkeys(str(node.source) for node in graph.nodes if "escape" in node.marks):
         cause = f"memory left graphtap's sight at {', '.join(list(places)[:5])}"
-        warnings.warn(f"{cause}: what was done to it there is not in the graph", GraphtapWarning, stacklevel=3)
+        warnings.warn(
+            f"{cause}: what was done to it there is not in the graph", GraphtapWarning, stacklevel=3
+        )
 
 
-def run(nodes: Sequence[Node], env: Environment, mode: Mode, keep: Iterable[Value] | None = None) -> None:
-    """Add the nodes' values to `env`. Given `keep`, every other value is dropped after its last use."""
+def run(
+    nodes: Sequence[Node], env: Environment, mode: Mode, keep: Iterable[Value] | None = None
+) -> None:
+    """Add the nodes' values to `env`.
+
+    Given `keep`, every other value is dropped after its last use.
+    """
     calls = list(flatten(nodes))
     dead = last_uses(calls, keep) if keep is not None else {}
     for node in calls:
@@ -68,12 +79,18 @@ def flatten(nodes: Iterable[Node]) -> Iterable[Node]:
 
 def run_node(node: Node, env: Environment) -> None:
     args, kwargs = substitute((node.args, node.kwargs), env)
-    if node.target in (torch.as_tensor, torch.asarray) and node.args and type(node.args[0]) is np.ndarray:
+    if (
+        node.target in (torch.as_tensor, torch.asarray)
+        and node.args
+        and type(node.args[0]) is np.ndarray
+    ):
         args = (args[0].copy("K"), *args[1:])  # the result shares its memory, and may be written
     try:
         result = callable_of(node)(*args, **kwargs)
     except CheckFailedError as error:
-        raise CheckFailedError(error.cause, place=error.place or node.source, remedy=error.remedy) from None
+        raise CheckFailedError(
+            error.cause, place=error.place or node.source, remedy=error.remedy
+        ) from None
     bind(node.result, result, env)
 
 
@@ -91,7 +108,9 @@ def _look_up(value: Value, env: Environment) -> object:
     if value.same in env:
         return env[value.same]
     cause = f"there is no tensor for {value!r}"
-    raise GraphtapError(cause, place=value.node.source, remedy="A saved graph runs only if saved with weights=True.")
+    raise GraphtapError(
+        cause, place=value.node.source, remedy="A saved graph runs only if saved with weights=True."
+    )
 
 
 def bind(template: Any, result: Any, env: Environment) -> None:
@@ -111,7 +130,10 @@ def last_uses(nodes: Sequence[Node], keep: Iterable[Value]) -> dict[Node, list[V
     needed = {alias for value in keep for alias in (value, value.same)}
     dead: dict[Node, list[Value]] = {}
     for node in reversed(nodes):
-        used = [*node.outputs, *(alias for value in node.inputs for alias in (value, value.same) if alias)]
+        used = [
+            *node.outputs,
+            *(alias for value in node.inputs for alias in (value, value.same) if alias),
+        ]
         dead[node] = [value for value in dict.fromkeys(used) if value not in needed]
         needed.update(used)
     return dead

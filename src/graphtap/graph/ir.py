@@ -28,7 +28,10 @@ Mark = Literal[
 
 
 class Source(NamedTuple):
-    """A place in the user's code. `span` is the expression's last line, first column and last column."""
+    """A place in the user's code.
+
+    `span` is the expression's last line, first column and last column.
+    """
 
     file: str
     line: int
@@ -39,7 +42,10 @@ class Source(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """What a tensor held. The first four describe its finite elements, and are None if it has none."""
+    """What a tensor held.
+
+    The first four describe its finite elements, and are None if it has none.
+    """
 
     min: float | None
     max: float | None
@@ -70,9 +76,11 @@ class Value:
     device: torch.device | None = None
     requires_grad: bool = False
     base: Value | None = None  # the first value on the same memory, if this is not it
-    same: Value | None = None  # the first value of this very tensor object, if a call handed it back
+    # The first value of this very tensor object, if a call handed it back.
+    same: Value | None = None
     varies: Varies = Varies.NEVER
-    dims: tuple[str | None, ...] = ()  # of a dynamic input: a name for each dimension that may change
+    # For a dynamic input, a name for each dimension that may change.
+    dims: tuple[str | None, ...] = ()
     sample: Any = None  # what a number was when recorded
     label: str = ""  # what the user would call it: "dense.weight.grad", "dense.weight.exp_avg"
     stats: Stats | None = None
@@ -95,7 +103,9 @@ class Value:
     def name(self) -> str:
         outputs = self.node.outputs
         if self in outputs:
-            return self.node.name if len(outputs) == 1 else f"{self.node.name}[{outputs.index(self)}]"
+            return (
+                self.node.name if len(outputs) == 1 else f"{self.node.name}[{outputs.index(self)}]"
+            )
         return f"{self.node.name}/{[v for op in self.node.walk() for v in op.outputs].index(self)}"
 
     def __repr__(self) -> str:
@@ -111,7 +121,8 @@ class Scope:
     parent: Scope | None = field(repr=False)
     type: str = ""  # the module's class
     source: Source | None = None  # where it was called
-    call: Node | None = field(default=None, repr=False)  # of a leaf module: its whole call, the module as target
+    # For a leaf module, its whole call, with the module as the target.
+    call: Node | None = field(default=None, repr=False)
 
     @property
     def module(self) -> str:
@@ -130,8 +141,8 @@ class Node:
     """A call as the user wrote it. `inner` is what it ran, at the recorded sizes only.
 
     `args`, `kwargs` and `result` are trees with `Value`s among their leaves. The `inner` of a
-    function node holds the calls of its forward, which have `inner`s of their own. Python data that a
-    call turned into a tensor is a constant node in its `inner`.
+    function node holds the calls of its forward, which have `inner`s of their own. Python data that
+    a call turned into a tensor is a constant node in its `inner`.
     """
 
     name: str
@@ -142,7 +153,8 @@ class Node:
     result: Any = None
     outputs: tuple[Value, ...] = ()  # the values in `result`
     writes: tuple[Value, ...] = ()  # values from earlier nodes whose memory it changes
-    after: tuple[Node, ...] = ()  # the latest writes to the memory that it reads, where no argument says so
+    # The latest writes to the memory that it reads, where no argument says so.
+    after: tuple[Node, ...] = ()
     inner: tuple[Node, ...] = ()
     scope: Scope | None = None
     source: Source | None = None
@@ -150,7 +162,8 @@ class Node:
     mode: Mode = Mode()  # noqa: RUF009 (immutable)
     marks: frozenset[Mark] = frozenset()
     forward: Node | None = None  # of a backward node: the node that it differentiates
-    names: tuple[str, ...] | None = None  # of the positional arguments, where the target does not tell
+    # The names of the positional arguments, where the target does not tell.
+    names: tuple[str, ...] | None = None
 
     @property
     def module(self) -> str:
@@ -190,8 +203,10 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     name: str = ""
     mode: Mode = field(default_factory=Mode)  # in force when the program began
-    tensors: dict[Value, Any] = field(default_factory=dict)  # of parameters, constants and example inputs
-    arguments: dict[str, Any] = field(default_factory=dict)  # the program's, with Values in place of tensors
+    # The tensors of parameters, constants and example inputs.
+    tensors: dict[Value, Any] = field(default_factory=dict)
+    # The program's, with Values in place of tensors.
+    arguments: dict[str, Any] = field(default_factory=dict)
     program: Callable[..., Any] | None = None
     result: Any = None  # what the program returned
     complete: bool = True  # False if recording stopped at the limit
@@ -206,12 +221,22 @@ class Graph:
         return self.nodes[-1].args[0] if self.nodes and self.nodes[-1].kind == "output" else None
 
     def find(
-        self, *, kind: Kind | None = None, target: object = None, module: str | None = None, phase: Phase | None = None
+        self,
+        *,
+        kind: Kind | None = None,
+        target: object = None,
+        module: str | None = None,
+        phase: Phase | None = None,
     ) -> list[Node]:
         """The nodes that match all that is given. `module` may hold `*`; `target` may be a name."""
-        for what, given, choices in (("kind", kind, get_args(Kind)), ("phase", phase, get_args(Phase))):
+        for what, given, choices in (
+            ("kind", kind, get_args(Kind)),
+            ("phase", phase, get_args(Phase)),
+        ):
             if given not in (None, *choices):
-                raise GraphtapError(f"there is no {what} {given!r}", remedy=f"Use one of {', '.join(choices)}.")
+                raise GraphtapError(
+                    f"there is no {what} {given!r}", remedy=f"Use one of {', '.join(choices)}."
+                )
         return [
             node
             for node in self.nodes
@@ -238,5 +263,9 @@ class Graph:
 
 def unknown_name(name: str, known: Iterable[str]) -> UnknownNameError:
     nearest = difflib.get_close_matches(str(name), list(dict.fromkeys(known)), n=4, cutoff=0.4)
-    remedy = f"Did you mean {', '.join(map(repr, nearest))}?" if nearest else "Print the graph to see its names."
+    remedy = (
+        f"Did you mean {', '.join(map(repr, nearest))}?"
+        if nearest
+        else "Print the graph to see its names."
+    )
     return UnknownNameError(f"nothing in the graph is named {name!r}", remedy=remedy)

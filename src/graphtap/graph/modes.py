@@ -1,4 +1,6 @@
-"""The thread's settings that change what a torch call does, and that programs switch as they run."""
+"""The thread's settings that change what a torch call does, and that programs switch as
+they run.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +17,11 @@ class Mode(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # each device type where it is on
 
 
-_PLAIN = {(grad, inference): Mode(grad, inference) for grad in (False, True) for inference in (False, True)}
+_PLAIN = {
+    (grad, inference): Mode(grad, inference)
+    for grad in (False, True)
+    for inference in (False, True)
+}
 
 
 def current_mode() -> Mode:
@@ -23,7 +29,9 @@ def current_mode() -> Mode:
     if not torch._C._is_any_autocast_enabled():
         return mode
     enabled = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
-    return mode._replace(autocast=tuple((device, torch.get_autocast_dtype(device)) for device in enabled))
+    return mode._replace(
+        autocast=tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+    )
 
 
 @contextmanager

@@ -18,8 +18,8 @@ HIDDEN_VIEWS = {
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
 }
-# These write their running statistics, though their schemas do not say so. Those with a `training` argument do so
-# only in training.
+# These write their running statistics, though their schemas do not say so. Those with a `training`
+# argument do so only in training.
 _HIDDEN_WRITERS = frozenset(
     """
     native_batch_norm cudnn_batch_norm miopen_batch_norm
@@ -27,7 +27,8 @@ _HIDDEN_WRITERS = frozenset(
     """.split()
 )
 _STATISTICS = ("running_mean", "running_var")
-_SIZED_BY_DATA = ("_pack_padded_sequence", "_padded_dense_to_jagged_forward")  # though torch has not tagged them
+# Their results' sizes depend on data, though torch has not tagged them so.
+_SIZED_BY_DATA = ("_pack_padded_sequence", "_padded_dense_to_jagged_forward")
 _DATA_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -58,7 +59,8 @@ def _facts_of(op: OpOverload[..., object]) -> OpFacts:
         is_pointwise=torch.Tag.pointwise in op.tags or name.startswith("_foreach_"),
         may_draw=torch.Tag.nondeterministic_seeded in op.tags,
         reads_data=not _DATA_TAGS.isdisjoint(op.tags) or name in _SIZED_BY_DATA,
-        updates_statistics=hides_statistics or any(name in _STATISTICS for name in _declared_writes(op)),
+        updates_statistics=hides_statistics
+        or any(name in _STATISTICS for name in _declared_writes(op)),
         hides_writes=hides_statistics or op.namespace == "c10d",
     )
 
@@ -85,10 +87,16 @@ def draws(op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> b
 @cache
 def _declared_writes(op: OpOverload[..., object]) -> tuple[str, ...]:
     arguments = op._schema.arguments
-    return tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
+    return tuple(
+        argument.name
+        for argument in arguments
+        if argument.alias_info and argument.alias_info.is_write
+    )
 
 
-def _by_name(op: OpOverload[..., object], args: Sequence[T], kwargs: Mapping[str, T]) -> dict[str, T]:
+def _by_name(
+    op: OpOverload[..., object], args: Sequence[T], kwargs: Mapping[str, T]
+) -> dict[str, T]:
     return dict(zip(_argument_names(op), args)) | dict(kwargs)
 
 

@@ -15,8 +15,13 @@ _LONGEST_LITERAL = 60
 
 
 def show_graph(graph: Graph) -> str:
-    lines = [f"graph {printable(graph.name)}".rstrip() + ":", *(f"  {show_node(node)}" for node in graph.nodes)]
-    return "\n".join(lines if graph.complete else [*lines, "  ... (recording stopped at its limit)"])
+    lines = [
+        f"graph {printable(graph.name)}".rstrip() + ":",
+        *(f"  {show_node(node)}" for node in graph.nodes),
+    ]
+    return "\n".join(
+        lines if graph.complete else [*lines, "  ... (recording stopped at its limit)"]
+    )
 
 
 def show_node(node: Node) -> str:
@@ -25,7 +30,10 @@ def show_node(node: Node) -> str:
     made = f": {', '.join(map(show_type, node.outputs))}" if node.outputs else ""
     call = ""
     if node.target is not None:
-        arguments = [*map(show_tree, node.args), *(f"{key}={show_tree(item)}" for key, item in node.kwargs.items())]
+        arguments = [
+            *map(show_tree, node.args),
+            *(f"{key}={show_tree(item)}" for key, item in node.kwargs.items()),
+        ]
         call = f"{signatures.full_name(node.target)}({', '.join(arguments)})"
     what = call if node.kind == "op" else f"{node.kind} {call}".rstrip()
     notes = ", ".join(_notes(node))
@@ -33,7 +41,9 @@ def show_node(node: Node) -> str:
 
 
 def _notes(node: Node) -> list[str]:
-    notes = [f"writes {value!r}" for value in node.writes] + [f"after %{other.name}" for other in node.after]
+    notes = [f"writes {value!r}" for value in node.writes] + [
+        f"after %{other.name}" for other in node.after
+    ]
     notes += [f"is {value.label}" for value in node.outputs if value.label]
     notes += sorted(node.marks & {"escape", "failed"})
     if node.phase != "forward":
@@ -46,7 +56,9 @@ def _notes(node: Node) -> list[str]:
 def show_type(value: Value) -> str:
     """`float32[2, 7]`, with the device unless it is the CPU."""
     if not value.is_tensor:
-        return type(value.sample).__name__ if isinstance(value.sample, (int, float, str)) else "object"
+        return (
+            type(value.sample).__name__ if isinstance(value.sample, (int, float, str)) else "object"
+        )
     sizes = [name or size for name, size in zip(value.dims, value.shape)] or value.shape
     device = "" if value.device is None or value.device.type == "cpu" else f"@{value.device}"
     return f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, sizes))}]{device}"
@@ -54,7 +66,9 @@ def show_type(value: Value) -> str:
 
 def show_tree(tree: object) -> str:
     if isinstance(tree, trees.Record):
-        fields = (f"{key}={show_tree(item)}" for key, item in (tree.attributes | tree.entries).items())
+        fields = (
+            f"{key}={show_tree(item)}" for key, item in (tree.attributes | tree.entries).items()
+        )
         return f"{tree.cls.__name__}({', '.join(fields)})"
     if isinstance(tree, (tuple, list)):
         items = ", ".join([*map(show_tree, tree[:32]), *["..."] * (len(tree) > 32)])
@@ -70,9 +84,17 @@ def show_tree(tree: object) -> str:
 def show_leaf(leaf: object) -> str:
     """Its repr on one short line, without the addresses that would make two runs differ."""
     text = re.sub(r" (object )?at 0x[0-9a-f]+|\n\s*", "", repr(leaf))
-    return text if len(text) <= _LONGEST_LITERAL or text[0] == "%" else text[: _LONGEST_LITERAL - 3] + "..."
+    return (
+        text
+        if len(text) <= _LONGEST_LITERAL or text[0] == "%"
+        else text[: _LONGEST_LITERAL - 3] + "..."
+    )
 
 
 def printable(text: str) -> str:
     """Users' names may hold terminal escapes."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )

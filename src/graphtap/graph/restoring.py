@@ -1,4 +1,6 @@
-"""Lets a graph be run again, as for timing or comparing, and leaves no trace in the user's state."""
+"""Lets a graph be run again, as for timing or comparing, and leaves no trace in the
+user's state.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +14,16 @@ from graphtap.graph.targets import set_data
 def written_memory(graph: Graph) -> set[Value]:
     """The first value on each memory that the graph changes."""
     replaced = [node.args[0] for node in graph.nodes if node.target is set_data]
-    return {value.root for value in (*replaced, *(value for node in graph.nodes for value in node.writes))}
+    return {
+        value.root
+        for value in (*replaced, *(value for node in graph.nodes for value in node.writes))
+    }
 
 
 def generators_of(node: Node) -> list[torch.Generator]:
-    given = [leaf.sample if type(leaf) is Value else leaf for leaf in (*node.args, *node.kwargs.values())]
+    given = [
+        leaf.sample if type(leaf) is Value else leaf for leaf in (*node.args, *node.kwargs.values())
+    ]
     return [leaf for leaf in given if isinstance(leaf, torch.Generator)]
 
 
@@ -27,10 +34,20 @@ def accelerators_of(graph: Graph) -> list[torch.device]:
 
 @contextmanager
 def restoring(graph: Graph) -> Iterator[None]:
-    """Afterwards the tensors that the graph writes, and the generators that it draws from, are as they were."""
+    """Afterwards the tensors that the graph writes, and the generators that it draws from, are as
+    they were.
+    """
     written, devices = written_memory(graph), accelerators_of(graph)
-    tensors = [(t, t.detach(), t.detach().clone()) for value, t in graph.tensors.items() if value.root in written]
-    generators = {generator: generator.get_state() for node in graph.nodes for generator in generators_of(node)}
+    tensors = [
+        (t, t.detach(), t.detach().clone())
+        for value, t in graph.tensors.items()
+        if value.root in written
+    ]
+    generators = {
+        generator: generator.get_state()
+        for node in graph.nodes
+        for generator in generators_of(node)
+    }
     try:
         with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"):
             yield

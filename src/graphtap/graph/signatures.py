@@ -49,13 +49,20 @@ def full_name(target: Any) -> str:
     if not hasattr(target, "__name__"):
         target = type(target)
     name, module = target.__name__, getattr(target, "__module__", None)
-    if getattr(torch.Tensor, name, None) is target or getattr(target, "__objclass__", None) is torch._C.TensorBase:
+    if (
+        getattr(torch.Tensor, name, None) is target
+        or getattr(target, "__objclass__", None) is torch._C.TensorBase
+    ):
         return f"Tensor.{name}"
     if module in ("torch._C._linalg", "torch._C._fft", "torch._C._special"):
         name = name.partition("_")[2]
     elif isinstance(target, (type, types.FunctionType)) and not str(module).startswith("torch."):
         name = target.__qualname__
-    return str(name) if module in (None, "", "builtins") else f"{_TORCH_NAMESPACES.get(module, module)}.{name}"
+    return (
+        str(name)
+        if module in (None, "", "builtins")
+        else f"{_TORCH_NAMESPACES.get(module, module)}.{name}"
+    )
 
 
 def is_target(target: object, wanted: object) -> bool:
@@ -63,7 +70,11 @@ def is_target(target: object, wanted: object) -> bool:
         return False
     if isinstance(wanted, str):
         return wanted in (short_name(target), full_name(target))
-    return target is wanted or bool(target == wanted) or getattr(target, "overloadpacket", None) is wanted
+    return (
+        target is wanted
+        or bool(target == wanted)
+        or getattr(target, "overloadpacket", None) is wanted
+    )
 
 
 def bind(node: Node) -> dict[str, object]:
@@ -73,7 +84,9 @@ def bind(node: Node) -> dict[str, object]:
     if node.kind == "function":
         parameters = forward_parameters(node.target)
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        return {p.name: (defaults | named)[p.name] for p in parameters if p.name in defaults | named} | named
+        return {
+            p.name: (defaults | named)[p.name] for p in parameters if p.name in defaults | named
+        } | named
     return named
 
 
@@ -91,7 +104,10 @@ def positional_names(node: Node) -> tuple[str, ...]:
 
 
 class NameCache:
-    """`positional_names` for the nodes of one graph. Finding a signature takes longer than writing a node."""
+    """`positional_names` for the nodes of one graph.
+
+    Finding a signature takes longer than writing a node.
+    """
 
     def __init__(self) -> None:
         self._names: dict[tuple[object, ...], tuple[str, ...]] = {}
@@ -116,7 +132,11 @@ def forward_parameters(cls: Any) -> list[inspect.Parameter]:
     except ValueError:  # compiled, with no signature kept
         return []
     takes_context = cls.setup_context is torch.autograd.Function.setup_context
-    return parameters[1:] if takes_context and parameters[0].kind != parameters[0].VAR_POSITIONAL else parameters
+    return (
+        parameters[1:]
+        if takes_context and parameters[0].kind != parameters[0].VAR_POSITIONAL
+        else parameters
+    )
 
 
 def _candidates(node: Node) -> Iterator[list[str]]:
@@ -128,15 +148,24 @@ def _candidates(node: Node) -> Iterator[list[str]]:
     elif isinstance(target, torch._ops.OpOverload):
         yield _schema_names(target)
     elif isinstance(target, SCRIPTS):
-        yield [argument.name for argument in target.schema.arguments][isinstance(target, torch._C.ScriptMethod) :]
+        yield [argument.name for argument in target.schema.arguments][
+            isinstance(target, torch._C.ScriptMethod) :
+        ]
     elif target is not None:
         if parameters := _declared_parameters(target):
             yield _names_of(parameters, len(node.args))
         else:
-            packet = None if node.kind == "extension" else getattr(torch.ops.aten, short_name(target), None)
+            packet = (
+                None
+                if node.kind == "extension"
+                else getattr(torch.ops.aten, short_name(target), None)
+            )
             if isinstance(packet, torch._ops.OpOverloadPacket):
-                yield from (_schema_names(getattr(packet, overload)) for overload in packet.overloads())
-            is_method = isinstance(target, types.MethodDescriptorType)  # whose docstring leaves `self` out
+                yield from (
+                    _schema_names(getattr(packet, overload)) for overload in packet.overloads()
+                )
+            # A method's docstring leaves `self` out.
+            is_method = isinstance(target, types.MethodDescriptorType)
             yield from (["self"] * is_method + names for names in _documented_names(target))
 
 
@@ -180,7 +209,9 @@ def as_arguments(program: object, args: Any) -> tuple[object, ...]:
     """What the user gave as `args`: a tuple, a list, or the only argument."""
     require_program(program)
     if isinstance(args, dict):
-        raise TypeError("args is a dict. Pass it as kwargs=, or as (args,) if the program takes a dict.")
+        raise TypeError(
+            "args is a dict. Pass it as kwargs=, or as (args,) if the program takes a dict."
+        )
     return tuple(args) if type(args) in (tuple, list) else (args,)
 
 

@@ -27,9 +27,15 @@ class Unbound:
 
 
 def expect(value: object, expected: object) -> None:
-    """The target of every check node. Floats are compared as text, which tells -0.0 from 0.0 and NaN from nothing."""
+    """The target of every check node.
+
+    Floats are compared as text, which tells -0.0 from 0.0 and NaN from nothing.
+    """
     if type(value) is not type(expected) or repr(value) != repr(expected):
-        cause = f"the program depended on a value that was {expected!r:.60} when recorded, and is now {value!r:.60}"
+        cause = (
+            f"the program depended on a value that was {expected!r:.60} "
+            f"when recorded, and is now {value!r:.60}"
+        )
         raise CheckFailedError(cause, remedy="Capture it again on these inputs.")
 
 
@@ -40,4 +46,6 @@ def set_data(tensor: Tensor, data: Tensor) -> Tensor:
 
 
 def unseen(event: str) -> None:
-    """Marks something that does nothing to the tensors in the graph: a wait for a device, work for another thread."""
+    """Marks something that does nothing to the tensors in the graph: a wait for a device, work for
+    another thread.
+    """

@@ -1,4 +1,6 @@
-"""Nested containers, and objects taken apart so that the tensors in them can be named and replaced."""
+"""Nested containers, and objects taken apart so that the tensors in them can be named
+and replaced.
+"""
 
 from __future__ import annotations
 
@@ -34,17 +36,23 @@ def _map_rare(function: Callable[[Any], Any], tree: Any) -> object:
     if kind is slice:
         return slice(*map_tree(function, (tree.start, tree.stop, tree.step)))
     if kind is Record:
-        return Record(tree.cls, map_tree(function, tree.attributes), map_tree(function, tree.entries))
+        return Record(
+            tree.cls, map_tree(function, tree.attributes), map_tree(function, tree.entries)
+        )
     items = map_tree(function, tuple(tree))
-    return items if kind is torch.Size and any(type(item) is not int for item in items) else make_tuple(kind, *items)
+    return (
+        items
+        if kind is torch.Size and any(type(item) is not int for item in items)
+        else make_tuple(kind, *items)
+    )
 
 
 class _Leaves(Protocol):
     def __call__(self, tree: object, cls: type[T], /) -> list[T]: ...
 
 
-# map_tree(function, tree) is a copy with `function` applied to each leaf; a third argument of True leaves None,
-# numbers and strings as they are. A torch.Size becomes a tuple if it has to.
+# map_tree(function, tree) is a copy with `function` applied to each leaf; a third argument of True
+# leaves None, numbers and strings as they are. A torch.Size becomes a tuple if it has to.
 map_tree: Callable[..., Any] = partial(_C.map_tree, Record, _map_rare)
 # leaves(tree, cls) lists the leaves of that class.
 leaves: _Leaves = partial(_C.leaves, Record)
@@ -58,7 +66,11 @@ def all_leaves(tree: object) -> list[Any]:
 
 def make_tuple(cls: Any, *items: Any) -> Any:
     """A tuple subclass's instance, without running a constructor written in Python."""
-    return cls(items) if cls is torch.Size or hasattr(cls, "n_sequence_fields") else tuple.__new__(cls, items)
+    return (
+        cls(items)
+        if cls is torch.Size or hasattr(cls, "n_sequence_fields")
+        else tuple.__new__(cls, items)
+    )
 
 
 def named_leaves(tree: object, cls: type[T], path: str = "") -> Iterator[tuple[str, T]]:
@@ -78,18 +90,29 @@ def named_leaves(tree: object, cls: type[T], path: str = "") -> Iterator[tuple[s
 
 
 def take_apart(thing: Any, within: tuple[int, ...] = ()) -> object:
-    """A tree in which each object that holds tensors, such as a dataclass or a KV cache, is a `Record`."""
+    """A tree in which each object that holds tensors, such as a dataclass or a KV cache, is a
+    `Record`.
+    """
     kind = type(thing)
     if issubclass(kind, _CLOSED) or id(thing) in within or len(within) > MAX_DEPTH:
         return thing
     within += (id(thing),)
     if issubclass(kind, (tuple, list)) or kind is dict:
-        return map_tree(lambda leaf: take_apart(leaf, within), thing) if _is_finite(thing, ()) else _Whole(thing)
+        return (
+            map_tree(lambda leaf: take_apart(leaf, within), thing)
+            if _is_finite(thing, ())
+            else _Whole(thing)
+        )
     attributes = _attributes(thing)
     entries = (
-        dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(thing)) if issubclass(kind, dict) else {}
+        dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(thing))
+        if issubclass(kind, dict)
+        else {}
     )
-    record = Record(kind, *({k: take_apart(v, within) for k, v in part.items()} for part in (attributes, entries)))
+    record = Record(
+        kind,
+        *({k: take_apart(v, within) for k, v in part.items()} for part in (attributes, entries)),
+    )
     return record if leaves(record, torch.Tensor) else thing
 
 
@@ -108,7 +131,10 @@ def _is_finite(tree: object, within: tuple[int, ...]) -> bool:
         return True
     if id(tree) in within or len(within) > MAX_DEPTH:
         return False
-    return all(_is_finite(item, (*within, id(tree))) for item in (tree.values() if type(tree) is dict else tree))
+    return all(
+        _is_finite(item, (*within, id(tree)))
+        for item in (tree.values() if type(tree) is dict else tree)
+    )
 
 
 def _attributes(thing: object) -> dict[str, object]:
@@ -128,7 +154,9 @@ def put_together(tree: object) -> Any:
     if isinstance(tree, _Whole):
         return tree.container
     if isinstance(tree, Record):
-        base: Any = next(c for c in tree.cls.__mro__ if c in (OrderedDict, dict, types.SimpleNamespace, object))
+        base: Any = next(
+            c for c in tree.cls.__mro__ if c in (OrderedDict, dict, types.SimpleNamespace, object)
+        )
         thing = base.__new__(tree.cls)
         for key, item in tree.entries.items():
             base.__setitem__(thing, key, put_together(item))

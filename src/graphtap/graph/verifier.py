@@ -20,7 +20,9 @@ def verify(graph: Graph) -> None:
         earlier.add(node)
 
 
-def _faults(node: Node, names: set[str], earlier: set[Node], defined: set[Value], last: bool) -> Iterator[str]:
+def _faults(
+    node: Node, names: set[str], earlier: set[Node], defined: set[Value], last: bool
+) -> Iterator[str]:
     if node.name in names:
         yield "its name is taken"
     if node.kind == "output" and not last:
@@ -46,5 +48,9 @@ def _dataflow_faults(nodes: Iterable[Node], defined: set[Value]) -> Iterator[str
             yield f"the outputs of {node.name} are not the values in its result"
         yield from _dataflow_faults(node.inner, defined)
         defined.update(node.outputs)
-        if any(alias and alias not in defined for value in node.outputs for alias in (value.base, value.same)):
+        if any(
+            alias and alias not in defined
+            for value in node.outputs
+            for alias in (value.base, value.same)
+        ):
             yield f"{node.name} aliases a value that does not exist yet"

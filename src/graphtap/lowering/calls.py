@@ -14,15 +14,21 @@ from graphtap.lowering import scalars
 from graphtap.lowering.writes import rule_of
 
 _NEVER = frozenset(["opaque", "irreversible", "escape", "failed"])
-# On fake tensors the recurrent ones unroll for one length, `_grouped_mm` refuses what the CPU kernel takes, and
-# `_reshape_alias` ignores the strides that it is given.
-_FIXED_SIZES_ONLY = frozenset(["lstm", "gru", "rnn_tanh", "rnn_relu", "_grouped_mm", "_reshape_alias"])
+# On fake tensors the recurrent ones unroll for one length, `_grouped_mm` refuses what the CPU
+# kernel takes, and `_reshape_alias` ignores the strides that it is given.
+_FIXED_SIZES_ONLY = frozenset(
+    ["lstm", "gru", "rnn_tanh", "rnn_relu", "_grouped_mm", "_reshape_alias"]
+)
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
 def can_lower(node: Node) -> bool:
     """Whether pure ATen ops can do all that this call does."""
-    if node.kind not in ("op", "function", "check") or node.marks & _NEVER or node.target in (set_data, setattr):
+    if (
+        node.kind not in ("op", "function", "check")
+        or node.marks & _NEVER
+        or node.target in (set_data, setattr)
+    ):
         return False
     if not all(map(_is_ordinary, (*node.inputs, *node.outputs))):
         return False
@@ -30,7 +36,9 @@ def can_lower(node: Node) -> bool:
         return True
     if node.kind == "function":
         return all(map(can_lower, node.inner)) and _is_explained(node)
-    if not all(value.is_tensor for value in node.outputs) or not all(map(_can_lower_op, ops_of(node))):
+    if not all(value.is_tensor for value in node.outputs) or not all(
+        map(_can_lower_op, ops_of(node))
+    ):
         return False
     numbers = scalars.numbers_of(node)
     if is_symbolic(node):
@@ -38,20 +46,28 @@ def can_lower(node: Node) -> bool:
             return False
     elif numbers:
         return scalars.with_numbers(node) is not None
-    return _is_explained(node) and all(type(number.sample) in (int, float, bool) for number in numbers)
+    return _is_explained(node) and all(
+        type(number.sample) in (int, float, bool) for number in numbers
+    )
 
 
 def _takes_symbols(call: Node) -> bool:
     if call.kind == "op" and short_name(call.target) in _FIXED_SIZES_ONLY:
         return False
     op = call.target
-    return not isinstance(op, OpOverload) or torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta")
+    return not isinstance(
+        op, OpOverload
+    ) or torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "Meta")
 
 
 def _is_ordinary(value: Value) -> bool:
     if not value.is_tensor:
         return True
-    return value.strides is not None and value.dtype not in _QUANTIZED and value.varies < Varies.WITH_DATA
+    return (
+        value.strides is not None
+        and value.dtype not in _QUANTIZED
+        and value.varies < Varies.WITH_DATA
+    )
 
 
 def _is_explained(node: Node) -> bool:
@@ -64,11 +80,14 @@ def _can_lower_op(op: Node) -> bool:
     if op.kind == "constant":
         return True
     kind = rule_of(op.target).kind
-    if kind == "unknown" or not all(value.is_tensor and _is_ordinary(value) for value in op.outputs):
+    if kind == "unknown" or not all(
+        value.is_tensor and _is_ordinary(value) for value in op.outputs
+    ):
         return False
     if kind in ("pure", "batch_norm"):
         return not any(value.base for value in op.outputs) and (kind != "pure" or not op.writes)
-    # Which element gets which random number depends on the strides, and the pure form of the op picks its own.
+    # Which element gets which random number depends on the strides, and the pure form of the op
+    # picks its own.
     return "random" not in op.marks or all(map(_is_contiguous, op.writes))
 
 

@@ -1,4 +1,5 @@
-"""Conditions on sizes that eager tests and meta functions do not. Without them a plan would accept bad input.
+"""Conditions on sizes that eager tests and meta functions do not. Without them a plan would accept
+bad input.
 
 tests/replay/test_bad_sizes.py looks for more.
 """
@@ -17,8 +18,16 @@ from graphtap.lowering.writes import LoweringError
 
 aten = torch.ops.aten
 
-_VARIANCES = (aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
-_SCATTERED = {aten.select_scatter.default: aten.select.int, aten.slice_scatter.default: aten.slice.Tensor}
+_VARIANCES = (
+    aten.var.correction,
+    aten.std.correction,
+    aten.var_mean.correction,
+    aten.std_mean.correction,
+)
+_SCATTERED = {
+    aten.select_scatter.default: aten.select.int,
+    aten.slice_scatter.default: aten.slice.Tensor,
+}
 
 
 def require_sizes(op: object, args: Any, kwargs: object, layouts: Layouts) -> None:
@@ -40,7 +49,9 @@ def _freedom(args: Any, kwargs: Any) -> Any:
     return count - (1 if correction is None else correction)
 
 
-def _equal_sizes(op: Any, args: Any, kwargs: Any, layouts: Layouts) -> Iterator[tuple[object, object]]:
+def _equal_sizes(
+    op: Any, args: Any, kwargs: Any, layouts: Layouts
+) -> Iterator[tuple[object, object]]:
     if view := _SCATTERED.get(op):
         yield from zip(args[1].shape, layouts.view(view, (args[0], *args[2:]), {}).shape)
     elif op in (aten.index_put.default, aten.index_put_.default):

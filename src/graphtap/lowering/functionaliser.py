@@ -1,4 +1,6 @@
-"""Takes ATen ops one by one, writes and all, and builds an fx graph in which nothing is written until the end."""
+"""Takes ATen ops one by one, writes and all, and builds an fx graph in which nothing is written
+until the end.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +18,29 @@ from graphtap.graph.op_facts import facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import views
 from graphtap.lowering.failures import can_raise
-from graphtap.lowering.layouts import Layouts, follows_strides, may_clash, repeats_elements, same_layout
+from graphtap.lowering.layouts import (
+    Layouts,
+    follows_strides,
+    may_clash,
+    repeats_elements,
+    same_layout,
+)
 from graphtap.lowering.writes import LoweringError, out_names, rule_of, with_defaults
 
 aten = torch.ops.aten
 
-_PLAIN = {int, float, bool, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format, complex}
+_PLAIN = {
+    int,
+    float,
+    bool,
+    type(None),
+    str,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    complex,
+}
 
 
 class ViewOrigin(NamedTuple):
@@ -74,12 +93,19 @@ class Functionaliser:
     def attribute(self, thing: object) -> fx.Node:
         self._attributes[name := f"literal{len(self._attributes)}"] = thing
         node = self.graph.create_node("get_attr", name)
-        node.meta.update(self.origin, val=self.layouts.like(thing) if isinstance(thing, Tensor) else thing)
+        node.meta.update(
+            self.origin, val=self.layouts.like(thing) if isinstance(thing, Tensor) else thing
+        )
         return node
 
     def node(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], val: object) -> fx.Node:
-        args, kwargs = map_tree(self._resolve, tuple(args)), map_tree(self._resolve, kwargs) if kwargs else kwargs
-        node = self.graph.create_node("call_function", op, args, kwargs, op.__name__.partition(".")[0])
+        args, kwargs = (
+            map_tree(self._resolve, tuple(args)),
+            map_tree(self._resolve, kwargs) if kwargs else kwargs,
+        )
+        node = self.graph.create_node(
+            "call_function", op, args, kwargs, op.__name__.partition(".")[0]
+        )
         node.meta.update(self.origin, val=val)
         return node
 
@@ -89,7 +115,11 @@ class Functionaliser:
             return self.read(leaf)
         if kind in _PLAIN or kind is fx.Node:
             return leaf
-        return self.attribute(leaf) if isinstance(leaf, Tensor | torch.Generator) else self._operand(leaf)
+        return (
+            self.attribute(leaf)
+            if isinstance(leaf, Tensor | torch.Generator)
+            else self._operand(leaf)
+        )
 
     def _vals(self, tree: object) -> Any:
         def val(leaf: object) -> Any:
@@ -105,19 +135,28 @@ class Functionaliser:
         val = node.meta["val"]
         strides = [math.prod(val.shape[dim + 1 :]) for dim in range(val.dim())]
         fresh = self.layouts.empty(val.shape, strides, val.dtype, val.device)
-        return self.node(aten.clone.default, (node,), {"memory_format": torch.contiguous_format}, fresh)
+        return self.node(
+            aten.clone.default, (node,), {"memory_format": torch.contiguous_format}, fresh
+        )
 
     def _item(self, node: fx.Node, index: int) -> fx.Node:
         return self.node(operator.getitem, (node, index), {}, node.meta["val"][index])
 
     def _items(self, node: fx.Node) -> list[fx.Node]:
         val = node.meta["val"]
-        return [self._item(node, i) for i in range(len(val))] if isinstance(val, (tuple, list)) else [node]
+        return (
+            [self._item(node, i) for i in range(len(val))]
+            if isinstance(val, (tuple, list))
+            else [node]
+        )
 
     def read(self, slot: Slot) -> fx.Node:
         """What the tensor holds now. A view is taken afresh once its memory has been written."""
         if slot.view and slot.writes != slot.root.writes:
-            slot.node, slot.writes = self._retake(slot.view, self.read(slot.view.of)), slot.root.writes
+            slot.node, slot.writes = (
+                self._retake(slot.view, self.read(slot.view.of)),
+                slot.root.writes,
+            )
         return slot.node
 
     def _retake(self, view: ViewOrigin, of: fx.Node) -> fx.Node:
@@ -126,8 +165,13 @@ class Functionaliser:
 
     # Ops
 
-    def add(self, op: object, args: tuple[Any, ...], kwargs: dict[str, Any], val: Callable[[], Any]) -> list[Slot]:
-        """Add an op on slots, and return a slot for each result. `val` gives the fake results of a pure op."""
+    def add(
+        self, op: object, args: tuple[Any, ...], kwargs: dict[str, Any], val: Callable[[], Any]
+    ) -> list[Slot]:
+        """Add an op on slots, and return a slot for each result.
+
+        `val` gives the fake results of a pure op.
+        """
         rule = rule_of(op)
         slots: list[Slot] = getattr(self, f"_{rule.kind}")(op, rule.pure, args, kwargs, val)
         return slots
@@ -145,12 +189,22 @@ class Functionaliser:
     def _view(self, op: object, pure: Any, args: Any, kwargs: Any, val: object) -> list[Slot]:
         node, of = self.view(pure, *args, **kwargs), args[0]
         return [
-            Slot(item, ViewOrigin(of, pure, args[1:], kwargs, None if item is node else i), of.root, of.root.writes)
+            Slot(
+                item,
+                ViewOrigin(of, pure, args[1:], kwargs, None if item is node else i),
+                of.root,
+                of.root.writes,
+            )
             for i, item in enumerate(self._items(node))
         ]
 
-    def _layout(self, op: object, pure: object, args: Any, kwargs: object, val: object) -> list[Slot]:
-        """The tensor object becomes a view of what it was. Earlier views go on referring to that."""
+    def _layout(
+        self, op: object, pure: object, args: Any, kwargs: object, val: object
+    ) -> list[Slot]:
+        """The tensor object becomes a view of what it was.
+
+        Earlier views go on referring to that.
+        """
         if args[0].placeholder:
             raise LoweringError(f"{op} changes the sizes or strides of a tensor from outside")
         return self._view(op, pure, args, kwargs, val)
@@ -159,9 +213,15 @@ class Functionaliser:
         targets = leaves(args[0], Slot)
         self._refuse_clashes(op, targets, args, kwargs)
         args = with_defaults(op, pure, args)
-        if type(args[0]) is Slot and not follows_strides(pure) and not self._vals(args[0]).is_contiguous():
+        if (
+            type(args[0]) is Slot
+            and not follows_strides(pure)
+            and not self._vals(args[0]).is_contiguous()
+        ):
             args = (self.contiguous(self.read(args[0])), *args[1:])
-        node = self._call(pure, args, kwargs, self.layouts.instead_of_write(pure, *self._vals((args, kwargs))))
+        node = self._call(
+            pure, args, kwargs, self.layouts.instead_of_write(pure, *self._vals((args, kwargs)))
+        )
         for target, item in zip(targets, self._items(node)):
             self._write(target, item)
         return targets
@@ -178,8 +238,14 @@ class Functionaliser:
         if before.dtype is after.dtype and before.shape == after.shape:
             self._write(target, new)
             return target
-        if before.dtype is not after.dtype or target.root.placeholder or target.root.node.meta["val"].numel():
-            raise LoweringError(f"{op} converts its result, or resizes a tensor that others can see")
+        if (
+            before.dtype is not after.dtype
+            or target.root.placeholder
+            or target.root.node.meta["val"].numel()
+        ):
+            raise LoweringError(
+                f"{op} converts its result, or resizes a tensor that others can see"
+            )
         return Slot(new)
 
     def _batch_norm(self, op: Any, pure: object, args: Any, kwargs: Any, val: Any) -> list[Slot]:
@@ -188,23 +254,40 @@ class Functionaliser:
         if None in statistics:
             if statistics != (None, None):
                 raise LoweringError("batch norm was given only one of its running statistics")
-            return self._pure(op, aten._native_batch_norm_legit.no_stats, args[:3] + args[5:], kwargs, val)
+            return self._pure(
+                op, aten._native_batch_norm_legit.no_stats, args[:3] + args[5:], kwargs, val
+            )
         if not training:
-            return self._pure(op, aten._native_batch_norm_legit_no_training.default, args[:5] + args[6:], kwargs, val)
+            return self._pure(
+                op,
+                aten._native_batch_norm_legit_no_training.default,
+                args[:5] + args[6:],
+                kwargs,
+                val,
+            )
         olds = self._vals(statistics)
-        vals = (*val(), *(self.layouts.empty(old.shape, (1,), old.dtype, old.device) for old in olds))
-        items = self._items(self.node(aten._native_batch_norm_legit_functional.default, args, kwargs, vals))
+        vals = (
+            *val(),
+            *(self.layouts.empty(old.shape, (1,), old.dtype, old.device) for old in olds),
+        )
+        items = self._items(
+            self.node(aten._native_batch_norm_legit_functional.default, args, kwargs, vals)
+        )
         for target, item in zip(statistics, items[3:]):
             self._write(target, item)
         return [Slot(item) for item in items[:3]]
 
-    def _unknown(self, op: object, pure: object, args: object, kwargs: object, val: object) -> list[Slot]:
+    def _unknown(
+        self, op: object, pure: object, args: object, kwargs: object, val: object
+    ) -> list[Slot]:
         raise LoweringError(f"{op} has no form that leaves its arguments alone")
 
     # Writes
 
     def _refuse_clashes(self, op: object, targets: list[Slot], args: Any, kwargs: Any) -> None:
-        """Where an op reads what it is writing, the result depends on the order in which it visits elements."""
+        """Where an op reads what it is writing, the result depends on the order in which it visits
+        elements.
+        """
         written: dict[Slot, list[tuple[int, Slot]]] = {}
         for row, target in enumerate(targets):
             written.setdefault(target.root, []).append((row, target))
@@ -213,7 +296,9 @@ class Functionaliser:
             for row, slot in enumerate(leaves(operand, Slot)):
                 for other_row, target in written.get(slot.root, ()):
                     in_step = len(targets) == 1 or (is_list and row == other_row)
-                    if not in_step or (slot is not target and may_clash(*self._vals((target, slot)))):
+                    if not in_step or (
+                        slot is not target and may_clash(*self._vals((target, slot)))
+                    ):
                         raise LoweringError(f"{op} writes memory that it also reads")
 
     def _write(self, slot: Slot, new: fx.Node) -> None:
@@ -230,7 +315,11 @@ class Functionaliser:
                 raise LoweringError(f"a view made by {view.op} is written")
             slot, new = view.of, undo(self, view, self.read(view.of), new)
         # Views are taken again from the new value, so it needs the old one's strides.
-        slot.node = new if same_layout(slot.node.meta["val"], new.meta["val"]) else self._copy(slot.node, new)
+        slot.node = (
+            new
+            if same_layout(slot.node.meta["val"], new.meta["val"])
+            else self._copy(slot.node, new)
+        )
         slot.writes += 1
 
     def _copy(self, old: fx.Node, new: fx.Node) -> fx.Node:
@@ -247,7 +336,9 @@ class Functionaliser:
             return self.read(slot)
         if slot not in taken:
             view = slot.view
-            taken[slot] = self._retake(view, self._result(view.of, taken)) if view else slot.root.placeholder
+            taken[slot] = (
+                self._retake(view, self._result(view.of, taken)) if view else slot.root.placeholder
+            )
         return taken[slot]
 
     def finish(self, outputs: Sequence[Slot]) -> fx.GraphModule:
@@ -256,9 +347,16 @@ class Functionaliser:
         for slot in self._inputs:
             if slot.writes and slot.placeholder:
                 val = slot.placeholder.meta["val"]
-                self._kept.add(self.node(aten.copy_.default, (slot.placeholder, slot.node), {}, val))
+                self._kept.add(
+                    self.node(aten.copy_.default, (slot.placeholder, slot.node), {}, val)
+                )
         self.graph.output(results).meta["val"] = tuple(result.meta["val"] for result in results)
         for node in reversed(self.graph.nodes):
-            if not node.users and node.op in ("call_function", "get_attr") and node not in self._kept:
+            if (
+                not node.users
+                and node.op in ("call_function", "get_attr")
+                and node not in self._kept
+            ):
                 self.graph.erase_node(node)
-        return _LazyGraphModule(self._attributes, self.graph)  # its code is generated only if it is called
+        # Its code is generated only if it is called.
+        return _LazyGraphModule(self._attributes, self.graph)

@@ -22,7 +22,8 @@ aten = torch.ops.aten
 _META = torch.device("meta")
 # Given a contiguous first argument, these return its like.
 _LIKE_SELF = frozenset(
-    "index_put index_copy index_add index_fill scatter scatter_add scatter_reduce masked_fill masked_scatter fill zero "
+    "index_put index_copy index_add index_fill scatter scatter_add "
+    "scatter_reduce masked_fill masked_scatter fill zero "
     "tril triu addmm addmv baddbmm bernoulli uniform normal_functional exponential random".split()
 )
 _BOOLEAN = frozenset("eq ne lt le gt ge logical_and logical_or logical_xor logical_not".split())
@@ -35,9 +36,13 @@ class Layouts:
         self.mode = mode
         self._known: dict[object, object] = {}
 
-    def empty(self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any) -> Tensor:
+    def empty(
+        self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any
+    ) -> Tensor:
         with torch._C._DisableTorchDispatch():
-            return self._fake(torch.empty_strided(shape, strides, dtype=dtype, device=_META), device)
+            return self._fake(
+                torch.empty_strided(shape, strides, dtype=dtype, device=_META), device
+            )
 
     def _fake(self, meta: Tensor, device: torch.device) -> Tensor:
         return FakeTensor(self.mode, meta, device)
@@ -50,31 +55,47 @@ class Layouts:
             return op(*args, **kwargs)
 
     def recall(self, op: Any, args: Any, kwargs: Any, *, is_view: bool = False) -> object:
-        """`infer`, for an op that writes nothing. Layers repeat, and torch's own cache is slow with symbols."""
+        """`infer`, for an op that writes nothing.
+
+        Layers repeat, and torch's own cache is slow with symbols.
+        """
         key = op, _summary(args), _summary(list(kwargs.items()))
         if key not in self._known:
             result = self.infer(op, args, kwargs)
             if not is_view and _needs_trial(op, args, kwargs):
                 result = self._as_the_kernel_does(result, _tried_on_zeros(op, args, kwargs))
             if leaves(result, Tensor):
-                self._known[key] = map_tree(lambda leaf: _Layout.of(leaf) if isinstance(leaf, Tensor) else leaf, result)
+                self._known[key] = map_tree(
+                    lambda leaf: _Layout.of(leaf) if isinstance(leaf, Tensor) else leaf, result
+                )
             return result
-        return map_tree(lambda leaf: self._again(leaf, args[0] if is_view else None), self._known[key])
+        return map_tree(
+            lambda leaf: self._again(leaf, args[0] if is_view else None), self._known[key]
+        )
 
     def _as_the_kernel_does(self, fakes: object, reals: list[Tensor]) -> object:
-        """A meta function may lay its result out otherwise than the kernel, which has the last word."""
+        """A meta function may lay its result out otherwise than the kernel, which has the last
+        word.
+        """
         remaining = iter(reals)
 
         def corrected(fake: Any) -> object:
             real = next(remaining, None) if isinstance(fake, Tensor) else None
             if real is None or real.shape != tuple(map(_example, fake.shape)):
                 return fake
-            if all(size < 2 or a == _example(b) for size, a, b in zip(real.shape, real.stride(), fake.stride())):
+            if all(
+                size < 2 or a == _example(b)
+                for size, a, b in zip(real.shape, real.stride(), fake.stride())
+            ):
                 return fake
             if list(real.stride()) != _dense_strides(real):
-                raise LoweringError("an op leaves gaps in its result, which its meta function does not tell")
+                raise LoweringError(
+                    "an op leaves gaps in its result, which its meta function does not tell"
+                )
             strides, step = [1] * real.dim(), 1
-            for dim in sorted(range(real.dim()), key=lambda dim: (real.stride(dim), real.shape[dim] > 1)):
+            for dim in sorted(
+                range(real.dim()), key=lambda dim: (real.stride(dim), real.shape[dim] > 1)
+            ):
                 strides[dim], step = step, step * fake.shape[dim]
             return self.empty(fake.shape, strides, fake.dtype, fake.device)
 
@@ -106,25 +127,37 @@ class _Layout:
 
     @staticmethod
     def of(tensor: Tensor) -> _Layout:
-        return _Layout(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device)
+        return _Layout(
+            tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
+        )
 
 
 def _example(size: object) -> Any:
-    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    return (
+        size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    )
 
 
 def _needs_trial(op: Any, args: object, kwargs: object) -> bool:
-    """On contiguous tensors, meta functions are right. A product is laid out alike whatever it is given."""
+    """On contiguous tensors, meta functions are right.
+
+    A product is laid out alike whatever it is given.
+    """
     if facts_of(op).may_draw or op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
         return False
     tensors = leaves((args, kwargs), Tensor)
-    return all(tensor.device.type == "cpu" for tensor in tensors) and not all(map(_is_contiguous_now, tensors))
+    return all(tensor.device.type == "cpu" for tensor in tensors) and not all(
+        map(_is_contiguous_now, tensors)
+    )
 
 
 def _is_contiguous_now(tensor: Tensor) -> bool:
     """At the example's sizes. Asking the tensor would add conditions on the symbols."""
     shape = list(map(_example, tensor.shape))
-    return all(_example(stride) == math.prod(shape[dim + 1 :]) for dim, stride in enumerate(tensor.stride()))
+    return all(
+        _example(stride) == math.prod(shape[dim + 1 :])
+        for dim, stride in enumerate(tensor.stride())
+    )
 
 
 def _tried_on_zeros(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
@@ -147,15 +180,21 @@ def _tried_on_zeros(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
 
 def _summary(tree: object) -> object:
     if isinstance(tree, Tensor):
-        is_lazy = tree.is_complex() or tree.is_neg()  # it may have a bit that a layout does not tell
+        # It may have a bit that a layout does not tell.
+        is_lazy = tree.is_complex() or tree.is_neg()
         return object() if is_lazy else _summary(list(vars(_Layout.of(tree)).values()))
     if isinstance(tree, (tuple, list)):
         return tuple(map(_summary, tree))
-    return type(tree), tree.node.expr if isinstance(tree, torch.SymInt | torch.SymFloat | torch.SymBool) else tree
+    return type(tree), tree.node.expr if isinstance(
+        tree, torch.SymInt | torch.SymFloat | torch.SymBool
+    ) else tree
 
 
 class StaticLayouts(Layouts):
-    """Where sizes are fixed, nearly every answer is known without them. They are slow, and import Dynamo."""
+    """Where sizes are fixed, nearly every answer is known without them.
+
+    They are slow, and import Dynamo.
+    """
 
     def __init__(self) -> None:
         super().__init__(_DormantMode())
@@ -170,13 +209,22 @@ class StaticLayouts(Layouts):
         if id(args[0]) not in self._metas:
             return self.infer(op, args, kwargs)
         meta, device, _ = self._metas[id(args[0])]
-        return map_tree(lambda part: self._fake(part, device), HIDDEN_VIEWS.get(op, op)(meta, *args[1:], **kwargs))
+        return map_tree(
+            lambda part: self._fake(part, device),
+            HIDDEN_VIEWS.get(op, op)(meta, *args[1:], **kwargs),
+        )
 
     def instead_of_write(self, op: Any, args: Any, kwargs: Any) -> object:
         name = op.overloadpacket.__name__
         if isinstance(args[0], Tensor):
-            return self._predict(name, args[0]) if self._is_plain(op, name, args) else self.infer(op, args, kwargs)
-        rows = [[a[i] if isinstance(a, (list, tuple)) else a for a in args] for i in range(len(args[0]))]
+            return (
+                self._predict(name, args[0])
+                if self._is_plain(op, name, args)
+                else self.infer(op, args, kwargs)
+            )
+        rows = [
+            [a[i] if isinstance(a, (list, tuple)) else a for a in args] for i in range(len(args[0]))
+        ]
         if all(self._is_plain(op, name, row) for row in rows):
             return [self._predict(name, row[0]) for row in rows]
         return self.infer(op, args, kwargs)
@@ -189,7 +237,9 @@ class StaticLayouts(Layouts):
         if name in _LIKE_SELF or not facts_of(op).is_pointwise:
             return False
         others = [other for other in args[1:] if isinstance(other, Tensor)]
-        return (name not in _BOOLEAN or first.dtype is torch.bool) and all(_yields_to(o, first) for o in others)
+        return (name not in _BOOLEAN or first.dtype is torch.bool) and all(
+            _yields_to(o, first) for o in others
+        )
 
     def _predict(self, name: str, first: Tensor) -> Tensor:
         strides = first.stride() if name == "copy" else _dense_strides(first)
@@ -232,14 +282,21 @@ def _dense_strides(tensor: Tensor) -> list[int]:
 
 
 def follows_strides(op: Any) -> bool:
-    """Of the pure form of an op that writes. For the others, meta functions and kernels can disagree on strides."""
+    """Of the pure form of an op that writes.
+
+    For the others, meta functions and kernels can disagree on strides.
+    """
     name = op.overloadpacket.__name__
-    return name in ("copy", "fill", "zero") or (torch.Tag.pointwise in op.tags and name not in _LIKE_SELF)
+    return name in ("copy", "fill", "zero") or (
+        torch.Tag.pointwise in op.tags and name not in _LIKE_SELF
+    )
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
     """Of two tensors of one shape. The stride of a dimension of size 1 means nothing."""
-    return a.dtype is b.dtype and all(x == y or size == 1 for size, x, y in zip(a.shape, a.stride(), b.stride()))
+    return a.dtype is b.dtype and all(
+        x == y or size == 1 for size, x, y in zip(a.shape, a.stride(), b.stride())
+    )
 
 
 def repeats_elements(tensor: Tensor) -> bool:
@@ -265,4 +322,8 @@ def _are_apart(a: Tensor, b: Tensor) -> bool:
 
 
 def _end(tensor: Tensor) -> Any:
-    return tensor.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    return (
+        tensor.storage_offset()
+        + 1
+        + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    )

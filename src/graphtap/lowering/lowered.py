@@ -22,7 +22,9 @@ from graphtap.lowering.writes import LoweringError
 
 @dataclass(eq=False)
 class Lowered:
-    """Each node of `module` has `val` in its meta, and the `call`, `module` and `source` that it comes from."""
+    """Each node of `module` has `val` in its meta, and the `call`, `module` and `source` that it
+    comes from.
+    """
 
     module: fx.GraphModule
     examples: list[Any]  # for the module's placeholders
@@ -31,17 +33,25 @@ class Lowered:
     _namespace: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def link(self, compiled: Callable[..., object]) -> Callable[..., Any]:
-        """From the segment's inputs to its outputs, or to None where `module` does not hold for them."""
+        """From the segment's inputs to its outputs, or to None where `module` does not hold for
+        them.
+        """
         if self.code is None:
             return compiled
-        namespace = self._namespace | {"plan": compiled, "without_autocast": torch._C._DisableAutocast}
+        namespace = self._namespace | {
+            "plan": compiled,
+            "without_autocast": torch._C._DisableAutocast,
+        }
         exec(compile(self.code, "<graphtap segment>", "exec"), namespace)
         linked: Callable[..., object] = namespace.pop("linked")
         return linked
 
 
 def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
-    """`examples` has an object for each of the segment's inputs. Only the result's `examples` refers to them."""
+    """`examples` has an object for each of the segment's inputs.
+
+    Only the result's `examples` refers to them.
+    """
     for value, example in zip(segment.inputs, examples, strict=True):
         if value.is_tensor and not _is_ordinary(example):
             raise LoweringError(f"{value.name} is not an ordinary strided tensor")
@@ -55,10 +65,16 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
     prologue = lowering.prologue
     given = [lowering.arguments[node] for node in module.graph.find_nodes(op="placeholder")]
     positions = {code: i for i, code in enumerate(prologue.parameters)}
-    written = [positions[lowering.arguments[node].code] for node in lowering.functionaliser.written()]
+    written = [
+        positions[lowering.arguments[node].code] for node in lowering.functionaliser.written()
+    ]
     _refuse_aliases(segment.inputs, examples, written)
-    results = [None if value.is_tensor else prologue.code(lowering.look_up(value)) for value in segment.outputs]
-    # The casts are in the graph already, and ops inside a call that autocast left alone must stay so.
+    results = [
+        None if value.is_tensor else prologue.code(lowering.look_up(value))
+        for value in segment.outputs
+    ]
+    # The casts are in the graph already, and ops inside a call that autocast left alone must stay
+    # so.
     code = prologue.source([number.code for number in given], results, bool(segment.mode.autocast))
     sources = [positions.get(number.code) for number in given]
     return Lowered(module, [number.example for number in given], sources, code, prologue.namespace)
@@ -75,7 +91,8 @@ def _lowering_for(segment: Segment, examples: Sequence[object]) -> StaticLowerin
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    # Fake tensors log a traceback for each op that they cannot follow, which here only means calling it as it is.
+    # Fake tensors log a traceback for each op that they cannot follow, which here only means
+    # calling it as it is.
     log = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
@@ -88,7 +105,9 @@ def _undisturbed() -> Iterator[None]:
 def _is_ordinary(tensor: Any) -> bool:
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return False
-    return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    return torch._C._has_storage(tensor) and not (
+        tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    )
 
 
 def _refuse_aliases(inputs: list[Value], examples: Sequence[Any], written: list[int]) -> None:
@@ -99,4 +118,6 @@ def _refuse_aliases(inputs: list[Value], examples: Sequence[Any], written: list[
     owners = Counter(tensor.untyped_storage()._cdata for tensor in objects.values())
     for i in written:
         if owners[examples[i].untyped_storage()._cdata] > 1:
-            raise LoweringError(f"{inputs[i].name} is written, and shares its memory with another input")
+            raise LoweringError(
+                f"{inputs[i].name} is written, and shares its memory with another input"
+            )

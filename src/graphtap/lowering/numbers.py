@@ -1,4 +1,7 @@
-"""The numbers of a segment. Python computes them before the graph runs, in code that is generated here."""
+"""The numbers of a segment.
+
+Python computes them before the graph runs, in code that is generated here.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,9 @@ class Number:
 
 
 class Prologue:
-    """Writes the function that takes a segment's inputs, tests that a plan holds for them, and calls it."""
+    """Writes the function that takes a segment's inputs, tests that a plan holds for them, and
+    calls it.
+    """
 
     def __init__(self, count: int) -> None:
         self.parameters = [f"input{i}" for i in range(count)]
@@ -41,7 +46,11 @@ class Prologue:
             items = "".join(f"{self.code(item)}, " for item in tree)
             return f"[{items}]" if isinstance(tree, list) else f"({items})"
         if type(tree) is slice:
-            return f"slice{self.code((tree.start, tree.stop, tree.step))}" if leaves(tree, Number) else self._name(tree)
+            return (
+                f"slice{self.code((tree.start, tree.stop, tree.step))}"
+                if leaves(tree, Number)
+                else self._name(tree)
+            )
         return self._name(tree)
 
     def _name(self, thing: object) -> str:
@@ -49,7 +58,13 @@ class Prologue:
         self.namespace[name] = thing
         return name
 
-    def call(self, target: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], result: object) -> Number:
+    def call(
+        self,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        result: object,
+    ) -> Number:
         keywords = [f"**{{{self._name(key)}: {self.code(item)}}}" for key, item in kwargs.items()]
         code = f"{self._name(target)}({', '.join([*map(self.code, args), *keywords])})"
         if code not in self._computed:
@@ -75,14 +90,28 @@ class Prologue:
         if number.code not in self.parameters:
             self.require(f"type({number.code}) is {self._name(type(number.example))}")
 
-    def source(self, arguments: list[str], results: list[str | None], without_autocast: bool) -> str | None:
-        """None where the plan can stand for the segment as it is. A result that is None is the plan's next."""
-        if not self.lines and arguments == self.parameters and not any(results) and not without_autocast:
+    def source(
+        self, arguments: list[str], results: list[str | None], without_autocast: bool
+    ) -> str | None:
+        """None where the plan can stand for the segment as it is.
+
+        A result that is None is the plan's next.
+        """
+        if (
+            not self.lines
+            and arguments == self.parameters
+            and not any(results)
+            and not without_autocast
+        ):
             return None
         body = []
         if self.lines:
             # An error here may come of a branch that would not have been taken.
-            body += ["try:", *(f"    {line}" for line in self.lines), "except (ArithmeticError, ValueError):"]
+            body += [
+                "try:",
+                *(f"    {line}" for line in self.lines),
+                "except (ArithmeticError, ValueError):",
+            ]
             body += ["    return None"]
         call = f"results = plan({', '.join(arguments)})"
         body += ["with without_autocast():", f"    {call}"] if without_autocast else [call]
@@ -90,7 +119,9 @@ class Prologue:
             positions = iter(range(len(results)))
             items = "".join(f"{code or f'results[{next(positions)}]'}, " for code in results)
             body += [f"results = ({items})"]
-        return "\n    ".join([f"def linked({', '.join(self.parameters)}):", *body, "return results"])
+        return "\n    ".join(
+            [f"def linked({', '.join(self.parameters)}):", *body, "return results"]
+        )
 
 
 def _is_same(value: object, expected: object) -> bool:

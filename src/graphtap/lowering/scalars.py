@@ -1,7 +1,8 @@
 """Finds where the numbers that a pointwise call is given end up among the arguments of its ops.
 
-An op in `inner` holds only the value that a number had, and not even that if it was the argument's default.
-So the call is made once more, on tensors of one element, with numbers that cannot be mistaken.
+An op in `inner` holds only the value that a number had, and not even that if it was the argument's
+default. So the call is made once more, on tensors of one element, with numbers that cannot be
+mistaken.
 """
 
 from __future__ import annotations
@@ -20,9 +21,15 @@ from graphtap.graph.trees import leaves, map_tree
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 _MOST_REMEMBERED = 4096
-_BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_BUILTINS = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    torch._ops.OpOverload,
+    torch._ops.OpOverloadPacket,
+)
 _OPERATORS = {
-    getattr(torch.Tensor, f"__{name}__") for name in "rsub rdiv pow ipow rpow floordiv rfloordiv rmod".split()
+    getattr(torch.Tensor, f"__{name}__")
+    for name in "rsub rdiv pow ipow rpow floordiv rfloordiv rmod".split()
 }
 _probes: dict[Hashable, list[Call] | None] = {}
 
@@ -38,13 +45,19 @@ class Log(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import Dynamo
 
-    def __torch_dispatch__(self, func: Any, kinds: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(
+        self, func: Any, kinds: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         self.calls.append((func, args, kwargs or {}))
         return func(*args, **kwargs or {})
 
 
 def numbers_of(node: Node) -> list[Value]:
-    return [value for value in node.inputs if not value.is_tensor and not isinstance(value.sample, torch.Generator)]
+    return [
+        value
+        for value in node.inputs
+        if not value.is_tensor and not isinstance(value.sample, torch.Generator)
+    ]
 
 
 def is_pointwise(node: Node) -> bool:
@@ -52,13 +65,20 @@ def is_pointwise(node: Node) -> bool:
 
 
 def with_numbers(node: Node) -> list[Call] | None:
-    """The ops of `node.inner`, with its number Values in their places. None if they do not arrive unchanged."""
+    """The ops of `node.inner`, with its number Values in their places.
+
+    None if they do not arrive unchanged.
+    """
     numbers = numbers_of(node)
     # Python code could branch on them. Tensor's operators, such as `__rsub__`, do not.
     is_direct = isinstance(node.target, _BUILTINS) or node.target in _OPERATORS
     if not node.inner and isinstance(node.target, torch._ops.OpOverload):
         return [(node.target, node.args, node.kwargs)]
-    if not is_direct or not node.inner or any(type(number.sample) not in (int, float) for number in numbers):
+    if (
+        not is_direct
+        or not node.inner
+        or any(type(number.sample) not in (int, float) for number in numbers)
+    ):
         return None
     signs = {number: _sign(i, number.sample) for i, number in enumerate(dict.fromkeys(numbers))}
     probed = _probe(node, signs)
@@ -66,7 +86,10 @@ def with_numbers(node: Node) -> list[Call] | None:
         return None
     places = {(type(sign), sign): number for number, sign in signs.items()}
     try:
-        calls = [(op.target, *_merge((op.args, op.kwargs), call[1:], places)) for op, call in zip(node.inner, probed)]
+        calls = [
+            (op.target, *_merge((op.args, op.kwargs), call[1:], places))
+            for op, call in zip(node.inner, probed)
+        ]
     except ValueError:
         return None
     return calls if set(numbers) <= set(leaves(calls, Value)) else None
@@ -86,7 +109,11 @@ def _probe(node: Node, signs: dict[Value, float]) -> list[Call] | None:
     def stand_in(leaf: object) -> Any:
         if type(leaf) is not Value:
             return leaf
-        return torch.ones((1,) * len(leaf.shape), dtype=leaf.dtype, device="cpu") if leaf.is_tensor else signs.get(leaf)
+        return (
+            torch.ones((1,) * len(leaf.shape), dtype=leaf.dtype, device="cpu")
+            if leaf.is_tensor
+            else signs.get(leaf)
+        )
 
     key = node.target, repr(map_tree(describe, (node.args, node.kwargs)))
     if key not in _probes:
@@ -103,13 +130,17 @@ def _run(target: Any, args: Any, kwargs: Any) -> list[Call] | None:
     try:
         with (log := Log()):
             target(*args, **kwargs)
-    except (RuntimeError, TypeError, ValueError, IndexError):  # it wants other sizes, or other numbers
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        # It wants other sizes, or other numbers.
         return None
     return log.calls
 
 
 def _merge(recorded: Any, probed: Any, places: dict[Any, Value]) -> Any:
-    """`recorded`, with a number's Value wherever `probed` has its sign. They must agree in everything else."""
+    """`recorded`, with a number's Value wherever `probed` has its sign.
+
+    They must agree in everything else.
+    """
     if isinstance(probed, dict):
         merged = {key: _merge(recorded.get(key), item, places) for key, item in probed.items()}
         if recorded.keys() <= merged.keys():

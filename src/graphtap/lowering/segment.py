@@ -12,7 +12,10 @@ from graphtap.graph.evaluator import flatten
 
 @dataclass(eq=False)
 class Segment:
-    """Calls in order. It is run on an object for each of `inputs`, and gives a tuple of one for each of `outputs`."""
+    """Calls in order.
+
+    It is run on an object for each of `inputs`, and gives a tuple of one for each of `outputs`.
+    """
 
     nodes: list[Node]
     inputs: list[Value]  # tensors, numbers and generators that come from outside it
@@ -21,8 +24,15 @@ class Segment:
     literals: Mapping[Value, Any]  # the tensors of the constant nodes inside calls
 
     @staticmethod
-    def of(nodes: Sequence[Node], needed: Container[Value], mode: Mode, literals: Mapping[Value, object]) -> Segment:
-        """The segment of these nodes, whose outputs are those of their values that are `needed` afterwards."""
+    def of(
+        nodes: Sequence[Node],
+        needed: Container[Value],
+        mode: Mode,
+        literals: Mapping[Value, object],
+    ) -> Segment:
+        """The segment of these nodes, whose outputs are those of their values that are `needed`
+        afterwards.
+        """
         made: dict[Value, None] = {}
         inputs: dict[Value, None] = {}
         for node in nodes:

@@ -42,8 +42,13 @@ class StaticLowering:
     def describe(self, value: Value, given: Number) -> Tensor:
         """The fake tensor for an input."""
         example = given.example
-        if (example.shape, example.dtype, example.device) != (value.shape, value.dtype, value.device) or any(
-            size > 1 and now != then for size, now, then in zip(value.shape, example.stride(), value.strides or ())
+        if (example.shape, example.dtype, example.device) != (
+            value.shape,
+            value.dtype,
+            value.device,
+        ) or any(
+            size > 1 and now != then
+            for size, now, then in zip(value.shape, example.stride(), value.strides or ())
         ):
             raise LoweringError(f"{value.name} is not laid out as it was when recorded")
         return self.layouts.like(example)
@@ -66,14 +71,20 @@ class StaticLowering:
         if number.code not in self._placeholders:
             self.prologue.pin_type(number)
             name = "generator" if isinstance(number.example, torch.Generator) else "number"
-            node = self.functionaliser.placeholder(name, number.example if number.symbolic is None else number.symbolic)
+            node = self.functionaliser.placeholder(
+                name, number.example if number.symbolic is None else number.symbolic
+            )
             self._placeholders[number.code], self.arguments[node] = node, number
         return self._placeholders[number.code]
 
     def run(self) -> None:
         for call in calls_in(self.segment.nodes):
             top = call.outputs[0].node if call.outputs else call
-            self.functionaliser.origin = {"call": top.name, "module": call.module, "source": call.source}
+            self.functionaliser.origin = {
+                "call": top.name,
+                "module": call.module,
+                "source": call.source,
+            }
             try:
                 if call.kind == "check":
                     self.check(call)
@@ -82,8 +93,11 @@ class StaticLowering:
                 else:
                     self.call(call)
             except GraphtapError as error:
-                raise type(error)(error.cause, place=error.place or call.source, remedy=error.remedy) from None
-            except Exception as error:  # eager would raise too, or torch has no meta function for an op
+                raise type(error)(
+                    error.cause, place=error.place or call.source, remedy=error.remedy
+                ) from None
+            except Exception as error:
+                # Eager would raise too, or torch has no meta function for an op.
                 reraise_interrupt(error)
                 cause = f"{call.name} cannot be lowered: {type(error).__name__}: {error}"
                 raise LoweringError(cause, place=call.source) from error
@@ -111,14 +125,18 @@ class StaticLowering:
             self.env[call.result] = self.prologue.call(call.target, args, kwargs, result)
         else:
             whole = self.prologue.call(call.target, args, kwargs, result)
-            self.bind(call.result, [Number(item, f"{whole.code}[{i}]") for i, item in enumerate(result)])
+            self.bind(
+                call.result, [Number(item, f"{whole.code}[{i}]") for i, item in enumerate(result)]
+            )
 
     def bind(self, template: Any, result: Any) -> None:
         if type(template) is Value:
             self.env[template.first] = result
         elif isinstance(template, (tuple, list)):
             if len(template) != len(result):
-                raise CheckFailedError(f"a call gave {len(template)} results when recorded, and now {len(result)}")
+                raise CheckFailedError(
+                    f"a call gave {len(template)} results when recorded, and now {len(result)}"
+                )
             for part, item in zip(template, result):
                 self.bind(part, item)
 
@@ -130,11 +148,19 @@ class StaticLowering:
             if op.kind == "constant":
                 self.env[op.result] = self.segment.literals[op.result]
                 continue
-            args, kwargs = map_tree(self.look_up, args), map_tree(self.look_up, kwargs) if kwargs else kwargs
-            if rule_of(target).kind == "view" and op.outputs and op.outputs[0].same:  # it handed its input back
+            args, kwargs = (
+                map_tree(self.look_up, args),
+                map_tree(self.look_up, kwargs) if kwargs else kwargs,
+            )
+            # It handed its input back.
+            if rule_of(target).kind == "view" and op.outputs and op.outputs[0].same:
                 continue
-            slots = self.functionaliser.add(target, args, kwargs, partial(map_tree, self._fake, op.result))
-            for value, slot in zip(op.result if isinstance(op.result, (tuple, list)) else [op.result], slots):
+            slots = self.functionaliser.add(
+                target, args, kwargs, partial(map_tree, self._fake, op.result)
+            )
+            for value, slot in zip(
+                op.result if isinstance(op.result, (tuple, list)) else [op.result], slots
+            ):
                 if type(value) is Value:
                     self.env[value.first] = slot
 
@@ -145,8 +171,14 @@ class StaticLowering:
         if not others:
             return calls
         if not (numbers := scalars.numbers_of(call)):
-            return list(map_tree(lambda leaf: others[0] if isinstance(leaf, torch.Generator) else leaf, calls))
-        if any(type(example_of(self.look_up(number))) is not type(number.sample) for number in numbers):
+            return list(
+                map_tree(
+                    lambda leaf: others[0] if isinstance(leaf, torch.Generator) else leaf, calls
+                )
+            )
+        if any(
+            type(example_of(self.look_up(number))) is not type(number.sample) for number in numbers
+        ):
             raise LoweringError("a number is not of the type that it had when recorded")
         if (placed := scalars.with_numbers(call)) is None:
             raise LoweringError(f"{call.name} does more with a number than pass it on")

@@ -40,10 +40,18 @@ aten = torch.ops.aten
 
 _INT64 = torch.iinfo(torch.int64)
 _SYMBOLIC = (SymInt, SymFloat, SymBool)
-# On ints, these mean for symbols exactly what they mean in Python. Any other arithmetic is left to the prologue.
+# On ints, these mean for symbols exactly what they mean in Python. Any other arithmetic is left to
+# the prologue.
 _ON_INTS: dict[Any, Any] = {
-    **{f: f for name in "add sub mul floordiv mod neg eq ne lt le gt ge".split() for f in [getattr(operator, name)]},
-    **{getattr(operator, f"i{name}"): getattr(operator, name) for name in "add sub mul floordiv mod".split()},
+    **{
+        f: f
+        for name in "add sub mul floordiv mod neg eq ne lt le gt ge".split()
+        for f in [getattr(operator, name)]
+    },
+    **{
+        getattr(operator, f"i{name}"): getattr(operator, name)
+        for name in "add sub mul floordiv mod".split()
+    },
     **dict.fromkeys([int, operator.index, operator.pos, math.floor, math.ceil], lambda n: n),
     **dict.fromkeys([bool, operator.truth], lambda n: n != 0),
     operator.not_: lambda n: n == 0,
@@ -76,15 +84,25 @@ class _Trace(TorchDispatchMode):
         self._as_made: dict[int, Tensor] = {}  # for tensors that a later op has reshaped in place
 
     def as_made(self, leaf: object) -> object:
-        return self._layouts.like(self._as_made.get(id(leaf), leaf)) if isinstance(leaf, Tensor) else leaf
+        return (
+            self._layouts.like(self._as_made.get(id(leaf), leaf))
+            if isinstance(leaf, Tensor)
+            else leaf
+        )
 
-    def __torch_dispatch__(self, func: Any, kinds: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(
+        self, func: Any, kinds: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         kind = rule_of(func).kind
         require_sizes(func, args, kwargs, self._layouts)
         if kind == "layout":
             self._as_made.setdefault(id(args[0]), self._layouts.like(args[0]))
-        if kind in ("pure", "view") and func.namespace == "aten" and func is not aten.lift_fresh.default:
+        if (
+            kind in ("pure", "view")
+            and func.namespace == "aten"
+            and func is not aten.lift_fresh.default
+        ):
             result = self._layouts.recall(func, args, kwargs, is_view=kind == "view")
         else:
             with enable_python_dispatcher():
@@ -102,10 +120,15 @@ def _clone(literal: Tensor) -> Tensor:
 
 
 class SymbolicLowering(StaticLowering):
-    """`env` holds the fake tensors that the calls are made on. The functionaliser has fakes of its own."""
+    """`env` holds the fake tensors that the calls are made on.
+
+    The functionaliser has fakes of its own.
+    """
 
     def __init__(self, segment: Segment, examples: Sequence[object]) -> None:
-        self.shapes = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.shapes = ShapeEnv(
+            duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
         self.mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False)
         self.mode.cache_enabled = False
         self._slots: dict[int, tuple[Slot, Tensor]] = {}
@@ -127,7 +150,9 @@ class SymbolicLowering(StaticLowering):
         strides = self._strides(shape, example)
         self._unpack(f"{given.code}.shape", shape)
         self._unpack(f"{given.code}.stride()", strides)
-        return self.layouts.empty(shape, strides, example.dtype, example.device).requires_grad_(value.requires_grad)
+        return self.layouts.empty(shape, strides, example.dtype, example.device).requires_grad_(
+            value.requires_grad
+        )
 
     def _size(self, size: int, name: str | None) -> Any:
         if name is None or size < 2:  # broadcasting and contiguity treat 0 and 1 specially
@@ -137,10 +162,14 @@ class SymbolicLowering(StaticLowering):
         return self._named[name, size]
 
     def _strides(self, shape: list[Any], example: Tensor) -> list[Any]:
-        """In terms of the sizes where dimensions follow each other without gaps, and else symbols of their own."""
+        """In terms of the sizes where dimensions follow each other without gaps, and else symbols
+        of their own.
+        """
         strides: list[Any] = list(example.stride())
         expected: dict[int, Any] = {0: 0, 1: 1}
-        for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], example.shape[dim] != 1)):
+        for dim in sorted(
+            range(len(shape)), key=lambda dim: (strides[dim], example.shape[dim] != 1)
+        ):
             stride = example.stride(dim)
             if stride not in expected:
                 expected[stride] = self._symbol(stride, is_size=True)
@@ -154,13 +183,24 @@ class SymbolicLowering(StaticLowering):
             symbol = self.shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
         else:
             symbol = self.shapes.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
-        create = self.shapes.create_symintnode if type(example) is int else self.shapes.create_symfloatnode
+        create = (
+            self.shapes.create_symintnode
+            if type(example) is int
+            else self.shapes.create_symfloatnode
+        )
         return create(symbol, hint=example)
 
     def _unpack(self, code: str, numbers: list[object]) -> None:
-        """Give the symbols that first appear here their values, and require the other numbers to be as they say."""
-        names = [str(n.node._expr) if isinstance(n, SymInt) and n.node._expr.is_Symbol else "" for n in numbers]
-        fresh = [name for name in dict.fromkeys(names) if name and name not in self.prologue.namespace]
+        """Give the symbols that first appear here their values, and require the other numbers to be
+        as they say.
+        """
+        names = [
+            str(n.node._expr) if isinstance(n, SymInt) and n.node._expr.is_Symbol else ""
+            for n in numbers
+        ]
+        fresh = [
+            name for name in dict.fromkeys(names) if name and name not in self.prologue.namespace
+        ]
         if fresh:
             self.prologue.lines.append(f"numbers = {code}")
             code = "numbers"
@@ -168,17 +208,24 @@ class SymbolicLowering(StaticLowering):
             self.prologue.namespace[name] = None
             self.prologue.lines.append(f"{name} = numbers[{names.index(name)}]")
             self.prologue.require(f"{name} > 1")
-        self.prologue.lines.append(f"if {code} != ({''.join(f'{self._print(n)}, ' for n in numbers)}): return None")
+        self.prologue.lines.append(
+            f"if {code} != ({''.join(f'{self._print(n)}, ' for n in numbers)}): return None"
+        )
 
     def _print(self, number: object) -> str:
-        return f"({self._printer.doprint(number.node._expr)})" if isinstance(number, _SYMBOLIC) else repr(number)
+        return (
+            f"({self._printer.doprint(number.node._expr)})"
+            if isinstance(number, _SYMBOLIC)
+            else repr(number)
+        )
 
     def admit(self, slot: Slot) -> object:
         val = slot.node.meta["val"]
         for dim, size in enumerate(val.shape):
             if isinstance(size, SymInt):
                 self._sizes.setdefault(size.node._expr, (slot.node, dim))
-        fake = self.layouts.like(val).requires_grad_(val.requires_grad)  # matmul picks its route by this
+        # Matmul picks its route by this.
+        fake = self.layouts.like(val).requires_grad_(val.requires_grad)
         val.requires_grad_(False)
         self._slots[id(fake)] = slot, fake
         return fake
@@ -196,7 +243,10 @@ class SymbolicLowering(StaticLowering):
         return Number(_hint(result), self._print(result), result)
 
     def _as_symbolic(self, leaf: object) -> Any:
-        """What a call gets for a number. One that is no expression of the sizes gets a symbol of its own."""
+        """What a call gets for a number.
+
+        One that is no expression of the sizes gets a symbol of its own.
+        """
         if type(leaf) is not Number:
             return leaf
         if isinstance(leaf.example, torch.Generator):
@@ -224,7 +274,12 @@ class SymbolicLowering(StaticLowering):
             with self.mode:
                 result = call.target(*map_tree(self._as_symbolic, args), **kwargs)
             self._bind_answer(call.result, map_tree(self._number, result))
-        elif call.target in _ON_INTS and not kwargs and args and all(type(example_of(arg)) is int for arg in args):
+        elif (
+            call.target in _ON_INTS
+            and not kwargs
+            and args
+            and all(type(example_of(arg)) is int for arg in args)
+        ):
             symbols = [self._as_symbolic(arg) for arg in args]
             if call.target in _DIVISIONS and not symbols[1] != 0:
                 raise ZeroDivisionError
@@ -233,7 +288,8 @@ class SymbolicLowering(StaticLowering):
             super().compute(call)
 
     def _bind_answer(self, template: object, answer: object) -> None:
-        if type(template) is Value and isinstance(answer, tuple) and leaves(answer, Number):  # all strides at once
+        # All strides at once.
+        if type(template) is Value and isinstance(answer, tuple) and leaves(answer, Number):
             answer = Number(map_tree(example_of, answer), self.prologue.code(answer))
         self.bind(template, answer)
 
@@ -245,16 +301,25 @@ class SymbolicLowering(StaticLowering):
         return self._expression(number.node.expr, number)
 
     def _expression(self, expr: sympy.Expr, val: object = None) -> object:
-        """A node that computes `expr` from the sizes of inputs where it can, and else a placeholder."""
+        """A node that computes `expr` from the sizes of inputs where it can, and else a
+        placeholder.
+        """
         if expr.is_Integer or expr.is_Float:
             return int(expr) if expr.is_Integer else float(expr)
         if expr not in self._nodes:
             val = self.shapes.create_symintnode(expr, hint=None) if val is None else val
             if expr in self._sizes:
                 node = self.functionaliser.node(aten.sym_size.int, self._sizes[expr], {}, val)
-            elif type(expr) in _IN_GRAPH and isinstance(val, SymInt) and all(part.is_integer for part in expr.args):
+            elif (
+                type(expr) in _IN_GRAPH
+                and isinstance(val, SymInt)
+                and all(part.is_integer for part in expr.args)
+            ):
                 *rest, last = expr.args
-                parts = self._expression(expr.func(*rest) if len(rest) > 1 else rest[0]), self._expression(last)
+                parts = (
+                    self._expression(expr.func(*rest) if len(rest) > 1 else rest[0]),
+                    self._expression(last),
+                )
                 node = self.functionaliser.node(_IN_GRAPH[type(expr)], parts, {}, val)
             else:
                 node = super().operand(Number(_hint(val), f"({self._printer.doprint(expr)})", val))
@@ -262,8 +327,12 @@ class SymbolicLowering(StaticLowering):
         return self._nodes[expr]
 
     def finish(self) -> None:
-        asserts = [check for checks in self.shapes.deferred_runtime_asserts.values() for check in checks]
-        for condition in [guard.expr for guard in self.shapes.guards] + [check.expr for check in asserts]:
+        asserts = [
+            check for checks in self.shapes.deferred_runtime_asserts.values() for check in checks
+        ]
+        for condition in [guard.expr for guard in self.shapes.guards] + [
+            check.expr for check in asserts
+        ]:
             self.prologue.require(self._printer.doprint(condition))
 
     # Tensors
@@ -274,10 +343,19 @@ class SymbolicLowering(StaticLowering):
         for number in numbers:
             if type(number.example) is int:
                 self._require_int64(number)
-        # Floats that a pointwise call only passes on stay out of torch's sight: some of its ops would pin them.
-        is_plain = any(type(number.example) is float and number.symbolic is None for number in numbers)
-        placed = scalars.with_numbers(call) if is_plain and call.inner and scalars.is_pointwise(call) else None
-        trace, result = self._trace(call, *map_tree(example_of if placed else self._as_symbolic, (args, kwargs)))
+        # Floats that a pointwise call only passes on stay out of torch's sight: some of its ops
+        # would pin them.
+        is_plain = any(
+            type(number.example) is float and number.symbolic is None for number in numbers
+        )
+        placed = (
+            scalars.with_numbers(call)
+            if is_plain and call.inner and scalars.is_pointwise(call)
+            else None
+        )
+        trace, result = self._trace(
+            call, *map_tree(example_of if placed else self._as_symbolic, (args, kwargs))
+        )
         if placed and [op[0] for op in trace.ops] != [op[0] for op in placed]:
             raise LoweringError(f"{call.name} does more with a number than pass it on")
         generators = [number for number in numbers if isinstance(number.example, torch.Generator)]
@@ -289,7 +367,9 @@ class SymbolicLowering(StaticLowering):
         self.bind(call.result, result)
 
     def _require_int64(self, number: Number) -> None:
-        """Some of torch's bindings refuse a larger int that their ops would take, as in `x[i] = 2**63`."""
+        """Some of torch's bindings refuse a larger int that their ops would take, as in
+        `x[i] = 2**63`.
+        """
         if not _INT64.min <= number.example <= _INT64.max:
             raise LoweringError("a number does not fit an int64")
         is_size = isinstance(number.symbolic, SymInt) and number.symbolic.node._expr in self._sizes
@@ -297,14 +377,21 @@ class SymbolicLowering(StaticLowering):
             self.prologue.require(f"{_INT64.min} <= {number.code} <= {_INT64.max}")
 
     def _check_identities(self, call: Node, result: object) -> None:
-        """A call that handed its input back may make a new tensor at these sizes, and `env` has one place for both."""
+        """A call that handed its input back may make a new tensor at these sizes, and `env` has one
+        place for both.
+        """
         if may_stop_aliasing(call):
             for value, fake in zip(leaves(call.result, Value), leaves(result, Tensor)):
                 if value.same and self.env.get(value.same, fake) is not fake:
-                    raise CheckFailedError(f"{call.name} returned its input when recorded, and now makes a new tensor")
+                    raise CheckFailedError(
+                        f"{call.name} returned its input when recorded, and now makes a new tensor"
+                    )
 
     def _trace(self, call: Node, args: Any, kwargs: Any) -> tuple[_Trace, Any]:
-        """The C++ of composite ops is what eager runs, so it comes first. Some of it cannot take symbols."""
+        """The C++ of composite ops is what eager runs, so it comes first.
+
+        Some of it cannot take symbols.
+        """
         would_pin = any("upsample" in op.name for op in call.inner)
         for dispatcher in (nullcontext, enable_python_dispatcher)[would_pin:]:
             trace = _Trace(self.layouts)
@@ -313,7 +400,9 @@ class SymbolicLowering(StaticLowering):
                 with autocast, WarningTrap(_refuse_warning), self.mode, dispatcher(), trace:
                     return trace, call.target(*args, **kwargs)
             except RuntimeError:
-                if dispatcher is not nullcontext or any(rule_of(op[0]).kind == "layout" for op in trace.ops):
+                if dispatcher is not nullcontext or any(
+                    rule_of(op[0]).kind == "layout" for op in trace.ops
+                ):
                     raise
         raise AssertionError("unreachable")
 
@@ -327,9 +416,13 @@ class SymbolicLowering(StaticLowering):
         if type(placed) is Value:
             return traced if placed.is_tensor else self.look_up(placed)
         if isinstance(placed, dict):
-            return traced | {key: self._place(traced.get(key), item) for key, item in placed.items()}
+            return traced | {
+                key: self._place(traced.get(key), item) for key, item in placed.items()
+            }
         if isinstance(placed, (tuple, list)):
-            return type(placed)(self._place(*pair) for pair in zip([*traced, *[None] * len(placed)], placed))
+            return type(placed)(
+                self._place(*pair) for pair in zip([*traced, *[None] * len(placed)], placed)
+            )
         return placed
 
     def _add(self, op: Any, args: Any, kwargs: Any, result: Any, trace: _Trace) -> None:
@@ -337,7 +430,9 @@ class SymbolicLowering(StaticLowering):
             raise LoweringError(f"{op} draws into a tensor that is not contiguous")
         if rule_of(op).kind == "view" and self._slots.get(id(result), [None])[0] is args[0]:
             return
-        slots = self.functionaliser.add(op, tuple(args), kwargs, lambda: map_tree(trace.as_made, result))
+        slots = self.functionaliser.add(
+            op, tuple(args), kwargs, lambda: map_tree(trace.as_made, result)
+        )
         for fake, slot in zip(result if isinstance(result, (tuple, list)) else [result], slots):
             if isinstance(fake, Tensor):
                 self._slots[id(fake)] = slot, fake

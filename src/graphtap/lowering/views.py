@@ -17,7 +17,10 @@ aten = torch.ops.aten
 def _scatter(op: object) -> Callable[[Functionaliser, ViewOrigin, Node, Node], Node]:
     def undo(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: Node) -> Node:
         return functionaliser.node(
-            op, (whole, part, *view.args), view.kwargs, functionaliser.layouts.like(whole.meta["val"])
+            op,
+            (whole, part, *view.args),
+            view.kwargs,
+            functionaliser.layouts.like(whole.meta["val"]),
         )
 
     return undo
@@ -29,7 +32,9 @@ def _dimension(view: ViewOrigin, position: int) -> Any:
 
 def _unbind(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: Node) -> Node:
     args = whole, part, _dimension(view, 0), view.position
-    return functionaliser.node(aten.select_scatter.default, args, {}, functionaliser.layouts.like(whole.meta["val"]))
+    return functionaliser.node(
+        aten.select_scatter.default, args, {}, functionaliser.layouts.like(whole.meta["val"])
+    )
 
 
 def _split(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: Node) -> Node:
@@ -37,7 +42,9 @@ def _split(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: 
     start = sum(sizes[:index]) if isinstance(sizes, (list, tuple)) else sizes * index
     dim = _dimension(view, 1)
     args = whole, part, dim, start, start + part.meta["val"].shape[dim]
-    return functionaliser.node(aten.slice_scatter.default, args, {}, functionaliser.layouts.like(whole.meta["val"]))
+    return functionaliser.node(
+        aten.slice_scatter.default, args, {}, functionaliser.layouts.like(whole.meta["val"])
+    )
 
 
 def _reshape(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: Node) -> Node:
@@ -52,7 +59,9 @@ def _again(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: 
 
 def _permute(functionaliser: Functionaliser, view: ViewOrigin, whole: Node, part: Node) -> Node:
     order = [dim % len(view.args[0]) for dim in view.args[0]]
-    return functionaliser.view(aten.permute.default, part, [order.index(dim) for dim in range(len(order))])
+    return functionaliser.view(
+        aten.permute.default, part, [order.index(dim) for dim in range(len(order))]
+    )
 
 
 # By the view's name. Each takes the viewed tensor as it was and the view as it is now.
@@ -62,8 +71,12 @@ UNDO: dict[str, Callable[[Functionaliser, ViewOrigin, Node, Node], Node]] = {
     "diagonal": _scatter(aten.diagonal_scatter.default),
     "unbind": _unbind,
     "permute": _permute,
-    **dict.fromkeys(["split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"], _split),
-    **dict.fromkeys(["view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "expand"], _reshape),
+    **dict.fromkeys(
+        ["split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes"], _split
+    ),
+    **dict.fromkeys(
+        ["view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "expand"], _reshape
+    ),
     **dict.fromkeys(["t", "transpose"], _again),
     **dict.fromkeys(["alias", "detach"], lambda functionaliser, view, whole, part: part),
 }

@@ -14,7 +14,10 @@ from graphtap.graph.op_facts import facts_of
 aten = torch.ops.aten
 
 _RESHAPED_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "detach_", "as_strided_"}
-_RENAMED = {aten.transpose_.default: aten.transpose.int, aten.normal_.default: aten.normal_functional.default}
+_RENAMED = {
+    aten.transpose_.default: aten.transpose.int,
+    aten.normal_.default: aten.normal_functional.default,
+}
 
 
 class LoweringError(GraphtapError):
@@ -22,7 +25,9 @@ class LoweringError(GraphtapError):
 
 
 class WriteRule(NamedTuple):
-    """`self`, `out` and `layout` say what the op writes: its first argument, its out= ones, or sizes and strides."""
+    """`self`, `out` and `layout` say what the op writes: its first argument, its out= ones, or
+    sizes and strides.
+    """
 
     kind: Literal["pure", "view", "self", "out", "layout", "batch_norm", "unknown"]
     pure: Any = None
@@ -41,7 +46,9 @@ def rule_of(op: object) -> WriteRule:
     if all(argument.kwarg_only for argument in written):
         pure = _twin(op, name, len(written))
         return WriteRule("out", pure) if pure else WriteRule("unknown")
-    pure = _RENAMED.get(op) or _twin(op, f"__{name[3:]}" if name.startswith("__i") else name[:-1], 1)
+    pure = _RENAMED.get(op) or _twin(
+        op, f"__{name[3:]}" if name.startswith("__i") else name[:-1], 1
+    )
     if pure is None or [argument.name for argument in written] != [op._schema.arguments[0].name]:
         return WriteRule("unknown")
     if torch.Tag.inplace_view in op.tags:
@@ -60,14 +67,25 @@ def _twin(op: OpOverload[Any, Any], name: str, results: int) -> object:
 
 
 def _operands(op: OpOverload[Any, Any]) -> list[tuple[str, str]]:
-    return [(a.name if a.kwarg_only else "", str(a.type)) for a in op._schema.arguments if not a.is_out]
+    return [
+        (a.name if a.kwarg_only else "", str(a.type)) for a in op._schema.arguments if not a.is_out
+    ]
 
 
 def out_names(op: OpOverload[Any, Any]) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def with_defaults(op: OpOverload[Any, Any], pure: OpOverload[Any, Any], args: tuple[Any, ...]) -> tuple[object, ...]:
+def with_defaults(
+    op: OpOverload[Any, Any], pure: OpOverload[Any, Any], args: tuple[Any, ...]
+) -> tuple[object, ...]:
     """Arguments of `op` as `pure` needs them: `bernoulli_` has a default that `bernoulli` lacks."""
     rest = list(zip(op._schema.arguments, pure._schema.arguments))[len(args) :]
-    return (*args, *(ours.default_value for ours, its in rest if not (its.kwarg_only or its.has_default_value())))
+    return (
+        *args,
+        *(
+            ours.default_value
+            for ours, its in rest
+            if not (its.kwarg_only or its.has_default_value())
+        ),
+    )

@@ -1,4 +1,6 @@
-"""Works out what a call really runs: Python that we will see, a row of the table, torch, or something unknown."""
+"""Works out what a call really runs: Python that we will see, a row of the table, torch, or
+something unknown.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +28,8 @@ from graphtap.monitor.state import kinds, lifetimes
 from graphtap.monitor.state.numbers import Pending
 from graphtap.recorder.extensions import is_extension, methods_of
 
-# Python that is not watched, because it only fills caches of its own or leads straight to the recorder.
+# Python that is not watched, because it only fills caches of its own or leads straight to the
+# recorder.
 _SEALED = {
     Origin.TORCH: (
         "/torch/overrides.py",
@@ -45,13 +48,30 @@ _SEALED = {
     ),
 }
 _SEALED_FUNCTIONS = {
-    # Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for ours.
-    Origin.TORCH: ("GenerationTracker.", "ExactWeakKeyDictionary.", "is_dynamo_compiling", "get_default_device"),
+    # Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for
+    # ours.
+    Origin.TORCH: (
+        "GenerationTracker.",
+        "ExactWeakKeyDictionary.",
+        "is_dynamo_compiling",
+        "get_default_device",
+    ),
     Origin.PYTHON: ("_showwarnmsg",),  # of a warning that C code gives
 }
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 _NOT_SEALED = ("cast", "wrapped", "sub", "subn")
-_GETTERS = ("_get_", "get_", "is_", "_is_", "_has_", "_cuda_get", "_cuda_is", "_accelerator_", "_jit_is", "_mps_is")
+_GETTERS = (
+    "_get_",
+    "get_",
+    "is_",
+    "_is_",
+    "_has_",
+    "_cuda_get",
+    "_cuda_is",
+    "_accelerator_",
+    "_jit_is",
+    "_mps_is",
+)
 
 
 class Wrapper:
@@ -79,7 +99,9 @@ def dispatch(context: Context, call: Call) -> Pending:
     if kind is types.FunctionType:
         return _python(context, call)
     if kind is types.MethodType:
-        return dispatch(context, call._replace(function=function.__func__, args=(function.__self__, *call.args)))
+        return dispatch(
+            context, call._replace(function=function.__func__, args=(function.__self__, *call.args))
+        )
     if kind is types.BuiltinFunctionType and (found := ROWS.get(function)):
         return found(context, call)
     if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
@@ -159,7 +181,11 @@ def _extension(context: Context, call: Call) -> Pending:
         return None
     owner = call.args[0] if call.args else None
     is_method = function in methods_of(owner) and context.builder.guard_identity(owner)
-    if not (is_method or context.builder.guard_identity(function) or isinstance(function, torch._C.ScriptMethod)):
+    if not (
+        is_method
+        or context.builder.guard_identity(function)
+        or isinstance(function, torch._C.ScriptMethod)
+    ):
         return _unknown(context, call)
     context.replace(call, calls.call, "extension", function, function, call.args, call.kwargs)
     verify, given = _torch(context, call), all_leaves(call.values)
@@ -167,7 +193,9 @@ def _extension(context: Context, call: Call) -> Pending:
     def verify_arguments(result: object) -> None:
         """Replay passes it lists and dicts of its own."""
         if not _C.same(tuple(given), tuple(all_leaves(call.values))):
-            context.builder.refuse(f"{full_name(function)} changes a list or a dict that it is given")
+            context.builder.refuse(
+                f"{full_name(function)} changes a list or a dict that it is given"
+            )
         if verify:
             verify(result)
 
@@ -175,7 +203,11 @@ def _extension(context: Context, call: Call) -> Pending:
 
 
 def _unknown(context: Context, call: Call) -> Pending:
-    name = call.function.__qualname__ if type(call.function) in DESCRIPTORS else full_name(call.function)
+    name = (
+        call.function.__qualname__
+        if type(call.function) in DESCRIPTORS
+        else full_name(call.function)
+    )
     context.builder.refuse(
         f"the program calls {name}, and graphtap cannot see what that reads or changes",
         "If its result depends only on its arguments, say so with graphtap.pure.",
@@ -194,14 +226,19 @@ def _constructor(context: Context, call: Call) -> Pending:
         return found(context, call)
     new, init = _C.type_attributes(cls, ("__new__", "__init__"))
     base = kinds.native_base(cls)
-    if any(kinds.is_python(part) and not kinds.is_watched(part) for part in (getattr(new, "__func__", None), init)):
+    if any(
+        kinds.is_python(part) and not kinds.is_watched(part)
+        for part in (getattr(new, "__func__", None), init)
+    ):
         pure(context, call)
     if base is object or issubclass(base, BaseException) or type(new) is staticmethod:
         if issubclass(base, BaseException) and not kinds.is_python(init):
             context.use(*(value for value in call.values if kinds.is_plain(value)))
         return None
     if base in ROWS and base is not torch.Tensor:
-        is_filled_by_python = kinds.is_python(init) and not issubclass(base, tuple | frozenset | int | float | str)
+        is_filled_by_python = kinds.is_python(init) and not issubclass(
+            base, tuple | frozenset | int | float | str
+        )
         found = pure if base in (int, float, str) else ROWS[base]
         return None if is_filled_by_python else found(context, Call(base, call.args, call.kwargs))
     if issubclass(base, tuple):
@@ -216,15 +253,22 @@ def _callable_object(context: Context, call: Call, method: object) -> Pending:
             context.attributes.load_natively(function, name)
         context.containers.scan(function.keywords)
         given = iter(call.args)
-        bound = [next(given, None) if argument is _PLACEHOLDER else argument for argument in function.args]
-        return dispatch(context, Call(function.func, (*bound, *given), function.keywords | call.kwargs))
+        bound = [
+            next(given, None) if argument is _PLACEHOLDER else argument
+            for argument in function.args
+        ]
+        return dispatch(
+            context, Call(function.func, (*bound, *given), function.keywords | call.kwargs)
+        )
     if type(function).__name__ in ("staticmethod", "instancemethod"):
         return dispatch(context, call._replace(function=function.__func__))
     if is_extension(function):
         return _extension(context, call)
     owner = getattr(function, "__self__", None)
     if str(getattr(function, "__module__", "")).startswith("numpy.random"):
-        is_method = call.args and isinstance(call.args[0], np.random.Generator | np.random.RandomState)
+        is_method = call.args and isinstance(
+            call.args[0], np.random.Generator | np.random.RandomState
+        )
         return (libraries.draws if is_method else ROWS.get(function, _unknown))(context, call)
     if type(method) is staticmethod:  # a `__call__` that does not get the object
         return dispatch(context, call._replace(function=method.__func__))

@@ -1,4 +1,6 @@
-"""All that the row of a known builtin may use: the monitor's state, and its hold on the running instruction."""
+"""All that the row of a known builtin may use: the monitor's state, and its hold on the running
+instruction.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +23,8 @@ class Call(NamedTuple):
     function: Any  # a method is unbound, with its object first in `args`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    is_direct: bool = False  # whether the running instruction makes this very call, which may then be replaced
+    # Whether the running instruction makes this very call, which may then be replaced.
+    is_direct: bool = False
 
     @property
     def values(self) -> tuple[Any, ...]:
@@ -43,10 +46,25 @@ class Context:
         builder.recorder.observer = self.tensors
 
     def close(self) -> None:
-        """The parts refer to each other, and the call's objects should not have to wait for the garbage collector."""
+        """The parts refer to each other, and the call's objects should not have to wait for the
+        garbage collector.
+        """
         tensors, containers = self.tensors, self.containers
-        inner = tensors.backward, tensors.warned, tensors.outside_tensors, containers.numpy
-        for part in (*inner, tensors, self.attributes, containers, self.builder.recorder, self.builder, self):
+        inner = (
+            tensors.backward,
+            tensors.warned,
+            tensors.outside_tensors,
+            containers.arrays.settings,
+        )
+        for part in (
+            *inner,
+            tensors,
+            self.attributes,
+            containers,
+            self.builder.recorder,
+            self.builder,
+            self,
+        ):
             vars(part).clear()
 
     def use(self, *things: object) -> None:
@@ -69,14 +87,22 @@ class Context:
                 self.attributes.load(pairs, "keys")
             self.containers.scan(pairs)
 
-    def replace(self, call: Call, stand_in: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+    def replace(
+        self, call: Call, stand_in: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> None:
         """Have the program make another call in place of this one, unwatched."""
         if call.is_direct:
-            _C.replace_callee(functools.partial(_muted, functools.partial(stand_in, *args, **kwargs)))
+            _C.replace_callee(
+                functools.partial(_muted, functools.partial(stand_in, *args, **kwargs))
+            )
         else:
-            self.builder.refuse(f"{call.function.__name__} is called through a wrapper written in C")
+            self.builder.refuse(
+                f"{call.function.__name__} is called through a wrapper written in C"
+            )
 
-    def either(self, on_result: Callable[[object], object], on_raise: Callable[[], None]) -> Pending:
+    def either(
+        self, on_result: Callable[[object], object], on_raise: Callable[[], None]
+    ) -> Pending:
         """Hear how the running instruction ends, whichever way that is."""
         self.on_raise = on_raise
 

@@ -39,15 +39,19 @@ class Declared:
 
 
 def pure(function: Callable[P, R]) -> Callable[P, R]:
-    """Promise that the function's result depends only on its arguments, and that it changes nothing.
+    """Promise that the function's result depends only on its arguments, and that it changes
+    nothing.
 
-    Given plain values, its result becomes a constant of the trace. Given tensors, replay calls it again.
+    Given plain values, its result becomes a constant of the trace. Given tensors, replay calls it
+    again.
     """
     return Declared(function, _pure)
 
 
 def eager(function: Callable[P, R]) -> Callable[P, R]:
-    """Keep a function out of replay: it, and the functions that are running when it is called, always run."""
+    """Keep a function out of replay: it, and the functions that are running when it is called,
+    always run.
+    """
     return Declared(function, _eager)
 
 
@@ -55,7 +59,8 @@ def _pure(context: Context, call: Call) -> Pending:
     builder, function, calls = context.builder, call.function.__wrapped__, context.calls
     builder.guard_identity(call.function)
     if leaves(call.values, Tensor):
-        context.containers.use(leaves(call.values, torch.Size))  # in a graph these would be plain tuples
+        # In a graph these would be plain tuples.
+        context.containers.use(leaves(call.values, torch.Size))
         context.replace(call, calls.call_sealed, function, call.args, call.kwargs)
         return None
     context.use(*call.values)

@@ -35,15 +35,23 @@ _OPERATORS = {
     symbol: getattr(operator, name)
     for symbol, name in zip(
         "+ - * / // % ** @ & | ^ << >> [] < <= == != > >=".split(),
-        "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift getitem lt le eq ne gt ge".split(),
+        (
+            "add sub mul truediv floordiv mod pow matmul and_ or_ xor "
+            "lshift rshift getitem lt le eq ne gt ge"
+        ).split(),
     )
 }
-_BINARY = [(_OPERATORS[symbol.rstrip("=")], symbol.endswith("=")) for symbol in cpython.BINARY_OPERATORS]
+_BINARY = [
+    (_OPERATORS[symbol.rstrip("=")], symbol.endswith("=")) for symbol in cpython.BINARY_OPERATORS
+]
 _COMPARISONS = [(_OPERATORS[symbol], takes_truth) for symbol, takes_truth in cpython.COMPARISONS]
 # C code acts on what these return.
 _CONSUMED = frozenset(
     f"__{name}__"
-    for name in "len length_hint index int float complex bool hash str repr format contains eq ne lt le gt ge".split()
+    for name in (
+        "len length_hint index int float complex bool hash str repr "
+        "format contains eq ne lt le gt ge"
+    ).split()
 )
 _GONE_THROUGH = frozenset(["__iter__", "__reversed__", "keys"])
 _FEW_KEYS = 64
@@ -63,31 +71,55 @@ class Monitor:
     def classify(self, code: CodeType) -> int:
         interest = self._frames.classify(code)
         if watch.origin(code.co_filename) is Origin.GRAPHTAP:
-            return watch.FRAMES | watch.INSTRUCTIONS | watch.RELAYED if code in watch.RELAYS else interest
-        return watch.SEALED if callees.is_sealed(code) else interest | watch.FRAMES | watch.INSTRUCTIONS
+            return (
+                watch.FRAMES | watch.INSTRUCTIONS | watch.RELAYED
+                if code in watch.RELAYS
+                else interest
+            )
+        return (
+            watch.SEALED
+            if callees.is_sealed(code)
+            else interest | watch.FRAMES | watch.INSTRUCTIONS
+        )
 
-    def enter(self, function: FunctionType, arguments: tuple[object, ...] | None) -> Callable[[object], None] | None:
+    def enter(
+        self, function: FunctionType, arguments: tuple[object, ...] | None
+    ) -> Callable[[object], None] | None:
         if self.builder.recorder.stopped:
             return None
         code = function.__code__
         if arguments is not None and watch.origin(code.co_filename) is not Origin.GRAPHTAP:
             if code in self._signal_handlers:
-                self.builder.refuse(f"the signal handler {code.co_qualname} ran during the call", remedy="")
+                self.builder.refuse(
+                    f"the signal handler {code.co_qualname} ran during the call", remedy=""
+                )
             guard_function(self.builder, self.containers, function)
             self.tensors.warned.listen_in(function.__globals__)
-            if code.co_name == "__init__" and arguments and id(arguments[0]) not in self.builder.tracked:
+            if (
+                code.co_name == "__init__"
+                and arguments
+                and id(arguments[0]) not in self.builder.tracked
+            ):
                 self.context.note_created(arguments[0])
         leave = self._frames.enter(function, arguments)
-        is_consumed = code.co_name in _CONSUMED and function is not Tensor.__len__  # the row of len() sees to that
+        # The row of len() sees to that.
+        is_consumed = code.co_name in _CONSUMED and function is not Tensor.__len__
         if is_consumed or id(code) in self.containers.inspected:
             return _both(self.containers.use, leave)
         return _both(self.containers.scan, leave) if code.co_name in _GONE_THROUGH else leave
 
     def raised(self, error: BaseException) -> None:
-        if self.builder.strict and isinstance(error, Exception | KeyboardInterrupt) and is_interrupt(error):
+        if (
+            self.builder.strict
+            and isinstance(error, Exception | KeyboardInterrupt)
+            and is_interrupt(error)
+        ):
             raise WarmingUpError
         if node := self.tensors.last_failure:
-            self.tensors.last_failure, self._failures[node] = None, (id(error), (type(error), str(error)))
+            self.tensors.last_failure, self._failures[node] = (
+                None,
+                (id(error), (type(error), str(error))),
+            )
         self.tensors.claimed = None
         if self.context.must_not_raise:
             self.builder.refuse(f"{self.context.must_not_raise} raised {type(error).__name__}")
@@ -98,8 +130,14 @@ class Monitor:
             check()
 
     def failures(self) -> dict[Any, tuple[Any, ...]]:
-        """What each failed call has to raise again. The message counts only if the program looked at it."""
-        return {node: rest[: 1 + (key in self.builder.presumed_new)] for node, (key, rest) in self._failures.items()}
+        """What each failed call has to raise again.
+
+        The message counts only if the program looked at it.
+        """
+        return {
+            node: rest[: 1 + (key in self.builder.presumed_new)]
+            for node, (key, rest) in self._failures.items()
+        }
 
     def fail(self, error: Exception) -> None:
         self.builder.recorder.fail(error)
@@ -133,10 +171,11 @@ class Monitor:
         self.containers.store_cell(cell, MISSING)
 
     def on_load_attribute(self, name: str, thing: object) -> bool | Pending:
-        if isinstance(thing, np.number) and callable(getattr(np.number, name, None)):  # its row sees to the call
+        # Its row sees to the call.
+        if isinstance(thing, np.number) and callable(getattr(np.number, name, None)):
             return None
         self.attributes.load(thing, name)
-        if type(thing) is np.ndarray and self.containers.is_followed(thing):
+        if type(thing) is np.ndarray and self.containers.arrays.is_followed(thing):
             return (
                 None
                 if callable(getattr(np.ndarray, name, None))
@@ -178,7 +217,9 @@ class Monitor:
     def on_load_slice(self, _: int, container: object, start: object, stop: object) -> Pending:
         return self.on_load_item(0, container, slice(start, stop))
 
-    def on_store_slice(self, _: int, item: object, container: object, start: object, stop: object) -> Pending:
+    def on_store_slice(
+        self, _: int, item: object, container: object, start: object, stop: object
+    ) -> Pending:
         return self.on_store_item(0, item, container, slice(start, stop))
 
     def on_delete_item(self, _: int, container: object, key: object) -> Pending:
@@ -195,7 +236,11 @@ class Monitor:
             container = self.containers.behind(container)
         if self.containers.addresses.is_looked_for(key, container):
             return None
-        if isinstance(container, dict | set) and self.numbers.among(key) and len(container) <= _FEW_KEYS:
+        if (
+            isinstance(container, dict | set)
+            and self.numbers.among(key)
+            and len(container) <= _FEW_KEYS
+        ):
             self.containers.scan(container)
             container = keys if kinds.is_plain(keys := contents(container)) else container
         if isinstance(container, dict | set):
@@ -208,7 +253,7 @@ class Monitor:
         return self.context.use(key, container)
 
     def on_iterate(self, _: int, thing: Any) -> None:
-        if self.containers.is_followed(thing) and thing.ndim:
+        if self.containers.arrays.is_followed(thing) and thing.ndim:
             _C.replace_operand(0, watch.relay_indexed(thing))
         else:
             self.containers.scan(thing)
@@ -226,7 +271,9 @@ class Monitor:
     def on_type_test(self, _: int, thing: object) -> None:
         self.builder.guard_type(thing)
 
-    def on_match_class(self, count: int, subject: object, cls: object, names: tuple[str, ...]) -> None:
+    def on_match_class(
+        self, count: int, subject: object, cls: object, names: tuple[str, ...]
+    ) -> None:
         self.call(Call(isinstance, (subject, cls), {}))
         self.attributes.load(cls, "__match_args__")
         for name in (*getattr(cls, "__match_args__", ())[:count], *names):
@@ -239,8 +286,10 @@ class Monitor:
         if kind in PLAIN:
             if id(thing) in self.numbers.followed:
                 self.numbers.compute(bool, (thing,))
-        elif self.containers.is_followed(thing):
-            self.numbers.result(self.builder.recorder.compute(bool, (thing,), bool(thing), Varies.WITH_DATA))
+        elif self.containers.arrays.is_followed(thing):
+            self.numbers.result(
+                self.builder.recorder.compute(bool, (thing,), bool(thing), Varies.WITH_DATA)
+            )
         elif issubclass(kind, CONTAINERS):
             self.containers.size(thing, only_truth=True)
             return id(thing) in self.builder.tracked or None
@@ -249,7 +298,8 @@ class Monitor:
         return None
 
     def on_identity(self, _: int, left: object, right: object) -> None:
-        if type(left) is type(right) is int:  # CPython shares small ints, but not with our tagged ones
+        # CPython shares small ints, but not with our tagged ones.
+        if type(left) is type(right) is int:
             for depth, number in enumerate((right, left)):
                 if left is not right and id(number) in self.numbers.followed:
                     self.numbers.specialise(number)
@@ -259,13 +309,17 @@ class Monitor:
             and id(left) in self.builder.tracked
             and id(right) in self.builder.tracked
         ):
-            self.builder.guard(operator.is_, tuple(map(self.builder.operand, (left, right))), left is right, "`is`")
+            self.builder.guard(
+                operator.is_, tuple(map(self.builder.operand, (left, right))), left is right, "`is`"
+            )
 
     def on_compare(self, index: int, left: object, right: object) -> Pending:
         relation, takes_truth = _COMPARISONS[index]
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
-        if relation in (operator.eq, operator.ne) and self.containers.addresses.are_all(left, right):
+        if relation in (operator.eq, operator.ne) and self.containers.addresses.are_all(
+            left, right
+        ):
             return None
         if np.ndarray in (type(left), type(right)):
             function = functools.partial(_holds, relation) if takes_truth else relation
@@ -278,13 +332,19 @@ class Monitor:
         return self.context.use(left, right)
 
     def _with_tensor(self, left: object, right: object) -> Pending:
-        """The recorder hears of it, unless the other side is one that acts first, like a list or an array."""
+        """The recorder hears of it, unless the other side is one that acts first, like a list or an
+        array.
+        """
         for side in (left, right):
             if isinstance(side, np.number) and id(side) in self.numbers.followed:
-                return functools.partial(self._specialise_unless_heard, side, len(self.builder.recorder.graph.nodes))
-            if self.containers.is_followed(side) and side is right:
+                return functools.partial(
+                    self._specialise_unless_heard, side, len(self.builder.recorder.graph.nodes)
+                )
+            if self.containers.arrays.is_followed(side) and side is right:
                 continue
-            if not isinstance(side, int | float | Tensor) or (side is left and isinstance(side, np.generic)):
+            if not isinstance(side, int | float | Tensor) or (
+                side is left and isinstance(side, np.generic)
+            ):
                 self.containers.use(side)
             elif type(side) not in PLAIN:
                 self.builder.guard_type(side)
@@ -300,18 +360,31 @@ class Monitor:
         if function is operator.getitem:
             return self.on_load_item(0, left, right)
         if isinstance(left, np.generic) or isinstance(right, np.generic):
-            self.containers.numpy.guard()
-        if type(left) is str and function is operator.mod and output.is_varying(self.context, right):
+            self.containers.arrays.settings.guard()
+        if (
+            type(left) is str
+            and function is operator.mod
+            and output.is_varying(self.context, right)
+        ):
             text = output.text_of(self.context, operator.mod, left, right)
             _C.replace_operand(1, "%s")
             _C.replace_operand(0, "")
             return lambda _: text
         if type(left) is list and in_place and function is operator.add:
             return self.call(Call(list.extend, (left, right), {}))
-        if isinstance(left, CONTAINERS) and in_place and items.is_native(self.context, left, "__iadd__"):
+        if (
+            isinstance(left, CONTAINERS)
+            and in_place
+            and items.is_native(self.context, left, "__iadd__")
+        ):
             (self.containers.scan if isinstance(left, list) else self.containers.use)(right)
             return self.containers.rewrite(left)
-        if isinstance(left, Tensor) and type(right) is np.ndarray and self.builder.strict and not in_place:
+        if (
+            isinstance(left, Tensor)
+            and type(right) is np.ndarray
+            and self.builder.strict
+            and not in_place
+        ):
             return arrays.tensor_with_array(self.context, function, left, right)
         if isinstance(left, Tensor) or isinstance(right, Tensor):
             return self._with_tensor(left, right)
@@ -322,7 +395,8 @@ class Monitor:
         if np.ndarray in (type(left), type(right)) and not (in_place and type(left) is np.ndarray):
             return arrays.compute(self.context, function, (left, right), keeps_shape=True)
         if isinstance(left, list | tuple | dict) or (
-            isinstance(right, list | tuple) and not isinstance(left, str | bytes | np.ndarray | np.generic)
+            isinstance(right, list | tuple)
+            and not isinstance(left, str | bytes | np.ndarray | np.generic)
         ):
             if not isinstance(right, np.ndarray | np.generic):
                 self.containers.scan(left)
@@ -332,7 +406,11 @@ class Monitor:
         return self.context.use(left, right)
 
     def on_negative(self, _: int, thing: object) -> Pending:
-        return self.numbers.compute(operator.neg, (thing,)) if self.numbers.among(thing) else self.context.use(thing)
+        return (
+            self.numbers.compute(operator.neg, (thing,))
+            if self.numbers.among(thing)
+            else self.context.use(thing)
+        )
 
     def on_format(self, flags: int, thing: object, *spec: str) -> Pending:
         conversion = flags & cpython.CONVERSION_BITS
@@ -340,7 +418,10 @@ class Monitor:
             return self.numbers.compute(format, (thing, *spec))
         if conversion < 2 and type(thing) not in PLAIN and output.is_varying(self.context, thing):
             text = output.text_of(
-                self.context, format, output.text_of(self.context, str, thing) if conversion else thing, *spec
+                self.context,
+                format,
+                output.text_of(self.context, str, thing) if conversion else thing,
+                *spec,
             )
             for depth in range(1 + len(spec)):
                 _C.replace_operand(depth, "")
@@ -359,7 +440,10 @@ class Monitor:
     def on_intrinsic(self, index: int, thing: object) -> None:
         if cpython.INTRINSICS[index] == "INTRINSIC_UNARY_POSITIVE":
             self.containers.use(thing)
-        elif cpython.INTRINSICS[index] not in ("INTRINSIC_LIST_TO_TUPLE", "INTRINSIC_STOPITERATION_ERROR"):
+        elif cpython.INTRINSICS[index] not in (
+            "INTRINSIC_LIST_TO_TUPLE",
+            "INTRINSIC_STOPITERATION_ERROR",
+        ):
             self.on_unsupported(index)
 
     def on_unsupported(self, _: int) -> None:
@@ -367,16 +451,21 @@ class Monitor:
 
     # Calls
 
-    def on_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Pending:
+    def on_call(
+        self, function: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Pending:
         self._frames.on_call(function)
         return self.call(Call(function, args, kwargs, is_direct=True))
 
     def on_call_unpacked(self, function: Any, args: Any, kwargs: Any) -> Pending:
         self.containers.scan(args)
-        if type(args) not in (list, tuple):  # we must not run an iterator, so the call waits until CPython has
+        # We must not run an iterator, so the call waits until CPython has.
+        if type(args) not in (list, tuple):
             _C.replace_callee(functools.partial(watch.relay, function))
             return None
-        return self.call(Call(function, tuple(args), {} if kwargs is MISSING else kwargs, is_direct=True))
+        return self.call(
+            Call(function, tuple(args), {} if kwargs is MISSING else kwargs, is_direct=True)
+        )
 
     def call(self, call: Call) -> Pending:
         self.context.must_not_raise = None
@@ -387,7 +476,9 @@ def _holds(relation: Callable[[object, object], object], left: object, right: ob
     return bool(relation(left, right))
 
 
-def _both(inspect: Callable[[object], None], leave: Callable[[object], None] | None) -> Callable[[object], None]:
+def _both(
+    inspect: Callable[[object], None], leave: Callable[[object], None] | None
+) -> Callable[[object], None]:
     if leave is None:
         return inspect
 

@@ -23,7 +23,14 @@ from graphtap.monitor.tensors.backward import has_freed_history, with_history
 from graphtap.monitor.tensors.observer import TensorObserver
 
 _FILLED = (dict, list, set, collections.deque, collections.OrderedDict, collections.defaultdict)
-_FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__qualname__", "__name__", "__doc__", "__module__")
+_FUNCTION_FIELDS = (
+    "__defaults__",
+    "__kwdefaults__",
+    "__qualname__",
+    "__name__",
+    "__doc__",
+    "__module__",
+)
 _REMEDY = "Return or store tensors, plain values, and containers or objects of them."
 
 
@@ -33,7 +40,9 @@ def finished(thing: object, *_: object) -> object:
 
 
 class Rebuilder:
-    def __init__(self, builder: RecordingBuilder, containers: Containers, tensors: TensorObserver) -> None:
+    def __init__(
+        self, builder: RecordingBuilder, containers: Containers, tensors: TensorObserver
+    ) -> None:
         self._builder, self._containers, self._tensors = builder, containers, tensors
         self._built: dict[int, object] = {}
         self.objects: dict[int, object] = {}  # the mutable ones, for the audit
@@ -42,7 +51,9 @@ class Rebuilder:
     def _shared(self) -> set[int]:
         """Where the tracked arrays are, on whose memory a tensor could be."""
         return {
-            tracked.thing.ctypes.data for tracked in self._builder.tracked.values() if type(tracked.thing) is np.ndarray
+            tracked.thing.ctypes.data
+            for tracked in self._builder.tracked.values()
+            if type(tracked.thing) is np.ndarray
         }
 
     def operand(self, thing: object) -> Any:
@@ -54,8 +65,14 @@ class Rebuilder:
         if tracked := builder.tracked.get(id(thing)):
             return tracked.operand
         if type(thing) is int and thing in self._containers.addresses.varying:
-            builder.refuse("the program keeps the id() of an object that each call makes anew", _REMEDY)
-        if type(thing) in kinds.PLAIN or isinstance(thing, kinds.GLOBAL) or kinds.is_free_function(thing):
+            builder.refuse(
+                "the program keeps the id() of an object that each call makes anew", _REMEDY
+            )
+        if (
+            type(thing) in kinds.PLAIN
+            or isinstance(thing, kinds.GLOBAL)
+            or kinds.is_free_function(thing)
+        ):
             return thing
         if id(thing) not in self._built:
             self._built[id(thing)] = self._build(thing)
@@ -82,15 +99,25 @@ class Rebuilder:
         if kind is frozenset:
             return Step(frozenset, (Step(_C.make_tuple, self._all(thing)),))
         self.objects[id(thing)] = thing
-        if kind is np.ndarray and not thing.dtype.hasobject and id(thing.base) not in self._builder.tracked:
-            if id(thing if thing.base is None else thing.base) in self._containers.shared:
-                self._builder.refuse("a numpy array that shares a tensor's memory outlives the call", _REMEDY)
-            if self._containers.is_stale(thing):
-                self._builder.refuse("a view of a numpy array whose contents vary outlives a write to it", "Copy it.")
+        if (
+            kind is np.ndarray
+            and not thing.dtype.hasobject
+            and id(thing.base) not in self._builder.tracked
+        ):
+            if id(thing if thing.base is None else thing.base) in self._containers.arrays.shared:
+                self._builder.refuse(
+                    "a numpy array that shares a tensor's memory outlives the call", _REMEDY
+                )
+            if self._containers.arrays.is_stale(thing):
+                self._builder.refuse(
+                    "a view of a numpy array whose contents vary outlives a write to it", "Copy it."
+                )
             return Step(np.copy, (thing.copy("K"),))
         if kind is functools.partial:
             return Step(
-                kind, self._all((thing.func, *thing.args, *thing.keywords.values())), keywords=tuple(thing.keywords)
+                kind,
+                self._all((thing.func, *thing.args, *thing.keywords.values())),
+                keywords=tuple(thing.keywords),
             )
         if kind is types.FunctionType:
             return self._function(thing)
@@ -101,17 +128,28 @@ class Rebuilder:
     def _tensor(self, tensor: Tensor) -> object:
         builder = self._builder
         value = builder.recorder.operands(tensor)
-        if value.strides is not None and tensor.is_cpu and tensor.untyped_storage().data_ptr() in self._shared:
-            builder.refuse("the program returns or keeps a tensor on a numpy array's memory", "Clone it.")
+        if (
+            value.strides is not None
+            and tensor.is_cpu
+            and tensor.untyped_storage().data_ptr() in self._shared
+        ):
+            builder.refuse(
+                "the program returns or keeps a tensor on a numpy array's memory", "Clone it."
+            )
         if not (self._tensors.backward.has_run and tensor.requires_grad):
             return self._with_attributes(tensor, value)
         if not has_freed_history(tensor):
             if not builder.hints.keeps_autograd:
                 builder.hints.keeps_autograd = True
                 raise WarmingUpError
-            builder.refuse("a tensor that still needs autograd outlives a call that runs backward", "Detach it.")
+            builder.refuse(
+                "a tensor that still needs autograd outlives a call that runs backward",
+                "Detach it.",
+            )
         gradient = self.operand(tensor.grad) if tensor.retains_grad else None
-        return self._with_attributes(tensor, Step(with_history, (value, type(tensor.grad_fn).__name__, gradient)))
+        return self._with_attributes(
+            tensor, Step(with_history, (value, type(tensor.grad_fn).__name__, gradient))
+        )
 
     def _cell(self, cell: types.CellType) -> Step:
         shell = self._built[id(cell)] = Step(types.CellType)
@@ -119,32 +157,46 @@ class Rebuilder:
         return (
             shell
             if held is MISSING
-            else Step(finished, (shell, Step(setattr, (shell, "cell_contents", self.operand(held)))))
+            else Step(
+                finished, (shell, Step(setattr, (shell, "cell_contents", self.operand(held))))
+            )
         )
 
     def _function(self, function: types.FunctionType) -> object:
         # The cells are made empty first, since one of them may hold the function.
         cells = function.__closure__ or ()
-        fresh = [cell for cell in cells if id(cell) not in self._builder.tracked and id(cell) not in self._built]
+        fresh = [
+            cell
+            for cell in cells
+            if id(cell) not in self._builder.tracked and id(cell) not in self._built
+        ]
         self._built.update({id(cell): Step(types.CellType) for cell in fresh})
         closure = Step(_C.make_tuple, self._all(cells))
         shell = self._built[id(function)] = Step(
             types.FunctionType, (function.__code__, function.__globals__, None, None, closure)
         )
-        fills = [Step(setattr, (shell, name, self.operand(getattr(function, name)))) for name in _FUNCTION_FIELDS]
+        fills = [
+            Step(setattr, (shell, name, self.operand(getattr(function, name))))
+            for name in _FUNCTION_FIELDS
+        ]
         for cell in fresh:
             if (held := _C.cell_contents(cell)) is not MISSING:
-                fills.append(Step(setattr, (self._built[id(cell)], "cell_contents", self.operand(held))))
+                fills.append(
+                    Step(setattr, (self._built[id(cell)], "cell_contents", self.operand(held)))
+                )
         return self._with_attributes(function, shell, fills)
 
     def _instance(self, thing: Any) -> object:
         kind = type(thing)
         base: Any = kinds.native_base(kind)
         if base not in (object, types.SimpleNamespace, *_FILLED) or hasattr(kind, "__del__"):
-            self._builder.refuse(f"a {kind.__name__} that the program made outlives the call", _REMEDY)
+            self._builder.refuse(
+                f"a {kind.__name__} that the program made outlives the call", _REMEDY
+            )
         if id(thing) in self._tensors.function_contexts.kept_containers:
             self._builder.refuse(
-                f"a {kind.__name__} that an autograd.Function keeps also outlives the call", "Copy it."
+                f"a {kind.__name__} that an autograd.Function keeps also outlives the call",
+                "Copy it.",
             )
         self._builder.guard_class(kind)
         shell = self._built[id(thing)] = Step(base.__new__, (kind,))
@@ -152,16 +204,24 @@ class Rebuilder:
         if base is collections.deque:
             fills.append(Step(base.__init__, (shell, (), thing.maxlen)))
         if base is collections.defaultdict:
-            fills.append(Step(setattr, (shell, "default_factory", self.operand(thing.default_factory))))
+            fills.append(
+                Step(setattr, (shell, "default_factory", self.operand(thing.default_factory)))
+            )
         if issubclass(base, dict):
             fills += [Step(base.__setitem__, (shell, *self._all(pair))) for pair in items_of(thing)]
         elif base in _FILLED:
             fills.append(
-                Step(list.extend if base is list else refill, (shell, Step(_C.make_tuple, self._all(items_of(thing)))))
+                Step(
+                    list.extend if base is list else refill,
+                    (shell, Step(_C.make_tuple, self._all(items_of(thing)))),
+                )
             )
         for cls in kind.__mro__:
             for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
-                if type(slot) is types.MemberDescriptorType and (held := field_of(slot, thing)) is not MISSING:
+                if (
+                    type(slot) is types.MemberDescriptorType
+                    and (held := field_of(slot, thing)) is not MISSING
+                ):
                     fills.append(Step(slot.__set__, (shell, self.operand(held))))
         return self._with_attributes(thing, shell, fills)
 
@@ -172,5 +232,8 @@ class Rebuilder:
             fills = [*fills, Step(object.__setattr__, (shell, "__dict__", self.operand(space)))]
         elif space is not MISSING and space:
             own = self._built[id(space)] = Step(_C.instance_dict, (shell,))
-            fills = [*fills, *(Step(dict.__setitem__, (own, *self._all(pair))) for pair in space.items())]
+            fills = [
+                *fills,
+                *(Step(dict.__setitem__, (own, *self._all(pair))) for pair in space.items()),
+            ]
         return Step(finished, (shell, *fills)) if fills else shell

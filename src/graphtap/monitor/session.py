@@ -34,7 +34,10 @@ _Program = Callable[..., object]
 
 @dataclass
 class Observation:
-    """A call's result and, if it can be replayed, its recording. With neither that nor a refusal, try the next call."""
+    """A call's result and, if it can be replayed, its recording.
+
+    With neither that nor a refusal, try the next call.
+    """
 
     result: Any
     recording: Recording | None = None
@@ -49,7 +52,8 @@ def observe(
     by_identity: bool,
     on_stop: Callable[[], None],
 ) -> Observation:
-    """Run the program. Unless `by_identity`, another function with the same code may take its place at replay.
+    """Run the program. Unless `by_identity`, another function with the same code may take its place
+    at replay.
 
     `on_stop` is called as soon as the rest of the call is known to run as Python.
     """
@@ -78,7 +82,11 @@ def observe(
 
 
 def monitor_for(
-    recorder: Recorder, program: _Program, hints: Hints, strict: bool = False, cls: type[Monitor] = Monitor
+    recorder: Recorder,
+    program: _Program,
+    hints: Hints,
+    strict: bool = False,
+    cls: type[Monitor] = Monitor,
 ) -> Monitor:
     monitor = cls(Context(RecordingBuilder(recorder, hints, strict), sys._getframe(1)))
     session.declare_program(recorder, program)
@@ -86,7 +94,10 @@ def monitor_for(
 
 
 def _as_refusal(error: Exception) -> NotReplayableError | None:
-    """With no traceback, which would keep the call's objects alive. None if the next call may do better."""
+    """With no traceback, which would keep the call's objects alive.
+
+    None if the next call may do better.
+    """
     if isinstance(error, WarmingUpError) or is_interrupt(error):
         return None
     if isinstance(error, GraphtapError):
@@ -124,11 +135,16 @@ def _track_roots(
             builder.load(function, source, argument, name, by_identity=False)
         return argument if tagged is None else tagged
 
-    args = tuple(track(operator.getitem, (ARGS, i), arg, name) for i, (name, arg) in enumerate(zip(names, args)))
+    args = tuple(
+        track(operator.getitem, (ARGS, i), arg, name)
+        for i, (name, arg) in enumerate(zip(names, args))
+    )
     return args, {name: track(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
 
 
-def _run(monitor: Monitor, program: _Program, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+def _run(
+    monitor: Monitor, program: _Program, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     with session.modes_on(monitor.context.calls):
         settings.ignore_stance(monitor.builder)
         builder, warned = monitor.builder, monitor.tensors.warned
@@ -157,14 +173,18 @@ def _conclude(monitor: Monitor, held: list[object]) -> Recording:
     tensors.callouts.conclude()
     lifetimes.refuse_open_generators(builder)
     if path := builder.updates.changed_by_others():
-        builder.refuse(f"{path} was changed during the call, by another thread or by code that graphtap cannot see")
+        builder.refuse(
+            f"{path} was changed during the call, by another thread or "
+            "by code that graphtap cannot see"
+        )
     monitor.containers.addresses.conclude()
     tensors.backward.defer_flags(
         tracked.thing for tracked in builder.tracked.values() if isinstance(tracked.thing, Tensor)
     )
     rebuilder = Rebuilder(builder, monitor.containers, tensors)
     effects = [
-        Effect(after, replace(step, args=tuple(map(rebuilder.operand, step.args)))) for after, step in builder.effects
+        Effect(after, replace(step, args=tuple(map(rebuilder.operand, step.args))))
+        for after, step in builder.effects
     ]
     result = rebuilder.operand(held[0])
     builder.presumed_new |= rebuilder.objects | builder.live_generators()
@@ -175,7 +195,7 @@ def _conclude(monitor: Monitor, held: list[object]) -> Recording:
     builder.updates.forget()
     holders = [
         held,
-        monitor.containers.shared,
+        monitor.containers.arrays.shared,
         *(step.args for _, step in builder.effects),
         *(tracked.before for tracked in builder.tracked.values() if tracked.before),
     ]
@@ -190,7 +210,9 @@ def _conclude(monitor: Monitor, held: list[object]) -> Recording:
             del graph.tensors[value]
     for value in builder.numbers.followed.values():
         value.sample = (
-            value.sample[:0].copy() if type(value.sample) is np.ndarray and value.sample.ndim else value.sample
+            value.sample[:0].copy()
+            if type(value.sample) is np.ndarray and value.sample.ndim
+            else value.sample
         )
     graph.program = None
     return Recording(
@@ -225,19 +247,27 @@ def _guard_distinct(builder: RecordingBuilder) -> None:
             if tracked.is_by_identity and type(tracked.thing) in classes
         ]
         step = builder.guard(
-            _C.distinct, (frozenset(map(id, by_identity)), *(tracked.operand for tracked in loose)), True
+            _C.distinct,
+            (frozenset(map(id, by_identity)), *(tracked.operand for tracked in loose)),
+            True,
         )
         step.path = "which objects are the same"
 
 
 def capture_dynamic(
-    recorder: Recorder, program: _Program, args: tuple[object, ...], kwargs: dict[str, object], hints: Hints
+    recorder: Recorder,
+    program: _Program,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    hints: Hints,
 ) -> None:
     """`recorder.record_call`, with the sizes of inputs followed through the program's Python."""
     capture_under(monitor_for(recorder, program, hints), program, args, kwargs)
 
 
-def capture_under(monitor: Monitor, program: _Program, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+def capture_under(
+    monitor: Monitor, program: _Program, args: tuple[object, ...], kwargs: dict[str, object]
+) -> None:
     recorder, hints = monitor.builder.recorder, monitor.builder.hints
     arguments = name_arguments(program, args, kwargs)
     hints.check_paths(arguments)

@@ -1,4 +1,7 @@
-"""What a program learns from its tensors: sizes, items, truth. Each answer that can vary is followed or checked."""
+"""What a program learns from its tensors: sizes, items, truth.
+
+Each answer that can vary is followed or checked.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,11 @@ from graphtap.recorder.recorder import Open, Recorder
 
 def may_stop_aliasing(node: Node) -> bool:
     """Whether a call that hands an input back might, at other sizes, make a new tensor."""
-    return not node.writes and node.kind == "op" and getattr(node.target, "__name__", "") not in ops.ALWAYS_SAME
+    return (
+        not node.writes
+        and node.kind == "op"
+        and getattr(node.target, "__name__", "") not in ops.ALWAYS_SAME
+    )
 
 
 class Answers:
@@ -28,7 +35,8 @@ class Answers:
         """What the program gets for a call that returned plain values, such as `item()`."""
         value.varies = max(value.varies, Varies.WITH_DATA)
         follows = self._recorder.observer.follows
-        if target in ops.TEXTS and not follows:  # printing a tensor is no reason to hold the graph to its values
+        # Printing a tensor is no reason to hold the graph to its values.
+        if target in ops.TEXTS and not follows:
             return result
         return self._follow(value, target, result)
 
@@ -36,7 +44,9 @@ class Answers:
         """What `numpy()` gave is a value of its own, as large as the tensor."""
         node, recorder = opened.node, self._recorder
         recorder.open.pop()
-        value = recorder.compute(node.target, node.args, array, opened.inputs[0].varies, node.kwargs)
+        value = recorder.compute(
+            node.target, node.args, array, opened.inputs[0].varies, node.kwargs
+        )
         value.node.marks |= {"opaque"}
         recorder.observer.follow(value, None)
         return array
@@ -48,7 +58,9 @@ class Answers:
         return result if followed is None else followed
 
     def check_structure(self, node: Node, result: Any) -> None:
-        """At other sizes, a call may return another rank, or a copy where it handed its input back."""
+        """At other sizes, a call may return another rank, or a copy where it handed its
+        input back.
+        """
         recorder, name = self._recorder, getattr(node.target, "__name__", "")
         if name.startswith("squeeze"):
             recorder.check(recorder.compute(Tensor.dim, (result,), result.dim()))
@@ -58,8 +70,12 @@ class Answers:
                     if value.same and value.same is given.first:
                         recorder.check(recorder.compute(operator.is_, (value, given), True))
 
-    def to_query(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> object:
-        """A question about metadata needs a node only where another run could get another answer."""
+    def to_query(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> object:
+        """A question about metadata needs a node only where another run could get
+        another answer.
+        """
         recorder = self._recorder
         if recorder.followed and (len(args) > 1 or kwargs):
             for number in (*args, *kwargs.values()):
@@ -79,7 +95,11 @@ class Answers:
             if func is Tensor.__len__:
                 value = recorder.followed.get(id(sizes[0]))
                 return self._follow(value, func, result) if value else result
-            return sizes if type(result) is torch.Size else sizes[args[1] if len(args) > 1 else kwargs["dim"]]
+            return (
+                sizes
+                if type(result) is torch.Size
+                else sizes[args[1] if len(args) > 1 else kwargs["dim"]]
+            )
         recorder.begin_call("op", func, args, kwargs)
         node = recorder.finish(result)
         return self._follow(node.result, func, result) if node.outputs else result
@@ -91,7 +111,9 @@ class Answers:
             return self._sizes[value]
         sizes = recorder.compute(Tensor.size, (tensor,), tensor.shape)
         is_open = [name is not None for name in value.dims] or [True] * len(sizes)
-        found = torch.Size(self._follow(v, None, v.sample) if free else v.sample for v, free in zip(sizes, is_open))
+        found = torch.Size(
+            self._follow(v, None, v.sample) if free else v.sample for v, free in zip(sizes, is_open)
+        )
         if not recorder.open:  # what a Function computes is not seen outside it
             self._sizes[value] = found
         return found

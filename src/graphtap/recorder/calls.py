@@ -27,7 +27,8 @@ from graphtap.recorder.recorder import Open, Recorder
 
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
-_unobserved = torch._C.DisableTorchFunction  # neither modes nor subclasses hear of what we ask of tensors
+# Neither modes nor subclasses hear of what we ask of tensors.
+_unobserved = torch._C.DisableTorchFunction
 _is_transformed = torch._C._are_functorch_transforms_active  # by vmap, grad and their kin
 _RECEIPTS = (torch.Generator, RemovableHandle)  # what manual_seed() and register_hook() give
 
@@ -41,7 +42,9 @@ class Calls(TorchFunctionMode):
 
     def is_listening(self) -> bool:
         """Torch carries modes over to its worker threads. Only autograd's run in step with ours."""
-        return not self.recorder.stopped and (get_ident() == self._thread or torch._C._current_graph_task_id() >= 0)
+        return not self.recorder.stopped and (
+            get_ident() == self._thread or torch._C._current_graph_task_id() >= 0
+        )
 
     @mutes
     def __torch_function__(
@@ -52,7 +55,8 @@ class Calls(TorchFunctionMode):
             func = original_of(func, sys._getframe(1))
         if self.busy or not self.is_listening():
             return _C.call_muted(func, args, kwargs)
-        if _is_transformed() and not self.recorder.observer.follows:  # the tensors are wrappers; the ops are real
+        # The tensors are wrappers; the ops are real.
+        if _is_transformed() and not self.recorder.observer.follows:
             return _C.call_muted(func, args, kwargs)
         if func in ops.BACKWARDS:
             return self._backward(func, kinds, args, kwargs)
@@ -60,7 +64,8 @@ class Calls(TorchFunctionMode):
             result = _C.call_muted(func, args, kwargs)
             return self.safely(self._query, func, args, kwargs, result, otherwise=result)
         if func in ops.SETS_REQUIRES_GRAD and not kwargs and self.safely(self._is_already, *args):
-            self.safely(self._query, Tensor.dim, args[:1], {}, args[0].dim())  # any question has the tensor guarded
+            # Any question has the tensor guarded.
+            self.safely(self._query, Tensor.dim, args[:1], {}, args[0].dim())
             return func(*args)
         if len(args) == 2 and func == ops.SET_DATA and self.safely(self._changes_nothing, *args):
             self.recorder.observer.answered(func)
@@ -96,7 +101,14 @@ class Calls(TorchFunctionMode):
                 self.recorder.fail(error)
         return otherwise
 
-    def call(self, kind: Kind, target: object, run: Callable[..., Any], args: _Arguments, kwargs: _Keywords) -> Any:
+    def call(
+        self,
+        kind: Kind,
+        target: object,
+        run: Callable[..., Any],
+        args: _Arguments,
+        kwargs: _Keywords,
+    ) -> Any:
         """Record `run(*args, **kwargs)` as a call of `target`."""
         opened = self.safely(self.recorder.begin_call, kind, target, args, kwargs)
         self.busy = True
@@ -110,13 +122,20 @@ class Calls(TorchFunctionMode):
         return self.safely(self._finish, opened, target, args, result, otherwise=result)
 
     def call_sealed(
-        self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords, *marks: Mark, trusted: bool = True
+        self,
+        function: Callable[..., Any],
+        args: _Arguments,
+        kwargs: _Keywords,
+        *marks: Mark,
+        trusted: bool = True,
     ) -> object:
         """Record a call as one node, to be made again whatever is inside."""
         opened = self.safely(self.recorder.begin_call, "op", function, args, kwargs)
         try:
             with _unobserved(), torch._C._DisableTorchDispatch():
-                result = function(*args, **kwargs) if trusted else _C.call_muted(function, args, kwargs)
+                result = (
+                    function(*args, **kwargs) if trusted else _C.call_muted(function, args, kwargs)
+                )
         except BaseException:
             self.safely(self.recorder.abort, opened)
             raise
@@ -131,9 +150,15 @@ class Calls(TorchFunctionMode):
             return result
         self._account_for(target)
         marks = marks_of(recorder, opened, target, result)
-        if type(result) is np.ndarray and target in ops.ESCAPES and recorder.observer.follows_arrays:
+        if (
+            type(result) is np.ndarray
+            and target in ops.ESCAPES
+            and recorder.observer.follows_arrays
+        ):
             return self._answers.to_array(opened, result)
-        if recorder.followed and (arrays := [value for value in opened.inputs if type(value.sample) is np.ndarray]):
+        if recorder.followed and (
+            arrays := [value for value in opened.inputs if type(value.sample) is np.ndarray]
+        ):
             marks.add("opaque")  # its ops hold the array as a constant
             opened.reads_data = opened.inputs != arrays or any(array.varies for array in arrays)
         recorder.finish(args[0] if node.target is set_data else result, marks)
@@ -142,7 +167,8 @@ class Calls(TorchFunctionMode):
         if type(node.result) is not Value:
             self._vet_objects(node, result)
         if recorder.followed and node.outputs and node.outputs[0].same and not node.writes:
-            for value in opened.inputs:  # as dropout does at 0, it hands its input back only for these numbers
+            # It may hand its input back only for these numbers, as dropout does at 0.
+            for value in opened.inputs:
                 if not value.is_tensor and value.sample is not None:
                     recorder.check(value)
         if node.outputs and node.outputs[0].varies:
@@ -160,7 +186,9 @@ class Calls(TorchFunctionMode):
 
     def _query(self, func: object, args: _Arguments, kwargs: _Keywords, result: object) -> Any:
         self._account_for(func)
-        return result if func in ops.UNRECORDED else self._answers.to_query(func, args, kwargs, result)
+        return (
+            result if func in ops.UNRECORDED else self._answers.to_query(func, args, kwargs, result)
+        )
 
     def _account_for(self, target: object) -> None:
         self.recorder.observer.answered(target)
@@ -171,9 +199,13 @@ class Calls(TorchFunctionMode):
                 )
 
     def _backward(self, func: Any, kinds: object, args: _Arguments, kwargs: _Keywords) -> Any:
-        """Backward is not one node: the engine's ops, and the user's code that it calls, are recorded as they run."""
+        """Backward is not one node: the engine's ops, and the user's code that it calls, are
+        recorded as they run.
+        """
         scopes = self.recorder.scopes
-        if not self.safely(self.recorder.observer.differentiating, func, args, kwargs, otherwise=True):
+        if not self.safely(
+            self.recorder.observer.differentiating, func, args, kwargs, otherwise=True
+        ):
             return self.call_sealed(func, args, kwargs, trusted=False)
         body = torch_details.undispatched(func, kinds, args, kwargs)
         self.safely(self.recorder.observer.trusts, body[0])
@@ -183,7 +215,8 @@ class Calls(TorchFunctionMode):
             torch._C._push_on_torch_function_stack(self)
             return _C.call_watched(*body)
         finally:
-            if torch._C._len_torch_function_stack() > depth:  # Ctrl-C may have come between a pop and its push
+            # Ctrl-C may have come between a pop and its push.
+            if torch._C._len_torch_function_stack() > depth:
                 torch._C._pop_torch_function_stack()
             scopes.phase = before
             self.safely(self._label_gradients)
@@ -191,10 +224,17 @@ class Calls(TorchFunctionMode):
 
     def _label_gradients(self) -> None:
         outside = [
-            (t, value.name) for value, t in self.recorder.graph.tensors.items() if value.node.kind == "parameter"
+            (t, value.name)
+            for value, t in self.recorder.graph.tensors.items()
+            if value.node.kind == "parameter"
         ]
-        for tensor, name in (*self.recorder.scopes.named_state(), *outside):  # some were made during the recording
-            if tensor.is_leaf and tensor.grad is not None and (entry := self.recorder.tracker.entry(tensor.grad)):
+        # Some were made during the recording.
+        for tensor, name in (*self.recorder.scopes.named_state(), *outside):
+            if (
+                tensor.is_leaf
+                and tensor.grad is not None
+                and (entry := self.recorder.tracker.entry(tensor.grad))
+            ):
                 entry.value.label = f"{name}.grad"
 
 

@@ -1,4 +1,6 @@
-"""The dispatch mode: the ATen ops inside each call, and those that C++ runs with no call around them."""
+"""The dispatch mode: the ATen ops inside each call, and those that C++ runs with no call around
+them.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +63,10 @@ class Ops(TorchDispatchMode):
         return result
 
     def _decompose(self, func: Any, args: _Arguments, kwargs: _Keywords) -> object:
-        """Inference mode hands over composite ops whole. Their parts are what every other mode shows."""
+        """Inference mode hands over composite ops whole.
+
+        Their parts are what every other mode shows.
+        """
         torch._C._push_on_torch_dispatch_stack(self)
         try:
             return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -78,7 +83,9 @@ class Ops(TorchDispatchMode):
         opened.reads_data = op.reads_data and ops.reads_data(func, args)
         return opened
 
-    def _finish(self, opened: Open, op: ops.Op, args: _Arguments, kwargs: _Keywords, result: object) -> None:
+    def _finish(
+        self, opened: Open, op: ops.Op, args: _Arguments, kwargs: _Keywords, result: object
+    ) -> None:
         node = opened.node
         marks: list[Mark] = []
         if op.is_foreign:
@@ -88,13 +95,17 @@ class Ops(TorchDispatchMode):
         if op.is_random and op_facts.draws(node.target, args, kwargs):
             marks.append("random")
         self._recorder.finish(result, marks)
-        if not self._calls.busy and node.outputs and not node.outputs[0].is_tensor:  # C++ may have branched on it
+        # C++ may have branched on it.
+        if not self._calls.busy and node.outputs and not node.outputs[0].is_tensor:
             self._recorder.check(node.outputs[0])
 
 
 def _run(function: Any, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> object:
     result = _C.call_muted(function, args, kwargs)
-    if op.may_write and op.name.startswith("_foreach_"):  # in eager the ops inside do this; under a mode they cannot
+    # In eager the ops inside do this; under a mode they cannot.
+    if op.may_write and op.name.startswith("_foreach_"):
         with torch._C.DisableTorchFunction():
-            torch.autograd.graph.increment_version(leaves(op_facts.written(func, args, kwargs), Tensor))
+            torch.autograd.graph.increment_version(
+                leaves(op_facts.written(func, args, kwargs), Tensor)
+            )
     return result

@@ -33,7 +33,12 @@ def is_extension(function: object) -> bool:
 
 def methods_of(thing: object) -> list[object]:
     """The extension functions among an object's methods."""
-    members = [member for cls in type(thing).__mro__ for member in vars(cls).values() if is_extension(member)]
+    members = [
+        member
+        for cls in type(thing).__mro__
+        for member in vars(cls).values()
+        if is_extension(member)
+    ]
     return [getattr(member, "__func__", member) for member in members]
 
 
@@ -73,7 +78,9 @@ def _call(calls: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _tap_returned(result: Any) -> None:
     """A C++ closure is a new function object each time that it is returned."""
-    parts = result.values() if type(result) is dict else result if type(result) in (tuple, list) else ()
+    parts = (
+        result.values() if type(result) is dict else result if type(result) in (tuple, list) else ()
+    )
     for part in (result, *parts):
         if _links_torch(_C.library_of(part)):
             _C.tap(part)
@@ -100,16 +107,26 @@ def _is_torchs(library: Path) -> bool:
 
 def _extension_functions() -> list[object]:
     paths = set(filter(_links_torch, _C.libraries()))
-    # A library that only registers torch.library ops has no function objects, and the search takes a while.
-    if not any(_exports(path, "PyInit_" + os.path.basename(path).partition(".")[0]) for path in paths):
+    # A library that only registers torch.library ops has no function objects, and the search takes
+    # a while.
+    if not any(
+        _exports(path, "PyInit_" + os.path.basename(path).partition(".")[0]) for path in paths
+    ):
         return []
     return _C.functions_in(paths, _module_members(paths) if gc.get_freeze_count() else [])
 
 
 def _module_members(paths: set[str]) -> list[object]:
     """gc.freeze() hides objects from gc.get_objects()."""
-    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is types.ModuleType]
+    modules = [
+        vars(module) for module in list(sys.modules.values()) if type(module) is types.ModuleType
+    ]
     members = [member for module in modules for member in module.values()]
-    own = [member for module in modules if module.get("__file__") in paths for member in module.values()]
+    own = [
+        member
+        for module in modules
+        if module.get("__file__") in paths
+        for member in module.values()
+    ]
     methods = [method for cls in own if isinstance(cls, type) for method in vars(cls).values()]
     return members + methods + gc.get_referents(*methods)

@@ -1,4 +1,6 @@
-"""What the recorder learns from Python frames: modules, functions, autograd.Functions and phases."""
+"""What the recorder learns from Python frames: modules, functions, autograd.Functions
+and phases.
+"""
 
 from __future__ import annotations
 
@@ -27,15 +29,20 @@ Leave = Callable[[object], None] | None
 
 # These skip their fused kernels when a function mode is on, so they are not told of ours.
 _FAST_PATHS = {
-    cls.forward.__code__ for cls in (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+    cls.forward.__code__
+    for cls in (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 }
-_QUESTIONS = {getattr(torch._C, f"_has_torch_function{form}") for form in ("", "_unary", "_variadic")}
+_QUESTIONS = {
+    getattr(torch._C, f"_has_torch_function{form}") for form in ("", "_unary", "_variadic")
+}
 _DEVICE_MODULES = ("torch.cuda", "torch.cpu", "torch.xpu", "torch.mps", "torch.accelerator")
 _DEVICE_EVENTS = (
-    "synchronize set_stream Stream.synchronize Stream.wait_stream Stream.wait_event Event.record Event.wait "
+    "synchronize set_stream Stream.synchronize Stream.wait_stream "
+    "Stream.wait_event Event.record Event.wait "
     "Event.synchronize"
 ).split()
-# By where the function is and what it is called, the method of FrameListener that hears of its calls.
+# By where the function is and what it is called, the method of FrameListener that hears of its
+# calls.
 _LANDMARKS = {
     (Origin.TORCH, "Module._call_impl"): "_module",
     (Origin.TORCH, "Function.apply"): "_function",
@@ -106,8 +113,11 @@ class FrameListener:
             and isinstance(arguments[0], nn.Module)
             and scopes.is_whole(arguments[0])
         ):
-            scopes.path_of(arguments[0])  # a method such as generate(): its model names the modules inside
-        scopes.current = Scope("function", function.__qualname__, scopes.current, source=scopes.source())
+            # A method such as generate(): its model names the modules inside.
+            scopes.path_of(arguments[0])
+        scopes.current = Scope(
+            "function", function.__qualname__, scopes.current, source=scopes.source()
+        )
         return partial(self._leave_scope, scopes.current.parent)
 
     def _leave_scope(self, parent: Scope | None, result: object) -> None:
@@ -118,27 +128,46 @@ class FrameListener:
         path = scopes.path_of(module)
         scope = Scope("module", path, scopes.current, type(module).__name__, scopes.source())
         if not module._modules:
-            scope.call = Node(path, "op", module, *self._calls.safely(self._known, (args, kwargs), otherwise=((), {})))
+            scope.call = Node(
+                path,
+                "op",
+                module,
+                *self._calls.safely(self._known, (args, kwargs), otherwise=((), {})),
+            )
             scope.call.phase, scope.call.mode = scopes.phase, current_mode()
-        leave = partial(self._leave_module, scope, scopes.prefix, len(self._recorder.graph.nodes), (args, kwargs))
+        leave = partial(
+            self._leave_module,
+            scope,
+            scopes.prefix,
+            len(self._recorder.graph.nodes),
+            (args, kwargs),
+        )
         scopes.current, scopes.prefix = scope, f"{path}." if path else ""
         return leave
 
     def _known(self, tree: object) -> Any:
-        """The tree with Values in place of tensors, and MISSING in place of those that nothing has used yet."""
+        """The tree with Values in place of tensors, and MISSING in place of those that nothing has
+        used yet.
+        """
 
         def known(leaf: object) -> Any:
             if not isinstance(leaf, Tensor):
-                return self._recorder.followed.get(id(leaf)) or (leaf if isinstance(leaf, _PLAIN) else _C.MISSING)
+                return self._recorder.followed.get(id(leaf)) or (
+                    leaf if isinstance(leaf, _PLAIN) else _C.MISSING
+                )
             entry = self._recorder.tracker.entry(leaf)
             return entry.value if entry else _C.MISSING
 
         return map_tree(known, tree)
 
-    def _leave_module(self, scope: Scope, prefix: str, first: int, given: object, result: object) -> None:
+    def _leave_module(
+        self, scope: Scope, prefix: str, first: int, given: object, result: object
+    ) -> None:
         self._scopes.current, self._scopes.prefix = scope.parent, prefix
         if scope.call and result is not _C.MISSING:
-            scope.call.inner = tuple(node for node in self._recorder.graph.nodes[first:] if node.target is not None)
+            scope.call.inner = tuple(
+                node for node in self._recorder.graph.nodes[first:] if node.target is not None
+            )
             self._calls.safely(self._complete_arguments, scope.call, given)
         if result is not _C.MISSING:
             self._calls.safely(self._finish_module, scope, result)
@@ -149,7 +178,9 @@ class FrameListener:
 
         def complete(early: object) -> Any:
             now = next(late, _C.MISSING)
-            is_outside = early is _C.MISSING and type(now) is Value and now.first.node.target is None
+            is_outside = (
+                early is _C.MISSING and type(now) is Value and now.first.node.target is None
+            )
             return now.first if is_outside else early
 
         call.args, call.kwargs = map_tree(complete, (call.args, call.kwargs))
@@ -166,7 +197,11 @@ class FrameListener:
 
     def _function(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         cls, args, kwargs = arguments
-        opened = None if self._calls.busy else self._calls.safely(self._recorder.begin, "function", cls, args, kwargs)
+        opened = (
+            None
+            if self._calls.busy
+            else self._calls.safely(self._recorder.begin, "function", cls, args, kwargs)
+        )
         return partial(self._calls.safely, self._leave_function, opened) if opened else None
 
     def _leave_function(self, opened: Open, result: object) -> None:
@@ -178,7 +213,8 @@ class FrameListener:
     def _optimizer(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         optimizer = arguments[0][0] if type(arguments[0]) is tuple else arguments[0]
         before, self._scopes.phase = self._scopes.phase, "optimizer"
-        if function.__name__ != "zero_grad":  # which may run before the model has named its parameters
+        # zero_grad may run before the model has named its parameters.
+        if function.__name__ != "zero_grad":
             self._calls.safely(self._name_state, optimizer)
 
         def leave(result: object) -> None:
@@ -202,7 +238,9 @@ class FrameListener:
 
     def _label_state(self, optimizer: object) -> None:
         for tensor, name in self._state_of(optimizer):
-            if (entry := self._recorder.tracker.entry(tensor)) and entry.value.node.target is not None:
+            if (
+                entry := self._recorder.tracker.entry(tensor)
+            ) and entry.value.node.target is not None:
                 entry.value.label = name
 
     def _device_event(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
@@ -222,7 +260,9 @@ class FrameListener:
         return lambda _: extensions.imported(arguments[0].path)
 
     def _note(self, function: FunctionType, mark: Any) -> None:
-        self._recorder.begin("op", unseen, (f"{function.__module__}.{function.__qualname__}",), {}, function.__name__)
+        self._recorder.begin(
+            "op", unseen, (f"{function.__module__}.{function.__qualname__}",), {}, function.__name__
+        )
         self._recorder.finish(None, ["opaque", mark])
 
 

@@ -8,16 +8,23 @@ from graphtap.graph.trees import leaves
 from graphtap.recorder import ops
 from graphtap.recorder.recorder import Open, Recorder
 
-_VISIBLE = (Tensor, dict, int, float, complex, str, type(None))  # any other object from an extension may hide a tensor
+# Any other object from an extension may hide a tensor.
+_VISIBLE = (Tensor, dict, int, float, complex, str, type(None))
 
 
 def marks_of(recorder: Recorder, opened: Open, target: object, result: object) -> set[Mark]:
-    """It also notes in `opened` whether the call read data, and in the recorder that memory has escaped."""
+    """It also notes in `opened` whether the call read data, and in the recorder that memory has
+    escaped.
+    """
     if opened.node.kind == "extension":
         return _of_extension(target, result)
     if opened.node.marks:  # it is sealed
         return set()
-    marks = _with_ops(recorder, opened, result) if opened.inner else _without_ops(recorder, opened, result)
+    marks = (
+        _with_ops(recorder, opened, result)
+        if opened.inner
+        else _without_ops(recorder, opened, result)
+    )
     if target in ops.ESCAPES:
         recorder.has_escaped = True
         marks.add("escape")
@@ -25,7 +32,11 @@ def marks_of(recorder: Recorder, opened: Open, target: object, result: object) -
 
 
 def parts_of(result: object) -> list[object]:
-    return [part for item in result for part in parts_of(item)] if isinstance(result, (tuple, list)) else [result]
+    return (
+        [part for item in result for part in parts_of(item)]
+        if isinstance(result, (tuple, list))
+        else [result]
+    )
 
 
 def _of_extension(target: object, result: object) -> set[Mark]:
@@ -39,9 +50,12 @@ def _of_extension(target: object, result: object) -> set[Mark]:
 def _without_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
     """It asks, or changes, something that ATen has no op for."""
     node = opened.node
-    if not opened.inputs and isinstance(result, Tensor) and result.is_meta:  # a literal there is made with no op
+    # A literal there is made with no op.
+    if not opened.inputs and isinstance(result, Tensor) and result.is_meta:
         return {"opaque"}
-    gives_nothing = (result is None and node.target is not getattr) or type(result) is RemovableHandle
+    gives_nothing = (result is None and node.target is not getattr) or type(
+        result
+    ) is RemovableHandle
     if gives_nothing or node.name.endswith("_"):
         opened.reads_data = False
         is_outside = node.args[0].root.node.target is None
@@ -59,7 +73,9 @@ def _with_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
 
 
 def _reads_through_pointer(recorder: Recorder, opened: Open, result: object) -> bool:
-    """A tensor that no op used and that is not returned was read in that way, as the lengths of sequences are."""
+    """A tensor that no op used and that is not returned was read in that way, as the lengths of
+    sequences are.
+    """
     if len(opened.inner) == 1 and opened.inner[0].inputs == opened.inputs:
         return False
     used = {value.first for op in opened.inner for value in op.inputs}
@@ -67,5 +83,7 @@ def _reads_through_pointer(recorder: Recorder, opened: Open, result: object) -> 
     unused = [v for v in (*opened.inputs, *copies) if v.is_tensor and v.first not in used]
     if not unused or ops.reads_metadata_only(opened.node.name):
         return False
-    returned = [entry.value for entry in map(recorder.tracker.entry, leaves(result, Tensor)) if entry]
+    returned = [
+        entry.value for entry in map(recorder.tracker.entry, leaves(result, Tensor)) if entry
+    ]
     return any(value not in returned for value in unused)

@@ -14,7 +14,12 @@ from graphtap.graph.trees import map_tree
 if TYPE_CHECKING:
     from graphtap.recorder.recorder import Recorder
 
-_READS = set(map(id, (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default, Tensor.tolist)))
+_READS = set(
+    map(
+        id,
+        (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default, Tensor.tolist),
+    )
+)
 _LARGEST = 1 << 24  # elements
 
 
@@ -22,8 +27,12 @@ class _NeedsWeightsError(Exception):
     pass
 
 
-def stand_in(recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]) -> Callable[..., object]:
-    """`function`, unless it reads a meta tensor that can be computed for real from the ops recorded so far."""
+def stand_in(
+    recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]
+) -> Callable[..., object]:
+    """`function`, unless it reads a meta tensor that can be computed for real from the ops recorded
+    so far.
+    """
     if id(function) not in _READS:
         return function
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -41,7 +50,9 @@ def _compute(recorder: Recorder, tensor: Tensor) -> Any:
     calls = [*recorder.graph.nodes, *(call for opened in recorder.open for call in opened.inner)]
     needed, cone = {wanted.root}, list[Node]()
     for op in reversed([op for call in calls for op in (call, *call.walk()) if not op.inner]):
-        if op.target is not None and any(value.root in needed for value in (*op.outputs, *op.writes)):
+        if op.target is not None and any(
+            value.root in needed for value in (*op.outputs, *op.writes)
+        ):
             cone.append(op)
             needed.update(value.root for value in op.inputs)
     known = recorder.graph.tensors
@@ -50,7 +61,9 @@ def _compute(recorder: Recorder, tensor: Tensor) -> Any:
         raise _NeedsWeightsError
     env: dict[Value, object] = {value: known[value].clone() for value in outside}
     for op in reversed(cone):
-        if "random" in op.marks or any(torch.Size(value.shape).numel() > _LARGEST for value in op.outputs):
+        if "random" in op.marks or any(
+            torch.Size(value.shape).numel() > _LARGEST for value in op.outputs
+        ):
             raise _NeedsWeightsError
         args, kwargs = map_tree(_on_cpu, evaluator.substitute((op.args, op.kwargs), env))
         evaluator.bind(op.result, op.target(*args, **kwargs), env)
@@ -58,4 +71,8 @@ def _compute(recorder: Recorder, tensor: Tensor) -> Any:
 
 
 def _on_cpu(leaf: object) -> Any:
-    return torch.device("cpu") if isinstance(leaf, torch.device | str) and str(leaf) == "meta" else leaf
+    return (
+        torch.device("cpu")
+        if isinstance(leaf, torch.device | str) and str(leaf) == "meta"
+        else leaf
+    )

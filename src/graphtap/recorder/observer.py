@@ -10,7 +10,10 @@ from graphtap.graph import Node, Value
 
 
 class Observer:
-    """Hears of what is recorded, with the real objects at hand. Nothing that it does is recorded."""
+    """Hears of what is recorded, with the real objects at hand.
+
+    Nothing that it does is recorded.
+    """
 
     follows = False  # whether it can tell what the program does with a number
     follows_arrays = False  # and with a numpy array
@@ -37,10 +40,18 @@ class Observer:
         """A call was accounted for, with or without a node."""
 
     def follow(self, value: Value, target: object) -> Any:
-        """A number is about to reach the program. Return what it gets instead, or None to have it checked."""
+        """A number is about to reach the program.
 
-    def differentiating(self, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-        """The program is about to run the autograd engine. False makes that one node, with nothing inside."""
+        Return what it gets instead, or None to have it checked.
+        """
+
+    def differentiating(
+        self, target: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> bool:
+        """The program is about to run the autograd engine.
+
+        False makes that one node, with nothing inside.
+        """
         return True
 
     def differentiated(self) -> None:

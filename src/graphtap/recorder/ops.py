@@ -13,40 +13,57 @@ _Key = torch._C.DispatchKey
 
 
 def _members(names: str) -> set[object]:
-    """Tensor's methods and properties, as a function mode is handed them. Older versions lack some."""
+    """Tensor's methods and properties, as a function mode is handed them.
+
+    Older versions lack some.
+    """
     found = [getattr(Tensor, name) for name in names.split() if hasattr(Tensor, name)]
     return {member if callable(member) else member.__get__ for member in found}
 
 
 SIZE_QUERIES = _members("shape size __len__")
 # These answers change with sizes; those to TYPE_QUERIES do not.
-LAYOUT_QUERIES = SIZE_QUERIES | _members("numel nelement stride is_contiguous nbytes is_same_size") | {torch.numel}
+LAYOUT_QUERIES = (
+    SIZE_QUERIES
+    | _members("numel nelement stride is_contiguous nbytes is_same_size")
+    | {torch.numel}
+)
 TYPE_QUERIES = _members(
-    "dim ndim ndimension dtype device layout requires_grad is_floating_point is_complex is_signed element_size "
-    "itemsize is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_sparse is_sparse_csr is_mkldnn is_nested "
+    "dim ndim ndimension dtype device layout requires_grad "
+    "is_floating_point is_complex is_signed element_size "
+    "itemsize is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia "
+    "is_sparse is_sparse_csr is_mkldnn is_nested "
     "is_quantized is_conj is_neg is_inference get_device"
 ) | {torch.is_floating_point, torch.is_complex, torch.result_type}
 QUERIES = LAYOUT_QUERIES | TYPE_QUERIES
 # The gradient slot and a tensor's identity are Python state, which the monitor looks after.
 UNRECORDED = _members("grad _grad __hash__") | {Tensor.grad.__set__, Tensor._grad.__set__}  # type: ignore[union-attr]
-ESCAPES = _members("numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_storage storage _typed_storage")
+ESCAPES = _members(
+    "numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_storage storage _typed_storage"
+)
 ESCAPES.add(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
 TEXTS = _members("__repr__ __format__")
-CONVERSIONS = _members("__int__ __float__ __index__ __len__")  # CPython makes a new number of what these return
+# CPython makes a new number of what these return.
+CONVERSIONS = _members("__int__ __float__ __index__ __len__")
 SETS_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Whatever the sizes, each of these hands back its input, or never does.
 ALWAYS_SAME = frozenset(
-    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout to type type_as float double half "
+    "dropout dropout1d dropout2d dropout3d alpha_dropout "
+    "feature_alpha_dropout to type type_as float double half "
     "bfloat16 int long bool cpu cuda as_tensor flatten requires_grad_".split()
 )
-# Only the type or shape of some arguments matters to these, so the ops inside need not touch them all.
-_READS_METADATA = frozenset("to new_zeros new_ones new_empty new_full multi_head_attention_forward".split())
+# Only the type or shape of some arguments matters to these, so the ops inside need not touch them
+# all.
+_READS_METADATA = frozenset(
+    "to new_zeros new_ones new_empty new_full multi_head_attention_forward".split()
+)
 
 _SCRIPT_EFFECTS = (
-    "prim::Print prim::SetAttr prim::CallMethod aten::warn aten::manual_seed aten::backward aten::save "
+    "prim::Print prim::SetAttr prim::CallMethod aten::warn "
+    "aten::manual_seed aten::backward aten::save "
     "aten::batch_norm aten::instance_norm"
 ).split()
 SIZED_BY_FLOATS = ("range", "interpolate", "upsample", "fractional")  # in the names of calls
@@ -98,7 +115,9 @@ def _describe(op: Any) -> Op:
 
 def reads_data(op: object, args: tuple[Any, ...]) -> bool:
     if op is aten.index.Tensor:
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+        return any(
+            index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
+        )
     return describe(op).reads_data
 
 
@@ -108,7 +127,14 @@ def reads_metadata_only(name: str) -> bool:
 
 def is_extension(op: object) -> bool:
     """Whether a `torch.ops` callable was registered by someone other than torch."""
-    return str(op).partition(".")[0] not in ("aten", "prims", "prim", "c10d", "_c10d_functional", "profiler")
+    return str(op).partition(".")[0] not in (
+        "aten",
+        "prims",
+        "prim",
+        "c10d",
+        "_c10d_functional",
+        "profiler",
+    )
 
 
 def is_silent(op: object) -> bool:
@@ -116,13 +142,19 @@ def is_silent(op: object) -> bool:
 
 
 def is_pure_script(function: object) -> bool:
-    """Whether it is a TorchScript function or method in which no branch writes, prints or leaves ATen."""
+    """Whether it is a TorchScript function or method in which no branch writes, prints or leaves
+    ATen.
+    """
     if not isinstance(function, torch._C.ScriptFunction | torch._C.ScriptMethod):
         return False
     with torch._C._DisableTorchDispatch():  # printing a constant runs ops
         text = str(function.inlined_graph)  # type: ignore[union-attr]
     kinds = set(re.findall(r"\b(\w+::\w+)[(\[]", text))
-    is_effect = ((kind.endswith("_") and not kind.endswith("__")) or kind in _SCRIPT_EFFECTS for kind in kinds)
-    if re.search(r" = \^|(\[\]|Dict\().* = prim::GetAttr", text):  # Python, or a module's list, which it may edit
+    is_effect = (
+        (kind.endswith("_") and not kind.endswith("__")) or kind in _SCRIPT_EFFECTS
+        for kind in kinds
+    )
+    # Python, or a module's list, which it may edit.
+    if re.search(r" = \^|(\[\]|Dict\().* = prim::GetAttr", text):
         return False
     return not any(is_effect) and not any(is_extension(kind.replace("::", ".")) for kind in kinds)

@@ -1,4 +1,5 @@
-"""torch looks a function up by name to hand it to a mode. If it is patched, the mode gets the patch.
+"""torch looks a function up by name to hand it to a mode. If it is patched, the mode gets the
+patch.
 
 The patch has already run and called the original, so calling it again would apply it twice.
 """
@@ -17,7 +18,9 @@ from graphtap.frames import watch
 
 _COMPILED = (types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType)
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
-_NAMESPACES = [getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")]
+_NAMESPACES = [
+    getattr(torch._C, name) for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")
+]
 
 
 def is_torchs(function: object) -> bool:
@@ -27,7 +30,10 @@ def is_torchs(function: object) -> bool:
 
 
 def original_of(function: object, caller: types.FrameType) -> object:
-    """What was really called, if `function` is a patch. `caller` is the frame from which the mode was entered."""
+    """What was really called, if `function` is a patch.
+
+    `caller` is the frame from which the mode was entered.
+    """
     if caller.f_code is torch.overrides.handle_torch_function.__code__ and caller.f_back:
         dispatching = _C.function_of(caller.f_back)
         members = (*dispatching.__globals__.values(), *vars(Tensor).values())
@@ -46,5 +52,7 @@ def original_of(function: object, caller: types.FrameType) -> object:
 @cache
 def _builtin_of(module: types.ModuleType, name: str) -> object:
     """The module no longer has it, but it still refers to the module."""
-    builtins = (thing for thing in gc.get_referrers(module) if type(thing) is types.BuiltinFunctionType)
+    builtins = (
+        thing for thing in gc.get_referrers(module) if type(thing) is types.BuiltinFunctionType
+    )
     return next((builtin for builtin in builtins if builtin.__name__ == name), None)

@@ -22,7 +22,9 @@ _stance = ExitStack()
 
 @contextmanager
 def dynamo_aside() -> Iterator[None]:
-    """The stance belongs to the process, so the first recording to begin sets it and the last to end restores it."""
+    """The stance belongs to the process, so the first recording to begin sets it and the last to
+    end restores it.
+    """
     recording = object()
     try:
         with _lock, interrupts(held=True):
@@ -48,7 +50,9 @@ def _end(*recordings: object) -> None:
 
 @contextmanager
 def collecting_less() -> Iterator[None]:
-    """A graph's objects count toward the next collection, and would bring it many times sooner than in eager."""
+    """A graph's objects count toward the next collection, and would bring it many times sooner than
+    in eager.
+    """
     before = gc.get_threshold()[0]
     is_ours = 0 < before < _THRESHOLD  # if not, the program or another thread has seen to it
     try:

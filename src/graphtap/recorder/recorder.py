@@ -1,4 +1,6 @@
-"""Builds a node for each call that the function mode sees, around the ops that the dispatch mode sees."""
+"""Builds a node for each call that the function mode sees, around the ops that the dispatch mode
+sees.
+"""
 
 from __future__ import annotations
 
@@ -45,12 +47,15 @@ class Open:
 
 
 class Recorder:
-    def __init__(self, graph: Graph, *, values: bool = False, observer: Observer | None = None) -> None:
+    def __init__(
+        self, graph: Graph, *, values: bool = False, observer: Observer | None = None
+    ) -> None:
         self.graph = graph
         self.observer = observer or Observer()
         self.scopes = Scopes()
         self.tracker = Tracker(values)
-        self.followed: dict[int, Value] = {}  # numbers and other objects that are values, by id; the observer's
+        # Numbers and other objects that are values, by id; the observer's.
+        self.followed: dict[int, Value] = {}
         self.open: list[Open] = []  # Functions, then at most one call
         self.error: Exception | None = None
         self.stopped = False
@@ -66,8 +71,12 @@ class Recorder:
         self.observer.stopped()
 
     def fail(self, error: Exception) -> None:
-        """Our code raised while the program ran. The program hears of it only if a signal handler was the cause."""
-        if isinstance(error, NotReplayableError):  # its frames would keep the program's objects alive
+        """Our code raised while the program ran.
+
+        The program hears of it only if a signal handler was the cause.
+        """
+        # Its frames would keep the program's objects alive.
+        if isinstance(error, NotReplayableError):
             error = error.with_traceback(None)
         self.stop(error)
         reraise_interrupt(error)
@@ -100,11 +109,13 @@ class Recorder:
         value = self.declare(tensor, kind, name or self.scopes.prefix + kind)
         node = value.node
         node.scope, node.source = self.scopes.current, self.scopes.source()
-        if value.base and value.base.node.target is not None:  # a view made unseen, as by nn.Parameter(x)
+        # A view made unseen, as by nn.Parameter(x).
+        if value.base and value.base.node.target is not None:
             node.kind, node.target, node.marks = "op", torch.as_strided, frozenset(["opaque"])
             node.args = value.base, value.shape, value.strides, tensor.storage_offset()
             self._note_use(value.base)
-        elif value.base and not name and (given := self._inputs.get(_position(value, tensor))):  # x.as_subclass(Image)
+        elif value.base and not name and (given := self._inputs.get(_position(value, tensor))):
+            # x.as_subclass(Image).
             node.kind, node.target, node.args = "op", ops.aten.alias.default, (given,)
         else:
             self.graph.tensors[value] = tensor
@@ -113,7 +124,10 @@ class Recorder:
         return self.entry(tensor)
 
     def literal(self, tensor: Tensor) -> Tensor:
-        """A copy of a tensor that torch made, unseen, from Python data. It is a constant inside the open call."""
+        """A copy of a tensor that torch made, unseen, from Python data.
+
+        It is a constant inside the open call.
+        """
         with torch._C._DisableTorchDispatch():
             copy = tensor.clone()
         if self.open:
@@ -138,7 +152,9 @@ class Recorder:
 
     def _operand(self, leaf: object) -> Any:
         if not isinstance(leaf, Tensor):
-            return self.followed.get(id(leaf)) or (leaf.copy() if type(leaf) is np.ndarray else leaf)
+            return self.followed.get(id(leaf)) or (
+                leaf.copy() if type(leaf) is np.ndarray else leaf
+            )
         entry = self.tracker.entry(leaf) or self.entry(leaf)
         if entry.value is not entry.value.node.result:
             self._note_use(entry.value)
@@ -152,7 +168,9 @@ class Recorder:
 
     # Nodes
 
-    def begin_call(self, kind: Kind, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Open:
+    def begin_call(
+        self, kind: Kind, target: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Open:
         """Begin a call as the function mode hands it over."""
         self.observer.arguments(args, kwargs)
         self.observer.calling(target)
@@ -163,17 +181,25 @@ class Recorder:
         if name == "data" and len(args) == 2:
             return self.begin(kind, set_data, args, kwargs)
         return self.begin(
-            kind, getattr if target.__name__ == "__get__" else setattr, (args[0], name, *args[1:]), {}, name
+            kind,
+            getattr if target.__name__ == "__get__" else setattr,
+            (args[0], name, *args[1:]),
+            {},
+            name,
         )
 
-    def begin(self, kind: Kind, target: object, args: object, kwargs: object, name: str | None = None) -> Open:
+    def begin(
+        self, kind: Kind, target: object, args: object, kwargs: object, name: str | None = None
+    ) -> Open:
         writers = self._writers
         writers.clear()
         both = self.operands((args, kwargs))
         node = Node(name or self._name_of(target), kind, target, *both)
         if writers:
             top = self.open[0].node if self.open else None
-            node.after = tuple(writer for writer in dict.fromkeys(writers) if writer and writer is not top)
+            node.after = tuple(
+                writer for writer in dict.fromkeys(writers) if writer and writer is not top
+            )
         self._place(node)
         self.open.append(opened := Open(node, leaves(both, Value), [], []))
         return opened
@@ -184,7 +210,10 @@ class Recorder:
         return self._names[id(target)][0]
 
     def note_op(self, target: Any, name: str, args: Any, kwargs: Any, result: object) -> None:
-        """An op has run inside the open call, and done nothing but compute. Most are like this, so it is kept short."""
+        """An op has run inside the open call, and done nothing but compute.
+
+        Most are like this, so it is kept short.
+        """
         opened, top, define = self.open[-1], self.open[0].node, self.tracker.define
         outer = opened.node
         args, kwargs = map_tree(self._operand, (args, kwargs), True)
@@ -192,19 +221,33 @@ class Recorder:
             made: Any = define(result, top)
             outputs = (made,)
         else:
-            made = map_tree(lambda leaf: define(leaf, top) if isinstance(leaf, Tensor) else leaf, result, True)
+            made = map_tree(
+                lambda leaf: define(leaf, top) if isinstance(leaf, Tensor) else leaf, result, True
+            )
             outputs = tuple(leaves(made, Value))  # type: ignore[assignment]
             opened.reads_data |= not outputs and result is not None
         place = outer.scope, outer.source, outer.phase, outer.mode
-        opened.inner.append(Node(name, "op", target, args, kwargs, made, outputs, (), (), (), *place))
+        opened.inner.append(
+            Node(name, "op", target, args, kwargs, made, outputs, (), (), (), *place)
+        )
 
     def _place(self, node: Node) -> None:
         outer = self.open[-1].node if self.open else None
         if outer and outer.kind != "function":
-            node.scope, node.source, node.phase, node.mode = outer.scope, outer.source, outer.phase, outer.mode
+            node.scope, node.source, node.phase, node.mode = (
+                outer.scope,
+                outer.source,
+                outer.phase,
+                outer.mode,
+            )
             return
         scopes = self.scopes
-        node.scope, node.source, node.phase, node.mode = scopes.current, scopes.source(), scopes.phase, current_mode()
+        node.scope, node.source, node.phase, node.mode = (
+            scopes.current,
+            scopes.source(),
+            scopes.phase,
+            current_mode(),
+        )
         if node.phase == "backward" and (step := torch._C._current_autograd_node()):
             node.forward = self.forwards.get(step._sequence_nr())
             if node.forward:
@@ -230,7 +273,10 @@ class Recorder:
         else:
             self._bind(node, top, result)
         if marks or any(map(_marks_of, inner)):
-            node.marks = node.marks.union(marks, *(op.marks for op in inner)) - {"unpacked", "failed"}
+            node.marks = node.marks.union(marks, *(op.marks for op in inner)) - {
+                "unpacked",
+                "failed",
+            }
         if opened.rebound:
             self._settle_writes(opened)
         self._settle_variation(opened)
@@ -239,7 +285,10 @@ class Recorder:
         return node
 
     def _bind(self, node: Node, top: Node, result: object) -> None:
-        """A tensor that an op inside made keeps that op's Value. One that is handed back gets a new one."""
+        """A tensor that an op inside made keeps that op's Value.
+
+        One that is handed back gets a new one.
+        """
         made = {value for op in node.inner for value in op.outputs}
 
         def output(leaf: object) -> Any:
@@ -253,12 +302,16 @@ class Recorder:
 
         node.result = map_tree(output, result, True)
         node.outputs = tuple(leaves(node.result, Value))
-        if not node.outputs and (_is_literal(result) or (result is None and node.target is getattr)):
+        if not node.outputs and (
+            _is_literal(result) or (result is None and node.target is getattr)
+        ):
             node.result = Value(top, sample=node.result)
             node.outputs = (node.result,)
 
     def _settle_writes(self, opened: Open) -> None:
-        """Writes are told in terms of values that the caller can see, and those values keep their tensors."""
+        """Writes are told in terms of values that the caller can see, and those values keep their
+        tensors.
+        """
         node = opened.node
         made = {value for op in node.walk() for value in op.outputs}
         visible = {value.root: value for value in reversed(opened.inputs)}
@@ -283,7 +336,17 @@ class Recorder:
         if node.kind == "extension":
             varies = Varies.FREELY
         elif node.kind == "function":
-            varies = max([varies, *(value.varies for call in node.inner for value in call.outputs if value.is_tensor)])
+            varies = max(
+                [
+                    varies,
+                    *(
+                        value.varies
+                        for call in node.inner
+                        for value in call.outputs
+                        if value.is_tensor
+                    ),
+                ]
+            )
         for value in node.outputs:
             is_odd = value.strides is None and value.is_tensor
             value.varies = max(varies, Varies.WITH_DATA) if is_odd else varies
@@ -299,7 +362,11 @@ class Recorder:
             return
         stem = f"{node.forward.name}.{node.name}" if node.forward else node.name
         is_forward = node.phase == "forward"
-        node.name = self.scopes.name_node(stem) if is_forward else self.scopes.unique(f"{node.phase}.{stem}")
+        node.name = (
+            self.scopes.name_node(stem)
+            if is_forward
+            else self.scopes.unique(f"{node.phase}.{stem}")
+        )
         self.graph.nodes.append(node)
         if node.mode.grad or node.kind == "function":
             first, self._sequence = self._sequence, torch._C._autograd._get_sequence_nr()
@@ -335,9 +402,13 @@ class Recorder:
         if varies is None:
             varies = max([value.varies for value in node.inputs], default=Varies.NEVER)
         if type(result) is torch.Size:
-            node.result = node.outputs = tuple(Value(top, sample=size, varies=varies) for size in result)
+            node.result = node.outputs = tuple(
+                Value(top, sample=size, varies=varies) for size in result
+            )
         else:
-            node.result = Value(top, sample=list(result) if type(result) is list else result, varies=varies)
+            node.result = Value(
+                top, sample=list(result) if type(result) is list else result, varies=varies
+            )
             node.outputs = (node.result,)
         self.attach(opened)
         self.observer.recorded(node, result)
@@ -346,14 +417,17 @@ class Recorder:
     def check(self, value: Value) -> None:
         """The rest of the graph holds only if `value` comes out as it did."""
         opened = self.begin("check", expect, (value,), {}, name="check")
-        opened.node.args += (value.sample,)  # as it is: it may be the very object that stands for another value
+        # The sample is not mapped: it may be the very object that stands for another value.
+        opened.node.args += (value.sample,)
         self.open.pop()
         self.attach(opened)
         self.observer.recorded(opened.node, None)
 
 
 def _is_literal(result: object) -> bool:
-    return type(result) in _LITERALS or (isinstance(result, (list, tuple)) and all(map(_is_literal, result)))
+    return type(result) in _LITERALS or (
+        isinstance(result, (list, tuple)) and all(map(_is_literal, result))
+    )
 
 
 def _position(value: Value, tensor: Tensor) -> tuple[object, ...]:
@@ -361,7 +435,8 @@ def _position(value: Value, tensor: Tensor) -> tuple[object, ...]:
 
 
 def _may_decide_sizes(number: Value, node: Node) -> bool:
-    if number.sample is None or node.kind == "function":  # a generator; or the calls inside have said
+    # A generator; or the calls inside have said.
+    if number.sample is None or node.kind == "function":
         return False
     if isinstance(number.sample, float):
         return any(word in node.name for word in ops.SIZED_BY_FLOATS)

@@ -1,4 +1,6 @@
-"""Where the program is: in which module and function, on which line, and what things there are called."""
+"""Where the program is: in which module and function, on which line, and what things there are
+called.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +32,10 @@ class Scopes:
         self._roots: Counter[str] = Counter()
 
     def add_root(self, root: nn.Module) -> None:
-        """The first model's paths are its own. Any other's begin with its class: `L1Loss`, `Critic.head`."""
+        """The first model's paths are its own.
+
+        Any other's begin with its class: `L1Loss`, `Critic.head`.
+        """
         label = type(root).__name__ if self._paths else ""
         self._roots[label] += 1
         label += f"_{self._roots[label] - 1}" * (self._roots[label] > 1)
@@ -82,11 +87,15 @@ class Scopes:
         code, offset = position
         source = self._sources.get((id(code), offset))  # the watcher keeps the code alive
         if source is None:
-            source = self._sources[id(code), offset] = Source(code.co_filename, *cpython.position(code, offset))
+            source = self._sources[id(code), offset] = Source(
+                code.co_filename, *cpython.position(code, offset)
+            )
         return source
 
 
 def is_scope(code: CodeType) -> bool:
     """Whether a reader would want a function's ops grouped. A module stands for its `forward`."""
     is_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & inspect.CO_GENERATOR
-    return bool(is_function) and code.co_name != "forward" and not code.co_name.startswith(("<", "__"))
+    return (
+        bool(is_function) and code.co_name != "forward" and not code.co_name.startswith(("<", "__"))
+    )

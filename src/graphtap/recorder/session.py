@@ -30,8 +30,12 @@ from graphtap.runtime.stacks import DISPATCH_MODES, FUNCTION_MODES
 @contextmanager
 def modes_on(calls: Calls) -> Iterator[None]:
     with ExitStack() as stack:
-        # A torch.compile'd function that is first called under a mode would stay uncompiled for good.
-        if "torch._dynamo.eval_frame" in sys.modules and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None:
+        # A torch.compile'd function that is first called under a mode would stay uncompiled for
+        # good.
+        if (
+            "torch._dynamo.eval_frame" in sys.modules
+            and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None
+        ):
             stack.enter_context(dynamo_aside())
         stack.enter_context(torch_details.framed_functions())
         for modes, mode in ((DISPATCH_MODES, Ops(calls)), (FUNCTION_MODES, calls)):
@@ -68,7 +72,10 @@ class recording:
 
 
 def record_call(
-    recorder: Recorder, program: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    recorder: Recorder,
+    program: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> None:
     """Run a program once, and give the recorder's graph its inputs, calls and output."""
     declare_program(recorder, program)
@@ -88,7 +95,10 @@ def declare_program(recorder: Recorder, program: Callable[..., object]) -> None:
 
 
 def declare_arguments(recorder: Recorder, arguments: dict[str, object]) -> None:
-    """Each tensor in the arguments is an input, named by its path. The graph keeps a copy as an example."""
+    """Each tensor in the arguments is an input, named by its path.
+
+    The graph keeps a copy as an example.
+    """
     tree = {name: take_apart(argument) for name, argument in arguments.items()}
     with torch._C.DisableTorchFunction():
         for path, tensor in named_leaves(tree, Tensor):
@@ -103,14 +113,19 @@ def declare_result(recorder: Recorder, result: object) -> None:
     recorder.graph.result = result
     if recorder.error:
         raise GraphtapError(
-            f"the program ran, but recording it failed with {recorder.error!r}", remedy="Please report this."
+            f"the program ran, but recording it failed with {recorder.error!r}",
+            remedy="Please report this.",
         ) from recorder.error
     if not recorder.stopped:
         with torch._C.DisableTorchFunction():
             opened = recorder.begin("output", None, (take_apart(result),), {}, "output")
         recorder.open.pop()
         node: Node = opened.node
-        node.name, node.source, node.mode = recorder.scopes.unique("output"), None, recorder.graph.mode
+        node.name, node.source, node.mode = (
+            recorder.scopes.unique("output"),
+            None,
+            recorder.graph.mode,
+        )
         recorder.graph.nodes.append(node)
 
 

@@ -1,4 +1,7 @@
-"""Which Value each live tensor is. It holds no tensor, so activations die when they would in eager."""
+"""Which Value each live tensor is.
+
+It holds no tensor, so activations die when they would in eager.
+"""
 
 from dataclasses import dataclass
 from weakref import ref
@@ -25,7 +28,8 @@ class Entry:
 
 
 class Tracker:
-    # Dead entries stay until their id comes round again, which keeps both tables about as large as the peak.
+    # Dead entries stay until their id comes round again, which keeps both tables about as large as
+    # the peak.
 
     def __init__(self, with_stats: bool) -> None:
         self._entries: dict[int, Entry] = {}
@@ -50,7 +54,11 @@ class Tracker:
             value.same = earlier.value.same or earlier.value
         if storage is None:
             memory = earlier.memory if earlier and value.same else Memory(None, value)
-        elif not (found := self._memories.get(id(storage))) or not found.storage or found.storage() is not storage:
+        elif (
+            not (found := self._memories.get(id(storage)))
+            or not found.storage
+            or found.storage() is not storage
+        ):
             memory = self._memories[id(storage)] = Memory(ref(storage), value)
         else:
             memory = found
@@ -67,13 +75,23 @@ _has_storage, _storage_of = torch._C._has_storage, torch._C.TensorBase.untyped_s
 
 def _statistics(tensor: Tensor) -> Stats | None:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if not is_plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized or not _has_storage(tensor):
+    if (
+        not is_plain
+        or tensor.is_meta
+        or tensor.is_nested
+        or tensor.is_quantized
+        or not _has_storage(tensor)
+    ):
         return None
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.no_grad():
         numbers = (tensor.abs() if tensor.is_complex() else tensor).to("cpu", torch.float64)
-        counts = [int(test(numbers).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)]
+        counts = [
+            int(test(numbers).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
+        ]
         finite = numbers[numbers.isfinite()] if any(counts) else numbers
         if not finite.numel():
             return Stats(None, None, None, None, *counts)
-        low, high, mean, spread = map(float, (finite.min(), finite.max(), finite.mean(), finite.std(correction=0)))
+        low, high, mean, spread = map(
+            float, (finite.min(), finite.max(), finite.mean(), finite.std(correction=0))
+        )
     return Stats(low, high, mean, spread, *counts)

@@ -1,4 +1,6 @@
-"""`compile`: keeps a program's traces, picks one for each call, falls back to the program, and explains."""
+"""`compile`: keeps a program's traces, picks one for each call, falls back to the program, and
+explains.
+"""
 
 from graphtap.replay.compiled import compile
 from graphtap.replay.explanation import Explanation, explain

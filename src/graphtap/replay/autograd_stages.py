@@ -20,28 +20,49 @@ def is_eligible(segment: Segment) -> bool:
     if len(results) != 1 or results[0].root in given or segment.mode.autocast:
         return False
     leaving = given | {value.root for value in segment.outputs if not value.requires_grad}
-    changes_history = any(value.root in leaving for node in segment.nodes for value in history_changed_by(node))
+    changes_history = any(
+        value.root in leaving for node in segment.nodes for value in history_changed_by(node)
+    )
     is_plain = all(value.is_tensor or type(value.sample) in _NUMBERS for value in segment.inputs)
     is_reproducible = all(
-        v.device.type == "cpu" for n in segment.nodes if "random" in n.marks for v in n.outputs if v.device
+        v.device.type == "cpu"
+        for n in segment.nodes
+        if "random" in n.marks
+        for v in n.outputs
+        if v.device
     )
-    return is_plain and is_reproducible and not changes_history and all(n.kind != "function" for n in segment.nodes)
+    return (
+        is_plain
+        and is_reproducible
+        and not changes_history
+        and all(n.kind != "function" for n in segment.nodes)
+    )
 
 
 def hidden_writes(nodes: Sequence[Node]) -> set[Node]:
-    """The calls that change a differentiable tensor behind autograd's back, and the reads of `.data` that they use."""
+    """The calls that change a differentiable tensor behind autograd's back, and the reads of
+    `.data` that they use.
+    """
     differentiable, found = set[Value](), set[Node]()
     for node in nodes:
-        if any(value.root in differentiable for value in node.writes) and not history_changed_by(node):
+        if any(value.root in differentiable for value in node.writes) and not history_changed_by(
+            node
+        ):
             found.add(node)
         differentiable.update(value.root for value in node.outputs if value.requires_grad)
         differentiable.update(value.root for value in history_changed_by(node))
     written = {value.root for node in found for value in node.writes}
-    return found | {n for n in nodes if n.target is getattr and n.args[1] == "data" and n.args[0].root in written}
+    return found | {
+        n
+        for n in nodes
+        if n.target is getattr and n.args[1] == "data" and n.args[0].root in written
+    }
 
 
 def cut(nodes: list[Node], needed: Collection[Value]) -> Iterator[list[Node]]:
-    """The nodes, in the longest runs that one differentiable tensor leaves, and what lies between those."""
+    """The nodes, in the longest runs that one differentiable tensor leaves, and what lies between
+    those.
+    """
     last_use = {value.first: index for index, node in enumerate(nodes) for value in node.inputs}
     last_use |= {value: len(nodes) for node in nodes for value in node.outputs if value in needed}
     done = start = 0
@@ -64,7 +85,9 @@ def _longest_run(nodes: list[Node], start: int, last_use: dict[Value, int]) -> t
             return end, index
         made.update(node.outputs)
         # An input that is only handed back was not made here, and does not leave from here.
-        fresh = {value.first for value in node.outputs if value.requires_grad and value.first in made} - leaving
+        fresh = {
+            value.first for value in node.outputs if value.requires_grad and value.first in made
+        } - leaving
         lasting += sum(last_use.get(value) == len(nodes) for value in fresh)
         leaving = {value for value in leaving | fresh if last_use.get(value, index) > index}
         if len(leaving) == 1:

@@ -1,4 +1,6 @@
-"""Decides when a call that misses is worth recording, so that a program that never hits costs little."""
+"""Decides when a call that misses is worth recording, so that a program that never hits costs
+little.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,8 @@ class RecordingBudget:
 
     - A recording spends the budget, and hits earn it back.
     - After a refusal the next attempt to record waits, for longer each time.
-    - When calls keep missing and nothing may be recorded, even the guards are skipped, for longer each time.
+    - When calls keep missing and nothing may be recorded, even the guards are skipped, for longer
+      each time.
     """
 
     def __init__(self, first_back_off: int = 0) -> None:
@@ -50,7 +53,10 @@ class RecordingBudget:
         return False
 
     def skips_call(self, *, has_traces: bool) -> bool:
-        """Whether a call could neither hit nor be recorded. If so, it counts as having been made."""
+        """Whether a call could neither hit nor be recorded.
+
+        If so, it counts as having been made.
+        """
         is_waiting = self._calls_until_retry > 0 and not has_traces
         if not self.calls_to_skip and not is_waiting:
             return False
@@ -66,7 +72,10 @@ class RecordingBudget:
         self._recordings_left += _EARNED_BY_PYTHON_RUN
 
     def back_off(self) -> None:
-        """A recording was refused. The first attempts follow closely, since first calls often set things up."""
+        """A recording was refused.
+
+        The first attempts follow closely, since first calls often set things up.
+        """
         self._calls_until_retry = self._next_back_off
         self._next_back_off *= _BACK_OFF_FACTOR
         if self._recordings > 1:

@@ -27,7 +27,9 @@ class TraceCache:
         self.roots = [root for root in self.roots if root.recording is not recording]
 
     def add(self, trace: Trace, failed: Sequence[Trace]) -> None:
-        """It becomes a branch if it shares its start with one of the traces that `failed` a check in this call."""
+        """It becomes a branch if it shares its start with one of the traces that `failed` a check
+        in this call.
+        """
         forks = [(parent.fork_for(trace), parent) for parent in failed]
         index, parent = max(forks, key=lambda fork: fork[0], default=(0, None))
         if parent and index and len(self.all_traces()) < MAX_TRACES:

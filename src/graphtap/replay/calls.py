@@ -1,4 +1,7 @@
-"""Steps that make a graph's calls again, one by one, through autograd. They do what the evaluator does, from C."""
+"""Steps that make a graph's calls again, one by one, through autograd.
+
+They do what the evaluator does, from C.
+"""
 
 from __future__ import annotations
 
@@ -77,11 +80,15 @@ class Emitter:
         if "failed" in node.marks:
             function = node.target.apply if node.kind == "function" else node.target
             error = self.recording.failures.get(node, (None,))
-            self.add(_raised_by, len(error), function, *args, keywords=tuple(node.kwargs), expected=error)
+            self.add(
+                _raised_by, len(error), function, *args, keywords=tuple(node.kwargs), expected=error
+            )
         elif node.kind == "function":
             self._bind_result(node.result, self._function(node))
         else:
-            self._bind_result(node.result, self.add(node.target, *args, keywords=tuple(node.kwargs)))
+            self._bind_result(
+                node.result, self.add(node.target, *args, keywords=tuple(node.kwargs))
+            )
 
     def operand(self, tree: Any) -> Any:
         kind = type(tree)
@@ -103,11 +110,15 @@ class Emitter:
             self.bind(template, step)
         elif isinstance(template, tuple | list | dict):
             self.add(len, step, expected=len(template))
-            for key, part in template.items() if isinstance(template, dict) else enumerate(template):
+            for key, part in (
+                template.items() if isinstance(template, dict) else enumerate(template)
+            ):
                 self._bind_result(part, self.add(operator.getitem, step, key))
 
     def _function(self, node: Node) -> Step:
-        """Applies a subclass that has the Function's own backward, and a forward made of its recorded calls."""
+        """Applies a subclass that has the Function's own backward, and a forward made of its
+        recorded calls.
+        """
         context = self.recording.contexts[node]
         inner = [call for call in node.inner if call.target is not None]
         made = {value for call in node.walk() for value in call.outputs}
@@ -123,7 +134,9 @@ class Emitter:
         results = Step(_C.make_tuple, (self.operand(node.result), context))
         forward = routine_of(self.recording, inner, given, results, inside._replace(grad=False))
         takes_context = node.target.setup_context is torch.autograd.Function.setup_context
-        arguments = node.args if takes_context and not node.kwargs else tuple(node.arguments.values())
+        arguments = (
+            node.args if takes_context and not node.kwargs else tuple(node.arguments.values())
+        )
         return self.add(
             partial(_apply, _replayed(node.target), forward),
             Step(_C.make_tuple, tuple(given)),
@@ -134,7 +147,10 @@ class Emitter:
 def routine_of(
     recording: Recording, nodes: Sequence[Node], inputs: Sequence[Any], result: object, mode: Mode
 ) -> Callable[..., object]:
-    """A function from `inputs` to the tree `result`. It raises CheckFailedError when a check fails."""
+    """A function from `inputs` to the tree `result`.
+
+    It raises CheckFailedError when a check fails.
+    """
     emitter = Emitter(recording, mode)
     parameters = [placeholder() for _ in inputs]
     for value, parameter in zip(inputs, parameters):
@@ -146,7 +162,13 @@ def routine_of(
         node = emitter.nodes.get(step)
         raise error or CheckFailedError("a value is not what it was", place=node and node.source)
 
-    routine = assemble([emitter.journal, *parameters], emitter.steps, emitter.operand(result), fail, emitter.bindings)
+    routine = assemble(
+        [emitter.journal, *parameters],
+        emitter.steps,
+        emitter.operand(result),
+        fail,
+        emitter.bindings,
+    )
 
     def run(*args: object) -> Any:
         journal = Journal()
@@ -158,7 +180,9 @@ def routine_of(
     return run
 
 
-def _raised_by(detail: int, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+def _raised_by(
+    detail: int, function: Callable[..., object], /, *args: object, **kwargs: object
+) -> object:
     try:
         function(*args, **kwargs)
     except Exception as error:
@@ -167,10 +191,13 @@ def _raised_by(detail: int, function: Callable[..., object], /, *args: object, *
     return _C.MISSING
 
 
-_thread = threading.local()  # carries the work to forward, whose arguments must be just those of the original
+# Carries the work to forward, whose arguments must be just those of the original.
+_thread = threading.local()
 
 
-def _apply(cls: Any, forward: Callable[..., object], given: tuple[object, ...], *arguments: Any) -> object:
+def _apply(
+    cls: Any, forward: Callable[..., object], given: tuple[object, ...], *arguments: Any
+) -> object:
     _thread.forward = partial(forward, *given)
     return super(torch.autograd.Function, cls).apply(*arguments)
 
@@ -183,5 +210,8 @@ def _forward(ctx: object, *_: object) -> Any:
 
 
 def _replayed(cls: Any) -> object:
-    members = {"forward": staticmethod(_forward), "setup_context": staticmethod(torch.autograd.Function.setup_context)}
+    members = {
+        "forward": staticmethod(_forward),
+        "setup_context": staticmethod(torch.autograd.Function.setup_context),
+    }
     return type(cls)(cls.__name__, (cls,), members | {"__module__": cls.__module__})

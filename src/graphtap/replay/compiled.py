@@ -62,7 +62,11 @@ class Compiled(Wrapper):
 
 class CompiledFunction(Compiled):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None or not inspect.isfunction(self.__wrapped__) else MethodType(self, instance)
+        return (
+            self
+            if instance is None or not inspect.isfunction(self.__wrapped__)
+            else MethodType(self, instance)
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
@@ -71,7 +75,8 @@ class CompiledFunction(Compiled):
         found: object = sys.modules.get(self.__module__)
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
-        return self.__qualname__ if found is self else super().__reduce_ex__(protocol)  # used as a decorator
+        # A decorated function is pickled by its name.
+        return self.__qualname__ if found is self else super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         return f"graphtap.compile({self.__wrapped__!r})"
@@ -81,7 +86,9 @@ _module_classes: WeakValueDictionary[type, type] = WeakValueDictionary()
 
 
 class CompiledModule(Compiled, nn.Module):
-    """Mixed into the class of a twin: a module with the very `__dict__` of the original, and so its changes."""
+    """Mixed into the class of a twin: a module with the very `__dict__` of the original, and so its
+    changes.
+    """
 
     __slots__ = ("__wrapped__", "_graphtap")
 
@@ -103,7 +110,9 @@ class CompiledModule(Compiled, nn.Module):
 
 def _twin_class(base: type) -> type:
     if (cls := _module_classes.get(base)) is None:
-        members: dict[str, object] = {name: getattr(base, name) for name in ("__module__", "__doc__", "__qualname__")}
+        members: dict[str, object] = {
+            name: getattr(base, name) for name in ("__module__", "__doc__", "__qualname__")
+        }
         members |= {"__slots__": (), "__signature__": _SignatureOfOriginal()}
         cls = _module_classes[base] = type(base)(base.__name__, (CompiledModule, base), members)
     return cls
@@ -123,7 +132,9 @@ def _compile(program: Any, options: Options) -> object:
     else:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())
     inner = InnerFrames(options)
-    state = State(Replayer(options, run_as_python=inner.run), inner, is_disabled=_is_set("GRAPHTAP_DISABLE"))
+    state = State(
+        Replayer(options, run_as_python=inner.run), inner, is_disabled=_is_set("GRAPHTAP_DISABLE")
+    )
     object.__setattr__(fast, "__wrapped__", program)
     object.__setattr__(fast, "_graphtap", state)
     return fast
@@ -151,16 +162,20 @@ def compile(  # type: ignore[misc]
     fullgraph: bool = False,
     level: str = "aten",
 ) -> Any:
-    """A module, function or method that behaves as `program` does, and replays it without its Python where it can.
+    """A module, function or method that behaves as `program` does, and replays it without its
+    Python where it can.
 
     backend: "native", "reference", or a function (GraphModule, example_inputs) -> callable.
-    freeze: a promise that weights change only in ways that move their `_version`, so that they can be packed.
-    dynamic: None leaves open the sizes and numbers that are seen to change; True, those of all arguments;
-        False, none. A dict names dimensions by argument: {"x": ["batch", None]}.
+    freeze: a promise that weights change only in ways that move their `_version`, so that they can
+        be packed.
+    dynamic: None leaves open the sizes and numbers that are seen to change; True, those of all
+        arguments; False, none. A dict names dimensions by argument: {"x": ["batch", None]}.
     fullgraph: raise NotReplayableError rather than run anything as Python.
     level: "module" keeps leaf modules whole in the graphs that a backend gets.
     """
-    options = Options(resolve(backend, level), freeze, dynamic, fullgraph, level, _is_set("GRAPHTAP_VERIFY"))
+    options = Options(
+        resolve(backend, level), freeze, dynamic, fullgraph, level, _is_set("GRAPHTAP_VERIFY")
+    )
     if program is None:
         return cast(Any, functools.partial(_compile, options=options))
     require_program(program)

@@ -1,9 +1,10 @@
-"""A stage whose result needs gradients: one autograd node, with a backend's forward and a backend's backward.
+"""A stage whose result needs gradients: one autograd node, with a backend's forward and a backend's
+backward.
 
 Both come from recording the stage's calls once more, together with their backward. It is used only
 where a single differentiable tensor leaves the stage, so that no program can ask about one inside.
-A stage with more is first cut into pieces that have one each. Backward's ops hold sizes as constants,
-so a node serves only the sizes and numbers that it was derived for.
+A stage with more is first cut into pieces that have one each. Backward's ops hold sizes as
+constants, so a node serves only the sizes and numbers that it was derived for.
 """
 
 from __future__ import annotations
@@ -50,18 +51,27 @@ class Differentiable:
         shown = [examples[position] for position in self._positions]
         self._forward_plan = compile_segment(self._forward, shown, options.backend, frozen=fixed)
         at_hand = [*inputs, *self._forward.outputs]
-        self._saved_values = [value for value in self._backward.inputs if value is not self._tangent]
+        self._saved_values = [
+            value for value in self._backward.inputs if value is not self._tangent
+        ]
         self._saved = [at_hand.index(value) for value in self._saved_values]
-        visible = {value.root for value in (*inputs, *self._outputs) if type(value) is Value}  # callers may write these
+        # Callers may write these.
+        visible = {value.root for value in (*inputs, *self._outputs) if type(value) is Value}
         self._exposed = [i for i, value in enumerate(self._saved_values) if value.root in visible]
-        self._sources = {i: at_hand.index(value) for i, value in enumerate(self._outputs) if type(value) is Value}
+        self._sources = {
+            i: at_hand.index(value) for i, value in enumerate(self._outputs) if type(value) is Value
+        }
 
     def _derive(self, examples: Sequence[Any]) -> list[Value | None]:
         copies = self._with_tensors(examples, Tensor.detach, lambda item: item.detach().clone())
-        wanted = [i for i, item in enumerate(examples) if isinstance(item, Tensor) and item.requires_grad]
+        wanted = [
+            i for i, item in enumerate(examples) if isinstance(item, Tensor) and item.requires_grad
+        ]
         recorder = Recorder(graph := Graph())
         inputs = [
-            recorder.declare(copy.requires_grad_(i in wanted), "input", "input") if isinstance(copy, Tensor) else None
+            recorder.declare(copy.requires_grad_(i in wanted), "input", "input")
+            if isinstance(copy, Tensor)
+            else None
             for i, copy in enumerate(copies)
         ]
         for i in wanted:
@@ -77,26 +87,36 @@ class Differentiable:
             try:
                 with recording(recorder):
                     given = [copies[i] for i in wanted]
-                    gradients = torch.autograd.grad(outputs[self._result], given, tangent, allow_unused=True)
+                    gradients = torch.autograd.grad(
+                        outputs[self._result], given, tangent, allow_unused=True
+                    )
             except RuntimeError as error:  # as it would in eager, if the program ever asked for it
                 raise LoweringError(f"their backward fails with {error!r:.120}") from None
         self._reached = [i for i, gradient in zip(wanted, gradients) if gradient is not None]
         self._outputs = recorder.operands(list(outputs))
-        self._gradients = recorder.operands([gradient for gradient in gradients if gradient is not None])
+        self._gradients = recorder.operands(
+            [gradient for gradient in gradients if gradient is not None]
+        )
         tensors = [value for value in self._outputs if type(value) is Value]
         before, after = (
-            [n for n in part if n.target is not None] for part in (graph.nodes[:middle], graph.nodes[middle:])
+            [n for n in part if n.target is not None]
+            for part in (graph.nodes[:middle], graph.nodes[middle:])
         )
-        if recorder.stopped or not all(can_lower(node) and node.kind == "op" for node in (*before, *after)):
+        if recorder.stopped or not all(
+            can_lower(node) and node.kind == "op" for node in (*before, *after)
+        ):
             raise LoweringError("their backward holds ops that a backend cannot take")
         self._backward = Segment.of(after, set(self._gradients), Mode(), graph.tensors)
-        self._forward = Segment.of(before, {*tensors, *self._backward.inputs}, Mode(), graph.tensors)
+        self._forward = Segment.of(
+            before, {*tensors, *self._backward.inputs}, Mode(), graph.tensors
+        )
         if not set(self._forward.inputs) <= set(inputs):
             raise LoweringError("they use a tensor that is not among their inputs")
         moved = {value.root for node in before for value in statistics_updated_by(node)}
         self._statistics = [i for i in self._written if inputs[i] in moved]
         uneven = {inputs[i] for i in self._written if copies[i]._version != 1} - moved
-        if any(value.root in uneven for value in self._backward.inputs):  # its version is put right only after us
+        # Its version is put right only after us.
+        if any(value.root in uneven for value in self._backward.inputs):
             raise LoweringError("their backward needs an input that they write more than once")
         return inputs
 
@@ -108,8 +128,11 @@ class Differentiable:
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         run = _Run(self, list(inputs))
-        # A later write in place gives a tensor another history, and leaves this alias the one that it has now.
-        run.histories = {i: _alias(inputs[i], inputs[i].shape) for i in self._reached if not inputs[i].is_leaf}
+        # A later write in place gives a tensor another history, and leaves this alias the one that
+        # it has now.
+        run.histories = {
+            i: _alias(inputs[i], inputs[i].shape) for i in self._reached if not inputs[i].is_leaf
+        }
         result = _Replay.apply(run, *[inputs[position] for position in self._reached])  # type: ignore[no-untyped-call]
         outputs, run.outputs = run.outputs, []
         outputs[self._result] = result
@@ -119,26 +142,49 @@ class Differentiable:
         """The differentiable result, and what backward needs."""
         inputs = run.inputs
         run.inputs = (
-            [item.clone() if i in self._written else item for i, item in enumerate(inputs)] if self._written else inputs
+            [item.clone() if i in self._written else item for i, item in enumerate(inputs)]
+            if self._written
+            else inputs
         )
         run.versions = _versions(run.inputs)
         run.random_state = torch.get_rng_state() if self._is_random else None
-        at_hand = [*inputs, *(self._forward_plan(*[inputs[position] for position in self._positions]) or ())]
-        run.outputs = [at_hand[self._sources[i]] if i in self._sources else out for i, out in enumerate(self._outputs)]
+        at_hand = [
+            *inputs,
+            *(self._forward_plan(*[inputs[position] for position in self._positions]) or ()),
+        ]
+        run.outputs = [
+            at_hand[self._sources[i]] if i in self._sources else out
+            for i, out in enumerate(self._outputs)
+        ]
         # Batch norm's statistics move with every call, and autograd lets them.
         saved = [at_hand[i].data if i in self._statistics else at_hand[i] for i in self._saved]
-        run.saved, run.saved_versions = saved, [saved[i]._version for i in self._exposed if not saved[i].is_inference()]
+        run.saved, run.saved_versions = (
+            saved,
+            [saved[i]._version for i in self._exposed if not saved[i].is_inference()],
+        )
         return run.outputs[self._result].detach(), saved
 
     def backward(self, saved: Sequence[Tensor], tangent: Tensor) -> Sequence[Tensor | None] | None:
         """None if the plan cannot serve."""
-        is_plain = type(tangent) is Tensor and tangent.layout is torch.strided and torch._C._has_storage(tangent)
-        if torch.is_grad_enabled() or not is_plain or settings.interference() or not tangent.data_ptr():
+        is_plain = (
+            type(tangent) is Tensor
+            and tangent.layout is torch.strided
+            and torch._C._has_storage(tangent)
+        )
+        if (
+            torch.is_grad_enabled()
+            or not is_plain
+            or settings.interference()
+            or not tangent.data_ptr()
+        ):
             return None
         tangent, remaining = tangent.resolve_conj().resolve_neg().contiguous(), iter(saved)
         if tangent.stride() != self._tangent.strides:  # which a dimension of size 1 leaves open
             tangent = tangent.as_strided(tangent.shape, self._tangent.strides or ())
-        inputs = [tangent if value is self._tangent else next(remaining) for value in self._backward.inputs]
+        inputs = [
+            tangent if value is self._tangent else next(remaining)
+            for value in self._backward.inputs
+        ]
         if self._backward_plan is None:
             with exclusively():
                 self._backward_plan = self._backward_plan or self._compile_backward(inputs)
@@ -151,13 +197,19 @@ class Differentiable:
         except LoweringError:
             return compile_segment(self._backward, inputs, "reference")
 
-    def through_autograd(self, run: _Run, tangent: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def through_autograd(
+        self, run: _Run, tangent: Tensor, wanted: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
         """Make the calls again, and let autograd do it.
 
-        That serves a second derivative, a transform, and a caller who has since written to a tensor in place.
+        That serves a second derivative, a transform, and a caller who has since written to a tensor
+        in place.
         """
         if not run.inputs:
-            raise RuntimeError("Trying to backward through the graph a second time: its saved tensors have been freed")
+            raise RuntimeError(
+                "Trying to backward through the graph a second time: its "
+                "saved tensors have been freed"
+            )
         create_graph, changed = torch.is_grad_enabled(), self._changed_since(run)
         with torch.random.fork_rng([], enabled=self._is_random), torch.enable_grad():
             if run.random_state is not None:
@@ -169,7 +221,8 @@ class Differentiable:
                 inputs = self._with_tensors(given, Tensor.clone, Tensor.clone)
                 result = self._with_saved_values(inputs, run.saved, changed)
             else:
-                # Views, so that an input that was computed from another does not pass its gradient on twice.
+                # Views, so that an input that was computed from another does not pass its gradient
+                # on twice.
                 inputs = self._with_tensors(given, lambda item: item.view_as(item), Tensor.clone)
                 result = self._calls(*inputs)[self._result]
         targets = [inputs[i] for i, is_wanted in zip(self._reached, wanted) if is_wanted]
@@ -178,15 +231,25 @@ class Differentiable:
 
     def _changed_since(self, run: _Run) -> list[Value]:
         exposed = [i for i in self._exposed if not run.saved[i].is_inference()]
-        return [self._saved_values[i] for i, old in zip(exposed, run.saved_versions) if run.saved[i]._version != old]
+        return [
+            self._saved_values[i]
+            for i, old in zip(exposed, run.saved_versions)
+            if run.saved[i]._version != old
+        ]
 
-    def _with_saved_values(self, inputs: list[Any], saved: list[Tensor], changed: list[Value]) -> Tensor:
-        """The result, with the history that it would have in eager, though the inputs no longer hold what they did.
+    def _with_saved_values(
+        self, inputs: list[Any], saved: list[Tensor], changed: list[Value]
+    ) -> Tensor:
+        """The result, with the history that it would have in eager, though the inputs no longer
+        hold what they did.
 
-        Gradients depend only on what was saved, so each such value is put back as soon as it is made. Those that the
-        caller has changed are then marked so, and autograd raises if it needs one.
+        Gradients depend only on what was saved, so each such value is put back as soon as it is
+        made. Those that the caller has changed are then marked so, and autograd raises if it needs
+        one.
         """
-        env = {**self._forward.literals} | {value: inputs[i] for value, i in zip(self._forward.inputs, self._positions)}
+        env = {**self._forward.literals} | {
+            value: inputs[i] for value, i in zip(self._forward.inputs, self._positions)
+        }
         earlier = dict(zip(self._saved_values, saved))
         for call in evaluator.flatten(self._forward.nodes):
             evaluator.run([call], env, Mode(grad=True))
@@ -198,13 +261,24 @@ class Differentiable:
 
 
 def _versions(inputs: list[Any]) -> list[int]:
-    return [item._version for item in inputs if isinstance(item, Tensor) and not item.is_inference()]
+    return [
+        item._version for item in inputs if isinstance(item, Tensor) and not item.is_inference()
+    ]
 
 
 class _Run:
     """One call of the stage."""
 
-    __slots__ = ("histories", "inputs", "outputs", "random_state", "saved", "saved_versions", "stage", "versions")
+    __slots__ = (
+        "histories",
+        "inputs",
+        "outputs",
+        "random_state",
+        "saved",
+        "saved_versions",
+        "stage",
+        "versions",
+    )
     histories: dict[int, Tensor]
     saved: list[Tensor]
     saved_versions: list[int]
@@ -232,14 +306,19 @@ class _Replay(torch.autograd.Function):
         saved = _unpacked(ctx) if run.inputs else ctx.saved_tensors
         gradients = None if saved is None else run.stage.backward(saved, tangent)
         if gradients is None:
-            gradients = run.stage.through_autograd(run, tangent, [_is_wanted(node) for node, _ in ctx.next_functions])
+            gradients = run.stage.through_autograd(
+                run, tangent, [_is_wanted(node) for node, _ in ctx.next_functions]
+            )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             run.inputs, run.saved, run.histories = [], [], {}
         return None, *gradients
 
 
 def _unpacked(ctx: Any) -> Sequence[Tensor] | None:
-    """None if one of them was changed in place. The gradients that are wanted may not depend on that one."""
+    """None if one of them was changed in place.
+
+    The gradients that are wanted may not depend on that one.
+    """
     try:
         saved: Sequence[Tensor] = ctx.saved_tensors
     except RuntimeError as error:

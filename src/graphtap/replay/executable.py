@@ -1,4 +1,6 @@
-"""The one routine that replays a trace: its stages and checks, what it takes to undo them, its effects and result."""
+"""The one routine that replays a trace: its stages and checks, what it takes to undo them, its
+effects and result.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +31,10 @@ Forks = Mapping[Node, Sequence[Value]]
 
 @dataclass(slots=True)
 class Failure:
-    """A replay that stopped before its commit point. At a fork, `carried` is what a branch needs to go on."""
+    """A replay that stopped before its commit point.
+
+    At a fork, `carried` is what a branch needs to go on.
+    """
 
     node: Node | None
     error: BaseException | None
@@ -39,12 +44,18 @@ class Failure:
 class Executable:
     """Replays a recording from node number `start`.
 
-    `run` takes a Journal, the objects that the guards loaded, and those for the `carried` values. At each check in
-    `forks`, everything before it has run and nothing after, and the values named there are at hand.
+    `run` takes a Journal, the objects that the guards loaded, and those for the `carried` values.
+    At each check in `forks`, everything before it has run and nothing after, and the values named
+    there are at hand.
     """
 
     def __init__(
-        self, recording: Recording, options: Options, start: int, carried: Sequence[Value], forks: Forks
+        self,
+        recording: Recording,
+        options: Options,
+        start: int,
+        carried: Sequence[Value],
+        forks: Forks,
     ) -> None:
         self._recording, self._forks = recording, forks
         for_branches = [value for values in forks.values() for value in values]
@@ -67,7 +78,9 @@ class Executable:
     def _assemble(self) -> _C.Routine:
         written, forks, effects = self._steps, self._forks, self._recording.effects
         emit = written.emit
-        undoable = set(in_order(emit.steps[: written.undoable_count], written.inputs, emit.bindings))
+        undoable = set(
+            in_order(emit.steps[: written.undoable_count], written.inputs, emit.bindings)
+        )
 
         def fail(step: Step, error: BaseException | None, read: Registers) -> Failure:
             node = emit.nodes.get(step)
@@ -81,13 +94,17 @@ class Executable:
             return Failure(node, error)
 
         result = self._recording.result
-        return assemble(written.inputs, emit.steps, result, fail, emit.bindings, written.kept_at_forks)
+        return assemble(
+            written.inputs, emit.steps, result, fail, emit.bindings, written.kept_at_forks
+        )
 
 
 class _StepWriter:
     """Writes the steps of the stages, with those that save what an undo would need."""
 
-    def __init__(self, recording: Recording, options: Options, carried: Sequence[Value], forks: Forks) -> None:
+    def __init__(
+        self, recording: Recording, options: Options, carried: Sequence[Value], forks: Forks
+    ) -> None:
         self._recording, self._options, self._forks = recording, options, forks
         self._stage_backends = StageBackends(recording, options)
         self._saved: set[Value] = set()
@@ -99,7 +116,8 @@ class _StepWriter:
             self.inputs.append(placeholder())
             self.emit.bind(value, self.inputs[-1])
         self.undoable_count = 0  # how many steps come before the commit point
-        self.positions: dict[Step, int] = {}  # how many of the graph's nodes have run when a step does
+        # How many of the graph's nodes have run when a step does.
+        self.positions: dict[Step, int] = {}
         self.backends: dict[Step, BackendStage] = {}
         self.kept_at_forks: dict[Step, Sequence[Value]] = {}
 
@@ -128,7 +146,9 @@ class _StepWriter:
     def _write_stage(self, stage: PlannedStage, *, is_last: bool) -> None:
         backend = self._stage_backends.backend_for(stage)
         if not self._is_committed:
-            is_functional = backend and self._options.backend != "reference" and self._options.level == "aten"
+            is_functional = (
+                backend and self._options.backend != "reference" and self._options.level == "aten"
+            )
             if is_functional and is_last:  # it writes only once nothing can fail
                 self._hold_interrupts_for(stage)
             else:
@@ -151,7 +171,9 @@ class _StepWriter:
         """A write through a view is undone by way of every outside tensor on that memory."""
         memories = {value.root for node in stage.nodes for value in node.writes} - self._saved
         self._saved |= memories
-        tensors = [value for value in self._recording.sources if value.is_tensor and value.root in memories]
+        tensors = [
+            value for value in self._recording.sources if value.is_tensor and value.root in memories
+        ]
         if tensors:
             self.emit.add(Journal.save_tensors, self.emit.journal, *tensors)
 

@@ -33,11 +33,15 @@ class Explanation:
 
 
 def explain(compiled: object) -> Explanation:
-    """Whether the calls of a compiled program were replayed; if not, the line, the reason and what to do."""
+    """Whether the calls of a compiled program were replayed; if not, the line, the reason and what
+    to do.
+    """
     if isinstance(compiled, MethodType):
         compiled = compiled.__func__
     if not isinstance(compiled, Compiled):
-        raise TypeError(f"explain() takes what graphtap.compile returned, not a {type(compiled).__name__}")
+        raise TypeError(
+            f"explain() takes what graphtap.compile returned, not a {type(compiled).__name__}"
+        )
     state, program = compiled._graphtap, compiled.__wrapped__
     name = getattr(program, "__qualname__", type(program).__name__)
     if state.is_disabled:
@@ -78,7 +82,9 @@ def _report(name: str, replayer: Replayer) -> Iterator[str]:
         yield "Too many recordings had no hit, so calls that miss now run as Python."
     yield from _section("Ran as Python because:", list(_reasons(statistics.refusals)))
     yield from _section("Recorded again because:", list(_reasons(statistics.misses)))
-    described = [line for number, trace in enumerate(traces, 1) for line in _describe(number, trace)]
+    described = [
+        line for number, trace in enumerate(traces, 1) for line in _describe(number, trace)
+    ]
     yield from _section("Traces:", described)
 
 
@@ -106,15 +112,27 @@ def _describe(number: int, trace: Trace) -> Iterator[str]:
     recording = trace.recording
     nodes = recording.graph.nodes
     checks = [node for node in nodes if node.kind == "check"]
-    counts = [(trace.hits, "hit"), (sum(node.kind in ("op", "extension", "function") for node in nodes), "call")]
-    counts += [(len(recording.guards), "guard"), (len(checks), "check"), (len(recording.effects), "effect")]
+    counts = [
+        (trace.hits, "hit"),
+        (sum(node.kind in ("op", "extension", "function") for node in nodes), "call"),
+    ]
+    counts += [
+        (len(recording.guards), "guard"),
+        (len(checks), "check"),
+        (len(recording.effects), "effect"),
+    ]
     branch = f", a branch from {nodes[trace.start].source}" if trace.parent else ""
     yield f"  {number}: {', '.join(plural(*count) for count in counts)}{branch}"
     specialised = [
-        node for node in checks if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)
+        node
+        for node in checks
+        if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)
     ]
     for node in specialised[:_MOST_SPECIALISED]:
-        yield f"     {named(node.args[0])} is specialised to {show_leaf(node.args[1])} at {node.source}"
+        yield (
+            f"     {named(node.args[0])} is specialised to "
+            f"{show_leaf(node.args[1])} at {node.source}"
+        )
     if executable := trace.wiring.executable:
         for note in executable.notes:
             yield f"     some calls are made one by one: {note}"

@@ -1,4 +1,6 @@
-"""Where a program cannot be replayed whole, it runs as Python, and the frame hook replays the largest frames inside."""
+"""Where a program cannot be replayed whole, it runs as Python, and the frame hook replays the
+largest frames inside.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +27,9 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 class InnerFrames:
     def __init__(self, options: Options) -> None:
-        self._options = replace(options, dynamic=options.dynamic if isinstance(options.dynamic, bool) else None)
+        self._options = replace(
+            options, dynamic=options.dynamic if isinstance(options.dynamic, bool) else None
+        )
         # By the id of a module or a code object, which is held.
         self.replayers: dict[int, tuple[nn.Module | CodeType, Replayer]] = {}
         self._ignored: dict[int, CodeType] = {}  # the hook does not ask about these again
@@ -43,7 +47,8 @@ class InnerFrames:
         outer = None
         try:  # Ctrl-C may come as soon as the hook is on
             outer = _C.set_interceptor((partial(self._decide, program), self._ignored))
-            if outer is not None and not isinstance(outer, tuple):  # the user's own, which comes first
+            # The user's own, which comes first.
+            if outer is not None and not isinstance(outer, tuple):
                 _C.set_interceptor(outer)
             return _C.call_at_eager_depth(program, args, kwargs)
         finally:
@@ -62,7 +67,9 @@ class InnerFrames:
         self._hits_counted, self._last_useful_call = hits, self._calls
         return True
 
-    def _decide(self, root: Program, function: FunctionType, arguments: tuple[Any, ...]) -> Callable[[], object] | None:
+    def _decide(
+        self, root: Program, function: FunctionType, arguments: tuple[Any, ...]
+    ) -> Callable[[], object] | None:
         """What the hook is to run in the frame's place, if anything."""
         code = function.__code__
         if _C.is_watching():
@@ -81,7 +88,9 @@ class InnerFrames:
         if id(key) not in self.replayers:
             if len(self.replayers) >= MAX_FRAMES:
                 return None
-            replayer = Replayer(self._options, is_inner=True, by_identity=not isinstance(key, CodeType))
+            replayer = Replayer(
+                self._options, is_inner=True, by_identity=not isinstance(key, CodeType)
+            )
             self.replayers[id(key)] = key, replayer
         return self.replayers[id(key)][1]
 

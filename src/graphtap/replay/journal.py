@@ -40,7 +40,9 @@ class Journal:
             elif hasattr(generator, "get_state"):
                 self._on_undo(generator.set_state, generator.get_state())
             else:
-                self._on_undo(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+                self._on_undo(
+                    setattr, generator.bit_generator, "state", generator.bit_generator.state
+                )
 
     def switch(self, ambient: Mode, mode: Mode) -> None:
         self.leave_mode()
@@ -61,8 +63,12 @@ class Journal:
 
 def _restore(tensor: Tensor, target: Tensor, saved: Tensor, version: int | None) -> None:
     with torch.inference_mode(version is None):
-        if target.layout is torch.strided and (tensor.shape, tensor.stride()) != (target.shape, target.stride()):
-            tensor.data = target  # at other sizes than were recorded, resize_() or out= did change the shape
+        if target.layout is torch.strided and (tensor.shape, tensor.stride()) != (
+            target.shape,
+            target.stride(),
+        ):
+            # At other sizes than were recorded, resize_() or out= did change the shape.
+            tensor.data = target
         overwrite(target, saved)
     if version is not None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))

@@ -1,4 +1,6 @@
-"""Why a call missed: which guards failed, in the user's terms, and what that says will vary again."""
+"""Why a call missed: which guards failed, in the user's terms, and what that says will
+vary again.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +19,8 @@ from graphtap.graph.printer import show_leaf
 from graphtap.graph.signatures import short_name
 from graphtap.monitor import Hints, Recording, Step
 from graphtap.monitor.state import kinds
+from graphtap.monitor.state.arrays import array_state
 from graphtap.monitor.state.builder import FOLLOWED
-from graphtap.monitor.state.containers import array_state
 from graphtap.monitor.state.steps import ANYTHING, ARGS, KWARGS, PROGRAM, TensorType
 from graphtap.monitor.tensors.overlap import are_apart
 from graphtap.replay.executable import Failure
@@ -26,7 +28,8 @@ from graphtap.signals import reraise_interrupt
 
 _REGISTRIES = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 _NAMESPACE = re.compile(r"vars\(([^()]*)\)\['([^']*)'\]")
-_UNREADABLE = (array_state, are_apart, _C.distinct, operator.is_)  # their results would tell a reader nothing
+# Their results would tell a reader nothing.
+_UNREADABLE = (array_state, are_apart, _C.distinct, operator.is_)
 _LONGEST_SHOWN = 200  # characters
 _FOLLOWED = "It is an input from now on."
 _EACH_OUTCOME = "Each outcome gets a trace of its own."
@@ -50,15 +53,23 @@ class _Change:
 def diagnose(
     recordings: list[Recording], call: tuple[object, ...], hints: Hints
 ) -> tuple[Miss | None, Recording | None]:
-    """Compare a call with the nearest of these recordings, and note in `hints` all that has changed.
+    """Compare a call with the nearest of these recordings, and note in `hints` all that has
+    changed.
 
-    That recording is given too if it insists on an object that has been replaced, and so only keeps it alive.
+    That recording is given too if it insists on an object that has been replaced, and so only keeps
+    it alive.
     """
-    surveys = [(changes, recording) for recording in recordings if (changes := _survey(recording, call))]
+    surveys = [
+        (changes, recording) for recording in recordings if (changes := _survey(recording, call))
+    ]
     if not surveys:
         return None, None
-    changes, nearest = min(surveys, key=lambda pair: (sum(not _can_generalise(c) for c in pair[0]), len(pair[0])))
-    is_stale = any(_can_generalise(c) and not isinstance(c.before, (tuple, *FOLLOWED)) for c in changes)
+    changes, nearest = min(
+        surveys, key=lambda pair: (sum(not _can_generalise(c) for c in pair[0]), len(pair[0]))
+    )
+    is_stale = any(
+        _can_generalise(c) and not isinstance(c.before, (tuple, *FOLLOWED)) for c in changes
+    )
     advice = [_learn(change, hints) for change in changes]
     first = changes[0]
     more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
@@ -78,7 +89,11 @@ def readable(path: str) -> str:
 def named(number: Value) -> str:
     """A followed number in the user's terms: where it was read, or what it was computed from."""
     first = number
-    while sources := [value for value in first.node.inputs if not value.is_tensor and first.node.target is not None]:
+    while sources := [
+        value
+        for value in first.node.inputs
+        if not value.is_tensor and first.node.target is not None
+    ]:
         first = sources[0]
     node, tensors = first.node, [value.name for value in first.node.inputs]
     if node.target is Tensor.size and first in node.outputs and len(node.args) == 1:
@@ -97,10 +112,13 @@ def _survey(recording: Recording, call: tuple[object, ...]) -> list[_Change]:
             changes += _tensor_changes(recording, held)
         if not all(arg in held for arg in step.args if type(arg) is Step):
             continue
-        if step.path.endswith(" is cached") and not step.function(*step.args):  # going on would fill the cache
+        # Going on would fill the cache.
+        if step.path.endswith(" is cached") and not step.function(*step.args):
             return [*changes, _Change(step, True, False)]
         try:
-            now = held[step] = step.function(*(held[arg] if type(arg) is Step else arg for arg in step.args))
+            now = held[step] = step.function(
+                *(held[arg] if type(arg) is Step else arg for arg in step.args)
+            )
             is_same = step.expected is ANYTHING or _C.same(now, step.expected)
         except Exception as error:
             reraise_interrupt(error)
@@ -118,19 +136,32 @@ def _tensor_changes(recording: Recording, held: dict[Step, object]) -> list[_Cha
         now = tensor = held.get(step, before)
         if isinstance(tensor, Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
             shape, strides = (
-                _masked(*pair) for pair in ((tensor.shape, before.shape), (tensor.stride(), before.strides))
+                _masked(*pair)
+                for pair in ((tensor.shape, before.shape), (tensor.stride(), before.strides))
             )
             now = TensorType(
-                before.path, type(tensor), shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
+                before.path,
+                type(tensor),
+                shape,
+                strides,
+                tensor.dtype,
+                tensor.device,
+                tensor.requires_grad,
             )
-        if not isinstance(tensor, Tensor | TensorType) or (isinstance(now, TensorType) and now != before):
+        if not isinstance(tensor, Tensor | TensorType) or (
+            isinstance(now, TensorType) and now != before
+        ):
             changes.append(_Change(step, before, now))
     return changes
 
 
 def _masked(sizes: tuple[int, ...], guarded: tuple[int | None, ...]) -> tuple[int | None, ...]:
     is_comparable = len(sizes) == len(guarded)
-    return tuple(None if old is None else size for size, old in zip(sizes, guarded)) if is_comparable else tuple(sizes)
+    return (
+        tuple(None if old is None else size for size, old in zip(sizes, guarded))
+        if is_comparable
+        else tuple(sizes)
+    )
 
 
 def _can_generalise(change: _Change) -> bool:
@@ -142,7 +173,9 @@ def _can_generalise(change: _Change) -> bool:
     if type(before) in (tuple, torch.Size):
         is_nested = any(type(item) is tuple for item in before)
         return len(before) == len(now) and (change.step.function is array_state or not is_nested)
-    return type(before) in FOLLOWED or not (kinds.is_plain(before) or isinstance(before, kinds.GLOBAL))
+    return type(before) in FOLLOWED or not (
+        kinds.is_plain(before) or isinstance(before, kinds.GLOBAL)
+    )
 
 
 def _learn(change: _Change, hints: Hints) -> str:
@@ -150,7 +183,9 @@ def _learn(change: _Change, hints: Hints) -> str:
     if not _can_generalise(change):
         return _EACH_VALUE
     if isinstance(before, TensorType):
-        hints.sizes.setdefault(path, set()).update(i for i, size in enumerate(before.shape) if size != now.shape[i])
+        hints.sizes.setdefault(path, set()).update(
+            i for i, size in enumerate(before.shape) if size != now.shape[i]
+        )
         return (
             "Those sizes are left open from now on."
             if hints.dynamic is not False and not hints.fixed_sizes
@@ -166,7 +201,9 @@ def _show(thing: object) -> str:
     if isinstance(thing, TensorType):
         sizes = ", ".join("*" if size is None else str(size) for size in thing.shape)
         text = f"{str(thing.dtype).removeprefix('torch.')}[{sizes}]"
-        notes = [f"on {thing.device}"] * (thing.device.type != "cpu") + ["requiring grad"] * thing.requires_grad
+        notes = [f"on {thing.device}"] * (thing.device.type != "cpu") + [
+            "requiring grad"
+        ] * thing.requires_grad
         if (
             None not in thing.strides
             and not torch.empty_strided(thing.shape, thing.strides, device="meta").is_contiguous()  # type: ignore[arg-type]
@@ -185,7 +222,9 @@ def describe_failure(failure: Failure) -> Miss:
     node, error = failure.node, failure.error
     source = node.source if node else None
     if isinstance(error, CheckFailedError):
-        return Miss("a size or value that the program depends on changed", error.place, _EACH_OUTCOME)
+        return Miss(
+            "a size or value that the program depends on changed", error.place, _EACH_OUTCOME
+        )
     if error:
         return Miss(f"{node.name if node else 'an op'} raised {type(error).__name__}", source)
     if node is None or node.kind != "check":
@@ -193,5 +232,8 @@ def describe_failure(failure: Failure) -> Miss:
     value, expected = node.args
     if type(expected) is bool:
         return Miss(f"a condition is no longer {expected}", source, _EACH_OUTCOME)
-    advice = "Python needs the value itself here, as range() or a key does, so each gets a trace of its own."
+    advice = (
+        "Python needs the value itself here, as range() or a key "
+        "does, so each gets a trace of its own."
+    )
     return Miss(f"{named(value)} is no longer {show_leaf(expected)}", source, advice)

@@ -1,4 +1,7 @@
-"""Divides a recording into stages, and works out what each has to hand on. It runs and compiles nothing."""
+"""Divides a recording into stages, and works out what each has to hand on.
+
+It runs and compiles nothing.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ class PlannedStage:
     nodes: list[Node]
     position: int  # how many of the graph's nodes are sure to have run before it
     outputs: set[Value]  # what later stages, effects, branches or the result need
-    has_autograd_hazard: bool = False  # what it would save for backward is stale by the end of the call
+    # What it would save for backward is stale by the end of the call.
+    has_autograd_hazard: bool = False
 
 
 def keeps_autograd(recording: Recording, options: Options) -> bool:
@@ -33,9 +37,16 @@ def keeps_autograd(recording: Recording, options: Options) -> bool:
 
 
 def partition(
-    recording: Recording, options: Options, start: int, forks: Collection[Node], for_branches: Iterable[Value]
+    recording: Recording,
+    options: Options,
+    start: int,
+    forks: Collection[Node],
+    for_branches: Iterable[Value],
 ) -> list[PlannedStage]:
-    """The stages of the nodes from number `start` on. Each check in `forks` is a stage of its own."""
+    """The stages of the nodes from number `start` on.
+
+    Each check in `forks` is a stage of its own.
+    """
     final = values_in([recording.result, *(effect.step for effect in recording.effects)])
     placer = _Placer(recording, options, final)
     cuts_stages = keeps_autograd(recording, options) and options.backend != "reference"
@@ -43,7 +54,11 @@ def partition(
     planned: list[PlannedStage] = []
     for stage, position in reversed(list(_scheduled(recording, placer, start, forks))):
         pieces = [stage.nodes]
-        if cuts_stages and stage.placement and _count_differentiable(_outputs(stage.nodes, needed)) > 1:
+        if (
+            cuts_stages
+            and stage.placement
+            and _count_differentiable(_outputs(stage.nodes, needed)) > 1
+        ):
             pieces = list(cut(stage.nodes, needed))
         for nodes in reversed(pieces):
             planned.append(PlannedStage(stage.placement, nodes, position, _outputs(nodes, needed)))
@@ -60,33 +75,45 @@ class _Placer:
         self._recording = recording
         self._keeps_autograd = keeps_autograd(recording, options)
         self._differentiable_results = {value.node for value in final if value.requires_grad}
-        self._hidden_writes = hidden_writes(recording.graph.nodes) if self._keeps_autograd else set()
+        self._hidden_writes = (
+            hidden_writes(recording.graph.nodes) if self._keeps_autograd else set()
+        )
 
     def place(self, node: Node) -> Placement:
         if self._keeps_autograd:
-            if node in self._differentiable_results and not node.mode.grad:  # a view of a leaf requires grad even so
+            # A view of a leaf requires grad even so.
+            if node in self._differentiable_results and not node.mode.grad:
                 return None
             if node.kind == "function" and needs_autograd(node):
                 return None
-            if node in self._hidden_writes and node.mode.grad:  # a backend's write would be one that autograd sees
+            # A backend's write would be one that autograd sees.
+            if node in self._hidden_writes and node.mode.grad:
                 return None
         return mode_at_replay(self._recording, node) if can_lower(node) else None
 
     def is_ordered(self, node: Node) -> bool:
-        """Draws are, and so is what autograd records: it adds up gradients in the order in which it did."""
-        return "random" in node.marks or (not self._recording.differentiates and needs_autograd(node))
+        """Draws are, and so is what autograd records: it adds up gradients in the order in which it
+        did.
+        """
+        return "random" in node.marks or (
+            not self._recording.differentiates and needs_autograd(node)
+        )
 
 
 def _scheduled(
     recording: Recording, placer: _Placer, start: int, forks: Collection[Node]
 ) -> Iterator[tuple[Stage, int]]:
     for nodes, position, is_barrier in _regions(recording, start, forks):
-        stages = [Stage(None, nodes)] if is_barrier else schedule(nodes, placer.place, placer.is_ordered)
+        stages = (
+            [Stage(None, nodes)] if is_barrier else schedule(nodes, placer.place, placer.is_ordered)
+        )
         for stage in stages:
             yield stage, position
 
 
-def _regions(recording: Recording, start: int, forks: Collection[Node]) -> Iterator[tuple[list[Node], int, bool]]:
+def _regions(
+    recording: Recording, start: int, forks: Collection[Node]
+) -> Iterator[tuple[list[Node], int, bool]]:
     """Runs of calls that may be reordered, and the barriers between them, each with its position.
 
     After a commit point no run spans an effect, so that a failure says which effects were due.
@@ -132,12 +159,16 @@ def _mark_autograd_hazards(stages: list[PlannedStage]) -> None:
         used = {value.first for node in stage.nodes for value in values_used(node)}
         inputs = {value.root for value in used - made}
         mutated_here = {value.root for node in stage.nodes for value in node.writes}
-        differentiable_views = {value.root for value in stage.outputs if value.requires_grad and value.base}
+        differentiable_views = {
+            value.root for value in stage.outputs if value.requires_grad and value.base
+        }
 
         input_is_mutated_later = inputs & (mutated_later - mutated_here)
         result_is_mutated_untracked = made & mutated_without_autograd
         view_is_mutated_later = differentiable_views & mutated_later
-        stage.has_autograd_hazard = bool(input_is_mutated_later or result_is_mutated_untracked or view_is_mutated_later)
+        stage.has_autograd_hazard = bool(
+            input_is_mutated_later or result_is_mutated_untracked or view_is_mutated_later
+        )
 
         mutated_later |= mutated_here
         for node in stage.nodes:

@@ -11,7 +11,8 @@ from graphtap.graph import Node, Value, Varies
 from graphtap.monitor import Recording
 from graphtap.replay.schedule import early_numbers
 
-_FOR_BACKWARD = (torch.Tensor.retain_grad, torch.Tensor.register_hook)  # done with, once backward is in the graph
+# Done with, once backward is in the graph.
+_FOR_BACKWARD = (torch.Tensor.retain_grad, torch.Tensor.register_hook)
 
 
 class FixedSizesNeededError(NotReplayableError):
@@ -28,12 +29,17 @@ def needs_autograd(node: Node) -> bool:
 
 
 def calls_to_make(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:
-    """The calls among the nodes. Where autograd has no use for a Function, its forward's calls take its place."""
+    """The calls among the nodes.
+
+    Where autograd has no use for a Function, its forward's calls take its place.
+    """
     for node in nodes:
         is_inlined = recording.differentiates or not needs_autograd(node)
         if node.kind == "function" and is_inlined and "failed" not in node.marks:
             yield from calls_to_make(recording, node.inner)
-        elif node.target is not None and not (recording.differentiates and node.target in _FOR_BACKWARD):
+        elif node.target is not None and not (
+            recording.differentiates and node.target in _FOR_BACKWARD
+        ):
             yield node
 
 
@@ -60,9 +66,12 @@ def _require_no_check(node: Node, commit_point: Node) -> None:
     for call in (node, *node.walk()):
         if call.kind == "check" or "failed" in call.marks:
             cause = (
-                f"the program depends on a value that is known only after {commit_point.name}, which cannot be undone"
+                "the program depends on a value that is known only after "
+                f"{commit_point.name}, which cannot be undone"
             )
-            raise _refusal(call.inputs, cause, call, "Compile the parts before and after it separately.")
+            raise _refusal(
+                call.inputs, cause, call, "Compile the parts before and after it separately."
+            )
 
 
 def _require_constant_ops(node: Node) -> None:
@@ -72,7 +81,9 @@ def _require_constant_ops(node: Node) -> None:
         remedy = "Multiply by a mask rather than select with it, or call backward outside."
         raise _refusal(values, "backward's sizes depend on the data", node, remedy)
     if node.inner and ("opaque" in node.marks or node.kind == "function"):
-        raise NotReplayableError(f"the program uses what {node.name} computed on the way", place=node.source)
+        raise NotReplayableError(
+            f"the program uses what {node.name} computed on the way", place=node.source
+        )
 
 
 def _refusal(values: Sequence[Value], cause: str, node: Node, remedy: str) -> NotReplayableError:

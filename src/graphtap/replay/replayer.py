@@ -34,9 +34,11 @@ _Call = tuple[Program, Args, Kwargs]
 _Runner = Callable[[Program, Args, Kwargs], object]
 
 _FEWEST_INNER_OPS = 3  # a frame with fewer costs more to guard than to run
-_INNER_BACK_OFF = 64  # calls. An inner frame has run before, so its first refusal is not about setting up
+# calls. An inner frame has run before, so its first refusal is not about setting up.
+_INNER_BACK_OFF = 64
 
-# Following a number in the program's state means swapping it for a tagged one, which one recording may do at a time.
+# Following a number in the program's state means swapping it for a tagged one, which one recording
+# may do at a time.
 _tagging = threading.RLock()
 
 
@@ -51,8 +53,8 @@ os.register_at_fork(after_in_child=_renew_tagging_lock)
 class Replayer:
     """Whatever happens, each call has the program's own outcome.
 
-    An inner replayer serves a frame inside a program that is not replayed whole. If `pins_program` is false, it serves
-    any function with the same code.
+    An inner replayer serves a frame inside a program that is not replayed whole. If `pins_program`
+    is false, it serves any function with the same code.
     """
 
     def __init__(
@@ -69,7 +71,11 @@ class Replayer:
         self.statistics = Statistics()
         self.is_trivial = False  # it does too little to be worth a replay
         self._hints = Hints(options.dynamic)
-        self._run_as_python, self._is_inner, self._by_identity = run_as_python, is_inner, by_identity
+        self._run_as_python, self._is_inner, self._by_identity = (
+            run_as_python,
+            is_inner,
+            by_identity,
+        )
         self._turn = Turn()  # is taken to record, and to replay once a trace updates shared state
         self._updates_state = False
 
@@ -89,7 +95,9 @@ class Replayer:
             journal = Journal()
             try:
                 try:
-                    outcome = trace.replay(journal, loaded, (program, args, kwargs), failed, trace.wiring)
+                    outcome = trace.replay(
+                        journal, loaded, (program, args, kwargs), failed, trace.wiring
+                    )
                     if type(outcome) is Failure:
                         _undo(journal, outcome)
                 finally:
@@ -130,26 +138,34 @@ class Replayer:
         return runner(*call)
 
     def _miss(self, call: _Call, failed: list[Trace], reason: Miss | None) -> object:
-        if not self.budget.allows_recording(self.statistics.hits, has_traces=bool(self.cache.roots)):
+        if not self.budget.allows_recording(
+            self.statistics.hits, has_traces=bool(self.cache.roots)
+        ):
             return self._fall_back(call)
         if obstacle := settings.obstacle():
             self._refuse(NotReplayableError(obstacle))
             return self._run(_C.call_at_eager_depth, call)
         if self._turn.is_mine:
             return self._learn(call, failed, reason)
-        if self._turn.is_taken:  # another thread is recording, perhaps the very trace that this call needs
+        # Another thread is recording, perhaps the very trace that this call needs.
+        if self._turn.is_taken:
             return self._turn.run(self.call, *call)
         return self._turn.run(self._learn, call, failed, reason)
 
     def _learn(self, call: _Call, failed: list[Trace], reason: Miss | None) -> object:
-        """Note what has changed since the latest traces, and record the call with that left open."""
+        """Note what has changed since the latest traces, and record the call with that
+        left open.
+        """
         if reason is None:
-            reason, stale = diagnose([trace.recording for trace in self.cache.roots[:4]], call, self._hints)
+            reason, stale = diagnose(
+                [trace.recording for trace in self.cache.roots[:4]], call, self._hints
+            )
             if stale:
                 self.cache.discard(stale)
         if reason:
             self.statistics.count_miss(reason)
-        hints = replace(self._hints, varying=set(self._hints.varying))  # other threads may learn more meanwhile
+        # Other threads may learn more meanwhile.
+        hints = replace(self._hints, varying=set(self._hints.varying))
         if not hints.varying:
             return self._record(call, failed, hints)
         lock = _tagging
@@ -185,7 +201,9 @@ class Replayer:
     def _refuse(self, refusal: NotReplayableError) -> None:
         self.statistics.count_refusal(refusal)
         if self.options.fullgraph:
-            raise NotReplayableError(readable(refusal.cause), place=refusal.place, remedy=refusal.remedy) from None
+            raise NotReplayableError(
+                readable(refusal.cause), place=refusal.place, remedy=refusal.remedy
+            ) from None
 
     def _keep(self, recording: Recording, failed: list[Trace]) -> None:
         nodes = recording.graph.nodes
@@ -210,8 +228,9 @@ def _undo(journal: Journal, failure: Failure) -> None:
 def _forget_modules(recording: Recording, *, keeps_layers: bool) -> None:
     """A module that was an argument must not live on in the trace.
 
-    A backend that takes whole layers needs them. But a layer that is called again would repeat its own draws and
-    effects, and miss the effects that are held back, so only those before the first effect are kept.
+    A backend that takes whole layers needs them. But a layer that is called again would repeat its
+    own draws and effects, and miss the effects that are held back, so only those before the first
+    effect are kept.
     """
     nodes = recording.graph.nodes
     first = 0

@@ -35,7 +35,8 @@ def assemble(
 ) -> _C.Routine:
     """Steps that are only mentioned as arguments run just before their first user.
 
-    A register is cleared after its last use. `kept` names operands that must last until a given step.
+    A register is cleared after its last use. `kept` names operands that must last until a given
+    step.
     """
     bound, kept = bindings or {}, kept or {}
     calls = _in_order([*steps, Step(_C.make_tuple, (result,))], set(inputs), bound)
@@ -44,7 +45,9 @@ def assemble(
     position = {step: index for index, (step, _) in enumerate(calls)}
     for step, operands in kept.items():
         for arg in (resolve(operand, bound) for operand in operands):
-            if type(arg) is Step and position[step] > position.get(last_use.get(arg, inputs[0]), -1):
+            if type(arg) is Step and position[step] > position.get(
+                last_use.get(arg, inputs[0]), -1
+            ):
                 last_use[arg] = step
     registers = {step: index for index, step in enumerate(inputs)}
     for step, _ in calls:
@@ -64,7 +67,12 @@ def assemble(
             released.setdefault(step, []).append(registers[arg])
 
     def row(step: Step, args: list[Any]) -> tuple[Any, ...]:
-        places = tuple(map(operand, args)), step.keywords, registers.get(step, -1), tuple(released.get(step, ()))
+        places = (
+            tuple(map(operand, args)),
+            step.keywords,
+            registers.get(step, -1),
+            tuple(released.get(step, ())),
+        )
         return step.function, *places, () if step.expected is ANYTHING else (step.expected,)
 
     grouped = _grouped(calls)
@@ -74,7 +82,13 @@ def assemble(
     def fail(index: int, error: BaseException | None, held: list[object]) -> object:
         def read(wanted: object) -> Any:
             arg = resolve(wanted, bound)
-            return arg if type(arg) is not Step else held[registers[arg]] if arg in registers else _C.MISSING
+            return (
+                arg
+                if type(arg) is not Step
+                else held[registers[arg]]
+                if arg in registers
+                else _C.MISSING
+            )
 
         return on_failure(owners[index], error, read)
 
@@ -91,7 +105,9 @@ def apply_anyway(steps: list[Step], read: Registers) -> None:
         if found is _C.MISSING and type(operand) is Step and operand not in done:
             args = list(map(run, operand.args))
             split = len(args) - len(operand.keywords)
-            if not any(arg is _C.MISSING for arg in (args[:1] if operand.function is finished else args)):
+            if not any(
+                arg is _C.MISSING for arg in (args[:1] if operand.function is finished else args)
+            ):
                 found = operand.function(*args[:split], **dict(zip(operand.keywords, args[split:])))
             done[operand] = found
         return found
@@ -100,7 +116,9 @@ def apply_anyway(steps: list[Step], read: Registers) -> None:
         run(step)
 
 
-def in_order(steps: list[Step], inputs: Sequence[Step], bindings: Mapping[Value, object]) -> list[Step]:
+def in_order(
+    steps: list[Step], inputs: Sequence[Step], bindings: Mapping[Value, object]
+) -> list[Step]:
     """The steps, with those that they mention."""
     return [step for step, _ in _in_order(steps, set(inputs), bindings)]
 
@@ -126,7 +144,9 @@ def _in_order(steps: list[Step], done: set[Step], bindings: Mapping[Value, objec
 
 
 def _grouped(calls: list[_Call]) -> list[tuple[object, list[_Call]]]:
-    """Guards on one dict or class stand together, where the first of them stood, so that one version covers them."""
+    """Guards on one dict or class stand together, where the first of them stood, so that one
+    version covers them.
+    """
     groups: dict[int, tuple[object, list[_Call]]] = {}
     for call in calls:
         watch = call[0].watch

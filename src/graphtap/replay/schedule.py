@@ -1,6 +1,8 @@
-"""Divides a trace's nodes into stages: those that a backend takes in one piece, and calls made one by one.
+"""Divides a trace's nodes into stages: those that a backend takes in one piece, and calls made one
+by one.
 
-Nodes are reordered, as far as their data, memory and random numbers allow, so that few stages are needed.
+Nodes are reordered, as far as their data, memory and random numbers allow, so that few stages are
+needed.
 """
 
 from __future__ import annotations
@@ -31,7 +33,9 @@ class _Unit:
 
 
 def early_numbers(nodes: Iterable[Node]) -> list[Node]:
-    """The arithmetic and checks that need only a call's inputs, and so can come before everything else."""
+    """The arithmetic and checks that need only a call's inputs, and so can come before everything
+    else.
+    """
     early: list[Node] = []
     known: set[Value] = set()
     for node in nodes:
@@ -42,7 +46,9 @@ def early_numbers(nodes: Iterable[Node]) -> list[Node]:
     return early
 
 
-def schedule(nodes: Sequence[Node], place: Callable[[Node], Placement], ordered: Callable[[Node], bool]) -> list[Stage]:
+def schedule(
+    nodes: Sequence[Node], place: Callable[[Node], Placement], ordered: Callable[[Node], bool]
+) -> list[Stage]:
     """Each node goes as late as it can, so that checks come before the work that they would waste.
 
     Nodes for which `ordered` is true keep their order among themselves.
@@ -57,7 +63,10 @@ def schedule(nodes: Sequence[Node], place: Callable[[Node], Placement], ordered:
         earliest = max((where[follower] for follower in unit.followers), default=0)
         if any(node.kind == "check" for node in unit.nodes) and len(placements) > 1:
             earliest = max(earliest, 1)
-        index = next((i for i in range(earliest, len(placements)) if placements[i] == placement), len(placements))
+        index = next(
+            (i for i in range(earliest, len(placements)) if placements[i] == placement),
+            len(placements),
+        )
         placements[index : index + 1] = [placement]
         where[unit] = index
     stages = [Stage(placement, []) for placement in placements]
@@ -91,7 +100,8 @@ def _link(units: list[_Unit], ordered: Callable[[Node], bool]) -> None:
         for value in used:
             readers.setdefault(value.root, []).append(unit)
         for node in unit.nodes:
-            # What an opaque call does to its arguments, such as requires_grad_(), is not among its writes.
+            # What an opaque call does to its arguments, such as requires_grad_(), is not among its
+            # writes.
             changed = node.inputs if "opaque" in node.marks and not node.inner else node.writes
             for memory in (value.root for value in changed):
                 before += readers.pop(memory, ())

@@ -19,7 +19,8 @@ class StageBackends:
         self._recording, self._options = recording, options
         self._early = early_calls(recording)
         self._mutated = {value.root for node in recording.graph.nodes for value in node.writes}
-        self._from_sizes: set[Value] = set()  # the early numbers that are computed from tensors' sizes
+        # The early numbers that are computed from tensors' sizes.
+        self._from_sizes: set[Value] = set()
         for node in self._early:
             if any(value.is_tensor or value in self._from_sizes for value in node.inputs):
                 self._from_sizes.update(node.outputs)
@@ -32,8 +33,12 @@ class StageBackends:
         nodes = [*self._size_computations_for(stage.nodes), *stage.nodes]
         segment = Segment.of(nodes, stage.outputs, stage.placement, recording.graph.tensors)
         mutated = {value.root for node in stage.nodes for value in node.writes}
-        written = [position for position, value in enumerate(segment.inputs) if value.root in mutated]
-        frozen = [position for position, value in enumerate(segment.inputs) if self._is_frozen(value)]
+        written = [
+            position for position, value in enumerate(segment.inputs) if value.root in mutated
+        ]
+        frozen = [
+            position for position, value in enumerate(segment.inputs) if self._is_frozen(value)
+        ]
         if not (keeps_autograd(recording, options) and _passes_on_history(segment)):
             return BackendStage(recording, segment, options, frozen, written)
         if options.backend == "reference" or stage.has_autograd_hazard or not is_eligible(segment):
@@ -45,7 +50,9 @@ class StageBackends:
         return self._options.freeze and is_state and value.root not in self._mutated
 
     def _size_computations_for(self, nodes: list[Node]) -> list[Node]:
-        """Early nodes that a stage repeats, so that its backend sees which sizes its numbers are."""
+        """Early nodes that a stage repeats, so that its backend sees which sizes its
+        numbers are.
+        """
         wanted = {value for node in nodes for value in node.inputs} & self._from_sizes
         repeated: list[Node] = []
         for node in reversed(self._early):
@@ -60,4 +67,6 @@ def _passes_on_history(segment: Segment) -> bool:
     if segment.mode.grad and any(value.requires_grad for value in segment.outputs):
         return True
     visible = {value.root for value in (*segment.inputs, *segment.outputs)}
-    return any(value.root in visible for node in segment.nodes for value in history_changed_by(node))
+    return any(
+        value.root in visible for node in segment.nodes for value in history_changed_by(node)
+    )

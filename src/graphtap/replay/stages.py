@@ -1,4 +1,7 @@
-"""A stage that a backend takes. It is compiled when it first runs, since only then are there inputs to show."""
+"""A stage that a backend takes.
+
+It is compiled when it first runs, since only then are there inputs to show.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +32,21 @@ class BackendStage:
     """Either it succeeds, or it has written to none of its inputs."""
 
     def __init__(
-        self, recording: Recording, segment: Segment, options: Options, frozen: Collection[int], written: list[int]
+        self,
+        recording: Recording,
+        segment: Segment,
+        options: Options,
+        frozen: Collection[int],
+        written: list[int],
     ) -> None:
         self.segment = segment
         self.note = ""  # why its calls are made one by one, if they are
-        self._recording, self._options, self._frozen, self._written = recording, options, frozen, written
+        self._recording, self._options, self._frozen, self._written = (
+            recording,
+            options,
+            frozen,
+            written,
+        )
         self._varies = any(value.varies for value in segment.inputs)
         self._plans: list[Callable[..., object]] = []
         self._routine: Callable[..., object] | None = None
@@ -48,15 +61,22 @@ class BackendStage:
         for plan in plans:
             if (outputs := plan(*inputs)) is not None:
                 return outputs
-        if not plans and (fresh := self._compile(inputs, plans)) and (outputs := fresh(*inputs)) is not None:
+        if (
+            not plans
+            and (fresh := self._compile(inputs, plans))
+            and (outputs := fresh(*inputs)) is not None
+        ):
             return outputs
-        # These sizes may well fail a check, which the calls find out far sooner than a compiler would.
+        # These sizes may well fail a check, which the calls find out far sooner than a compiler
+        # would.
         outputs = self._one_by_one(inputs)
         if 0 < len(plans) < MAX_PLANS:
             self._compile(inputs, plans)
         return outputs
 
-    def _compile(self, inputs: tuple[object, ...], tried: list[Callable[..., object]]) -> Callable[..., object] | None:
+    def _compile(
+        self, inputs: tuple[object, ...], tried: list[Callable[..., object]]
+    ) -> Callable[..., object] | None:
         if self.note:
             return None
         with RestoreOnInterrupt(), exclusively():
@@ -71,14 +91,24 @@ class BackendStage:
             raise
         except Exception as error:
             reraise_interrupt(error)
-            self.note = f"{error}" if isinstance(error, LoweringError) else f"the backend failed with {error!r:.300}"
+            self.note = (
+                f"{error}"
+                if isinstance(error, LoweringError)
+                else f"the backend failed with {error!r:.300}"
+            )
             if not isinstance(error, LoweringError):
                 warn_of_fallback(f"graphtap: {self.note}. Those calls run as they do in eager.")
 
     def _build(self, inputs: tuple[object, ...]) -> Callable[..., Any]:
         options, segment = self._options, self.segment
-        plan = compile_segment(segment, inputs, options.backend, level=options.level, frozen=self._frozen_among(inputs))
-        return verified(plan, segment, self._written, options.backend, options.level) if options.verify else plan
+        plan = compile_segment(
+            segment, inputs, options.backend, level=options.level, frozen=self._frozen_among(inputs)
+        )
+        return (
+            verified(plan, segment, self._written, options.backend, options.level)
+            if options.verify
+            else plan
+        )
 
     def _frozen_among(self, inputs: tuple[Any, ...]) -> list[int]:
         """An inference tensor has no version counter, so a change to it could not be noticed."""
@@ -88,7 +118,9 @@ class BackendStage:
     def _calls(self) -> Callable[..., Any]:
         if self._routine is None:  # not by cached_property, whose lock a fork could leave held
             part = self.segment
-            self._routine = routine_of(self._recording, part.nodes, part.inputs, tuple(part.outputs), part.mode)
+            self._routine = routine_of(
+                self._recording, part.nodes, part.inputs, tuple(part.outputs), part.mode
+            )
         return self._routine
 
     def _one_by_one(self, inputs: tuple[Any, ...]) -> object:
@@ -102,11 +134,15 @@ class BackendStage:
 
 
 class DifferentiableStage(BackendStage):
-    """Where sizes or numbers vary, each plan serves one set of them, and only those that recur get a plan."""
+    """Where sizes or numbers vary, each plan serves one set of them, and only those that recur get
+    a plan.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._varying = [i for i, value in enumerate(self.segment.inputs) if value.varies or not value.is_tensor]
+        self._varying = [
+            i for i, value in enumerate(self.segment.inputs) if value.varies or not value.is_tensor
+        ]
         self._varies = bool(self._varying)
         self._by_form: dict[Hashable, Callable[..., object]] = {}
         self._seen: deque[Hashable] = deque(maxlen=_RECENT)
@@ -124,11 +160,21 @@ class DifferentiableStage(BackendStage):
 
     def _form(self, inputs: tuple[object, ...]) -> Hashable:
         varying = map(inputs.__getitem__, self._varying)
-        return tuple([(item.shape, item.stride()) if isinstance(item, Tensor) else repr(item) for item in varying])
+        return tuple(
+            [
+                (item.shape, item.stride()) if isinstance(item, Tensor) else repr(item)
+                for item in varying
+            ]
+        )
 
     def _build(self, inputs: tuple[object, ...]) -> Callable[..., object]:
         plan = Differentiable(
-            self.segment, inputs, self._calls, self._written, self._options, self._frozen_among(inputs)
+            self.segment,
+            inputs,
+            self._calls,
+            self._written,
+            self._options,
+            self._frozen_among(inputs),
         )
         self._by_form[self._form(inputs)] = plan
         return plan

@@ -1,4 +1,6 @@
-"""One recorded way through a program, with the branches that leave it where a check comes out otherwise."""
+"""One recorded way through a program, with the branches that leave it where a check comes out
+otherwise.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,8 @@ from graphtap.replay.routine import assemble
 from graphtap.runtime.exclusion import exclusively
 from graphtap.signals import is_interrupt, reraise_interrupt
 
-Address = tuple[int, int]  # a node's number, and a value's among those it makes: the same in traces that agree so far
+# A node's number, and a value's among those it makes: the same in traces that agree so far.
+Address = tuple[int, int]
 
 
 def _miss(step: Step, error: BaseException | None, read: object) -> None:
@@ -29,7 +32,10 @@ def _miss(step: Step, error: BaseException | None, read: object) -> None:
 
 @dataclass(slots=True)
 class Wiring:
-    """What a trace takes from its parent and hands to its branches. A change makes a new one, as threads may use it."""
+    """What a trace takes from its parent and hands to its branches.
+
+    A change makes a new one, as threads may use it.
+    """
 
     carried: list[Address] = field(default_factory=list)
     handed: dict[Node, list[Address]] = field(default_factory=dict)
@@ -65,7 +71,9 @@ class Trace:
             executable = wiring.executable or self._make_executable(wiring)
         except BaseException as error:  # what a parent has done must be undone
             if not is_interrupt(error):
-                warn_of_fallback(f"graphtap failed to prepare a replay, with {error!r}. Please report this")
+                warn_of_fallback(
+                    f"graphtap failed to prepare a replay, with {error!r}. Please report this"
+                )
             return Failure(None, error)
         outcome = executable.run(journal, *inputs)
         if type(outcome) is not Failure:
@@ -80,7 +88,10 @@ class Trace:
         at_hand = dict(zip(wiring.handed[outcome.node], outcome.carried))
         for branch in self.branches[outcome.node]:
             onward = branch.wiring
-            if all(map(at_hand.__contains__, onward.carried)) and (loaded := branch.guards(*call)) is not None:
+            if (
+                all(map(at_hand.__contains__, onward.carried))
+                and (loaded := branch.guards(*call)) is not None
+            ):
                 carried = map(at_hand.__getitem__, onward.carried)
                 further = branch.replay(journal, (*loaded, *carried), call, failed, onward)
                 if type(further) is not Failure or not branch._has_not_begun(further):
@@ -91,7 +102,10 @@ class Trace:
         return failure.node is self.recording.graph.nodes[self.start]
 
     def _make_executable(self, wiring: Wiring) -> Executable:
-        forks = {check: list(map(self._value_at, addresses)) for check, addresses in wiring.handed.items()}
+        forks = {
+            check: list(map(self._value_at, addresses))
+            for check, addresses in wiring.handed.items()
+        }
         carried = list(map(self._value_at, wiring.carried))
         with exclusively():  # or each thread would make one of its own, and compile its stages
             wiring.executable = wiring.executable or Executable(
@@ -103,12 +117,23 @@ class Trace:
         return values_made(self.recording.graph.nodes[address[0]])[address[1]]
 
     def family(self) -> list[Trace]:
-        return [self, *(kin for group in [*self.branches.values()] for branch in group for kin in branch.family())]
+        return [
+            self,
+            *(
+                kin
+                for group in [*self.branches.values()]
+                for branch in group
+                for kin in branch.family()
+            ),
+        ]
 
     def fork_for(self, other: Trace) -> int:
-        """The number of the check after which `other`, whose guards held along with ours, went another way. Or 0."""
+        """The number of the check after which `other`, whose guards held along with ours, went
+        another way. Or 0.
+        """
         ours, theirs = self.recording.graph.nodes, other.recording.graph.nodes
-        if self.recording.differentiates != other.recording.differentiates:  # then only one of them keeps autograd
+        # Then only one of them keeps autograd.
+        if self.recording.differentiates != other.recording.differentiates:
             return 0
         for index, (a, b) in enumerate(zip(ours, theirs)):
             if _shape_of(a) != _shape_of(b):
@@ -123,7 +148,10 @@ class Trace:
         recording, nodes = branch.recording, branch.recording.graph.nodes
         early = set(early_calls(recording))
         used = values_in([recording.result, *(effect.step for effect in recording.effects)])
-        needed = {value.first for value in (*used, *(v for node in nodes[index:] for v in values_used(node)))}
+        needed = {
+            value.first
+            for value in (*used, *(v for node in nodes[index:] for v in values_used(node)))
+        }
         branch.parent, branch.start = self, index
         branch.wiring.carried = [
             (number, position)
@@ -145,11 +173,18 @@ class Trace:
             handed = old.handed.get(check, [])
             absent = [address for address in child.wiring.carried if address not in handed]
             if absent or not handed:
-                carried = [address for address in absent if address[0] < parent.start and address not in old.carried]
+                carried = [
+                    address
+                    for address in absent
+                    if address[0] < parent.start and address not in old.carried
+                ]
                 parent.wiring = Wiring(old.carried + carried, old.handed | {check: handed + absent})
             child = parent
 
 
 def _shape_of(node: Node) -> tuple[object, ...]:
-    made = [(value.shape, value.dtype, value.varies) if not value.varies else value.varies for value in node.outputs]
+    made = [
+        (value.shape, value.dtype, value.varies) if not value.varies else value.varies
+        for value in node.outputs
+    ]
     return node.kind, node.source, len(node.inner), node.marks, made

@@ -1,4 +1,6 @@
-"""Compiling imports modules and switches global settings, so no other thread, fork or Ctrl-C may cut into it."""
+"""Compiling imports modules and switches global settings, so no other thread, fork or Ctrl-C may
+cut into it.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +11,8 @@ from contextlib import contextmanager, suppress
 
 from graphtap.runtime.interrupts import interrupts
 
-_PATIENCE = 30  # seconds that a fork waits, since a user's backend may be waiting for that very fork
+# Seconds that a fork waits, since a user's backend may be waiting for that very fork.
+_PATIENCE = 30
 _lock = threading.RLock()
 
 
@@ -29,4 +32,6 @@ def _renew() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(before=lambda: _lock.acquire(timeout=_PATIENCE), after_in_parent=_release, after_in_child=_renew)
+os.register_at_fork(
+    before=lambda: _lock.acquire(timeout=_PATIENCE), after_in_parent=_release, after_in_child=_renew
+)

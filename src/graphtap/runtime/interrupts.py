@@ -1,4 +1,5 @@
-"""Ctrl-C, or any signal whose handler raises, can strike between any two instructions, those that clean up included.
+"""Ctrl-C, or any signal whose handler raises, can strike between any two instructions, those that
+clean up included.
 
 So it waits, or is tidied after.
 """
@@ -30,7 +31,9 @@ def interrupts(*, held: bool) -> Iterator[None]:
 
 
 class RestoreOnInterrupt:
-    """If an interrupt ends the block, the thread's modes and hooks become what they were when this was made."""
+    """If an interrupt ends the block, the thread's modes and hooks become what they were when this
+    was made.
+    """
 
     def __init__(self, mode: Mode | None = None) -> None:
         self._mode, self._was_watching = mode or current_mode(), _C.is_watching()
@@ -47,7 +50,8 @@ class RestoreOnInterrupt:
     def after(self, interrupt: BaseException) -> None:
         while _C.is_watching() and not self._was_watching:
             watch.stop()
-        # Context managers that were left half way end when they are freed, which must be now and not at any time.
+        # Context managers that were left half way end when they are freed, which must be now and
+        # not at any time.
         for frame, _ in reversed(list(walk_tb(interrupt.__traceback__))):
             if watch.origin(frame.f_code.co_filename) is not watch.Origin.USER:
                 with suppress(RuntimeError):  # it is still running
@@ -55,7 +59,8 @@ class RestoreOnInterrupt:
         for stack, modes in self._stacks.items():
             stack.become(modes)
         if self._had_overrides:  # from 3.14 on, Ctrl-C can come between `__enter__` and its block
-            torch._C.DisableTorchFunction().__exit__(None, None, None)  # one that was never entered turns them on
+            # One that was never entered turns them on.
+            torch._C.DisableTorchFunction().__exit__(None, None, None)
         torch._C._set_grad_enabled(self._mode.grad)
         wanted = dict(self._mode.autocast)
         for device in dict(current_mode().autocast) | wanted:

@@ -1,4 +1,6 @@
-"""The thread's two stacks of torch modes, used directly: entering a mode sets flags that the program could see."""
+"""The thread's two stacks of torch modes, used directly: entering a mode sets flags that the
+program could see.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

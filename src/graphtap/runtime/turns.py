@@ -9,7 +9,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-PATIENCE = 10.0  # seconds, after which a thread takes the turn anyway: the one that has it may be waiting for this one
+# Seconds, after which a thread takes the turn anyway: the one that has it may be waiting for this
+# one.
+PATIENCE = 10.0
 
 
 class Turn:

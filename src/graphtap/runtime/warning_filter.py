@@ -12,11 +12,13 @@ from graphtap.frames.watch import mutes
 
 
 class WarningTrap:
-    """While entered, each warning of this thread goes to `handler(text, category, module)` and nowhere else.
+    """While entered, each warning of this thread goes to `handler(text, category, module)` and
+    nowhere else.
 
-    `warnings.catch_warnings` would take other threads' warnings too, and make Python forget which it has shown.
-    This is instead an entry of `warnings.filters`, in which it stands for the pattern of the text, the category and
-    the pattern of the module. CPython consults both patterns, and then the category.
+    `warnings.catch_warnings` would take other threads' warnings too, and make Python forget which
+    it has shown. This is instead an entry of `warnings.filters`, in which it stands for the pattern
+    of the text, the category and the pattern of the module. CPython consults both patterns, and
+    then the category.
     """
 
     def __init__(self, handler: Callable[[str, type[Warning], str], None]) -> None:

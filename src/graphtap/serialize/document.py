@@ -1,4 +1,6 @@
-"""From a file to its JSON object, or to an error that says whether it is foreign, truncated, newer or too large."""
+"""From a file to its JSON object, or to an error that says whether it is foreign, truncated, newer
+or too large.
+"""
 
 import json
 import re
@@ -17,7 +19,10 @@ def read_document(path: Path) -> dict[str, object]:
         raise _foreign(path)
     version = document.get("version")
     if type(version) is int and version > VERSION:
-        cause = f"the file is newer than this graphtap: it has format version {version}, and this reads up to {VERSION}"
+        cause = (
+            "the file is newer than this graphtap: it has format version "
+            f"{version}, and this reads up to {VERSION}"
+        )
         raise GraphtapError(cause, place=path, remedy="Upgrade graphtap.")
     return document
 
@@ -30,7 +35,9 @@ def _text(path: Path) -> str:
     except OSError as error:
         raise GraphtapError(f"cannot read the file: {error.strerror}", place=path) from error
     if max(size, len(data)) > MAX_BYTES:
-        raise GraphtapError(f"the file is too large: the format's limit is {MAX_BYTES:,} bytes", place=path)
+        raise GraphtapError(
+            f"the file is too large: the format's limit is {MAX_BYTES:,} bytes", place=path
+        )
     if not data:
         raise GraphtapError("the file is truncated: it is empty", place=path, remedy=AGAIN)
     try:
@@ -48,14 +55,24 @@ def _parse(text: str, path: Path) -> object:
     except (ValueError, RecursionError) as error:
         if not _SIGNATURE.search(text) and not _BEGINNING.startswith("".join(text[:4096].split())):
             raise _foreign(path) from None
-        cause = f"the file is damaged: {'it nests too deep' if isinstance(error, RecursionError) else error}"
+        cause = (
+            "the file is damaged: "
+            f"{'it nests too deep' if isinstance(error, RecursionError) else error}"
+        )
         # The parser stops at the start of the last token, if that is cut short.
         if isinstance(error, json.JSONDecodeError) and (
-            error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+\\-]*\s*", text[error.pos :])
+            error.msg.startswith("Unterminated")
+            or re.fullmatch(r"[\w.+\\-]*\s*", text[error.pos :])
         ):
-            cause = cause if error.msg == "Extra data" else f"the file is truncated: it ends at line {error.lineno}"
+            cause = (
+                cause
+                if error.msg == "Extra data"
+                else f"the file is truncated: it ends at line {error.lineno}"
+            )
         raise GraphtapError(cause, place=path, remedy=AGAIN) from None
 
 
 def _foreign(path: Path) -> GraphtapError:
-    return GraphtapError("this is not a graphtap file", place=path, remedy='One is written by graph.save("g.json").')
+    return GraphtapError(
+        "this is not a graphtap file", place=path, remedy='One is written by graph.save("g.json").'
+    )

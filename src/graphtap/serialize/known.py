@@ -1,4 +1,7 @@
-"""Everything that a file may name. Nothing here runs other code or touches a file, and loading looks nowhere else."""
+"""Everything that a file may name.
+
+Nothing here runs other code or touches a file, and loading looks nowhere else.
+"""
 
 import builtins
 import math
@@ -14,22 +17,31 @@ from graphtap.graph import targets
 
 _OPS = "torch.ops.aten."
 _UNSAFE = frozenset(
-    "from_file _print apply_ map_ map2_ as_subclass _make_subclass _make_wrapper_subclass _dtensor__new__ "
-    "register_hook register_post_accumulate_grad_hook __reduce_ex__ _reduce_ex_internal __setstate__ "
-    "__torch_function__ __torch_dispatch__ __new__ __dlpack__ _view_func _view_func_unsafe _rev_view_func_unsafe "
+    "from_file _print apply_ map_ map2_ as_subclass _make_subclass "
+    "_make_wrapper_subclass _dtensor__new__ "
+    "register_hook register_post_accumulate_grad_hook "
+    "__reduce_ex__ _reduce_ex_internal __setstate__ "
+    "__torch_function__ __torch_dispatch__ __new__ __dlpack__ _view_func "
+    "_view_func_unsafe _rev_view_func_unsafe "
     "storage_type".split()
 )
 _OPERATORS = (
-    "abs add and_ contains eq floordiv ge getitem gt index invert is_ is_not le lshift lt mod mul ne neg not_ or_ pos "
+    "abs add and_ contains eq floordiv ge getitem gt index invert is_ "
+    "is_not le lshift lt mod mul ne neg not_ or_ pos "
     "pow rshift sub truediv truth xor"
 )
 _BUILTINS = "abs bool complex divmod float format int len max min pow round str sum type"
 _ATTRIBUTES = frozenset(
-    name for name, member in vars(torch._C.TensorBase).items() if isinstance(member, types.GetSetDescriptorType)
+    name
+    for name, member in vars(torch._C.TensorBase).items()
+    if isinstance(member, types.GetSetDescriptorType)
 ) - {"__dict__"}
 _MODULES = (torch.nn.functional, torch.nn.init, torch.linalg, torch.fft, torch.special)
-_TENSOR_TYPES = [f"{name}Tensor" for name in "Bool Byte Char Short Int Long Half BFloat16 Float Double".split()]
-_TYPES = (bool, int, float, complex, str, *(getattr(torch, name) for name in _TENSOR_TYPES))  # as in x.to(float)
+_TENSOR_TYPES = [
+    f"{name}Tensor" for name in "Bool Byte Char Short Int Long Half BFloat16 Float Double".split()
+]
+# A type can be an argument, as in x.to(float).
+_TYPES = (bool, int, float, complex, str, *(getattr(torch, name) for name in _TENSOR_TYPES))
 _ACCESSORS = {"builtins.getattr": getattr, "builtins.setattr": setattr}
 
 
@@ -38,8 +50,12 @@ def resolve(path: str) -> Any:
     if not path.startswith(_OPS):
         return _functions().get(path)
     name, _, overload = path.removeprefix(_OPS).partition(".")
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name not in _UNSAFE else None
-    if not isinstance(packet, torch._ops.OpOverloadPacket) or (overload and overload not in packet.overloads()):
+    packet = (
+        getattr(torch.ops.aten, name, None) if name.isidentifier() and name not in _UNSAFE else None
+    )
+    if not isinstance(packet, torch._ops.OpOverloadPacket) or (
+        overload and overload not in packet.overloads()
+    ):
         return None
     # The others are TorchScript's builtins, such as aten::save.
     overloads = [getattr(packet, one) for one in ([overload] if overload else packet.overloads())]
@@ -56,7 +72,9 @@ def path_of(thing: object) -> str | None:
 
 
 def allows(target: object, args: tuple[object, ...]) -> bool:
-    """Any attribute but a tensor's own properties would lead out of torch, and so would a class made on the spot."""
+    """Any attribute but a tensor's own properties would lead out of torch, and so would a class
+    made on the spot.
+    """
     if target is getattr or target is setattr:
         return len(args) > 1 and type(args[1]) is str and args[1] in _ATTRIBUTES
     return target is not type or len(args) == 1
@@ -77,25 +95,44 @@ def _functions() -> dict[str, object]:
     """By path. Where a function has several, the first is written."""
     compiled = torch._C._VariableFunctions
     spaces: list[tuple[str, Any, Any]] = [
-        ("torch", torch, [*torch.functional.__all__, "lobpcg", *_TENSOR_TYPES, *_compiled_in(compiled)]),
+        (
+            "torch",
+            torch,
+            [*torch.functional.__all__, "lobpcg", *_TENSOR_TYPES, *_compiled_in(compiled)],
+        ),
         *((module.__name__, module, _defined_in(module)) for module in _MODULES),
         ("torch.Tensor", Tensor, sorted({*vars(Tensor), *vars(torch._C.TensorBase)})),
         ("torch._VF", compiled, _compiled_in(compiled)),
         *((f"torch._C.{name}", space, _compiled_in(space)) for name, space in _compiled_spaces()),
-        ("torch.return_types", torch.return_types, [cls.__name__ for cls in torch.return_types.all_return_types]),
+        (
+            "torch.return_types",
+            torch.return_types,
+            [cls.__name__ for cls in torch.return_types.all_return_types],
+        ),
         ("operator", operator, _OPERATORS.split()),
         ("math", math, _compiled_in(math)),
         ("builtins", builtins, _BUILTINS.split()),
         ("graphtap", targets, ["expect", "set_data", "unseen"]),
     ]
-    found = [(prefix, name, getattr(space, name, None)) for prefix, space, names in spaces for name in names]
+    found = [
+        (prefix, name, getattr(space, name, None))
+        for prefix, space, names in spaces
+        for name in names
+    ]
     found.sort(key=lambda row: getattr(row[2], "__name__", None) != row[1])  # aliases last
-    table = {f"{prefix}.{name}": member for prefix, name, member in found if callable(member) and name not in _UNSAFE}
+    table = {
+        f"{prefix}.{name}": member
+        for prefix, name, member in found
+        if callable(member) and name not in _UNSAFE
+    }
     return table | _ACCESSORS
 
 
 def _compiled_spaces() -> list[tuple[str, object]]:
-    return [(name, getattr(torch._C, name)) for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")]
+    return [
+        (name, getattr(torch._C, name))
+        for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")
+    ]
 
 
 def _compiled_in(space: object) -> list[str]:
@@ -104,5 +141,11 @@ def _compiled_in(space: object) -> list[str]:
 
 
 def _defined_in(module: types.ModuleType) -> list[str]:
-    functions = {name: f for name, f in vars(module).items() if type(f) is types.FunctionType and name[0] != "_"}
-    return _compiled_in(module) + [name for name, f in functions.items() if f.__module__ == module.__name__]
+    functions = {
+        name: f
+        for name, f in vars(module).items()
+        if type(f) is types.FunctionType and name[0] != "_"
+    }
+    return _compiled_in(module) + [
+        name for name, f in functions.items() if f.__module__ == module.__name__
+    ]

@@ -1,4 +1,6 @@
-"""Arguments and results as JSON. What JSON has no form for is an object with one key, which says what it is."""
+"""Arguments and results as JSON. What JSON has no form for is an object with one key, which says
+what it is.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +19,11 @@ from graphtap.serialize import MAX_DEPTH, MalformedError
 from graphtap.serialize.rows import checked
 
 _EXACT = 1 << 53  # beyond it, tools that hold numbers as doubles would change an integer
-_TORCH_CONSTANTS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "memory_format"}
+_TORCH_CONSTANTS = {
+    torch.dtype: "dtype",
+    torch.layout: "layout",
+    torch.memory_format: "memory_format",
+}
 _ARRAY_TYPE = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16)")
 
 
@@ -42,7 +48,8 @@ class Encoder:
             return {"value": self._value(tree)}
         if tree is None or kind is bool or kind is str or (kind is int and abs(tree) < _EXACT):
             return tree
-        if kind is float and math.isfinite(tree) and not tree.is_integer():  # some tools would turn 2.0 into 2
+        # Some tools would turn 2.0 into 2.
+        if kind is float and math.isfinite(tree) and not tree.is_integer():
             return tree
         if depth >= MAX_DEPTH:
             raise MalformedError(f"an argument or result nests more than {MAX_DEPTH} deep")
@@ -67,7 +74,9 @@ class Encoder:
             return "namedtuple", [self._symbol(kind), *each(tree)]
         if kind in _TORCH_CONSTANTS:
             return _TORCH_CONSTANTS[kind], constant_name(tree)
-        if (kind is np.ndarray or isinstance(tree, np.generic)) and _ARRAY_TYPE.fullmatch(tree.dtype.str):
+        if (kind is np.ndarray or isinstance(tree, np.generic)) and _ARRAY_TYPE.fullmatch(
+            tree.dtype.str
+        ):
             shape = list(tree.shape) if kind is np.ndarray else None
             return "array", [tree.dtype.str, shape, base64.b64encode(tree.tobytes()).decode()]
         if kind is complex:
@@ -106,7 +115,9 @@ _CONSTANT_TAGS = {tag: kind for kind, tag in _TORCH_CONSTANTS.items()}
 class Decoder:
     """`symbol` is given a key, and what it is wanted as: "object", "record" or "namedtuple"."""
 
-    def __init__(self, value: Callable[[object], Value], symbol: Callable[[object, str], object]) -> None:
+    def __init__(
+        self, value: Callable[[object], Value], symbol: Callable[[object, str], object]
+    ) -> None:
         self._value, self._symbol = value, symbol
 
     def __call__(self, item: object, depth: int = 0) -> Any:
@@ -141,4 +152,8 @@ class Decoder:
         if tag == "namedtuple":
             return make_tuple(cls, *parts[1:])
         attributes, entries = (checked(part, dict, "a record's part") for part in parts[1:])
-        return Record(cls, {checked(name, str, "an attribute's name"): x for name, x in attributes.items()}, entries)
+        return Record(
+            cls,
+            {checked(name, str, "an attribute's name"): x for name, x in attributes.items()},
+            entries,
+        )

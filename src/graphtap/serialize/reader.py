@@ -22,7 +22,15 @@ from graphtap.graph.modes import AUTOCAST_DEVICES
 from graphtap.graph.targets import Unbound
 from graphtap.graph.trees import leaves
 from graphtap.graph.verifier import verify
-from graphtap.serialize import AGAIN, MAX_DEPTH, VERSION, MalformedError, brief, known, weights_beside
+from graphtap.serialize import (
+    AGAIN,
+    MAX_DEPTH,
+    VERSION,
+    MalformedError,
+    brief,
+    known,
+    weights_beside,
+)
 from graphtap.serialize.document import read_document
 from graphtap.serialize.literals import Decoder, torch_constant
 from graphtap.serialize.rows import Row, at, checked, count, maybe, one_of, string
@@ -35,12 +43,22 @@ def read(graph: Graph, path: Path, bind: Mapping[str, object]) -> None:
     document = read_document(path)
     try:
         reader.read(document)
-    except (MalformedError, GraphtapError, ValueError, TypeError, RuntimeError, IndexError, OverflowError) as error:
+    except (
+        MalformedError,
+        GraphtapError,
+        ValueError,
+        TypeError,
+        RuntimeError,
+        IndexError,
+        OverflowError,
+    ) as error:
         cause = brief(f"the file is damaged{reader.where and f' at {reader.where}'}: {error}")
         raise GraphtapError(cause, place=path, remedy=AGAIN) from None
     if strangers := [key for key in bind if key not in reader.symbols]:
         remedy = f"It can bind {brief(', '.join(reader.bindable)) or 'nothing'}."
-        raise GraphtapError(f"nothing in the file is named {strangers[0]!r}", place=path, remedy=remedy)
+        raise GraphtapError(
+            f"nothing in the file is named {strangers[0]!r}", place=path, remedy=remedy
+        )
     if not reader.weights:
         return
     places = weights_beside(named_after(path)), weights_beside(path)
@@ -84,17 +102,22 @@ class _Reader:
         self._table(top, "scopes", self._scopes, self._scope)
         self._table(top, "values", self._values, self._new_value)
         graph.mode = at(self._modes, top.take("mode", int), "mode")
-        graph.arguments = {name: self._literal(item) for name, item in top.take("arguments", dict).items()}
+        graph.arguments = {
+            name: self._literal(item) for name, item in top.take("arguments", dict).items()
+        }
         weights = top.take("weights", bool if version == 1 else None)
         if weights is False:
             self.weights = {}
         elif version > 1:
             self.digest = checked(weights, str, "'weights'")
-        if len(set(self.weights.values())) < len(self.weights):  # each would be a copy, without bound
+        # Each would be a copy, without bound.
+        if len(set(self.weights.values())) < len(self.weights):
             raise MalformedError("two values name the same weight")
         top.close()
         for function, parameters in self._parameters:
-            function.parameters = [self._parameter(*checked(item, list, "a parameter")) for item in parameters]
+            function.parameters = [
+                self._parameter(*checked(item, list, "a parameter")) for item in parameters
+            ]
         for position, (node, item) in enumerate(zip(graph.nodes, rows)):
             with self._row(f"nodes[{position}]", item) as row:
                 self._fill(node, row, Node("", "op", mode=graph.mode), 0)
@@ -125,7 +148,9 @@ class _Reader:
 
     def _parameter(self, name: str, *default: object) -> inspect.Parameter:
         given = self._literal(default[0]) if default else inspect.Parameter.empty
-        return inspect.Parameter(string(name) or "?", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=given)
+        return inspect.Parameter(
+            string(name) or "?", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=given
+        )
 
     def _symbol(self, key: Any, use: str) -> Any:
         if string(key) not in self.symbols:
@@ -135,7 +160,8 @@ class _Reader:
             return found
         if use == "object":
             return self._unbound[key]
-        if (key, use) not in self._classes:  # a class of the same name stands in, so that results need no binding
+        # A class of the same name stands in, so that results need no binding.
+        if (key, use) not in self._classes:
             self._classes[key, use] = _stand_in(self._unbound[key], use, self._fields[key])
         return self._classes[key, use]
 
@@ -157,8 +183,12 @@ class _Reader:
             _describe_tensor(value, row)
         else:
             value.sample = self._literal(row.take("sample", None))
-        value.base, value.same = (maybe(self._values, row.take(key, int, None), "value") for key in ("base", "same"))
-        value.varies = Varies[row.choose("varies", [member.name.lower() for member in Varies], "never").upper()]
+        value.base, value.same = (
+            maybe(self._values, row.take(key, int, None), "value") for key in ("base", "same")
+        )
+        value.varies = Varies[
+            row.choose("varies", [member.name.lower() for member in Varies], "never").upper()
+        ]
         value.label = row.take("label", str, "")
         if (key := row.take("weight", str, None)) is not None:
             self.weights[value] = key
@@ -177,9 +207,19 @@ class _Reader:
         node.forward = maybe(nodes, row.take("forward", int, None), "node")
         node.marks = frozenset(row.each("marks", lambda mark: one_of(mark, get_args(ir.Mark))))
         node.phase = row.choose("phase", get_args(ir.Phase), outer.phase)
-        node.mode = at(self._modes, row.take("mode", int), "mode") if "mode" in row.left else outer.mode
-        node.scope = maybe(self._scopes, row.take("scope", None), "scope") if "scope" in row.left else outer.scope
-        node.source = maybe(self._sources, row.take("source", None), "source") if "source" in row.left else outer.source
+        node.mode = (
+            at(self._modes, row.take("mode", int), "mode") if "mode" in row.left else outer.mode
+        )
+        node.scope = (
+            maybe(self._scopes, row.take("scope", None), "scope")
+            if "scope" in row.left
+            else outer.scope
+        )
+        node.source = (
+            maybe(self._sources, row.take("source", None), "source")
+            if "source" in row.left
+            else outer.source
+        )
         inner = row.take("inner", list, ())
         node.inner = tuple(Node("", "op") for _ in inner)
         for position, item in enumerate(inner):
@@ -188,12 +228,16 @@ class _Reader:
 
     def _fill_call(self, node: Node, row: Row) -> None:
         node.args, node.names = row.each("args", self._literal), row.each("names", string)
-        node.kwargs = {key: self._literal(item) for key, item in row.take("kwargs", dict, {}).items()}
+        node.kwargs = {
+            key: self._literal(item) for key, item in row.take("kwargs", dict, {}).items()
+        }
         if len(node.names) != len(node.args) or (node.kind == "output" and len(node.args) != 1):
             raise MalformedError(f"it has {len(node.args)} args and {len(node.names)} names")
         if node.kind not in ("input", "parameter", "constant", "output"):
             node.target = self._symbol(key := row.take("target", str), "target")
-            if key not in self._bind and (node.kind == "function" or not known.allows(node.target, node.args)):
+            if key not in self._bind and (
+                node.kind == "function" or not known.allows(node.target, node.args)
+            ):
                 node.target = self._unbound[key]
 
     def _verify_owners(self) -> None:
@@ -206,7 +250,8 @@ class _Reader:
 
 def _mode(row: Row) -> Mode:
     autocast = [
-        (one_of(k, AUTOCAST_DEVICES), torch_constant(torch.dtype, v)) for k, v in row.take("autocast", dict, {}).items()
+        (one_of(k, AUTOCAST_DEVICES), torch_constant(torch.dtype, v))
+        for k, v in row.take("autocast", dict, {}).items()
     ]
     return Mode(row.take("grad", bool, False), row.take("inference", bool, False), tuple(autocast))
 
@@ -220,18 +265,28 @@ def _source(row: Row) -> Source:
 
 def _describe_tensor(value: Value, row: Row) -> None:
     value.dtype = torch_constant(torch.dtype, row.take("dtype", str))
-    value.device, value.requires_grad = torch.device(row.take("device", str)), row.take("requires_grad", bool, False)
+    value.device, value.requires_grad = (
+        torch.device(row.take("device", str)),
+        row.take("requires_grad", bool, False),
+    )
     value.shape = tuple(map(count, row.take("shape", list)))
     strides = row.take("strides", None)
-    value.strides = None if strides is None else tuple(map(count, checked(strides, list, "'strides'")))
+    value.strides = (
+        None if strides is None else tuple(map(count, checked(strides, list, "'strides'")))
+    )
     value.dims = row.each("dims", lambda name: name and string(name))
-    if (strides is not None and len(strides) != len(value.shape)) or len(value.dims) not in (0, len(value.shape)):
+    if (strides is not None and len(strides) != len(value.shape)) or len(value.dims) not in (
+        0,
+        len(value.shape),
+    ):
         raise MalformedError("its shape, strides and dims differ in length")
     if "stats" in row.left:
         stats = Row(row.take("stats", dict))
         numbers = [stats.take(name, None) for name in Stats._fields]
         stats.close()
-        low, high, mean, spread = numbers[:4] if numbers[:4] == [None] * 4 else map(float, numbers[:4])
+        low, high, mean, spread = (
+            numbers[:4] if numbers[:4] == [None] * 4 else map(float, numbers[:4])
+        )
         value.stats = Stats(low, high, mean, spread, *map(count, numbers[4:]))
 
 
@@ -239,5 +294,9 @@ def _stand_in(symbol: Unbound, use: str, fields: tuple[str, ...]) -> type:
     members: dict[str, object] = {"__module__": symbol.name.rpartition(".")[0]}
     if use == "record":
         return type(symbol.short, (OrderedDict,), members)
-    getters = {name: property(operator.itemgetter(i)) for i, name in enumerate(fields) if not name.startswith("_")}
+    getters = {
+        name: property(operator.itemgetter(i))
+        for i, name in enumerate(fields)
+        if not name.startswith("_")
+    }
     return type(symbol.short, (tuple,), members | getters | {"_fields": fields})

@@ -10,7 +10,10 @@ _LARGEST = 1 << 63
 
 
 class Row:
-    """A JSON object whose keys are taken one by one. None may be left, so that a misspelt one is not passed over."""
+    """A JSON object whose keys are taken one by one.
+
+    None may be left, so that a misspelt one is not passed over.
+    """
 
     def __init__(self, item: object) -> None:
         self.left = dict(checked(item, dict, "it"))

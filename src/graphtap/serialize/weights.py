@@ -32,14 +32,18 @@ class Weights(NamedTuple):
 
 def write_weights(graph: Graph, path: Path) -> Weights:
     _refuse_shared_writes(graph)
-    keys = {value: value.name for value, tensor in graph.tensors.items() if isinstance(tensor, Tensor)}
+    keys = {
+        value: value.name for value, tensor in graph.tensors.items() if isinstance(tensor, Tensor)
+    }
     tensors = {key: _plain(graph.tensors[value], key) for value, key in keys.items()}
     try:
         save_file(tensors, path, metadata={_TIED: "sha256"})
     except (SafetensorError, KeyError, ValueError) as error:
         if code := re.search(r"\(os error (\d+)\)", str(error)):
             raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
-        raise GraphtapError(f"safetensors cannot hold these tensors: {error}", remedy=_WITHOUT) from error
+        raise GraphtapError(
+            f"safetensors cannot hold these tensors: {error}", remedy=_WITHOUT
+        ) from error
     return Weights(keys, _digest(path))
 
 
@@ -54,14 +58,19 @@ def _refuse_shared_writes(graph: Graph) -> None:
     for node in graph.nodes:
         for value in node.writes:
             if owners[value.root] > 1:
-                cause = f"{value.name} is written, and shares its memory with another parameter, constant or input"
+                cause = (
+                    f"{value.name} is written, and shares its memory with "
+                    "another parameter, constant or input"
+                )
                 raise GraphtapError(cause, place=node.source, remedy=_WITHOUT)
 
 
 def _plain(tensor: Tensor, name: str) -> Tensor:
     is_odd = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized
     if is_odd or tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise GraphtapError(f"{name} is not a dense tensor that holds its own data", remedy=_WITHOUT)
+        raise GraphtapError(
+            f"{name} is not a dense tensor that holds its own data", remedy=_WITHOUT
+        )
     dense = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return dense.resolve_conj().resolve_neg().contiguous()
 
@@ -69,7 +78,8 @@ def _plain(tensor: Tensor, name: str) -> Tensor:
 def read_weights(weights: Weights, path: Path) -> dict[Value, object] | None:
     """None if there is no such file."""
     try:
-        digest = _digest(path)  # first, since safetensors calls any file that it cannot open missing
+        # First, since safetensors calls any file that it cannot open missing.
+        digest = _digest(path)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -78,26 +88,53 @@ def read_weights(weights: Weights, path: Path) -> dict[Value, object] | None:
         with safe_open(path, "pt") as file:
             is_tied = weights.digest is not None or _TIED in (file.metadata() or {})
             if is_tied and digest != weights.digest:
-                cause = "these weights belong to another graph or another save, or have been changed since"
+                cause = (
+                    "these weights belong to another graph or another "
+                    "save, or have been changed since"
+                )
                 raise GraphtapError(cause, place=path, remedy=AGAIN)
-            return {value: _restored(file.get_tensor(key), value, path) for value, key in weights.keys.items()}
-    except (SafetensorError, OSError, ValueError, TypeError, RuntimeError) as error:  # torch may refuse their layout
+            return {
+                value: _restored(file.get_tensor(key), value, path)
+                for value, key in weights.keys.items()
+            }
+    except (SafetensorError, OSError, ValueError, TypeError, RuntimeError) as error:
+        # torch may refuse their layout.
         cause = f"cannot read the weights: {brief(error)}"
         raise GraphtapError(cause, place=path, remedy=AGAIN) from None
 
 
 def _restored(tensor: Tensor, value: Value, path: Path) -> Tensor:
-    """As it was recorded: which views are possible, and the last bits of results, depend on the strides."""
+    """As it was recorded: which views are possible, and the last bits of results, depend on the
+    strides.
+    """
     if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
-        cause = f"{value.name} is {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(value.shape)}"
-        raise GraphtapError(brief(cause), place=path, remedy="These weights belong to another graph.")
-    here = torch.accelerator.current_accelerator(check_available=True) if value.device != tensor.device else None
-    device = value.device if here and value.device and here.type == value.device.type else tensor.device
+        cause = (
+            f"{value.name} is {tensor.dtype}{list(tensor.shape)}, not "
+            f"{value.dtype}{list(value.shape)}"
+        )
+        raise GraphtapError(
+            brief(cause), place=path, remedy="These weights belong to another graph."
+        )
+    here = (
+        torch.accelerator.current_accelerator(check_available=True)
+        if value.device != tensor.device
+        else None
+    )
+    device = (
+        value.device if here and value.device and here.type == value.device.type else tensor.device
+    )
     strides = value.strides or tensor.stride()
-    if sum((size - 1) * stride for size, stride in zip(tensor.shape, strides)) > _SPARSEST * tensor.numel():
+    if (
+        sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
+        > _SPARSEST * tensor.numel()
+    ):
         strides = tensor.stride()
     distinct = tuple(slice(None if stride else 1) for stride in strides)
     restored = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
     restored[distinct] = tensor[distinct]
     is_trained = value.requires_grad and value.node.kind == "parameter"
-    return nn.Parameter(restored) if is_trained and (tensor.is_floating_point() or tensor.is_complex()) else restored
+    return (
+        nn.Parameter(restored)
+        if is_trained and (tensor.is_floating_point() or tensor.is_complex())
+        else restored
+    )

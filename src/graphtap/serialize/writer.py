@@ -16,7 +16,15 @@ from graphtap.files.paths import make_portable, without_folders
 from graphtap.graph import Graph, Mode, Node, Scope, Source, Value, signatures
 from graphtap.graph.printer import show_leaf
 from graphtap.graph.verifier import verify
-from graphtap.serialize import FORMAT, MAX_BYTES, MAX_DEPTH, VERSION, MalformedError, known, weights_beside
+from graphtap.serialize import (
+    FORMAT,
+    MAX_BYTES,
+    MAX_DEPTH,
+    VERSION,
+    MalformedError,
+    known,
+    weights_beside,
+)
 from graphtap.serialize.literals import Encoder, constant_name
 from graphtap.serialize.weights import Weights, write_weights
 
@@ -34,9 +42,13 @@ def write(graph: Graph, path: Path, *, weights: bool = False) -> None:
     except MalformedError as error:
         raise GraphtapError(str(error), place=path.name) from None
     with path.open("w", encoding="ascii", newline="\n") as file:
-        file.write("{\n" + ",\n".join(f'"{key}": {text}' for key, text in document.items()) + "\n}\n")
+        file.write(
+            "{\n" + ",\n".join(f'"{key}": {text}' for key, text in document.items()) + "\n}\n"
+        )
         if file.tell() > MAX_BYTES:
-            cause = f"the graph takes {file.tell():,} bytes, and the format's limit is {MAX_BYTES:,}"
+            cause = (
+                f"the graph takes {file.tell():,} bytes, and the format's limit is {MAX_BYTES:,}"
+            )
             raise GraphtapError(cause, place=path.name, remedy="Record fewer steps.")
 
 
@@ -72,7 +84,8 @@ class _Writer:
         self._scope, self._value = _Table(self._scope_row), _Table(self._value_row)
         self._literal = Encoder(self._value, self._symbol)
         self._symbols: dict[str, Row] = {}
-        self._keys: dict[int, tuple[object, str]] = {}  # by id; it holds the object, so that the id stays its own
+        # By id; it holds the object, so that the id stays its own.
+        self._keys: dict[int, tuple[object, str]] = {}
         self._namesakes: Counter[str] = Counter()
         self._names = signatures.NameCache()
 
@@ -91,11 +104,15 @@ class _Writer:
         nodes = [_dumps(self._node_row(node, None, 0)) for node in graph.nodes]
         return {
             **{key: _dumps(item) for key, item in head.items()},
-            "symbols": _block([f"{_dumps(key)}:{_dumps(row)}" for key, row in self._symbols.items()], "{}"),
+            "symbols": _block(
+                [f"{_dumps(key)}:{_dumps(row)}" for key, row in self._symbols.items()], "{}"
+            ),
             "nodes": _block(nodes),
             "values": _block(self._value.lines),
             "scopes": _block(self._scope.lines),
-            "sources": _block([_dumps(_source_row(source)) for source in make_portable(list(self._sources))]),
+            "sources": _block(
+                [_dumps(_source_row(source)) for source in make_portable(list(self._sources))]
+            ),
             "modes": _block(self._mode.lines),
         }
 
@@ -116,7 +133,12 @@ class _Writer:
         if node.result is not None:
             row["result"] = self._literal(node.result)
         around = outer or Node("", "op", mode=self._graph.mode)
-        for key, encode in (("scope", self._scope), ("source", self._source), ("mode", self._mode), ("phase", str)):
+        for key, encode in (
+            ("scope", self._scope),
+            ("source", self._source),
+            ("mode", self._mode),
+            ("phase", str),
+        ):
             if getattr(node, key) != getattr(around, key):
                 row[key] = encode(getattr(node, key))
         return row
@@ -140,7 +162,10 @@ class _Writer:
                 self._namesakes[name] += 1
                 key = f"{name}#{self._namesakes[name] + 1}"
             self._keys[id(thing)] = thing, key
-            self._symbols[key] = {"name": name, "short": signatures.short_name(thing)} | _without_defaults(
+            self._symbols[key] = {
+                "name": name,
+                "short": signatures.short_name(thing),
+            } | _without_defaults(
                 path=known.path_of(thing),
                 text=_text(thing),
                 fields=list(getattr(thing, "_fields", ())) if isinstance(thing, type) else None,
@@ -150,7 +175,11 @@ class _Writer:
     def _value_row(self, value: Value) -> Row:
         row: Row = {"node": self._nodes[value.node]}
         if value.is_tensor:
-            row |= {"dtype": constant_name(value.dtype), "shape": value.shape, "strides": value.strides}
+            row |= {
+                "dtype": constant_name(value.dtype),
+                "shape": value.shape,
+                "strides": value.strides,
+            }
             row["device"] = str(value.device)
         else:
             row["sample"] = self._literal(value.sample)
@@ -161,7 +190,8 @@ class _Writer:
             varies=value.varies.name.lower() if value.varies else None,
             dims=value.dims,
             label=value.label,
-            stats=value.stats and {key: _statistic(number) for key, number in value.stats._asdict().items()},
+            stats=value.stats
+            and {key: _statistic(number) for key, number in value.stats._asdict().items()},
             weight=self._weights.keys.get(value) if self._weights else None,
         )
 
@@ -171,7 +201,9 @@ class _Writer:
         )
 
     def _parent(self, scope: Scope) -> object:
-        """From the outermost in, because a recursive program's scopes go as deep as Python's stack."""
+        """From the outermost in, because a recursive program's scopes go as deep as
+        Python's stack.
+        """
         chain = [scope.parent]
         while (link := chain[-1]) and link not in self._scope.positions:
             chain.append(link.parent)

@@ -1,4 +1,6 @@
-"""What the page's script is given: the outline in columns, a layout for each distinct group, and the overlays."""
+"""What the page's script is given: the outline in columns, a layout for each distinct group, and
+the overlays.
+"""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -24,14 +26,18 @@ class _Pool(dict[Hashable, int]):
         return self[thing]
 
 
-def describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Diff | None) -> dict[str, object]:
+def describe(
+    graph: Graph, depth: int | None, profile: Profile | None, diff: Diff | None
+) -> dict[str, object]:
     """The `Data` of model.js."""
     root = outline(graph)
     items = [root]
     for item in items:  # breadth first, so that each item's children are numbered in a row
         items += item.children
     numbers = {item: number for number, item in enumerate(items)}
-    calls = {item.node: number for item, number in numbers.items() if item.node and item.look != "aten"}
+    calls = {
+        item.node: number for item, number in numbers.items() if item.node and item.look != "aten"
+    }
     layouts = dict(_layouts(root, [], []))
     pool, facts = _Pool(), Facts()
     pooled: dict[str, list[Any]] = {
@@ -56,7 +62,10 @@ def describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Dif
         "calls": [item.calls for item in items],
         "flops": [item.flops for item in items],
         "memory": [item.memory for item in items],
-        "forward": [calls.get(item.node.forward, 0) if item.node and item.node.forward else 0 for item in items],
+        "forward": [
+            calls.get(item.node.forward, 0) if item.node and item.node.forward else 0
+            for item in items
+        ],
     }
     opened = views.open_groups(root, depth)
     return {
@@ -70,10 +79,16 @@ def describe(graph: Graph, depth: int | None, profile: Profile | None, diff: Dif
 
 
 def _excerpt(source: Source, path: str) -> tuple[str, int, str]:
-    return printable(path), source.line, printable(headlines.shorten(headlines.line_of(source).strip(), 300))
+    return (
+        printable(path),
+        source.line,
+        printable(headlines.shorten(headlines.line_of(source).strip(), 300)),
+    )
 
 
-def _layouts(group: Item, order_in: list[int], order_out: list[int]) -> Iterator[tuple[Item, Layout]]:
+def _layouts(
+    group: Item, order_in: list[int], order_out: list[int]
+) -> Iterator[tuple[Item, Layout]]:
     if group.look == "repeat":
         for instance in group.children:
             yield from _layouts(instance, order_in, order_out)
@@ -83,18 +98,31 @@ def _layouts(group: Item, order_in: list[int], order_out: list[int]) -> Iterator
         ins: list[dict[int, int]] = [{} for _ in group.children]
         outs: list[dict[int, int]] = [{} for _ in group.children]
         for edge, route in zip(group.edges, layout.routes):
-            start = dict(layout.ways_in)[edge.source_port] if edge.source == FRAME else layout.centres[edge.source]
-            end = dict(layout.ways_out)[edge.target_port] if edge.target == FRAME else layout.centres[edge.target]
+            start = (
+                dict(layout.ways_in)[edge.source_port]
+                if edge.source == FRAME
+                else layout.centres[edge.source]
+            )
+            end = (
+                dict(layout.ways_out)[edge.target_port]
+                if edge.target == FRAME
+                else layout.centres[edge.target]
+            )
             if edge.target != FRAME:
                 ins[edge.target][edge.target_port] = (start, *route)[-1]
             if edge.source != FRAME:
                 outs[edge.source][edge.source_port] = (*route, end)[0]
         for child, *sides in zip(group.children, ins, outs):
-            yield from _layouts(child, *(sorted(side.keys() - {FRAME}, key=side.__getitem__) for side in sides))
+            yield from _layouts(
+                child, *(sorted(side.keys() - {FRAME}, key=side.__getitem__) for side in sides)
+            )
 
 
 def _view(group: Item, layout: Layout) -> Hashable:
-    """The `View` of model.js. An edge that stops at an open group's border needs a label of its own."""
+    """The `View` of model.js.
+
+    An edge that stops at an open group's border needs a label of its own.
+    """
     edges = tuple(
         (*edge[:4], edge.access, route, printable(edge.label) if stops else "")
         for edge, route in zip(group.edges, layout.routes)
@@ -103,24 +131,41 @@ def _view(group: Item, layout: Layout) -> Hashable:
     return layout.rows, layout.centres, layout.ways_in, layout.ways_out, edges
 
 
-def _overlays(graph: Graph, calls: dict[Node, int], profile: Profile | None, diff: Diff | None) -> dict[str, object]:
+def _overlays(
+    graph: Graph, calls: dict[Node, int], profile: Profile | None, diff: Diff | None
+) -> dict[str, object]:
     """Each is a list of (item, what to say of it), with the one to look at first in front."""
     if not isinstance(profile, Profile | None) or not isinstance(diff, Diff | None):
-        raise TypeError("profile= takes what graphtap.profile returned, and diff= what graphtap.diff did")
+        raise TypeError(
+            "profile= takes what graphtap.profile returned, and diff= what graphtap.diff did"
+        )
     if profile and profile.graph is not graph:
-        raise GraphtapError("the profile is of another graph", remedy="Save or show `profile.graph`.")
+        raise GraphtapError(
+            "the profile is of another graph", remedy="Save or show `profile.graph`."
+        )
     if diff is not None and graph not in (diff.a, diff.b):
-        raise GraphtapError("the diff is of two other graphs", remedy="Save or show one of the two that it compares.")
-    found: dict[str, list[tuple[Node | None, object]] | None] = dict.fromkeys(["times", "nans", "differences"])
+        raise GraphtapError(
+            "the diff is of two other graphs",
+            remedy="Save or show one of the two that it compares.",
+        )
+    found: dict[str, list[tuple[Node | None, object]] | None] = dict.fromkeys(
+        ["times", "nans", "differences"]
+    )
     if profile and profile.runs:
         found["times"] = [
-            (node, profile.nodes[node.name].seconds) for node in graph.nodes if node.name in profile.nodes
+            (node, profile.nodes[node.name].seconds)
+            for node in graph.nodes
+            if node.name in profile.nodes
         ]
     if nans.has_statistics(graph):
         found["nans"] = list(nans.trail(graph))
     if diff is not None:
-        found["differences"] = [(d.b if graph is diff.b else d.a, printable(d.text)) for d in diff.differences]
+        found["differences"] = [
+            (d.b if graph is diff.b else d.a, printable(d.text)) for d in diff.differences
+        ]
     return {
-        key: None if rows is None else [(calls.get(node, 0) if node else 0, what) for node, what in rows]
+        key: None
+        if rows is None
+        else [(calls.get(node, 0) if node else 0, what) for node, what in rows]
         for key, rows in found.items()
     }

@@ -53,7 +53,9 @@ def write(graph: Graph, path: Path, *, depth: int | None = None) -> None:
         return
     if len(drawing.names) > MOST_BOXES:
         cause = f"this view has {len(drawing.names):,} boxes, and a drawing may have {MOST_BOXES:,}"
-        raise GraphtapError(cause, place=path.name, remedy="Give a smaller depth, or save a page (.html).")
+        raise GraphtapError(
+            cause, place=path.name, remedy="Give a smaller depth, or save a page (.html)."
+        )
     import pygraphviz
 
     _load_fonts()
@@ -65,7 +67,9 @@ def write(graph: Graph, path: Path, *, depth: int | None = None) -> None:
 
 @cache
 def _load_fonts() -> None:
-    """The Fontconfig that comes with Graphviz complains, once, of any newer system's configuration."""
+    """The Fontconfig that comes with Graphviz complains, once, of any newer system's
+    configuration.
+    """
     import pygraphviz
 
     with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as before:
@@ -84,9 +88,18 @@ class _Drawing:
 
     def lines(self, root: Item) -> Iterator[str]:
         yield "digraph {"
-        yield f'  graph [compound=true ranksep=0.16 nodesep=0.3 pad=0.2 labeljust=l fontname="{_SANS}"]'
-        yield f'  node [shape=box style="filled,rounded" height=0.36 margin="0.16,0.04" fontsize=12 fontname="{_SANS}"]'
-        yield f'  edge [color="{_WIRE}" arrowsize=0.55 fontsize=9 fontcolor="{_QUIET}" fontname="{_MONO}"]'
+        yield (
+            "  graph [compound=true ranksep=0.16 nodesep=0.3 pad=0.2 "
+            f'labeljust=l fontname="{_SANS}"]'
+        )
+        yield (
+            '  node [shape=box style="filled,rounded" height=0.36 '
+            f'margin="0.16,0.04" fontsize=12 fontname="{_SANS}"]'
+        )
+        yield (
+            f'  edge [color="{_WIRE}" arrowsize=0.55 fontsize=9 '
+            f'fontcolor="{_QUIET}" fontname="{_MONO}"]'
+        )
         yield from self._boxes(root, "  ")
         yield from dict.fromkeys(self._edges(root))
         yield "}"
@@ -97,20 +110,28 @@ class _Drawing:
             border, closed, opened = _COLOURS.get(item.look) or _COLOURS[item.phase]
             if item in self._opened:
                 yield f"{indent}subgraph cluster_{name} {{"
-                yield f'{indent}  graph [label=<{_text(item, True)}> style="filled,rounded" fontsize=12 margin=12]'
+                yield (
+                    f"{indent}  graph [label=<{_text(item, True)}> "
+                    'style="filled,rounded" fontsize=12 margin=12]'
+                )
                 yield f'{indent}  graph [color="{border}" fillcolor="{opened}"]'
                 yield from self._boxes(item, indent + "  ")
                 yield f"{indent}}}"
             else:
                 shape = _SHAPES.get(item.look, "")
-                yield f'{indent}{name} [label=<{_text(item, False)}> color="{border}" fillcolor="{closed}" {shape}]'
+                yield (
+                    f"{indent}{name} [label=<{_text(item, False)}> "
+                    f'color="{border}" fillcolor="{closed}" {shape}]'
+                )
 
     def _edges(self, group: Item) -> Iterator[str]:
         children = group.shown.children
         for edge in group.shown.edges:
             if FRAME not in (edge.source, edge.target):
                 for source in self._ends(children[edge.source], edge.source_port, is_way_in=False):
-                    for target in self._ends(children[edge.target], edge.target_port, is_way_in=True):
+                    for target in self._ends(
+                        children[edge.target], edge.target_port, is_way_in=True
+                    ):
                         yield self._edge(source, target, edge)
         for child in children:
             if child in self._opened:
@@ -141,23 +162,46 @@ class _Drawing:
         return f"  {ends[0]} -> {ends[1]} [{' '.join(attributes)}]"
 
     def _label(self, source: Item, edge: Edge) -> str:
-        """What this box puts on the edge. What leaves a repeat was made by another instance than the one shown."""
+        """What this box puts on the edge.
+
+        What leaves a repeat was made by another instance than the one shown.
+        """
         if source in self._opened:
             return edge.label
-        return edge._replace(flows=tuple(flow for flow in edge.flows if flow in source.gives)).label or source.label
+        return (
+            edge._replace(flows=tuple(flow for flow in edge.flows if flow in source.gives)).label
+            or source.label
+        )
 
 
 def _text(item: Item, is_open: bool) -> str:
     ink, quiet = ("white", "#c9ceda") if item.look in ("input", "output") else (_INK, _QUIET)
     headline = _escaped(item.headline) or " "
     is_code = item.look in ("op", "aten", "check", "extension")
-    words = [(f'face="{_MONO}" point-size="11"', ink, headline) if is_code else ("", ink, f"<b>{headline}</b>")]
+    words = [
+        (f'face="{_MONO}" point-size="11"', ink, headline)
+        if is_code
+        else ("", ink, f"<b>{headline}</b>")
+    ]
     words.append(('point-size="11"', quiet, _escaped(caption(item))))
-    words += [('point-size="10"', _STATE, _escaped(tag)) for tag in item.tags if not is_open or "differ" in tag]
-    cells = [f'<td><font {font} color="{colour}">{text}</font></td>' for font, colour, text in words if text]
+    words += [
+        ('point-size="10"', _STATE, _escaped(tag))
+        for tag in item.tags
+        if not is_open or "differ" in tag
+    ]
+    cells = [
+        f'<td><font {font} color="{colour}">{text}</font></td>'
+        for font, colour, text in words
+        if text
+    ]
     return f'<table border="0" cellspacing="0" cellpadding="3"><tr>{"".join(cells)}</tr></table>'
 
 
 def _escaped(text: str) -> str:
     """Graphviz expands `\\N` and its like even in these labels, and has trouble with brackets."""
-    return html.escape(printable(text)).replace("\\", "\\\\").replace("]", "&#93;").replace("&#x27;", "&#39;")
+    return (
+        html.escape(printable(text))
+        .replace("\\", "\\\\")
+        .replace("]", "&#93;")
+        .replace("&#x27;", "&#39;")
+    )

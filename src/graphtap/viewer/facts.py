@@ -37,25 +37,38 @@ class Facts:
     def _of_call(self, node: Node) -> dict[str, Rows]:
         if node.target is None:
             return {"Tensor": _values(node.outputs)}
-        call = [("calls", of_op(node))] + [("runs", of_op(op)) for op in node.inner[:1] if len(node.inner) == 1]
-        call += [("marked", ", ".join(sorted(marks))) for marks in [node.marks - {"unpacked"}] if marks]
+        call = [("calls", of_op(node))] + [
+            ("runs", of_op(op)) for op in node.inner[:1] if len(node.inner) == 1
+        ]
+        call += [
+            ("marked", ", ".join(sorted(marks))) for marks in [node.marks - {"unpacked"}] if marks
+        ]
         return {
             "Call": tuple(call),
-            "Arguments": tuple((name, _argument(tree)) for name, tree in self._arguments(node).items()),
+            "Arguments": tuple(
+                (name, _argument(tree)) for name, tree in self._arguments(node).items()
+            ),
             "Result": _values(node.outputs),
             "Writes": tuple(
-                (_name(value).removeprefix(f"{node.module}."), _type(value)) for value in node.writes[:_MOST_ROWS]
+                (_name(value).removeprefix(f"{node.module}."), _type(value))
+                for value in node.writes[:_MOST_ROWS]
             ),
         }
 
     def _arguments(self, node: Node) -> dict[str, Any]:
-        return node.arguments if node.kind == "function" else dict(zip(self._names.of(node), node.args)) | node.kwargs
+        return (
+            node.arguments
+            if node.kind == "function"
+            else dict(zip(self._names.of(node), node.args)) | node.kwargs
+        )
 
 
 def _of_group(item: Item) -> dict[str, Rows]:
     if item.look == "state":
         return {}
-    takes, gives = ([value for value in map(value_of, flows) if value] for flows in (item.needs, item.gives))
+    takes, gives = (
+        [value for value in map(value_of, flows) if value] for flows in (item.needs, item.gives)
+    )
     return {"Takes": _values(takes), "Gives": _values(gives)}
 
 
@@ -89,7 +102,9 @@ def _weights(item: Item) -> Rows:
     if len(item.weights) > _MOST_ROWS and item.look != "state":
         return (("", f"{item.parameters:,} in {units.plural(len(item.weights), 'tensor')}"),)
     prefix = item.name + "."
-    rows = sorted((printable((v.label or v.name).removeprefix(prefix)), _type(v)) for v in item.weights)
+    rows = sorted(
+        (printable((v.label or v.name).removeprefix(prefix)), _type(v)) for v in item.weights
+    )
     return _capped(rows[:_MOST_ROWS], len(rows))
 
 
@@ -99,7 +114,9 @@ def _capped(rows: list[tuple[str, str]], total: int) -> Rows:
 
 def show_stats(stats: Stats) -> str:
     parts = (
-        [] if stats.min is None else [f"{stats.min:.3g} to {stats.max:.3g}, mean {stats.mean:.3g} ± {stats.std:.3g}"]
+        []
+        if stats.min is None
+        else [f"{stats.min:.3g} to {stats.max:.3g}, mean {stats.mean:.3g} ± {stats.std:.3g}"]
     )
     counts = zip(stats[4:], ("NaN", "+inf", "-inf"))
     return ", ".join(parts + [f"{count:,} {kind}" for count, kind in counts if count]) or "empty"

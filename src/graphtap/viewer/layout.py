@@ -39,7 +39,11 @@ def caption(item: Item) -> str:
 
 def width_of(item: Item) -> int:
     """A guess: the page measures its own text, and stretches the layout to suit."""
-    text = 7.4 * len(item.headline) + 6.2 * len(caption(item)) + sum(6 * len(tag) + 16 for tag in item.tags)
+    text = (
+        7.4 * len(item.headline)
+        + 6.2 * len(caption(item))
+        + sum(6 * len(tag) + 16 for tag in item.tags)
+    )
     return int(text) + 40
 
 
@@ -56,13 +60,19 @@ def _main_edges(group: Item) -> frozenset[int]:
     for number, edge in enumerate(group.edges):
         if edge.target_port != FRAME:
             size = max(costs.nbytes(value) if value else 0 for value in map(value_of, edge.flows))
-            is_fed = edge.source == FRAME or bool(group.children[edge.source].needs)  # and so is no mere weight
-            best[edge.target] = max(best.get(edge.target, ((), 0)), ((is_fed, size, edge.source), number))
+            # What is fed by something is no mere weight.
+            is_fed = edge.source == FRAME or bool(group.children[edge.source].needs)
+            best[edge.target] = max(
+                best.get(edge.target, ((), 0)), ((is_fed, size, edge.source), number)
+            )
     return frozenset(number for _, number in best.values())
 
 
 def rows_of(count: int, links: Sequence[_Link]) -> list[int]:
-    """Each child is as high as its inputs allow. One that feeds more than it takes then sinks toward its readers."""
+    """Each child is as high as its inputs allow.
+
+    One that feeds more than it takes then sinks toward its readers.
+    """
     above: list[set[int]] = [set() for _ in range(count)]
     below: list[set[int]] = [set() for _ in range(count)]
     entered = {target for source, _, target, _ in links if source == FRAME}
@@ -76,7 +86,10 @@ def rows_of(count: int, links: Sequence[_Link]) -> list[int]:
     for child in reversed(range(count)):
         if below[child] and not above[child] and child not in entered:
             rows[child] = min(rows[target] for target in below[child]) - 1
-    return _wrap(rows, [child for child in range(count) if not (above[child] or below[child] or child in entered)])
+    return _wrap(
+        rows,
+        [child for child in range(count) if not (above[child] or below[child] or child in entered)],
+    )
 
 
 def _wrap(rows: list[int], loose: list[int]) -> list[int]:
@@ -117,23 +130,37 @@ def _lay_out(
 
 
 def _path(link: _Link, rows: list[int]) -> list[_Point]:
-    """A point in each row. Edges that leave by the same port run together until they have to part."""
+    """A point in each row.
+
+    Edges that leave by the same port run together until they have to part.
+    """
     source, source_port, target, target_port = link
     start = ("in", source_port, 0, -1) if source == FRAME else ("box", source, 0, rows[source])
-    end = ("out", target_port, 0, max(rows) + 1) if target == FRAME else ("box", target, 0, rows[target])
+    end = (
+        ("out", target_port, 0, max(rows) + 1)
+        if target == FRAME
+        else ("box", target, 0, rows[target])
+    )
     trunk = ("via", source, source_port) if source_port != FRAME else ("into", target, target_port)
     return [start, *((*trunk, row) for row in range(start[3] + 1, end[3])), end]
 
 
 def _pulls(paths: list[list[_Point]], main: frozenset[int]) -> dict[tuple[_Point, _Point], int]:
-    """How hard each step of an edge pulls its ends into one column. A long edge should not wiggle."""
+    """How hard each step of an edge pulls its ends into one column.
+
+    A long edge should not wiggle.
+    """
     pulls: dict[tuple[_Point, _Point], int] = {}
     leaving, arriving = (Counter(path[end] for path in paths) for end in (0, -1))
     for number, path in enumerate(paths):
         is_chain = leaving[path[0]] == arriving[path[-1]] == 1
         for step in pairwise(path):
-            bends = sum(point[0] != "box" and max(leaving[point], arriving[point]) < 2 for point in step)
-            pulls[step] = max(pulls.get(step, 0), (3, 1, 30)[bends] * (1 + 4 * (number in main) + 10 * is_chain))
+            bends = sum(
+                point[0] != "box" and max(leaving[point], arriving[point]) < 2 for point in step
+            )
+            pulls[step] = max(
+                pulls.get(step, 0), (3, 1, 30)[bends] * (1 + 4 * (number in main) + 10 * is_chain)
+            )
     return pulls
 
 
@@ -144,13 +171,31 @@ def _place(
 
     names = {point: f"n{number}" for number, point in enumerate(sizes)}
     levels = sorted({point[3] for point in sizes})
-    lines = [f'digraph {{ splines=none nodesep={_SPACE / 72:.3f} node [shape=box fixedsize=true label="" width=0]']
+    lines = [
+        (
+            "digraph "
+            f"{{ splines=none nodesep={_SPACE / 72:.3f} "
+            'node [shape=box fixedsize=true label="" width=0]'
+        )
+    ]
     lines += [f"{names[point]} [width={size / 72:.2f}]" for point, size in sizes.items()]
     # A column of nothing holds the rows in place where no edge joins them.
     lines.append(" -> ".join(f"r{row + 1}" for row in levels) + " [weight=0]")
-    lines += [f"{{rank=same r{row + 1} {' '.join(names[p] for p in sizes if p[3] == row)}}}" for row in levels]
-    lines += [" -> ".join(names[point] for point in side) + " [weight=1]" for side in ports if len(side) > 1]
-    lines += [f"{names[start]} -> {names[end]} [weight={pull}]" for (start, end), pull in pulls.items()]
+    lines += [
+        f"{{rank=same r{row + 1} {' '.join(names[p] for p in sizes if p[3] == row)}}}"
+        for row in levels
+    ]
+    lines += [
+        " -> ".join(names[point] for point in side) + " [weight=1]"
+        for side in ports
+        if len(side) > 1
+    ]
+    lines += [
+        f"{names[start]} -> {names[end]} [weight={pull}]" for (start, end), pull in pulls.items()
+    ]
     drawing = pygraphviz.AGraph(string="\n".join([*lines, "}"]))
     drawing.layout("dot")
-    return {point: round(float(drawing.get_node(name).attr["pos"].split(",")[0])) for point, name in names.items()}
+    return {
+        point: round(float(drawing.get_node(name).attr["pos"].split(",")[0]))
+        for point, name in names.items()
+    }

@@ -1,4 +1,6 @@
-"""The page: one file that holds the outline, a layout for each distinct group, and the script that draws them."""
+"""The page: one file that holds the outline, a layout for each distinct group, and the script that
+draws them.
+"""
 
 import base64
 import hashlib
@@ -19,7 +21,8 @@ from graphtap.graph.printer import printable
 from graphtap.recorder.process import collecting_less
 from graphtap.viewer.data import describe
 
-# Each after those that it imports. They are modules for the type checker, and one script in the page.
+# Each after those that it imports. They are modules for the type checker, and one script in the
+# page.
 _SCRIPTS = ("dom", "model", "geometry", "overlays", "drawing", "camera", "panel", "search", "main")
 
 
@@ -27,7 +30,13 @@ def write(graph: Graph, path: Path, **options: Any) -> None:
     path.write_text(render(graph, **options), encoding="utf-8")
 
 
-def render(graph: Graph, *, depth: int | None = None, profile: Profile | None = None, diff: Diff | None = None) -> str:
+def render(
+    graph: Graph,
+    *,
+    depth: int | None = None,
+    profile: Profile | None = None,
+    diff: Diff | None = None,
+) -> str:
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     script = re.sub(r"^import [^;]*;\n|^export ", "", script, flags=re.MULTILINE)
     with collecting_less():
@@ -47,7 +56,10 @@ def embed(graph: Graph, **options: Any) -> str:
     """For a notebook. A frame keeps two graphs, and the notebook's own styles, apart."""
     page = html.escape(render(graph, **options))
     style = "width:100%;height:720px;border:1px solid #8884;border-radius:8px"
-    return f'<div><iframe sandbox="allow-scripts allow-downloads" style="{style}" srcdoc="{page}"></iframe></div>'
+    return (
+        '<div><iframe sandbox="allow-scripts allow-downloads" '
+        f'style="{style}" srcdoc="{page}"></iframe></div>'
+    )
 
 
 def show(graph: Graph, **options: Any) -> None:
@@ -58,7 +70,9 @@ def show(graph: Graph, **options: Any) -> None:
         display({"text/html": embed(graph, **options), "text/plain": repr(graph)}, raw=True)
         return
     page = render(graph, **options)
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="graphtap-", suffix=".html", delete=False) as file:
+    with tempfile.NamedTemporaryFile(
+        "w", encoding="utf-8", prefix="graphtap-", suffix=".html", delete=False
+    ) as file:
         file.write(page)
     path = Path(file.name)
     if not webbrowser.open(path.as_uri()):

@@ -26,7 +26,9 @@ def first_view(root: Item) -> set[Item]:
         for child, row in zip(item.shown.children, rows(item.shown)):
             bands.setdefault(row, []).append(size(child))
         width = max(sum(width + 40 for width, _ in band) for band in bands.values())
-        return width + 60, HEADER + sum(max(height for _, height in band) + GAP for band in bands.values())
+        return width + 60, HEADER + sum(
+            max(height for _, height in band) + GAP for band in bands.values()
+        )
 
     opened, queue, order = {root}, list[tuple[float, int, Item]](), count()
     boxes, latest, priority = len(root.children), root, -1.0
@@ -42,14 +44,20 @@ def first_view(root: Item) -> set[Item]:
             continue
         opened.add(latest)
         width, height = size(root)
-        if boxes + len(latest.shown.children) <= MOST_BOXES and width <= _WIDTH and height <= _HEIGHT:
+        if (
+            boxes + len(latest.shown.children) <= MOST_BOXES
+            and width <= _WIDTH
+            and height <= _HEIGHT
+        ):
             boxes += len(latest.shown.children)
         else:
             opened.remove(latest)
 
 
 def _repeats(item: Item, other: Item) -> bool:
-    """Whether it would show the same model a second time, as a prefill does beside its decode loop."""
+    """Whether it would show the same model a second time, as a prefill does beside its
+    decode loop.
+    """
     return bool(item.weights) and item.weights == other.weights and item not in other.walk()
 
 
@@ -58,7 +66,9 @@ def _opens_to_calls(item: Item) -> bool:
 
 
 def _share(item: Item, root: Item) -> float:
-    """Backward mirrors forward, and an optimizer does the same to every parameter, so those come second."""
+    """Backward mirrors forward, and an optimizer does the same to every parameter, so those come
+    second.
+    """
     share = max(item.calls / max(root.calls, 1), item.flops / max(root.flops, 1))
     return share if item.phase == "forward" else min(share, _LEAST_SHARE)
 
@@ -67,7 +77,9 @@ def open_groups(root: Item, depth: int | None) -> set[Item]:
     if depth is None:
         return first_view(root)
     if type(depth) is not int or depth < 0:
-        raise GraphtapError(f"depth is {depth!r}", remedy="Give the number of levels to open: 0, 1, 2 and so on.")
+        raise GraphtapError(
+            f"depth is {depth!r}", remedy="Give the number of levels to open: 0, 1, 2 and so on."
+        )
     return set(_open(root, depth))
 
 

@@ -34,7 +34,9 @@ RESERVED = (
     "bf16 fp16 fp32 fp64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 ).split()
 _NO_OPS = (aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
-_POOLS = [getattr(aten, f"{kind}_pool{rank}d").default for kind in ("max", "avg") for rank in (1, 2, 3)]
+_POOLS = [
+    getattr(aten, f"{kind}_pool{rank}d").default for kind in ("max", "avg") for rank in (1, 2, 3)
+]
 # coremltools has these, but converts them wrongly, or only in part.
 _BY_PARTS = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
 
@@ -59,26 +61,40 @@ def _is_known(op: Any) -> bool:
 @cache
 def table() -> dict[Any, Callable[..., Any]]:
     defaults = standard()
-    needed = {op: parts for op, parts in defaults.items() if not _is_known(op) or op.overloadpacket in _BY_PARTS}
+    needed = {
+        op: parts
+        for op, parts in defaults.items()
+        if not _is_known(op) or op.overloadpacket in _BY_PARTS
+    }
     return needed | table_for("coreml")
 
 
 def refuse_wide_integers(exported: ExportedProgram) -> None:
-    """coremltools would keep their low 32 bits. Only the end of a slice may be larger, to mean "all"."""
+    """coremltools would keep their low 32 bits.
+
+    Only the end of a slice may be larger, to mean "all".
+    """
     signature, tensors = exported.graph_signature, exported.state_dict | exported.constants
     held = {spec.arg.name: tensors.get(spec.target or "") for spec in signature.input_specs}
 
     def is_wide(arg: object) -> bool:
         if isinstance(arg, torch.fx.Node):
             tensor = held.get(arg.name)
-            return isinstance(tensor, Tensor) and tensor.dtype is torch.int64 and bool((tensor.int() != tensor).any())
+            return (
+                isinstance(tensor, Tensor)
+                and tensor.dtype is torch.int64
+                and bool((tensor.int() != tensor).any())
+            )
         return type(arg) is int and not -(2**31) <= arg < 2**31
 
     for op in exported.graph.nodes:
         result = op.meta.get("val")
         gives_integers = isinstance(result, Tensor) and result.dtype is torch.int64
         if gives_integers and op.target is not aten.slice.Tensor and any(map(is_wide, op.args)):
-            cause, remedy = "this integer does not fit Core ML's int32", "Use a smaller one, or export to ONNX or .pt2."
+            cause, remedy = (
+                "this integer does not fit Core ML's int32",
+                "Use a smaller one, or export to ONNX or .pt2.",
+            )
             raise ExportError(cause, place=naming.about(op).get("source"), remedy=remedy)
 
 
@@ -89,7 +105,8 @@ def tidy(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> No
             op.replace_all_uses_with(op.args[0])
         if op.target is operator.floordiv:  # under that name, coremltools makes a float of a size
             op.target = operator.ifloordiv
-        if op.target in _POOLS:  # coremltools does not know that the stride defaults to the kernel's size
+        # coremltools does not know that the stride defaults to the kernel's size.
+        if op.target in _POOLS:
             op.args = (*op.args[:2], (op.args[2:3] or [[]])[0] or op.args[1], *op.args[3:])
         if op.op == "call_function" and not op.users:
             graph.erase_node(op)
@@ -99,7 +116,9 @@ def tidy(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> No
 def _rename(exported: ExportedProgram, inputs: list[str], outputs: list[str]) -> None:
     """Core ML names ops, inputs and outputs as the fx nodes are named."""
     signature, ops = exported.graph_signature, list(exported.graph.nodes)[:-1]
-    names = dict(zip(map(str, signature.user_inputs), inputs)) | dict(zip(map(str, signature.user_outputs), outputs))
+    names = dict(zip(map(str, signature.user_inputs), inputs)) | dict(
+        zip(map(str, signature.user_outputs), outputs)
+    )
     rest = [op for op in ops if op.name not in names]
     wanted = [f"{naming.about(op).get('call', '')}_{op.name}".lstrip("_").lower() for op in rest]
     names |= dict(zip((op.name for op in rest), identifiers(wanted, names.values())))
@@ -112,6 +131,10 @@ def _rename(exported: ExportedProgram, inputs: list[str], outputs: list[str]) ->
 def culprit(exported: ExportedProgram, error: BaseException) -> torch.fx.Node | None:
     """The node that coremltools was at is in its frames."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    names = [getattr(f.f_locals.get("node"), "name", None) for f in frames if f.f_code.co_name == "convert_single_node"]
+    names = [
+        getattr(f.f_locals.get("node"), "name", None)
+        for f in frames
+        if f.f_code.co_name == "convert_single_node"
+    ]
     names += re.findall(r"Unsupported fx node (\w+)", str(error))
     return next((op for op in exported.graph.nodes if op.name in names), None)

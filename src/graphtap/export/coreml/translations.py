@@ -1,4 +1,6 @@
-"""Teaches coremltools the ops that it lacks: arithmetic on sizes, outputs, users' lowerings and custom layers."""
+"""Teaches coremltools the ops that it lacks: arithmetic on sizes, outputs, users' lowerings and
+custom layers.
+"""
 
 from __future__ import annotations
 
@@ -28,15 +30,23 @@ _SIMPLE: dict[str, Any] = {
     "ifloordiv": lambda x, y: Builder.floor_div(**_alike(x, y)),
     "graphtap::floor_div": lambda x, y: Builder.floor_div(**_alike(x, y)),
     "graphtap::mod": lambda x, y: Builder.mod(**_alike(x, y)),
-    "graphtap::select": lambda cond, a, b: Builder.select(cond=cond, **dict(zip("ab", _alike(a, b).values()))),
+    "graphtap::select": lambda cond, a, b: Builder.select(
+        cond=cond, **dict(zip("ab", _alike(a, b).values()))
+    ),
     "truediv": lambda x, y: Builder.real_div(x=_real(x), y=_real(y)),
     "mod": lambda x, y: _modulo(**_alike(x, y)),
 }
 
 
 def register() -> None:
-    translations: dict[str, object] = {name: partial(_simple, make) for name, make in _SIMPLE.items()}
-    translations |= {"graphtap::output": _output, "graphtap::stand_in": _stand_in, "graphtap::scatter": _scatter}
+    translations: dict[str, object] = {
+        name: partial(_simple, make) for name, make in _SIMPLE.items()
+    }
+    translations |= {
+        "graphtap::output": _output,
+        "graphtap::stand_in": _stand_in,
+        "graphtap::scatter": _scatter,
+    }
     for name, translate in translations.items():
         if _TORCH_OPS_REGISTRY.get_func(name) is None:
             _TORCH_OPS_REGISTRY.set_func_by_name(translate, name)
@@ -56,7 +66,9 @@ def _modulo(x: object, y: object) -> Any:
 
 
 def _simple(make: Any, context: Any, node: Any) -> None:
-    operands = [context[operand] if isinstance(operand, str) else operand for operand in node.inputs]
+    operands = [
+        context[operand] if isinstance(operand, str) else operand for operand in node.inputs
+    ]
     context.add(make(*operands), node.name)
 
 
@@ -72,22 +84,42 @@ def _output(context: Any, node: Any) -> None:
 
 
 def _stand_in(context: Any, node: Any) -> None:
-    stand_in, tensors = standins.numbered(node.inputs[1]), [context[name] for name in node.inputs[0]]
+    stand_in, tensors = (
+        standins.numbered(node.inputs[1]),
+        [context[name] for name in node.inputs[0]],
+    )
     lowering = stand_in.lowering
-    results = lowering(**stand_in.arguments_with(tensors)) if callable(lowering) else _layer(stand_in, tensors)
+    results = (
+        lowering(**stand_in.arguments_with(tensors))
+        if callable(lowering)
+        else _layer(stand_in, tensors)
+    )
     context.add(list(results) if isinstance(results, (tuple, list)) else [results], node.name)
 
 
 def _layer(stand_in: standins.StandIn, tensors: list[Any]) -> Any:
-    """A custom layer has the Function's class name, its tensors as inputs and its scalars as parameters."""
-    node, domains = stand_in.node, {bool: types.bool, int: types.int32, float: types.fp32, str: types.str}
+    """A custom layer has the Function's class name, its tensors as inputs and its scalars as
+    parameters.
+    """
+    node, domains = (
+        stand_in.node,
+        {bool: types.bool, int: types.int32, float: types.fp32, str: types.str},
+    )
     scalars = naming.scalars(stand_in.arguments)
-    scalars = {name: scalar if type(scalar) in domains else str(list(scalar)) for name, scalar in scalars.items()}
+    scalars = {
+        name: scalar if type(scalar) in domains else str(list(scalar))
+        for name, scalar in scalars.items()
+    }
     inputs = dict(zip(identifiers([f"input{i}" for i in range(len(tensors))], scalars), tensors))
     specs = {name: TensorInputType(type_domain=tensor.dtype) for name, tensor in inputs.items()}
-    specs |= {name: TensorInputType(const=True, type_domain=domains[type(scalar)]) for name, scalar in scalars.items()}
+    specs |= {
+        name: TensorInputType(const=True, type_domain=domains[type(scalar)])
+        for name, scalar in scalars.items()
+    }
     results = tuple(
-        types.tensor(types.fp32 if value.dtype and value.dtype.is_floating_point else types.int32, shape)
+        types.tensor(
+            types.fp32 if value.dtype and value.dtype.is_floating_point else types.int32, shape
+        )
         for value, shape in zip(node.outputs, stand_in.shapes(tensors))
     )
     bindings = {"class_name": short_name(node.target), "description": full_name(node.target)}
@@ -96,5 +128,7 @@ def _layer(stand_in: standins.StandIn, tensors: list[Any]) -> Any:
         "bindings": bindings | {"input_order": list(inputs), "parameters": list(scalars)},
         "type_inference": lambda self: results,
     }
-    register_op(is_custom_op=True)(type(name := f"graphtap_layer{next(_LAYERS)}", (Operation,), members))
+    register_op(is_custom_op=True)(
+        type(name := f"graphtap_layer{next(_LAYERS)}", (Operation,), members)
+    )
     return getattr(Builder, name)(**inputs, **scalars)

@@ -24,19 +24,26 @@ from graphtap.export.report import ExportReport
 from graphtap.graph import Graph, Value
 
 _HAS_RUNTIME = sys.platform == "darwin"
-# Core ML wants a greatest size for each dynamic dimension. Where the program sets none, it is the larger of these.
+# Core ML wants a greatest size for each dynamic dimension. Where the program sets none, it is the
+# larger of these.
 GREATEST_SIZE, GREATEST_GROWTH = 4096, 4
 
 
 def write(graph: Graph, path: Path, *, precision: str = "float32", **options: Any) -> ExportReport:
     if precision not in ("float32", "float16"):
-        raise ExportError(f"Core ML has no precision {precision!r}", remedy='Pass "float32" or "float16".')
+        raise ExportError(
+            f"Core ML has no precision {precision!r}", remedy='Pass "float32" or "float16".'
+        )
     return export(CoreML(is_half=precision == "float16"), graph, path, **options)
 
 
 class CoreML(Format):
     name, title, suffix = "coreml", "Core ML", ".mlpackage"
-    runtime = "Apple's Core ML runtime" if _HAS_RUNTIME else "evaluating the saved MIL program (not Apple's runtime)"
+    runtime = (
+        "Apple's Core ML runtime"
+        if _HAS_RUNTIME
+        else "evaluating the saved MIL program (not Apple's runtime)"
+    )
     packages = ("coremltools",)
     is_pure = True
     can_fail = False
@@ -62,35 +69,53 @@ class CoreML(Format):
         return output
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
-        spelt = [name if re.match("[A-Za-z]", name) else f"var_{name}" for name in (*inputs, *outputs)]
+        spelt = [
+            name if re.match("[A-Za-z]", name) else f"var_{name}" for name in (*inputs, *outputs)
+        ]
         names = identifiers(spelt, coreml_ops.RESERVED)
         return names[: len(inputs)], names[len(inputs) :]
 
-    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+    def write(
+        self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path
+    ) -> None:
         import coremltools as ct
 
         from graphtap.export.coreml import translations as coreml_translations
 
         if not find_spec("coremltools.libmilstoragepython"):
-            cause = f"coremltools {ct.__version__} was installed without the compiled parts that write a model"
-            raise ExportError(cause, remedy="Export from a version of Python that it has a wheel for.")
+            cause = (
+                f"coremltools {ct.__version__} was installed without the "
+                "compiled parts that write a model"
+            )
+            raise ExportError(
+                cause, remedy="Export from a version of Python that it has a wheel for."
+            )
         coreml_ops.refuse_wide_integers(exported)
         coreml_translations.register()
-        options: dict[str, object] = {"convert_to": "neuralnetwork"}  # the only kind in which Apple runs custom layers
+        # The only kind in which Apple runs custom layers.
+        options: dict[str, object] = {"convert_to": "neuralnetwork"}
         if not self.custom_calls():
             precision = ct.precision.FLOAT16 if self.is_half else ct.precision.FLOAT32
             options = {"minimum_deployment_target": ct.target.iOS18, "compute_precision": precision}
         elif self.is_half:
-            raise ExportError("a model with a custom layer cannot be float16", remedy="Leave precision= out.")
+            raise ExportError(
+                "a model with a custom layer cannot be float16", remedy="Leave precision= out."
+            )
 
         def convert(decomposed: ExportedProgram) -> Any:
-            inputs = _input_types(exported, interface, report)  # taking ops apart may have narrowed the bounds
+            # Taking ops apart may have narrowed the bounds.
+            inputs = _input_types(exported, interface, report)
             coreml_ops.tidy(decomposed, report.inputs, report.outputs)
             passes = ct.PassPipeline.DEFAULT
-            passes.remove_passes(["common::select_optimization"])  # it masks by adding -inf, which an inf turns to NaN
-            return ct.convert(decomposed, inputs=inputs, pass_pipeline=passes, skip_model_load=True, **options)
+            # It masks by adding -inf, which an inf turns to NaN.
+            passes.remove_passes(["common::select_optimization"])
+            return ct.convert(
+                decomposed, inputs=inputs, pass_pipeline=passes, skip_model_load=True, **options
+            )
 
-        model = decompositions.converted(exported, coreml_ops.table(), convert, coreml_ops.culprit, "coremltools")
+        model = decompositions.converted(
+            exported, coreml_ops.table(), convert, coreml_ops.culprit, "coremltools"
+        )
         model.user_defined_metadata.update(naming.metadata(interface, report.assumptions))
         model.save(str(path))
 
@@ -101,7 +126,9 @@ class CoreML(Format):
 
         custom = self.custom_calls()
         model = ct.models.MLModel(
-            str(path), compute_units=ct.ComputeUnit.CPU_ONLY, skip_model_load=bool(custom) or not _HAS_RUNTIME
+            str(path),
+            compute_units=ct.ComputeUnit.CPU_ONLY,
+            skip_model_load=bool(custom) or not _HAS_RUNTIME,
         )
         if custom:
             raise NotRunnableError(f"only your app has the custom layer {custom[0]}")
@@ -115,12 +142,16 @@ class CoreML(Format):
         return run
 
 
-def _input_types(exported: ExportedProgram, interface: Interface, report: ExportReport) -> list[Any]:
+def _input_types(
+    exported: ExportedProgram, interface: Interface, report: ExportReport
+) -> list[Any]:
     import coremltools as ct
 
     dimensions = Dimensions(interface, exported)
     names, ranges, types = dimensions.names, {}, []
-    for name, value, sizes in zip(report.inputs, (interface.inputs | interface.carried).values(), dimensions.shapes):
+    for name, value, sizes in zip(
+        report.inputs, (interface.inputs | interface.carried).values(), dimensions.shapes
+    ):
         for size, example in zip(sizes, value.shape):
             if size in names and size not in ranges:
                 least, greatest = dimensions.bounds(size)
@@ -128,5 +159,7 @@ def _input_types(exported: ExportedProgram, interface: Interface, report: Export
                 report.dimensions[names[size]] = least, greatest
                 ranges[size] = ct.RangeDim(least, greatest, default=example)
         dtype = np.float32 if value.dtype and value.dtype.is_floating_point else np.int32
-        types.append(ct.TensorType(name, shape=[ranges.get(size, size) for size in sizes], dtype=dtype))
+        types.append(
+            ct.TensorType(name, shape=[ranges.get(size, size) for size in sizes], dtype=dtype)
+        )
     return types

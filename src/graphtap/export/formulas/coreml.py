@@ -1,4 +1,6 @@
-"""What only Core ML needs, and some ops of its own that coremltools makes of no ATen op without changing them."""
+"""What only Core ML needs, and some ops of its own that coremltools makes of no ATen op without
+changing them.
+"""
 
 from __future__ import annotations
 
@@ -39,14 +41,20 @@ def _broadcast(*operands: Tensor) -> Tensor:
 for _op in (_SELECT, _FLOOR_DIV, _MOD):
     torch.library.register_fake(_op, _broadcast, lib=_LIBRARY)
 # torch computes ops on constants while it traces.
-for _name, _kernel in {"select": torch.where, "floor_div": torch.floor_divide, "mod": torch.remainder}.items():
+for _name, _kernel in {
+    "select": torch.where,
+    "floor_div": torch.floor_divide,
+    "mod": torch.remainder,
+}.items():
     _LIBRARY.impl(_name, _kernel, "CPU")
 torch.library.register_fake(_SCATTER, lambda x, *_: x.new_empty(x.shape), lib=_LIBRARY)
 
 
 @_formula(aten.where.self)
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
-    """coremltools broadcasts the operands itself, and goes wrong on sizes that vary and on scalars."""
+    """coremltools broadcasts the operands itself, and goes wrong on sizes that vary and
+    on scalars.
+    """
     a, b = promoted(a, b)
     if not statically_known_true(sym_eq(_shape_of(a, b), _shape_of(condition, a, b))):
         # MIL takes the result's shape from these two alone.
@@ -96,7 +104,13 @@ def _full_like(x: Tensor, value: Any, *, dtype: torch.dtype | None = None, **opt
     dtype = dtype or x.dtype
     if type(value) not in (bool, int, float):
         return NotImplemented
-    value = float(value) if dtype.is_floating_point else bool(value) if dtype is torch.bool else int(value)
+    value = (
+        float(value)
+        if dtype.is_floating_point
+        else bool(value)
+        if dtype is torch.bool
+        else int(value)
+    )
     return torch.full_like(x.to(dtype), value, **options)
 
 
@@ -132,15 +146,21 @@ def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Any:
 
 
 @_formula(aten.rms_norm.default)
-def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-    """coremltools divides by the largest element before it adds `eps`, so a row of zeros gives NaN."""
+def _rms_norm(
+    x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """coremltools divides by the largest element before it adds `eps`, so a row of
+    zeros gives NaN.
+    """
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     result = x / ((x * x).mean(list(range(-len(shape), 0)), True) + eps).sqrt()
     return result if weight is None else result * weight
 
 
 def _upsample_nearest(x: Tensor, size: Any, factors: Any) -> Any:
-    """Core ML's own agrees with torch only where it repeats each element a whole number of times."""
+    """Core ML's own agrees with torch only where it repeats each element a whole number
+    of times.
+    """
     if factors and all(float(factor).is_integer() for factor in factors):
         return NotImplemented
     for i, old in enumerate(x.shape[2:]):
@@ -174,7 +194,9 @@ def _unfold(x: Tensor, dim: int, size: int, step: int) -> Any:
     if not x.dim():
         return x.reshape(1)[:size]
     dim, count = dim % x.dim(), (x.shape[dim] - size) // step + 1
-    places = torch.arange(count, device=x.device)[:, None] * step + torch.arange(size, device=x.device)
+    places = torch.arange(count, device=x.device)[:, None] * step + torch.arange(
+        size, device=x.device
+    )
     return x.index_select(dim, places.flatten()).unflatten(dim, (count, size)).movedim(dim + 1, -1)
 
 
@@ -184,17 +206,24 @@ def _scatter_reduce(*args: Any, include_self: bool = True) -> Any:
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> Any:
-    return _SCATTER(x, dim, index, source, {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}[reduce])
+    return _SCATTER(
+        x, dim, index, source, {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}[reduce]
+    )
 
 
 @_formula(aten.sort.stable)
 def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
-    """Core ML's sort may swap equal elements. A second one, by run of equals and then by place, puts them back."""
+    """Core ML's sort may swap equal elements.
+
+    A second one, by run of equals and then by place, puts them back.
+    """
     values, indices = aten.sort.default(x, dim, descending)
     if not stable or not x.dim():
         return values, indices
     length = x.shape[dim]
-    torch._check(length <= _LONGEST_STABLE_SORT, lambda: "the sort is too long to be made stable in Core ML")
+    torch._check(
+        length <= _LONGEST_STABLE_SORT, lambda: "the sort is too long to be made stable in Core ML"
+    )
     places = torch.arange(length, device=x.device)
     previous = values.index_select(dim, (places - 1).clamp(min=0))
     starts_run = (values != previous) & ((values == values) | (previous == previous))

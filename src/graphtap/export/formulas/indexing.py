@@ -22,7 +22,11 @@ def _varies(*sizes: object) -> bool:
 @formula(aten.view.default)
 def _view(x: Tensor, shape: list[int]) -> Any:
     """Taking writes out of a graph can change strides, which these formats do not have anyway."""
-    return NotImplemented if x.is_contiguous() else x.clone(memory_format=torch.contiguous_format).view(shape)
+    return (
+        NotImplemented
+        if x.is_contiguous()
+        else x.clone(memory_format=torch.contiguous_format).view(shape)
+    )
 
 
 @formula(aten.squeeze.dims, only="onnx")
@@ -35,19 +39,29 @@ def _squeeze(x: Tensor, dims: list[int]) -> Tensor:
 
 @formula(aten.diagonal.default, aten.diagonal_copy.default)
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """torch.onnx multiplies by the identity, which spreads a NaN or an infinity from off the diagonal."""
+    """torch.onnx multiplies by the identity, which spreads a NaN or an infinity from off the
+    diagonal.
+    """
     moved = x.movedim((dim1, dim2), (-2, -1))
     (rows, columns), top, left = moved.shape[-2:], max(-offset, 0), max(offset, 0)
-    along = torch.arange(torch.sym_max(torch.sym_min(rows - top, columns - left), 0), device=x.device)
-    return moved.reshape(*moved.shape[:-2], rows * columns).index_select(-1, (along + top) * columns + along + left)
+    along = torch.arange(
+        torch.sym_max(torch.sym_min(rows - top, columns - left), 0), device=x.device
+    )
+    return moved.reshape(*moved.shape[:-2], rows * columns).index_select(
+        -1, (along + top) * columns + along + left
+    )
 
 
 @formula(aten.diagonal_scatter.default)
-def _diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+def _diagonal_scatter(
+    x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
     moved = x.movedim((dim1, dim2), (-2, -1))
     rows, columns = (torch.arange(size, device=x.device) for size in moved.shape[-2:])
     along = (columns - max(offset, 0)).clamp(0, source.shape[-1] - 1)
-    result = torch.where(columns - rows[:, None] == offset, source.index_select(-1, along).unsqueeze(-2), moved)
+    result = torch.where(
+        columns - rows[:, None] == offset, source.index_select(-1, along).unsqueeze(-2), moved
+    )
     return result.movedim((-2, -1), (dim1, dim2))
 
 
@@ -55,14 +69,20 @@ def _diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0,
 def _split_with_sizes(x: Tensor, sizes: Sequence[object], dim: int = 0) -> Any:
     if not _varies(*sizes):
         return NotImplemented
-    return [aten.slice(x, dim, start, end) for start, end in itertools.pairwise(itertools.accumulate([0, *sizes]))]
+    return [
+        aten.slice(x, dim, start, end)
+        for start, end in itertools.pairwise(itertools.accumulate([0, *sizes]))
+    ]
 
 
 @formula(aten.split.Tensor)
 def _split(x: Tensor, size: Any, dim: int = 0) -> Any:
     if not _varies(size, x.shape[dim]):
         return NotImplemented
-    return [aten.slice(x, dim, i * size, (i + 1) * size) for i in range((x.shape[dim] + size - 1) // size)]
+    return [
+        aten.slice(x, dim, i * size, (i + 1) * size)
+        for i in range((x.shape[dim] + size - 1) // size)
+    ]
 
 
 @formula(aten.chunk.default)
@@ -77,8 +97,12 @@ def _pad(x: Tensor, pad: Sequence[Any], value: Any = 0) -> Any:
         return NotImplemented
     for dim, before, after in zip(range(x.dim() - 1, -1, -1), pad[::2], pad[1::2]):
         places = torch.arange(x.shape[dim] + before + after, device=x.device) - before
-        is_inside = ((places >= 0) & (places < x.shape[dim])).reshape(-1, *[1] * (x.dim() - 1 - dim))
-        x = torch.where(is_inside, x.index_select(dim, torch.where(is_inside.flatten(), places, 0)), value)
+        is_inside = ((places >= 0) & (places < x.shape[dim])).reshape(
+            -1, *[1] * (x.dim() - 1 - dim)
+        )
+        x = torch.where(
+            is_inside, x.index_select(dim, torch.where(is_inside.flatten(), places, 0)), value
+        )
     return x
 
 
@@ -92,17 +116,26 @@ def scatter_reduce(
     *,
     include_self: bool = True,
 ) -> Any:
-    """In terms of the format's own `scatter`, which has no mean, always includes `x`, and passes over a NaN."""
+    """In terms of the format's own `scatter`, which has no mean, always includes `x`, and passes
+    over a NaN.
+    """
     if not x.dim():
         return NotImplemented
     source = source[tuple(slice(size) for size in index.shape)]
     if reduce == "mean":
         total = scatter(_cleared(x, dim, index, include_self), dim, index, source, "sum")
-        count = torch.full_like(x, int(include_self)).scatter_add(dim, index, torch.ones_like(source)).clamp(min=1)
+        count = (
+            torch.full_like(x, int(include_self))
+            .scatter_add(dim, index, torch.ones_like(source))
+            .clamp(min=1)
+        )
         return total / count if x.is_floating_point() else total // count
     if reduce in ("sum", "prod"):
-        return scatter(_cleared(x, dim, index, include_self, reduce == "prod"), dim, index, source, reduce)
-    start = x if include_self else x.scatter(dim, index, source)  # any one of those that meet there will do
+        return scatter(
+            _cleared(x, dim, index, include_self, reduce == "prod"), dim, index, source, reduce
+        )
+    # Any one of those that meet there will do.
+    start = x if include_self else x.scatter(dim, index, source)
     result = scatter(start, dim, index, source, reduce)
     if not x.is_floating_point():
         return result
@@ -114,7 +147,11 @@ formula(aten.scatter_reduce.two, only="onnx")(partial(scatter_reduce, aten.scatt
 
 
 def _cleared(x: Tensor, dim: int, index: Tensor, include_self: bool, neutral: int = 0) -> Tensor:
-    return x if include_self else x.scatter(dim, index, torch.full_like(index, int(neutral), dtype=x.dtype))
+    return (
+        x
+        if include_self
+        else x.scatter(dim, index, torch.full_like(index, int(neutral), dtype=x.dtype))
+    )
 
 
 @formula(aten.new_zeros.default, only="coreml")
@@ -154,14 +191,18 @@ def _searchsorted(
     return (~goes_after).long().sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
 
-formula(aten.bucketize.Tensor, only="coreml")(lambda x, ordered, **options: _searchsorted(ordered, x, **options))
+formula(aten.bucketize.Tensor, only="coreml")(
+    lambda x, ordered, **options: _searchsorted(ordered, x, **options)
+)
 formula(aten.trace.default)(lambda x: x.diagonal().sum())
 
 
 def _unique(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """onnxruntime takes a NaN to equal every number."""
     if x.is_floating_point():
-        torch._assert_async(~(x != x).any(), "ONNX cannot find the unique elements of a tensor that holds NaN")
+        torch._assert_async(
+            ~(x != x).any(), "ONNX cannot find the unique elements of a tensor that holds NaN"
+        )
     return op(x, *args, **kwargs)
 
 

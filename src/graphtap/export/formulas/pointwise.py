@@ -1,4 +1,7 @@
-"""Elementwise ops. The converters' own overflow, lose small values, or mistake a sign, an infinity or a NaN."""
+"""Elementwise ops.
+
+The converters' own overflow, lose small values, or mistake a sign, an infinity or a NaN.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,13 @@ from graphtap.export.formulas.table import by_parts, formula
 
 aten = torch.ops.aten
 
-by_parts(aten.log_sigmoid.default, aten.softplus.default, aten.logit.default, aten.lerp.Tensor, aten.lerp.Scalar)
+by_parts(
+    aten.log_sigmoid.default,
+    aten.softplus.default,
+    aten.logit.default,
+    aten.lerp.Tensor,
+    aten.lerp.Scalar,
+)
 by_parts(aten.elu.default, aten.celu.default, aten.selu.default, aten.mish.default)
 by_parts(aten.binary_cross_entropy_with_logits.default, aten.cross_entropy_loss.default)
 
@@ -25,7 +34,8 @@ def promoted(a: Any, b: Any) -> list[Tensor]:
     """Two operands as tensors of the type that they have together."""
     dtype, device = torch.result_type(a, b), (a if isinstance(a, Tensor) else b).device
     return [
-        x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype, device=device) for x in (a, b)
+        x.to(dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=dtype, device=device)
+        for x in (a, b)
     ]
 
 
@@ -37,7 +47,9 @@ def _log1p(x: Tensor) -> Tensor:
     """The ratio makes up for what rounding did to 1 + x."""
     x = as_real(x)
     rounded = (1 + x) - 1
-    return torch.where(rounded == 0, x, torch.log(1 + x) * torch.where(rounded == x, 1, x / rounded))
+    return torch.where(
+        rounded == 0, x, torch.log(1 + x) * torch.where(rounded == x, 1, x / rounded)
+    )
 
 
 @formula(aten.expm1.default)
@@ -53,7 +65,8 @@ def _sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + torch.exp(-as_real(x)))
 
 
-# The Chebyshev fit in Numerical Recipes, whose relative error is below 1.2e-7 everywhere. Highest power first.
+# The Chebyshev fit in Numerical Recipes, whose relative error is below 1.2e-7 everywhere. Highest
+# power first.
 _ERFC = (
     0.17087277,
     -0.82215223,
@@ -137,7 +150,9 @@ def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
 @formula(aten.fmod.Tensor, aten.fmod.Scalar, only="onnx")
 def _fmod(a: object, b: object) -> Any:
     a, b = promoted(a, b)
-    return NotImplemented if a.is_floating_point() else a - torch.div(a, b, rounding_mode="trunc") * b
+    return (
+        NotImplemented if a.is_floating_point() else a - torch.div(a, b, rounding_mode="trunc") * b
+    )
 
 
 @formula(aten.floor_divide.default, aten.floor_divide.Scalar)
@@ -169,12 +184,17 @@ def _power(base: Any, exponent: Any) -> Any:
     """Of integers, by squaring. The runtimes go through floats."""
     if torch.result_type(base, exponent).is_floating_point:
         return NotImplemented
-    bits = exponent.bit_length() if type(exponent) is int and exponent >= 0 else 6  # any more would overflow
+    # Any more would overflow.
+    bits = exponent.bit_length() if type(exponent) is int and exponent >= 0 else 6
     base, exponent = promoted(base, exponent)
     result, square, rest = torch.ones_like(base * exponent), base, exponent.abs()
     for _ in range(bits):
         half = torch.div(rest, 2, rounding_mode="trunc")
-        result, square, rest = torch.where(rest != half * 2, result * square, result), square * square, half
+        result, square, rest = (
+            torch.where(rest != half * 2, result * square, result),
+            square * square,
+            half,
+        )
     is_zero = ((exponent < 0) & (base.abs() != 1)) | ((base == 0) & (exponent != 0))
     return torch.where(is_zero, 0, result)
 
@@ -225,7 +245,10 @@ def _angle(x: Tensor) -> Any:
 
 @formula(aten.clamp.default)
 def _clamp(x: Tensor, min: object = None, max: object = None) -> Any:
-    """For a bound that is left out, the converters take the largest finite number. Core ML has it only for floats."""
+    """For a bound that is left out, the converters take the largest finite number.
+
+    Core ML has it only for floats.
+    """
     if x.is_floating_point() and min is not None and max is not None:
         return NotImplemented
     return _clamp_by_tensors(x, min, max)
@@ -247,7 +270,9 @@ by_parts(aten.clip.default, aten.clip.Tensor)
 
 @formula(aten.fill.Scalar)
 def _fill(x: Tensor, value: Any) -> Tensor:
-    return torch.full_like(x, float(value) if x.is_floating_point() and type(value) in (int, bool) else value)
+    return torch.full_like(
+        x, float(value) if x.is_floating_point() and type(value) in (int, bool) else value
+    )
 
 
 @formula(aten.bernoulli.p, aten.bernoulli.Tensor)
@@ -258,5 +283,7 @@ def _bernoulli(x: Tensor, p: Any, **_: object) -> Any:
 formula(aten.zero.default)(lambda x: _fill(x, 0))
 formula(aten.bernoulli.default)(lambda x, **_: _bernoulli(x, x))
 formula(aten.uniform.default)(lambda x, low=0, high=1, **_: torch.rand_like(x) * (high - low) + low)
-formula(aten.normal_functional.default)(lambda x, mean=0, std=1, **_: torch.randn_like(x) * std + mean)
+formula(aten.normal_functional.default)(
+    lambda x, mean=0, std=1, **_: torch.randn_like(x) * std + mean
+)
 formula(aten.exponential.default)(lambda x, rate=1, **_: torch.log(1 - torch.rand_like(x)) / -rate)

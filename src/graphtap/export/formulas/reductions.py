@@ -1,4 +1,7 @@
-"""Reductions, sorts and normalisations. The runtimes pass over a NaN where torch lets it win, and round sooner."""
+"""Reductions, sorts and normalisations.
+
+The runtimes pass over a NaN where torch lets it win, and round sooner.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,9 @@ def _extreme(op: Any, x: Tensor, dim: Dims = (), keepdim: bool = False) -> Tenso
         return x.clone()
     dims = _listed(x, dim)
     found: Tensor = op(x, dims, keepdim)
-    return torch.where(_has_nan(x, dims, keepdim), math.nan, found) if x.is_floating_point() else found
+    return (
+        torch.where(_has_nan(x, dims, keepdim), math.nan, found) if x.is_floating_point() else found
+    )
 
 
 def _has_nan(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
@@ -51,15 +56,24 @@ def _place_of_extreme(op: Any, x: Tensor, dim: int | None = None, keepdim: bool 
     if not x.is_floating_point():
         return op(x, dim, keepdim)
     is_nan = (x != x).to(x.dtype)
-    keys = torch.where(_has_nan(x, _listed(x, dim), True), is_nan if op is aten.argmax.default else -is_nan, x)
+    keys = torch.where(
+        _has_nan(x, _listed(x, dim), True), is_nan if op is aten.argmax.default else -is_nan, x
+    )
     return op(keys, dim, keepdim)
 
 
 def _extreme_and_place(value: Any, place: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
-    return (value(x, [dim], keepdim), place(x, dim, keepdim)) if x.is_floating_point() else NotImplemented
+    return (
+        (value(x, [dim], keepdim), place(x, dim, keepdim))
+        if x.is_floating_point()
+        else NotImplemented
+    )
 
 
-for _whole, _value, _place in ((aten.max, aten.amax, aten.argmax), (aten.min, aten.amin, aten.argmin)):
+for _whole, _value, _place in (
+    (aten.max, aten.amax, aten.argmax),
+    (aten.min, aten.amin, aten.argmin),
+):
     formula(_value.default)(partial(_extreme, _value.default))
     formula(_place.default)(partial(_place_of_extreme, _place.default))
     formula(_whole.default)(_value.default)
@@ -130,7 +144,9 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     if not x.is_floating_point() or not x.dim():
         return found
     has_nan = _has_nan(x, [dim], keepdim)
-    return tuple(torch.where(has_nan, nan, middle) for nan, middle in zip(x.max(dim, keepdim), found))
+    return tuple(
+        torch.where(has_nan, nan, middle) for nan, middle in zip(x.max(dim, keepdim), found)
+    )
 
 
 formula(aten.median.default)(lambda x: _median(x.flatten(), 0)[0])
@@ -140,17 +156,23 @@ formula(aten.median.default)(lambda x: _median(x.flatten(), 0)[0])
 
 
 @formula(aten.sum.default, aten.sum.dim_IntList, only="onnx")
-def _sum(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+def _sum(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
     """onnxruntime adds integers as doubles, which hold each half of one exactly."""
     if x.dtype is not torch.int64 or dtype not in (None, torch.int64) or not x.dim():
         return NotImplemented
     high = torch.div(x, 2**32, rounding_mode="trunc")
-    highs, lows = (half.double().sum(_listed(x, dim), keepdim).long() for half in (high, x - high * 2**32))
+    highs, lows = (
+        half.double().sum(_listed(x, dim), keepdim).long() for half in (high, x - high * 2**32)
+    )
     return highs * 2**32 + lows
 
 
 @formula(aten.mean.default, aten.mean.dim, only="onnx")
-def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+def _mean(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
     """A mask may select nothing, whose mean is NaN. onnxruntime gives 0."""
     count = math.prod(x.shape[each] for each in _listed(x, dim)) if x.dim() else 1
     if not isinstance(count, torch.SymInt) or count.node.has_hint():
@@ -160,14 +182,25 @@ def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dt
 
 
 def _spread(
-    x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False, is_std: bool, has_doubles: bool
+    x: Tensor,
+    dim: Dims = None,
+    *,
+    correction: Any = None,
+    keepdim: bool = False,
+    is_std: bool,
+    has_doubles: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The variance or its root, and the mean. The second pass takes out the first one's rounding."""
+    """The variance or its root, and the mean.
+
+    The second pass takes out the first one's rounding.
+    """
     keepdim, wide = keepdim and x.dim() > 0, (x if x.dim() else x[None]).double()
     dims = _listed(wide, dim)
     centred = wide - wide.mean(dims, True)
     centred = centred - centred.mean(dims, True)
-    count = torch.scalar_tensor(math.prod(wide.shape[each] for each in dims), dtype=wide.dtype, device=x.device)
+    count = torch.scalar_tensor(
+        math.prod(wide.shape[each] for each in dims), dtype=wide.dtype, device=x.device
+    )
     freedom = (count - (1 if correction is None else correction)).clamp(min=0)
     unit: Any = 1
     if not has_doubles:  # then the squares could overflow or vanish
@@ -187,15 +220,22 @@ for _op in (aten.var, aten.std, aten.var_mean, aten.std_mean):
     by_parts(_op.default, _op.dim)
     _function = _spread if _op in (aten.var_mean, aten.std_mean) else _spread_alone
     for _format in ("onnx", "coreml"):
-        _options: Any = {"is_std": _op in (aten.std, aten.std_mean), "has_doubles": _format == "onnx"}
+        _options: Any = {
+            "is_std": _op in (aten.std, aten.std_mean),
+            "has_doubles": _format == "onnx",
+        }
         formula(_op.correction, only=_format)(partial(_function, **_options))
 
 
 @formula(aten.linalg_vector_norm.default)
-def _norm(x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
     if not math.isinf(ord):
         return NotImplemented
-    return (torch.amax if ord > 0 else torch.amin)(x.abs(), _listed(x, dim), keepdim).to(dtype or x.dtype)
+    return (torch.amax if ord > 0 else torch.amin)(x.abs(), _listed(x, dim), keepdim).to(
+        dtype or x.dtype
+    )
 
 
 @formula(aten.logsumexp.default)
@@ -221,13 +261,18 @@ by_parts(aten.log_softmax.int, only="coreml")
 
 @formula(aten.linalg_slogdet.default, aten.slogdet.default, only="onnx")
 def _slogdet(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The determinant itself overflows long before its logarithm does. That of rows of length 1 is at most 1."""
+    """The determinant itself overflows long before its logarithm does.
+
+    That of rows of length 1 is at most 1.
+    """
     lengths = (x.double() ** 2).sum(-1, True).sqrt()
     lengths = torch.where((lengths > 0) & (lengths < math.inf), lengths, 1)
     determinant = torch.linalg.det((x / lengths).float())  # onnxruntime has it for no other type
     is_in_range = ~(determinant.abs() < torch.finfo(torch.float32).tiny).any()
     torch._assert_async(is_in_range, "the matrix is too near to singular for ONNX's determinant")
-    return determinant.sign().to(x.dtype), (determinant.abs().log() + lengths.log().sum((-2, -1))).to(x.dtype)
+    return determinant.sign().to(x.dtype), (
+        determinant.abs().log() + lengths.log().sum((-2, -1))
+    ).to(x.dtype)
 
 
 @formula(aten.logdet.default, only="onnx")
@@ -241,13 +286,22 @@ def _logdet(x: Tensor) -> Tensor:
 
 @formula(aten._native_batch_norm_legit_functional.default)
 def _batch_norm(
-    x: Tensor, weight: Any, bias: Any, old_mean: Any, old_variance: Any, training: bool, momentum: float, eps: float
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    old_mean: Any,
+    old_variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
 ) -> tuple[Any, ...]:
     """In training mode, both converters would use the running statistics."""
     dims, shape = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
     variance, mean = torch.var_mean(x, dims, correction=0) if training else (old_variance, old_mean)
     scale = (variance + eps).rsqrt()
-    result = (x - mean.reshape(shape)) * (scale if weight is None else scale * weight).reshape(shape)
+    result = (x - mean.reshape(shape)) * (scale if weight is None else scale * weight).reshape(
+        shape
+    )
     result = result if bias is None else result + bias.reshape(shape)
     if not training or old_mean is None:
         return result, mean, scale, old_mean, old_variance
@@ -276,7 +330,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A row that is wholly masked gives 0, which neither converter's does. Core ML's own has no scale either."""
+    """A row that is wholly masked gives 0, which neither converter's does.
+
+    Core ML's own has no scale either.
+    """
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.transpose(-1, -2)
     if is_causal:
         rows, columns = (torch.arange(x.shape[-2], device=query.device) for x in (query, key))

@@ -21,7 +21,11 @@ def _steps(length: int) -> list[int]:
 
 
 def _scan(
-    x: Tensor, dim: int, combine: Callable[..., Tensor], reduce: Callable[..., Tensor], neutral: object
+    x: Tensor,
+    dim: int,
+    combine: Callable[..., Tensor],
+    reduce: Callable[..., Tensor],
+    neutral: object,
 ) -> Tensor:
     """A length that varies needs every pair of places at once."""
     if not x.dim():
@@ -29,7 +33,9 @@ def _scan(
     x = x.movedim(dim, -1)
     if isinstance(length := x.shape[-1], torch.SymInt):
         places = torch.arange(length, device=x.device)
-        return reduce(torch.where(places <= places[:, None], x.unsqueeze(-2), neutral), -1).movedim(-1, dim)
+        return reduce(torch.where(places <= places[:, None], x.unsqueeze(-2), neutral), -1).movedim(
+            -1, dim
+        )
     for step in _steps(length):
         x = torch.cat([x[..., :step], combine(x[..., step:], x[..., :-step])], -1)
     return x.movedim(-1, dim)
@@ -49,7 +55,9 @@ def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor
 
 
 @formula(aten.prod.default, aten.prod.dim_int)
-def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+def _prod(
+    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
     """onnxruntime multiplies integers as doubles, and coremltools has no product."""
     along, axis = (x.flatten(), 0) if dim is None or not x.dim() else (x, dim)
     if isinstance(length := along.shape[axis], torch.SymInt) or not length:
@@ -70,7 +78,9 @@ def _running_extreme(is_as_good: Callable[..., Tensor], x: Tensor, dim: int) -> 
         later, earlier = x[..., step:], x[..., :-step]
         stays = is_as_good(later, earlier) | (later != later)
         x, indices = (
-            torch.cat([each[..., :step], torch.where(stays, each[..., step:], each[..., :-step])], -1)
+            torch.cat(
+                [each[..., :step], torch.where(stays, each[..., step:], each[..., :-step])], -1
+            )
             for each in (x, indices)
         )
     return x.movedim(-1, dim), indices.movedim(-1, dim)

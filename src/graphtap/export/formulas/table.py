@@ -16,7 +16,10 @@ _FORMULAS: dict[str, dict[Any, Formula | None]] = {"onnx": {}, "coreml": {}}
 
 
 def formula(*ops: object, only: str = "") -> Callable[[F], F]:
-    """A formula may return NotImplemented to leave a call as it is. Where it calls its own op, it gets the real one."""
+    """A formula may return NotImplemented to leave a call as it is.
+
+    Where it calls its own op, it gets the real one.
+    """
 
     def register(function: F) -> F:
         for table in [_FORMULAS[only]] if only else _FORMULAS.values():
@@ -59,4 +62,6 @@ def parts_of(op: Any) -> Formula | None:
 
 
 def table_for(format: str) -> dict[Any, Formula]:
-    return {op: found for op, given in _FORMULAS[format].items() if (found := given or parts_of(op))}
+    return {
+        op: found for op, given in _FORMULAS[format].items() if (found := given or parts_of(op))
+    }

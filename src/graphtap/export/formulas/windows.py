@@ -24,7 +24,9 @@ def _max_pool(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(pooled, Tensor):
         return torch.where(nans > 0, math.nan, pooled)
     _, last_nan = op(is_nan.double().flatten().cumsum(0).reshape(x.shape) * is_nan, *args, **kwargs)
-    return torch.where(nans[0] > 0, math.nan, pooled[0]), torch.where(nans[0] > 0, last_nan, pooled[1])
+    return torch.where(nans[0] > 0, math.nan, pooled[0]), torch.where(
+        nans[0] > 0, last_nan, pooled[1]
+    )
 
 
 def _average_pool(
@@ -38,10 +40,15 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    """The converters overlook `divisor_override`. So each mean is multiplied by the number of its elements."""
+    """The converters overlook `divisor_override`.
+
+    So each mean is multiplied by the number of its elements.
+    """
     if divisor_override is None:
         return NotImplemented
-    kernel, stride, padding = (list(each) * (rank // len(each)) for each in (kernel, stride or kernel, padding))
+    kernel, stride, padding = (
+        list(each) * (rank // len(each)) for each in (kernel, stride or kernel, padding)
+    )
     result = op(x, kernel, stride, padding, ceil_mode, False)
     for dim in range(-rank, 0):
         starts = torch.arange(result.shape[dim], device=x.device) * stride[dim] - padding[dim]
@@ -58,15 +65,22 @@ for _rank, _op in ((2, aten.avg_pool2d.default), (3, aten.avg_pool3d.default)):
 
 
 def _in_window(size: Any, count: Any, device: torch.device) -> Tensor:
-    """For each of `count` adaptive windows, which of `size` places it holds. No size is assumed to divide another."""
+    """For each of `count` adaptive windows, which of `size` places it holds.
+
+    No size is assumed to divide another.
+    """
     windows, places = torch.arange(count, device=device)[:, None], torch.arange(size, device=device)
-    inside: Tensor = ((places + 1) * count > windows * size) & (places * count < (windows + 1) * size)
+    inside: Tensor = ((places + 1) * count > windows * size) & (
+        places * count < (windows + 1) * size
+    )
     return inside
 
 
 def _even_windows(x: Tensor, counts: Sequence[Any]) -> list[int] | None:
     pairs = list(zip(x.shape[-len(counts) :], counts))
-    are_even = all(type(size) is int and type(count) is int and size % count == 0 for size, count in pairs)
+    are_even = all(
+        type(size) is int and type(count) is int and size % count == 0 for size, count in pairs
+    )
     return [size // count for size, count in pairs] if are_even else None
 
 
@@ -78,7 +92,9 @@ def _adaptive_average(x: Tensor, counts: Sequence[object]) -> Any:
     x = x.reshape(-1, *x.shape[-len(counts) :])  # Core ML has five dimensions at most
     for count in reversed(counts):
         inside = _in_window(x.shape[-1], count, x.device)
-        x = (torch.where(inside, x.unsqueeze(-2), 0).sum(-1) / inside.to(x.dtype).sum(-1)).movedim(-1, 1)
+        x = (torch.where(inside, x.unsqueeze(-2), 0).sum(-1) / inside.to(x.dtype).sum(-1)).movedim(
+            -1, 1
+        )
     return x.reshape(*shape, *counts)
 
 
@@ -89,7 +105,8 @@ def _adaptive_max(x: Tensor, counts: Sequence[object]) -> tuple[Tensor, Tensor]:
     indices = torch.arange(math.prod(sizes), device=x.device).reshape(sizes).expand(x.shape)
     for count in reversed(counts):
         inside = _in_window(x.shape[-1], count, x.device)
-        lowest = torch.finfo(x.dtype).min  # so that a window of nothing but -inf still chooses among its own
+        # A window of nothing but -inf must still choose among its own elements.
+        lowest = torch.finfo(x.dtype).min
         best = torch.where(inside, x.clamp(min=lowest).unsqueeze(-2), -math.inf).argmax(-1)
         places = torch.arange(x.shape[-1], device=x.device).float()
         last_nan = torch.where(inside & (x != x).unsqueeze(-2), places, -1.0).amax(-1)
@@ -98,5 +115,9 @@ def _adaptive_max(x: Tensor, counts: Sequence[object]) -> tuple[Tensor, Tensor]:
     return x.reshape(*shape, *counts), indices.reshape(*shape, *counts)
 
 
-by_parts(aten.adaptive_avg_pool1d.default, aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default)
+by_parts(
+    aten.adaptive_avg_pool1d.default,
+    aten.adaptive_avg_pool2d.default,
+    aten.adaptive_avg_pool3d.default,
+)
 by_parts(aten.adaptive_max_pool1d.default)

@@ -1,4 +1,7 @@
-"""Makes an ONNX file fail where the program would take another path. ONNX has no op for that, so an index does it."""
+"""Makes an ONNX file fail where the program would take another path.
+
+ONNX has no op for that, so an index does it.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +25,17 @@ BOOL, DOUBLE, INT64 = ir.DataType.BOOL, ir.DataType.DOUBLE, ir.DataType.INT64
 
 def _assertion(holds: Any, message: str = "an assertion failed") -> Any:
     """A node that `enforce` finds by its message."""
-    marked: Any = op.Cast(op.Reshape(holds, op.Constant(value=ir.tensor(np.zeros(0, np.int64)))), to=BOOL)
+    marked: Any = op.Cast(
+        op.Reshape(holds, op.Constant(value=ir.tensor(np.zeros(0, np.int64)))), to=BOOL
+    )
     marked.producer().metadata_props[_MESSAGE] = message
     return marked
 
 
 def _after(output: Any, assertions: Sequence[Any]) -> Any:
-    """The output itself, but using the assertions, which would be pruned before `enforce` got to see them."""
+    """The output itself, but using the assertions, which would be pruned before `enforce` got to
+    see them.
+    """
     marked: Any = op.Where(reduce(op.And, assertions), output, output)
     marked.producer().metadata_props[_HOLDER] = ""
     return marked
@@ -43,7 +50,10 @@ def keep_assertions(module: fx.GraphModule) -> fx.GraphModule:
     """All but those about types, which an ONNX file fixes anyway."""
     graph = module.graph
     for node in list(graph.nodes):
-        if node.target in (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default):
+        if node.target in (
+            aten._assert_tensor_metadata.default,
+            aten.sym_constrain_range_for_size.default,
+        ):
             graph.erase_node(node)
     if assertions := [node for node in graph.nodes if node.target in _ASSERTIONS]:
         for node in assertions:
@@ -57,10 +67,15 @@ def keep_assertions(module: fx.GraphModule) -> fx.GraphModule:
 
 def enforce(graph: ir.Graph, dimensions: Dimensions) -> None:
     """Every output waits for every check, so that no runtime can prune one."""
-    for value, shape in zip(graph.inputs, dimensions.shapes):  # torch.onnx leaves open a size that became fixed
+    # torch.onnx leaves open a size that became fixed.
+    for value, shape in zip(graph.inputs, dimensions.shapes):
         value.shape = ir.Shape([size if type(size) is int else str(size) for size in shape])
     tape = ir.tape.Tape(graph)
-    checks = [(node.outputs[0], node.metadata_props.pop(_MESSAGE)) for node in graph if _MESSAGE in node.metadata_props]
+    checks = [
+        (node.outputs[0], node.metadata_props.pop(_MESSAGE))
+        for node in graph
+        if _MESSAGE in node.metadata_props
+    ]
     for holder in [node for node in graph if node.metadata_props.pop(_HOLDER, None) is not None]:
         output = holder.inputs[1]
         assert output is not None
@@ -69,7 +84,9 @@ def enforce(graph: ir.Graph, dimensions: Dimensions) -> None:
     checks += _Sizes(tape, graph, dimensions).checks()
     if not checks:
         return
-    gates = [_gate(tape, holds, f"check {i}: {message}") for i, (holds, message) in enumerate(checks)]
+    gates = [
+        _gate(tape, holds, f"check {i}: {message}") for i, (holds, message) in enumerate(checks)
+    ]
     passed = reduce(lambda a, b: tape.op("And", [a, b]), gates)
     for i, output in enumerate(graph.outputs):
         if output.dtype == BOOL:
@@ -109,7 +126,10 @@ _DIRECT = {
 
 
 class _Sizes:
-    """Computes torch's conditions on sizes from the shapes of the inputs. Doubles hold every size exactly."""
+    """Computes torch's conditions on sizes from the shapes of the inputs.
+
+    Doubles hold every size exactly.
+    """
 
     def __init__(self, tape: Any, graph: ir.Graph, dimensions: Dimensions) -> None:
         self._tape, self._dimensions = tape, dimensions
@@ -119,18 +139,29 @@ class _Sizes:
             for dim, size in enumerate(shape)
             if type(size) is not int
         ]
-        self._owners = {size: (value, dim) for size, value, dim in reversed(self._places) if size.is_Symbol}
+        self._owners = {
+            size: (value, dim) for size, value, dim in reversed(self._places) if size.is_Symbol
+        }
 
     def checks(self) -> Iterator[tuple[Any, str]]:
-        for size, value, dim in self._places:  # runtimes do not compare dimensions that have the same name
+        # Runtimes do not compare dimensions that have the same name.
+        for size, value, dim in self._places:
             if self._owners.get(size) != (value, dim) and size.free_symbols <= self._owners.keys():
                 holds = self._tape.op("Equal", [self._size(value, dim), self._compute(size)])
-                yield holds, f"dimension {dim} of {value.name} has to be {self._dimensions.show(size)}"
+                yield (
+                    holds,
+                    f"dimension {dim} of {value.name} has to be {self._dimensions.show(size)}",
+                )
         for condition in self._dimensions.conditions():
-            yield self._compute(condition), f"the file holds only where {self._dimensions.show(condition)}"
+            yield (
+                self._compute(condition),
+                f"the file holds only where {self._dimensions.show(condition)}",
+            )
 
     def _size(self, value: ir.Value, dim: int) -> Any:
-        size = self._tape.op("Gather", [self._tape.op("Shape", [value]), _constant(self._tape, dim)])
+        size = self._tape.op(
+            "Gather", [self._tape.op("Shape", [value]), _constant(self._tape, dim)]
+        )
         return self._tape.op("Cast", [size], {"to": DOUBLE})
 
     def _compute(self, expression: Any) -> Any:
@@ -151,6 +182,11 @@ class _Sizes:
         if kind in ("FloorDiv", "CleanDiv"):
             return make("Floor", [make("Div", args)])
         if kind in ("Mod", "PythonMod"):
-            return make("Sub", [args[0], make("Mul", [make("Floor", [make("Div", args)]), args[1]])])
-        cause = f"the graph holds only for some values of {self._dimensions.show(expression)}, which ONNX cannot check"
+            return make(
+                "Sub", [args[0], make("Mul", [make("Floor", [make("Div", args)]), args[1]])]
+            )
+        cause = (
+            "the graph holds only for some values of "
+            f"{self._dimensions.show(expression)}, which ONNX cannot check"
+        )
         raise ExportError(cause, remedy="Leave that dimension out of dynamic=, or export to .pt2.")

@@ -1,4 +1,6 @@
-"""Python's arithmetic on sizes, for torch.onnx, whose own rounds `//` toward zero and computes in float32."""
+"""Python's arithmetic on sizes, for torch.onnx, whose own rounds `//` toward zero and computes in
+float32.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +24,9 @@ def _is_float(number: object) -> bool:
 
 
 def _double(number: Any) -> Any:
-    """torch.onnx wants every float to be a float32. So each is a cast of a double, which the next step reads."""
+    """torch.onnx wants every float to be a float32. So each is a cast of a double, which the next
+    step reads.
+    """
     if not isinstance(number, ir.Value):
         return op.Constant(value=ir.tensor(np.float64(number)))
     maker = number.producer()
@@ -36,7 +40,11 @@ def _float(double: Any) -> Any:
 
 
 def _integer(number: Any) -> Any:
-    return op.Cast(number, to=INT64) if isinstance(number, ir.Value) else op.Constant(value_int=int(number))
+    return (
+        op.Cast(number, to=INT64)
+        if isinstance(number, ir.Value)
+        else op.Constant(value_int=int(number))
+    )
 
 
 def _arithmetic(
@@ -75,8 +83,12 @@ def _item(tensor: Any) -> Any:
     return _float(op.Cast(scalar, to=DOUBLE)) if _is_float(tensor) else op.Cast(scalar, to=INT64)
 
 
-def _scalar_tensor(s: object, dtype: int = FLOAT, layout: str = "", device: str = "", pin_memory: bool = False) -> Any:
-    return op.Cast(_double(s) if _is_float(s) else _integer(s), to=FLOAT if dtype in (None, -1) else dtype)
+def _scalar_tensor(
+    s: object, dtype: int = FLOAT, layout: str = "", device: str = "", pin_memory: bool = False
+) -> Any:
+    return op.Cast(
+        _double(s) if _is_float(s) else _integer(s), to=FLOAT if dtype in (None, -1) else dtype
+    )
 
 
 def _divide(a: object, b: object, rounding_mode: str | None = None) -> Any:
@@ -94,7 +106,8 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     operator.pow: _arithmetic(op.Pow),
     operator.mod: _arithmetic(op.Mod, _modulo),
     operator.floordiv: _arithmetic(
-        lambda a, b: op.Div(op.Sub(a, op.Mod(a, b)), b), lambda a, b: op.Round(op.Div(op.Sub(a, _modulo(a, b)), b))
+        lambda a, b: op.Div(op.Sub(a, op.Mod(a, b)), b),
+        lambda a, b: op.Round(op.Div(op.Sub(a, _modulo(a, b)), b)),
     ),
     operator.truediv: lambda a, b: _float(op.Div(_double(a), _double(b))),
     operator.neg: lambda a: _float(op.Neg(_double(a))) if _is_float(a) else op.Neg(a),

@@ -53,14 +53,20 @@ class Onnx(Format):
         name = f"{DOMAIN}::{short_name(node.target)}"
         shapes = stand_in.shapes(tensors)
         return list(
-            torch.onnx.ops.symbolic_multi_out(name, tensors, attributes, dtypes=dtypes, shapes=shapes, version=1)
+            torch.onnx.ops.symbolic_multi_out(
+                name, tensors, attributes, dtypes=dtypes, shapes=shapes, version=1
+            )
         )
 
-    def write(self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path) -> None:
+    def write(
+        self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path
+    ) -> None:
         from graphtap.export.onnx import checks as onnx_checks
         from graphtap.export.onnx import numbers as onnx_numbers
 
-        translations = {standins.OP: _lower_stand_in} | onnx_checks.TRANSLATIONS | onnx_numbers.TRANSLATIONS
+        translations = (
+            {standins.OP: _lower_stand_in} | onnx_checks.TRANSLATIONS | onnx_numbers.TRANSLATIONS
+        )
 
         def convert(decomposed: ExportedProgram) -> Any:
             with torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions):
@@ -68,7 +74,9 @@ class Onnx(Format):
                     decomposed, custom_translation_table=translations, optimize=False, verbose=False
                 )
 
-        program = decompositions.converted(exported, _decompositions(), convert, _culprit, "torch.onnx")
+        program = decompositions.converted(
+            exported, _decompositions(), convert, _culprit, "torch.onnx"
+        )
         dimensions = Dimensions(interface, exported)  # taking ops apart may have added conditions
         report.dimensions = dimensions.all_bounds()
         onnx_checks.enforce(program.model.graph, dimensions)
@@ -78,7 +86,11 @@ class Onnx(Format):
         _name_dimensions(model.graph, {str(size): name for size, name in dimensions.names.items()})
         _default_unread_state(model.graph, interface)
         model.metadata_props.update(naming.metadata(interface, report.assumptions))
-        size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+        size = sum(
+            value.const_value.nbytes
+            for value in model.graph.initializers.values()
+            if value.const_value
+        )
         program.save(path, external_data=size > LARGEST_SINGLE_FILE)
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
@@ -87,14 +99,17 @@ class Onnx(Format):
 
         if custom := self.custom_calls():
             onnx.checker.check_model(path)
-            raise NotRunnableError(f"onnxruntime has no kernel for the custom op {DOMAIN}::{custom[0]}")
+            raise NotRunnableError(
+                f"onnxruntime has no kernel for the custom op {DOMAIN}::{custom[0]}"
+            )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
             feeds = {
-                name: tensor.numpy(force=True) for name, tensor in zip(report.inputs, self.feeds(interface, inputs))
+                name: tensor.numpy(force=True)
+                for name, tensor in zip(report.inputs, self.feeds(interface, inputs))
             }
             return [torch.as_tensor(result) for result in session.run(report.outputs, feeds)]
 
@@ -108,7 +123,11 @@ def _decompositions() -> dict[Any, Any]:
     from graphtap.export.onnx import numbers as onnx_numbers
 
     translated = onnx_checks.TRANSLATIONS | onnx_numbers.TRANSLATIONS
-    later = {op: parts for op, parts in torch_details.onnx_decompositions().items() if op not in translated}
+    later = {
+        op: parts
+        for op, parts in torch_details.onnx_decompositions().items()
+        if op not in translated
+    }
     return later | table_for("onnx")
 
 
@@ -120,7 +139,9 @@ def _lower_stand_in(tensors: Sequence[object], number: int) -> list[Any]:
 
 
 def _optimize(program: Any) -> None:
-    """onnxscript takes any constant within 1e-8 of 0, or 1e-5 of 1, for just that, and would drop `+ eps`."""
+    """onnxscript takes any constant within 1e-8 of 0, or 1e-5 of 1, for just that, and would drop
+    `+ eps`.
+    """
     from onnxscript import rewriter
     from onnxscript.rewriter.rules.common import _no_op
 
@@ -133,18 +154,25 @@ def _optimize(program: Any) -> None:
 def _name_values(graph: Any, inputs: list[str], outputs: list[str]) -> None:
     """A value inside the graph gives way if it has the name of an input or an output."""
     names = dict(zip(graph.inputs, inputs)) | dict(zip(graph.outputs, outputs))
-    inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
+    inner = [
+        *graph.initializers.values(),
+        *(value for node in graph.all_nodes() for value in node.outputs),
+    ]
     taken = {*names.values(), *(value.name for value in inner)}
     for value in inner:
         if value not in names and value.name in (*inputs, *outputs):
-            value.name = next(name for i in itertools.count(1) if (name := f"{value.name}_{i}") not in taken)
+            value.name = next(
+                name for i in itertools.count(1) if (name := f"{value.name}_{i}") not in taken
+            )
             taken.add(value.name)
     for value, name in names.items():
         value.name = name
 
 
 def _default_unread_state(graph: Any, interface: Interface) -> None:
-    """State that no result depends on, such as batch norm's statistics in training, need not be passed in."""
+    """State that no result depends on, such as batch norm's statistics in training, need not be
+    passed in.
+    """
     from onnxscript import ir
 
     read, pending = set(), list(graph.outputs[: len(interface.results)])
@@ -161,11 +189,15 @@ def _default_unread_state(graph: Any, interface: Interface) -> None:
 
 def _name_dimensions(graph: Any, names: dict[str, str]) -> None:
     def rename(text: str) -> str:
-        return names.get(text) or re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), text)
+        return names.get(text) or re.sub(
+            r"\bs\d+\b", lambda found: names.get(found[0], found[0]), text
+        )
 
     for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
         if names and value.shape is not None and not value.shape.is_static():
-            value.shape = type(value.shape)([d if type(d) is int else d.value and rename(d.value) for d in value.shape])
+            value.shape = type(value.shape)(
+                [d if type(d) is int else d.value and rename(d.value) for d in value.shape]
+            )
 
 
 def _culprit(exported: ExportedProgram, error: BaseException | None) -> torch.fx.Node | None:

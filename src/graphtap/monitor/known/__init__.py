@@ -1,9 +1,28 @@
-"""The table of known builtins: for each callable whose inside we cannot watch, what it reads and writes.
+"""The table of known builtins: for each callable whose inside we cannot watch, what it reads and
+writes.
 
 A row is a function of the monitor and the call. A callable with no row is not replayed, unless it
 is torch's and the recorder hears of it. Importing a module of this package enters its rows.
 """
 
-from graphtap.monitor.known import arrays, containers, libraries, objects, output, state, torch_calls, values
+from graphtap.monitor.known import (
+    arrays,
+    containers,
+    libraries,
+    objects,
+    output,
+    state,
+    torch_calls,
+    values,
+)
 
-__all__ = ["arrays", "containers", "libraries", "objects", "output", "state", "torch_calls", "values"]
+__all__ = [
+    "arrays",
+    "containers",
+    "libraries",
+    "objects",
+    "output",
+    "state",
+    "torch_calls",
+    "values",
+]

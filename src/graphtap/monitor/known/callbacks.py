@@ -15,7 +15,9 @@ from graphtap.monitor.state import kinds
 
 
 def allow_callback(context: Context, function: object) -> None:
-    """C code is about to call `function` with arguments that we will not see, though `use` has been through them."""
+    """C code is about to call `function` with arguments that we will not see, though `use` has been
+    through them.
+    """
     while isinstance(function, types.MethodType | functools.partial):
         if isinstance(function, functools.partial):
             for name in ("func", "args", "keywords"):
@@ -25,7 +27,9 @@ def allow_callback(context: Context, function: object) -> None:
     if function is None:
         return
     context.builder.guard_type(function)
-    if context.containers.inspect_results(function) and not (kinds.is_python(function) and function in ROWS):
+    if context.containers.inspect_results(function) and not (
+        kinds.is_python(function) and function in ROWS
+    ):
         return
     if not _has_no_effects(context, function):
         context.builder.refuse(f"C code calls {full_name(function)} on the program's behalf")
@@ -39,9 +43,15 @@ def _has_no_effects(context: Context, function: object) -> bool:
     if not isinstance(function, (types.BuiltinFunctionType, types.MethodWrapperType, *DESCRIPTORS)):
         method = _C.type_attribute(type(function), "__call__")
         return type(method) in DESCRIPTORS and row_of(method) in WITHOUT_EFFECTS
-    call = Call(function, (), {}) if type(function) in DESCRIPTORS else unbound(Call(function, (), {}))
+    call = (
+        Call(function, (), {}) if type(function) in DESCRIPTORS else unbound(Call(function, (), {}))
+    )
     context.use(*call.args)
-    if call.args and type(call.args[0]) in (dict, list, set) and context.builder.find(call.args[0]) is None:
+    if (
+        call.args
+        and type(call.args[0]) in (dict, list, set)
+        and context.builder.find(call.args[0]) is None
+    ):
         return True  # a method of a container that the call made
     if found := row_of(call.function):
         return found in WITHOUT_EFFECTS

@@ -50,7 +50,9 @@ def _through_proxy(context: Context, call: Call) -> Pending:
         return None
     if type(method) in DESCRIPTORS and (found := row_of(method)):
         return found(context, Call(method, (mapping, *call.args[1:]), call.kwargs))
-    return context.builder.refuse(f"the program reads a {type(mapping).__name__} through a mappingproxy")
+    return context.builder.refuse(
+        f"the program reads a {type(mapping).__name__} through a mappingproxy"
+    )
 
 
 @row(of=(*DICTS, *SEQUENCES), named="__setitem__ __delitem__")
@@ -110,7 +112,10 @@ def _extend(context: Context, call: Call) -> Pending:
 @row(of=SEQUENCES, named="__init__ pop popleft insert reverse rotate")
 @row(of=DICTS, named="popitem clear move_to_end")
 def _rearrange(context: Context, call: Call) -> Pending:
-    goes_through(context, call._replace(args=call.args[:2] if call.function.__name__ == "insert" else call.args))
+    goes_through(
+        context,
+        call._replace(args=call.args[:2] if call.function.__name__ == "insert" else call.args),
+    )
     return context.containers.rewrite(call.args[0])
 
 

@@ -25,7 +25,11 @@ def is_native(context: Context, thing: object, method: str) -> bool:
 
 
 def load_item(context: Context, container: object, key: object) -> Pending:
-    return load_item_natively(context, container, key) if is_native(context, container, "__getitem__") else None
+    return (
+        load_item_natively(context, container, key)
+        if is_native(context, container, "__getitem__")
+        else None
+    )
 
 
 def load_item_natively(context: Context, container: object, key: object) -> Pending:
@@ -33,7 +37,9 @@ def load_item_natively(context: Context, container: object, key: object) -> Pend
         return arrays.compute(context, operator.getitem, (container, key), keeps_shape=False)
     (context.containers.use_key if isinstance(container, dict) else context.containers.use)(key)
     if isinstance(container, dict):
-        if context.containers.item(container, key) is MISSING and isinstance(container, collections.defaultdict):
+        if context.containers.item(container, key) is MISSING and isinstance(
+            container, collections.defaultdict
+        ):
             context.attributes.load(container, "default_factory")
             allow_callback(context, container.default_factory)
             context.containers.writing(container)
@@ -59,7 +65,12 @@ def store_item_natively(context: Context, container: object, key: object, item: 
             if item is MISSING
             else context.containers.store(container, key, item)
         )
-    if type(container) is list and type(key) is int and -len(container) <= key < len(container) and item is not MISSING:
+    if (
+        type(container) is list
+        and type(key) is int
+        and -len(container) <= key < len(container)
+        and item is not MISSING
+    ):
         context.containers.store_element(container, key, item)
         return None
     if isinstance(container, CONTAINERS):

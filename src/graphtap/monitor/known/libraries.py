@@ -32,7 +32,10 @@ from graphtap.monitor.state.steps import source_at
 
 @row(of=functools._lru_cache_wrapper, named="__call__")
 def _cached(context: Context, call: Call) -> Pending:
-    """A hit reads the cache. A miss fills it, and is as good as a hit unless it worked on tensors."""
+    """A hit reads the cache.
+
+    A miss fills it, and is as good as a hit unless it worked on tensors.
+    """
     builder, (cached, *args) = context.builder, call.args
     pure(context, call._replace(args=tuple(args)))
     if not builder.guard_identity((cached, *args, *call.kwargs.values())):
@@ -44,7 +47,11 @@ def _cached(context: Context, call: Call) -> Pending:
         if len(builder.recorder.graph.nodes) > nodes and builder.strict:
             raise WarmingUpError
         path = f"{cached.__name__}({', '.join(map(repr, args))})"
-        cache = next(part for part in gc.get_referents(cached) if type(part) is dict and part is not vars(cached))
+        cache = next(
+            part
+            for part in gc.get_referents(cached)
+            if type(part) is dict and part is not vars(cached)
+        )
         key = _key_in(cache, tuple(args), call.kwargs)
         if key is _C.MISSING:
             builder.refuse(f"{path} does not stay in its cache")
@@ -53,18 +60,26 @@ def _cached(context: Context, call: Call) -> Pending:
             again = functools.partial(cached, *args, **call.kwargs)  # which is sure to hit
             builder.load(again, (), result, path, True, cache if kinds.is_plain(result) else None)
 
-    return context.either(read, functools.partial(builder.refuse, f"{cached.__name__}(), which is cached, raised"))
+    return context.either(
+        read, functools.partial(builder.refuse, f"{cached.__name__}(), which is cached, raised")
+    )
 
 
-def _key_in(cache: dict[object, object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    """The key that lru_cache made: the arguments, perhaps with a private marker among them and their types after."""
+def _key_in(
+    cache: dict[object, object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    """The key that lru_cache made: the arguments, perhaps with a private marker among them and
+    their types after.
+    """
     parts = (*args, *(part for pair in kwargs.items() for part in pair))
     for key in (args, *args[:1]) if not kwargs else ():
         if key in cache and (key is args or len(args) == 1):
             return key
     typed = (*parts, *map(type, (*args, *kwargs.values())))
     is_match = (
-        key for key in cache if type(key) is tuple and tuple(p for p in key if type(p) is not object) in (parts, typed)
+        key
+        for key in cache
+        if type(key) is tuple and tuple(p for p in key if type(p) is not object) in (parts, typed)
     )
     return next(is_match, _C.MISSING)
 
@@ -82,16 +97,24 @@ def _makes_class(context: Context, call: Call) -> Pending:
 
 @row(gc.collect, of=time, named="time perf_counter monotonic process_time")
 def _measures(context: Context, call: Call) -> Pending:
-    """A replay does its work in another order, so it serves only if nothing comes of what was measured."""
+    """A replay does its work in another order, so it serves only if nothing comes of what was
+    measured.
+    """
     builder, function = context.builder, call.function
     pure(context, call)
 
     def must_be_unused(first: Value) -> None:
         derived = {first}
-        for node in (node for outer in builder.recorder.graph.nodes for node in (outer, *outer.walk())):
+        for node in (
+            node for outer in builder.recorder.graph.nodes for node in (outer, *outer.walk())
+        ):
             if not derived.isdisjoint(node.inputs):
                 derived.update(node.outputs)
-                if node.kind == "check" or node.inner or any(value.is_tensor for value in node.inputs):
+                if (
+                    node.kind == "check"
+                    or node.inner
+                    or any(value.is_tensor for value in node.inputs)
+                ):
                     raise refusal()
         builder.unwanted |= dict.fromkeys(derived, refusal)
 
@@ -103,23 +126,40 @@ def _measures(context: Context, call: Call) -> Pending:
         builder.at_end.append(functools.partial(must_be_unused, value))
         return context.numbers.result(value)
 
-    cause = f"the program calls {function.__module__}.{function.__name__}, and uses what that measures"
-    refusal = functools.partial(NotReplayableError, cause, place=source_at(_C.user_position()), remedy=KEEP_OUT)
+    cause = (
+        f"the program calls {function.__module__}.{function.__name__}, and uses what that measures"
+    )
+    refusal = functools.partial(
+        NotReplayableError, cause, place=source_at(_C.user_position()), remedy=KEEP_OUT
+    )
     return follow if builder.strict else None
 
 
 # Random numbers
 
 
-@row(random.Random.randint, random.Random.randrange, random.Random.uniform, random.Random.gauss, random.Random.sample)
-@row(random.Random.normalvariate, random.Random.gammavariate, random.Random.betavariate, random.Random.seed)
+@row(
+    random.Random.randint,
+    random.Random.randrange,
+    random.Random.uniform,
+    random.Random.gauss,
+    random.Random.sample,
+)
+@row(
+    random.Random.normalvariate,
+    random.Random.gammavariate,
+    random.Random.betavariate,
+    random.Random.seed,
+)
 @row(of=_random.Random, named="random getrandbits")
 def draws(context: Context, call: Call) -> Pending:
     """Replay draws again, from the same generator, and puts its state back if it has to undo."""
     builder, (generator, *args), name = context.builder, call.args, call.function.__name__
     if name == "shuffle" and _can_shuffle(context, call):
         return _shuffles(context, call)
-    varies = builder.strict and any(map(context.containers.is_data, all_leaves((args, call.kwargs))))
+    varies = builder.strict and any(
+        map(context.containers.arrays.is_data, all_leaves((args, call.kwargs)))
+    )
     if varies:
         context.tensors.arguments(tuple(args), call.kwargs)
     else:
@@ -129,7 +169,10 @@ def draws(context: Context, call: Call) -> Pending:
     if builder.first_time(("generator", id(generator))):
         context.tensors.call_arguments.generators.append(generator)
     if "out" in call.kwargs or name == "shuffle":
-        builder.refuse(f"the program has {name}() write to an array or a list", "Use a function that returns its draw.")
+        builder.refuse(
+            f"the program has {name}() write to an array or a list",
+            "Use a function that returns its draw.",
+        )
     method = functools.partial(call.function, generator)
     context.replace(call, unobserved, method, *args, **call.kwargs)
 
@@ -141,14 +184,21 @@ def draws(context: Context, call: Call) -> Pending:
         recorder, is_fixed = builder.recorder, is_array and not varies
         with torch._C.DisableTorchFunction():
             value = recorder.compute(
-                method, tuple(args), result, Varies.NEVER if is_fixed else Varies.WITH_DATA, call.kwargs
+                method,
+                tuple(args),
+                result,
+                Varies.NEVER if is_fixed else Varies.WITH_DATA,
+                call.kwargs,
             )
         value.node.marks |= {"random", "opaque"}
         if type(result) is not list:
-            return context.numbers.result(value, name == "choice" and not is_array) if items else None
+            return (
+                context.numbers.result(value, name == "choice" and not is_array) if items else None
+            )
         recorder.check(recorder.compute(len, (value,), len(result)))
         return [
-            context.numbers.result(recorder.compute(operator.getitem, (value, i), n), True) for i, n in enumerate(items)
+            context.numbers.result(recorder.compute(operator.getitem, (value, i), n), True)
+            for i, n in enumerate(items)
         ]
 
     return context.either(follow, functools.partial(builder.refuse, f"{name}() raised"))
@@ -156,10 +206,15 @@ def draws(context: Context, call: Call) -> Pending:
 
 @row(random.Random.choice)
 def _chooses(context: Context, call: Call) -> Pending:
-    """Among numbers it is a draw. Among other things its Python is watched, and each outcome is a branch."""
+    """Among numbers it is a draw.
+
+    Among other things its Python is watched, and each outcome is a branch.
+    """
     items = call.args[-1]
     is_simple = call.is_direct and type(items) in (list, tuple, range)
-    is_of_numbers = is_simple and (type(items) is range or all(type(item) in (int, float) for item in items))
+    is_of_numbers = is_simple and (
+        type(items) is range or all(type(item) in (int, float) for item in items)
+    )
     return draws(context, call) if is_of_numbers else None
 
 
@@ -177,8 +232,14 @@ def _can_shuffle(context: Context, call: Call) -> bool:
     if not (context.builder.strict and call.is_direct and len(call.values) == len(call.args) == 2):
         return False
     if type(items) is np.ndarray:
-        return context.containers.is_own(items) and not context.containers.is_followed(items)
-    return type(items) is list and not context.builder.find(items) and all(type(item) is int for item in items)
+        return context.containers.arrays.is_own(
+            items
+        ) and not context.containers.arrays.is_followed(items)
+    return (
+        type(items) is list
+        and not context.builder.find(items)
+        and all(type(item) is int for item in items)
+    )
 
 
 @row(random.Random.shuffle)
@@ -213,7 +274,8 @@ def _controls_generator(context: Context, call: Call) -> None:
     is_method = not kinds.is_python(function)
     if not is_method and function is torch.manual_seed and torch.accelerator.is_available():
         context.builder.refuse(
-            "the program seeds the generators of every device", "Give it a torch.Generator of its own."
+            "the program seeds the generators of every device",
+            "Give it a torch.Generator of its own.",
         )
     if not is_method and context.builder.first_time("default generator"):
         context.tensors.call_arguments.generators.append(torch.default_generator)

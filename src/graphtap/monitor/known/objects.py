@@ -39,17 +39,34 @@ def _is_instance(context: Context, call: Call) -> None:
     cls = builder.guard_type(thing)
     if call.function is issubclass and isinstance(thing, type):
         builder.guard_class(cls := thing)
-    for wanted in classes if type(classes) is tuple else getattr(classes, "__args__", None) or (classes,):
-        if isinstance(thing, Tensor) and wanted in torch._tensor_classes:  # such as LongTensor, which asks its dtype
+    for wanted in (
+        classes if type(classes) is tuple else getattr(classes, "__args__", None) or (classes,)
+    ):
+        # A class such as LongTensor asks for the tensor's dtype.
+        if isinstance(thing, Tensor) and wanted in torch._tensor_classes:
             context.tensors.reads_type(thing)
         elif type(wanted) is not type and isinstance(wanted, type):
             builder.guard_class(type(wanted))
-            if call.function is isinstance and getattr(wanted, "_is_protocol", False) and id(thing) in builder.tracked:
-                args = builder.operand(thing), wanted  # a protocol asks the object itself for its attributes
-                builder.guard(isinstance, args, isinstance(thing, wanted), f"isinstance(..., {wanted.__name__})")
-            if type(wanted) is abc.ABCMeta and builder.first_time((cls, wanted)):  # register() may change the answer
+            if (
+                call.function is isinstance
+                and getattr(wanted, "_is_protocol", False)
+                and id(thing) in builder.tracked
+            ):
+                # A protocol asks the object itself for its attributes.
+                args = builder.operand(thing), wanted
                 builder.guard(
-                    issubclass, (cls, wanted), issubclass(cls, wanted), f"issubclass({cls.__name__}, {wanted.__name__})"
+                    isinstance,
+                    args,
+                    isinstance(thing, wanted),
+                    f"isinstance(..., {wanted.__name__})",
+                )
+            # register() may change the answer.
+            if type(wanted) is abc.ABCMeta and builder.first_time((cls, wanted)):
+                builder.guard(
+                    issubclass,
+                    (cls, wanted),
+                    issubclass(cls, wanted),
+                    f"issubclass({cls.__name__}, {wanted.__name__})",
                 )
 
 
@@ -90,7 +107,9 @@ def _own_variables(context: Context, call: Call) -> None:
         context.builder.refuse("the program calls eval() with namespaces of its own")
     if call.function is not globals:
         for name in watch.running_frame().f_code.co_freevars:
-            for tracked in [tracked for tracked in context.builder.tracked.values() if tracked.path == name]:
+            for tracked in [
+                tracked for tracked in context.builder.tracked.values() if tracked.path == name
+            ]:
                 if type(tracked.thing) is types.CellType:
                     context.containers.cell(tracked.thing)
 
@@ -115,11 +134,16 @@ def _new(context: Context, call: Call) -> Pending:
 def _weak_reference(context: Context, call: Call) -> Pending:
     referent, callback = (*call.args[call.function is not weakref.ref :], None, None)[:2]
     if callback is not None and id(referent) not in context.builder.tracked:
-        context.builder.refuse(f"the program asks to hear when a {type(referent).__name__} that it made is freed")
+        context.builder.refuse(
+            f"the program asks to hear when a {type(referent).__name__} that it made is freed"
+        )
     return context.note_created
 
 
-@row(of=(object, collections.OrderedDict, collections.defaultdict, set), named="__reduce_ex__ __reduce__ __getstate__")
+@row(
+    of=(object, collections.OrderedDict, collections.defaultdict, set),
+    named="__reduce_ex__ __reduce__ __getstate__",
+)
 def _reduce(context: Context, call: Call) -> None:
     """How `copy` takes an object apart."""
     thing = call.args[0]
@@ -148,9 +172,13 @@ def _hash(context: Context, call: Call) -> None:
     """An object with no hash of its own has one that is made from its address."""
     pure(context, call)
     for leaf in () if _is_hashing() else all_leaves(call.args):
-        is_by_address = isinstance(leaf, Tensor) or _C.type_attribute(type(leaf), "__hash__") is object.__hash__
+        is_by_address = (
+            isinstance(leaf, Tensor) or _C.type_attribute(type(leaf), "__hash__") is object.__hash__
+        )
         if is_by_address and not context.builder.guard_identity(leaf):
-            context.builder.refuse("the program uses the hash() of an object that each call makes anew")
+            context.builder.refuse(
+                "the program uses the hash() of an object that each call makes anew"
+            )
 
 
 def _is_hashing() -> bool:
@@ -162,6 +190,10 @@ def _is_hashing() -> bool:
 def _dereference(context: Context, call: Call) -> None:
     if tracked := context.builder.find(call.args[0]):
         context.builder.load(
-            operator.call, (tracked.operand,), tracked.thing(), f"{tracked.path}()", tracked.parts_by_identity
+            operator.call,
+            (tracked.operand,),
+            tracked.thing(),
+            f"{tracked.path}()",
+            tracked.parts_by_identity,
         )
     lifetimes.refuse_if_only_we_hold(context.builder, call.args[0])

@@ -38,8 +38,12 @@ def unobserved(function: Callable[..., object], /, *args: object, **kwargs: obje
 def is_varying(context: Context, tree: object) -> bool:
     """Whether text made of `tree` has to be made again at replay, and can be."""
     found = all_leaves(tree)
-    is_known = all(kinds.is_plain(leaf) or isinstance(leaf, (Tensor, type, np.ndarray)) for leaf in found)
-    return is_known and any(isinstance(leaf, Tensor) or id(leaf) in context.numbers.followed for leaf in found)
+    is_known = all(
+        kinds.is_plain(leaf) or isinstance(leaf, (Tensor, type, np.ndarray)) for leaf in found
+    )
+    return is_known and any(
+        isinstance(leaf, Tensor) or id(leaf) in context.numbers.followed for leaf in found
+    )
 
 
 def text_of(context: Context, function: Callable[..., str], *args: object) -> str:
@@ -48,12 +52,21 @@ def text_of(context: Context, function: Callable[..., str], *args: object) -> st
     context.containers.use(leaves(args, torch.Size))  # in a graph these would be plain tuples
     options = context.builder.tracked.get(id(vars(torch._tensor_str.PRINT_OPTS)))
     if options and options.before is not None and leaves(args, Tensor):
-        context.builder.refuse("the program sets torch's print options, and then shows a tensor", "Set them outside.")
+        context.builder.refuse(
+            "the program sets torch's print options, and then shows a tensor", "Set them outside."
+        )
     text: str = unobserved(function, *args)
     with torch._C.DisableTorchFunction():
-        steps = [None if id(tensor) in context.builder.tracked else tensor.grad_fn for tensor in leaves(args, Tensor)]
+        steps = [
+            None if id(tensor) in context.builder.tracked else tensor.grad_fn
+            for tensor in leaves(args, Tensor)
+        ]
         histories = [step and type(step).__name__ for step in steps]
-        target = functools.partial(_with_histories, function, histories) if "grad_fn=" in text else function
+        target = (
+            functools.partial(_with_histories, function, histories)
+            if "grad_fn=" in text
+            else function
+        )
         value = context.builder.recorder.compute(target, args, text, Varies.WITH_DATA)
     value.node.marks |= {"opaque"}
     return context.numbers.result(value) or text
@@ -64,7 +77,9 @@ def _with_histories(function: Callable[..., str], histories: list[Any], *args: o
     names = iter(histories)
 
     def dressed(leaf: Any) -> Any:
-        return with_history(leaf, name) if isinstance(leaf, Tensor) and (name := next(names)) else leaf
+        return (
+            with_history(leaf, name) if isinstance(leaf, Tensor) and (name := next(names)) else leaf
+        )
 
     return function(*map_tree(dressed, args))
 
@@ -86,18 +101,24 @@ def _makes_text(context: Context, call: Call) -> None:
         context.containers.addresses.in_text(call.values)
         pure(context, call)
     else:
-        text = text_of(context, functools.partial(_with_keywords, call.function), call.args, call.kwargs)
+        text = text_of(
+            context, functools.partial(_with_keywords, call.function), call.args, call.kwargs
+        )
         context.replace(call, lambda: text)
 
 
-def _with_keywords(function: Callable[..., str], args: tuple[object, ...], kwargs: dict[str, object]) -> str:
+def _with_keywords(
+    function: Callable[..., str], args: tuple[object, ...], kwargs: dict[str, object]
+) -> str:
     return function(*args, **kwargs)
 
 
 @row(of=str, named="format format_map")
 def _format(context: Context, call: Call) -> None:
     if any("." in (field or "") for _, field, _, _ in string.Formatter().parse(call.args[0])):
-        context.builder.refuse("the program reads attributes from inside a format string", "Use an f-string.")
+        context.builder.refuse(
+            "the program reads attributes from inside a format string", "Use an f-string."
+        )
     (_makes_text if call.function is str.format else pure)(context, call)
 
 
@@ -117,7 +138,9 @@ def _print(context: Context, call: Call) -> None:
 @row(of=(io.TextIOWrapper, io.StringIO, _io._IOBase), named="write flush")
 def _write(context: Context, call: Call) -> None:
     stream, *texts = call.args
-    if (stream is not sys.stdout and stream is not sys.stderr) or not context.builder.guard_identity(stream):
+    if (
+        stream is not sys.stdout and stream is not sys.stderr
+    ) or not context.builder.guard_identity(stream):
         context.builder.refuse("the program writes to a file")
     pure(context, call._replace(args=tuple(texts)))
     context.builder.effect(call.function, *call.args)
@@ -131,7 +154,9 @@ def _warn(context: Context, call: Call) -> None:
     if named.get("skip_file_prefixes"):
         context.builder.refuse("the program warns with skip_file_prefixes")
     if type(message) is not str:
-        context.builder.refuse("the program warns with an object", "Pass the text and the category.")
+        context.builder.refuse(
+            "the program warns with an object", "Pass the text and the category."
+        )
     frame = watch.running_frame()
     for _ in range(named.get("stacklevel", 1) - 1):
         frame = watch.caller_of(frame) or frame
@@ -168,22 +193,36 @@ def _log(context: Context, call: Call) -> None:
     while frame.f_globals is vars(logging) and frame.f_back:
         frame = frame.f_back
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-    context.tensors.arguments(tuple(arg for arg in args if isinstance(arg, list | tuple | dict)), {})
-    if re.search("%[sr]", str(args[0])) and any(unobserved(getattr, t, "requires_grad") for t in leaves(args, Tensor)):
-        context.builder.refuse("the program logs a tensor's grad_fn", "Log its item(), or detach it.")
+    context.tensors.arguments(
+        tuple(arg for arg in args if isinstance(arg, list | tuple | dict)), {}
+    )
+    if re.search("%[sr]", str(args[0])) and any(
+        unobserved(getattr, t, "requires_grad") for t in leaves(args, Tensor)
+    ):
+        context.builder.refuse(
+            "the program logs a tensor's grad_fn", "Log its item(), or detach it."
+        )
     context.tensors.callouts.logger(logger)
-    context.builder.effect(_emit, logger, level, place, *map_tree(functools.partial(_as_now, context), args))
+    context.builder.effect(
+        _emit, logger, level, place, *map_tree(functools.partial(_as_now, context), args)
+    )
     context.replace(call, unobserved, _emit, logger, level, place, *args)
 
 
 def _as_now(context: Context, leaf: object) -> Any:
-    """Handlers format their arguments when the effects run, and by then a tensor may have been written."""
+    """Handlers format their arguments when the effects run, and by then a tensor may have been
+    written.
+    """
     if isinstance(leaf, Tensor):
         return leaf.clone()
-    if type(leaf) is np.ndarray and not (id(leaf) in context.builder.tracked or context.containers.is_followed(leaf)):
+    if type(leaf) is np.ndarray and not (
+        id(leaf) in context.builder.tracked or context.containers.arrays.is_followed(leaf)
+    ):
         return leaf.copy()
     if not (kinds.is_plain(leaf) or isinstance(leaf, (np.ndarray, *kinds.GLOBAL))):
-        context.builder.refuse(f"the program writes out a {type(leaf).__name__}", "Pass str() of it.")
+        context.builder.refuse(
+            f"the program writes out a {type(leaf).__name__}", "Pass str() of it."
+        )
     return leaf
 
 
@@ -193,7 +232,9 @@ def _is_enabled(context: Context, call: Call) -> bool:
     context.builder.guard_identity(logger)
     enabled = bool(logger.isEnabledFor(level))
     if context.builder.first_time((logger, level)):
-        context.builder.guard(logger.isEnabledFor, (level,), enabled, f"logger {logger.name!r} is enabled for {level}")
+        context.builder.guard(
+            logger.isEnabledFor, (level,), enabled, f"logger {logger.name!r} is enabled for {level}"
+        )
     return enabled
 
 
@@ -210,5 +251,9 @@ def _finds_logger(context: Context, call: Call) -> Pending:
     return lambda logger: context.builder.track_by_identity(logger, f"getLogger({logger.name!r})")
 
 
-def _emit(logger: logging.Logger, level: int, place: tuple[str, int, str], message: object, *args: object) -> None:
-    logger.handle(logger.makeRecord(logger.name, level, place[0], place[1], message, args, None, place[2]))
+def _emit(
+    logger: logging.Logger, level: int, place: tuple[str, int, str], message: object, *args: object
+) -> None:
+    logger.handle(
+        logger.makeRecord(logger.name, level, place[0], place[1], message, args, None, place[2])
+    )

@@ -16,13 +16,18 @@ from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known.table import DICTS, SEQUENCES, VIEWS, row, without_effects
 
 
-@row(of=builtins, named="ascii ord chr bin hex oct all any range complex bytes frozenset set divmod")
+@row(
+    of=builtins, named="ascii ord chr bin hex oct all any range complex bytes frozenset set divmod"
+)
 @row(of=operator, named="index not_ truth contains concat countOf indexOf invert inv pos")
 @row(of=(int, float, complex, str, bytes, range, frozenset, slice, np.dtype, re.Pattern, re.Match))
 @row(of=(torch.dtype, torch.device, operator.itemgetter, *VIEWS))
 @row(of=(tuple, torch.Size, *SEQUENCES), named="index count __contains__")
 @row(of=(object, tuple, list, *DICTS), named="__eq__ __ne__ __hash__ __repr__ __str__ __format__")
-@row(of=set, named="copy union intersection difference symmetric_difference issubset issuperset isdisjoint")
+@row(
+    of=set,
+    named="copy union intersection difference symmetric_difference issubset issuperset isdisjoint",
+)
 @row(
     torch.device,
     torch.finfo,

@@ -23,10 +23,13 @@ def getter(context: Context, call: Call) -> None:
     """It reads state that no known builtin writes, so a guard can ask it again."""
     pure(context, call)
     if call.kwargs or not context.builder.guard_identity(call.args):
-        context.builder.refuse(f"the program calls {call.function.__name__}(), which graphtap cannot guard")
+        context.builder.refuse(
+            f"the program calls {call.function.__name__}(), which graphtap cannot guard"
+        )
     elif context.builder.first_time((call.function, call.args)):
         path = f"{call.function.__name__}({', '.join(map(repr, call.args))})"
-        if error := _error_of(call.function, *call.args):  # as CUDA's getters give on a machine with no driver
+        # CUDA's getters raise on a machine with no driver.
+        if error := _error_of(call.function, *call.args):
             context.builder.guard(_error_of, (call.function, *call.args), error, path)
         else:
             context.builder.load(call.function, call.args, call.function(*call.args), path, True)
@@ -41,9 +44,20 @@ def _error_of(function: Any, *args: Any) -> str | None:
     return None
 
 
-@row(of=torch._C, named="is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_any_autocast_enabled")
-@row(of=torch._C, named="set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled clear_autocast_cache")
-@row(of=torch._C, named="autocast_increment_nesting autocast_decrement_nesting is_autocast_cpu_enabled")
+@row(
+    of=torch._C,
+    named=(
+        "is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled _is_any_autocast_enabled"
+    ),
+)
+@row(
+    of=torch._C,
+    named="set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled clear_autocast_cache",
+)
+@row(
+    of=torch._C,
+    named="autocast_increment_nesting autocast_decrement_nesting is_autocast_cpu_enabled",
+)
 @row(of=torch._C, named="get_autocast_cpu_dtype get_autocast_gpu_dtype")
 def _autocast(context: Context, call: Call) -> None:
     is_end_of_block = watch.running_frame().f_code is torch.autocast.__exit__.__code__
@@ -56,7 +70,10 @@ def _autocast(context: Context, call: Call) -> None:
 
 @row(contextvars.copy_context)
 def _copies_context(context: Context, call: Call) -> None:
-    """Autograd makes a copy for its threads. What anyone else read from one would not be guarded."""
+    """Autograd makes a copy for its threads.
+
+    What anyone else read from one would not be guarded.
+    """
     if watch.origin(watch.running_frame().f_code.co_filename) is not watch.Origin.TORCH:
         context.builder.refuse("the program calls contextvars.copy_context")
 
@@ -69,7 +86,8 @@ def _context_variable(context: Context, call: Call) -> None:
     get, before = contextvars.ContextVar.get, variable.get(MISSING)
     builder.load(get, (variable, MISSING), before, f"{variable.name}.get()", True)
     with contextlib.suppress(LookupError):
-        builder.track_by_identity(contextvars.Context().run(variable.get), variable.name)  # its default
+        # An empty context gives the variable's default.
+        builder.track_by_identity(contextvars.Context().run(variable.get), variable.name)
 
     def leave_as_set() -> None:
         if (now := variable.get(MISSING)) is MISSING and before is not MISSING:

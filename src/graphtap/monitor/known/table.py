@@ -19,7 +19,9 @@ ROWS: dict[
 
 
 def row(*callables: object, of: object = (), named: str = "") -> Callable[[Row], Row]:
-    """Register a row for callables, and for the names that it finds in the modules or types `of`."""
+    """Register a row for callables, and for the names that it finds in the modules or
+    types `of`.
+    """
 
     def register(function: Row) -> Row:
         ROWS.update(dict.fromkeys(callables, function))
@@ -38,29 +40,43 @@ WITHOUT_EFFECTS: set[Row] = set()
 
 
 def without_effects(function: Row) -> Row:
-    """Marks a row that asks no more than `use` of every argument, so that C code may call it out of our sight."""
+    """Marks a row that asks no more than `use` of every argument, so that C code may call it out of
+    our sight.
+    """
     WITHOUT_EFFECTS.add(function)
     return function
 
 
 DICTS: tuple[Any, ...] = (dict, collections.OrderedDict, collections.defaultdict)
 SEQUENCES = (list, collections.deque)
-VIEWS = tuple(type(view) for kind in DICTS[:2] for view in (kind().keys(), kind().values(), kind().items()))
-DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+VIEWS = tuple(
+    type(view) for kind in DICTS[:2] for view in (kind().keys(), kind().values(), kind().items())
+)
+DESCRIPTORS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
 
 
 def unbound(call: Call) -> Call:
     """A call of a bound C method, as a call of its descriptor."""
     function = call.function
     owner = function.__self__
-    if owner is None or (isinstance(owner, types.ModuleType) and type(function) is types.BuiltinFunctionType):
+    if owner is None or (
+        isinstance(owner, types.ModuleType) and type(function) is types.BuiltinFunctionType
+    ):
         return call
     for cls in (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__):
         found = vars(cls).get(function.__name__)
         if found is function:  # __new__, which takes the class as an argument
             return call
-        is_for_instances = isinstance(owner, type) and cls in owner.__mro__ and not isinstance(owner, cls)
-        if type(found) is types.ClassMethodDescriptorType or (type(found) in DESCRIPTORS and not is_for_instances):
+        is_for_instances = (
+            isinstance(owner, type) and cls in owner.__mro__ and not isinstance(owner, cls)
+        )
+        if type(found) is types.ClassMethodDescriptorType or (
+            type(found) in DESCRIPTORS and not is_for_instances
+        ):
             return call._replace(function=found, args=(owner, *call.args))
     return call
 
@@ -72,7 +88,11 @@ def row_of(function: Any) -> Row | None:
         owner = function.__self__
     else:
         return ROWS.get(function)
-    return ROWS.get((owner, function.__name__)) or ROWS.get((owner, None)) or _inherited_row(owner, function.__name__)
+    return (
+        ROWS.get((owner, function.__name__))
+        or ROWS.get((owner, None))
+        or _inherited_row(owner, function.__name__)
+    )
 
 
 def _inherited_row(owner: type, name: str) -> Row | None:

@@ -16,7 +16,7 @@ from graphtap.monitor.known.pure import pure
 from graphtap.monitor.known.state import getter
 from graphtap.monitor.known.table import row
 from graphtap.monitor.state import kinds
-from graphtap.monitor.state.containers import is_on
+from graphtap.monitor.state.arrays import is_on
 from graphtap.monitor.state.numbers import Pending
 
 _ATTENTION_FLAGS = (torch._C._set_sdp_use_flash, torch._C._set_sdp_use_math)
@@ -24,11 +24,11 @@ _ATTENTION_FLAGS = (torch._C._set_sdp_use_flash, torch._C._set_sdp_use_math)
 
 @row(torch.from_numpy)
 def _from_numpy(context: Context, call: Call) -> None:
-    if context.containers.is_followed(call.args[0]):
+    if context.containers.arrays.is_followed(call.args[0]):
         _is_called_again(context, call)
     else:
         context.tensors.arguments(call.args, call.kwargs)
-        context.containers.share(call.args[0])
+        context.containers.arrays.share(call.args[0])
 
 
 def _is_called_again(context: Context, call: Call) -> None:
@@ -59,15 +59,23 @@ def _legacy_constructor(context: Context, call: Call) -> Pending:
     """The function mode may not hear of these. Their ops hold sizes and data as constants."""
     context.tensors.arguments(call.args, call.kwargs)
     data = [value for value in call.values if not isinstance(value, Tensor)]
-    if leaves(data, Tensor) or (context.builder.strict and any(map(context.containers.is_data, all_leaves(data)))):
+    if leaves(data, Tensor) or (
+        context.builder.strict and any(map(context.containers.arrays.is_data, all_leaves(data)))
+    ):
         is_method = getattr(call.function, "__name__", "") == "new"
         if len(call.args) == 1 + is_method and type(size := call.args[-1]) is torch.Size:
-            call = call._replace(args=(*call.args[:-1], *size))  # a graph's plain tuple would be taken for data
+            # A graph's plain tuple would be taken for data.
+            call = call._replace(args=(*call.args[:-1], *size))
         _is_called_again(context, call)
         return None
     pure(context, call)
-    array = data[0] if data and type(data[0]) is np.ndarray else None  # which it shares if the dtype is right
-    return None if array is None else lambda made: context.containers.share(array) if is_on(array, made) else None
+    # The tensor shares an array's memory if the dtype is right.
+    array = data[0] if data and type(data[0]) is np.ndarray else None
+    return (
+        None
+        if array is None
+        else lambda made: context.containers.arrays.share(array) if is_on(array, made) else None
+    )
 
 
 @row(torch.autograd.Variable, torch.nn.Parameter)
@@ -104,7 +112,8 @@ def getter_for(setter: Any) -> object:
 
 
 def sets_flag(context: Context, call: Call, reader: Any) -> None:
-    """As an effect a flag changes after all ops have run, so it may only be set to what it is, or to no purpose.
+    """As an effect a flag changes after all ops have run, so it may only be set to what it is, or
+    to no purpose.
 
     Those that choose a kernel for attention are also set around each call that they concern.
     """
@@ -113,8 +122,14 @@ def sets_flag(context: Context, call: Call, reader: Any) -> None:
     is_idle = not torch.cuda.is_available() and re.search(
         "cudnn|cublas|cuda|mem_efficient|overrideable", f"{reader} {which}"
     )
-    if call.function in _ATTENTION_FLAGS and type(new) is bool and not context.tensors.commit_point.node:
+    if (
+        call.function in _ATTENTION_FLAGS
+        and type(new) is bool
+        and not context.tensors.commit_point.node
+    ):
         context.tensors.settings.switch(call.function, reader, new)
     elif call.kwargs or not kinds.is_plain(call.args) or not (is_idle or reader(*which) == new):
-        context.builder.refuse(f"the program switches a setting, with {call.function.__name__}", "Switch it outside.")
+        context.builder.refuse(
+            f"the program switches a setting, with {call.function.__name__}", "Switch it outside."
+        )
     context.builder.effect(call.function, *call.args)

@@ -34,60 +34,112 @@ from graphtap.monitor.state.kinds import CONTAINERS
 from graphtap.monitor.state.numbers import Pending
 
 
-@row(type(None), slice, super, object, staticmethod, classmethod, property, functools.partial, types.MethodType)
+@row(
+    type(None),
+    slice,
+    super,
+    object,
+    staticmethod,
+    classmethod,
+    property,
+    functools.partial,
+    types.MethodType,
+)
 @row(types.SimpleNamespace, operator.is_, operator.is_not, sys.exc_info, sys.exception)
-@row(of=(object, type, BaseException), named="__init__ __init_subclass__ __subclasshook__ with_traceback mro")
+@row(
+    of=(object, type, BaseException),
+    named="__init__ __init_subclass__ __subclasshook__ with_traceback mro",
+)
 @row(of=(types.FunctionType, property, classmethod, staticmethod), named="__get__")
 @row(torch._C._FunctionBase)
 @row(of=property, named="__set__ __init__")
 @row(of=(types.GeneratorType,), named="close")
 @row(
-    of=torch._C, named="_has_torch_function _has_torch_function_unary _has_torch_function_variadic _log_api_usage_once"
+    of=torch._C,
+    named=(
+        "_has_torch_function _has_torch_function_unary "
+        "_has_torch_function_variadic _log_api_usage_once"
+    ),
 )
-@row(of=torch._C, named="_get_tracing_state _is_tracing _are_functorch_transforms_active _get_dispatch_mode")
-@row(of=torch._C, named="_len_torch_dispatch_stack _len_torch_function_stack _is_torch_function_mode_enabled")
 @row(
-    of=torch._C, named="_set_grad_enabled is_grad_enabled is_inference_mode_enabled _InferenceMode _is_fwd_grad_enabled"
+    of=torch._C,
+    named="_get_tracing_state _is_tracing _are_functorch_transforms_active _get_dispatch_mode",
+)
+@row(
+    of=torch._C,
+    named="_len_torch_dispatch_stack _len_torch_function_stack _is_torch_function_mode_enabled",
+)
+@row(
+    of=torch._C,
+    named=(
+        "_set_grad_enabled is_grad_enabled is_inference_mode_enabled "
+        "_InferenceMode _is_fwd_grad_enabled"
+    ),
 )
 @row(of=torch._C, named="_stash_obj_in_tls _remove_obj_from_tls")
 @row(of=torch._C._ImperativeEngine, named="is_checkpoint_valid")
-@row(of=torch._C, named="DisableTorchFunctionSubclass _is_torch_function_enabled _get_dispatch_stack_at")
-@row(of=torch._C._functorch, named="unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor peek_interpreter_stack")
-@row(of=torch._C._dynamo.eval_frame, named="set_eval_frame get_eval_frame_callback set_skip_guard_eval_unsafe")
+@row(
+    of=torch._C,
+    named="DisableTorchFunctionSubclass _is_torch_function_enabled _get_dispatch_stack_at",
+)
+@row(
+    of=torch._C._functorch,
+    named="unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor peek_interpreter_stack",
+)
+@row(
+    of=torch._C._dynamo.eval_frame,
+    named="set_eval_frame get_eval_frame_callback set_skip_guard_eval_unsafe",
+)
 @row(*(vars(torch._C._InferenceMode)[name].__func__ for name in ("__enter__", "__exit__")))
 @row(of=torch._C.DisableTorchFunctionSubclass)
 @without_effects
 def _reads_nothing(context: Context, call: Call) -> None:
-    """Its result depends on the identity of its arguments at most, and on settings that are always guarded."""
+    """Its result depends on the identity of its arguments at most, and on settings that are always
+    guarded.
+    """
 
 
-@row(of=math, named=" ".join(name for name in dir(math) if callable(getattr(math, name)) and name[0] != "_"))
+@row(
+    of=math,
+    named=" ".join(name for name in dir(math) if callable(getattr(math, name)) and name[0] != "_"),
+)
 @row(of=builtins, named="abs round pow sum int float bool")
-@row(of=operator, named="add sub mul truediv floordiv mod pow neg abs lt le gt ge eq ne and_ or_ xor matmul")
+@row(
+    of=operator,
+    named="add sub mul truediv floordiv mod pow neg abs lt le gt ge eq ne and_ or_ xor matmul",
+)
 @without_effects
 def _arithmetic(context: Context, call: Call) -> Pending:
     if call.function in (int, float) and len(call.args) == 1 and isinstance(call.args[0], Tensor):
         return _converts_tensor(context, call.args[0])
     is_simple = call.is_direct and len(call.args) == 1 and not call.kwargs
-    if is_simple and call.function in _OF_A_FLOAT and type(call.args[0]) in (Tensor, torch.nn.Parameter):
+    if (
+        is_simple
+        and call.function in _OF_A_FLOAT
+        and type(call.args[0]) in (Tensor, torch.nn.Parameter)
+    ):
         _C.replace_callee(lambda *_: watch.relay_converted(call.function, *call.args))
         return None
     if is_simple and call.function in _FOLDS and type(call.args[0]) is types.GeneratorType:
         _C.replace_callee(lambda *_: _FOLDS[call.function](*call.args))
         return context.containers.scan(call.args[0])
-    if not call.kwargs and any(map(context.containers.is_followed, call.args)):
+    if not call.kwargs and any(map(context.containers.arrays.is_followed, call.args)):
         return compute(context, call.function, call.args, keeps_shape=False)
     for argument in call.args:
         if type(argument) is list:
             context.containers.scan(argument)
     if not call.kwargs and context.numbers.among(call.args):
-        return context.numbers.compute(call.function, call.args, call.function in (min, max, pow, operator.pow))
+        return context.numbers.compute(
+            call.function, call.args, call.function in (min, max, pow, operator.pow)
+        )
     return pure(context, call)
 
 
 _OF_A_FLOAT = {
     getattr(math, name)
-    for name in "isnan isinf isfinite sqrt exp log log2 log10 log1p fabs sin cos tan tanh acos".split()
+    for name in (
+        "isnan isinf isfinite sqrt exp log log2 log10 log1p fabs sin cos tan tanh acos"
+    ).split()
 }
 _FOLDS: dict[Any, Any] = {
     sum: watch.relay_summed,
@@ -122,8 +174,11 @@ def _extreme(context: Context, call: Call) -> Pending:
 @row(sorted, map, filter, functools.reduce, of=re.Pattern, named="sub subn")
 @row(of=itertools, named="accumulate starmap takewhile dropwhile filterfalse groupby compress")
 def calls_back(context: Context, call: Call) -> None:
-    callbacks = [value for value in call.values if callable(value) and not isinstance(value, torch.nn.Module)]
-    if call.function is map and call.args and kinds.is_python(call.args[0]):  # it only hands items on
+    callbacks = [
+        value for value in call.values if callable(value) and not isinstance(value, torch.nn.Module)
+    ]
+    # It only hands items on.
+    if call.function is map and call.args and kinds.is_python(call.args[0]):
         goes_through(context, call._replace(args=call.args[1:]))
         return
     for callback in callbacks:
@@ -132,7 +187,10 @@ def calls_back(context: Context, call: Call) -> None:
 
 
 @row(reversed, collections.deque, torch.Size, types.MappingProxyType)
-@row(of=itertools, named="chain islice repeat cycle product permutations combinations zip_longest pairwise tee")
+@row(
+    of=itertools,
+    named="chain islice repeat cycle product permutations combinations zip_longest pairwise tee",
+)
 @row(of=itertools, named="combinations_with_replacement batched")
 @row(of=(tuple, torch.Size), named="__new__ __iter__ __len__ __getitem__ __add__")
 @row(of=(*CONTAINERS, *DICTS), named="__new__ __iter__ __reversed__ keys values items copy")
@@ -146,8 +204,13 @@ def goes_through(context: Context, call: Call) -> None:
 @row(enumerate, zip, list, tuple)
 @without_effects
 def _goes_through_arrays_too(context: Context, call: Call) -> None:
-    is_array = [call.is_direct and context.containers.is_followed(part) and part.ndim > 0 for part in call.args]
-    parts = tuple(watch.relay_indexed(part) if flag else part for part, flag in zip(call.args, is_array))
+    is_array = [
+        call.is_direct and context.containers.arrays.is_followed(part) and part.ndim > 0
+        for part in call.args
+    ]
+    parts = tuple(
+        watch.relay_indexed(part) if flag else part for part, flag in zip(call.args, is_array)
+    )
     goes_through(context, call._replace(args=parts))
     if any(is_array):
         _C.replace_callee(lambda *_, **__: watch.relay(call.function, *parts, **call.kwargs))
@@ -166,7 +229,12 @@ def _iterates(context: Context, call: Call) -> Pending:
     return goes_through(context, Call(None, call.args[:1], {}))
 
 
-_PEEKABLE: tuple[type, ...] = (itertools.count, type(iter(())), type(iter(range(0))), type(iter([])))
+_PEEKABLE: tuple[type, ...] = (
+    itertools.count,
+    type(iter(())),
+    type(iter(range(0))),
+    type(iter([])),
+)
 
 
 def _peek(iterator: Any, ahead: int) -> object:
@@ -178,7 +246,9 @@ def _peek(iterator: Any, ahead: int) -> object:
 
 
 def _advances(context: Context, tracked: TrackedObject) -> Pending:
-    """`next` of an iterator from before the call: a guard looks ahead in a copy, and an effect moves the real one."""
+    """`next` of an iterator from before the call: a guard looks ahead in a copy, and an effect
+    moves the real one.
+    """
     builder, ahead, found = context.builder, len(tracked.known), _peek(tracked.thing, 0)
     tracked.known.add(ahead)
     builder.effect(next, tracked.thing, None)
@@ -192,7 +262,9 @@ def _advances(context: Context, tracked: TrackedObject) -> Pending:
 
 def _must_be_unwritten(builder: RecordingBuilder, source: object) -> None:
     if (tracked := builder.tracked.get(id(source))) and tracked.before is not None:
-        builder.refuse(f"the program changes {tracked.path} while it takes items from an iterator over it")
+        builder.refuse(
+            f"the program changes {tracked.path} while it takes items from an iterator over it"
+        )
 
 
 @row(*DICTS)
@@ -215,7 +287,7 @@ def _length(context: Context, call: Call) -> Pending:
     (thing,) = call.args
     if isinstance(thing, Tensor):
         return _converts_tensor(context, thing)
-    if context.containers.is_followed(thing):
+    if context.containers.arrays.is_followed(thing):
         return compute(context, len, (thing,), keeps_shape=False)
     is_python = call.function is len and kinds.is_python(
         _C.type_attribute(context.builder.guard_type(thing), "__len__")

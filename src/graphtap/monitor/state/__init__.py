@@ -1,1 +1,3 @@
-"""What the program reads and writes of Python's objects and of global settings, as guards and effects."""
+"""What the program reads and writes of Python's objects and of global settings, as guards and
+effects.
+"""

@@ -1,4 +1,6 @@
-"""Attribute access, step by step as CPython does it, with a guard for each thing that it consults."""
+"""Attribute access, step by step as CPython does it, with a guard for each thing that
+it consults.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +42,8 @@ class Attributes:
         self._builder, self._containers = builder, containers
         self._looked_up: set[tuple[type, str]] = set()
         self._class_writes: set[tuple[type, str]] = set()
-        self.contexts: dict[object, dict[str, object]] = {}  # by the node of the Function whose ctx it is
+        # By the node of the Function whose ctx it is.
+        self.contexts: dict[object, dict[str, object]] = {}
 
     def lookup(self, cls: type, name: str) -> object:
         """Find a name on a class or its bases."""
@@ -49,7 +52,11 @@ class Attributes:
             self._looked_up.add((cls, name))
             if kinds.is_mutable_type(cls) and not self._is_written(cls, name):
                 args, path = (cls, name), f"{cls.__name__}.{name}"
-                tagged = self._builder.load_number(_C.type_attribute, args, found, path) if name in vars(cls) else None
+                tagged = (
+                    self._builder.load_number(_C.type_attribute, args, found, path)
+                    if name in vars(cls)
+                    else None
+                )
                 if tagged is None:
                     self._builder.load(_C.type_attribute, args, found, path, True, cls)
                 else:
@@ -61,7 +68,9 @@ class Attributes:
         return any(found == name and cls in kind.__mro__ for kind, found in self._looked_up)
 
     def _is_written(self, cls: type, name: str) -> bool:
-        return bool(self._class_writes) and any((base, name) in self._class_writes for base in cls.__mro__)
+        return bool(self._class_writes) and any(
+            (base, name) in self._class_writes for base in cls.__mro__
+        )
 
     def load(self, thing: Any, name: str) -> None:
         kind = type(thing)
@@ -73,7 +82,10 @@ class Attributes:
             self._builder.guard_type(thing)
             if not kinds.is_python(_C.type_attribute(kind, "__getattribute__")):
                 self.load_natively(thing, name)
-            if issubclass(kind, dict) and _C.type_attribute(kind, "__getattr__") in kinds.AS_ITEMS["__getattr__"]:
+            if (
+                issubclass(kind, dict)
+                and _C.type_attribute(kind, "__getattr__") in kinds.AS_ITEMS["__getattr__"]
+            ):
                 self._containers.item(thing, name)
 
     def load_natively(self, thing: Any, name: str) -> None:
@@ -91,12 +103,16 @@ class Attributes:
             self.load(thing.__func__, name)
         elif (space := self._namespace(thing)) is not MISSING:
             tracked = self._builder.tracked.get(id(thing))
-            if tracked is None and (issubclass(kind, Tensor | _CONTEXT) or id(thing) in self._builder.created):
+            if tracked is None and (
+                issubclass(kind, Tensor | _CONTEXT) or id(thing) in self._builder.created
+            ):
                 if id(space) not in self._builder.tracked:
                     return
             elif tracked is None:
                 self._builder.find(thing)
-            found = self._containers.item(space, name, f"{tracked.path}.{name}" if tracked else None)
+            found = self._containers.item(
+                space, name, f"{tracked.path}.{name}" if tracked else None
+            )
             if found is MISSING and descriptor is MISSING and issubclass(kind, types.ModuleType):
                 self._containers.item(space, "__getattr__")
         elif descriptor is MISSING and _has_own_lookup(kind):
@@ -108,15 +124,24 @@ class Attributes:
         if kind in PLAIN or kind is types.FunctionType:
             return False
         self._builder.guard_type(descriptor)
-        return _C.type_attribute(kind, "__set__") is not MISSING and _C.type_attribute(kind, "__get__") is not MISSING
+        return (
+            _C.type_attribute(kind, "__set__") is not MISSING
+            and _C.type_attribute(kind, "__get__") is not MISSING
+        )
 
     def _namespace(self, thing: object) -> Any:
         if not isinstance(thing, threading.local):
             return self._containers.namespace(thing)
         space = threading.local.__getattribute__(thing, "__dict__")  # each thread has its own
-        if (tracked := self._builder.tracked.get(id(thing))) and id(space) not in self._builder.tracked:
+        if (tracked := self._builder.tracked.get(id(thing))) and id(
+            space
+        ) not in self._builder.tracked:
             self._builder.load(
-                threading.local.__getattribute__, (tracked.operand, "__dict__"), space, tracked.path, False
+                threading.local.__getattribute__,
+                (tracked.operand, "__dict__"),
+                space,
+                tracked.path,
+                False,
             )
         return space
 
@@ -124,12 +149,16 @@ class Attributes:
         """An attribute that C code serves: a slot, or a getter."""
         builder = self._builder
         if name == "__dict__" and isinstance(thing, _CONTEXT):
-            builder.refuse("an autograd.Function uses the __dict__ of its ctx", "Set attributes one by one.")
+            builder.refuse(
+                "an autograd.Function uses the __dict__ of its ctx", "Set attributes one by one."
+            )
         if name == "__class__" or isinstance(thing, _CONTEXT):
             return
         if name == "__dict__":
             if isinstance(thing, type):
-                builder.track_by_identity(self._containers.behind(vars(thing)), f"vars({thing.__name__})")
+                builder.track_by_identity(
+                    self._containers.behind(vars(thing)), f"vars({thing.__name__})"
+                )
             else:
                 self._namespace(thing)
                 if not isinstance(thing, Tensor):
@@ -138,8 +167,8 @@ class Attributes:
             if name in _GRAD:
                 self.gradient(thing)
         elif isinstance(thing, np.ndarray):
-            if not self._containers.is_followed(thing):
-                self._containers.array(thing)
+            if not self._containers.arrays.is_followed(thing):
+                self._containers.arrays.read(thing)
         elif isinstance(thing, type):
             builder.guard_class(thing)
             if name not in ("__mro__", "__name__", "__qualname__", "__flags__"):
@@ -155,14 +184,25 @@ class Attributes:
         tracked.known.add(name)
         found, path = field_of(descriptor, thing), f"{tracked.path}.{name}"
         function = field_of if found is MISSING else type(descriptor).__get__
-        is_slot = kinds.is_mutable_type(descriptor.__objclass__) and type(descriptor) is types.MemberDescriptorType
-        tagged = builder.load_number(function, (descriptor, tracked.operand), found, path) if is_slot else None
+        is_slot = (
+            kinds.is_mutable_type(descriptor.__objclass__)
+            and type(descriptor) is types.MemberDescriptorType
+        )
+        tagged = (
+            builder.load_number(function, (descriptor, tracked.operand), found, path)
+            if is_slot
+            else None
+        )
         if tagged is None:
-            builder.load(function, (descriptor, tracked.operand), found, path, tracked.parts_by_identity)
+            builder.load(
+                function, (descriptor, tracked.operand), found, path, tracked.parts_by_identity
+            )
         else:
             descriptor.__set__(thing, tagged)
         if is_slot:
-            builder.updates.read(thing, name, field_of, (descriptor, thing), path, tracked.is_by_identity)
+            builder.updates.read(
+                thing, name, field_of, (descriptor, thing), path, tracked.is_by_identity
+            )
 
     def gradient(self, tensor: Tensor) -> None:
         tracked = self._builder.tracked.get(id(tensor))
@@ -170,16 +210,31 @@ class Attributes:
             tracked.known.add("grad")
             with torch._C.DisableTorchFunction():
                 if tensor.is_leaf or tensor.retains_grad:
-                    self._builder.load(getattr, (tracked.operand, "grad"), tensor.grad, f"{tracked.path}.grad", False)
+                    self._builder.load(
+                        getattr,
+                        (tracked.operand, "grad"),
+                        tensor.grad,
+                        f"{tracked.path}.grad",
+                        False,
+                    )
                 else:
-                    self._builder.refuse(f"the program reads the gradient of {tracked.path}, which is not a leaf")
+                    self._builder.refuse(
+                        f"the program reads the gradient of {tracked.path}, which is not a leaf"
+                    )
 
     def _load_super(self, proxy: Any, name: str) -> None:
         cls, start = proxy.__self_class__, proxy.__thisclass__
         if cls is not None and self._builder.first_time((cls, start, name)):
             self._builder.guard_class(cls)
             found = attribute_after(cls, start, name)
-            self._builder.load(attribute_after, (cls, start, name), found, f"super({start.__name__}).{name}", True, cls)
+            self._builder.load(
+                attribute_after,
+                (cls, start, name),
+                found,
+                f"super({start.__name__}).{name}",
+                True,
+                cls,
+            )
             self._takes_precedence(found)
         if cls is not None and type(found := attribute_after(cls, start, name)) in _NATIVE_FIELDS:
             self._load_field(proxy.__self__, name, found)
@@ -211,7 +266,11 @@ class Attributes:
             self._class_writes.add((thing, name))
             builder.updates.rewrites_shared |= self.has_read(thing, name)
             builder.effect(
-                *((type.__delattr__, thing, name) if item is MISSING else (type.__setattr__, thing, name, item))
+                *(
+                    (type.__delattr__, thing, name)
+                    if item is MISSING
+                    else (type.__setattr__, thing, name, item)
+                )
             )
         elif (space := self._namespace(thing)) is not MISSING:
             if not isinstance(thing, Tensor):
@@ -224,7 +283,9 @@ class Attributes:
                 self._containers.store(space, name, item)
 
     def _store_context(self, name: str, item: object) -> None:
-        functions = [opened.node for opened in self._builder.recorder.open if opened.node.kind == "function"]
+        functions = [
+            opened.node for opened in self._builder.recorder.open if opened.node.kind == "function"
+        ]
         if functions:  # if not, this is backward, and ctx dies with the call
             self.contexts.setdefault(functions[-1], {})[name] = item
 
@@ -258,5 +319,11 @@ class Attributes:
 def _has_own_lookup(kind: type) -> bool:
     """Whether a C type may find attributes elsewhere than on itself, as a proxy does."""
     base = kinds.native_base(kind)
-    is_standard = base.__module__ in ("builtins", "collections", "numpy", "torch", "types") or issubclass(base, tuple)
+    is_standard = base.__module__ in (
+        "builtins",
+        "collections",
+        "numpy",
+        "torch",
+        "types",
+    ) or issubclass(base, tuple)
     return not is_standard and "__getattribute__" in vars(base)

@@ -1,8 +1,10 @@
-"""The objects that existed before the call, how replay finds each again, and the guards that make it the same.
+"""The objects that existed before the call, how replay finds each again, and the guards that make
+it the same.
 
-An object is tracked if it is the program or an argument, or was read from a tracked one. It is tracked by identity if
-it has to be the very same object at each replay, and by source if a replay reads it again by the same path. Anything
-else is presumed to be new, and audited when the call ends.
+An object is tracked if it is the program or an argument, or was read from a tracked one. It is
+tracked by identity if it has to be the very same object at each replay, and by source if a replay
+reads it again by the same path. Anything else is presumed to be new, and audited when the call
+ends.
 """
 
 from __future__ import annotations
@@ -44,7 +46,8 @@ class TrackedObject:
     operand: Any  # the Step that loads it; or the thing itself, if it is tracked by identity
     path: str
     parts_by_identity: bool  # whether what is read from it is tracked by identity too
-    known: set[Any] = field(default_factory=set)  # keys and attributes that are guarded, or that the call wrote
+    # Keys and attributes that are guarded, or that the call wrote.
+    known: set[Any] = field(default_factory=set)
     is_asked: bool = False  # the call has asked for its size, or whether it holds something
     whole: bool = False  # all that it holds is known
     before: Any = None  # what it held, once the call has written to it
@@ -71,7 +74,8 @@ class RecordingBuilder:
         self.guards: list[Step] = []
         self.effects: list[Effect] = []  # their arguments are still the program's objects
         self.sources: dict[Any, Any] = {}
-        self.unwanted: dict[Any, Callable[[], Exception]] = {}  # Values that must not outlive the call, and why
+        # Values that must not outlive the call, and why.
+        self.unwanted: dict[Any, Callable[[], Exception]] = {}
         self.at_end: list[Callable[[], None]] = []
         self._guarded: set[object] = set()
         self._has_versions = probe.versions_follow_changes()
@@ -80,14 +84,27 @@ class RecordingBuilder:
     def refuse(self, cause: str, remedy: str = KEEP_OUT) -> None:
         """The call cannot be replayed. A capture that wants only the graph goes on."""
         if self.strict:
-            if _C.is_watching() and (name := watch.library_call()):  # then the remedy is for code that is not theirs
+            # Inside a library, the remedy would be for code that is not the user's.
+            if _C.is_watching() and (name := watch.library_call()):
                 cause, remedy = f"inside {name}(), {cause}", KEEP_OUT
             raise NotReplayableError(cause, place=source_at(_C.user_position()), remedy=remedy)
 
     def guard(
-        self, function: Any, args: tuple[Any, ...], expected: Any = ANYTHING, path: str = "", watch: Any = None
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        expected: Any = ANYTHING,
+        path: str = "",
+        watch: Any = None,
     ) -> Step:
-        step = Step(function, args, expected, path, watch if self._has_versions else None, _C.user_position())
+        step = Step(
+            function,
+            args,
+            expected,
+            path,
+            watch if self._has_versions else None,
+            _C.user_position(),
+        )
         self.guards.append(step)
         return step
 
@@ -95,13 +112,19 @@ class RecordingBuilder:
         return key not in self._guarded and not self._guarded.add(key)  # type: ignore[func-returns-value]
 
     def effect(self, function: Any, *args: Any, **kwargs: Any) -> None:
-        step = Step(function, (*args, *kwargs.values()), position=_C.user_position(), keywords=tuple(kwargs))
+        step = Step(
+            function, (*args, *kwargs.values()), position=_C.user_position(), keywords=tuple(kwargs)
+        )
         self.effects.append(Effect(len(self.recorder.graph.nodes), step))
 
     def find(self, thing: object) -> TrackedObject | None:
-        """The thing's record, if it is tracked. If not, the audit will see that it is really new."""
+        """The thing's record, if it is tracked.
+
+        If not, the audit will see that it is really new.
+        """
         tracked = self.tracked.get(id(thing))
-        if tracked is None and type(thing) is types.GeneratorType:  # whose end runs the rest of its blocks
+        # Freeing a generator runs the rest of its blocks, so it must not be held.
+        if tracked is None and type(thing) is types.GeneratorType:
             self.generators[id(thing)] = weakref.ref(thing)
         elif tracked is None:
             self.presumed_new[id(thing)] = thing
@@ -110,13 +133,23 @@ class RecordingBuilder:
         return tracked
 
     def live_generators(self) -> dict[int, Any]:
-        return {key: generator for key, reference in self.generators.items() if (generator := reference())}
+        return {
+            key: generator
+            for key, reference in self.generators.items()
+            if (generator := reference())
+        }
 
     def _sweep(self) -> None:
-        """Lets go of what the program has, and with it of tensors that eager would have freed by now."""
+        """Lets go of what the program has, and with it of tensors that eager would have freed by
+        now.
+        """
         presumed_new, created = self.presumed_new, self.created
-        for key in reversed([key for key, thing in (created | presumed_new).items() if type(thing) in _SWEPT]):
-            if sys.getrefcount(presumed_new.get(key, created.get(key))) == 1 + (key in presumed_new) + (key in created):
+        for key in reversed(
+            [key for key, thing in (created | presumed_new).items() if type(thing) in _SWEPT]
+        ):
+            if sys.getrefcount(presumed_new.get(key, created.get(key))) == 1 + (
+                key in presumed_new
+            ) + (key in created):
                 presumed_new.pop(key, None), created.pop(key, None)
         self._sweep_at = len(presumed_new) + (len(presumed_new) + len(created)) // 8 + 8
 
@@ -129,7 +162,10 @@ class RecordingBuilder:
         by_identity: bool,
         watch: object = None,
     ) -> None:
-        """`function(*args)` gave the program `found`. See to it that at replay it gives something as good."""
+        """`function(*args)` gave the program `found`.
+
+        See to it that at replay it gives something as good.
+        """
         kind = type(found)
         if kind in PLAIN:
             self.guard(function, args, found, path, watch)
@@ -154,12 +190,17 @@ class RecordingBuilder:
             self.track_by_identity(found, path)
         else:
             self.track_by_source(
-                found, self.guard(function, args, path=path), path, by_identity and path not in self.hints.varying
+                found,
+                self.guard(function, args, path=path),
+                path,
+                by_identity and path not in self.hints.varying,
             )
 
     def _may_track_by_identity(self, thing: object, path: str, by_identity: bool) -> bool:
         return (
-            by_identity and not isinstance(thing, (Tensor, tuple, types.MethodType)) and path not in self.hints.varying
+            by_identity
+            and not isinstance(thing, (Tensor, tuple, types.MethodType))
+            and path not in self.hints.varying
         )
 
     def track_by_identity(self, thing: object, path: str) -> None:
@@ -167,7 +208,9 @@ class RecordingBuilder:
         if id(thing) in self.tracked or kinds.is_plain(thing):
             return
         if isinstance(thing, Tensor | tuple):  # these need a Step to be checked or taken apart by
-            self.track_by_source(thing, self.guard(operator.getitem, ((thing,), 0), path=path), path, True)
+            self.track_by_source(
+                thing, self.guard(operator.getitem, ((thing,), 0), path=path), path, True
+            )
             return
         self.tracked[id(thing)] = TrackedObject(thing, thing, path, True)
         for part in kinds.parts(type(thing)):
@@ -180,7 +223,9 @@ class RecordingBuilder:
         self.guard_class(kind)
         if issubclass(kind, Tensor):  # its type is guarded at the end, with its metadata
             tracked.parts_by_identity = False
-            if (entry := self.recorder.tracker.entry(thing)) and entry.value.node.target is not None:
+            if (
+                entry := self.recorder.tracker.entry(thing)
+            ) and entry.value.node.target is not None:
                 self.refuse(f"{path} was set where graphtap could not see")
             return
         self.guard(type, (step,), kind, f"type({path})")
@@ -191,17 +236,30 @@ class RecordingBuilder:
         for part in kinds.parts(kind):
             self.load(getattr, (step, part), getattr(thing, part), f"{path}.{part}", by_identity)
 
-    def load_items(self, step: Step, items: tuple[object, ...], path: str, by_identity: bool) -> None:
+    def load_items(
+        self, step: Step, items: tuple[object, ...], path: str, by_identity: bool
+    ) -> None:
         self.guard(tuple.__len__, (step,), len(items), f"len({path})")
         for index, item in enumerate(items):
             self.load(tuple.__getitem__, (step, index), item, f"{path}[{index}]", by_identity)
 
     def load_number(
-        self, function: Any, args: tuple[Any, ...], number: Any, path: str, is_argument: bool = False
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        number: Any,
+        path: str,
+        is_argument: bool = False,
     ) -> object:
-        """A tagged copy of a number or tuple of numbers that varies, for the caller to put in its place. Or None."""
+        """A tagged copy of a number or tuple of numbers that varies, for the caller to put in its
+        place. Or None.
+        """
         items = number if type(number) in (tuple, torch.Size) else (number,)
-        if not items or not all(type(item) in FOLLOWED for item in items) or not self.hints.follows(path, is_argument):
+        if (
+            not items
+            or not all(type(item) in FOLLOWED for item in items)
+            or not self.hints.follows(path, is_argument)
+        ):
             return None
         step = self.guard(function, args, path=path)
         self.guard(type, (step,), type(number), f"type({path})")
@@ -222,13 +280,17 @@ class RecordingBuilder:
         return self.numbers.tag(value)
 
     def operand(self, thing: object) -> Any:
-        """How a guard refers to a key or an argument: MISSING if it cannot, because the thing is new."""
+        """How a guard refers to a key or an argument: MISSING if it cannot, because the thing is
+        new.
+        """
         if tracked := self.tracked.get(id(thing)):
             return tracked.operand
         if kinds.is_plain(thing) or isinstance(thing, type):
             return thing
         parts = tuple(map(self.operand, thing)) if type(thing) is tuple else (MISSING,)
-        return MISSING if any(part is MISSING for part in parts) else self.guard(_C.make_tuple, parts)
+        return (
+            MISSING if any(part is MISSING for part in parts) else self.guard(_C.make_tuple, parts)
+        )
 
     def guard_identity(self, thing: object) -> bool:
         """Insist on this very object, so that a constant may refer to it. False if it is new."""
@@ -257,11 +319,20 @@ class RecordingBuilder:
         self.track_by_identity(cls, cls.__name__)
         if kinds.is_mutable_type(cls):
             found = _C.type_attributes(cls, kinds.SLOTS)
-            self.guard(_C.type_attributes, (cls, kinds.SLOTS), found, f"the special methods of {cls.__name__}", cls)
+            self.guard(
+                _C.type_attributes,
+                (cls, kinds.SLOTS),
+                found,
+                f"the special methods of {cls.__name__}",
+                cls,
+            )
             self.guard(getattr, (cls, "__mro__"), cls.__mro__, f"{cls.__name__}.__mro__", cls)
             for name, method in zip(kinds.SLOTS, found):
                 if method is not MISSING and kinds.is_misleading(name, method):
-                    self.refuse(f"{cls.__name__}.{name} is a {type(method).__name__}, which graphtap cannot follow")
+                    self.refuse(
+                        f"{cls.__name__}.{name} is a {type(method).__name__}, "
+                        "which graphtap cannot follow"
+                    )
                 if type(method) not in PLAIN and id(method) not in self.tracked:
                     self.track_by_identity(method, f"{cls.__name__}.{name}")
 

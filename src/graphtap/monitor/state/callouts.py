@@ -35,7 +35,9 @@ class Callouts:
     def standard_stream(self, name: str) -> None:
         """The program writes to whatever `sys.stdout` or `sys.stderr` is at the time."""
         if self._builder.first_time(("stream", name)):
-            self._builder.guard(_python_stream, (name,), _python_stream(name), f"sys.{name}", vars(sys))
+            self._builder.guard(
+                _python_stream, (name,), _python_stream(name), f"sys.{name}", vars(sys)
+            )
             self.stream(getattr(sys, name))
 
     def stream(self, stream: object) -> None:
@@ -44,15 +46,21 @@ class Callouts:
     def logger(self, logger: logging.Logger) -> None:
         if self._builder.first_time(("handlers", logger)):
             receivers = _receivers_of(logger)
-            self._builder.guard(_receivers_of, (logger,), receivers, f"the handlers of logger {logger.name!r}")
+            self._builder.guard(
+                _receivers_of, (logger,), receivers, f"the handlers of logger {logger.name!r}"
+            )
             for receiver in receivers:
                 self._add(
-                    f"the log handler {type(receiver).__name__}", receiver, (*HANDLER_MEMBERS, "flush", "__init__")
+                    f"the log handler {type(receiver).__name__}",
+                    receiver,
+                    (*HANDLER_MEMBERS, "flush", "__init__"),
                 )
 
     def warning(self) -> None:
         if self._builder.first_time("showwarning"):
-            self._builder.guard(_users_showwarning, (), _users_showwarning(), "warnings.showwarning", vars(warnings))
+            self._builder.guard(
+                _users_showwarning, (), _users_showwarning(), "warnings.showwarning", vars(warnings)
+            )
         for shower in (warnings.showwarning, getattr(warnings, "_showwarnmsg_impl", None)):
             self._add("showing a warning", shower, ())
         self.stream(sys.stderr)
@@ -61,12 +69,16 @@ class Callouts:
         """It keeps its place among the ops, so tensors are safe with it."""
         self._add(function.__qualname__, function, (), is_deferred=False)
 
-    def _add(self, name: str, root: object, members: tuple[str, ...], is_deferred: bool = True) -> None:
+    def _add(
+        self, name: str, root: object, members: tuple[str, ...], is_deferred: bool = True
+    ) -> None:
         if self._builder.strict and id(root) not in self._reaches:
             self._reaches[id(root)] = name, Reach(root, members), is_deferred
 
     def extension(self, name: str) -> None:
-        """Compiled code cannot be read, so what the program has reached so far is compared before and after."""
+        """Compiled code cannot be read, so what the program has reached so far is compared before
+        and after.
+        """
         for tracked in self._builder.tracked.values() if self._builder.strict else ():
             if isinstance(tracked.thing, CONTAINERS) and id(tracked.thing) not in self._snapshots:
                 self._snapshots[id(tracked.thing)] = name, tracked.thing, items_of(tracked.thing)
@@ -91,14 +103,22 @@ class Callouts:
         for holder, name in reach.attributes():
             if isinstance(holder, type) and self._attributes.has_read(holder, name):
                 yield f"{holder.__name__}.{name}"
-            elif (tracked := tracked_objects.get(id(holder))) and (tracked.whole or name in tracked.known):
-                yield f"{tracked.path}[{name!r}]" if isinstance(holder, dict) else f"{tracked.path}.{name}"
+            elif (tracked := tracked_objects.get(id(holder))) and (
+                tracked.whole or name in tracked.known
+            ):
+                yield (
+                    f"{tracked.path}[{name!r}]"
+                    if isinstance(holder, dict)
+                    else f"{tracked.path}.{name}"
+                )
 
     def _read_change(self, container: Any, before: list[Any]) -> str | None:
         """Something in it that has changed, and that the program has read but not written."""
         tracked = self._builder.tracked[id(container)]
         if not isinstance(container, dict):
-            is_changed = tracked.before is None and not _C.same(tuple(before), tuple(items_of(container)))
+            is_changed = tracked.before is None and not _C.same(
+                tuple(before), tuple(items_of(container))
+            )
             return tracked.path if is_changed and tracked.is_read else None
         earlier, now = dict(before), dict(items_of(container))
         for key in earlier | now:
@@ -116,7 +136,11 @@ def _python_stream(name: str) -> object:
 
 
 def _if_python(stream: object) -> object:
-    return None if _C.type_attribute(type(stream), "write") in (io.TextIOWrapper.write, io.StringIO.write) else stream
+    return (
+        None
+        if _C.type_attribute(type(stream), "write") in (io.TextIOWrapper.write, io.StringIO.write)
+        else stream
+    )
 
 
 def _users_showwarning() -> object:
@@ -130,6 +154,11 @@ def _receivers_of(logger: logging.Logger) -> tuple[object, ...]:
     current: logging.Logger | None = logger
     while current:
         for handler in current.handlers:
-            found += handler, handler.formatter, _if_python(vars(handler).get("stream")), *handler.filters
+            found += (
+                handler,
+                handler.formatter,
+                _if_python(vars(handler).get("stream")),
+                *handler.filters,
+            )
         current = current.parent if current.propagate else None
     return tuple(receiver for receiver in found if receiver is not None)

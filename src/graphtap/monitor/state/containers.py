@@ -1,4 +1,6 @@
-"""Reads and writes of dicts, lists, sets and cells, and what C code may read when it is handed an object."""
+"""Reads and writes of dicts, lists, sets and cells, and what C code may read when it is handed an
+object.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +12,21 @@ import types
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
-from graphtap.graph import Value, Varies
 from graphtap.monitor.state import kinds, lifetimes
 from graphtap.monitor.state.addresses import Addresses
+from graphtap.monitor.state.arrays import Arrays
 from graphtap.monitor.state.builder import RecordingBuilder, TrackedObject
 from graphtap.monitor.state.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.state.numbers import Pending
-from graphtap.monitor.state.numpy_settings import NumpySettings
 
 _BASES = (collections.OrderedDict, *CONTAINERS)
-_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))  # copies take these too
+# Copies take these too.
+_FIELDS = ((collections.deque, "maxlen"), (collections.defaultdict, "default_factory"))
 _SIZE, _TRUTH, _CONTENTS = object(), object(), object()
-LARGEST_ARRAY = 1 << 24  # bytes; a guard compares them all
 
 
 def base_of(container: object) -> Any:
@@ -58,37 +58,12 @@ def _element(sequence: list[object], index: int) -> Any:
     return sequence[index] if index < len(sequence) else MISSING
 
 
-def _owner(array: np.ndarray[Any, Any]) -> object:
-    return array if array.base is None else array.base
-
-
-def is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
-        if tensor.layout is not torch.strided or not tensor.is_cpu:
-            return False
-        storage, (low, high) = tensor.untyped_storage(), np.lib.array_utils.byte_bounds(array)
-    return storage.data_ptr() < high and low < storage.data_ptr() + storage.nbytes()
-
-
-def array_type(array: np.ndarray[Any, Any]) -> tuple[object, ...]:
-    return array.dtype, array.shape, array.strides
-
-
-def array_state(array: np.ndarray[Any, Any]) -> tuple[object, ...]:
-    return *array_type(array), array.tobytes()
-
-
 class Containers:
     def __init__(self, builder: RecordingBuilder) -> None:
         self._builder, self._numbers = builder, builder.numbers
         self.inspected: set[int] = set()  # ids of code objects whose results C code looks into
-        self.arrays: list[np.ndarray[Any, Any]] = []  # the tracked ones that were read
-        self.shared: dict[int, Any] = {}
-        self.lent: set[int] = set()  # arrays whose memory can be reached by a way that we do not follow
-        self._superseded: set[int] = set()
-        self._written: set[int] = set()  # arrays whose memory torch wrote
         self.addresses = Addresses(builder)
-        self.numpy = NumpySettings(builder)
+        self.arrays = Arrays(builder)
 
     # Reads
 
@@ -116,7 +91,12 @@ class Containers:
         return self._builder.operand(key)
 
     def _load_entry(
-        self, tracked: TrackedObject, key: object, operand: object, found: object, path: str | None = None
+        self,
+        tracked: TrackedObject,
+        key: object,
+        operand: object,
+        found: object,
+        path: str | None = None,
     ) -> object:
         builder = self._builder
         if path is None:
@@ -125,19 +105,30 @@ class Containers:
         if builder.hints.varying and _C.item(tracked.thing, key) is found:
             tagged = builder.load_number(_C.item, (tracked.operand, operand), found, path)
             if tagged is not None:
-                dict.__setitem__(tracked.thing, key, tagged)  # an equal number, so that every route finds the tag
-                builder.updates.read(tracked.thing, key, _C.item, (tracked.thing, key), path, tracked.is_by_identity)
+                # An equal number, so that every route finds the tag.
+                dict.__setitem__(tracked.thing, key, tagged)
+                builder.updates.read(
+                    tracked.thing, key, _C.item, (tracked.thing, key), path, tracked.is_by_identity
+                )
                 return tagged
-        builder.updates.read(tracked.thing, key, _C.item, (tracked.thing, key), path, tracked.is_by_identity)
+        builder.updates.read(
+            tracked.thing, key, _C.item, (tracked.thing, key), path, tracked.is_by_identity
+        )
         watch = tracked.thing if tracked.operand is tracked.thing and operand is key else None
-        builder.load(_C.item, (tracked.operand, operand), found, path, tracked.parts_by_identity, watch)
+        builder.load(
+            _C.item, (tracked.operand, operand), found, path, tracked.parts_by_identity, watch
+        )
         return found
 
     def element(self, sequence: object, index: Any) -> None:
         tracked = self._builder.find(sequence)
         if tracked is None or tracked.whole:
             return
-        is_simple = type(sequence) is list and type(index) is int and -len(sequence) <= index < len(sequence)
+        is_simple = (
+            type(sequence) is list
+            and type(index) is int
+            and -len(sequence) <= index < len(sequence)
+        )
         if not is_simple or tracked.before is not None:
             self.whole(sequence)
         elif index not in tracked.known:
@@ -145,7 +136,11 @@ class Containers:
             self._load_element(tracked, index)
 
     def _load_element(self, tracked: TrackedObject, index: int) -> None:
-        args, path, found = (tracked.operand, index), f"{tracked.path}[{index}]", tracked.thing[index]
+        args, path, found = (
+            (tracked.operand, index),
+            f"{tracked.path}[{index}]",
+            tracked.thing[index],
+        )
         if id(found) in self._numbers.followed:  # read already, by an index from the other end
             self._numbers.specialise(found)
         tagged = self._builder.load_number(list.__getitem__, args, found, path)
@@ -155,7 +150,12 @@ class Containers:
             tracked.thing[index] = tagged
         if tracked.before is None:
             self._builder.updates.read(
-                tracked.thing, index, _element, (tracked.thing, index % len(tracked.thing)), path, False
+                tracked.thing,
+                index,
+                _element,
+                (tracked.thing, index % len(tracked.thing)),
+                path,
+                False,
             )
 
     def size(self, container: object, only_truth: bool = False) -> Pending:
@@ -175,7 +175,8 @@ class Containers:
                 self._builder.guard(bool, (tracked.operand,), True, f"bool({tracked.path})", watch)
         elif (
             not only_truth
-            and (tagged := self._builder.load_number(measure, (tracked.operand,), size, path)) is not None
+            and (tagged := self._builder.load_number(measure, (tracked.operand,), size, path))
+            is not None
         ):
             return lambda _: tagged
         elif _SIZE not in tracked.known:
@@ -194,9 +195,17 @@ class Containers:
             self.whole(container)
         elif self._builder.first_time((id(container), key)):
             test = base_of(container).__contains__
-            watch = container if tracked.is_by_identity and operand is key and isinstance(container, dict) else None
+            watch = (
+                container
+                if tracked.is_by_identity and operand is key and isinstance(container, dict)
+                else None
+            )
             self._builder.guard(
-                test, (tracked.operand, operand), test(container, key), f"{key!r} in {tracked.path}", watch
+                test,
+                (tracked.operand, operand),
+                test(container, key),
+                f"{key!r} in {tracked.path}",
+                watch,
             )
 
     def whole(self, container: object) -> None:
@@ -234,12 +243,17 @@ class Containers:
                 self._numbers.specialise(key)
             # No version changes when an OrderedDict's order does.
             can_watch = (
-                tracked.is_by_identity and is_dict and not (keys and isinstance(container, collections.OrderedDict))
+                tracked.is_by_identity
+                and is_dict
+                and not (keys and isinstance(container, collections.OrderedDict))
             )
             builder.guard(read, (tracked.operand,), keys, path, container if can_watch else None)
         else:
             builder.load_items(
-                builder.guard(read, (tracked.operand,), path=path), keys, path, tracked.parts_by_identity
+                builder.guard(read, (tracked.operand,), path=path),
+                keys,
+                path,
+                tracked.parts_by_identity,
             )
         for key, found in items if is_dict else ():
             if key not in tracked.known:
@@ -249,12 +263,22 @@ class Containers:
         tracked = self._builder.find(cell)
         if tracked and not tracked.whole:
             tracked.whole, found = True, _C.cell_contents(cell)
-            tagged = self._builder.load_number(_C.cell_contents, (tracked.operand,), found, tracked.path)
+            tagged = self._builder.load_number(
+                _C.cell_contents, (tracked.operand,), found, tracked.path
+            )
             if tagged is None:
-                self._builder.load(_C.cell_contents, (tracked.operand,), found, tracked.path, tracked.parts_by_identity)
+                self._builder.load(
+                    _C.cell_contents,
+                    (tracked.operand,),
+                    found,
+                    tracked.path,
+                    tracked.parts_by_identity,
+                )
             else:
                 cell.cell_contents = tagged
-            self._builder.updates.read(cell, None, _C.cell_contents, (cell,), tracked.path, tracked.is_by_identity)
+            self._builder.updates.read(
+                cell, None, _C.cell_contents, (cell,), tracked.path, tracked.is_by_identity
+            )
         return tracked is not None
 
     # What C code reads
@@ -270,7 +294,7 @@ class Containers:
         elif kind is types.MappingProxyType:
             self.scan(self.behind(thing))
         elif kind is np.ndarray:
-            self.array(thing)
+            self.arrays.read(thing)
         elif not issubclass(kind, tuple | Tensor):
             self.opaque(thing)
 
@@ -304,11 +328,19 @@ class Containers:
             return tuple.__iter__(thing)
         if kind is types.GeneratorType:
             self.inspected.add(id(thing.gi_code))
-        elif not kinds.is_mutable_type(kind) and not callable(thing) and id(thing) not in self._builder.tracked:
+        elif (
+            not kinds.is_mutable_type(kind)
+            and not callable(thing)
+            and id(thing) not in self._builder.tracked
+        ):
             parts = gc.get_referents(thing)  # of an iterator, a view, a namespace, an exception
             for part in filter(callable, parts):
                 self.inspect_results(part)
-            return [part for part in parts if not callable(part) and type(part) is not types.TracebackType]
+            return [
+                part
+                for part in parts
+                if not callable(part) and type(part) is not types.TracebackType
+            ]
         elif kind is slice or kind is types.MappingProxyType:
             return gc.get_referents(thing)
         return ()
@@ -316,18 +348,29 @@ class Containers:
     def inspect_results(self, function: Any) -> bool:
         """C code will look into what `function` returns. False if it is not written in Python."""
         while isinstance(function, types.MethodType | functools.partial):
-            function = function.func if isinstance(function, functools.partial) else function.__func__
-        method = function if kinds.is_python(function) else _C.type_attribute(type(function), "__call__")
+            function = (
+                function.func if isinstance(function, functools.partial) else function.__func__
+            )
+        method = (
+            function if kinds.is_python(function) else _C.type_attribute(type(function), "__call__")
+        )
         if kinds.is_python(method):
             self.inspected.add(id(method.__code__))
         return kinds.is_python(method)
 
     def opaque(self, thing: object) -> None:
-        """An object that is no container. If its state is in C, it has to be one that this call made."""
+        """An object that is no container.
+
+        If its state is in C, it has to be one that this call made.
+        """
         kind = self._builder.guard_type(thing)
         if kinds.is_plain(thing) or issubclass(kind, kinds.GLOBAL):
             return
-        tracked = self._builder.find(thing) if not callable(thing) else self._builder.tracked.get(id(thing))
+        tracked = (
+            self._builder.find(thing)
+            if not callable(thing)
+            else self._builder.tracked.get(id(thing))
+        )
         base = kinds.native_base(kind)
         if (
             tracked and kind.__module__.split(".")[0] == "numpy" and hasattr(kind, "__next__")
@@ -337,7 +380,9 @@ class Containers:
             if base is types.SimpleNamespace:
                 self.use(self.namespace(thing))
             elif not issubclass(base, kinds.TRANSPARENT):
-                self._builder.refuse(f"{tracked.path} is a {kind.__name__}, whose state graphtap cannot see")
+                self._builder.refuse(
+                    f"{tracked.path} is a {kind.__name__}, whose state graphtap cannot see"
+                )
         if tracked and base in (str, int, float, operator.itemgetter):
             self._builder.guard_identity(thing)
 
@@ -360,87 +405,13 @@ class Containers:
                 builder.track_by_identity(space, tracked.path)
             else:
                 builder.load(
-                    _C.instance_dict, (tracked.operand,), space, f"vars({tracked.path})", tracked.parts_by_identity
+                    _C.instance_dict,
+                    (tracked.operand,),
+                    space,
+                    f"vars({tracked.path})",
+                    tracked.parts_by_identity,
                 )
         return space
-
-    def is_followed(self, array: object) -> bool:
-        """Whether it is an array whose contents vary. A tracked one that was seen to change becomes an input here."""
-        builder, tracked = self._builder, self._builder.tracked.get(id(array))
-        if type(array) is np.ndarray and tracked and not tracked.whole and builder.hints.follows(tracked.path, False):
-            tracked.whole = True
-            builder.guard(array_type, (tracked.operand,), array_type(array), f"the shape of {tracked.path}")
-            value = builder.recorder.declare(array, "input", tracked.path)
-            value.varies, builder.sources[value] = Varies.NEVER, tracked.operand
-            self._numbers.tag(value)
-            self.arrays.append(array)
-            self.numpy.guard()
-        return type(array) is np.ndarray and id(array) in self._numbers.followed
-
-    def is_data(self, thing: object) -> bool:
-        """Whether it would be of no use to specialise on it."""
-        return isinstance(thing, Tensor) or self.is_followed(thing) or self._numbers.is_data(thing)
-
-    def array(self, array: np.ndarray[Any, Any]) -> None:
-        if self.is_followed(array) or self.is_stale(array):
-            self._builder.refuse(
-                "the program writes or goes through a numpy array whose contents vary", "Use a tensor."
-            )
-        self.numpy.guard()
-        self.lend(array)  # an iterator or a view may come of this
-        if shared := self.shared.pop(id(_owner(array)), None):
-            self._must_stay(*shared)
-        tracked = self._builder.find(array)
-        if tracked and not tracked.whole:
-            tracked.whole = True
-            if array.nbytes > LARGEST_ARRAY or array.dtype.hasobject:
-                self._builder.refuse(f"{tracked.path} is a numpy array that is too large to guard", "Make it a tensor.")
-            self._builder.guard(array_state, (tracked.operand,), array_state(array), tracked.path)
-            self._must_stay(array, array_state(array))
-            self.arrays.append(array)
-
-    def supersede(self, array: np.ndarray[Any, Any], value: Value) -> None:
-        """After a write the array stands for `value`, and its views for nothing."""
-        followed = self._numbers.followed
-        for key, earlier in list(followed.items()):
-            if type(earlier.sample) is np.ndarray and _owner(earlier.sample) is array:
-                del followed[key]
-                earlier.sample = np.empty(0, array.dtype)
-        self._superseded.add(id(array))
-        self._numbers.tag(value)
-
-    def is_own(self, array: np.ndarray[Any, Any]) -> bool:
-        """Whether the call made it, and all that is on its memory is followed."""
-        is_new = id(array) not in self._builder.tracked and (
-            id(array) in self._builder.created or self.is_followed(array)
-        )
-        return is_new and array.base is None and id(array) not in self.lent
-
-    def is_stale(self, array: np.ndarray[Any, Any]) -> bool:
-        return id(array.base) in self._superseded and id(array) not in self._numbers.followed
-
-    def lend(self, array: np.ndarray[Any, Any]) -> None:
-        self.lent.add(id(_owner(array)))
-
-    def share(self, array: np.ndarray[Any, Any]) -> None:
-        """A tensor is made on the array's memory. Torch may write to it, if numpy never comes back to it."""
-        self.lend(array)
-        self.shared.setdefault(id(_owner(array)), (array, array_state(array)))
-
-    def written_through(self, tensor: Tensor) -> None:
-        """The write may happen to leave the bytes as they are this time, so comparing them is not enough."""
-        for array in (*self.arrays, *(array for array, _ in self.shared.values())):
-            if is_on(array, tensor):
-                self._written.add(id(_owner(array)))
-
-    def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[object, ...]) -> None:
-        def verify() -> None:
-            if id(_owner(array)) in self._written or array_state(array) != state:
-                tracked = self._builder.tracked.get(id(array))
-                name = f"the numpy array {tracked.path}" if tracked else "a numpy array whose memory a tensor shares"
-                self._builder.refuse(f"the program writes to {name}", "Use a tensor alone.")
-
-        self._builder.at_end.append(verify)
 
     # Writes
 

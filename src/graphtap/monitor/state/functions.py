@@ -1,4 +1,6 @@
-"""Guards on a Python function that the program calls: its code, defaults, globals, builtins and cells."""
+"""Guards on a Python function that the program calls: its code, defaults, globals, builtins and
+cells.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +16,9 @@ from graphtap.monitor.state.containers import Containers
 _FUNCTION = object()
 
 
-def guard_function(builder: RecordingBuilder, containers: Containers, function: FunctionType) -> None:
+def guard_function(
+    builder: RecordingBuilder, containers: Containers, function: FunctionType
+) -> None:
     own_builtins = operator.attrgetter("__builtins__")(function)
     if own_builtins is not vars(builtins):  # those that all others share are guarded name by name
         builder.track_by_identity(own_builtins, "__builtins__")
@@ -27,7 +31,11 @@ def guard_function(builder: RecordingBuilder, containers: Containers, function: 
     builder.guard(_C.function_code, (operand,), code, f"{name}.__code__")
     if code.co_argcount:
         builder.load(
-            _C.function_defaults, (operand,), function.__defaults__, f"{name}.__defaults__", tracked.parts_by_identity
+            _C.function_defaults,
+            (operand,),
+            function.__defaults__,
+            f"{name}.__defaults__",
+            tracked.parts_by_identity,
         )
     if code.co_kwonlyargcount:
         builder.load(
@@ -39,7 +47,8 @@ def guard_function(builder: RecordingBuilder, containers: Containers, function: 
         )
         if function.__kwdefaults__:
             containers.whole(function.__kwdefaults__)
-            map_tree(builder.numbers.specialise, function.__kwdefaults__)  # the frame has taken them already, untagged
+            # The frame has taken them already, untagged.
+            map_tree(builder.numbers.specialise, function.__kwdefaults__)
     for field in () if tracked.is_by_identity else ("__globals__", "__builtins__"):
         builder.guard(getattr, (operand, field), getattr(function, field), f"{name}.{field}")
     builder.track_by_identity(function.__globals__, "globals()")

@@ -1,4 +1,6 @@
-"""Which sizes, numbers and objects to treat as varying: what the user said, and what earlier calls showed."""
+"""Which sizes, numbers and objects to treat as varying: what the user said, and what earlier calls
+showed.
+"""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,16 +18,22 @@ Dims = tuple[str | None, ...]
 @dataclass
 class Hints:
     dynamic: object = None  # None, a bool, or for each argument the names of its dimensions
-    varying: set[str] = field(default_factory=set)  # paths of numbers and objects that were seen to change
-    sizes: dict[str, set[int]] = field(default_factory=dict)  # for a tensor's path, the dimensions that did
-    keeps_autograd: bool = False  # results need autograd, so torch.autograd.grad is a call like any other
+    # Paths of numbers and objects that were seen to change.
+    varying: set[str] = field(default_factory=set)
+    # For a tensor's path, the dimensions that were seen to change.
+    sizes: dict[str, set[int]] = field(default_factory=dict)
+    # Results need autograd, so torch.autograd.grad is a call like any other.
+    keeps_autograd: bool = False
     has_warned: bool = False  # torch or numpy warned in an earlier recording
     fixed_sizes: bool = False  # the program cannot be replayed unless its sizes are fixed
 
     def __post_init__(self) -> None:
         if self.dynamic is None or isinstance(self.dynamic, bool):
             return
-        remedy = "Give True, False, None, or names by argument, such as {'x': ['batch', None]} or {'x': {0: 'batch'}}."
+        remedy = (
+            "Give True, False, None, or names by argument, such as {'x': "
+            "['batch', None]} or {'x': {0: 'batch'}}."
+        )
         by_path = dict(_by_path(self.dynamic)) if isinstance(self.dynamic, Mapping) else None
         if by_path is None or not all(map(_is_naming, by_path.values())):
             raise GraphtapError(f"dynamic={self.dynamic!r} is not understood", remedy=remedy)
@@ -34,22 +42,34 @@ class Hints:
     def check_names(self, arguments: Sequence[str]) -> None:
         for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
             if str(path).partition(".")[0] not in arguments:
-                cause = f"dynamic= names {path!r}, but the arguments are {', '.join(arguments) or 'none'}"
+                cause = (
+                    f"dynamic= names {path!r}, but the arguments are "
+                    f"{', '.join(arguments) or 'none'}"
+                )
                 raise GraphtapError(cause, remedy="Use one of their names.")
 
     def check_paths(self, arguments: Mapping[str, object]) -> None:
-        """A capture sees one call only, so each name has to be that of a tensor which is there now."""
+        """A capture sees one call only, so each name has to be that of a tensor which
+        is there now.
+        """
         self.check_names(list(arguments))
         paths = [path for path, _ in named_leaves(take_apart(dict(arguments)), Tensor)]
         for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
             if path not in paths:
                 nearest = difflib.get_close_matches(path, paths, n=4, cutoff=0)
-                remedy = f"Did you mean {', '.join(map(repr, nearest))}?" if nearest else "Leave it out."
-                raise GraphtapError(f"dynamic= names {path!r}, which is no tensor among the arguments", remedy=remedy)
+                remedy = (
+                    f"Did you mean {', '.join(map(repr, nearest))}?" if nearest else "Leave it out."
+                )
+                raise GraphtapError(
+                    f"dynamic= names {path!r}, which is no tensor among the arguments",
+                    remedy=remedy,
+                )
 
     def follows(self, path: str, is_argument: bool) -> bool:
         """Whether the number at `path` is an input rather than a constant."""
-        return self.dynamic is not False and (path in self.varying or (is_argument and self.dynamic is True))
+        return self.dynamic is not False and (
+            path in self.varying or (is_argument and self.dynamic is True)
+        )
 
     def dims(self, path: str, rank: int, is_argument: bool) -> Dims:
         """A name for each dimension of the tensor at `path` that may change, or () if none does."""
@@ -61,7 +81,9 @@ class Hints:
         if isinstance(self.dynamic, Mapping) and (given := self.dynamic.get(name)) is not None:
             for dim, label in given.items() if isinstance(given, Mapping) else enumerate(given):
                 if not -rank <= dim < rank:
-                    raise GraphtapError(f"dynamic= names dimension {dim} of {name}, which has only {rank}")
+                    raise GraphtapError(
+                        f"dynamic= names dimension {dim} of {name}, which has only {rank}"
+                    )
                 if label:
                     names[dim % rank] = label
         return tuple(map(names.get, range(rank))) if any(dim < rank for dim in names) else ()
@@ -73,10 +95,18 @@ def dotted(path: str) -> str:
 
 
 def _by_path(tree: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Names may be nested as the arguments are: {"batch": {"ids": names}} is {"batch.ids": names}."""
+    """Names may be nested as the arguments are: {"batch": {"ids": names}} is
+    {"batch.ids": names}.
+    """
     for key, names in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
         path = prefix + dotted(str(key).replace('"', "'"))
-        parts = names.values() if isinstance(names, Mapping) else names if isinstance(names, list | tuple) else ()
+        parts = (
+            names.values()
+            if isinstance(names, Mapping)
+            else names
+            if isinstance(names, list | tuple)
+            else ()
+        )
         if any(isinstance(part, Mapping | list | tuple) for part in parts):
             yield from _by_path(names, f"{path}.")
         elif names is not None or not prefix:

@@ -20,10 +20,39 @@ _PLAIN: tuple[type, ...] = (
     torch._ops._OpNamespace,
 )
 PLAIN: set[type] = {
-    *(type(None), bool, int, float, complex, str, bytes, range, object, type(...), type(NotImplemented)),
-    *(types.CodeType, types.GenericAlias, types.UnionType, re.Pattern, re.Match, np.ufunc, np.finfo, np.iinfo),
+    *(
+        type(None),
+        bool,
+        int,
+        float,
+        complex,
+        str,
+        bytes,
+        range,
+        object,
+        type(...),
+        type(NotImplemented),
+    ),
+    *(
+        types.CodeType,
+        types.GenericAlias,
+        types.UnionType,
+        re.Pattern,
+        re.Match,
+        np.ufunc,
+        np.finfo,
+        np.iinfo,
+    ),
     *(set(np.sctypeDict.values()) - {np.void, np.object_}),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo),
+    *(
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+        torch.qscheme,
+        torch.finfo,
+        torch.iinfo,
+    ),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType),
 }
@@ -41,7 +70,15 @@ PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 # C types whose state is all in attributes, or in what their known methods read.
-TRANSPARENT = (types.FunctionType, types.SimpleNamespace, types.CellType, weakref.ref, torch.Generator, *PARTS, *GLOBAL)
+TRANSPARENT = (
+    types.FunctionType,
+    types.SimpleNamespace,
+    types.CellType,
+    weakref.ref,
+    torch.Generator,
+    *PARTS,
+    *GLOBAL,
+)
 
 NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 _IMMUTABLE_TYPE = 1 << 8
@@ -52,9 +89,18 @@ _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and 
 SLOTS = tuple(
     f"__{name}__"
     for name in (
-        *"new init del call getattribute getattr setattr delattr get set delete class hash eq ne lt le gt ge".split(),
-        *"bool len iter next reversed contains getitem setitem delitem missing class_getitem enter exit".split(),
-        *"str repr format int float index complex neg pos abs invert round trunc floor ceil length_hint".split(),
+        *(
+            "new init del call getattribute getattr setattr delattr get set "
+            "delete class hash eq ne lt le gt ge"
+        ).split(),
+        *(
+            "bool len iter next reversed contains getitem setitem "
+            "delitem missing class_getitem enter exit"
+        ).split(),
+        *(
+            "str repr format int float index complex neg pos abs invert "
+            "round trunc floor ceil length_hint"
+        ).split(),
         *"instancecheck subclasscheck torch_function torch_dispatch array array_wrap".split(),
         *(prefix + name for name in _BINARY for prefix in ("", "r", "i")),
     )
@@ -90,7 +136,10 @@ def is_mutable_type(cls: type) -> bool:
 
 
 def native_base(cls: type) -> type:
-    """The nearest base that no class statement made. Such a class has no `__new__` of its own in C."""
+    """The nearest base that no class statement made.
+
+    Such a class has no `__new__` of its own in C.
+    """
     while is_mutable_type(cls) and type(vars(cls).get("__new__")) is not types.BuiltinFunctionType:
         cls = cls.__base__ or object
     return cls
@@ -102,13 +151,22 @@ AS_ITEMS = {
     "__setattr__": (dict.__setitem__,),
     "__delattr__": (dict.__delitem__,),
 }
-_ACCESS_NAMES = "getattribute getattr setattr delattr getitem setitem delitem contains iter next len bool get set"
+_ACCESS_NAMES = (
+    "getattribute getattr setattr delattr getitem setitem delitem "
+    "contains iter next len bool get set"
+)
 _ACCESS = frozenset(f"__{name}__" for name in _ACCESS_NAMES.split())
 
 
 def is_misleading(name: str, method: Any) -> bool:
-    """Whether CPython would reach state through a special method that is neither Python nor what its name says."""
-    if name not in _ACCESS or method is None or type(method) in (object, types.FunctionType, classmethod, staticmethod):
+    """Whether CPython would reach state through a special method that is neither Python nor what
+    its name says.
+    """
+    if (
+        name not in _ACCESS
+        or method is None
+        or type(method) in (object, types.FunctionType, classmethod, staticmethod)
+    ):
         return False
     is_native = type(method) in PLAIN or type(method).__name__ == "instancemethod"
     return not (is_native and method.__name__ == name) and method not in AS_ITEMS.get(name, ())
@@ -123,7 +181,11 @@ def is_free_function(thing: object) -> bool:
     """A builtin that is bound to nothing that a program could change."""
     if type(thing) is not types.BuiltinFunctionType:
         return False
-    return thing.__self__ is None or isinstance(thing.__self__, types.ModuleType) or thing.__module__ is not None
+    return (
+        thing.__self__ is None
+        or isinstance(thing.__self__, types.ModuleType)
+        or thing.__module__ is not None
+    )
 
 
 def is_watched(method: Any) -> bool:

@@ -1,4 +1,7 @@
-"""Programs that can tell when an object is freed. A replay never makes the object, and a recording holds it longer."""
+"""Programs that can tell when an object is freed.
+
+A replay never makes the object, and a recording holds it longer.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +22,14 @@ def refuse_finaliser(builder: RecordingBuilder, cls: object) -> None:
 
 
 def refuse_to_drop(builder: RecordingBuilder, thing: object) -> None:
-    """Lasting state is about to lose `thing`. A replay would run its finaliser only with the effects."""
+    """Lasting state is about to lose `thing`.
+
+    A replay would run its finaliser only with the effects.
+    """
     if has_finaliser(thing):
-        builder.refuse(f"the program lets go of a {type(thing).__name__}, whose end runs a finaliser")
+        builder.refuse(
+            f"the program lets go of a {type(thing).__name__}, whose end runs a finaliser"
+        )
 
 
 def guard_dropped_entry(builder: RecordingBuilder, mapping: TrackedObject, key: object) -> None:
@@ -29,7 +37,9 @@ def guard_dropped_entry(builder: RecordingBuilder, mapping: TrackedObject, key: 
     refuse_to_drop(builder, _C.item(mapping.thing, key))
     if type(key) is str and key not in mapping.known and not mapping.whole:
         dropped = builder.guard(_C.item, (mapping.operand, key))
-        builder.guard(has_finaliser, (dropped,), False, f"whether {mapping.path}[{key!r}] has a finaliser")
+        builder.guard(
+            has_finaliser, (dropped,), False, f"whether {mapping.path}[{key!r}] has a finaliser"
+        )
 
 
 def has_finaliser(thing: object) -> bool:
@@ -46,19 +56,29 @@ def _has_own_finaliser(thing: object) -> bool:
         return True
     if isinstance(thing, kinds.GLOBAL):  # which lives on elsewhere
         return False
-    return any(type(reference) is weakref.ref and reference.__callback__ for reference in weakref.getweakrefs(thing))
+    return any(
+        type(reference) is weakref.ref and reference.__callback__
+        for reference in weakref.getweakrefs(thing)
+    )
 
 
 def refuse_if_only_we_hold(builder: RecordingBuilder, reference: weakref.ref[object]) -> None:
-    """The program is about to follow the reference. Refusing lets go of the call's objects, before it does."""
+    """The program is about to follow the reference.
+
+    Refusing lets go of the call's objects, before it does.
+    """
     key = id(reference())
     if key not in builder.presumed_new and key not in builder.created:
         return
-    from_others = audit.count_references(builder, [])[key]  # lasting state, into which the call has put it
-    from_new = audit.count_references(builder, [builder.presumed_new, builder.created])[key] - from_others
+    # Lasting state, into which the call has put it.
+    from_others = audit.count_references(builder, [])[key]
+    from_new = (
+        audit.count_references(builder, [builder.presumed_new, builder.created])[key] - from_others
+    )
     if sys.getrefcount(reference()) - 1 <= from_new:
         builder.refuse(
-            f"the program follows a weak reference to a {type(reference()).__name__} that it may have dropped"
+            "the program follows a weak reference to a "
+            f"{type(reference()).__name__} that it may have dropped"
         )
 
 
@@ -66,4 +86,6 @@ def refuse_open_generators(builder: RecordingBuilder) -> None:
     """Dropping a generator that is inside a `try` or a `with` runs the rest of that block."""
     for thing in builder.live_generators().values():
         if thing.gi_frame and cpython.runs_when_closed(thing.gi_frame):
-            builder.refuse(f"the program leaves the generator {thing.__qualname__} inside a try or with block")
+            builder.refuse(
+                f"the program leaves the generator {thing.__qualname__} inside a try or with block"
+            )

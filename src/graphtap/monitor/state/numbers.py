@@ -32,8 +32,13 @@ class Numbers:
         sample, recorder = value.sample, self._recorder
         if type(sample) is list and _are_few_numbers(sample):
             recorder.check(recorder.compute(len, (value,), len(sample)))
-            return [self.tag(recorder.compute(operator.getitem, (value, i), item)) for i, item in enumerate(sample)]
-        is_own_object = isinstance(sample, np.number | np.ndarray) or (type(sample) is str and len(sample) > 1)
+            return [
+                self.tag(recorder.compute(operator.getitem, (value, i), item))
+                for i, item in enumerate(sample)
+            ]
+        is_own_object = isinstance(sample, np.number | np.ndarray) or (
+            type(sample) is str and len(sample) > 1
+        )
         if type(sample) not in (int, float) and not is_own_object:
             return None
         if type(sample) is str:
@@ -49,7 +54,9 @@ class Numbers:
             self._recorder.check(value)
 
     def is_data(self, thing: object) -> bool:
-        """Whether it came out of a tensor or a generator, so that a check on its value would hardly ever hold."""
+        """Whether it came out of a tensor or a generator, so that a check on its value would hardly
+        ever hold.
+        """
         return id(thing) in self.followed and self.followed[id(thing)].varies >= Varies.WITH_DATA
 
     def among(self, tree: object) -> bool:
@@ -59,8 +66,13 @@ class Numbers:
         found = _flat(tree, 0)
         return any(id(leaf) in self.followed for leaf in found) and all(map(kinds.is_plain, found))
 
-    def compute(self, function: Callable[..., object], args: tuple[object, ...], type_varies: bool = False) -> Pending:
-        """The program is about to compute `function(*args)`. Gives it a followed result in place of its own."""
+    def compute(
+        self, function: Callable[..., object], args: tuple[object, ...], type_varies: bool = False
+    ) -> Pending:
+        """The program is about to compute `function(*args)`.
+
+        Gives it a followed result in place of its own.
+        """
         try:
             with np.errstate(all="raise"):  # rather than warn before the program does
                 result = function(*args)
@@ -88,7 +100,8 @@ class Numbers:
 def _are_few_numbers(items: list[object]) -> bool:
     is_short = len(items) <= _MOST_ITEMS and len(_flat(items, 0)) <= _MOST_ITEMS
     return is_short and all(
-        _are_few_numbers(item) if type(item) is list else type(item) in (int, float) for item in items
+        _are_few_numbers(item) if type(item) is list else type(item) in (int, float)
+        for item in items
     )
 
 

@@ -1,4 +1,6 @@
-"""numpy's error state and print options, which decide whether its functions warn or raise, and what text they make."""
+"""numpy's error state and print options, which decide whether its functions warn or raise, and what
+text they make.
+"""
 
 from __future__ import annotations
 
@@ -29,16 +31,28 @@ class NumpySettings:
         self._builder.at_end.append(self._verify)
 
     def apply_to(self, node: Node) -> None:
-        """What numpy computes inside `np.errstate` or `np.printoptions` is computed again under the same."""
-        if self._is_guarded and node.kind == "op" and not node.inner and (now := _current()) != self._at_start:
+        """What numpy computes inside `np.errstate` or `np.printoptions` is computed again under the
+        same.
+        """
+        if (
+            self._is_guarded
+            and node.kind == "op"
+            and not node.inner
+            and (now := _current()) != self._at_start
+        ):
             self._refuse_callbacks(now)
-            if any(isinstance(value.sample, np.ndarray | np.generic) for value in (*node.inputs, *node.outputs)):
+            if any(
+                isinstance(value.sample, np.ndarray | np.generic)
+                for value in (*node.inputs, *node.outputs)
+            ):
                 node.target, node.marks = partial(_under, now, node.target), node.marks | {"opaque"}
 
     def _verify(self) -> None:
         self._refuse_callbacks(self._at_start)
         if _current() != self._at_start:
-            self._builder.refuse("the program leaves numpy's settings changed", "Switch them with a `with` block.")
+            self._builder.refuse(
+                "the program leaves numpy's settings changed", "Switch them with a `with` block."
+            )
 
     def _refuse_callbacks(self, settings: _Settings) -> None:
         if any(mode in ("call", "log", "print") for _, mode in settings[0]):
@@ -49,7 +63,9 @@ def _current() -> _Settings:
     return tuple(np.geterr().items()), tuple(np.get_printoptions().items())
 
 
-def _under(settings: _Settings, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+def _under(
+    settings: _Settings, function: Callable[..., object], /, *args: object, **kwargs: object
+) -> Any:
     errors, options = settings
     with np.errstate(**dict(errors)), np.printoptions(**dict(options)):
         return function(*args, **kwargs)

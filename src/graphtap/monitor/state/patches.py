@@ -1,4 +1,6 @@
-"""Guards against patches inside torch's own functions, whose Python runs beneath the recorder and is not watched."""
+"""Guards against patches inside torch's own functions, whose Python runs beneath the recorder and
+is not watched.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +18,14 @@ from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.warned import Warned
 
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
-_LIBRARY_CALLS = ("torch.overrides", "torch._ops", "torch._tensor_str", "torch.autograd")  # watched, or run again
+# Watched, or run again.
+_LIBRARY_CALLS = ("torch.overrides", "torch._ops", "torch._tensor_str", "torch.autograd")
 
 
 class Patches:
-    """Finds what such a function can call from the names in its code, and guards each on the way there."""
+    """Finds what such a function can call from the names in its code, and guards each on the way
+    there.
+    """
 
     def __init__(self, builder: RecordingBuilder, warned: Warned) -> None:
         self._builder, self._warned = builder, warned
@@ -31,10 +36,15 @@ class Patches:
             return
         self._seen.add(function)
         code, space = function.__code__, function.__globals__
-        if watch.origin(code.co_filename) is not watch.Origin.TORCH or space.get("__name__") in _LIBRARY_CALLS:
+        if (
+            watch.origin(code.co_filename) is not watch.Origin.TORCH
+            or space.get("__name__") in _LIBRARY_CALLS
+        ):
             return
         self._warned.listen_in(space)
-        self._builder.guard(_C.function_code, (function,), code, f"{function.__qualname__}.__code__")
+        self._builder.guard(
+            _C.function_code, (function,), code, f"{function.__qualname__}.__code__"
+        )
         paths, attributes = _names_in(code)
         for path in paths:
             self._guard_path(space, path)
@@ -58,8 +68,14 @@ class Patches:
     def _guard_entry(self, space: dict[str, object], name: str, found: object) -> None:
         path = f"{space.get('__name__')}.{name}"
         tracked = self._builder.tracked.get(id(space))
-        if tracked and tracked.before is not None and dict(tracked.before).get(name, MISSING) is not found:
-            self._builder.refuse(f"the program patches {path}, which torch then calls", "Patch it outside.")
+        if (
+            tracked
+            and tracked.before is not None
+            and dict(tracked.before).get(name, MISSING) is not found
+        ):
+            self._builder.refuse(
+                f"the program patches {path}, which torch then calls", "Patch it outside."
+            )
         self._builder.guard(_C.item, (space, name), found, path, space)
 
     def _guard_method(self, name: str) -> None:
@@ -73,7 +89,9 @@ class Patches:
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[frozenset[tuple[str, ...]], frozenset[str]]:
-    """The dotted paths that start at a global, and the attributes that are read from anything else."""
+    """The dotted paths that start at a global, and the attributes that are read from
+    anything else.
+    """
     paths: list[list[str]] = []
     attributes: set[str] = set()
     is_in_path = False

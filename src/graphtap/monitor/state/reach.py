@@ -8,7 +8,15 @@ import gc
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +29,23 @@ from graphtap.monitor.state import kinds
 from graphtap.monitor.state.attributes import field_of
 from graphtap.monitor.state.containers import items_of
 
-HANDLER_MEMBERS = ("handle", "emit", "format", "filter", "formatter", "stream", "write", "buffer", "queue", "target")
+HANDLER_MEMBERS = (
+    "handle",
+    "emit",
+    "format",
+    "filter",
+    "formatter",
+    "stream",
+    "write",
+    "buffer",
+    "queue",
+    "target",
+)
 _MOST_OBJECTS = 50_000
 _WRAPPERS = (MethodType, functools.partial, property, classmethod, staticmethod, CellType)
 _CHANGING_METHODS = frozenset(
-    "append appendleft add extend extendleft insert update setdefault pop popleft popitem remove discard clear sort "
+    "append appendleft add extend extendleft insert update setdefault pop "
+    "popleft popitem remove discard clear sort "
     "reverse rotate move_to_end put put_nowait heappush heappop setitem delitem fill".split()
 )
 
@@ -37,9 +57,11 @@ class _Names(NamedTuple):
 
 
 class Reach:
-    """The objects that calls of `members` of `root` can get to, by way of any name in the code that they get to.
+    """The objects that calls of `members` of `root` can get to, by way of any name in the code that
+    they get to.
 
-    The code of torch and of the standard library is taken to change nothing but the root's own containers.
+    The code of torch and of the standard library is taken to change nothing but the root's own
+    containers.
     """
 
     def __init__(self, root: object, members: Iterable[str]) -> None:
@@ -50,7 +72,13 @@ class Reach:
         while size != (len(self._found), len(self._used)) and not self.is_too_large:
             size = len(self._found), len(self._used)
             parts = [part for thing in [*self._found.values()] for part in self._parts(thing)]
-            self._found.update({id(part): part for part in parts if part is not MISSING and not kinds.is_plain(part)})
+            self._found.update(
+                {
+                    id(part): part
+                    for part in parts
+                    if part is not MISSING and not kinds.is_plain(part)
+                }
+            )
 
     @property
     def is_too_large(self) -> bool:
@@ -66,7 +94,9 @@ class Reach:
             elif type(thing) is FunctionType and _is_users(thing):
                 cells = zip(thing.__code__.co_freevars, thing.__closure__ or ())
                 yield from (cell for name, cell in cells if name in self._stored)
-            elif not self._used.isdisjoint(("vars", "__dict__")) and not issubclass(type(thing), (type, ModuleType)):
+            elif not self._used.isdisjoint(("vars", "__dict__")) and not issubclass(
+                type(thing), (type, ModuleType)
+            ):
                 yield _C.instance_dict(thing)
 
     def attributes(self) -> Iterator[tuple[Any, str]]:
@@ -87,10 +117,13 @@ class Reach:
             return [part for part in gc.get_referents(thing) if not isinstance(part, type)]
         if kind is BuiltinFunctionType:
             return [thing.__self__]
-        if thing is logging or issubclass(kind, logging.Logger):  # a stream may pass its text on to a logger
+        # A stream may pass its text on to a logger.
+        if thing is logging or issubclass(kind, logging.Logger):
             self._used.update(HANDLER_MEMBERS)
             return _all_handlers()
-        if issubclass(kind, Tensor) or (issubclass(kind, ModuleType) and not _is_users_module(thing)):
+        if issubclass(kind, Tensor) or (
+            issubclass(kind, ModuleType) and not _is_users_module(thing)
+        ):
             return ()
         return [*_items(thing), *self._members(thing)]
 
@@ -100,7 +133,11 @@ class Reach:
         self._stored |= names.stored
         self._changes_items |= names.changes_items
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        return [*(_C.item(function.__globals__, name) for name in names.used), *(function.__closure__ or ()), *defaults]
+        return [
+            *(_C.item(function.__globals__, name) for name in names.used),
+            *(function.__closure__ or ()),
+            *defaults,
+        ]
 
     def _members(self, thing: Any) -> Iterator[object]:
         cls = thing if issubclass(type(thing), type) else type(thing)
@@ -108,12 +145,21 @@ class Reach:
         for space in (_C.instance_dict(thing), *spaces):
             for name in () if space is MISSING else self._used.intersection(space):
                 member = space[name]
-                yield field_of(member, thing) if type(member) is MemberDescriptorType and cls is not thing else member
+                yield (
+                    field_of(member, thing)
+                    if type(member) is MemberDescriptorType and cls is not thing
+                    else member
+                )
 
 
 def _all_handlers() -> list[logging.Handler]:
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    return [handler for logger in loggers if isinstance(logger, logging.Logger) for handler in logger.handlers]
+    return [
+        handler
+        for logger in loggers
+        if isinstance(logger, logging.Logger)
+        for handler in logger.handlers
+    ]
 
 
 def _items(thing: Any) -> Iterable[object]:
@@ -147,13 +193,22 @@ def _names_in(code: CodeType) -> _Names:
     instructions = list(dis.get_instructions(code))
     inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     used = set(code.co_names)
-    stores = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF")
+    stores = (
+        "STORE_ATTR",
+        "DELETE_ATTR",
+        "STORE_GLOBAL",
+        "DELETE_GLOBAL",
+        "STORE_DEREF",
+        "DELETE_DEREF",
+    )
     stored = {instruction.argval for instruction in instructions if instruction.opname in stores}
     if not used.isdisjoint(("getattr", "setattr")):
         texts = {constant for constant in code.co_consts if type(constant) is str}
         used |= texts
         stored |= texts if "setattr" in used else set()
-    changes_items = not _CHANGING_METHODS.isdisjoint(used) or any(map(_changes_an_item, instructions))
+    changes_items = not _CHANGING_METHODS.isdisjoint(used) or any(
+        map(_changes_an_item, instructions)
+    )
     return _Names(
         frozenset(used).union(*(names.used for names in inner)),
         frozenset(stored).union(*(names.stored for names in inner)),

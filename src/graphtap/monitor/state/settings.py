@@ -1,4 +1,6 @@
-"""State that only torch's C++ reads. tests/replay/test_torch_state.py says why each other getter needs no guard."""
+"""State that only torch's C++ reads. tests/replay/test_torch_state.py says why each other getter
+needs no guard.
+"""
 
 import functools
 import re
@@ -22,11 +24,18 @@ Group = dict[str, _Getter]
 
 
 def _group(getters: dict[str, str]) -> Group:
-    """From what users call each setting to its getter's name in `torch._C`. Older versions of torch lack some."""
-    return {name: (getattr(torch._C, getter), ()) for name, getter in getters.items() if hasattr(torch._C, getter)}
+    """From what users call each setting to its getter's name in `torch._C`. Older versions of torch
+    lack some.
+    """
+    return {
+        name: (getattr(torch._C, getter), ())
+        for name, getter in getters.items()
+        if hasattr(torch._C, getter)
+    }
 
 
-# A program is run as it is while any of these is on: each has to see, or changes, what every op does.
+# A program is run as it is while any of these is on: each has to see, or changes, what every op
+# does.
 _INTERFERENCE: Group = {
     "a torch function mode, such as a default device,": (torch._C._len_torch_function_stack, ()),
     "a torch dispatch mode": (torch._C._len_torch_dispatch_stack, ()),
@@ -35,7 +44,8 @@ _INTERFERENCE: Group = {
     "a saved-tensor hook": (torch._C._autograd._top_saved_tensors_default_hooks, (True,)),
     "anomaly detection": (torch.is_anomaly_enabled, ()),
 }
-# Every trace guards these. It guards each other group only if the program does what that group is about.
+# Every trace guards these. It guards each other group only if the program does what that group is
+# about.
 _ALWAYS = _group(
     {
         "torch.is_grad_enabled()": "is_grad_enabled",
@@ -50,15 +60,21 @@ _ALWAYS = _group(
 )
 _DETERMINISM = _group(
     {
-        "torch.is_deterministic_algorithms_warn_only_enabled()": "_get_deterministic_algorithms_warn_only",
-        "torch.utils.deterministic.fill_uninitialized_memory": "_get_deterministic_fill_uninitialized_memory",
+        "torch.is_deterministic_algorithms_warn_only_enabled()": (
+            "_get_deterministic_algorithms_warn_only"
+        ),
+        "torch.utils.deterministic.fill_uninitialized_memory": (
+            "_get_deterministic_fill_uninitialized_memory"
+        ),
     }
 )
 _ATTENTION = _group(
     {
         "torch.backends.cuda.flash_sdp_enabled()": "_get_flash_sdp_enabled",
         "torch.backends.cuda.math_sdp_enabled()": "_get_math_sdp_enabled",
-        "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()": "_get_math_sdp_allow_fp16_bf16_reduction",
+        "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()": (
+            "_get_math_sdp_allow_fp16_bf16_reduction"
+        ),
     }
 )
 BACKWARD = _group(
@@ -72,7 +88,7 @@ DEVICES = _group(
         "the default tensor type's device": "_get_default_device",
         "torch.backends.cudnn.enabled": "_get_cudnn_enabled",
         "torch.backends.miopen.immediate": "_get_miopen_immediate",
-        "torch.backends.cuda.mem_efficient_sdp_enabled()": "_get_mem_efficient_sdp_enabled",
+        "torch.backends.cuda.mem_efficient_sdp_enabled()": ("_get_mem_efficient_sdp_enabled"),
         "torch.backends.cuda.cudnn_sdp_enabled()": "_get_cudnn_sdp_enabled",
         "attention by FlashAttention 3": "_get_fa3_sdp_enabled",
         "attention by a backend's own kernel": "_get_overrideable_sdp_enabled",
@@ -97,17 +113,24 @@ class Settings:
 
     def __init__(self, builder: RecordingBuilder) -> None:
         self._builder = builder
-        self._at_start = {name: getter(*args) for group in GROUPS for name, (getter, args) in group.items()}
+        self._at_start = {
+            name: getter(*args) for group in GROUPS for name, (getter, args) in group.items()
+        }
         self._guarded: list[Group] = []
         self._overridden = _overridden_ops()
         # The flags that the program has switched for the time being, as `sdpa_kernel` does.
-        self._flags: dict[Any, tuple[bool, bool]] = {}  # by the setter: what it was at the start, and what it is
+        # By the setter: what it was at the start, and what it is.
+        self._flags: dict[Any, tuple[bool, bool]] = {}
 
     def guard_for_every_trace(self) -> None:
         builder, level = self._builder, vars(forward_ad)
         builder.guard(_C.item, (level, "_current_level"), -1, "forward-mode differentiation", level)
         builder.guard(
-            _overridden_ops, (), self._overridden, "the ops that torch.library overrides", torch.library._impls
+            _overridden_ops,
+            (),
+            self._overridden,
+            "the ops that torch.library overrides",
+            torch.library._impls,
         )
         self.guard(_INTERFERENCE)
         self.guard(_ALWAYS)
@@ -126,10 +149,14 @@ class Settings:
         """Called once our modes are off."""
         for name, (getter, args) in (item for group in self._guarded for item in group.items()):
             if getter(*args) != self._at_start[name]:
-                self._builder.refuse(f"the program leaves {name} changed", "Switch it with a `with` block.")
+                self._builder.refuse(
+                    f"the program leaves {name} changed", "Switch it with a `with` block."
+                )
 
     def refuse_modes_beneath_ours(self) -> None:
-        """A default device puts itself there, and changes each call after the recorder has seen it."""
+        """A default device puts itself there, and changes each call after the recorder
+        has seen it.
+        """
         if FUNCTION_MODES.length() and not isinstance(FUNCTION_MODES.at(0), Calls):
             self._builder.refuse("the program sets a default device", "Pass device= instead.")
 
@@ -141,8 +168,12 @@ class Settings:
     def apply_to(self, node: Node) -> None:
         if not self._builder.strict:
             return
-        if self._overridden and (op := next((op for op in (node, *node.inner) if op.name in self._overridden), None)):
-            self._builder.refuse(f"the kernel of aten::{op.name} is overridden through torch.library", remedy="")
+        if self._overridden and (
+            op := next((op for op in (node, *node.inner) if op.name in self._overridden), None)
+        ):
+            self._builder.refuse(
+                f"the kernel of aten::{op.name} is overridden through torch.library", remedy=""
+            )
         is_empty = node.inner and node.inner[-1].name.removeprefix("new_").startswith("empty")
         if is_empty and torch._C._get_deterministic_algorithms():  # ATen then fills it
             node.marks |= {"opaque"}
@@ -150,7 +181,9 @@ class Settings:
         if is_attention:
             self.guard(_ATTENTION)
         if self._flags and ("irreversible" in node.marks or node.phase == "backward"):
-            self._builder.refuse(f"{node.name} runs while a setting is switched", "Switch it outside.")
+            self._builder.refuse(
+                f"{node.name} runs while a setting is switched", "Switch it outside."
+            )
         if self._flags and is_attention:
             node.target = functools.partial(_switched, dict(self._flags), node.target)
 
@@ -160,11 +193,17 @@ def _is_attention(name: str) -> bool:
 
 
 def _overridden_ops() -> tuple[str, ...]:
-    return tuple(sorted({found[1] for found in map(_OVERRIDE.fullmatch, [*torch.library._impls]) if found}))
+    return tuple(
+        sorted({found[1] for found in map(_OVERRIDE.fullmatch, [*torch.library._impls]) if found})
+    )
 
 
 def _switched(
-    flags: dict[Any, tuple[bool, bool]], function: Callable[..., object], /, *args: object, **kwargs: object
+    flags: dict[Any, tuple[bool, bool]],
+    function: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     try:
         for setter, (_, new) in flags.items():
@@ -190,7 +229,10 @@ def obstacle() -> str | None:
 
 
 def ignore_stance(builder: RecordingBuilder) -> None:
-    """While we record, torch.compile is told to stand aside. What it reads of that is ours, not the user's."""
+    """While we record, torch.compile is told to stand aside.
+
+    What it reads of that is ours, not the user's.
+    """
     if (module := sys.modules.get("torch._dynamo.eval_frame")) and hasattr(
         module, "_stance"
     ):  # it may be half imported

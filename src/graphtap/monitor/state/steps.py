@@ -1,4 +1,7 @@
-"""What the monitor produces. Guards, effects and the building of results are all lists of one thing: the Step."""
+"""What the monitor produces.
+
+Guards, effects and the building of results are all lists of one thing: the Step.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +21,17 @@ ANYTHING: object = object()
 
 @dataclass(eq=False, slots=True, repr=False)
 class Step:
-    """A call to make at replay. An argument is a constant, a graph Value, or an earlier Step, meaning its result."""
+    """A call to make at replay.
+
+    An argument is a constant, a graph Value, or an earlier Step, meaning its result.
+    """
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     expected: Any = ANYTHING  # any other result is a miss
     path: str = ""  # what is read, as the user would write it
-    watch: dict[Any, Any] | set[Any] | type | None = None  # while this, or a set's size, is unchanged, so is the result
+    # While this, or a set's size, is unchanged, so is the result.
+    watch: dict[Any, Any] | set[Any] | type | None = None
     position: tuple[CodeType, int] | None = None
     keywords: tuple[str, ...] = ()  # name the last arguments
 
@@ -88,8 +95,12 @@ class Recording:
     effects: list[Effect]
     result: Any
     generators: list[Any] = field(default_factory=list)  # Python's and numpy's, as operands
-    contexts: dict[Node, Step] = field(default_factory=dict)  # builds what each Function's forward set on ctx
-    failures: dict[Node, tuple[Any, ...]] = field(default_factory=dict)  # caught errors: the type, perhaps the message
-    bumps: dict[Node, Counter[Value]] = field(default_factory=dict)  # how far calls move outside version counters
+    # Builds what each Function's forward set on ctx.
+    contexts: dict[Node, Step] = field(default_factory=dict)
+    # Caught errors: the type, perhaps the message.
+    failures: dict[Node, tuple[Any, ...]] = field(default_factory=dict)
+    # How far calls move outside version counters.
+    bumps: dict[Node, Counter[Value]] = field(default_factory=dict)
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it
-    updates_state: bool = False  # it reads and then changes something that all callers share, as a counter is
+    # It reads and then changes something that all callers share, as a counter is.
+    updates_state: bool = False

@@ -13,7 +13,13 @@ from graphtap.monitor.state.numbers import Numbers
 from graphtap.monitor.state.steps import Effect, Step
 
 EVERYTHING = object()  # as a key: all that the holder has
-_GETTERS = (_C.item, _C.cell_contents, _C.type_attribute, MemberDescriptorType.__get__, list.__getitem__)
+_GETTERS = (
+    _C.item,
+    _C.cell_contents,
+    _C.type_attribute,
+    MemberDescriptorType.__get__,
+    list.__getitem__,
+)
 _LONGEST_FORMULA = 64  # operations
 
 
@@ -32,13 +38,21 @@ class Updates:
         self._numbers = numbers
         self._reads: dict[tuple[int, object], _Read] = {}  # by the holder's id, and the key
         self._writes: set[tuple[int, object]] = set()
-        self.rewrites_shared = False  # a container that every caller reaches was read whole and written whole
+        # A container that every caller reaches was read whole and written whole.
+        self.rewrites_shared = False
 
-    def read(self, holder: Any, key: Any, getter: Any, args: tuple[Any, ...], path: str, is_shared: bool) -> None:
-        """The call reads `getter(*args)` for the first time. What is shared is the same object for every caller."""
+    def read(
+        self, holder: Any, key: Any, getter: Any, args: tuple[Any, ...], path: str, is_shared: bool
+    ) -> None:
+        """The call reads `getter(*args)` for the first time.
+
+        What is shared is the same object for every caller.
+        """
         found = getter(*args)
         is_followed = id(found) in self._numbers.followed
-        self._reads[id(holder), key] = _Read(holder, getter, args, found, path, is_shared, is_followed)
+        self._reads[id(holder), key] = _Read(
+            holder, getter, args, found, path, is_shared, is_followed
+        )
 
     def wrote(self, holder: object, key: object = EVERYTHING) -> None:
         self._writes.add((id(holder), key))
@@ -51,7 +65,9 @@ class Updates:
         return next((read.path for read, is_own in self._changes() if not is_own), None)
 
     def updates_shared_state(self) -> bool:
-        return self.rewrites_shared or any(read.is_shared for read, is_own in self._changes() if is_own)
+        return self.rewrites_shared or any(
+            read.is_shared for read, is_own in self._changes() if is_own
+        )
 
     def forget(self) -> None:
         """Lets go of the objects that were read."""
@@ -65,9 +81,11 @@ class Updates:
 
 
 def read_late(effects: list[Effect], sources: dict[Value, object]) -> list[Effect]:
-    """The effects, with each update of a number, as in `self.n += 1`, reading that number again as the effects begin.
+    """The effects, with each update of a number, as in `self.n += 1`, reading that number again as
+    the effects begin.
 
-    Eager does both in one go. A replay's kernels run in between, and let other threads count meanwhile.
+    Eager does both in one go. A replay's kernels run in between, and let other threads count
+    meanwhile.
     """
     targets = [_target_of(effect.step) for effect in effects]
     written = set(map(id, targets))
@@ -75,7 +93,11 @@ def read_late(effects: list[Effect], sources: dict[Value, object]) -> list[Effec
     reads: list[Step] = []
 
     def again(operand: object, depth: int = 0) -> Any:
-        if type(operand) is not Value or type(operand.sample) not in (int, float) or depth > _LONGEST_FORMULA:
+        if (
+            type(operand) is not Value
+            or type(operand.sample) not in (int, float)
+            or depth > _LONGEST_FORMULA
+        ):
             return operand
         if operand not in late:
             late[operand] = recompute(operand, depth)
@@ -86,21 +108,30 @@ def read_late(effects: list[Effect], sources: dict[Value, object]) -> list[Effec
         if type(source) is Step and source.function in _GETTERS and id(source.args[0]) in written:
             reads.append(Step(source.function, source.args))
             return reads[-1]
-        is_arithmetic = node.kind == "op" and node.result is value and not (node.marks or node.inner or node.kwargs)
+        is_arithmetic = (
+            node.kind == "op"
+            and node.result is value
+            and not (node.marks or node.inner or node.kwargs)
+        )
         if not is_arithmetic or not all(type(arg) in (Value, int, float) for arg in node.args):
             return value
         args = tuple(again(arg, depth + 1) for arg in node.args)
         return Step(node.target, args) if Step in map(type, args) else value
 
     updated = [
-        Effect(after, step if target is None else replace(step, args=(*step.args[:-1], again(step.args[-1]))))
+        Effect(
+            after,
+            step if target is None else replace(step, args=(*step.args[:-1], again(step.args[-1]))),
+        )
         for (after, step), target in zip(effects, targets)
     ]
     return [*(Effect(0, read) for read in reads), *updated]
 
 
 def _target_of(step: Step) -> object:
-    """If the effect stores its last argument, what the guard that reads the same place takes first."""
+    """If the effect stores its last argument, what the guard that reads the same place
+    takes first.
+    """
     name = getattr(step.function, "__name__", None)
     if name == "__set__":
         return step.function.__self__  # type: ignore[attr-defined]

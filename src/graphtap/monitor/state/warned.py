@@ -1,4 +1,6 @@
-"""Warnings, as effects: those that the program gives, and those from inside torch, numpy and other C code."""
+"""Warnings, as effects: those that the program gives, and those from inside torch, numpy and other
+C code.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +48,8 @@ class _Batch:
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.held: dict[tuple[int, int], list[Message]] = {}  # by batch, from a call that a replay has made again
+        # By batch, from a call that a replay has made again.
+        self.held: dict[tuple[int, int], list[Message]] = {}
 
 
 _thread = _PerThread()
@@ -56,7 +59,8 @@ _warned_in: dict[int, _Globals] = {}  # modules that a recording has warned in
 class Warned:
     """Notes the warnings of a recording, and gives them where eager would.
 
-    A replay gives them again with its effects. If it makes the call again, it gives what that call warned of instead.
+    A replay gives them again with its effects. If it makes the call again, it gives what that call
+    warned of instead.
     """
 
     def __init__(self, builder: RecordingBuilder) -> None:
@@ -85,7 +89,9 @@ class Warned:
             space[_REGISTRY] = registry
 
     def listen_in(self, space: _Globals) -> None:
-        """A warning that a module has shown reaches no filter again, so its registry is put aside meanwhile."""
+        """A warning that a module has shown reaches no filter again, so its registry is put aside
+        meanwhile.
+        """
         if _REGISTRY in space and self._trap.is_set and id(space) not in self._hidden:
             self._hidden[id(space)] = space, space[_REGISTRY]
             space[_REGISTRY] = {}
@@ -128,7 +134,9 @@ class Warned:
             builder.hints.has_warned = True
             self._recorder.stop(WarmingUpError())
             return
-        call = next((opened.node for opened in self._recorder.open if opened.node.kind != "function"), None)
+        call = next(
+            (opened.node for opened in self._recorder.open if opened.node.kind != "function"), None
+        )
         batch, position = self._batch, len(self._recorder.graph.nodes)
         if batch is None or batch.call is not call or batch.key[0] != position:
             self._count += 1
@@ -159,12 +167,20 @@ class Warned:
         self.numpy_begins()
 
     def recorded(self, node: Node) -> None:
-        """If the call warned, making it again must not warn a second time, nor before it is sure to count."""
+        """If the call warned, making it again must not warn a second time, nor before it is sure to
+        count.
+        """
         batch = self._batch
         if batch is None or batch.call is not node:
             return
-        if "failed" in node.marks or "irreversible" in node.marks or isinstance(node.target, torch._ops.OpOverload):
-            self._builder.refuse(f"{node.name} gives a {batch.messages[0].category.__name__}", _ATTEND)
+        if (
+            "failed" in node.marks
+            or "irreversible" in node.marks
+            or isinstance(node.target, torch._ops.OpOverload)
+        ):
+            self._builder.refuse(
+                f"{node.name} gives a {batch.messages[0].category.__name__}", _ATTEND
+            )
         node.target = partial(_holding_warnings, [batch.key], batch.messages[0], node.target)
         if batch.is_from_op or any(value.varies or not value.is_tensor for value in node.inputs):
             node.marks |= {"opaque"}  # whether it warns may depend on its data or its sizes
@@ -182,11 +198,18 @@ def _give_batch(key: tuple[int, int], recorded: list[Message]) -> None:
 
 
 def _holding_warnings(
-    keys: list[tuple[int, int]], like: Message, function: Callable[..., object], /, *args: object, **kwargs: object
+    keys: list[tuple[int, int]],
+    like: Message,
+    function: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     _thread.held |= {key: [] for key in keys}
     held = _thread.held[keys[0]]
-    with WarningTrap(lambda text, category, _: held.append(like._replace(text=text, category=category))):
+    with WarningTrap(
+        lambda text, category, _: held.append(like._replace(text=text, category=category))
+    ):
         return function(*args, **kwargs)
 
 
@@ -212,10 +235,20 @@ def _stack_from(frame: FrameType | None) -> list[FrameType]:
 
 
 def _frame_in_eager(stack: list[FrameType], module: str) -> FrameType:
-    """The frame that `stacklevel` would lead to without ours, and without those that lead to our function mode."""
-    level = next((i for i, frame in enumerate(stack) if frame.f_globals.get("__name__") == module), 0)
-    dispatching = {frame for frame in stack if frame.f_code is torch.overrides.handle_torch_function.__code__}
+    """The frame that `stacklevel` would lead to without ours, and without those that lead to our
+    function mode.
+    """
+    level = next(
+        (i for i, frame in enumerate(stack) if frame.f_globals.get("__name__") == module), 0
+    )
+    dispatching = {
+        frame for frame in stack if frame.f_code is torch.overrides.handle_torch_function.__code__
+    }
     dispatching |= {frame.f_back for frame in dispatching if frame.f_back}
-    others = [frame for frame in stack if watch.origin(frame.f_code.co_filename) is not watch.Origin.GRAPHTAP]
+    others = [
+        frame
+        for frame in stack
+        if watch.origin(frame.f_code.co_filename) is not watch.Origin.GRAPHTAP
+    ]
     in_eager = [frame for frame in others if frame not in dispatching]
     return in_eager[min(level, len(in_eager) - 1)]

@@ -1,4 +1,7 @@
-"""What the program passes to torch besides tensors. Each has to be guarded, or be the same at every replay."""
+"""What the program passes to torch besides tensors.
+
+Each has to be guarded, or be the same at every replay.
+"""
 
 from __future__ import annotations
 
@@ -37,20 +40,24 @@ class Arguments:
         elif isinstance(thing, slice):
             self.read((thing.start, thing.stop, thing.step), {})
         elif isinstance(thing, np.ndarray):
-            if not self._containers.is_followed(thing):
-                self._containers.array(thing)
+            if not self._containers.arrays.is_followed(thing):
+                self._containers.arrays.read(thing)
                 self.latest_array = weakref.ref(thing)
         elif id(thing) in builder.numbers.followed or (callable(thing) and self.is_lasting(thing)):
             return
         elif isinstance(thing, torch.Generator) and (tracked := builder.tracked.get(id(thing))):
-            value = builder.numbers.followed[id(thing)] = self._recorder.declare(None, "input", tracked.path)
+            value = builder.numbers.followed[id(thing)] = self._recorder.declare(
+                None, "input", tracked.path
+            )
             builder.sources[value] = tracked.operand
             self.generators.append(tracked.operand)
         elif extensions.methods_of(thing) and builder.guard_identity(
             thing
         ):  # the extension gets this very object again
             return
-        elif not (kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)):
+        elif not (
+            kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)
+        ):
             made = "that each call makes anew " * (id(thing) not in builder.tracked)
             builder.refuse(f"a {type(thing).__name__} {made}is passed to torch")
 
@@ -61,15 +68,23 @@ class Arguments:
         if type(hook) is not FunctionType or id(hook) in self._builder.tracked:
             return not kinds.is_mutable_type(type(hook)) and self._builder.guard_identity(hook)
         cells = [cell for cell in hook.__closure__ or () if not self._builder.guard_identity(cell)]
-        held = (*map(_C.cell_contents, cells), *(hook.__defaults__ or ()), *(hook.__kwdefaults__ or {}).values())
+        held = (
+            *map(_C.cell_contents, cells),
+            *(hook.__defaults__ or ()),
+            *(hook.__kwdefaults__ or {}).values(),
+        )
         self._containers.use(held)
         self._builder.created |= {id(part): part for part in (hook, *cells)}
         self._builder.at_end.append(partial(self._must_still_hold, cells, held))
-        return not any(isinstance(part, Tensor) for part in held) and self._builder.guard_identity(held)
+        return not any(isinstance(part, Tensor) for part in held) and self._builder.guard_identity(
+            held
+        )
 
     def _must_still_hold(self, cells: list[Any], held: tuple[Any, ...]) -> None:
         if any(_C.cell_contents(cell) is not before for cell, before in zip(cells, held)):
-            self._builder.refuse("a variable changes after a function that backward will call has captured it")
+            self._builder.refuse(
+                "a variable changes after a function that backward will call has captured it"
+            )
 
     def _is_same_number(self, thing: object) -> bool:
         """Subclasses of numbers and strings are what they are, once they are the same objects."""

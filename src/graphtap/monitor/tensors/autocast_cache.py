@@ -1,4 +1,6 @@
-"""Autocast casts a weight once for its whole block, and goes on using that cast after the weight has changed."""
+"""Autocast casts a weight once for its whole block, and goes on using that cast after the weight
+has changed.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,10 @@ from graphtap.monitor.state.steps import Step
 
 
 class WeightsUnderAutocast:
-    """Follows the weights that the call itself writes between two uses. A replay's blocks are not the program's."""
+    """Follows the weights that the call itself writes between two uses.
+
+    A replay's blocks are not the program's.
+    """
 
     def __init__(self, builder: RecordingBuilder) -> None:
         self._builder = builder
@@ -30,8 +35,16 @@ class WeightsUnderAutocast:
 
     def recorded(self, node: Node) -> None:
         if node.mode.autocast and node.kind == "op" and self._builder.strict:
-            weights = {value.root for value in node.inputs if value.requires_grad and value.dtype is torch.float32}
-            casts = any(value.dtype not in (torch.float32, None) for op in node.inner for value in op.outputs)
+            weights = {
+                value.root
+                for value in node.inputs
+                if value.requires_grad and value.dtype is torch.float32
+            }
+            casts = any(
+                value.dtype not in (torch.float32, None)
+                for op in node.inner
+                for value in op.outputs
+            )
             if casts and weights:
                 self._cast(node, weights)
         written = {value.root for value in node.writes} if self._used else set()
@@ -41,7 +54,9 @@ class WeightsUnderAutocast:
     def _cast(self, node: Node, weights: set[Value]) -> None:
         if torch.is_autocast_cache_enabled():
             if weights & self._stale:
-                self._builder.refuse("the program changes a weight whose cast autocast has cached, and uses it again")
+                self._builder.refuse(
+                    "the program changes a weight whose cast autocast has cached, and uses it again"
+                )
             self._cached |= {weight for weight in weights if weight.node.target is None}
         if weights & self._changed:
             node.target = partial(_without_cache, node.target)
@@ -58,7 +73,10 @@ def _without_cache(function: Callable[..., object], /, *args: object, **kwargs: 
 
 
 def guard_cached_casts(builder: RecordingBuilder, tensors: dict[Step, Tensor]) -> None:
-    """A replay casts anew. So while the caller's block keeps the casts of this recording, the weights must stay."""
+    """A replay casts anew.
+
+    So while the caller's block keeps the casts of this recording, the weights must stay.
+    """
     weights = {step: tensor for step, tensor in tensors.items() if _is_cached(tensor)}
     if not weights or not torch.is_autocast_cache_enabled():
         return
@@ -72,7 +90,11 @@ def guard_cached_casts(builder: RecordingBuilder, tensors: dict[Step, Tensor]) -
 
 def _is_cached(tensor: Tensor) -> bool:
     is_weight = tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()
-    return is_weight and tensor.dtype is torch.float32 and torch.is_autocast_enabled(tensor.device.type)
+    return (
+        is_weight
+        and tensor.dtype is torch.float32
+        and torch.is_autocast_enabled(tensor.device.type)
+    )
 
 
 def _is_in_cache(witness: Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""Backward inside a program. Its ops are replayed with no autograd, so what autograd relied on has to be guarded."""
+"""Backward inside a program.
+
+Its ops are replayed with no autograd, so what autograd relied on has to be guarded.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,8 @@ class Backward:
         self._builder, self._attributes, self._recorder = builder, attributes, builder.recorder
         self.has_run = False
         self._reached: dict[Step, Tensor] = {}  # the outside leaves
-        # For each run of the engine, which may nest, the leaves that it reaches and their gradients before.
+        # For each run of the engine, which may nest, the leaves that it reaches and their gradients
+        # before.
         self._leaves: list[list[tuple[Tensor, Tensor | None]]] = []
 
     def begin(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
@@ -44,11 +48,15 @@ class Backward:
         self._settle_scalars()
 
     def defer_flags(self, outside: Iterable[Tensor]) -> None:
-        """With no autograd at replay, setting `requires_grad` of an outside tensor can wait, as an effect."""
+        """With no autograd at replay, setting `requires_grad` of an outside tensor can wait, as an
+        effect.
+        """
         switched = set()
         for node in self._recorder.graph.nodes if self.has_run else ():
             is_setter = node.target is setattr and node.args[1] == "requires_grad"
-            if (is_setter or node.target is Tensor.requires_grad_) and node.args[0].first.node.target is None:
+            if (is_setter or node.target is Tensor.requires_grad_) and node.args[
+                0
+            ].first.node.target is None:
                 switched.add(node.args[0].first)
                 node.target, node.marks = _leave_as_it_is, node.marks - {"irreversible"}
         for tensor in outside if switched else ():
@@ -57,17 +65,22 @@ class Backward:
 
     def guard_accumulators(self) -> None:
         if self._reached:
-            self._builder.guard(has_node_hooks, tuple(self._reached), False, "the hooks on autograd's nodes")
+            self._builder.guard(
+                has_node_hooks, tuple(self._reached), False, "the hooks on autograd's nodes"
+            )
 
     def _settle_scalars(self) -> None:
-        """Backward's ops hold the scalars of forward as constants, so those are put back in, or specialised."""
+        """Backward's ops hold the scalars of forward as constants, so those are put back in, or
+        specialised.
+        """
         nodes = list(self._recorder.graph.nodes)
         steps: dict[Node | None, list[Node]] = {}
         for node in nodes:
             steps.setdefault(node.forward, []).append(node)
         for node in nodes:
             if "unpacked" in node.marks or (
-                any(value.requires_grad for value in (*node.outputs, *node.inputs)) and node.mode.grad
+                any(value.requires_grad for value in (*node.outputs, *node.inputs))
+                and node.mode.grad
             ):
                 for value in (value for call in (node, *node.walk()) for value in call.inputs):
                     is_number = not value.is_tensor and value.sample is not None
@@ -80,14 +93,23 @@ class Backward:
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
         builder = self._builder
-        if not tensor.is_leaf or any(getattr(tensor, name) for name in _HOOKS) or has_node_hooks(tensor):
+        if (
+            not tensor.is_leaf
+            or any(getattr(tensor, name) for name in _HOOKS)
+            or has_node_hooks(tensor)
+        ):
             builder.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
         if builder.first_time(("leaf", step)):
             self._reached[step] = tensor
             guard_gradient_dtype(builder, step, tensor)
             builder.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
             for name in _HOOKS:
-                builder.guard(operator.not_, (builder.guard(getattr, (step, name)),), True, f"the hooks of {step.path}")
+                builder.guard(
+                    operator.not_,
+                    (builder.guard(getattr, (step, name)),),
+                    True,
+                    f"the hooks of {step.path}",
+                )
         self._attributes.gradient(tensor)
         self._leaves[-1].append((tensor, tensor.grad))
 
@@ -102,7 +124,9 @@ def _leave_as_it_is(tensor: Tensor, /, *_: object, **__: object) -> Tensor:
 
 
 def _autograd_nodes(roots: list[Tensor]) -> set[object]:
-    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad]
+    pending: list[Any] = [
+        torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad
+    ]
     reached = set()
     while pending:
         if (step := pending.pop()) is not None and step not in reached:
@@ -113,13 +137,21 @@ def _autograd_nodes(roots: list[Tensor]) -> set[object]:
 
 def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:
     """Where a tensor was only scaled or shifted by `number`, make backward use it too."""
-    if "unpacked" in forward.marks or len(forward.inner) != 1 or forward.kwargs or len(forward.inputs) != 2:
+    if (
+        "unpacked" in forward.marks
+        or len(forward.inner) != 1
+        or forward.kwargs
+        or len(forward.inputs) != 2
+    ):
         return False
     if any(node.mode.grad for node in backward):  # a second derivative would hold it too
         return False
     op = forward.inner[0].target
     scalings = [node for node in backward if node.target is op and type(node.args[1]) is not Value]
-    if op in (ops.aten.mul.Tensor, ops.aten.div.Tensor) and type(forward.inner[0].args[1]) is not Value:
+    if (
+        op in (ops.aten.mul.Tensor, ops.aten.div.Tensor)
+        and type(forward.inner[0].args[1]) is not Value
+    ):
         for node in scalings:
             node.args = node.args[0], number
         return any(node.target is op and node.args[1] is number for node in backward)
@@ -127,9 +159,13 @@ def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:
 
 
 def has_freed_history(tensor: Tensor) -> bool:
-    """Whether differentiating it would fail, because backward has freed something that was saved on the way."""
+    """Whether differentiating it would fail, because backward has freed something that was saved on
+    the way.
+    """
     for step in _autograd_nodes([tensor]) if tensor.grad_fn else ():
-        saved = [name.removeprefix("_raw") for name in dir(type(step)) if name.startswith("_raw_saved_")]
+        saved = [
+            name.removeprefix("_raw") for name in dir(type(step)) if name.startswith("_raw_saved_")
+        ]
         try:
             for name in ["saved_tensors"] if hasattr(step, "_forward_cls") else saved:
                 getattr(step, name)
@@ -148,7 +184,10 @@ def _history_named(name: str) -> Any:
 
         @staticmethod
         def backward(*_: object) -> None:
-            raise RuntimeError("Trying to backward through the graph a second time: the compiled step has run backward")
+            raise RuntimeError(
+                "Trying to backward through the graph a second time: the "
+                "compiled step has run backward"
+            )
 
     Spent._backward_cls.__name__ = name
     return Spent

@@ -1,4 +1,7 @@
-"""The first call that cannot be undone. After it the program cannot be run again, so it may not catch errors."""
+"""The first call that cannot be undone.
+
+After it the program cannot be run again, so it may not catch errors.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,13 @@ from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.tensors.mutations import history_changed_by, is_outside, reshapes_outside
 
 # Blocks that only put a setting back, which replay does too when it fails.
-_HARMLESS_BLOCKS = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode, torch.autocast)
+_HARMLESS_BLOCKS = (
+    torch.no_grad,
+    torch.enable_grad,
+    torch.set_grad_enabled,
+    torch.inference_mode,
+    torch.autocast,
+)
 
 
 class CommitPoint:
@@ -29,13 +38,17 @@ class CommitPoint:
         if self.node is None and "irreversible" in node.marks:
             self.node = node
         if self.node and self._is_in_open_block():
-            self._builder.refuse(f"a try or with block is open after {self.node.name}, which cannot be undone")
+            self._builder.refuse(
+                f"a try or with block is open after {self.node.name}, which cannot be undone"
+            )
 
     def _is_in_open_block(self) -> bool:
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._root:
             is_users = watch.origin(frame.f_code.co_filename) is watch.Origin.USER
-            if is_users and not all(isinstance(block, _HARMLESS_BLOCKS) for block in cpython.open_blocks(frame)):
+            if is_users and not all(
+                isinstance(block, _HARMLESS_BLOCKS) for block in cpython.open_blocks(frame)
+            ):
                 return True
             frame = frame.f_back
         return False

@@ -1,4 +1,7 @@
-"""What the forward of an autograd.Function keeps on its ctx. Replay sets the same on a ctx of its own."""
+"""What the forward of an autograd.Function keeps on its ctx.
+
+Replay sets the same on a ctx of its own.
+"""
 
 from __future__ import annotations
 
@@ -19,23 +22,31 @@ from graphtap.monitor.tensors.arguments import Arguments
 
 
 class FunctionContexts:
-    def __init__(self, builder: RecordingBuilder, attributes: Attributes, arguments: Arguments) -> None:
+    def __init__(
+        self, builder: RecordingBuilder, attributes: Attributes, arguments: Arguments
+    ) -> None:
         self._builder, self._attributes, self._arguments = builder, attributes, arguments
         self._recorder = builder.recorder
         self.steps: dict[Node, Step] = {}  # each builds the dict of one ctx's attributes
-        self.kept_containers: set[int] = set()  # the ids of new lists and dicts, of which replay makes copies
+        # The ids of new lists and dicts, of which replay makes copies.
+        self.kept_containers: set[int] = set()
 
     def finish(self, node: Node) -> None:
         state = self._attributes.contexts.pop(node, {})
-        needs_autograd = node.mode.grad and any(value.requires_grad for value in (*node.outputs, *node.inputs))
+        needs_autograd = node.mode.grad and any(
+            value.requires_grad for value in (*node.outputs, *node.inputs)
+        )
         if self._builder.strict and not needs_autograd and "failed" not in node.marks:
-            state = {}  # only its calls are replayed, so the trace need not hold a closure that it was given
+            # Only its calls are replayed, so the trace need not hold a closure that it was given.
+            state = {}
             node.args = map_tree(lambda leaf: None if callable(leaf) else leaf, node.args)
         pairs = tuple(pair for pair in state.items() if pair[1] is not _C.MISSING)
         self.steps[node] = Step(dict, (self._kept(pairs),))
 
     def _kept(self, thing: Any) -> Any:
-        """Replay sets these from inside its own forward, so they do not count as leaving the Function."""
+        """Replay sets these from inside its own forward, so they do not count as leaving the
+        Function.
+        """
         kind, builder = type(thing), self._builder
         if isinstance(thing, Tensor):
             return self._recorder.entry(thing).value
@@ -47,11 +58,17 @@ class FunctionContexts:
             self.kept_containers.add(id(thing))
             builder.at_end.append(partial(self._must_be_unchanged, thing, all_leaves(thing)))
             return Step(kind, (self._kept(tuple(items_of(thing))),))
-        is_lasting = self._arguments.is_lasting if kind in (FunctionType, MethodType) else builder.guard_identity
+        is_lasting = (
+            self._arguments.is_lasting
+            if kind in (FunctionType, MethodType)
+            else builder.guard_identity
+        )
         if id(thing) not in self._recorder.followed and not is_lasting(thing):
             builder.refuse(f"an autograd.Function keeps a {kind.__name__} on its ctx")
         return self._recorder.followed.get(id(thing), thing)
 
     def _must_be_unchanged(self, container: object, before: list[object]) -> None:
         if list(map(id, all_leaves(container))) != list(map(id, before)):
-            self._builder.refuse(f"a {type(container).__name__} changes after an autograd.Function has kept it")
+            self._builder.refuse(
+                f"a {type(container).__name__} changes after an autograd.Function has kept it"
+            )

@@ -1,4 +1,6 @@
-"""Hooks on the autograd node that accumulates a leaf's gradient, as data-parallel wrappers and offloaders add."""
+"""Hooks on the autograd node that accumulates a leaf's gradient, as data-parallel wrappers and
+offloaders add.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +14,8 @@ _MOST_REMEMBERED = 1 << 16
 _references = Tensor._use_count  # type: ignore[attr-defined]
 _ALONE = frozenset([1])
 
-# Adding any hook takes a new handle. While nobody has, the leaves that had no hooks still have none.
+# Adding any hook takes a new handle. While nobody has, the leaves that had no hooks still have
+# none.
 _last_handle = -1
 _without_hooks: set[int] = set()
 
@@ -25,7 +28,9 @@ def has_node_hooks(*leaves: Tensor) -> bool:
         _without_hooks.clear()
     elif _without_hooks.issuperset(map(id, leaves)):
         return False
-    found = any(_references(leaf) > 1 and id(leaf) not in _without_hooks and _probe(leaf) for leaf in leaves)
+    found = any(
+        _references(leaf) > 1 and id(leaf) not in _without_hooks and _probe(leaf) for leaf in leaves
+    )
     if not found:
         _without_hooks.update(map(id, leaves))
     _last_handle = RemovableHandle.next_id

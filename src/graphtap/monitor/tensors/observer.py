@@ -33,7 +33,11 @@ from graphtap.recorder import Observer, extensions, ops
 
 class TensorObserver(Observer):
     def __init__(
-        self, builder: RecordingBuilder, containers: Containers, attributes: Attributes, root: FrameType
+        self,
+        builder: RecordingBuilder,
+        containers: Containers,
+        attributes: Attributes,
+        root: FrameType,
     ) -> None:
         self._builder, self._containers, self._recorder = builder, containers, builder.recorder
         self.follows, self.follows_arrays = True, builder.strict
@@ -53,7 +57,8 @@ class TensorObserver(Observer):
 
         self.answers = 0  # how many calls the recorder has accounted for
         self.last_failure: Node | None = None
-        self.claimed: Tensor | None = None  # whose int(), float() or len() the program is about to get
+        # The tensor whose int(), float() or len() the program is about to get.
+        self.claimed: Tensor | None = None
         self.converted: object = None  # and the followed number for it
 
     def arguments(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
@@ -65,11 +70,15 @@ class TensorObserver(Observer):
     def calling(self, target: object) -> None:
         self._patches.guard(target)
         self.settings.refuse_modes_beneath_ours()
-        if extensions.is_extension(target) or (isinstance(target, ops.OPERATORS) and ops.is_extension(target)):
+        if extensions.is_extension(target) or (
+            isinstance(target, ops.OPERATORS) and ops.is_extension(target)
+        ):
             self.callouts.extension(short_name(target))
 
     def stopped(self) -> None:
-        """The rest of the call is eager's, so objects have to be freed when the program drops them."""
+        """The rest of the call is eager's, so objects have to be freed when the program
+        drops them.
+        """
         self.warned.stop()
         self._builder.presumed_new.clear()
         self._builder.created.clear()
@@ -88,9 +97,12 @@ class TensorObserver(Observer):
         self.answers += 1
 
     def called_back(self, function: FunctionType, node: Node | None) -> None:
-        """An op written in Python is called again, and sees the truth unless our effects are still waiting."""
+        """An op written in Python is called again, and sees the truth unless our effects are still
+        waiting.
+        """
         code = function.__code__
-        if "opt_einsum" in Path(code.co_filename).parts:  # einsum asks it for an order, which changes only rounding
+        # einsum asks it for an order, which changes only rounding.
+        if "opt_einsum" in Path(code.co_filename).parts:
             return
         if node is None or node.kind != "extension" or self._builder.effects:
             self._builder.refuse(f"torch called back into {code.co_qualname}")
@@ -108,7 +120,7 @@ class TensorObserver(Observer):
         return self.converted
 
     def writes(self, tensor: Tensor) -> None:
-        self._containers.written_through(tensor)
+        self._containers.arrays.written_through(tensor)
 
     def recorded(self, node: Node, result: object) -> None:
         if node.kind == "function":
@@ -117,7 +129,7 @@ class TensorObserver(Observer):
             return  # it is an op inside a call
         self.settings.apply_to(node)
         self.autocast.recorded(node)
-        self._containers.numpy.apply_to(node)
+        self._containers.arrays.settings.apply_to(node)
         if result is _C.MISSING:
             self.answers += 1
             self.last_failure = node
@@ -127,7 +139,9 @@ class TensorObserver(Observer):
         self.commit_point.recorded(node)
         self.warned.recorded(node)
 
-    def differentiating(self, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    def differentiating(
+        self, target: object, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> bool:
         if target is torch.autograd.grad and self._builder.hints.keeps_autograd:
             return False
         self.arguments(args, kwargs)
@@ -143,6 +157,8 @@ class TensorObserver(Observer):
         self.answers += 1
 
     def guard_tensors(self) -> None:
-        """Called once our modes are off, since torch's guard remembers the dispatch keys in force."""
+        """Called once our modes are off, since torch's guard remembers the dispatch
+        keys in force.
+        """
         self.shared_arrays.require_all_reads_seen()
-        self.outside_tensors.guard_all(self.backward, self._containers.arrays)
+        self.outside_tensors.guard_all(self.backward, self._containers.arrays.tracked)

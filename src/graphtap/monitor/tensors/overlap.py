@@ -14,11 +14,15 @@ from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.steps import Step
 
 _PATH = "which tensors share memory"
-_is_own_allocation = UntypedStorage.resizable  # a storage on memory that it has borrowed, or lent to numpy, is not
+# A storage on memory that it has borrowed, or lent to numpy, is not.
+_is_own_allocation = UntypedStorage.resizable
 
 
 def guard_overlap(
-    builder: RecordingBuilder, tensors: dict[Step, Tensor], written: set[Value], arrays: list[object]
+    builder: RecordingBuilder,
+    tensors: dict[Step, Tensor],
+    written: set[Value],
+    arrays: list[object],
 ) -> None:
     first: dict[Value, tuple[Step, UntypedStorage]] = {}
     for step, tensor in tensors.items():
@@ -32,7 +36,10 @@ def guard_overlap(
     steps, count = [step for step, _ in ordered], len(written.intersection(first))
     builder.guard(_C.distinct, (frozenset(), *steps), True, _PATH)
     if not are_apart(count, tuple(arrays), *(storage for _, storage in ordered)):
-        builder.refuse("the program writes to a tensor whose memory is also another's, or a numpy array's", "Clone it.")
+        builder.refuse(
+            "the program writes to a tensor whose memory is also another's, or a numpy array's",
+            "Clone it.",
+        )
     builder.guard(are_apart, (count, builder.operand(tuple(arrays)), *steps), True, _PATH)
 
 

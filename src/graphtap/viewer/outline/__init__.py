@@ -1,4 +1,6 @@
-"""A graph as a reader wants it: a tree of groups with repeats folded, and the edges inside each group."""
+"""A graph as a reader wants it: a tree of groups with repeats folded, and the edges inside each
+group.
+"""
 
 from graphtap.viewer.outline.items import FRAME, Edge, Item
 from graphtap.viewer.outline.tree import outline

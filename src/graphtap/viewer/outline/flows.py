@@ -20,7 +20,8 @@ class Flows:
         self._named: dict[str, State] = {}
         self._attributes: dict[Value, str] = {}
         self._is_local: set[Value] = set()
-        self._is_block = not graph.inputs  # then the tensors from outside are the nearest thing to inputs
+        # In a recorded block, the tensors from outside are the nearest thing to inputs.
+        self._is_block = not graph.inputs
         self._held: dict[Value, State] = {}
         self._find_held_state()
         phase = "forward"
@@ -45,12 +46,20 @@ class Flows:
             if not self._reads_state(node, value) and value not in stale and self.is_drawn(value)
         ]
         flows += writers
-        if node.phase == "backward" and not is_seed:  # what forward saved is reached by the link to the forward op
-            flows = [flow for flow in flows if (flow.node if isinstance(flow, Value) else flow).phase == "backward"]
+        # What forward saved is reached by the link to the forward op.
+        if node.phase == "backward" and not is_seed:
+            flows = [
+                flow
+                for flow in flows
+                if (flow.node if isinstance(flow, Value) else flow).phase == "backward"
+            ]
         return dict.fromkeys(flows)
 
     def _origin(self, value: Value, reader: Node) -> Value:
-        """`x.float()` may hand back `x` itself. A residual connection does not pass through the norm that did so."""
+        """`x.float()` may hand back `x` itself.
+
+        A residual connection does not pass through the norm that did so.
+        """
         while value.same and not value.node.writes and value.node.scope:
             if value.node.scope in outward(reader.scope):
                 self._is_local.add(value)
@@ -67,7 +76,8 @@ class Flows:
     def _reads_state(self, node: Node, value: Value) -> bool:
         first = value.first
         if state := self._held_state(first):
-            if node.phase != "backward" and not costs.is_weight(self._graph, first):  # every layer reads those
+            # Every layer reads those.
+            if node.phase != "backward" and not costs.is_weight(self._graph, first):
                 self._touch(node, state, READS)
             return True
         if first not in self._attributes or node.phase != "forward" or node.kind == "output":
@@ -75,7 +85,9 @@ class Flows:
         if outermost_module(node.scope) is outermost_module(first.node.scope):
             return False
         attribute = self._attributes[first]
-        state = self._state(_owner(first.node.scope), (first.node.module, attribute), first, attribute)
+        state = self._state(
+            _owner(first.node.scope), (first.node.module, attribute), first, attribute
+        )
         self._touch(first.node, state, WRITES)
         is_renewed = node.writes or node.source == first.node.source
         self._touch(node, state, READS | WRITES * bool(is_renewed))
@@ -94,22 +106,33 @@ class Flows:
         return self._held.get(value.first)
 
     def _find_held_state(self) -> None:
-        """What modules and optimizers hold and the program changes, be it made before the recording or in it."""
+        """What modules and optimizers hold and the program changes, be it made before the recording
+        or in it.
+        """
         writers: dict[Value, set[Scope | None]] = defaultdict(set)
         for node in self._graph.nodes:
             for value in node.writes:
                 writers[value.first].add(outermost_module(node.scope))
             for value in node.outputs if node.phase == "optimizer" else ():
                 first = value.first
-                if value.label and first.node.phase == "optimizer" and not value.label.endswith(".grad"):
-                    self._held[first] = self._state("optimizer state", first, first, value.label.rpartition(".")[2])
+                if (
+                    value.label
+                    and first.node.phase == "optimizer"
+                    and not value.label.endswith(".grad")
+                ):
+                    self._held[first] = self._state(
+                        "optimizer state", first, first, value.label.rpartition(".")[2]
+                    )
         for first, calls in writers.items():
             if costs.is_weight(self._graph, first):
                 self._held[first] = self._state("parameters", first, first)
             elif costs.is_held(first):
                 name = "optimizer state" if first.node.phase == "optimizer" else "buffers"
-                self._held[first] = self._state(name, first, first, re.sub(r".*\.|_\d+$", "", first.node.name))
-            elif len(calls - {None}) > 1 and outermost_module(first.node.scope) is None:  # a constructor made it
+                self._held[first] = self._state(
+                    name, first, first, re.sub(r".*\.|_\d+$", "", first.node.name)
+                )
+            elif len(calls - {None}) > 1 and outermost_module(first.node.scope) is None:
+                # A constructor made it.
                 self._held[first] = self._state("buffers", first, first)
 
     def _state(self, name: str, member: object, value: Value, field: str = "") -> State:
@@ -135,4 +158,6 @@ def _owner(scope: Scope | None) -> str:
         classes.append(class_of(scope))
         scope = scope.parent
     module = scope.type if scope else ""
-    return next((name for name in reversed(classes) if name not in ("", module)), f"{module} state".lstrip())
+    return next(
+        (name for name in reversed(classes) if name not in ("", module)), f"{module} state".lstrip()
+    )

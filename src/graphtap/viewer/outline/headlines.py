@@ -15,7 +15,16 @@ from graphtap.graph.signatures import full_name, short_name
 
 LONGEST = 44  # characters
 _ASSIGNED = re.compile(r"\s*(?:\w+\.)*(\w+) = ")
-_COMPOUND = (ast.Call, ast.BinOp, ast.Compare, ast.Subscript, ast.ListComp, ast.List, ast.Tuple, ast.IfExp)
+_COMPOUND = (
+    ast.Call,
+    ast.BinOp,
+    ast.Compare,
+    ast.Subscript,
+    ast.ListComp,
+    ast.List,
+    ast.Tuple,
+    ast.IfExp,
+)
 
 
 def line_of(source: Source, offset: int = 0) -> str:
@@ -27,16 +36,24 @@ def line_of(source: Source, offset: int = 0) -> str:
 
 
 def of_node(node: Node) -> str:
-    """The expression that made the call. Where that is in torch, as for an optimizer, the function's name."""
+    """The expression that made the call.
+
+    Where that is in torch, as for an optimizer, the function's name.
+    """
     name = short_name(node.target)
     if node.kind == "check":
         return f"check: is {show_leaf(node.args[1])}"
-    if node.phase != "forward" or node.source is None or (node.scope and node.scope.source == node.source):
+    if (
+        node.phase != "forward"
+        or node.source is None
+        or (node.scope and node.scope.source == node.source)
+    ):
         return name
     text = _expression(node.source, name == "setitem")
     if name == "bool" and text and "bool(" not in text:  # an `if` asked
         return f"bool({text})"
-    is_made_on_the_way = re.fullmatch(r"\w+\([^(]*\)", text) and name.strip("_") not in text  # as by print(x)
+    # print(x) makes such a node.
+    is_made_on_the_way = re.fullmatch(r"\w+\([^(]*\)", text) and name.strip("_") not in text
     return name if is_made_on_the_way or not text else text
 
 
@@ -73,7 +90,11 @@ def of_values(values: Iterable[Value]) -> str:
 
 def variables(nodes: Iterable[Node]) -> str:
     """What the code calls the results of these nodes, as far as there is room."""
-    lines = (line_of(node.source) for node in islice(nodes, 20) if node.source and node.phase == "forward")
+    lines = (
+        line_of(node.source)
+        for node in islice(nodes, 20)
+        if node.source and node.phase == "forward"
+    )
     names = list(dict.fromkeys(found[1] for line in lines if (found := _ASSIGNED.match(line))))
     shown = names[:2] if len(", ".join(names[:2])) < LONGEST - 12 else names[:1]
     return shorten(", ".join(shown + ["…"] * (len(names) > len(shown))))
@@ -93,7 +114,8 @@ def _expression(source: Source, is_assignment: bool) -> str:
         lines[-1] = lines[-1][:stop]
     lines[0] = lines[0][start:]
     text = "\n".join(line.decode(errors="replace") for line in lines)
-    if not text.strip() or re.match(r"(async +)?(for|with)\b", text):  # as when an iterator made the call
+    # The text is of no use when an iterator made the call.
+    if not text.strip() or re.match(r"(async +)?(for|with)\b", text):
         return ""
     for candidate in (text, f"({text})"):
         try:
@@ -111,12 +133,20 @@ def _abridge(statement: ast.stmt, text: str) -> str:
     if len(whole := ast.unparse(tree)) <= LONGEST - 12:
         return whole if "\n" in text or "#" in text else text.strip()
     gap = ast.Name("…")
-    if isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute) and isinstance(tree.func.value, _COMPOUND):
+    if (
+        isinstance(tree, ast.Call)
+        and isinstance(tree.func, ast.Attribute)
+        and isinstance(tree.func.value, _COMPOUND)
+    ):
         tree.func.value = gap
     if isinstance(tree, ast.BinOp):
-        tree.left, tree.right = (gap if isinstance(side, _COMPOUND) else side for side in (tree.left, tree.right))
+        tree.left, tree.right = (
+            gap if isinstance(side, _COMPOUND) else side for side in (tree.left, tree.right)
+        )
     if isinstance(tree, ast.Call) and len(ast.unparse(tree)) > LONGEST:
         tree.args, tree.keywords = [gap], []
     if not re.search(r"\w", ast.unparse(tree)):
         return shorten(" ".join(whole.split()))
-    return shorten(" ".join(ast.unparse(tree).split()).replace("….", ".").removeprefix("torch.nn.functional."))
+    return shorten(
+        " ".join(ast.unparse(tree).split()).replace("….", ".").removeprefix("torch.nn.functional.")
+    )

@@ -12,27 +12,37 @@ from graphtap.graph.ir import Phase
 from graphtap.viewer.outline import headlines
 
 Look = Literal[
-    "input", "output", "state", "op", "aten", "extension", "function", "check",  # one call, or no call
-    "module", "call", "phase", "part",  # groups: a module's call, a function's, a phase, a stretch of a long list
-    "repeat", "round",  # a repeat's children are its instances; a round is an instance that has no scope of its own
+    # One call, or no call.
+    "input", "output", "state", "op", "aten", "extension", "function", "check",
+    # Groups: a module's call, a function's, a phase, a stretch of a long list.
+    "module", "call", "phase", "part",
+    # A repeat's children are its instances; a round is an instance that has no scope of its own.
+    "repeat", "round",
 ]  # fmt: skip
 Flow = Value | Node  # what an edge carries; a node stands for the memory that it wrote
 
-FRAME = -1  # as an edge's end, the border of the group; as a port, none: the edge stops at the child's border
+# As an edge's end, the border of the group; as a port, none: the edge stops at the child's border.
+FRAME = -1
 READS, WRITES = 1, 2
 
 
 @dataclass(eq=False)
 class State:
-    """Tensors that outlive a call and are changed by it, such as a KV cache or an optimizer's momentum."""
+    """Tensors that outlive a call and are changed by it, such as a KV cache or an optimizer's
+    momentum.
+    """
 
     name: str
     members: dict[Hashable, Value] = field(default_factory=dict)
-    fields: dict[str, None] = field(default_factory=dict)  # what its members are called, where they differ
+    # What its members are called, where they differ.
+    fields: dict[str, None] = field(default_factory=dict)
 
 
 class Edge(NamedTuple):
-    """Between children of one group, by index. A port is one of a group's numbered ways in, or out."""
+    """Between children of one group, by index.
+
+    A port is one of a group's numbered ways in, or out.
+    """
 
     source: int
     source_port: int
@@ -60,14 +70,16 @@ class Item:
     scope: Scope | None = None
     children: list[Item] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
-    tags: list[str] = field(default_factory=list)  # what it reads and writes with no edge to show for it
+    # What it reads and writes with no edge to show for it.
+    tags: list[str] = field(default_factory=list)
     label: str = ""  # the shape and dtype of what leaves it
     odd: tuple[int, ...] = ()  # of a repeat: the instances that differ from most
     key: Hashable = None  # equal for items that could be instances of one repeat
     form: int = 0  # a hash of its ops and the shapes of its parameters
     exact: int = 0  # and of all shapes and arguments
     needs: dict[Flow, None] = field(default_factory=dict)  # from outside it
-    gives: dict[Flow, int] = field(default_factory=dict)  # to later items, with the position of the last use
+    # What it gives to later items, with the position of the last use.
+    gives: dict[Flow, int] = field(default_factory=dict)
     states: dict[State, int] = field(default_factory=dict)
     weights: frozenset[Value] = frozenset()
     end: int = 0  # the position of its last call

@@ -14,7 +14,8 @@ from graphtap.viewer.outline.items import Flow, Item, value_of
 _MOST_CHILDREN, _MOST_ROWS, _MOST_COLUMNS = 24, 16, 6
 _PARTS = 10  # into which a long list is cut
 _PERIODS = 12  # how many later items of the same key are tried as the start of the next instance
-_ALWAYS_FOLDS = 6  # instances; fewer fold only if most are alike, so that a network's four stages stay in sight
+# instances; fewer fold only if most are alike, so that a network's four stages stay in sight.
+_ALWAYS_FOLDS = 6
 _BUSY = 100  # calls in a group, from which its minor ones are gathered
 _LARGE = 8  # calls in an instance, from which even two fold
 
@@ -51,7 +52,8 @@ def _longest_repeat(keys: list[int], following: list[int], start: int) -> tuple[
     best, again = (1, 1), start
     for _ in range(_PERIODS):
         again = following[again]
-        while again < min(start + best[0] * best[1], len(keys)):  # it may be the inner loop of a longer one
+        # It may be the inner loop of a longer one.
+        while again < min(start + best[0] * best[1], len(keys)):
             again = following[again]
         period, count = again - start, 1
         if again + period > len(keys):
@@ -83,14 +85,23 @@ def _weights(items: list[Item]) -> frozenset[object]:
 def _repeat(instances: list[list[Item]]) -> Item:
     first = instances[0][0]
     headline = _name(instances)
-    if len(instances[0]) == 1 and all(i[0].children and not i[0].node and i[0].look != "repeat" for i in instances):
+    if len(instances[0]) == 1 and all(
+        i[0].children and not i[0].node and i[0].look != "repeat" for i in instances
+    ):
         rounds = [instance[0] for instance in instances]
     else:
         rounds = [
-            Item("round", f"{headline} {number}", phase=first.phase, source=first.source).adopt(arrange(instance))
+            Item("round", f"{headline} {number}", phase=first.phase, source=first.source).adopt(
+                arrange(instance)
+            )
             for number, instance in enumerate(instances, 1)
         ]
-    repeat = Item("repeat", f"{headline} \N{MULTIPLICATION SIGN}{len(rounds)}", phase=first.phase, source=first.source)
+    repeat = Item(
+        "repeat",
+        f"{headline} \N{MULTIPLICATION SIGN}{len(rounds)}",
+        phase=first.phase,
+        source=first.source,
+    )
     repeat.key = ("repeat", *(item.key for item in instances[0]))
     repeat.odd = _odd_ones(rounds)
     if repeat.odd:
@@ -99,7 +110,9 @@ def _repeat(instances: list[list[Item]]) -> Item:
 
 
 def _odd_ones(rounds: list[Item]) -> tuple[int, ...]:
-    """Shapes and arguments count only if most instances agree on them: in a loop they change as a matter of course."""
+    """Shapes and arguments count only if most instances agree on them: in a loop they change as a
+    matter of course.
+    """
     marks = [instance.exact for instance in rounds]
     usual, count = Counter(marks).most_common(1)[0]
     if count * 2 <= len(rounds):
@@ -119,8 +132,14 @@ def _name(instances: list[list[Item]]) -> str:
         return "update"
     if _weights(body) and _weights(body) == _weights(again):
         made = {flow for item in body for flow in item.gives}
-        return "decode" if any(flow in made and _is_tokens(flow) for item in again for flow in item.needs) else "loop"
-    names = dict.fromkeys(item.scope.type if item.look == "module" and item.scope else item.headline for item in body)
+        return (
+            "decode"
+            if any(flow in made and _is_tokens(flow) for item in again for flow in item.needs)
+            else "loop"
+        )
+    names = dict.fromkeys(
+        item.scope.type if item.look == "module" and item.scope else item.headline for item in body
+    )
     text = ", ".join(names)
     return text if len(text) <= headlines.LONGEST else "loop"
 
@@ -144,12 +163,16 @@ def _is_long(items: list[Item]) -> bool:
 
 
 def _gather_minor(items: list[Item]) -> list[Item]:
-    """Beside a model or a loop that does nearly all the work, a library's bookkeeping becomes a box or two."""
+    """Beside a model or a loop that does nearly all the work, a library's bookkeeping becomes a box
+    or two.
+    """
     total = sum(item.calls for item in items)
     if total < _BUSY:
         return items
     gathered = []
-    for is_minor, run in groupby(items, key=lambda item: _is_bookkeeping(item) and item.calls * 10 < total):
+    for is_minor, run in groupby(
+        items, key=lambda item: _is_bookkeeping(item) and item.calls * 10 < total
+    ):
         members = list(run)
         is_small = sum(item.calls for item in members) * 4 < total
         gathered += [_part(members)] if is_minor and is_small and len(members) > 1 else members
@@ -158,15 +181,26 @@ def _gather_minor(items: list[Item]) -> list[Item]:
 
 def _is_bookkeeping(item: Item) -> bool:
     is_library = bool(item.source and "-packages" in item.source.file)
-    return is_library and item.look in ("op", "check", "call", "repeat") and not (item.weights or item.flops)
+    return (
+        is_library
+        and item.look in ("op", "check", "call", "repeat")
+        and not (item.weights or item.flops)
+    )
 
 
 def _cut(items: list[Item]) -> list[Item]:
     """What does a good share of the work stays in sight, and the runs between become parts."""
     total = sum(item.calls for item in items)
-    runs = [(is_major, list(run)) for is_major, run in groupby(items, key=lambda item: item.calls * 5 > total)]
+    runs = [
+        (is_major, list(run))
+        for is_major, run in groupby(items, key=lambda item: item.calls * 5 > total)
+    ]
     if len(runs) > 1:
-        return [item for is_major, run in runs for item in (run if is_major or len(run) < 3 else [_part(run)])]
+        return [
+            item
+            for is_major, run in runs
+            for item in (run if is_major or len(run) < 3 else [_part(run)])
+        ]
     size = max(ceil(len(items) / _PARTS), min(_PARTS, ceil(len(items) / 3)))
     stretches = [items[start : start + size] for start in range(0, len(items), size)]
     return [_part(stretch) if len(stretch) > 1 else stretch[0] for stretch in stretches]
@@ -174,7 +208,9 @@ def _cut(items: list[Item]) -> list[Item]:
 
 def _part(items: list[Item]) -> Item:
     first, last = items[0], items[-1]
-    part = Item("part", "", phase=first.phase, source=first.source, key=("part", first.key, last.key))
+    part = Item(
+        "part", "", phase=first.phase, source=first.source, key=("part", first.key, last.key)
+    )
     part.adopt(_cut(items) if _is_long(items) else items)
     part.headline = units.plural(part.calls, "op")
     modules = [item.headline for item in items if item.look == "module"]
@@ -182,10 +218,14 @@ def _part(items: list[Item]) -> Item:
         part.headline, part.detail = " … ".join([modules[0], modules[-1]]), part.headline
     elif modules:
         part.detail = f"around {modules[0]}"
-    elif names := headlines.variables(flow.node for flow in reversed(part.gives) if isinstance(flow, Value)):
+    elif names := headlines.variables(
+        flow.node for flow in reversed(part.gives) if isinstance(flow, Value)
+    ):
         part.detail = f"for {names}"
     else:
-        calls = (item.node for item in islice(part.walk(), 200) if item.node and item.look != "aten")
+        calls = (
+            item.node for item in islice(part.walk(), 200) if item.node and item.look != "aten"
+        )
         usual = Counter(short_name(node.target) for node in calls).most_common(4)
         part.detail = ", ".join([name for name, _ in usual[:3]] + ["…"] * (len(usual) > 3))
     return part

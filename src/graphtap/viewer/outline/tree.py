@@ -21,7 +21,12 @@ from graphtap.viewer.outline.wiring import place_states, wire
 MOST_LEVELS = 48  # scopes nested deeper, as by recursion, are not groups of their own
 _MOST_ENDS = 6  # inputs, or outputs, drawn one by one
 _DECORATOR = re.compile(r"<locals>\.\w*(wrap|decorat|inner)\w*$")
-_LOOKS: dict[str, Look] = {"op": "op", "extension": "extension", "function": "function", "check": "check"}
+_LOOKS: dict[str, Look] = {
+    "op": "op",
+    "extension": "extension",
+    "function": "function",
+    "check": "check",
+}
 
 
 @dataclass(eq=False)
@@ -31,7 +36,8 @@ class _Stretch:
     phase: Phase
 
 
-_Path = tuple[Scope | _Stretch | Node, ...]  # a node here groups the backward ops that differentiate it
+# A node here groups the backward ops that differentiate it.
+_Path = tuple[Scope | _Stretch | Node, ...]
 
 
 def outline(graph: Graph) -> Item:
@@ -62,7 +68,9 @@ class _Builder:
             scope = scope.parent
         chain = self._chains[scope]
         for inner in reversed(unknown):
-            is_shown = len(chain) < MOST_LEVELS and not (inner.kind == "function" and _DECORATOR.search(inner.name))
+            is_shown = len(chain) < MOST_LEVELS and not (
+                inner.kind == "function" and _DECORATOR.search(inner.name)
+            )
             chain = self._chains[inner] = (*chain, inner) if is_shown else chain
         return chain
 
@@ -91,15 +99,20 @@ class _Builder:
         path: _Path = (*caller, _Stretch(nodes[0].phase))
         base = path
         for node in nodes:
-            if node.forward or node.phase == "optimizer":  # any other stores the gradient that was just computed
+            # Any other stores the gradient that was just computed.
+            if node.forward or node.phase == "optimizer":
                 chain = self._chain(node.scope)
-                shared = sum(1 for _ in takewhile(lambda pair: pair[0] is pair[1], zip(caller, chain)))
+                shared = sum(
+                    1 for _ in takewhile(lambda pair: pair[0] is pair[1], zip(caller, chain))
+                )
                 path = (*base, *chain[shared:], *([node.forward] if node.forward else []))
             yield node, path
 
     def _items(self, paths: list[tuple[Node, _Path]], depth: int) -> list[Item]:
         items: list[Item] = []
-        for owner, run in groupby(paths, key=lambda pair: pair[1][depth] if depth < len(pair[1]) else None):
+        for owner, run in groupby(
+            paths, key=lambda pair: pair[1][depth] if depth < len(pair[1]) else None
+        ):
             if owner is None:
                 items += (self._call(node) for node, _ in run)
             else:
@@ -119,7 +132,9 @@ class _Builder:
         target = short_name(node.target)
         item.key = (target, node.source, node.phase)
         item.form = hash((target, tuple(sorted(value.shape for value in item.weights))))
-        item.exact = hash((item.form, _literals((node.args, node.kwargs)), tuple(v.shape for v in node.outputs)))
+        item.exact = hash(
+            (item.form, _literals((node.args, node.kwargs)), tuple(v.shape for v in node.outputs))
+        )
         return item
 
     def _used(self, flows: list[Flow]) -> dict[Flow, int]:
@@ -127,12 +142,22 @@ class _Builder:
 
     def _inputs(self) -> Iterator[Item]:
         outside = [node for node in self._graph.nodes if node.kind in ("input", "constant")]
-        named = [(node.name if node.kind == "input" else "tensors", node.outputs[0]) for node in outside]
-        named = [(name, v) for name, v in named if v.node.kind == "input" or v in self._flows.last_use]
+        named = [
+            (node.name if node.kind == "input" else "tensors", node.outputs[0]) for node in outside
+        ]
+        named = [
+            (name, v) for name, v in named if v.node.kind == "input" or v in self._flows.last_use
+        ]
         for name, values in _bundle(named, "inputs"):
             is_input = values[0].node.kind == "input"
             for part in [values] if is_input or len(values) > 3 else [[value] for value in values]:
-                item = Item("input", name, "input" * (not name.startswith("input")), name, gives=self._used([*part]))
+                item = Item(
+                    "input",
+                    name,
+                    "input" * (not name.startswith("input")),
+                    name,
+                    gives=self._used([*part]),
+                )
                 item.node = part[0].node if len(part) == 1 else None
                 if not is_input:
                     item.headline, item.detail = "tensor" + "s" * (len(part) > 1), "from outside"
@@ -144,12 +169,15 @@ class _Builder:
         node = self._graph.nodes[-1]
         for name, values in _bundle(list(named_leaves(self._graph.output, Value)), "outputs"):
             headline = name if name and not name[0].isdigit() else f"output {name}".rstrip()
-            item = Item("output", headline, "output" * (not headline.startswith("output")), node.name)
+            item = Item(
+                "output", headline, "output" * (not headline.startswith("output")), node.name
+            )
             written = {value.root for value in values}
             item.needs = {
                 flow: None
                 for flow in self._flows.needs[node]
-                if flow in values or (isinstance(flow, Node) and written & {v.root for v in flow.writes})
+                if flow in values
+                or (isinstance(flow, Node) and written & {v.root for v in flow.writes})
             }
             item.end = self._positions[node]
             yield item
@@ -162,11 +190,16 @@ def _bundle(named: list[tuple[str, Value]], everything: str) -> list[tuple[str, 
         bundles.setdefault(path.partition(".")[0], []).append((path, value))
     if len(bundles) > _MOST_ENDS:
         return [(everything, [value for _, value in named])]
-    return [(name if len(part) > 1 else part[0][0], [value for _, value in part]) for name, part in bundles.items()]
+    return [
+        (name if len(part) > 1 else part[0][0], [value for _, value in part])
+        for name, part in bundles.items()
+    ]
 
 
 def _is_setup(node: Node) -> bool:
-    """Making, filling and loading a model touch parameters, and stand-ins for them, but compute nothing from them."""
+    """Making, filling and loading a model touch parameters, and stand-ins for them, but compute
+    nothing from them.
+    """
     if outermost_module(node.scope) or (node.scope is None and not node.writes):
         return False
     return bool(node.writes) or not costs.memory(node) or short_name(node.target).endswith("_like")
@@ -180,12 +213,16 @@ def _op(node: Node, headline: str) -> Item:
     """A call, which opens to what it ran unless that is a single op."""
     item = Item(_LOOKS[node.kind], headline, phase=node.phase, source=node.source, node=node)
     item.needs = dict.fromkeys(node.inputs)
-    item.gives = dict.fromkeys([*(value for op in node.walk() for value in op.outputs), *node.outputs], 1)
+    item.gives = dict.fromkeys(
+        [*(value for op in node.walk() for value in op.outputs), *node.outputs], 1
+    )
     item.memory, item.flops = costs.memory(node), costs.flops(node)
     inner = [op for op in node.inner if op.target is not None]
     if node.kind in ("extension", "function"):
         item.detail = "extension" if node.kind == "extension" else "autograd.Function"
-        item.headline = headlines.shorten(headlines.of_op(node) if node.kind == "extension" else node.target.__name__)
+        item.headline = headlines.shorten(
+            headlines.of_op(node) if node.kind == "extension" else node.target.__name__
+        )
     elif len(inner) == 1 and short_name(inner[0].target) not in headline:
         item.detail = headlines.of_op(inner[0])
     if len(inner) > 1 or (inner and node.kind != "op"):
@@ -197,7 +234,11 @@ def _open_to_ops(item: Item, ops: list[Node]) -> None:
     for op in ops:
         is_aten = item.look != "function" and not op.inner
         child = _op(op, headlines.of_op(op) if is_aten else headlines.of_node(op))
-        child.look, child.key, child.calls = "aten" if is_aten else child.look, (child.headline, op.source), 1
+        child.look, child.key, child.calls = (
+            "aten" if is_aten else child.look,
+            (child.headline, op.source),
+            1,
+        )
         child.tags += ["writes in place"] * bool(op.writes)
         item.children.append(child)
     item.children = arrange(item.children)
@@ -207,12 +248,20 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
     first, is_alone = children[0], len(children) == 1
     if isinstance(owner, _Stretch):
         group = Item("phase", owner.phase, phase=owner.phase, source=first.source, key=owner.phase)
-        is_model = len(children) < 4 and children[-1].look in ("module", "call") and children[-1].scope
-        group.adopt([*children[:-1], *children[-1].children] if is_model and not children[-1].node else children)
+        is_model = (
+            len(children) < 4 and children[-1].look in ("module", "call") and children[-1].scope
+        )
+        group.adopt(
+            [*children[:-1], *children[-1].children]
+            if is_model and not children[-1].node
+            else children
+        )
         group.detail = units.plural(group.calls, "op")
         return group
     if isinstance(owner, Node):
-        group = Item("call", headlines.of_node(owner), "gradient", phase="backward", source=owner.source)
+        group = Item(
+            "call", headlines.of_node(owner), "gradient", phase="backward", source=owner.source
+        )
         group.key = (short_name(owner.target), owner.source, "backward")
         return group.adopt(children)
     if owner.kind == "function":
@@ -222,10 +271,18 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
         group.key = (owner.name, owner.source, first.phase)
     else:
         headline = headlines.of_scope(owner)
-        group = Item("module", headline, owner.type * (not headline.endswith(owner.type)), owner.name)
+        group = Item(
+            "module", headline, owner.type * (not headline.endswith(owner.type)), owner.name
+        )
         group.key = (owner.type, re.sub(r"\d+", "", owner.name), owner.source, first.phase)
     group.phase, group.source, group.scope = first.phase, owner.source, owner
-    if is_alone and first.look == "call" and first.scope and not group.detail and first.headline != "forward()":
+    if (
+        is_alone
+        and first.look == "call"
+        and first.scope
+        and not group.detail
+        and first.headline != "forward()"
+    ):
         group.detail = first.headline
     group.adopt(first.children if is_alone and first.look == "call" else children)
     if is_alone and first.look == "op" and first.node and owner.kind == "module":

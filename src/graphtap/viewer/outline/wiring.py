@@ -18,10 +18,20 @@ def place_states(root: Item) -> None:
     """Each state is one box, beside the items that use it. Inside those, tags say who does."""
     for state in list(root.states):
         home = root
-        while len(users := [c for c in home.children if state in c.states]) == 1 and _can_hold_state(users[0]):
+        while len(
+            users := [c for c in home.children if state in c.states]
+        ) == 1 and _can_hold_state(users[0]):
             home = users[0]
-        fields = headlines.shorten(", ".join(state.fields), 48) or units.plural(len(state.members), "tensor")
-        box = Item("state", state.name, fields, states={state: 0}, weights=frozenset(state.members.values()))
+        fields = headlines.shorten(", ".join(state.fields), 48) or units.plural(
+            len(state.members), "tensor"
+        )
+        box = Item(
+            "state",
+            state.name,
+            fields,
+            states={state: 0},
+            weights=frozenset(state.members.values()),
+        )
         home.children.append(box)
         for user in users:
             for child in user.children:
@@ -45,11 +55,17 @@ def wire(group: Item, ways_in: Ports = (), ways_out: Ports = ()) -> None:
         for instance in group.children:
             carried_in = [flow for flow in instance.needs if flow in made]
             carried_out = [flow for flow, last in instance.gives.items() if last <= group.end]
-            wire(instance, _lend(ways_in, instance.needs, carried_in), _lend(ways_out, instance.gives, carried_out))
+            wire(
+                instance,
+                _lend(ways_in, instance.needs, carried_in),
+                _lend(ways_out, instance.gives, carried_out),
+            )
         return
     ins: list[list[Sequence[Flow]]] = [[] for _ in group.children]
     outs: list[list[Sequence[Flow]]] = [[] for _ in group.children]
-    for (source, source_port, target, target_port), carried in _links(group, ways_in, ways_out).items():
+    for (source, source_port, target, target_port), carried in _links(
+        group, ways_in, ways_out
+    ).items():
         flows = tuple(carried)
         if source != FRAME:
             source_port = _port(outs[source], flows)
@@ -63,11 +79,19 @@ def wire(group: Item, ways_in: Ports = (), ways_out: Ports = ()) -> None:
             wire(child, child_ins, child_outs)
 
 
-def _links(group: Item, ways_in: Ports, ways_out: Ports) -> dict[tuple[int, int, int, int], list[Flow]]:
+def _links(
+    group: Item, ways_in: Ports, ways_out: Ports
+) -> dict[tuple[int, int, int, int], list[Flow]]:
     makers = {flow: (FRAME, port) for port, flows in enumerate(ways_in) for flow in flows}
     if group.node:  # its ops read the tensor itself, whoever wrote it last
-        tensors = {v.first: at for f, at in makers.items() for v in (f.writes if isinstance(f, Node) else [f])}
-        makers |= {value: tensors[value.first] for value in group.node.inputs if value.first in tensors}
+        tensors = {
+            v.first: at
+            for f, at in makers.items()
+            for v in (f.writes if isinstance(f, Node) else [f])
+        }
+        makers |= {
+            value: tensors[value.first] for value in group.node.inputs if value.first in tensors
+        }
     readers = Counter(flow for child in group.children for flow in child.needs)
     links: dict[tuple[int, int, int, int], list[Flow]] = {}
     drawn: set[Flow] = set()
@@ -90,11 +114,14 @@ def _links(group: Item, ways_in: Ports, ways_out: Ports) -> dict[tuple[int, int,
 
 
 def _short_name(flow: Flow) -> str:
-    return headlines.shorten((flow.node if isinstance(flow, Value) else flow).name.rpartition(".")[2], 20)
+    return headlines.shorten(
+        (flow.node if isinstance(flow, Value) else flow).name.rpartition(".")[2], 20
+    )
 
 
 def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...], reader: Item | None = None) -> int:
-    shares = len(reader.children) if reader and reader.look == "repeat" else 1  # as a loop takes a slice each time
+    # A loop takes a slice each time.
+    shares = len(reader.children) if reader and reader.look == "repeat" else 1
     if len(flows) > max(_THICKEST, shares) or all(
         isinstance(flow, Value) and flow.label.endswith(".grad") for flow in flows
     ):
@@ -105,7 +132,9 @@ def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...], reader: Item | N
 
 
 def _lend(ports: Ports, own: Iterable[Flow], carried: list[Flow]) -> Ports:
-    """What one instance hands to the next uses the port that only the first, or the last, has a use for."""
+    """What one instance hands to the next uses the port that only the first, or the last, has a use
+    for.
+    """
     used = set(own)
     lent = [[flow for flow in flows if flow in used] for flows in ports]
     free = [port for port, flows in enumerate(lent) if not flows]
@@ -131,7 +160,12 @@ def _label(group: Item) -> None:
 
 
 def _state_edges(group: Item) -> list[Edge]:
-    boxes = [(index, state) for index, box in enumerate(group.children) if box.look == "state" for state in box.states]
+    boxes = [
+        (index, state)
+        for index, box in enumerate(group.children)
+        if box.look == "state"
+        for state in box.states
+    ]
     return [
         Edge(index, FRAME, target, FRAME, access=child.states[state])
         for target, state in boxes
