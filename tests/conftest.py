@@ -2,8 +2,14 @@ import sys
 
 import fallbacks
 import pytest
+import torch
 
 from graphtap.errors import ExportError
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,6 @@ if _is_free_threaded or not _found.startswith(
 ):
     raise ImportError(
         f"graphtap needs CPython 3.11 to 3.14 with the GIL, and {sys.executable} is "
-        f"{'free-threaded ' * _is_free_threaded}{_found}. Install it in an "
+        f"{'free-threaded ' if _is_free_threaded else ''}{_found}. Install it in an "
         "environment of one of those versions."
     )

@@ -1,14 +1,8 @@
 import shutil
 
 import pytest
-import torch
 
 from graphtap.backends.native import toolchain
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 class Compiler:

@@ -6,7 +6,7 @@ Autograd refuses exactly where it does in eager.
 import pytest
 import torch
 import torch.nn.functional as F
-from replay.scenarios import as_in_eager, outcome
+from scenarios import as_in_eager, outcome
 
 PROGRAMS = {
     "layers": lambda x, c, a, b: F.layer_norm(F.gelu(x @ a) @ b, (4,)),

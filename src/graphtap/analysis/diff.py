@@ -62,12 +62,12 @@ class Diff:
             follows = difference.kind in ("values", "shapes")
             alike.setdefault(difference.kind if follows else difference.text, []).append(difference)
         lines = [f"The graphs first part at {self.first}"]
-        lines += [f"Then, in {units.plural(len(self.differences) - 1, 'more place')}:"] * bool(
-            alike
+        lines += (
+            [f"Then, in {units.plural(len(self.differences) - 1, 'more place')}:"] if alike else []
         )
         for first, *rest in list(alike.values())[:_MOST_LINES]:
-            lines.append(f"  {first}" + f" (and {len(rest):,} like it)" * bool(rest))
-        return "\n".join(lines + ["  ..."] * (len(alike) > _MOST_LINES))
+            lines.append(f"  {first}" + (f" (and {len(rest):,} like it)" if rest else ""))
+        return "\n".join(lines + (["  ..."] if len(alike) > _MOST_LINES else []))
 
 
 def diff(a: Graph, b: Graph, *, rtol: float = 1e-5) -> Diff:

@@ -21,7 +21,7 @@ def duration(seconds: float) -> str:
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'s' if number != 1 else ''}"
 
 
 def aligned(rows: Sequence[Sequence[str]], words: int = 1) -> list[str]:

@@ -51,7 +51,9 @@ def foreign(
 
     def run(*inputs: object) -> tuple[Any, ...]:
         result = compiled(list(inputs)) if is_boxed else compiled(*inputs)
-        outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,) * (count > 0)
+        outputs = (
+            tuple(result) if isinstance(result, (tuple, list)) else ((result,) if count > 0 else ())
+        )
         if len(outputs) != count:
             raise GraphtapError(
                 f"the backend {name} gave {len(outputs)} outputs for a graph that has {count}"

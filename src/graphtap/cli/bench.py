@@ -109,7 +109,9 @@ def _show_profile(profile: dict[str, Any], top: int, output: Output) -> None:
 
     steps = profile["steps"]
     rows = [row(step["name"], "x".join(map(str, step["shape"])), [step]) for step in steps[:top]]
-    rows += [row("the rest", "", steps[top:])] * (len(steps) > top) + [row("all", "", steps)]
+    rows += ([row("the rest", "", steps[top:])] if len(steps) > top else []) + [
+        row("all", "", steps)
+    ]
     output.line()
     output.table(
         ("step", "result", "count", "work", "data", "time", "limit", "reached"), rows, words=2

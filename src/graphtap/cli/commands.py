@@ -83,7 +83,10 @@ def show(options: Namespace, output: Output) -> int:
 def _rows(group: Item, opened: set[Item], indent: str) -> Iterator[tuple[str, ...]]:
     for item in group.shown.children:
         what = ", ".join(
-            filter(None, [item.detail, *item.tags * (item not in opened or item.look == "repeat")])
+            filter(
+                None,
+                [item.detail, *(item.tags if item not in opened or item.look == "repeat" else [])],
+            )
         )
         has_count = item.weights and item.look != "state"
         costs = (

@@ -67,8 +67,10 @@ def infer_inputs(model: Any, given: set[str], device: str) -> dict[str, object]:
         wanted += "input_ids", "pixel_values"
     if "inputs_embeds" in given:
         wanted = []
-    wanted += ["decoder_input_ids"] * bool(
-        getattr(config, "is_encoder_decoder", False) and "labels" not in given
+    wanted += (
+        ["decoder_input_ids"]
+        if getattr(config, "is_encoder_decoder", False) and "labels" not in given
+        else []
     )
     inputs = {}
     for name in dict.fromkeys(name for name in wanted if name in accepted and name not in given):

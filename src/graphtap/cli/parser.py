@@ -54,7 +54,7 @@ def _number(flag: str, least: float, default: float | None, text: str) -> _Optio
         "type": number,
         "default": default,
         "metavar": "N",
-        "help": text + f" ({default})" * bool(default),
+        "help": text + (f" ({default})" if default else ""),
     }
 
 

@@ -149,7 +149,9 @@ def check_arguments(
 ) -> None:
     function = program.forward if isinstance(program, nn.Module) else program
     if not _accepts(function, args, kwargs):
-        given = ", ".join([f"{len(args)} by position"] * bool(args) + list(kwargs)) or "nothing"
+        given = (
+            ", ".join(([f"{len(args)} by position"] if args else []) + list(kwargs)) or "nothing"
+        )
         remedy = "Give each input's shape, as in --input 1x3x224x224 --input mask=1x16:bool."
         raise GraphtapError(
             f"it takes {_signature(function)}, and was given {given}", place=text, remedy=remedy

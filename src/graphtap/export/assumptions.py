@@ -121,7 +121,7 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
         for node, what in checks
     ]
     for name, size in dimensions.fixed().items():
-        remedy = ". An example in which it is 2 or more may leave it open" * (size == 1)
+        remedy = ". An example in which it is 2 or more may leave it open" if size == 1 else ""
         place = f"{place_of(tracer.pinned[name])}: " if name in tracer.pinned else ""
         found.append(
             f"{place}{name} is fixed at {size}, by the program or by an op that it calls{remedy}"

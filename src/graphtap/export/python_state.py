@@ -47,13 +47,13 @@ def changed(builder: RecordingBuilder) -> list[Change]:
         try:
             now = results[step] = step.function(*args)
         except Exception:
-            found += [Change(step, None)] * is_written
+            found += [Change(step, None)] if is_written else []
             continue
         if not is_written:
             continue
         if step in loaded and now is not loaded[step]:
             written.add(id(now))  # what it holds may be new as well
-            found += [Change(step, loaded[step])] * isinstance(now, Tensor)
+            found += [Change(step, loaded[step])] if isinstance(now, Tensor) else []
         elif step.expected is ANYTHING:
             written.add(id(now))
         elif id(now) in builder.numbers.followed or not _is_same(now, step.expected):

@@ -55,7 +55,7 @@ class _Probe:
         self.error: Exception | None = None
 
     def classify(self, code: CodeType) -> int:
-        return (watch.FRAMES | watch.INSTRUCTIONS) * (code is _sample.__code__)
+        return watch.FRAMES | watch.INSTRUCTIONS if code is _sample.__code__ else 0
 
     def enter(self, *details: object) -> None:
         self.heard.append(details)

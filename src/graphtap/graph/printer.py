@@ -71,8 +71,10 @@ def show_tree(tree: object) -> str:
         )
         return f"{tree.cls.__name__}({', '.join(fields)})"
     if isinstance(tree, (tuple, list)):
-        items = ", ".join([*map(show_tree, tree[:32]), *["..."] * (len(tree) > 32)])
-        return f"[{items}]" if isinstance(tree, list) else f"({items}{',' * (len(tree) == 1)})"
+        items = ", ".join([*map(show_tree, tree[:32]), *(["..."] if len(tree) > 32 else [])])
+        return (
+            f"[{items}]" if isinstance(tree, list) else f"({items}{',' if len(tree) == 1 else ''})"
+        )
     if type(tree) is dict:
         return "{" + ", ".join(f"{key!r}: {show_tree(item)}" for key, item in tree.items()) + "}"
     if isinstance(tree, slice):

@@ -166,7 +166,9 @@ def _candidates(node: Node) -> Iterator[list[str]]:
                 )
             # A method's docstring leaves `self` out.
             is_method = isinstance(target, types.MethodDescriptorType)
-            yield from (["self"] * is_method + names for names in _documented_names(target))
+            yield from (
+                (["self"] if is_method else []) + names for names in _documented_names(target)
+            )
 
 
 def _declared_parameters(target: Any) -> list[inspect.Parameter]:

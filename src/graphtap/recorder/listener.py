@@ -66,17 +66,18 @@ class FrameListener:
         where = watch.origin(code.co_filename)
         handler = _LANDMARKS.get((where, code.co_qualname))
         if where is Origin.GRAPHTAP and not handler:
-            return watch.MUTES * watch.is_muting(code)
+            return watch.MUTES if watch.is_muting(code) else 0
         if where is Origin.USER and is_scope(code):
             handler = "_python_function"
         if handler:
             self._handlers[id(code)] = getattr(self, handler)
         is_fast_path = where is Origin.TORCH and code.co_name == "forward" and code in _FAST_PATHS
-        return (
-            watch.FRAMES * bool(handler)
-            | watch.USERS * (where is Origin.USER)
-            | (watch.INSTRUCTIONS | watch.ALWAYS) * is_fast_path
-        )
+        interest = watch.FRAMES if handler else 0
+        if where is Origin.USER:
+            interest |= watch.USERS
+        if is_fast_path:
+            interest |= watch.INSTRUCTIONS | watch.ALWAYS
+        return interest
 
     def enter(self, function: FunctionType, arguments: tuple[object, ...] | None) -> Leave:
         handler = self._handlers.get(id(function.__code__))

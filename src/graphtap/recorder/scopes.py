@@ -38,7 +38,7 @@ class Scopes:
         """
         label = type(root).__name__ if self._paths else ""
         self._roots[label] += 1
-        label += f"_{self._roots[label] - 1}" * (self._roots[label] > 1)
+        label += f"_{self._roots[label] - 1}" if self._roots[label] > 1 else ""
         for path, module in nn.Module.named_modules(root, prefix=label):
             if id(module) not in self._paths:
                 self._paths[id(module)] = module, path

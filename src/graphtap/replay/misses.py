@@ -201,9 +201,9 @@ def _show(thing: object) -> str:
     if isinstance(thing, TensorType):
         sizes = ", ".join("*" if size is None else str(size) for size in thing.shape)
         text = f"{str(thing.dtype).removeprefix('torch.')}[{sizes}]"
-        notes = [f"on {thing.device}"] * (thing.device.type != "cpu") + [
-            "requiring grad"
-        ] * thing.requires_grad
+        notes = ([f"on {thing.device}"] if thing.device.type != "cpu" else []) + (
+            ["requiring grad"] if thing.requires_grad else []
+        )
         if (
             None not in thing.strides
             and not torch.empty_strided(thing.shape, thing.strides, device="meta").is_contiguous()  # type: ignore[arg-type]

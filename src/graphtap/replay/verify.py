@@ -60,7 +60,11 @@ def _difference(actual: object, expected: Any) -> str | None:
     scale = float(expected.nan_to_num(0, 0, 0).abs().max()) if is_inexact else 0
     try:
         torch.testing.assert_close(
-            actual, expected, rtol=_RELATIVE * is_inexact, atol=_OF_SCALE * scale, equal_nan=True
+            actual,
+            expected,
+            rtol=(_RELATIVE if is_inexact else 0.0),
+            atol=_OF_SCALE * scale,
+            equal_nan=True,
         )
     except AssertionError as error:
         return f"a result differs from eager's: {' '.join(str(error).split())}"

@@ -144,7 +144,7 @@ class _Reader:
         self._fields[key] = row.each("fields", string)
         resolved = known.resolve(row.take("path", str, ""))
         self.symbols[key] = self._bind.get(key, unbound if resolved is None else resolved)
-        self.bindable += [key] * (resolved is None)
+        self.bindable += [key] if resolved is None else []
 
     def _parameter(self, name: str, *default: object) -> inspect.Parameter:
         given = self._literal(default[0]) if default else inspect.Parameter.empty

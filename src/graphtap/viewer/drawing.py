@@ -150,7 +150,7 @@ class _Drawing:
     def _edge(self, source: Item, target: Item, edge: Edge) -> str:
         attributes, ends = [], []
         for item, side, position in ((source, "ltail", -1), (target, "lhead", 0)):
-            attributes += [f"{side}=cluster_{self.names[item]}"] * (item in self._opened)
+            attributes += [f"{side}=cluster_{self.names[item]}"] if item in self._opened else []
             while item in self._opened:  # an edge to a border has to aim at something inside
                 item = [child for child in item.shown.children if child.look != "state"][position]
             ends.append(self.names[item])

@@ -97,7 +97,7 @@ class Callouts:
         tracked_objects = self._builder.tracked
         for thing in reach.contents():
             if (tracked := tracked_objects.get(id(thing))) and isinstance(thing, Tensor):
-                yield from [tracked.path] * is_deferred
+                yield from ([tracked.path] if is_deferred else [])
             elif tracked and tracked.is_read:
                 yield tracked.path
         for holder, name in reach.attributes():

@@ -1,4 +1,4 @@
-"""State that only torch's C++ reads. tests/replay/test_torch_state.py says why each other getter
+"""State that only torch's C++ reads. tests/monitor/test_torch_state.py says why each other getter
 needs no guard.
 """
 

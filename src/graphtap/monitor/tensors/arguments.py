@@ -58,7 +58,7 @@ class Arguments:
         elif not (
             kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)
         ):
-            made = "that each call makes anew " * (id(thing) not in builder.tracked)
+            made = "that each call makes anew " if id(thing) not in builder.tracked else ""
             builder.refuse(f"a {type(thing).__name__} {made}is passed to torch")
 
     def is_lasting(self, hook: object) -> bool:

@@ -97,7 +97,7 @@ def variables(nodes: Iterable[Node]) -> str:
     )
     names = list(dict.fromkeys(found[1] for line in lines if (found := _ASSIGNED.match(line))))
     shown = names[:2] if len(", ".join(names[:2])) < LONGEST - 12 else names[:1]
-    return shorten(", ".join(shown + ["…"] * (len(names) > len(shown))))
+    return shorten(", ".join(shown + (["…"] if len(names) > len(shown) else [])))
 
 
 def shorten(text: str, longest: int = LONGEST) -> str:

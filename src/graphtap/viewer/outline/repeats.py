@@ -105,7 +105,7 @@ def _repeat(instances: list[list[Item]]) -> Item:
     repeat.key = ("repeat", *(item.key for item in instances[0]))
     repeat.odd = _odd_ones(rounds)
     if repeat.odd:
-        repeat.tags.append(f"{len(repeat.odd)} differ{'s' * (len(repeat.odd) == 1)}")
+        repeat.tags.append(f"{len(repeat.odd)} differ{'s' if len(repeat.odd) == 1 else ''}")
     return repeat.adopt(rounds)
 
 
@@ -227,5 +227,5 @@ def _part(items: list[Item]) -> Item:
             item.node for item in islice(part.walk(), 200) if item.node and item.look != "aten"
         )
         usual = Counter(short_name(node.target) for node in calls).most_common(4)
-        part.detail = ", ".join([name for name, _ in usual[:3]] + ["…"] * (len(usual) > 3))
+        part.detail = ", ".join([name for name, _ in usual[:3]] + (["…"] if len(usual) > 3 else []))
     return part

@@ -154,13 +154,16 @@ class _Builder:
                 item = Item(
                     "input",
                     name,
-                    "input" * (not name.startswith("input")),
+                    ("input" if not name.startswith("input") else ""),
                     name,
                     gives=self._used([*part]),
                 )
                 item.node = part[0].node if len(part) == 1 else None
                 if not is_input:
-                    item.headline, item.detail = "tensor" + "s" * (len(part) > 1), "from outside"
+                    item.headline, item.detail = (
+                        "tensor" + ("s" if len(part) > 1 else ""),
+                        "from outside",
+                    )
                 yield item
 
     def _outputs(self) -> Iterator[Item]:
@@ -170,7 +173,10 @@ class _Builder:
         for name, values in _bundle(list(named_leaves(self._graph.output, Value)), "outputs"):
             headline = name if name and not name[0].isdigit() else f"output {name}".rstrip()
             item = Item(
-                "output", headline, "output" * (not headline.startswith("output")), node.name
+                "output",
+                headline,
+                ("output" if not headline.startswith("output") else ""),
+                node.name,
             )
             written = {value.root for value in values}
             item.needs = {
@@ -239,7 +245,7 @@ def _open_to_ops(item: Item, ops: list[Node]) -> None:
             (child.headline, op.source),
             1,
         )
-        child.tags += ["writes in place"] * bool(op.writes)
+        child.tags += ["writes in place"] if op.writes else []
         item.children.append(child)
     item.children = arrange(item.children)
 
@@ -272,7 +278,10 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
     else:
         headline = headlines.of_scope(owner)
         group = Item(
-            "module", headline, owner.type * (not headline.endswith(owner.type)), owner.name
+            "module",
+            headline,
+            (owner.type if not headline.endswith(owner.type) else ""),
+            owner.name,
         )
         group.key = (owner.type, re.sub(r"\d+", "", owner.name), owner.source, first.phase)
     group.phase, group.source, group.scope = first.phase, owner.source, owner

@@ -99,7 +99,7 @@ def _links(
         for flow in child.needs:
             if flow in drawn and readers[flow] > _MOST_READERS and child.look != "output":
                 tag = f"reads {_short_name(flow)}"
-                child.tags += [tag] * (tag not in child.tags and len(child.tags) < 3)
+                child.tags += [tag] if tag not in child.tags and len(child.tags) < 3 else []
             elif flow in makers:
                 links.setdefault((*makers[flow], index, 0), []).append(flow)
                 drawn.add(flow)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from cases.run import flatten, judge
-from replay import hard_cases
+from monitor import hard_cases
 
 import graphtap
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from replay.scenarios import X, as_in_eager, calls, outcome
+from scenarios import X, as_in_eager, calls, outcome
 from torch import nn
 
 import graphtap

@@ -15,10 +15,10 @@ from collections.abc import Sequence
 import numpy as np
 import pytest
 import torch
-from replay.scenarios import X, as_in_eager, calls, outcome
 from rich.console import Console
 from rich.file_proxy import FileProxy
 from rich.logging import RichHandler
+from scenarios import X, as_in_eager, calls, outcome
 
 
 class Box:
