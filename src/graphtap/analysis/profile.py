@@ -15,6 +15,7 @@ import torch
 from graphtap.analysis import costs, units
 from graphtap.errors import GraphtapError
 from graphtap.graph import Graph, Node, evaluator, outward
+from graphtap.graph.interpreter import successful_calls
 from graphtap.graph.modes import switched
 from graphtap.graph.printer import printable
 from graphtap.graph.restoring import accelerators_of, restoring
@@ -159,12 +160,12 @@ class _PeakMemory(Observer):
 
 def _time(graph: Graph, calls: list[Node]) -> list[float]:
     accelerators = accelerators_of(graph)
-    dead = evaluator.last_uses(list(evaluator.flatten(calls)), keep=())
+    dead = evaluator.last_uses(list(successful_calls(calls)), keep=())
     times = [0.0] * len(calls)
     with restoring(graph):
         env = graph.tensors | {value: _example(graph, value) for value in graph.inputs}
         for index, node in enumerate(calls):
-            for call in evaluator.flatten([node]):
+            for call in successful_calls([node]):
                 with switched(graph.mode, call.mode) if call.mode != graph.mode else nullcontext():
                     times[index] += _time_call(call, env, accelerators)
                 for value in dead[call]:
@@ -188,7 +189,7 @@ def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.
         for device in accelerators:
             torch.accelerator.synchronize(device)
         seconds = perf_counter() - start
-        evaluator.bind(call.result, result, env)
+        evaluator.Evaluator(env).bind(call.result, result)
     except Exception as error:
         cause = f"{printable(call.name)} could not be run again ({type(error).__name__}: {error})"
         raise GraphtapError(

@@ -194,7 +194,8 @@ def parse(argv: Sequence[str]) -> Namespace:
     for name, (command, purpose, options, examples) in _COMMANDS.items():
         epilog = "examples:" + "".join(f"\n  graphtap {name} {example}" for example in examples)
         if options.startswith("model"):
-            epilog = f"{_MODELS}{_SAVED * (name in ('show', 'diff', 'export'))}\n\n{epilog}"
+            models = _MODELS + _SAVED if name in ("show", "diff", "export") else _MODELS
+            epilog = f"{models}\n\n{epilog}"
         description = f"{purpose[0].upper()}{purpose[1:]}."
         subparser = subparsers.add_parser(
             name, help=purpose, description=description, epilog=epilog, **style

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from graphtap.errors import ExportError
 from graphtap.export.interface import Interface, as_tensor
 from graphtap.graph import Node, Value, evaluator
+from graphtap.graph.interpreter import successful_calls
 from graphtap.graph.modes import current_mode, switched
 from graphtap.graph.restoring import restoring
 from graphtap.graph.signatures import name_arguments
@@ -190,7 +191,7 @@ def _steps(
     )
 
     def calls(nodes: Sequence[Node]) -> Iterator[Node]:
-        for node in evaluator.flatten(nodes):
+        for node in successful_calls(nodes):
             yield from calls(node.inner) if set(inside) & set(node.walk()) else [node]
 
     with undisturbed(interface, seed), warnings.catch_warnings(action="ignore"):

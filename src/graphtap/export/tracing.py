@@ -27,6 +27,7 @@ from graphtap.export.interface import Interface, as_tensor, identifiers
 from graphtap.export.numbers import SYMBOLIC, Read
 from graphtap.export.report import first_line
 from graphtap.graph import Mode, Node, Value, evaluator
+from graphtap.graph.interpreter import successful_calls
 from graphtap.graph.modes import switched
 from graphtap.graph.signatures import full_name
 from graphtap.graph.targets import expect
@@ -139,7 +140,7 @@ class Tracer:
             env |= {value: env[value].clone() for value in interface.written}
         with traceback.preserve_node_meta():
             for node in graph.nodes:
-                self._run([node] if "failed" in node.marks else evaluator.flatten([node]), ())
+                self._run([node] if "failed" in node.marks else successful_calls([node]), ())
         if self._watched:
             return tuple(map(self.format.leaving, self._watched.values()))
         results = {name: self._result(value) for name, value in interface.outputs.items()}
@@ -225,7 +226,7 @@ class Tracer:
         )
         if is_untracked:  # as under no_grad, for whoever differentiates the loaded module
             args, kwargs = map_tree(_detached, (args, kwargs))
-        evaluator.bind(node.result, numbers.call(node, target, args, kwargs), self._env)
+        evaluator.Evaluator(self._env).bind(node.result, numbers.call(node, target, args, kwargs))
         if is_untracked:  # a tensor that is changed in place keeps its history
             self._env |= {
                 value: self._env[value.same] for value in node.outputs if value.same in self._env

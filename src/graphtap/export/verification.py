@@ -18,7 +18,7 @@ from graphtap.export.interface import Interface
 from graphtap.export.reference import Case
 from graphtap.export.report import ExportReport, first_line
 from graphtap.graph import Node, Value
-from graphtap.graph.evaluator import flatten
+from graphtap.graph.interpreter import successful_calls
 from graphtap.graph.restoring import generators_of
 from graphtap.graph.signatures import full_name
 
@@ -170,7 +170,7 @@ class Verifier:
 
     def _comparable(self) -> Iterator[Value]:
         drawn = dataflow.random_memory(self.interface.graph) if self.random else {}
-        for node in flatten(self.interface.graph.nodes):
+        for node in successful_calls(self.interface.graph.nodes):
             is_unwritten = "empty" in full_name(node.target)
             for value in node.outputs:
                 is_plain = value.is_tensor and value.strides is not None and all(value.shape)

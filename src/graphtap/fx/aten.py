@@ -15,7 +15,7 @@ from torch import fx, nn
 from graphtap.errors import CheckFailedError
 from graphtap.fx.writer import FxWriter
 from graphtap.graph import Graph, Mode, Node, Value
-from graphtap.graph.evaluator import flatten
+from graphtap.graph.interpreter import successful_calls
 from graphtap.lowering import Lowered, LoweringError, Segment, can_lower, lower
 
 
@@ -33,7 +33,7 @@ def add_lowered(builder: FxWriter, graph: Graph, needed: list[Value]) -> None:
         if lowered:
             _inline(builder, segment, lowered)
         else:
-            builder.add(list(flatten(segment.nodes)))
+            builder.add(list(successful_calls(segment.nodes)))
 
 
 def _mode_if_lowerable(node: Node) -> Mode | None:

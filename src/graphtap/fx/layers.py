@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from graphtap import _C
-from graphtap.graph.evaluator import flatten
+from graphtap.graph.interpreter import successful_calls
 from graphtap.graph.ir import Node, Value, outward, values_made
 from graphtap.graph.trees import all_leaves
 
@@ -17,7 +17,9 @@ def by_layer(nodes: Sequence[Node], needed: Iterable[Value]) -> list[Node]:
     later, calls = set(needed), list[Node]()
     groups = groupby((node for node in nodes if node.target is not None), _module_call)
     for call, group in reversed([(call, list(group)) for call, group in groups]):
-        chosen = [call] if call and _stands_for(call, group, later) else list(flatten(group))
+        chosen = (
+            [call] if call and _stands_for(call, group, later) else list(successful_calls(group))
+        )
         later.update(value for node in chosen for value in node.inputs)
         calls += reversed(chosen)
     return calls[::-1]

@@ -7,6 +7,7 @@ from graphtap.fx.aten import add_lowered
 from graphtap.fx.layers import by_layer
 from graphtap.fx.writer import FxWriter
 from graphtap.graph import Graph, Value, evaluator, trees
+from graphtap.graph.interpreter import successful_calls
 
 LEVELS = ("call", "module", "aten")
 
@@ -27,6 +28,6 @@ def to_fx(graph: Graph, level: str) -> fx.GraphModule:
         builder.add(
             by_layer(graph.nodes, needed)
             if level == "module"
-            else list(evaluator.flatten(graph.nodes))
+            else list(successful_calls(graph.nodes))
         )
     return builder.finish(graph.output, graph.name)

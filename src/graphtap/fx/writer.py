@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from graphtap.graph import Mode, Node, Value, evaluator, modes, trees
+from graphtap.graph.interpreter import Interpreter
 from graphtap.graph.signatures import SCRIPTS, short_name
 from graphtap.graph.targets import expect, set_data
 
@@ -32,15 +33,15 @@ _SPELLED = {
 }
 
 
-class FxWriter:
+class FxWriter(Interpreter[fx.Node]):
     """Writes calls into an fx graph.
 
     What they use from outside becomes an attribute, shared and not copied.
     """
 
     def __init__(self, mode: Mode, tensors: Mapping[Value, object]) -> None:
+        super().__init__({})
         self.graph = fx.Graph()
-        self.env: dict[Value, Any] = {}
         self._tensors = tensors
         self._outer = self._mode = mode
         self._switches: fx.Node | None = None
@@ -59,11 +60,13 @@ class FxWriter:
         for call in calls:  # first, so that no parameter takes its module's path
             if isinstance(call.target, nn.Module):
                 self.path(call.target, call.name or "module")
-        for call in calls:
-            self.switch(call.mode)
-            node = self._call(call, *self.argument((call.args, call.kwargs)))
-            node.meta["graphtap"] = call
-            self.bind(call.result, node)
+        self.run(calls)
+
+    def call(self, node: Node) -> None:
+        self.switch(node.mode)
+        written = self._write_call(node, *self.argument((node.args, node.kwargs)))
+        written.meta["graphtap"] = node
+        self.bind(node.result, written)
 
     def finish(self, output: object, name: str) -> fx.GraphModule:
         self.switch(self._outer)
@@ -91,21 +94,14 @@ class FxWriter:
             return function(trees.make_tuple, self.argument((kind, *tree)))
         return self.attribute(trees.put_together(tree), short_name(tree))
 
-    def bind(self, template: Any, node: fx.Node) -> None:
-        if type(template) is Value:
-            self.env[template] = node
-        elif trees.leaves(template, Value):
-            if type(template) is not dict and any(
-                value.varies for value in trees.leaves(template, Value)
-            ):
-                self.graph.call_function(
-                    expect, (self.graph.call_function(len, (node,)), len(template))
-                )
-            for key, part in template.items() if type(template) is dict else enumerate(template):
-                if trees.leaves(part, Value):
-                    self.bind(
-                        part, self.graph.call_function(operator.getitem, (node, self.argument(key)))
-                    )
+    def item(self, result: fx.Node, key: object) -> fx.Node:
+        return self.graph.call_function(operator.getitem, (result, self.argument(key)))
+
+    def require_length(self, result: fx.Node, template: Sized) -> None:
+        varies = any(value.varies for value in trees.leaves(template, Value))
+        if varies and not isinstance(template, dict):
+            length = self.graph.call_function(len, (result,))
+            self.graph.call_function(expect, (length, len(template)))
 
     def _look_up(self, value: Value) -> object:
         value = value.same if value not in self.env and value.same else value
@@ -113,7 +109,7 @@ class FxWriter:
             self.env[value] = self.attribute(evaluator.substitute(value, self._tensors), value.name)  # type: ignore[arg-type]
         return self.env[value]
 
-    def _call(self, call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+    def _write_call(self, call: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
         target, name, create = call.target, _identifier(call.name), self.graph.create_node
         if all(key.isidentifier() and not keyword.iskeyword(key) for key in kwargs):
             if isinstance(target, nn.Module):

@@ -1,13 +1,14 @@
 """What a graph means: make its calls again, in order."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
 from graphtap.errors import CheckFailedError, GraphtapError, GraphtapWarning
+from graphtap.graph.interpreter import Interpreter, successful_calls
 from graphtap.graph.ir import Graph, Node, Value
 from graphtap.graph.modes import Mode, switched
 from graphtap.graph.targets import Unbound, expect
@@ -33,7 +34,8 @@ def evaluate(graph: Graph, *inputs: object) -> object:
 def require_runnable(graph: Graph) -> None:
     if not graph.complete:
         raise GraphtapError("recording stopped early, so the graph is not the whole program")
-    for node in flatten(graph.nodes) if graph.program is None else ():  # a loaded graph has none
+    # A loaded graph has none.
+    for node in successful_calls(graph.nodes) if graph.program is None else ():
         for unbound in leaves((node.target, node.args, node.kwargs), Unbound):
             remedy = f"Supply it with graphtap.load(path, bind={{{unbound.key!r}: ...}})."
             raise GraphtapError(
@@ -56,42 +58,39 @@ def run(
 
     Given `keep`, every other value is dropped after its last use.
     """
-    calls = list(flatten(nodes))
+    calls = list(successful_calls(nodes))
     dead = last_uses(calls, keep) if keep is not None else {}
+    evaluator = Evaluator(env)
     for node in calls:
         if node.mode == mode:
-            run_node(node, env)
+            evaluator.call(node)
         else:
             with switched(mode, node.mode):
-                run_node(node, env)
+                evaluator.call(node)
         for value in dead.get(node, ()):
             env.pop(value, None)
 
 
-def flatten(nodes: Iterable[Node]) -> Iterable[Node]:
-    """The calls to make. A node whose inner values are read later gives way to its inner nodes."""
-    for node in nodes:
-        if "unpacked" in node.marks:
-            yield from flatten(node.inner)
-        elif node.target is not None and "failed" not in node.marks:
-            yield node
+class Evaluator(Interpreter[Any]):
+    """Makes the calls on real objects, in whatever mode is in force."""
 
+    def call(self, node: Node) -> None:
+        args, kwargs = substitute((node.args, node.kwargs), self.env)
+        shares_memory = node.target in (torch.as_tensor, torch.asarray)
+        if shares_memory and node.args and type(node.args[0]) is np.ndarray:
+            args = (args[0].copy("K"), *args[1:])  # the result may be written
+        try:
+            result = callable_of(node)(*args, **kwargs)
+        except CheckFailedError as error:
+            place = error.place or node.source
+            raise CheckFailedError(error.cause, place=place, remedy=error.remedy) from None
+        self.bind(node.result, result)
 
-def run_node(node: Node, env: Environment) -> None:
-    args, kwargs = substitute((node.args, node.kwargs), env)
-    if (
-        node.target in (torch.as_tensor, torch.asarray)
-        and node.args
-        and type(node.args[0]) is np.ndarray
-    ):
-        args = (args[0].copy("K"), *args[1:])  # the result shares its memory, and may be written
-    try:
-        result = callable_of(node)(*args, **kwargs)
-    except CheckFailedError as error:
-        raise CheckFailedError(
-            error.cause, place=error.place or node.source, remedy=error.remedy
-        ) from None
-    bind(node.result, result, env)
+    def item(self, result: Any, key: object) -> object:
+        return result[key]
+
+    def require_length(self, result: Sized, template: Sized) -> None:
+        expect(len(result), len(template))
 
 
 def callable_of(node: Node) -> Any:
@@ -111,18 +110,6 @@ def _look_up(value: Value, env: Environment) -> object:
     raise GraphtapError(
         cause, place=value.node.source, remedy="A saved graph runs only if saved with weights=True."
     )
-
-
-def bind(template: Any, result: Any, env: Environment) -> None:
-    if type(template) is Value:
-        env[template] = result
-    elif isinstance(template, (tuple, list)):
-        expect(len(result), len(template))
-        for part, item in zip(template, result):
-            bind(part, item, env)
-    elif type(template) is dict:
-        for key, part in template.items():
-            bind(part, result[key], env)
 
 
 def last_uses(nodes: Sequence[Node], keep: Iterable[Value]) -> dict[Node, list[Value]]:

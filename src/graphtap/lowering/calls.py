@@ -8,6 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from graphtap.graph import Node, Value, Varies
+from graphtap.graph.interpreter import calls_in
 from graphtap.graph.signatures import short_name
 from graphtap.graph.targets import set_data
 from graphtap.lowering import scalars
@@ -116,10 +117,6 @@ def ops_of(node: Node) -> tuple[Node, ...]:
     return node.inner or ((node,) if isinstance(node.target, OpOverload) else ())
 
 
-def calls_in(nodes: Iterable[Node]) -> Iterator[Node]:
+def calls_to_lower(nodes: Iterable[Node]) -> Iterator[Node]:
     """The calls, with those of each Function's forward in its place."""
-    for node in nodes:
-        if node.kind == "function":
-            yield from calls_in(node.inner)
-        elif node.target is not None:
-            yield node
+    return calls_in(nodes, lambda node: node.kind == "function")

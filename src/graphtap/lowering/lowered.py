@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from graphtap.graph import Value
-from graphtap.lowering.calls import calls_in, is_symbolic
+from graphtap.lowering.calls import calls_to_lower, is_symbolic
 from graphtap.lowering.layouts import StaticLayouts
 from graphtap.lowering.segment import Segment
 from graphtap.lowering.static import StaticLowering
@@ -57,7 +57,7 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
             raise LoweringError(f"{value.name} is not an ordinary strided tensor")
     with _undisturbed():
         lowering = _lowering_for(segment, examples)
-        lowering.run()
+        lowering.run(segment.nodes)
         module = lowering.functionaliser.finish(
             [lowering.slot_of(value) for value in segment.outputs if value.is_tensor]
         )
@@ -82,7 +82,7 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
 
 def _lowering_for(segment: Segment, examples: Sequence[object]) -> StaticLowering:
     varies = any(value.is_tensor and value.varies for value in segment.inputs)
-    if not varies and not any(map(is_symbolic, calls_in(segment.nodes))):
+    if not varies and not any(map(is_symbolic, calls_to_lower(segment.nodes))):
         return StaticLowering(segment, examples, StaticLayouts())
     from graphtap.lowering.symbolic import SymbolicLowering  # it imports sympy and Dynamo
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphtap.graph import Mode, Node, Value
-from graphtap.graph.evaluator import flatten
+from graphtap.graph.interpreter import successful_calls
 
 
 @dataclass(eq=False)
@@ -44,4 +44,4 @@ class Segment:
 
     @property
     def calls(self) -> list[Node]:
-        return list(flatten(self.nodes))
+        return list(successful_calls(self.nodes))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor, fx
 
 from graphtap.errors import CheckFailedError, GraphtapError
 from graphtap.graph import Node, Value
+from graphtap.graph.interpreter import Interpreter
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import scalars
-from graphtap.lowering.calls import calls_in, is_about_numbers, ops_of
+from graphtap.lowering.calls import calls_to_lower, is_about_numbers, ops_of
 from graphtap.lowering.functionaliser import Functionaliser, Slot
 from graphtap.lowering.layouts import Layouts
 from graphtap.lowering.numbers import Number, Prologue
@@ -22,13 +23,15 @@ from graphtap.lowering.writes import LoweringError, rule_of
 from graphtap.signals import reraise_interrupt
 
 
-class StaticLowering:
+class StaticLowering(Interpreter[Any]):
+    """`env` holds a tensor under the first value of its object."""
+
     def __init__(self, segment: Segment, examples: Sequence[object], layouts: Layouts) -> None:
+        super().__init__({})
         self.segment, self.layouts = segment, layouts
         self.functionaliser = Functionaliser(layouts, self.operand)
         self.prologue = Prologue(len(examples))
         self.arguments: dict[fx.Node, Number] = {}  # what each placeholder is given
-        self.env: dict[Value, Any] = {}  # a tensor is kept under the first value of its object
         self._placeholders: dict[str, fx.Node] = {}
         for value, example, code in zip(segment.inputs, examples, self.prologue.parameters):
             given = Number(example, code)
@@ -77,30 +80,38 @@ class StaticLowering:
             self._placeholders[number.code], self.arguments[node] = node, number
         return self._placeholders[number.code]
 
-    def run(self) -> None:
-        for call in calls_in(self.segment.nodes):
-            top = call.outputs[0].node if call.outputs else call
-            self.functionaliser.origin = {
-                "call": top.name,
-                "module": call.module,
-                "source": call.source,
-            }
-            try:
-                if call.kind == "check":
-                    self.check(call)
-                elif is_about_numbers(call):
-                    self.compute(call)
-                else:
-                    self.call(call)
-            except GraphtapError as error:
-                raise type(error)(
-                    error.cause, place=error.place or call.source, remedy=error.remedy
-                ) from None
-            except Exception as error:
-                # Eager would raise too, or torch has no meta function for an op.
-                reraise_interrupt(error)
-                cause = f"{call.name} cannot be lowered: {type(error).__name__}: {error}"
-                raise LoweringError(cause, place=call.source) from error
+    def calls(self, nodes: Iterable[Node]) -> Iterable[Node]:
+        return calls_to_lower(nodes)
+
+    def call(self, node: Node) -> None:
+        top = node.outputs[0].node if node.outputs else node
+        origin: dict[str, object] = {"call": top.name, "module": node.module, "source": node.source}
+        self.functionaliser.origin = origin
+        try:
+            if node.kind == "check":
+                self.check(node)
+            elif is_about_numbers(node):
+                self.compute(node)
+            else:
+                self.lower_ops(node)
+        except GraphtapError as error:
+            place = error.place or node.source
+            raise type(error)(error.cause, place=place, remedy=error.remedy) from None
+        except Exception as error:  # eager would raise too, or torch has no meta function for an op
+            reraise_interrupt(error)
+            cause = f"{node.name} cannot be lowered: {type(error).__name__}: {error}"
+            raise LoweringError(cause, place=node.source) from error
+
+    def store(self, value: Value, result: object) -> None:
+        self.env[value.first] = result
+
+    def item(self, result: Any, key: object) -> object:
+        return result[key]
+
+    def require_length(self, result: Sized, template: Sized) -> None:
+        if len(result) != len(template):
+            cause = f"a call gave {len(template)} results when recorded, and now {len(result)}"
+            raise CheckFailedError(cause)
 
     # Numbers
 
@@ -129,20 +140,9 @@ class StaticLowering:
                 call.result, [Number(item, f"{whole.code}[{i}]") for i, item in enumerate(result)]
             )
 
-    def bind(self, template: Any, result: Any) -> None:
-        if type(template) is Value:
-            self.env[template.first] = result
-        elif isinstance(template, (tuple, list)):
-            if len(template) != len(result):
-                raise CheckFailedError(
-                    f"a call gave {len(template)} results when recorded, and now {len(result)}"
-                )
-            for part, item in zip(template, result):
-                self.bind(part, item)
-
     # Tensors
 
-    def call(self, call: Node) -> None:
+    def lower_ops(self, call: Node) -> None:
         ops = ops_of(call)
         for op, (target, args, kwargs) in zip(ops, self._with_values(call, ops)):
             if op.kind == "constant":

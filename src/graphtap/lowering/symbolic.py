@@ -337,7 +337,7 @@ class SymbolicLowering(StaticLowering):
 
     # Tensors
 
-    def call(self, call: Node) -> None:
+    def lower_ops(self, call: Node) -> None:
         args, kwargs = map_tree(self.look_up, (call.args, call.kwargs))
         numbers = leaves((args, kwargs), Number)
         for number in numbers:

@@ -66,7 +66,7 @@ def _compute(recorder: Recorder, tensor: Tensor) -> Any:
         ):
             raise _NeedsWeightsError
         args, kwargs = map_tree(_on_cpu, evaluator.substitute((op.args, op.kwargs), env))
-        evaluator.bind(op.result, op.target(*args, **kwargs), env)
+        evaluator.Evaluator(env).bind(op.result, op.target(*args, **kwargs))
     return env[wanted]
 
 

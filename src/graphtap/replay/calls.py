@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from graphtap import _C
 from graphtap.errors import CheckFailedError
 from graphtap.graph import Mode, Node, Value
-from graphtap.graph.evaluator import flatten
+from graphtap.graph.interpreter import Interpreter, successful_calls
 from graphtap.graph.trees import leaves, make_tuple
 from graphtap.lowering import Segment
 from graphtap.monitor import Recording, Step
@@ -36,14 +36,14 @@ def mode_at_replay(recording: Recording, node: Node) -> Mode:
     return node.mode._replace(grad=False) if recording.differentiates else node.mode
 
 
-class Emitter:
+class Emitter(Interpreter[object]):
     """Collects the steps of one routine, whose first input is a Journal."""
 
     def __init__(self, recording: Recording, ambient: Mode) -> None:
+        super().__init__(dict(recording.graph.tensors))
         self.recording, self.ambient = recording, ambient
         self.journal = placeholder("journal")
         self.steps: list[Step] = []
-        self.bindings: dict[Value, object] = dict(recording.graph.tensors)
         self.nodes: dict[Step, Node] = {}  # whose failure each step's is
         self._mode = ambient
 
@@ -51,23 +51,32 @@ class Emitter:
         self.steps.append(step := Step(function, args, **options))
         return step
 
-    def bind(self, value: Value, operand: object) -> None:
-        self.bindings[value] = operand
-        self.bindings.setdefault(value.first, operand)
+    def store(self, value: Value, result: object) -> None:
+        self.env[value] = result
+        self.env.setdefault(value.first, result)
+
+    def item(self, result: object, key: object) -> Step:
+        return self.add(operator.getitem, result, key)
+
+    def require_length(self, result: object, template: Sized) -> None:
+        self.add(len, result, expected=len(template))
 
     def switch(self, mode: Mode) -> None:
         if mode != self._mode:
             self._mode = mode
             self.add(Journal.switch, self.journal, self.ambient, mode)
 
-    def calls(self, nodes: Iterable[Node]) -> None:
-        for outer in nodes:
-            for node in [outer] if "failed" in outer.marks else flatten([outer]):
-                first = len(self.steps)
-                self._call(node)
-                self.nodes.update(dict.fromkeys(self.steps[first:], node))
+    def calls(self, nodes: Iterable[Node]) -> Iterator[Node]:
+        """A call whose error the program caught has to raise it again."""
+        for node in nodes:
+            yield from [node] if "failed" in node.marks else successful_calls([node])
 
-    def _call(self, node: Node) -> None:
+    def call(self, node: Node) -> None:
+        first = len(self.steps)
+        self._add_steps_of(node)
+        self.nodes.update(dict.fromkeys(self.steps[first:], node))
+
+    def _add_steps_of(self, node: Node) -> None:
         if node.kind == "check":
             value, expected = node.args
             if type(expected) is list:  # which the routine would compare by identity
@@ -84,11 +93,9 @@ class Emitter:
                 _raised_by, len(error), function, *args, keywords=tuple(node.kwargs), expected=error
             )
         elif node.kind == "function":
-            self._bind_result(node.result, self._function(node))
+            self.bind(node.result, self._function(node))
         else:
-            self._bind_result(
-                node.result, self.add(node.target, *args, keywords=tuple(node.kwargs))
-            )
+            self.bind(node.result, self.add(node.target, *args, keywords=tuple(node.kwargs)))
 
     def operand(self, tree: Any) -> Any:
         kind = type(tree)
@@ -104,16 +111,6 @@ class Emitter:
         if kind is list:
             return Step(list, (Step(_C.make_tuple, items),))
         return Step(_C.make_tuple, items) if kind is tuple else Step(make_tuple, (kind, *items))
-
-    def _bind_result(self, template: object, step: Step) -> None:
-        if type(template) is Value:
-            self.bind(template, step)
-        elif isinstance(template, tuple | list | dict):
-            self.add(len, step, expected=len(template))
-            for key, part in (
-                template.items() if isinstance(template, dict) else enumerate(template)
-            ):
-                self._bind_result(part, self.add(operator.getitem, step, key))
 
     def _function(self, node: Node) -> Step:
         """Applies a subclass that has the Function's own backward, and a forward made of its
@@ -155,7 +152,7 @@ def routine_of(
     parameters = [placeholder() for _ in inputs]
     for value, parameter in zip(inputs, parameters):
         emitter.bind(value, parameter)
-    emitter.calls(nodes)
+    emitter.run(nodes)
     emitter.switch(mode)
 
     def fail(step: Step, error: BaseException | None, read: object) -> object:
@@ -167,7 +164,7 @@ def routine_of(
         emitter.steps,
         emitter.operand(result),
         fail,
-        emitter.bindings,
+        emitter.env,
     )
 
     def run(*args: object) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from graphtap.backends.segments import compile_segment
 from graphtap.graph import Graph, Mode, Value, evaluator
+from graphtap.graph.interpreter import successful_calls
 from graphtap.lowering import LoweringError, Segment, can_lower
 from graphtap.monitor.state import settings
 from graphtap.monitor.tensors.mutations import statistics_updated_by
@@ -251,7 +252,7 @@ class Differentiable:
             value: inputs[i] for value, i in zip(self._forward.inputs, self._positions)
         }
         earlier = dict(zip(self._saved_values, saved))
-        for call in evaluator.flatten(self._forward.nodes):
+        for call in successful_calls(self._forward.nodes):
             evaluator.run([call], env, Mode(grad=True))
             for value in earlier.keys() & set(call.outputs):
                 overwrite(env[value].data, earlier[value].data)

@@ -78,9 +78,7 @@ class Executable:
     def _assemble(self) -> _C.Routine:
         written, forks, effects = self._steps, self._forks, self._recording.effects
         emit = written.emit
-        undoable = set(
-            in_order(emit.steps[: written.undoable_count], written.inputs, emit.bindings)
-        )
+        undoable = set(in_order(emit.steps[: written.undoable_count], written.inputs, emit.env))
 
         def fail(step: Step, error: BaseException | None, read: Registers) -> Failure:
             node = emit.nodes.get(step)
@@ -94,9 +92,7 @@ class Executable:
             return Failure(node, error)
 
         result = self._recording.result
-        return assemble(
-            written.inputs, emit.steps, result, fail, emit.bindings, written.kept_at_forks
-        )
+        return assemble(written.inputs, emit.steps, result, fail, emit.env, written.kept_at_forks)
 
 
 class _StepWriter:
@@ -110,7 +106,7 @@ class _StepWriter:
         self._saved: set[Value] = set()
         self._is_committed = False
         self.emit = Emitter(recording, recording.graph.mode)
-        self.emit.bindings |= recording.sources
+        self.emit.env |= recording.sources
         self.inputs = [self.emit.journal, *loaded_by_guards(recording)]
         for value in carried:
             self.inputs.append(placeholder())
@@ -123,7 +119,7 @@ class _StepWriter:
 
     def write(self, stages: list[PlannedStage]) -> None:
         emit = self.emit
-        emit.calls(early_calls(self._recording))
+        emit.run(early_calls(self._recording))
         if risk := branch_after_change(node for stage in stages for node in stage.nodes):
             emit.add(require_lone_thread, *risk)
         first_to_draw = next((stage for stage in stages if _draws(stage.nodes)), None)
@@ -156,7 +152,7 @@ class _StepWriter:
         if backend:
             self._write_backend_call(backend)
             return
-        self.emit.calls(stage.nodes)
+        self.emit.run(stage.nodes)
         if stage.nodes[0] in self._forks:
             self.kept_at_forks[self.emit.steps[-1]] = self._forks[stage.nodes[0]]
 

@@ -8,6 +8,7 @@ import torch
 
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value, Varies
+from graphtap.graph.interpreter import calls_in
 from graphtap.monitor import Recording
 from graphtap.replay.schedule import early_numbers
 
@@ -33,13 +34,12 @@ def calls_to_make(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]
 
     Where autograd has no use for a Function, its forward's calls take its place.
     """
-    for node in nodes:
-        is_inlined = recording.differentiates or not needs_autograd(node)
-        if node.kind == "function" and is_inlined and "failed" not in node.marks:
-            yield from calls_to_make(recording, node.inner)
-        elif node.target is not None and not (
-            recording.differentiates and node.target in _FOR_BACKWARD
-        ):
+
+    def is_inlined(node: Node) -> bool:
+        return node.kind == "function" and (recording.differentiates or not needs_autograd(node))
+
+    for node in calls_in(nodes, is_inlined):
+        if not (recording.differentiates and node.target in _FOR_BACKWARD):
             yield node
 
 
