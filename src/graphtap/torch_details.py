@@ -112,7 +112,7 @@ def framed_functions() -> Iterator[None]:
 
 
 def undispatched(
-    function: Any, kinds: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., object], kinds: object, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[Any, Any, Any]:
     """A call that runs the body of one of torch's Python functions, though a function
     mode is on.
@@ -139,7 +139,7 @@ def is_for_lack_of_data(error: Exception) -> bool:
     )
 
 
-def onnx_assertions_left_to(step: Callable[[Any], Any]) -> AbstractContextManager[object]:
+def onnx_assertions_left_to(step: Callable[[Any], object]) -> AbstractContextManager[object]:
     """Meanwhile torch.onnx runs this on the fx module, in place of its pass that drops every
     assertion.
     """

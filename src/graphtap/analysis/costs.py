@@ -69,7 +69,7 @@ def _is_adopted(node: Node) -> bool:
     )
 
 
-def _shape(leaf: object) -> Any:
+def _shape(leaf: object) -> object:
     if type(leaf) is not Value:
         return leaf
     return torch.Size(leaf.shape) if leaf.is_tensor else leaf.sample

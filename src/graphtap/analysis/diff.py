@@ -172,7 +172,7 @@ class _Tensor:
         return "tensor"
 
 
-def _plain(tree: object) -> Any:
+def _plain(tree: object) -> object:
     return map_tree(lambda leaf: _Tensor() if type(leaf) is Value else leaf, tree)
 
 

@@ -55,7 +55,7 @@ def _layers(
         compiler, builder.finish(tuple(segment.outputs), ""), [examples[i] for i in positions]
     )
 
-    def run(*inputs: object) -> tuple[Any, ...] | None:
+    def run(*inputs: object) -> tuple[object, ...] | None:
         if any(table.get(key) is not inputs[position] for position, table, key in held):
             return None  # the program now uses another module of the same form
         return compiled(*[inputs[position] for position in positions])

@@ -22,7 +22,7 @@ from graphtap.recorder import Recorder, record_call
 
 def check(
     backend: Any,
-    program: Callable[..., Any] | None = None,
+    program: Callable[..., object] | None = None,
     args: Any = (),
     *,
     level: str = "aten",
@@ -128,7 +128,7 @@ class Trial:
             raise GraphtapError(f"{cause}: {fault(stop)}", place=node.source)
 
     def _fault(
-        self, start: int, stop: int, examples: dict[Value, Any], inputs: dict[Value, Any]
+        self, start: int, stop: int, examples: dict[Value, Any], inputs: dict[Value, object]
     ) -> str | None:
         """What is wrong with the values that these nodes leave for those after them."""
         needed = {value for node in self._nodes[stop:] for value in node.inputs}
@@ -160,7 +160,7 @@ def _is_lowerable(node: Node) -> bool:
     return can_lower(node) and any(value.is_tensor for value in (*node.outputs, *node.writes))
 
 
-def _copy(item: Any) -> Any:
+def _copy(item: Any) -> object:
     return item.clone() if isinstance(item, Tensor) else item
 
 
@@ -168,7 +168,7 @@ def _is_state(value: Value) -> bool:
     return value.first.node.kind in ("parameter", "constant")
 
 
-def _copied(env: dict[Value, Any]) -> dict[Value, Any]:
+def _copied(env: dict[Value, object]) -> dict[Value, object]:
     """The program may write any of these.
 
     Its state stays its own, since a module that is called whole uses that.

@@ -10,7 +10,7 @@ import torch.fx
 from graphtap.backends.native import compile_graph
 
 
-def backend(module: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
+def backend(module: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., object]:
     from torch._dynamo.backends.common import aot_autograd
 
     compiler = aot_autograd(
@@ -27,7 +27,7 @@ def _compile(
     # anew.
     plan = compile_graph(module, example_inputs, check_inputs=True)
 
-    def run(inputs: list[object]) -> Any:
+    def run(inputs: list[object]) -> object:
         taken = tuple(inputs)
         inputs.clear()
         return plan(*taken)

@@ -27,7 +27,7 @@ def as_calls(segment: Segment) -> Plan:
         value: segment.literals[value] for value in used - given if value in segment.literals
     }
 
-    def run(*inputs: object) -> tuple[Any, ...]:
+    def run(*inputs: object) -> tuple[object, ...]:
         env = literals | dict(zip(segment.inputs, inputs))
         evaluator.run(calls, env, segment.mode, keep=segment.outputs)
         return tuple(evaluator.substitute(segment.outputs, env))
@@ -49,7 +49,7 @@ def foreign(
         )
     is_boxed = _takes_a_list(compiled)
 
-    def run(*inputs: object) -> tuple[Any, ...]:
+    def run(*inputs: object) -> tuple[object, ...]:
         result = compiled(list(inputs)) if is_boxed else compiled(*inputs)
         outputs = (
             tuple(result) if isinstance(result, (tuple, list)) else ((result,) if count > 0 else ())

@@ -16,7 +16,7 @@ KINDS = (
 _TOKENS, _DECODER_TOKENS, _SAMPLES = 16, 4, 16_000
 
 
-def load(name: str, is_meta: bool) -> Any:
+def load(name: str, is_meta: bool) -> object:
     try:
         transformers = importlib.import_module("transformers")
     except ImportError:

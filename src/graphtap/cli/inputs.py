@@ -54,7 +54,7 @@ class NumbersOrShape(NamedTuple):
     place: str
 
 
-def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[Any, ...], dict[str, Any]]:
+def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[object, ...], dict[str, object]]:
     """Positional and named arguments.
 
     Floats are normal, integers are 0 or 1, and masks are all True.
@@ -155,7 +155,7 @@ def _reporting(place: str) -> Iterator[None]:
         raise GraphtapError(str(error), place=place, remedy=_REMEDY) from None
 
 
-def _value(text: str, device: str, place: str) -> Any:
+def _value(text: str, device: str, place: str) -> object:
     if file := re.fullmatch(_FILE, text, re.IGNORECASE | re.DOTALL):
         return _from_file(file, place).to(device)
     if len(text) > _LONGEST:

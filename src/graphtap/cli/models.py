@@ -30,9 +30,9 @@ _PRODUCTS = suffixes("export", "viewer")
 
 @dataclass
 class Model:
-    program: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    program: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     is_training: bool
 
     def grad_mode(self) -> AbstractContextManager[object]:

@@ -24,7 +24,7 @@ PATTERN = re.compile(
 )
 
 
-def load(reference: re.Match[str], is_meta: bool) -> tuple[Any, Any]:
+def load(reference: re.Match[str], is_meta: bool) -> tuple[object, object]:
     """The program, and the inputs that came with it, if any."""
     where, text = reference["where"], reference[0]
     sys.path.insert(0, os.getcwd())  # as `python -m graphtap` has it
@@ -130,7 +130,7 @@ def _literal_arguments(call: str, text: str) -> tuple[list[object], dict[str, ob
         ) from None
 
 
-def _accepts(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _accepts(function: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     try:
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:

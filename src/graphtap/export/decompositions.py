@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def converted(
     exported: ExportedProgram,
-    table: dict[Any, Callable[..., Any]],
+    table: dict[object, Callable[..., object]],
     convert: Callable[[ExportedProgram], T],
     culprit: Callable[[ExportedProgram, Exception], torch.fx.Node | None],
     converter: str,
@@ -36,7 +36,7 @@ def converted(
             failures.append((op := culprit(decomposed, error), error))
         # Without a culprit, it may be a part of an op that the converter took apart itself.
         target: Any = op and op.target
-        more: dict[Any, Any] = {target: parts_of(target)} if op else standard()
+        more: dict[object, Any] = {target: parts_of(target)} if op else standard()
         if not (more := {key: parts for key, parts in more.items() if parts and key not in table}):
             break
         table |= more

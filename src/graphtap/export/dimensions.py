@@ -26,7 +26,7 @@ class Dimensions:
         # Each size is an int or a sympy expression.
         self.shapes = [[_expression(size) for size in val.shape] for val in inputs]
         # The first that the user gave each size that is free to vary.
-        self.names: dict[Any, str] = {}
+        self.names: dict[object, str] = {}
         self.examples: dict[sympy.Symbol, int] = {}
         for value, dim, size in self._named():
             name = str(value.dims[dim])
@@ -39,7 +39,7 @@ class Dimensions:
         shapes = inputs[0].fake_mode.shape_env if self.names else None
         self._guards = [shapes.replace(guard.expr) for guard in shapes.guards] if shapes else []
 
-    def _named(self) -> Iterator[tuple[Value, int, Any]]:
+    def _named(self) -> Iterator[tuple[Value, int, object]]:
         for value, shape in zip(self._values, self.shapes):
             yield from ((value, dim, shape[dim]) for dim, name in enumerate(value.dims) if name)
 

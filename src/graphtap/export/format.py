@@ -41,7 +41,7 @@ class Format:
     is_pure = False  # whether the file can change neither its inputs nor its weights
     can_fail = True  # whether the file can end a run with an error
     has_recurrent_ops = True
-    calls: ClassVar[dict[Any, Callable[..., Any]]] = rewrites.CALLS
+    calls: ClassVar[dict[object, Callable[..., object]]] = rewrites.CALLS
 
     def __init__(self) -> None:
         self.stand_ins: list[StandIn] = []

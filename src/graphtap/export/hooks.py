@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from graphtap.graph import Node
 
-Lowering = Callable[..., Any] | Literal["custom"]
+Lowering = Callable[..., object] | Literal["custom"]
 
-_HOOKS: dict[Any, dict[str, Lowering]] = {}
+_HOOKS: dict[object, dict[str, Lowering]] = {}
 
 
 def register_export(

@@ -31,7 +31,7 @@ class Read:
     tensor: Tensor
 
     @cached_property
-    def number(self) -> Any:
+    def number(self) -> object:
         """As torch's symbol, for an argument that cannot be a tensor, such as a size."""
         return self.tensor.tolist()
 
@@ -41,7 +41,7 @@ def _equal(x: Tensor, y: Tensor) -> Tensor:
 
 
 # Calls that bring a tensor's contents into Python. Each row gives the tensor that holds the answer.
-READS: dict[Any, Callable[..., Tensor]] = {
+READS: dict[object, Callable[..., Tensor]] = {
     **dict.fromkeys(
         [Tensor.item, aten._local_scalar_dense.default], lambda x: x.reshape(()).clone()
     ),
@@ -62,11 +62,11 @@ READS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def _bool(number: Any) -> Any:
+def _bool(number: object) -> object:
     return number if isinstance(number, bool | torch.SymBool) else number != 0
 
 
-def _fold(step: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _fold(step: Callable[[Any, Any], object]) -> Callable[..., Any]:
     """As `min` and `max` take their arguments: one by one, or in a list."""
     return lambda *numbers: reduce(step, numbers if len(numbers) > 1 else numbers[0])
 
@@ -78,7 +78,7 @@ def _round(number: Any) -> Any:
 
 
 # What torch's symbols can do. Python's own functions would turn a symbol into the example's number.
-ON_SYMBOLS: dict[Any, Callable[..., Any]] = {
+ON_SYMBOLS: dict[object, Callable[..., object]] = {
     int: torch.sym_int,
     float: torch.sym_float,
     min: _fold(torch.sym_min),
@@ -98,7 +98,7 @@ _MATH = (
     "sinh cosh tanh erf hypot copysign fmod"
 ).split()
 # No symbol can stand for the result of one of these, so a size becomes a tensor too.
-_BEYOND_SYMBOLS: dict[Any, Callable[..., Tensor]] = {
+_BEYOND_SYMBOLS: dict[object, Callable[..., Tensor]] = {
     **{getattr(math, name): getattr(torch, name) for name in _MATH},
     math.log: lambda x, base=None: x.log() if base is None else x.log() / base.log(),
     math.pow: torch.pow,
@@ -109,7 +109,7 @@ _BEYOND_SYMBOLS: dict[Any, Callable[..., Tensor]] = {
     },
 }
 _OPERATORS = "add sub mul truediv floordiv mod pow neg abs and_ or_ xor lt le gt ge eq ne".split()
-_ON_TENSORS: dict[Any, Callable[..., Tensor]] = {
+_ON_TENSORS: dict[object, Callable[..., Tensor]] = {
     **{getattr(operator, name): getattr(operator, name) for name in _OPERATORS},
     **{
         getattr(math, name): getattr(torch, name)
@@ -132,7 +132,7 @@ _ON_TENSORS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-_DTYPES: dict[Any, torch.dtype] = {
+_DTYPES: dict[object, torch.dtype] = {
     **dict.fromkeys([bool, np.bool_], torch.bool),
     **dict.fromkeys([int, np.int64], torch.int64),
     **dict.fromkeys([float, np.float64], torch.float64),
@@ -182,7 +182,7 @@ def compute(node: Node, args: tuple[Any, ...]) -> Any:
     return Read(result.to(_DTYPES[type(sample)]))
 
 
-def would_raise(node: Node, args: tuple[Any, ...], result: Any) -> Tensor | None:
+def would_raise(node: Node, args: tuple[object, ...], result: object) -> Tensor | None:
     """Whether Python raises an error where `compute` gives an infinity or a NaN. None if it never
     does.
     """
@@ -199,13 +199,13 @@ def would_raise(node: Node, args: tuple[Any, ...], result: Any) -> Tensor | None
     )
 
 
-def _is_float(number: Any) -> bool:
+def _is_float(number: object) -> bool:
     if isinstance(number, Read):
         return number.tensor.is_floating_point()
     return isinstance(number, float | torch.SymFloat)
 
 
-def _as_tensor(number: Any, dtype: torch.dtype) -> Tensor:
+def _as_tensor(number: object, dtype: torch.dtype) -> Tensor:
     if isinstance(number, Read):
         return number.tensor.to(dtype)
     if isinstance(number, SYMBOLIC):
@@ -227,7 +227,7 @@ _CONSTRUCTORS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
 def call(
-    node: Node, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    node: Node, target: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, object]
 ) -> Any:
     """Make a call that may have a `Read` or a symbol among its arguments."""
     if node.target in _CONSTRUCTORS:
@@ -252,7 +252,7 @@ def call(
     return target(*args, **kwargs)
 
 
-def _linspace(node: Node, start: Any, end: Any, steps: Any, **_: Any) -> Any:
+def _linspace(node: Node, start: object, end: object, steps: object, **_: Any) -> object:
     start, end, last = (
         _stacked(number, torch.float64) for number in (start, end, as_symbols(steps) - 1)
     )
@@ -260,18 +260,18 @@ def _linspace(node: Node, start: Any, end: Any, steps: Any, **_: Any) -> Any:
     return (start + (end - start) * places / last.clamp(min=1)).to(node.outputs[0].dtype)
 
 
-def as_symbols(tree: Any) -> Any:
+def as_symbols(tree: object) -> Any:
     return map_tree(lambda leaf: leaf.number if isinstance(leaf, Read) else leaf, tree)
 
 
-def _beside(leaf: Any, operand: Tensor) -> Any:
+def _beside(leaf: object, operand: Tensor) -> Any:
     """A read number in the type that torch gives a Python number which meets this operand."""
     if not isinstance(leaf, Read):
         return leaf
     return leaf.tensor.to(torch.result_type(operand, 1.0 if leaf.tensor.is_floating_point() else 1))
 
 
-def _stacked(data: Any, dtype: Any) -> Tensor:
+def _stacked(data: object, dtype: Any) -> Tensor:
     if isinstance(data, list | tuple):
         return torch.stack([_stacked(item, dtype) for item in data])
     return (

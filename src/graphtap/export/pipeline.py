@@ -37,7 +37,7 @@ def export(
     graph: Graph,
     path: Path,
     *,
-    check_inputs: list[Any] | None = None,
+    check_inputs: list[object] | None = None,
     tolerance: float | None = None,
     progress: Callable[[str], object] | None = None,
 ) -> ExportReport:

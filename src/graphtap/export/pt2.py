@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import math
 import operator
 from pathlib import Path
@@ -69,7 +70,7 @@ def _replace_floor_and_ceil(exported: ExportedProgram) -> None:
     """Of the ways to round a number, the format has only `math.trunc`."""
     graph = exported.graph
 
-    def call(function: Any, *args: Any) -> fx.Node:
+    def call(function: Callable[..., object], *args: Any) -> fx.Node:
         made: fx.Node = graph.call_function(function, args)
         made.meta["val"] = function(
             *(arg.meta["val"] if isinstance(arg, fx.Node) else arg for arg in args)

@@ -23,7 +23,7 @@ _REMEDY = "Pass it in and return the new one, or keep it in a buffer that is cha
 
 class Change(NamedTuple):
     step: Step  # the read
-    before: Any
+    before: object
 
 
 def changed(builder: RecordingBuilder) -> list[Change]:

@@ -37,7 +37,7 @@ class Case:
 
     name: str
     tensors: list[Tensor]
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
 
 
 @contextmanager
@@ -87,14 +87,14 @@ def can_run_program(interface: Interface) -> bool:
     return graph.program is not None and not trains and not has_filled
 
 
-def fixed_objects(arguments: object) -> list[Any]:
+def fixed_objects(arguments: object) -> list[object]:
     """The arguments, or the parts of them, that are not inputs of the graph."""
     return [leaf for leaf in all_leaves(arguments) if type(leaf) is not Value]
 
 
 def arguments_for(
     interface: Interface, case: Case
-) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Tensor]]:
+) -> tuple[tuple[object, ...], dict[str, object], dict[str, Tensor]]:
     """The program's arguments and keyword arguments, on copies of the case's tensors, and those
     copies by path.
     """

@@ -29,14 +29,14 @@ class StandIn:
 
     node: Node
     lowering: Lowering
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
 
     def trace(self) -> list[Tensor]:
         _LIVE[number := next(_NUMBERS)] = self
         results: list[Tensor] = OP(leaves(self.arguments, Tensor), number)
         return results
 
-    def arguments_with(self, tensors: list[object]) -> dict[str, Any]:
+    def arguments_with(self, tensors: list[object]) -> dict[str, object]:
         """The call's arguments, with the converter's own values in place of tensors."""
         given = iter(tensors)
         return dict(

@@ -42,7 +42,7 @@ class Tracer:
         self.pinned: dict[str, Node] = {}  # for a dimension's name, the call that fixed its size
         self._open: dict[str, torch.SymInt] = {}
         # Each call at which the file requires a value, and that.
-        self.checked_values: list[tuple[Node, Any]] = []
+        self.checked_values: list[tuple[Node, object]] = []
         # Each that was made, after the Functions that it is in.
         self.calls: list[tuple[Node, ...]] = []
         # If there are any, they are the only outputs.

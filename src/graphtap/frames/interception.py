@@ -19,14 +19,14 @@ class Frame:
     """A call that is about to start."""
 
     _function: FunctionType
-    _arguments: tuple[Any, ...] = field(repr=False)
+    _arguments: tuple[object, ...] = field(repr=False)
 
     @property
     def f_code(self) -> CodeType:
         return self._function.__code__
 
     @property
-    def f_globals(self) -> dict[str, Any]:
+    def f_globals(self) -> dict[str, object]:
         return self._function.__globals__
 
     @property
@@ -110,7 +110,7 @@ def _decide(function: FunctionType, arguments: tuple[object, ...]) -> object:
 
 
 def _stand_in(
-    function: Any, replaced: frozenset[int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., object], replaced: frozenset[int], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> object:
     """Neither the stand-in's own frame is offered, nor its calls of what it replaces: they would
     never end.

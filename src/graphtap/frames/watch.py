@@ -158,14 +158,14 @@ def is_muting(code: CodeType) -> bool:
     return code in _muting
 
 
-def relay(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+def relay(function: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """The monitor watches this function, though it is ours, and so sees this call as it sees the
     program's.
     """
     return function(*args, **kwargs)
 
 
-def relay_folded(step: Callable[[Any, Any], Any], items: Any, /, *total: object) -> object:
+def relay_folded(step: Callable[[object, object], Any], items: Any, /, *total: object) -> object:
     """So is this: min or max, which would go through a generator out of the monitor's sight."""
     for item in items:
         total = (step(total[0], item),) if total else (item,)
@@ -187,7 +187,7 @@ def relay_summed(items: Any, /) -> object:
     return sum(floats, total) if floats else total
 
 
-def relay_converted(function: Callable[[float], Any], tensor: Any, /) -> Any:
+def relay_converted(function: Callable[[float], object], tensor: Any, /) -> object:
     """And a function of `math`, which would take a tensor's float unseen."""
     return function(float(tensor))
 

@@ -149,7 +149,7 @@ class Node:
     kind: Kind
     target: Any = None
     args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: dict[str, object] = field(default_factory=dict)
     result: Any = None
     outputs: tuple[Value, ...] = ()  # the values in `result`
     writes: tuple[Value, ...] = ()  # values from earlier nodes whose memory it changes
@@ -208,7 +208,7 @@ class Graph:
     # The program's, with Values in place of tensors.
     arguments: dict[str, Any] = field(default_factory=dict)
     program: Callable[..., Any] | None = None
-    result: Any = None  # what the program returned
+    result: object = None  # what the program returned
     complete: bool = True  # False if recording stopped at the limit
 
     @property

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch._ops import OpOverload
 
 T = TypeVar("T")
+Op: TypeAlias = "OpOverload[..., object]"
 aten = torch.ops.aten
 
 # Views whose schemas do not say so, each with the ordinary view that is laid out alike.
@@ -50,7 +51,7 @@ _NOTHING = OpFacts()
 
 
 @cache
-def _facts_of(op: OpOverload[..., object]) -> OpFacts:
+def _facts_of(op: Op) -> OpFacts:
     name = op.overloadpacket.__name__
     aliases = [result.alias_info for result in op._schema.returns if result.alias_info]
     hides_statistics = name in _HIDDEN_WRITERS
@@ -65,7 +66,7 @@ def _facts_of(op: OpOverload[..., object]) -> OpFacts:
     )
 
 
-def written(op: OpOverload[..., object], args: Sequence[T], kwargs: Mapping[str, T]) -> list[T]:
+def written(op: Op, args: Sequence[T], kwargs: Mapping[str, T]) -> list[T]:
     """The arguments that this call writes."""
     if op.namespace == "c10d":  # a collective fills its buffers
         return list(args[:1])
@@ -85,7 +86,7 @@ def draws(op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> b
 
 
 @cache
-def _declared_writes(op: OpOverload[..., object]) -> tuple[str, ...]:
+def _declared_writes(op: Op) -> tuple[str, ...]:
     arguments = op._schema.arguments
     return tuple(
         argument.name
@@ -95,11 +96,11 @@ def _declared_writes(op: OpOverload[..., object]) -> tuple[str, ...]:
 
 
 def _by_name(
-    op: OpOverload[..., object], args: Sequence[T], kwargs: Mapping[str, T]
+    op: Op, args: Sequence[T], kwargs: Mapping[str, T]
 ) -> dict[str, T]:
     return dict(zip(_argument_names(op), args)) | dict(kwargs)
 
 
 @cache
-def _argument_names(op: OpOverload[..., object]) -> tuple[str, ...]:
+def _argument_names(op: Op) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)

@@ -27,11 +27,11 @@ class Record:
     """An instance of `cls`: its attributes and, if it is a dict too, its entries."""
 
     cls: Any
-    attributes: dict[str, Any]
-    entries: dict[Any, Any]
+    attributes: dict[str, object]
+    entries: dict[object, object]
 
 
-def _map_rare(function: Callable[[Any], Any], tree: Any) -> object:
+def _map_rare(function: Callable[[object], object], tree: Any) -> object:
     kind = type(tree)
     if kind is slice:
         return slice(*map_tree(function, (tree.start, tree.stop, tree.step)))
@@ -64,7 +64,7 @@ def all_leaves(tree: object) -> list[Any]:
     return found
 
 
-def make_tuple(cls: Any, *items: Any) -> Any:
+def make_tuple(cls: Any, *items: Any) -> object:
     """A tuple subclass's instance, without running a constructor written in Python."""
     return (
         cls(items)
@@ -120,7 +120,7 @@ def take_apart(thing: Any, within: tuple[int, ...] = ()) -> object:
 class _Whole:
     """Stands for a container that holds itself or nests too deep, so that walks end here."""
 
-    container: Any
+    container: object
 
     def __repr__(self) -> str:
         return "..."

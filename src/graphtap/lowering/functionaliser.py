@@ -4,6 +4,7 @@ until the end.
 
 from __future__ import annotations
 
+from graphtap.graph.op_facts import Op
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -67,7 +68,7 @@ class Slot:
 
 
 class Functionaliser:
-    def __init__(self, layouts: Layouts, operand: Callable[[Any], Any]) -> None:
+    def __init__(self, layouts: Layouts, operand: Callable[[object], object]) -> None:
         self.graph = fx.Graph()
         self.layouts = layouts
         self.origin: dict[str, object] = {}  # goes in the meta of each node
@@ -98,7 +99,7 @@ class Functionaliser:
         )
         return node
 
-    def node(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], val: object) -> fx.Node:
+    def node(self, op: Any, args: Sequence[object], kwargs: dict[str, Any], val: object) -> fx.Node:
         args, kwargs = (
             map_tree(self._resolve, tuple(args)),
             map_tree(self._resolve, kwargs) if kwargs else kwargs,
@@ -166,7 +167,7 @@ class Functionaliser:
     # Ops
 
     def add(
-        self, op: object, args: tuple[Any, ...], kwargs: dict[str, Any], val: Callable[[], Any]
+        self, op: object, args: tuple[object, ...], kwargs: dict[str, object], val: Callable[[], object]
     ) -> list[Slot]:
         """Add an op on slots, and return a slot for each result.
 
@@ -176,11 +177,11 @@ class Functionaliser:
         slots: list[Slot] = getattr(self, f"_{rule.kind}")(op, rule.pure, args, kwargs, val)
         return slots
 
-    def _pure(self, op: object, pure: Any, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _pure(self, op: object, pure: Op, args: Sequence[object], kwargs: dict[str, object], val: Any) -> list[Slot]:
         node = self._call(pure, args, kwargs, val())
         return [Slot(item) for item in self._items(node)]
 
-    def _call(self, op: Any, args: Any, kwargs: Any, val: Any) -> fx.Node:
+    def _call(self, op: Any, args: Sequence[object], kwargs: Any, val: Any) -> fx.Node:
         node = self.node(op, args, kwargs, val)
         if val is None or facts_of(op).may_draw or can_raise(node):
             self._kept.add(node)
@@ -209,7 +210,7 @@ class Functionaliser:
             raise LoweringError(f"{op} changes the sizes or strides of a tensor from outside")
         return self._view(op, pure, args, kwargs, val)
 
-    def _self(self, op: Any, pure: Any, args: Any, kwargs: object, val: object) -> list[Slot]:
+    def _self(self, op: Op, pure: Op, args: Any, kwargs: object, val: object) -> list[Slot]:
         targets = leaves(args[0], Slot)
         self._refuse_clashes(op, targets, args, kwargs)
         args = with_defaults(op, pure, args)
@@ -226,7 +227,7 @@ class Functionaliser:
             self._write(target, item)
         return targets
 
-    def _out(self, op: Any, pure: object, args: Any, kwargs: Any, val: object) -> list[Slot]:
+    def _out(self, op: Op, pure: object, args: Sequence[object], kwargs: dict[str, object], val: object) -> list[Slot]:
         kwargs = dict(kwargs)
         targets: list[Slot] = leaves([kwargs.pop(name) for name in out_names(op)], Slot)
         self._refuse_clashes(op, targets, (targets, *args), kwargs)
@@ -248,7 +249,7 @@ class Functionaliser:
             )
         return Slot(new)
 
-    def _batch_norm(self, op: Any, pure: object, args: Any, kwargs: Any, val: Any) -> list[Slot]:
+    def _batch_norm(self, op: Op, pure: object, args: Any, kwargs: dict[str, object], val: Any) -> list[Slot]:
         """Its schema hides that it updates the running statistics."""
         statistics, training = args[3:5], args[5]
         if None in statistics:
@@ -284,7 +285,7 @@ class Functionaliser:
 
     # Writes
 
-    def _refuse_clashes(self, op: object, targets: list[Slot], args: Any, kwargs: Any) -> None:
+    def _refuse_clashes(self, op: object, targets: list[Slot], args: Sequence[object], kwargs: Any) -> None:
         """Where an op reads what it is writing, the result depends on the order in which it visits
         elements.
         """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphtap.graph.op_facts import Op
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class Layouts:
     def like(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
-    def infer(self, op: Any, args: Any, kwargs: Any) -> object:
+    def infer(self, op: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
         with self.mode, enable_python_dispatcher():
             return op(*args, **kwargs)
 
@@ -138,7 +139,7 @@ def _example(size: object) -> Any:
     )
 
 
-def _needs_trial(op: Any, args: object, kwargs: object) -> bool:
+def _needs_trial(op: Op, args: object, kwargs: object) -> bool:
     """On contiguous tensors, meta functions are right.
 
     A product is laid out alike whatever it is given.
@@ -160,7 +161,7 @@ def _is_contiguous_now(tensor: Tensor) -> bool:
     )
 
 
-def _tried_on_zeros(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+def _tried_on_zeros(op: Op, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
     """What the kernel gives at the example's sizes; nothing if zeros are not to its taste."""
 
     def real(leaf: object) -> Any:
@@ -214,7 +215,7 @@ class StaticLayouts(Layouts):
             HIDDEN_VIEWS.get(op, op)(meta, *args[1:], **kwargs),
         )
 
-    def instead_of_write(self, op: Any, args: Any, kwargs: Any) -> object:
+    def instead_of_write(self, op: Op, args: Any, kwargs: dict[str, object]) -> object:
         name = op.overloadpacket.__name__
         if isinstance(args[0], Tensor):
             return (
@@ -281,7 +282,7 @@ def _dense_strides(tensor: Tensor) -> list[int]:
     return strides
 
 
-def follows_strides(op: Any) -> bool:
+def follows_strides(op: Op) -> bool:
     """Of the pure form of an op that writes.
 
     For the others, meta functions and kernels can disagree on strides.

@@ -27,7 +27,7 @@ class Lowered:
     """
 
     module: fx.GraphModule
-    examples: list[Any]  # for the module's placeholders
+    examples: list[object]  # for the module's placeholders
     sources: list[int | None]  # for each placeholder, its position among the segment's inputs
     code: str | None = None  # of the linked function, if one is needed
     _namespace: dict[str, Any] = field(default_factory=dict, repr=False)

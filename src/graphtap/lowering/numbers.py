@@ -60,9 +60,9 @@ class Prologue:
 
     def call(
         self,
-        target: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        target: Callable[..., object],
+        args: Sequence[object],
+        kwargs: dict[str, object],
         result: object,
     ) -> Number:
         keywords = [f"**{{{self._name(key)}: {self.code(item)}}}" for key, item in kwargs.items()]

@@ -7,6 +7,8 @@ mistaken.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from collections.abc import Callable
 import types
 from collections.abc import Hashable
 from typing import Any
@@ -18,7 +20,7 @@ from graphtap.graph import Node, Value
 from graphtap.graph.op_facts import facts_of
 from graphtap.graph.trees import leaves, map_tree
 
-Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+Call = tuple[object, tuple[object, ...], dict[str, object]]
 
 _MOST_REMEMBERED = 4096
 _BUILTINS = (
@@ -46,7 +48,7 @@ class Log(TorchDispatchMode):
         return False  # or the first op would import Dynamo
 
     def __torch_dispatch__(
-        self, func: Any, kinds: object, args: Any = (), kwargs: Any = None
+        self, func: Callable[..., object], kinds: object, args: Any = (), kwargs: Any = None
     ) -> object:
         self.calls.append((func, args, kwargs or {}))
         return func(*args, **kwargs or {})
@@ -106,7 +108,7 @@ def _probe(node: Node, signs: dict[Value, float]) -> list[Call] | None:
             return leaf
         return (len(leaf.shape), leaf.dtype) if leaf.is_tensor else signs.get(leaf)
 
-    def stand_in(leaf: object) -> Any:
+    def stand_in(leaf: object) -> object:
         if type(leaf) is not Value:
             return leaf
         return (
@@ -126,7 +128,7 @@ def _probe(node: Node, signs: dict[Value, float]) -> list[Call] | None:
     return _probes[key]
 
 
-def _run(target: Any, args: Any, kwargs: Any) -> list[Call] | None:
+def _run(target: Any, args: Sequence[object], kwargs: dict[str, object]) -> list[Call] | None:
     try:
         with (log := Log()):
             target(*args, **kwargs)

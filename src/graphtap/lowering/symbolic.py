@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphtap.graph.op_facts import Op
 import math
 import operator
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ _INT64 = torch.iinfo(torch.int64)
 _SYMBOLIC = (SymInt, SymFloat, SymBool)
 # On ints, these mean for symbols exactly what they mean in Python. Any other arithmetic is left to
 # the prologue.
-_ON_INTS: dict[Any, Any] = {
+_ON_INTS: dict[object, Any] = {
     **{
         f: f
         for name in "add sub mul floordiv mod neg eq ne lt le gt ge".split()
@@ -80,7 +81,7 @@ class _Trace(TorchDispatchMode):
     def __init__(self, layouts: Layouts) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._layouts = layouts
-        self.ops: list[tuple[Any, Any, Any, Any]] = []
+        self.ops: list[tuple[Any, Any, object, object]] = []
         self._as_made: dict[int, Tensor] = {}  # for tensors that a later op has reshaped in place
 
     def as_made(self, leaf: object) -> object:
@@ -154,19 +155,19 @@ class SymbolicLowering(StaticLowering):
             value.requires_grad
         )
 
-    def _size(self, size: int, name: str | None) -> Any:
+    def _size(self, size: int, name: str | None) -> object:
         if name is None or size < 2:  # broadcasting and contiguity treat 0 and 1 specially
             return size
         if not name or (name, size) not in self._named:
             self._named[name, size] = self._symbol(size, is_size=True)
         return self._named[name, size]
 
-    def _strides(self, shape: list[Any], example: Tensor) -> list[Any]:
+    def _strides(self, shape: list[object], example: Tensor) -> list[object]:
         """In terms of the sizes where dimensions follow each other without gaps, and else symbols
         of their own.
         """
         strides: list[Any] = list(example.stride())
-        expected: dict[int, Any] = {0: 0, 1: 1}
+        expected: dict[int, object] = {0: 0, 1: 1}
         for dim in sorted(
             range(len(shape)), key=lambda dim: (strides[dim], example.shape[dim] != 1)
         ):
@@ -242,7 +243,7 @@ class SymbolicLowering(StaticLowering):
             return _hint(result)
         return Number(_hint(result), self._print(result), result)
 
-    def _as_symbolic(self, leaf: object) -> Any:
+    def _as_symbolic(self, leaf: object) -> object:
         """What a call gets for a number.
 
         One that is no expression of the sizes gets a symbol of its own.
@@ -387,7 +388,7 @@ class SymbolicLowering(StaticLowering):
                         f"{call.name} returned its input when recorded, and now makes a new tensor"
                     )
 
-    def _trace(self, call: Node, args: Any, kwargs: Any) -> tuple[_Trace, Any]:
+    def _trace(self, call: Node, args: Sequence[object], kwargs: dict[str, object]) -> tuple[_Trace, object]:
         """The C++ of composite ops is what eager runs, so it comes first.
 
         Some of it cannot take symbols.
@@ -406,7 +407,7 @@ class SymbolicLowering(StaticLowering):
                     raise
         raise AssertionError("unreachable")
 
-    def _as_operand(self, leaf: object, generators: list[Number]) -> Any:
+    def _as_operand(self, leaf: object, generators: list[Number]) -> object:
         if isinstance(leaf, FakeTensor):
             return self._slots[id(leaf)][0]
         return generators[0] if generators and isinstance(leaf, torch.Generator) else leaf
@@ -425,7 +426,7 @@ class SymbolicLowering(StaticLowering):
             )
         return placed
 
-    def _add(self, op: Any, args: Any, kwargs: Any, result: Any, trace: _Trace) -> None:
+    def _add(self, op: Op, args: Sequence[object], kwargs: dict[str, object], result: Any, trace: _Trace) -> None:
         if rule_of(op).kind == "self" and facts_of(op).may_draw and not result.is_contiguous():
             raise LoweringError(f"{op} draws into a tensor that is not contiguous")
         if rule_of(op).kind == "view" and self._slots.get(id(result), [None])[0] is args[0]:

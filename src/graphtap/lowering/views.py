@@ -26,7 +26,7 @@ def _scatter(op: object) -> Callable[[Functionaliser, ViewOrigin, Node, Node], N
     return undo
 
 
-def _dimension(view: ViewOrigin, position: int) -> Any:
+def _dimension(view: ViewOrigin, position: int) -> object:
     return view.args[position] if len(view.args) > position else 0
 
 

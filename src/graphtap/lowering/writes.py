@@ -30,7 +30,7 @@ class WriteRule(NamedTuple):
     """
 
     kind: Literal["pure", "view", "self", "out", "layout", "batch_norm", "unknown"]
-    pure: Any = None
+    pure: object = None
 
 
 @cache
@@ -77,7 +77,7 @@ def out_names(op: OpOverload[Any, Any]) -> list[str]:
 
 
 def with_defaults(
-    op: OpOverload[Any, Any], pure: OpOverload[Any, Any], args: tuple[Any, ...]
+    op: OpOverload[Any, Any], pure: OpOverload[Any, object], args: tuple[object, ...]
 ) -> tuple[object, ...]:
     """Arguments of `op` as `pure` needs them: `bernoulli_` has a default that `bernoulli` lacks."""
     rest = list(zip(op._schema.arguments, pure._schema.arguments))[len(args) :]

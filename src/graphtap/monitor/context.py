@@ -27,7 +27,7 @@ class Call(NamedTuple):
     is_direct: bool = False
 
     @property
-    def values(self) -> tuple[Any, ...]:
+    def values(self) -> tuple[object, ...]:
         return (*self.args, *self.kwargs.values())
 
 

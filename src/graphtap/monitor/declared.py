@@ -23,7 +23,7 @@ R = TypeVar("R")
 class Declared:
     """Calls its function. The monitor treats the call as `row` says."""
 
-    __wrapped__: Callable[..., Any]
+    __wrapped__: Callable[..., object]
 
     def __init__(self, function: Callable[..., object], row: Row) -> None:
         if not callable(function):

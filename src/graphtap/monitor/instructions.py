@@ -457,7 +457,7 @@ class Monitor:
         self._frames.on_call(function)
         return self.call(Call(function, args, kwargs, is_direct=True))
 
-    def on_call_unpacked(self, function: Any, args: Any, kwargs: Any) -> Pending:
+    def on_call_unpacked(self, function: Any, args: Any, kwargs: dict[str, object]) -> Pending:
         self.containers.scan(args)
         # We must not run an iterator, so the call waits until CPython has.
         if type(args) not in (list, tuple):

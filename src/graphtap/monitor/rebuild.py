@@ -56,7 +56,7 @@ class Rebuilder:
             if type(tracked.thing) is np.ndarray
         }
 
-    def operand(self, thing: object) -> Any:
+    def operand(self, thing: object) -> object:
         builder = self._builder
         if followed := builder.numbers.followed.get(id(thing)):
             if followed in builder.unwanted:
@@ -78,7 +78,7 @@ class Rebuilder:
             self._built[id(thing)] = self._build(thing)
         return self._built[id(thing)]
 
-    def _all(self, things: Any) -> tuple[Any, ...]:
+    def _all(self, things: Any) -> tuple[object, ...]:
         return tuple(map(self.operand, things))
 
     def _build(self, thing: Any) -> object:

@@ -39,7 +39,7 @@ class Observation:
     With neither that nor a refusal, try the next call.
     """
 
-    result: Any
+    result: object
     recording: Recording | None = None
     refusal: NotReplayableError | None = None
 

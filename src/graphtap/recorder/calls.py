@@ -26,7 +26,7 @@ from graphtap.recorder.patched import is_torchs, original_of
 from graphtap.recorder.recorder import Open, Recorder
 
 _Arguments = tuple[Any, ...]
-_Keywords = dict[str, Any]
+_Keywords = dict[str, object]
 # Neither modes nor subclasses hear of what we ask of tensors.
 _unobserved = torch._C.DisableTorchFunction
 _is_transformed = torch._C._are_functorch_transforms_active  # by vmap, grad and their kin
@@ -49,7 +49,7 @@ class Calls(TorchFunctionMode):
     @mutes
     def __torch_function__(
         self, func: Any, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
-    ) -> Any:
+    ) -> object:
         kwargs = kwargs or {}
         if not is_torchs(func):
             func = original_of(func, sys._getframe(1))
@@ -105,10 +105,10 @@ class Calls(TorchFunctionMode):
         self,
         kind: Kind,
         target: object,
-        run: Callable[..., Any],
+        run: Callable[..., object],
         args: _Arguments,
         kwargs: _Keywords,
-    ) -> Any:
+    ) -> object:
         """Record `run(*args, **kwargs)` as a call of `target`."""
         opened = self.safely(self.recorder.begin_call, kind, target, args, kwargs)
         self.busy = True
@@ -123,7 +123,7 @@ class Calls(TorchFunctionMode):
 
     def call_sealed(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         args: _Arguments,
         kwargs: _Keywords,
         *marks: Mark,
@@ -184,7 +184,7 @@ class Calls(TorchFunctionMode):
             self.recorder.observer.unexplained(cause)
             node.result = node.result if node.outputs else None  # it may hold the tensor's memory
 
-    def _query(self, func: object, args: _Arguments, kwargs: _Keywords, result: object) -> Any:
+    def _query(self, func: object, args: _Arguments, kwargs: _Keywords, result: object) -> object:
         self._account_for(func)
         return (
             result if func in ops.UNRECORDED else self._answers.to_query(func, args, kwargs, result)
@@ -198,7 +198,7 @@ class Calls(TorchFunctionMode):
                     function, self.recorder.open[-1].node if self.recorder.open else None
                 )
 
-    def _backward(self, func: Any, kinds: object, args: _Arguments, kwargs: _Keywords) -> Any:
+    def _backward(self, func: Callable[..., object], kinds: object, args: _Arguments, kwargs: _Keywords) -> object:
         """Backward is not one node: the engine's ops, and the user's code that it calls, are
         recorded as they run.
         """

@@ -4,6 +4,7 @@ them.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from graphtap.recorder.calls import Calls
 from graphtap.recorder.recorder import Open
 
 _Arguments = tuple[Any, ...]
-_Keywords = dict[str, Any]
+_Keywords = dict[str, object]
 
 
 class Ops(TorchDispatchMode):
@@ -100,7 +101,7 @@ class Ops(TorchDispatchMode):
             self._recorder.check(node.outputs[0])
 
 
-def _run(function: Any, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> object:
+def _run(function: Callable[..., object], func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> object:
     result = _C.call_muted(function, args, kwargs)
     # In eager the ops inside do this; under a mode they cannot.
     if op.may_write and op.name.startswith("_foreach_"):

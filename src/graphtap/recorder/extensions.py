@@ -1,5 +1,6 @@
 """Finds C++ extension functions, and hears of their calls. csrc/taps.cpp diverts them."""
 
+from collections.abc import Callable
 import ctypes
 import gc
 import os
@@ -63,7 +64,7 @@ def imported(path: str) -> None:
 
 
 @mutes
-def _call(calls: Calls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+def _call(calls: Calls, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     if calls.busy or not calls.is_listening():
         result = _C.call_muted(function, args, kwargs)
     elif function in _SCRIPT_CALLS:

@@ -146,12 +146,12 @@ class FrameListener:
         scopes.current, scopes.prefix = scope, f"{path}." if path else ""
         return leave
 
-    def _known(self, tree: object) -> Any:
+    def _known(self, tree: object) -> object:
         """The tree with Values in place of tensors, and MISSING in place of those that nothing has
         used yet.
         """
 
-        def known(leaf: object) -> Any:
+        def known(leaf: object) -> object:
             if not isinstance(leaf, Tensor):
                 return self._recorder.followed.get(id(leaf)) or (
                     leaf if isinstance(leaf, _PLAIN) else _C.MISSING
@@ -177,7 +177,7 @@ class FrameListener:
         """A tensor that the module was the first to use has a Value only now."""
         late = iter(all_leaves(self._known(given)))
 
-        def complete(early: object) -> Any:
+        def complete(early: object) -> object:
             now = next(late, _C.MISSING)
             is_outside = (
                 early is _C.MISSING and type(now) is Value and now.first.node.target is None

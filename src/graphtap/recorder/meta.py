@@ -28,7 +28,7 @@ class _NeedsWeightsError(Exception):
 
 
 def stand_in(
-    recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]
+    recorder: Recorder, function: Callable[..., object], args: tuple[Any, ...]
 ) -> Callable[..., object]:
     """`function`, unless it reads a meta tensor that can be computed for real from the ops recorded
     so far.
@@ -45,7 +45,7 @@ def stand_in(
     return lambda *_: answer
 
 
-def _compute(recorder: Recorder, tensor: Tensor) -> Any:
+def _compute(recorder: Recorder, tensor: Tensor) -> object:
     wanted = recorder.entry(tensor).value
     calls = [*recorder.graph.nodes, *(call for opened in recorder.open for call in opened.inner)]
     needed, cone = {wanted.root}, list[Node]()
@@ -70,7 +70,7 @@ def _compute(recorder: Recorder, tensor: Tensor) -> Any:
     return env[wanted]
 
 
-def _on_cpu(leaf: object) -> Any:
+def _on_cpu(leaf: object) -> object:
     return (
         torch.device("cpu")
         if isinstance(leaf, torch.device | str) and str(leaf) == "meta"

@@ -39,7 +39,7 @@ class Observer:
     def answered(self, target: object) -> None:
         """A call was accounted for, with or without a node."""
 
-    def follow(self, value: Value, target: object) -> Any:
+    def follow(self, value: Value, target: object) -> object:
         """A number is about to reach the program.
 
         Return what it gets instead, or None to have it checked.

@@ -150,7 +150,7 @@ class Recorder:
                 if node.inner:
                     node.marks |= {"unpacked"}
 
-    def _operand(self, leaf: object) -> Any:
+    def _operand(self, leaf: object) -> object:
         if not isinstance(leaf, Tensor):
             return self.followed.get(id(leaf)) or (
                 leaf.copy() if type(leaf) is np.ndarray else leaf
@@ -209,7 +209,7 @@ class Recorder:
             self._names[id(target)] = short_name(target), target
         return self._names[id(target)][0]
 
-    def note_op(self, target: Any, name: str, args: Any, kwargs: Any, result: object) -> None:
+    def note_op(self, target: Any, name: str, args: Any, kwargs: dict[str, object], result: object) -> None:
         """An op has run inside the open call, and done nothing but compute.
 
         Most are like this, so it is kept short.
@@ -291,7 +291,7 @@ class Recorder:
         """
         made = {value for op in node.inner for value in op.outputs}
 
-        def output(leaf: object) -> Any:
+        def output(leaf: object) -> object:
             if not isinstance(leaf, Tensor):
                 return leaf
             entry = self.tracker.entry(leaf)

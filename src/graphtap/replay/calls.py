@@ -47,7 +47,7 @@ class Emitter(Interpreter[object]):
         self.nodes: dict[Step, Node] = {}  # whose failure each step's is
         self._mode = ambient
 
-    def add(self, function: Callable[..., Any], *args: Any, **options: Any) -> Step:
+    def add(self, function: Callable[..., object], *args: Any, **options: Any) -> Step:
         self.steps.append(step := Step(function, args, **options))
         return step
 
@@ -97,7 +97,7 @@ class Emitter(Interpreter[object]):
         else:
             self.bind(node.result, self.add(node.target, *args, keywords=tuple(node.kwargs)))
 
-    def operand(self, tree: Any) -> Any:
+    def operand(self, tree: Any) -> object:
         kind = type(tree)
         if kind is np.ndarray:
             return Step(np.copy, (tree,))
@@ -142,7 +142,7 @@ class Emitter(Interpreter[object]):
 
 
 def routine_of(
-    recording: Recording, nodes: Sequence[Node], inputs: Sequence[Any], result: object, mode: Mode
+    recording: Recording, nodes: Sequence[Node], inputs: Sequence[object], result: object, mode: Mode
 ) -> Callable[..., object]:
     """A function from `inputs` to the tree `result`.
 
@@ -167,7 +167,7 @@ def routine_of(
         emitter.env,
     )
 
-    def run(*args: object) -> Any:
+    def run(*args: object) -> object:
         journal = Journal()
         try:
             return routine(journal, *args)
@@ -199,7 +199,7 @@ def _apply(
     return super(torch.autograd.Function, cls).apply(*arguments)
 
 
-def _forward(ctx: object, *_: object) -> Any:
+def _forward(ctx: object, *_: object) -> object:
     result, context = vars(_thread).pop("forward")()
     for name, item in context.items():
         setattr(ctx, name, item)

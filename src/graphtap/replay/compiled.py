@@ -95,7 +95,7 @@ class CompiledModule(Compiled, nn.Module):
     def __new__(cls, *args: object, **kwargs: object) -> Any:
         return cls.__bases__[1](*args, **kwargs)  # for code that makes "another like this one"
 
-    def _replicate_for_data_parallel(self) -> Any:
+    def _replicate_for_data_parallel(self) -> object:
         return self.__wrapped__._replicate_for_data_parallel()
 
     @property

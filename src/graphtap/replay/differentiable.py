@@ -36,7 +36,7 @@ class Differentiable:
     def __init__(
         self,
         segment: Segment,
-        examples: Sequence[Any],
+        examples: Sequence[object],
         calls: _Calls,
         written: list[int],
         options: Options,

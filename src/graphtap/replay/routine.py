@@ -15,7 +15,7 @@ Registers = Callable[[object], object]  # from an operand to what it held when t
 OnFailure = Callable[[Step, BaseException | None, Registers], object]
 
 
-def resolve(operand: object, bindings: Mapping[Value, object]) -> Any:
+def resolve(operand: object, bindings: Mapping[Value, object]) -> object:
     """The Step or constant that a Value stands for. Any other operand is itself."""
     if type(operand) is not Value:
         return operand
@@ -66,7 +66,7 @@ def assemble(
         if arg is not returned:
             released.setdefault(step, []).append(registers[arg])
 
-    def row(step: Step, args: list[Any]) -> tuple[Any, ...]:
+    def row(step: Step, args: list[object]) -> tuple[object, ...]:
         places = (
             tuple(map(operand, args)),
             step.keywords,
@@ -80,7 +80,7 @@ def assemble(
     owners = [step for _, group in grouped for step, _ in group]
 
     def fail(index: int, error: BaseException | None, held: list[object]) -> object:
-        def read(wanted: object) -> Any:
+        def read(wanted: object) -> object:
             arg = resolve(wanted, bound)
             return (
                 arg
@@ -100,7 +100,7 @@ def apply_anyway(steps: list[Step], read: Registers) -> None:
     """Run steps after a routine has failed, as far as what they need had been computed."""
     done: dict[Step, object] = {}
 
-    def run(operand: object) -> Any:
+    def run(operand: object) -> object:
         found = done.get(operand, read(operand)) if type(operand) is Step else read(operand)
         if found is _C.MISSING and type(operand) is Step and operand not in done:
             args = list(map(run, operand.args))

@@ -56,7 +56,7 @@ class BackendStage:
         """The quickest way to run it from now on."""
         return self._plans[0] if self._plans and not self._varies else self.run
 
-    def run(self, *inputs: object) -> Any:
+    def run(self, *inputs: object) -> object:
         plans = self._plans
         for plan in plans:
             if (outputs := plan(*inputs)) is not None:
@@ -99,7 +99,7 @@ class BackendStage:
             if not isinstance(error, LoweringError):
                 warn_of_fallback(f"graphtap: {self.note}. Those calls run as they do in eager.")
 
-    def _build(self, inputs: tuple[object, ...]) -> Callable[..., Any]:
+    def _build(self, inputs: tuple[object, ...]) -> Callable[..., object]:
         options, segment = self._options, self.segment
         plan = compile_segment(
             segment, inputs, options.backend, level=options.level, frozen=self._frozen_among(inputs)

@@ -10,8 +10,8 @@ import torch
 
 class Stack(NamedTuple):
     length: Callable[[], int]
-    at: Callable[[int], Any]
-    pop: Callable[[], Any]
+    at: Callable[[int], object]
+    pop: Callable[[], object]
     push: Callable[[Any], None]
 
     def modes(self) -> list[object]:

@@ -23,7 +23,7 @@ class WarningTrap:
 
     def __init__(self, handler: Callable[[str, type[Warning], str], None]) -> None:
         self._handler, self._thread = handler, get_ident()
-        self._entry: Any = ("ignore", self, self, self, 0)
+        self._entry: object = ("ignore", self, self, self, 0)
         self._filters: Any = warnings.filters
         self._texts = "", ""
         self.is_set = False

@@ -45,7 +45,7 @@ _TYPES = (bool, int, float, complex, str, *(getattr(torch, name) for name in _TE
 _ACCESSORS = {"builtins.getattr": getattr, "builtins.setattr": setattr}
 
 
-def resolve(path: str) -> Any:
+def resolve(path: str) -> object:
     """What `path` names, or None."""
     if not path.startswith(_OPS):
         return _functions().get(path)
@@ -94,7 +94,7 @@ def _paths() -> dict[int, str]:
 def _functions() -> dict[str, object]:
     """By path. Where a function has several, the first is written."""
     compiled = torch._C._VariableFunctions
-    spaces: list[tuple[str, Any, Any]] = [
+    spaces: list[tuple[str, object, Any]] = [
         (
             "torch",
             torch,

@@ -42,7 +42,7 @@ class Encoder:
     def __init__(self, value: Callable[[Value], int], symbol: Callable[[object], str]) -> None:
         self._value, self._symbol = value, symbol
 
-    def __call__(self, tree: Any, depth: int = 0) -> Any:
+    def __call__(self, tree: Any, depth: int = 0) -> object:
         kind = type(tree)
         if kind is Value:
             return {"value": self._value(tree)}
@@ -58,7 +58,7 @@ class Encoder:
         tag, content = self._tagged(tree, lambda parts: [self(part, depth + 1) for part in parts])
         return {tag: content}
 
-    def _tagged(self, tree: Any, each: Callable[[Any], list[Any]]) -> tuple[str, Any]:
+    def _tagged(self, tree: Any, each: Callable[[Any], list[object]]) -> tuple[str, object]:
         kind = type(tree)
         if kind is tuple or kind is torch.Size:
             return kind.__name__.lower(), each(tree)
@@ -86,7 +86,7 @@ class Encoder:
         return ("ellipsis", None) if tree is ... else ("symbol", self._symbol(tree))
 
 
-def _array(content: list[Any]) -> Any:
+def _array(content: list[Any]) -> object:
     dtype, shape, data = content
     if not _ARRAY_TYPE.fullmatch(dtype):
         raise MalformedError(f"an array cannot hold {dtype!r:.40}")
@@ -95,7 +95,7 @@ def _array(content: list[Any]) -> Any:
 
 
 # For each tag, the JSON type of its content, and what makes the object of it.
-_ATOMS: dict[str, tuple[type, Callable[[Any], Any]]] = {
+_ATOMS: dict[str, tuple[type, Callable[[Any], object]]] = {
     "int": (str, int),
     "float": (str, float),
     "device": (str, torch.device),
@@ -132,7 +132,7 @@ class Decoder:
         ((tag, content),) = dict(item).items()
         return self._value(content) if tag == "value" else self._tagged(tag, content, depth)
 
-    def _tagged(self, tag: str, content: Any, depth: int) -> Any:
+    def _tagged(self, tag: str, content: Any, depth: int) -> object:
         if tag == "symbol":
             return self._symbol(content, "object")
         if tag in _CONSTANT_TAGS:

@@ -71,7 +71,7 @@ def read(graph: Graph, path: Path, bind: Mapping[str, object]) -> None:
 
 
 class _Reader:
-    def __init__(self, graph: Graph, path: Path, bind: Mapping[str, Any]) -> None:
+    def __init__(self, graph: Graph, path: Path, bind: Mapping[str, object]) -> None:
         self.where = ""
         self.weights: dict[Value, str] = {}
         self.digest: str | None = None
@@ -82,7 +82,7 @@ class _Reader:
         self._unbound: dict[str, Unbound] = {}
         self._fields: dict[str, tuple[str, ...]] = {}
         self._classes: dict[tuple[str, str], type] = {}
-        self._parameters: list[tuple[Unbound, list[Any]]] = []
+        self._parameters: list[tuple[Unbound, list[object]]] = []
         self._modes, self._sources = list[Mode](), list[Source]()
         self._scopes, self._values = list[Scope](), list[Value]()
 
@@ -152,7 +152,7 @@ class _Reader:
             string(name) or "?", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=given
         )
 
-    def _symbol(self, key: Any, use: str) -> Any:
+    def _symbol(self, key: Any, use: str) -> object:
         if string(key) not in self.symbols:
             raise MalformedError(f"there is no symbol {key!r:.40}")
         found = self.symbols[key]

@@ -29,7 +29,7 @@ from graphtap.serialize.literals import Encoder, constant_name
 from graphtap.serialize.weights import Weights, write_weights
 
 K = TypeVar("K", bound=Hashable)
-Row = dict[str, Any]
+Row = dict[str, object]
 
 _dumps = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 

@@ -55,7 +55,7 @@ class Facts:
             ),
         }
 
-    def _arguments(self, node: Node) -> dict[str, Any]:
+    def _arguments(self, node: Node) -> dict[str, object]:
         return (
             node.arguments
             if node.kind == "function"
@@ -73,7 +73,7 @@ def _of_group(item: Item) -> dict[str, Rows]:
 
 
 def _argument(tree: object) -> str:
-    def leaf(thing: object) -> Any:
+    def leaf(thing: object) -> object:
         if type(thing) is not Value:
             return thing
         return _Text(_type(thing) if thing.is_tensor else repr(thing.sample))

@@ -28,7 +28,7 @@ class Program:
             slot.name: _ranges(slot.type.multiArrayType) for slot in spec.description.input
         }
 
-    def predict(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def predict(self, inputs: dict[str, Any]) -> dict[str, object]:
         for name, ranges in self._shapes.items():  # as Apple's runtime does
             shape = np.shape(inputs[name])
             if len(shape) != len(ranges) or not all(
@@ -240,7 +240,7 @@ def _reduction(function: Callable[..., object]) -> Callable[..., Any]:
     )
 
 
-_OPS: dict[str, Callable[..., Any]] = {
+_OPS: dict[str, Callable[..., object]] = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "max_pool": _pool("max"),

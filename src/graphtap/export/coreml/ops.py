@@ -48,7 +48,7 @@ def _lstm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return output, *(state.reshape(like.shape) for state, like in zip(states, initial))
 
 
-CALLS: dict[Any, Callable[..., Any]] = rewrites.CALLS | {F.dropout: dropout, torch.lstm: _lstm}
+CALLS: dict[object, Callable[..., object]] = rewrites.CALLS | {F.dropout: dropout, torch.lstm: _lstm}
 
 
 def _is_known(op: Any) -> bool:
@@ -59,7 +59,7 @@ def _is_known(op: Any) -> bool:
 
 
 @cache
-def table() -> dict[Any, Callable[..., Any]]:
+def table() -> dict[object, Callable[..., object]]:
     defaults = standard()
     needed = {
         op: parts

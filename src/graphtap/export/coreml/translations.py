@@ -20,7 +20,7 @@ from graphtap.export.interface import identifiers
 from graphtap.graph.signatures import full_name, short_name
 
 _LAYERS = itertools.count()
-_SIMPLE: dict[str, Any] = {
+_SIMPLE: dict[str, object] = {
     "sym_float": lambda x: _real(x),
     "sym_int": lambda x: Builder.cast(x=x, dtype="int32"),
     "trunc": lambda x: Builder.cast(x=x, dtype="int32"),
@@ -52,15 +52,15 @@ def register() -> None:
             _TORCH_OPS_REGISTRY.set_func_by_name(translate, name)
 
 
-def _real(number: object) -> Any:
+def _real(number: object) -> object:
     return Builder.cast(x=number, dtype="fp32")
 
 
-def _alike(*operands: object) -> dict[str, Any]:
+def _alike(*operands: object) -> dict[str, object]:
     return dict(zip("xy", promote_input_dtypes(list(operands))))
 
 
-def _modulo(x: object, y: object) -> Any:
+def _modulo(x: object, y: object) -> object:
     """With the sign of the divisor."""
     return Builder.sub(x=x, y=Builder.mul(x=Builder.floor_div(x=x, y=y), y=y))
 
@@ -97,7 +97,7 @@ def _stand_in(context: Any, node: Any) -> None:
     context.add(list(results) if isinstance(results, (tuple, list)) else [results], node.name)
 
 
-def _layer(stand_in: standins.StandIn, tensors: list[Any]) -> Any:
+def _layer(stand_in: standins.StandIn, tensors: list[Any]) -> object:
     """A custom layer has the Function's class name, its tensors as inputs and its scalars as
     parameters.
     """

@@ -20,7 +20,7 @@ def _varies(*sizes: object) -> bool:
 
 
 @formula(aten.view.default)
-def _view(x: Tensor, shape: list[int]) -> Any:
+def _view(x: Tensor, shape: list[int]) -> Tensor:
     """Taking writes out of a graph can change strides, which these formats do not have anyway."""
     return (
         NotImplemented
@@ -66,7 +66,7 @@ def _diagonal_scatter(
 
 
 @formula(aten.split_with_sizes.default)
-def _split_with_sizes(x: Tensor, sizes: Sequence[object], dim: int = 0) -> Any:
+def _split_with_sizes(x: Tensor, sizes: Sequence[object], dim: int = 0) -> object:
     if not _varies(*sizes):
         return NotImplemented
     return [
@@ -91,7 +91,7 @@ def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
 
 
 @formula(aten.constant_pad_nd.default, only="coreml")
-def _pad(x: Tensor, pad: Sequence[Any], value: Any = 0) -> Any:
+def _pad(x: Tensor, pad: Sequence[Any], value: Any = 0) -> object:
     """Core ML's own takes neither amounts that vary nor negative ones."""
     if not _varies(*pad) and min(pad, default=0) >= 0:
         return NotImplemented

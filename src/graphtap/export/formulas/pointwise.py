@@ -148,7 +148,7 @@ def _signs_differ(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 @formula(aten.fmod.Tensor, aten.fmod.Scalar, only="onnx")
-def _fmod(a: object, b: object) -> Any:
+def _fmod(a: object, b: object) -> Tensor:
     a, b = promoted(a, b)
     return (
         NotImplemented if a.is_floating_point() else a - torch.div(a, b, rounding_mode="trunc") * b
@@ -169,7 +169,7 @@ def _floor_divide(a: object, b: object) -> Tensor:
 
 
 @formula(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+def _divide(a: object, b: Any, *, rounding_mode: str | None) -> Any:
     if rounding_mode is None:
         return a / b
     return _floor_divide(a, b) if rounding_mode == "floor" else NotImplemented
@@ -236,7 +236,7 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
 
 
 @formula(aten.angle.default)
-def _angle(x: Tensor) -> Any:
+def _angle(x: Tensor) -> object:
     if x.is_complex():
         return NotImplemented
     x = as_real(x)

@@ -25,7 +25,7 @@ def _listed(x: Tensor, dim: Dims) -> list[int]:
 
 
 @formula(aten.cdist.default)
-def _cdist(a: Tensor, b: Tensor, p: float = 2, mode: int | None = None) -> Any:
+def _cdist(a: Tensor, b: Tensor, p: float = 2, mode: int | None = None) -> Tensor:
     gaps = a[..., None, :] - b[..., None, :, :]
     return gaps.abs().ceil().clamp(max=1).sum(-1) if p == 0 else gaps.norm(p, -1)
 
@@ -111,7 +111,7 @@ def _ordered(x: Tensor, dim: int, order: Callable[[Tensor], Any]) -> Any:
 
 
 @formula(aten.topk.default)
-def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> object:
     return _ordered(x, dim, lambda keys: keys.topk(k, dim, largest, True))
 
 
@@ -121,7 +121,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
 
 
 @formula(aten.sort.stable, only="onnx")
-def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Any:
+def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> object:
     """ONNX keeps equal elements in their order anyway."""
     return aten.sort.default(x, dim, descending)
 

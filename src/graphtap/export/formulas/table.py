@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch._decomp import decomposition_table
 
-Formula = Callable[..., Any]
+Formula = Callable[..., object]
 F = TypeVar("F", bound=Formula)
 
-_FORMULAS: dict[str, dict[Any, Formula | None]] = {"onnx": {}, "coreml": {}}
+_FORMULAS: dict[str, dict[object, Formula | None]] = {"onnx": {}, "coreml": {}}
 
 
 def formula(*ops: object, only: str = "") -> Callable[[F], F]:
@@ -38,7 +38,7 @@ def by_parts(*ops: object, only: str = "") -> None:
 def _not_reentered(function: Formula) -> Formula:
     is_running = False
 
-    def run(*args: object, **kwargs: object) -> Any:
+    def run(*args: object, **kwargs: object) -> object:
         nonlocal is_running
         if is_running:
             return NotImplemented

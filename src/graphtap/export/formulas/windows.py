@@ -15,7 +15,7 @@ from graphtap.export.formulas.table import by_parts, formula
 aten = torch.ops.aten
 
 
-def _max_pool(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _max_pool(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> object:
     """A window that holds a NaN gives NaN, and the index of the last one."""
     if not x.is_floating_point():
         return NotImplemented

@@ -23,7 +23,7 @@ _MESSAGE, _HOLDER = "graphtap.check", "graphtap.holder"
 BOOL, DOUBLE, INT64 = ir.DataType.BOOL, ir.DataType.DOUBLE, ir.DataType.INT64
 
 
-def _assertion(holds: Any, message: str = "an assertion failed") -> Any:
+def _assertion(holds: object, message: str = "an assertion failed") -> object:
     """A node that `enforce` finds by its message."""
     marked: Any = op.Cast(
         op.Reshape(holds, op.Constant(value=ir.tensor(np.zeros(0, np.int64)))), to=BOOL
@@ -32,7 +32,7 @@ def _assertion(holds: Any, message: str = "an assertion failed") -> Any:
     return marked
 
 
-def _after(output: Any, assertions: Sequence[Any]) -> Any:
+def _after(output: object, assertions: Sequence[object]) -> object:
     """The output itself, but using the assertions, which would be pruned before `enforce` got to
     see them.
     """
@@ -96,7 +96,7 @@ def enforce(graph: ir.Graph, dimensions: Dimensions) -> None:
         gated.type, gated.shape, graph.outputs[i] = output.type, output.shape, gated
 
 
-def _constant(tape: Any, value: Any) -> Any:
+def _constant(tape: Any, value: object) -> object:
     return tape.op("Constant", [], {"value": ir.tensor(np.array(value))})
 
 
@@ -158,13 +158,13 @@ class _Sizes:
                 f"the file holds only where {self._dimensions.show(condition)}",
             )
 
-    def _size(self, value: ir.Value, dim: int) -> Any:
+    def _size(self, value: ir.Value, dim: int) -> object:
         size = self._tape.op(
             "Gather", [self._tape.op("Shape", [value]), _constant(self._tape, dim)]
         )
         return self._tape.op("Cast", [size], {"to": DOUBLE})
 
-    def _compute(self, expression: Any) -> Any:
+    def _compute(self, expression: Any) -> object:
         make, kind = self._tape.op, type(expression).__name__
         if expression.is_Symbol:
             return self._size(*self._owners[expression])

@@ -23,7 +23,7 @@ def _is_float(number: object) -> bool:
     return isinstance(number, float)
 
 
-def _double(number: Any) -> Any:
+def _double(number: Any) -> object:
     """torch.onnx wants every float to be a float32. So each is a cast of a double, which the next
     step reads.
     """
@@ -33,13 +33,13 @@ def _double(number: Any) -> Any:
     return maker.meta["double"] if maker and "double" in maker.meta else op.Cast(number, to=DOUBLE)
 
 
-def _float(double: Any) -> Any:
+def _float(double: Any) -> object:
     result: Any = op.Cast(double, to=FLOAT)
     result.producer().meta["double"] = double
     return result
 
 
-def _integer(number: Any) -> Any:
+def _integer(number: Any) -> object:
     return (
         op.Cast(number, to=INT64)
         if isinstance(number, ir.Value)
@@ -49,8 +49,8 @@ def _integer(number: Any) -> Any:
 
 def _arithmetic(
     on_integers: Callable[..., object], on_floats: Callable[..., object] | None = None
-) -> Callable[..., Any]:
-    def translate(a: object, b: object) -> Any:
+) -> Callable[..., object]:
+    def translate(a: object, b: object) -> object:
         if _is_float(a) or _is_float(b):
             return _float((on_floats or on_integers)(_double(a), _double(b)))
         return on_integers(_integer(a), _integer(b))
@@ -58,25 +58,25 @@ def _arithmetic(
     return translate
 
 
-def _comparison(compare: Callable[..., object]) -> Callable[..., Any]:
-    def translate(a: object, b: object) -> Any:
+def _comparison(compare: Callable[..., object]) -> Callable[..., object]:
+    def translate(a: object, b: object) -> object:
         convert = _double if _is_float(a) or _is_float(b) else _integer
         return compare(convert(a), convert(b))
 
     return translate
 
 
-def _rounding(step: Callable[[object], object]) -> Callable[..., Any]:
+def _rounding(step: Callable[[object], object]) -> Callable[..., object]:
     return lambda a: op.Cast(step(_double(a)), to=INT64)
 
 
-def _modulo(a: object, b: object) -> Any:
+def _modulo(a: object, b: object) -> object:
     """Of doubles, with the sign of the divisor."""
     rest = op.Mod(a, b, fmod=1)
     return op.Where(op.Less(op.Mul(rest, b), _double(0)), op.Add(rest, b), rest)
 
 
-def _item(tensor: Any) -> Any:
+def _item(tensor: Any) -> object:
     scalar = op.Reshape(tensor, op.Constant(value=ir.tensor(np.zeros(0, np.int64))))
     if tensor.dtype == ir.DataType.BOOL:
         return scalar
@@ -85,13 +85,13 @@ def _item(tensor: Any) -> Any:
 
 def _scalar_tensor(
     s: object, dtype: int = FLOAT, layout: str = "", device: str = "", pin_memory: bool = False
-) -> Any:
+) -> object:
     return op.Cast(
         _double(s) if _is_float(s) else _integer(s), to=FLOAT if dtype in (None, -1) else dtype
     )
 
 
-def _divide(a: object, b: object, rounding_mode: str | None = None) -> Any:
+def _divide(a: object, b: object, rounding_mode: str | None = None) -> object:
     """Of tensors, without taking integers through floats. The formulas have dealt with "floor"."""
     quotient = op.Div(a, b)
     if rounding_mode is None or not _is_float(a):

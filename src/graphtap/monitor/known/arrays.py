@@ -15,6 +15,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 import torch
 from torch import Tensor
 
@@ -116,7 +117,7 @@ def _are_data(
 
 
 def _result_of_tensors(
-    context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: object
+    context: Context, function: Callable[..., object], args: tuple[object, ...], result: object
 ) -> object:
     if not _are_data((result,), (np.ndarray,)) or any(result is leaf for leaf in all_leaves(args)):
         context.builder.refuse("the program keeps tensors in a numpy array")
@@ -126,8 +127,8 @@ def _result_of_tensors(
 
 
 def _with_tensors(
-    context: Context, function: Any, args: tuple[Any, ...], earlier: Any, result: Any
-) -> Any:
+    context: Context, function: Any, args: tuple[object, ...], earlier: Any, result: Any
+) -> object:
     """numpy has either called the tensors' own methods, which are recorded, or read
     their memory.
     """
@@ -146,7 +147,7 @@ def _with_tensors(
 
 
 def _follow(
-    context: Context, function: Callable[..., Any], args: tuple[Any, ...], result: Any, varies: Any
+    context: Context, function: Callable[..., object], args: tuple[object, ...], result: Any, varies: Any
 ) -> object:
     value = context.builder.recorder.compute(function, args, result, varies)
     value.node.marks |= {"opaque"}
@@ -187,8 +188,8 @@ def follows_write(
 
 
 def _on_copy(
-    write: Callable[..., object], array: np.ndarray[Any, Any], *operands: object
-) -> np.ndarray[Any, Any]:
+    write: Callable[..., object], array: NDArray[np.generic], *operands: object
+) -> NDArray[np.generic]:
     write(copy := array.copy("K"), *operands)
     return copy
 

@@ -118,7 +118,7 @@ def _measures(context: Context, call: Call) -> Pending:
                     raise refusal()
         builder.unwanted |= dict.fromkeys(derived, refusal)
 
-    def follow(result: object) -> Any:
+    def follow(result: object) -> object:
         value = builder.recorder.compute(
             functools.partial(function, *call.args, **call.kwargs), (), result, Varies.WITH_DATA
         )
@@ -176,7 +176,7 @@ def draws(context: Context, call: Call) -> Pending:
     method = functools.partial(call.function, generator)
     context.replace(call, unobserved, method, *args, **call.kwargs)
 
-    def follow(result: object) -> Any:
+    def follow(result: object) -> object:
         items = result if type(result) is list else [] if name == "seed" else [result]
         is_array = type(result) is np.ndarray and not result.dtype.hasobject
         if not is_array and not all(isinstance(item, int | float | np.number) for item in items):

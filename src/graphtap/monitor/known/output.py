@@ -76,7 +76,7 @@ def _with_histories(function: Callable[..., str], histories: list[Any], *args: o
     """A tensor's text names its grad_fn, which at replay may be another or none."""
     names = iter(histories)
 
-    def dressed(leaf: Any) -> Any:
+    def dressed(leaf: Any) -> object:
         return (
             with_history(leaf, name) if isinstance(leaf, Tensor) and (name := next(names)) else leaf
         )
@@ -209,7 +209,7 @@ def _log(context: Context, call: Call) -> None:
     context.replace(call, unobserved, _emit, logger, level, place, *args)
 
 
-def _as_now(context: Context, leaf: object) -> Any:
+def _as_now(context: Context, leaf: object) -> object:
     """Handlers format their arguments when the effects run, and by then a tensor may have been
     written.
     """

@@ -141,7 +141,7 @@ _OF_A_FLOAT = {
         "isnan isinf isfinite sqrt exp log log2 log10 log1p fabs sin cos tan tanh acos"
     ).split()
 }
-_FOLDS: dict[Any, Any] = {
+_FOLDS: dict[object, Any] = {
     sum: watch.relay_summed,
     min: functools.partial(watch.relay_folded, min),
     max: functools.partial(watch.relay_folded, max),

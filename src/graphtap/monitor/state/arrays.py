@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 import torch
 from torch import Tensor
 
@@ -15,11 +16,11 @@ from graphtap.monitor.state.numpy_settings import NumpySettings
 LARGEST_ARRAY = 1 << 24  # bytes; a guard compares them all
 
 
-def _owner(array: np.ndarray[Any, Any]) -> object:
+def _owner(array: NDArray[np.generic]) -> object:
     return array if array.base is None else array.base
 
 
-def is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:
+def is_on(array: NDArray[np.generic], tensor: Tensor) -> bool:
     with torch._C.DisableTorchFunction():
         if tensor.layout is not torch.strided or not tensor.is_cpu:
             return False
@@ -27,11 +28,11 @@ def is_on(array: np.ndarray[Any, Any], tensor: Tensor) -> bool:
     return storage.data_ptr() < high and low < storage.data_ptr() + storage.nbytes()
 
 
-def array_type(array: np.ndarray[Any, Any]) -> tuple[object, ...]:
+def array_type(array: NDArray[np.generic]) -> tuple[object, ...]:
     return array.dtype, array.shape, array.strides
 
 
-def array_state(array: np.ndarray[Any, Any]) -> tuple[object, ...]:
+def array_state(array: NDArray[np.generic]) -> tuple[object, ...]:
     return *array_type(array), array.tobytes()
 
 
@@ -39,7 +40,7 @@ class Arrays:
     def __init__(self, builder: RecordingBuilder) -> None:
         self._builder, self._numbers = builder, builder.numbers
         self.settings = NumpySettings(builder)
-        self.tracked: list[np.ndarray[Any, Any]] = []  # those from before the call that it reads
+        self.tracked: list[NDArray[np.generic]] = []  # those from before the call that it reads
         # The rest are by the id of the array that owns the memory.
         self.shared: dict[int, Any] = {}  # with a tensor: the array, and its state at that time
         self._lent: set[int] = set()  # can be reached by a way that we do not follow
@@ -73,7 +74,7 @@ class Arrays:
         """Whether it would be of no use to specialise on it."""
         return isinstance(thing, Tensor) or self.is_followed(thing) or self._numbers.is_data(thing)
 
-    def read(self, array: np.ndarray[Any, Any]) -> None:
+    def read(self, array: NDArray[np.generic]) -> None:
         if self.is_followed(array) or self.is_stale(array):
             self._builder.refuse(
                 "the program writes or goes through a numpy array whose contents vary",
@@ -95,7 +96,7 @@ class Arrays:
             self._must_stay(array, array_state(array))
             self.tracked.append(array)
 
-    def supersede(self, array: np.ndarray[Any, Any], value: Value) -> None:
+    def supersede(self, array: NDArray[np.generic], value: Value) -> None:
         """After a write the array stands for `value`, and its views for nothing."""
         followed = self._numbers.followed
         for key, earlier in list(followed.items()):
@@ -105,20 +106,20 @@ class Arrays:
         self._superseded.add(id(array))
         self._numbers.tag(value)
 
-    def is_own(self, array: np.ndarray[Any, Any]) -> bool:
+    def is_own(self, array: NDArray[np.generic]) -> bool:
         """Whether the call made it, and all that is on its memory is followed."""
         is_new = id(array) not in self._builder.tracked and (
             id(array) in self._builder.created or self.is_followed(array)
         )
         return is_new and array.base is None and id(array) not in self._lent
 
-    def is_stale(self, array: np.ndarray[Any, Any]) -> bool:
+    def is_stale(self, array: NDArray[np.generic]) -> bool:
         return id(array.base) in self._superseded and id(array) not in self._numbers.followed
 
-    def lend(self, array: np.ndarray[Any, Any]) -> None:
+    def lend(self, array: NDArray[np.generic]) -> None:
         self._lent.add(id(_owner(array)))
 
-    def share(self, array: np.ndarray[Any, Any]) -> None:
+    def share(self, array: NDArray[np.generic]) -> None:
         """A tensor is made on the array's memory.
 
         Torch may write to it, if numpy never comes back to it.
@@ -134,7 +135,7 @@ class Arrays:
             if is_on(array, tensor):
                 self._written.add(id(_owner(array)))
 
-    def _must_stay(self, array: np.ndarray[Any, Any], state: tuple[object, ...]) -> None:
+    def _must_stay(self, array: NDArray[np.generic], state: tuple[object, ...]) -> None:
         def verify() -> None:
             if id(_owner(array)) in self._written or array_state(array) != state:
                 tracked = self._builder.tracked.get(id(array))

@@ -92,7 +92,7 @@ class RecordingBuilder:
     def guard(
         self,
         function: Any,
-        args: tuple[Any, ...],
+        args: tuple[object, ...],
         expected: Any = ANYTHING,
         path: str = "",
         watch: Any = None,
@@ -246,7 +246,7 @@ class RecordingBuilder:
     def load_number(
         self,
         function: Any,
-        args: tuple[Any, ...],
+        args: tuple[object, ...],
         number: Any,
         path: str,
         is_argument: bool = False,
@@ -279,7 +279,7 @@ class RecordingBuilder:
         self.sources[value] = step
         return self.numbers.tag(value)
 
-    def operand(self, thing: object) -> Any:
+    def operand(self, thing: object) -> object:
         """How a guard refers to a key or an argument: MISSING if it cannot, because the thing is
         new.
         """

@@ -67,7 +67,7 @@ class Containers:
 
     # Reads
 
-    def item(self, mapping: dict[Any, Any], key: object, path: str | None = None) -> Any:
+    def item(self, mapping: dict[Any, Any], key: object, path: str | None = None) -> object:
         """Read `mapping[key]`, giving MISSING if it is absent."""
         found = _C.item(mapping, key)
         tracked = self._builder.find(mapping)
@@ -430,7 +430,7 @@ class Containers:
             self._builder.updates.wrote(mapping, key)
             self._builder.effect(base_of(mapping).__setitem__, mapping, key, item)
 
-    def delete(self, mapping: dict[Any, Any], key: object) -> None:
+    def delete(self, mapping: dict[Any, object], key: object) -> None:
         self.member(mapping, key)
         if dict.__contains__(mapping, key) and (tracked := self.writing(mapping)):
             lifetimes.guard_dropped_entry(self._builder, tracked, key)

@@ -17,7 +17,7 @@ from graphtap.monitor.state import kinds
 from graphtap.recorder import Recorder
 from graphtap.signals import reraise_interrupt
 
-Pending = Callable[[Any], Any] | None
+Pending = Callable[[Any], object] | None
 _MOST_ITEMS = 256  # of a list whose numbers are followed one by one
 
 
@@ -27,7 +27,7 @@ class Numbers:
         self.followed = recorder.followed
         self._alive: list[object] = []  # so that no other object gets one of their ids
 
-    def tag(self, value: Value) -> Any:
+    def tag(self, value: Value) -> object:
         """An object that stands for `value` and nothing else, or None if there cannot be one."""
         sample, recorder = value.sample, self._recorder
         if type(sample) is list and _are_few_numbers(sample):

@@ -99,7 +99,7 @@ class Reach:
             ):
                 yield _C.instance_dict(thing)
 
-    def attributes(self) -> Iterator[tuple[Any, str]]:
+    def attributes(self) -> Iterator[tuple[object, str]]:
         """The names that it may assign, each with the dict, class or object that would hold it."""
         for thing in self._found.values():
             if type(thing) is FunctionType:

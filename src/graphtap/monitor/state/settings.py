@@ -120,7 +120,7 @@ class Settings:
         self._overridden = _overridden_ops()
         # The flags that the program has switched for the time being, as `sdpa_kernel` does.
         # By the setter: what it was at the start, and what it is.
-        self._flags: dict[Any, tuple[bool, bool]] = {}
+        self._flags: dict[object, tuple[bool, bool]] = {}
 
     def guard_for_every_trace(self) -> None:
         builder, level = self._builder, vars(forward_ad)
@@ -204,7 +204,7 @@ def _switched(
     /,
     *args: object,
     **kwargs: object,
-) -> Any:
+) -> object:
     try:
         for setter, (_, new) in flags.items():
             setter(new)

@@ -26,12 +26,12 @@ class Step:
     An argument is a constant, a graph Value, or an earlier Step, meaning its result.
     """
 
-    function: Callable[..., Any]
-    args: tuple[Any, ...] = ()
-    expected: Any = ANYTHING  # any other result is a miss
+    function: Callable[..., object]
+    args: tuple[object, ...] = ()
+    expected: object = ANYTHING  # any other result is a miss
     path: str = ""  # what is read, as the user would write it
     # While this, or a set's size, is unchanged, so is the result.
-    watch: dict[Any, Any] | set[Any] | type | None = None
+    watch: dict[object, object] | set[object] | type | None = None
     position: tuple[CodeType, int] | None = None
     keywords: tuple[str, ...] = ()  # name the last arguments
 
@@ -91,14 +91,14 @@ class Recording:
     graph: Graph
     guards: list[Step]
     tensor_types: dict[Step, TensorType]  # of the tensors that the last guards check together
-    sources: dict[Value, Any]  # where each outside value is found: a Step, or the object itself
+    sources: dict[Value, object]  # where each outside value is found: a Step, or the object itself
     effects: list[Effect]
-    result: Any
-    generators: list[Any] = field(default_factory=list)  # Python's and numpy's, as operands
+    result: object
+    generators: list[object] = field(default_factory=list)  # Python's and numpy's, as operands
     # Builds what each Function's forward set on ctx.
     contexts: dict[Node, Step] = field(default_factory=dict)
     # Caught errors: the type, perhaps the message.
-    failures: dict[Node, tuple[Any, ...]] = field(default_factory=dict)
+    failures: dict[Node, tuple[object, ...]] = field(default_factory=dict)
     # How far calls move outside version counters.
     bumps: dict[Node, Counter[Value]] = field(default_factory=dict)
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it

@@ -24,10 +24,10 @@ _LONGEST_FORMULA = 64  # operations
 
 
 class _Read(NamedTuple):
-    holder: Any
+    holder: object
     getter: Callable[..., object]
-    args: tuple[Any, ...]
-    found: Any
+    args: tuple[object, ...]
+    found: object
     path: str
     is_shared: bool
     is_followed: bool
@@ -42,7 +42,7 @@ class Updates:
         self.rewrites_shared = False
 
     def read(
-        self, holder: Any, key: Any, getter: Any, args: tuple[Any, ...], path: str, is_shared: bool
+        self, holder: Any, key: Any, getter: Any, args: tuple[object, ...], path: str, is_shared: bool
     ) -> None:
         """The call reads `getter(*args)` for the first time.
 
@@ -92,7 +92,7 @@ def read_late(effects: list[Effect], sources: dict[Value, object]) -> list[Effec
     late: dict[Value, object] = {}
     reads: list[Step] = []
 
-    def again(operand: object, depth: int = 0) -> Any:
+    def again(operand: object, depth: int = 0) -> object:
         if (
             type(operand) is not Value
             or type(operand.sample) not in (int, float)

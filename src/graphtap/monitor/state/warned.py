@@ -66,7 +66,7 @@ class Warned:
     def __init__(self, builder: RecordingBuilder) -> None:
         self._builder, self._recorder = builder, builder.recorder
         self._trap = WarningTrap(self._heard)
-        self._hidden: dict[int, tuple[_Globals, dict[Any, Any]]] = {}
+        self._hidden: dict[int, tuple[_Globals, dict[object, object]]] = {}
         self._batch: _Batch | None = None
         self._outside_calls: list[_Batch] = []  # since numpy's latest computation began
         self._write: tuple[Node, object] | None = None
@@ -204,7 +204,7 @@ def _holding_warnings(
     /,
     *args: object,
     **kwargs: object,
-) -> Any:
+) -> object:
     _thread.held |= {key: [] for key in keys}
     held = _thread.held[keys[0]]
     with WarningTrap(
@@ -213,7 +213,7 @@ def _holding_warnings(
         return function(*args, **kwargs)
 
 
-def _raising_filters() -> tuple[Any, ...]:
+def _raising_filters() -> tuple[object, ...]:
     """The filters up to the last that can raise."""
     filters, count = [], 0
     for entry in warnings.filters:

@@ -63,7 +63,7 @@ class WeightsUnderAutocast:
         self._used |= {weight for weight in weights if weight.node.target is None}
 
 
-def _without_cache(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+def _without_cache(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     was_enabled = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)

@@ -43,7 +43,7 @@ class FunctionContexts:
         pairs = tuple(pair for pair in state.items() if pair[1] is not _C.MISSING)
         self.steps[node] = Step(dict, (self._kept(pairs),))
 
-    def _kept(self, thing: Any) -> Any:
+    def _kept(self, thing: Any) -> object:
         """Replay sets these from inside its own forward, so they do not count as leaving the
         Function.
         """

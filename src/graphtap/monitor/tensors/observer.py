@@ -111,7 +111,7 @@ class TensorObserver(Observer):
     def unexplained(self, cause: str) -> None:
         self._builder.refuse(cause)
 
-    def follow(self, value: Value, target: object) -> Any:
+    def follow(self, value: Value, target: object) -> object:
         if target not in ops.CONVERSIONS:
             return self._builder.numbers.tag(value) if self.follows else None
         if self.claimed is None:
