@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/native/kernels/*) $(wildcard examples/*/*.cpp)
+CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/cpu/kernels/*) $(wildcard examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test lint docs browser bench zoo ops fuzz soak sanitize exports packages matrix matrix-quick clean
@@ -19,7 +19,7 @@ lint: $(VENV)/.test $(VENV)/.lint node_modules docs
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only \
 		-isystem "$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" csrc/*.cpp
-	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only -march=native src/graphtap/backends/native/kernels/*.cpp
+	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only -march=native src/graphtap/backends/cpu/kernels/*.cpp
 	npm run --silent lint
 
 # The manual, as a site in build/site. A broken link, or a page that mkdocs.yml does not list, fails the build.

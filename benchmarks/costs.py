@@ -63,7 +63,7 @@ def graph_costs(model, args):
 def peak(name):
     from general import in_turns
 
-    from graphtap.backends.native import profile
+    from graphtap.backends.cpu import profile
 
     model, args = workloads.build(name)
     fast, flops = replaying(model, args), graph_costs(model, args)[1]

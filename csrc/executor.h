@@ -1,7 +1,7 @@
 // The native backend's executor: runs a flat list of instructions over a call's words and objects.
 //
 // A word is an int64_t: a size, an address, or a double's bits. An operand that names an object holds its index, and
-// in its two lowest bits its table. graphtap/backends/native/instructions.py writes the instructions.
+// in its two lowest bits its table. graphtap/compiler/encoder.py writes the instructions.
 #pragma once
 
 #include <cstdint>

@@ -14,7 +14,7 @@ import warnings
 from pathlib import Path
 
 import graphtap
-from graphtap.backends.native import planner
+from graphtap.backends.cpu import planner
 
 CASES = Path(__file__).parent / "cases"
 COMPILE, SHOW_WARNING = graphtap.compile, warnings.showwarning

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from graphtap.backends.native import toolchain
+from graphtap.backends.cpu import toolchain
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import signal
 
 import pytest
 import torch
+from compiler.plans import aten_calls, check, compile_strictly, trace
 from faults.children import Child
-from native.plans import aten_calls, check, compile_strictly, trace
 
-from graphtap.backends.native import cache, toolchain
+from graphtap.backends.cpu import cache, toolchain
 
 X = torch.arange(5.0)
 is_root = os.geteuid() == 0

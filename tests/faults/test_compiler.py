@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from native import kernel_checks
-from native.plans import aten_calls, check, plan_for
+from backends.cpu import kernel_checks
+from compiler.plans import aten_calls, check, plan_for
 
 import graphtap
-from graphtap.backends.native import toolchain
+from graphtap.backends.cpu import toolchain
 
 FAULTS = {
     "fails": "echo 'error: no licence'; exit 1",

@@ -7,11 +7,11 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from native.test_op_samples import as_function, is_lowered
+from compiler.test_op_samples import as_function, is_lowered
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import graphtap
-from graphtap.backends.native.builder import LOWERINGS
+from graphtap.backends.cpu.ops import LOWERINGS
 
 # Kernels check indices as they run, and leave index_put of several values to ATen.
 CAUGHT_LATER = ("out of bounds", "out of DATA bounds", "index out of range in self", "broadcast to indexing result")

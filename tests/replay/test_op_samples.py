@@ -1,6 +1,6 @@
 """torch's own samples of its ops through `compile`, with fixed sizes and with open ones: all by `make ops`.
 
-The backend runs ATen and checks what lowering told it. tests/native/test_op_samples.py does the same for the kernels.
+The backend runs ATen and checks what lowering told it. tests/compiler/test_op_samples.py does the same for the kernels.
 """
 
 import itertools
@@ -10,7 +10,7 @@ import warnings
 
 import pytest
 import torch
-from native.plans import copies
+from compiler.plans import copies
 from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 

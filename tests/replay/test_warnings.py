@@ -10,7 +10,7 @@ from replay.scenarios import X, as_in_eager, calls, outcome
 from torch import nn
 
 import graphtap
-from graphtap.backends.native import planner
+from graphtap.backends.cpu import planner
 
 ZERO = np.zeros(1)
 PROGRAMS = {
@@ -139,7 +139,7 @@ def test_numpys_print_options(is_inside):
 
 
 def test_a_failure_of_ours_is_not_raised_when_warnings_are_errors(monkeypatch):
-    monkeypatch.setattr(planner, "translate", None)
+    monkeypatch.setattr(planner, "compile_plan", None)
     fast = graphtap.compile(lambda x: x + 1)
     results, log = heard("error", lambda: calls(fast))
     assert all(torch.equal(result, X + 1) for result in results) and graphtap.explain(fast).hits == 3

@@ -68,7 +68,7 @@ def bench(options: Namespace, output: Output) -> int:
 
 
 def _profile(model: models.Model, freeze: bool) -> dict[str, object] | None:
-    from graphtap.backends.native.profile import profile
+    from graphtap.backends.cpu.profile import profile
 
     with model.grad_mode():
         found = profile(_bound(graphtap.compile(model.program, freeze=freeze), model), _ROUNDS)

@@ -1,0 +1,136 @@
+"""Scaled dot-product attention and its gradients, on kernels/attention.h."""
+
+from __future__ import annotations
+
+import torch
+
+from graphtap.backends.cpu.ops.matmul import require_floats
+from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.widening import has_matrix_unit, narrowed, widener
+from graphtap.compiler.frontend.builder import Builder
+from graphtap.compiler.ir.operations import Arguments, LibraryCall
+from graphtap.compiler.ir.sizes import Shape, Size, hint, is_static
+from graphtap.compiler.ir.values import Number, Object, Unsupported, View
+
+aten = torch.ops.aten
+
+# With the heads inside the positions, joining them afterwards copies nothing.
+HEADS_INSIDE = (0, 2, 1, 3)
+MANY_QUERIES = 16
+
+
+def _new(b: Builder, shape: Shape) -> View:
+    return b.empty(shape, torch.float32, HEADS_INSIDE)
+
+
+def _heads(**tensors: View | None) -> Arguments:
+    """The fields of a gt::Heads for each."""
+    return {name: () if x is None else (x, *x.strides) for name, x in tensors.items()}
+
+
+def _readable(b: Builder, mask: View) -> View:
+    """The kernel reads a mask in vectors only if its queries or its keys are adjacent. Layers share the copy."""
+    if mask.ndim < 2 or 1 in mask.shape[-2:] or not {0, 1}.isdisjoint(mask.strides[-2:]):
+        return mask
+    return b.dense(mask.distinct, (*range(mask.ndim - 2), mask.ndim - 1, mask.ndim - 2))
+
+
+def _attention(
+    b: Builder,
+    q: View,
+    k: View,
+    v: View,
+    *,
+    mask: View | None,
+    out: View,
+    lse: View | None,
+    dropout: Number,
+    causal: bool | Object,
+    scale: Number | None,
+) -> tuple[Arguments, dict[str, bool]]:
+    """The arguments and the attributes that make a gt::Attention."""
+    require_floats(q, k, v, mask)
+    (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
+    if scale is None and is_static(size):
+        scale = hint(size) ** -0.5
+    if dropout != 0 or not isinstance(causal, bool) or not isinstance(scale, int | float) or scale <= 0:
+        raise Unsupported
+    if [hint(n) for n in k.shape] != [hint(n) for n in v.shape] or hint(k.shape[0]) != hint(batch):
+        raise Unsupported
+    mask = mask and _readable(b, mask).expand((batch, heads, queries, keys))
+    arguments = _heads(q=q, k=k, v=v, mask=mask, out=out, lse=lse)
+    arguments |= {"batches": batch, "heads": heads, "kv_heads": kv_heads, "queries": queries}
+    arguments |= {"keys": keys, "size": size, "scale": float(scale)}
+    return arguments, {"causal": causal}
+
+
+def _work(q: View, k: View) -> Size:
+    batch, heads, queries, size = q.shape
+    return 4 * batch * heads * (queries + 16) * (k.shape[2] + 16) * size
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def attention(
+    b: Builder,
+    q: View,
+    k: View,
+    v: View,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: View | None = None,
+    scale: float | None = None,
+) -> list[View | None]:
+    # A copy of the keys and values costs more than a few queries' use of them, unless there are few of those too.
+    if not has_matrix_unit() and hint(q.shape[2]) >= min(hint(k.shape[2]), MANY_QUERIES):
+        q, k, v = map(widener(b, q, k, v), (q, k, v))
+        attn_mask = attn_mask and widener(b, attn_mask)(attn_mask)
+    require_floats(q)
+    out, lse = _new(b, q.shape), _new(b, (*q.shape[:3], 1)) if b.uses(1) else None
+    arguments, attributes = _attention(
+        b, q, k, v, mask=attn_mask, out=out, lse=lse, dropout=dropout_p, causal=is_causal, scale=scale
+    )
+    call = LibraryCall(
+        "attend",
+        arguments,
+        attributes=attributes,
+        outputs=("out", "lse"),
+        work=_work(q, k),
+        flops=4 * q.numel * k.shape[2],
+        can_fail=True,
+    )
+    b.library(call)
+    return [narrowed(b, out, b.meta(0).dtype), lse and lse.squeeze(3)]
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def attention_backward(
+    b: Builder,
+    gradient: View,
+    q: View,
+    k: View,
+    v: View,
+    out: View,
+    lse: View,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: View | None = None,
+    scale: float | None = None,
+) -> list[View]:
+    require_floats(gradient, out, lse)
+    arguments, attributes = _attention(
+        b, q, k, v, mask=attn_mask, out=out, lse=lse.unsqueeze(3), dropout=dropout_p, causal=is_causal, scale=scale
+    )
+    results = {"dq": _new(b, q.shape), "dk": _new(b, k.shape), "dv": _new(b, v.shape)}
+    call = LibraryCall(
+        "attend_backward",
+        arguments | _heads(dout=gradient, **results),
+        attributes=attributes,
+        outputs=tuple(results),
+        work=2 * _work(q, k),
+        flops=10 * q.numel * k.shape[2],
+        can_fail=True,
+    )
+    b.library(call)
+    return list(results.values())

@@ -1,0 +1,41 @@
+"""An embedding's gradient and running sums, on kernels/scatter.h."""
+
+from __future__ import annotations
+
+import torch
+
+from graphtap.backends.cpu.ops.table import lowers
+from graphtap.compiler.frontend.builder import Builder
+from graphtap.compiler.frontend.ops.views import axis
+from graphtap.compiler.ir.expressions import cast
+from graphtap.compiler.ir.operations import Arguments, LibraryCall
+from graphtap.compiler.ir.sizes import Size
+from graphtap.compiler.ir.values import Unsupported, View
+
+aten = torch.ops.aten
+
+
+@lowers(aten.embedding_dense_backward.default)
+def embedding_backward(
+    b: Builder, grad: View, indices: View, rows: Size, padding_idx: Size, by_frequency: bool
+) -> View:
+    if by_frequency or grad.dtype is not torch.float32 or indices.dtype is not torch.int64:
+        raise Unsupported
+    out = b.empty(b.meta().shape, grad.dtype)
+    arguments: Arguments = {"out": out, "rows": rows, "width": out.shape[1], "grad": b.dense(grad)}
+    arguments |= {"indices": b.dense(indices), "count": indices.numel, "skipped": padding_idx}
+    b.library(LibraryCall("add_rows", arguments, work=8 * (out.numel + grad.numel)))
+    return out
+
+
+@lowers(aten.cumsum.default)
+def cumsum(b: Builder, x: View, dim: int, **_: object) -> View:
+    dtype = b.meta().dtype
+    if not x.ndim or dtype not in (torch.int64, torch.int32):
+        raise Unsupported
+    order = [d for d in range(x.ndim) if d != axis(dim, x.ndim)] + [axis(dim, x.ndim)]
+    terms = b.dense(x if x.dtype is dtype else b.pointwise(cast(x, dtype), shape=x.shape), order)
+    out, length = b.empty(x.shape, dtype, order), x.shape[dim]
+    arguments: Arguments = {"out": out, "x": terms, "rows": x.numel // length, "length": length}
+    b.library(LibraryCall("running_sums", arguments, work=32 * x.numel))
+    return out

@@ -1,0 +1,6 @@
+"""The lowerings that are the CPU's own. They take precedence over the generic ones."""
+
+from graphtap.compiler.frontend.ops.table import OpTable
+
+SPECIFIC = OpTable()
+lowers = SPECIFIC.lowers

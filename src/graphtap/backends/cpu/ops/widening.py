@@ -1,0 +1,37 @@
+"""Runs bfloat16 on the float32 kernels where that is faster. Like ATen's, they then sum in float32 and round once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from graphtap.compiler.frontend.builder import Builder
+from graphtap.compiler.ir.expressions import load
+from graphtap.compiler.ir.values import View
+
+
+@functools.cache
+def has_matrix_unit() -> bool:
+    """Whether ATen may multiply bfloat16 many times faster than float32, as with AMX. Where unsure, it is trusted."""
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", lambda: True)()
+    return has_amx or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
+
+
+def widener(b: Builder, *tensors: object) -> Callable[[View], View]:
+    """Converts each of an op's operands to float32 if all are bfloat16, and otherwise does nothing."""
+
+    def widened(x: View) -> View:
+        def convert() -> View:
+            return b.pointwise(load(x.distinct), torch.float32, x.distinct.shape).expand(x.shape)
+
+        return b.once(("widened", x), convert)
+
+    if all(x is None or (isinstance(x, View) and x.dtype is torch.bfloat16) for x in tensors):
+        return widened
+    return lambda x: x
+
+
+def narrowed(b: Builder, x: View, dtype: torch.dtype) -> View:
+    return x if x.dtype is dtype else b.pointwise(load(x), dtype, x.shape)

@@ -1,0 +1,57 @@
+"""Compiles and links a graph for the CPU, or leaves it to ATen if that cannot be done."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from typing import TypeAlias
+
+from torch.fx import GraphModule
+
+from graphtap import _C
+from graphtap.backends.cpu import toolchain
+from graphtap.backends.cpu.memory import release_free_heap
+from graphtap.backends.cpu.target import CPU
+from graphtap.compiler.assembly import Task
+from graphtap.compiler.frontend.schemas import is_functional
+from graphtap.compiler.link import connect_executor, link
+from graphtap.compiler.pipeline import compile_plan, plan_of_calls
+from graphtap.errors import warn_of_fallback
+from graphtap.signals import reraise_interrupt
+
+Runnable: TypeAlias = Callable[..., tuple[object, ...]]
+Watcher: TypeAlias = Callable[[_C.Plan, Sequence[Task]], Runnable]
+
+# Given each new plan and its tasks, it returns what is to be called in the plan's place.
+watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_inputs: bool = False) -> Runnable:
+    """With `check_inputs`, a call is left to ATen if an input's layout is not its placeholder's."""
+    if connect_executor() and is_functional(module.graph) and toolchain.is_available():
+        try:
+            return _native_plan(module, frozen, check_inputs)
+        except toolchain.CompilerError as error:
+            toolchain.give_up(error)
+        except Exception as error:
+            reraise_interrupt(error)
+            message = f"The native backend failed on a graph, which runs on ATen instead: {error!r}. Please report this"
+            warn_of_fallback(message)
+    return _plain_plan(module)
+
+
+def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: bool) -> Runnable:
+    release_free_heap()
+    plan, tasks = compile_plan(module, CPU, frozen, check_inputs=check_inputs)
+    plain = functools.cache(lambda: _plain_plan(module, resumes=True))
+    linked = link(plan, CPU, fallback=lambda *inputs: plain()(*inputs))
+    bodies = enumerate(source.text for source in plan.kernels.values())
+    linked.source = "\n\n".join(toolchain.function_source(f"kernel_{n}", body) for n, body in bodies)
+    return watch(linked, tasks) if (watch := watcher.get()) else linked
+
+
+def _plain_plan(module: GraphModule, *, resumes: bool = False) -> _C.Plan:
+    linked = link(plan_of_calls(module, CPU, resumes=resumes), CPU)
+    linked.source = ""
+    return linked

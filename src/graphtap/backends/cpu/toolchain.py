@@ -1,0 +1,254 @@
+"""Finds a C++ compiler, and turns kernels' source into addresses: from memory, from the cache, or by compiling."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from graphtap.backends.cpu.cache import Cache, default_folder
+from graphtap.errors import warn_of_fallback
+from graphtap.runtime.exclusion import exclusively
+from graphtap.runtime.interrupts import interrupts
+from graphtap.signals import reraise_interrupt
+
+KERNELS = Path(__file__).parent / "kernels"
+TIMEOUT = 120.0  # seconds for a compiler run, and a tenth more for each kernel in it
+KERNELS_PER_RUN = 4  # fewer do not repay starting another compiler
+
+# From the most capable down.
+INSTRUCTION_SETS = {
+    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
+    "avx2": ("-mavx2", "-mfma"),
+    "portable": (),
+}
+FLAGS = (
+    *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fno-rtti"),
+    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-fno-semantic-interposition"),
+    *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
+)
+
+_addresses: dict[str, int] = {}  # by key
+_failed: set[tuple[str, ...]] = set()
+
+
+class CompilerError(Exception):
+    """The compiler is missing, or cannot build anything."""
+
+
+class _Job(NamedTuple):
+    source: str
+    keys: list[str]
+    is_unit: bool  # a .cpp file of the library, whose functions the generated kernels call
+
+
+def instruction_set() -> str:
+    """The best that torch uses on this CPU, which obeys ATEN_CPU_CAPABILITY; GRAPHTAP_ISA can lower it."""
+    names = list(INSTRUCTION_SETS)
+    best, asked = torch.backends.cpu.get_cpu_capability().lower(), os.environ.get("GRAPHTAP_ISA", "").lower()
+    if asked and asked not in names:
+        message = f"GRAPHTAP_ISA={asked!r} is ignored: it must be one of {', '.join(names)}"
+        warn_of_fallback(message)
+    return max(best if best in names else "portable", asked if asked in names else names[0], key=names.index)
+
+
+def _compiler() -> tuple[str, ...]:
+    chosen = os.environ.get("CXX") or next(filter(shutil.which, ("g++", "clang++")), "c++")
+    return _words(chosen)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:  # a quotation mark is part of a name
+        return (text,)
+
+
+def is_available() -> bool:
+    return _compiler() not in _failed
+
+
+def give_up(error: CompilerError) -> None:
+    if not is_available():  # another thread has said so
+        return
+    _failed.add(_compiler())
+    message = f"Graphs run on ATen, without native kernels: {error}. Install g++ or clang++, or name one in CXX"
+    warn_of_fallback(message)
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _library() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(KERNELS.iterdir()) if path.suffix in (".h", ".cpp")}
+
+
+@functools.cache
+def _files(*headers: str) -> tuple[str, ...]:
+    """The headers, all that they include, and the .cpp files beside any of those, each after what it includes."""
+    seen: set[str] = set()
+
+    def visit(name: str) -> Iterable[str]:
+        if name in _library() and name not in seen:
+            seen.add(name)
+            for other in [*re.findall(r'#include "(.+)"', _library()[name]), name.removesuffix(".h") + ".cpp"]:
+                yield from visit(other)
+            yield name
+
+    return tuple(name for header in headers for name in visit(header))
+
+
+@functools.cache
+def _command(compiler: tuple[str, ...], isa: str, extra: str) -> tuple[str, ...]:
+    program = shutil.which(compiler[0]) if compiler else None
+    if program is None:
+        raise CompilerError(f"no C++ compiler was found as {shlex.join(compiler)!r}")
+    flags = (*compiler[1:], *FLAGS, *INSTRUCTION_SETS[isa], *_words(extra))
+    status = os.stat(program)
+    processor = _processor() if any(flag.endswith("=native") for flag in flags) else platform.machine()
+    system = (processor, sys.platform, platform.libc_ver())
+    identity = _hash(os.path.realpath(program), status.st_size, status.st_mtime_ns, flags, system, _library())
+    # The namespace's name keeps apart the libraries of different builds in one process, and is every key's salt.
+    return (program, *flags, f"-Dgt=gt_{identity[:16]}")
+
+
+def _processor() -> object:
+    """What -march=native depends on."""
+    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else platform.uname()
+
+
+def function_source(name: str, body: str) -> str:
+    signature = f'extern "C" int {name}(const int64_t* args, int thread, int threads)'
+    return f"{signature} {{\n  bool bad = false;\n{body}\n  return bad;\n}}"
+
+
+def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """The address of the function for each body, given the headers that it needs."""
+    if not kernels:
+        return {}
+    command = _command(_compiler(), instruction_set(), os.environ.get("GRAPHTAP_CXXFLAGS", ""))
+    files = _files(*sorted({header for headers in kernels.values() for header in headers}))
+    units = {name: _hash(command[-1], name) for name in files if name.endswith(".cpp")}
+    # Kernels share a library, which loads only if the units that any of them calls are loaded.
+    keys = {body: _hash(command[-1], body, headers, *units) for body, headers in kernels.items()}
+    with exclusively():
+        for folder in (default_folder(), None):  # a cache may lose a file, or lie where nothing may be executed
+            try:
+                if not _addresses.keys() >= {*units.values(), *keys.values()}:
+                    _provide(command, units, keys, kernels, Cache(folder))
+                return {body: _addresses[key] for body, key in keys.items()}
+            except subprocess.TimeoutExpired:
+                raise CompilerError(f"{command[0]} did not finish in {TIMEOUT:.0f} seconds") from None
+            except (OSError, AttributeError) as error:
+                reraise_interrupt(error)
+                failure = CompilerError(f"{command[0]} gave no usable library ({error})")
+    raise failure
+
+
+def _provide(
+    command: Sequence[str],
+    units: Mapping[str, str],
+    keys: Mapping[str, str],
+    headers: Mapping[str, Sequence[str]],
+    cache: Cache,
+) -> None:
+    paths = {key: cache.find(key) for key in (*units.values(), *keys.values()) if key not in _addresses}
+    absent = {key for key, path in paths.items() if path is None}
+    jobs = [_unit_job(name, key) for name, key in units.items() if key in absent]
+    jobs += _kernel_jobs({body: key for body, key in keys.items() if key in absent}, headers)
+    with contextlib.ExitStack() as stack:
+        for job, library in zip(jobs, _build(command, jobs, stack)):
+            cache.add(library, job.keys)
+            paths.update({key: cache.find(key) or library for key in job.keys})
+        for key, path in paths.items():
+            try:
+                _addresses[key] = _address(str(path), key, shared=key in units.values())
+            except (OSError, AttributeError):
+                cache.remove(key)  # or every later process would stumble over it
+                raise
+    if jobs:
+        cache.trim()
+
+
+def _address(path: str, key: str, *, shared: bool) -> int:
+    library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL if shared else ctypes.RTLD_LOCAL)
+    return ctypes.cast(getattr(library, f"kernel_{key}"), ctypes.c_void_p).value or 0
+
+
+def _unit_job(name: str, key: str) -> _Job:
+    return _Job(f'#include "{name}"\nextern "C" void kernel_{key}() {{}}', [key], True)
+
+
+def _kernel_jobs(keys: Mapping[str, str], headers: Mapping[str, Sequence[str]]) -> Iterable[_Job]:
+    runs = min(_processors(), -(-len(keys) // KERNELS_PER_RUN))
+    for bodies in (sorted(keys, key=len)[run::runs] for run in range(runs)):
+        includes = [f'#include "{name}"' for name in dict.fromkeys(name for body in bodies for name in headers[body])]
+        functions = [function_source(f"kernel_{keys[body]}", body) for body in bodies]
+        yield _Job("\n".join([*includes, "using namespace gt;", *functions]), [keys[body] for body in bodies], False)
+
+
+def _processors() -> int:
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+
+
+def _build(command: Sequence[str], jobs: Sequence[_Job], stack: contextlib.ExitStack) -> list[Path]:
+    """The libraries, which last as long as `stack`."""
+    if not jobs:
+        return []
+    folder = Path(tempfile.mkdtemp(prefix="graphtap-"))
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    stems = [folder / _hash(job.keys) for job in jobs]
+    processes = [_start(command, job, stem, stack) for job, stem in zip(jobs, stems)]
+    deadline = time.monotonic() + TIMEOUT + sum(len(job.keys) for job in jobs) / 10
+    with interrupts(held=False):
+        for stem, process in zip(stems, processes):
+            if process.wait(deadline - time.monotonic()):
+                raise _diagnosis(command, stem)
+    return [stem.with_suffix(".so") for stem in stems]
+
+
+def _start(command: Sequence[str], job: _Job, stem: Path, running: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+    stem.with_suffix(".cpp").write_text(job.source)
+    # Eager rounds after every op, so generated code must not contract a product and a sum.
+    contraction = f"-ffp-contract={'fast' if job.is_unit else 'off'}"
+    arguments = [*command, contraction, f"-I{KERNELS}", f"{stem}.cpp", "-o", f"{stem}.so"]
+    # A compiler that is killed leaves its temporary files behind, and `_diagnosis` reads English.
+    environment = os.environ | {"TMPDIR": str(stem.parent), "LC_ALL": "C"}
+    with stem.with_suffix(".log").open("wb") as log:
+        process = subprocess.Popen(
+            arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
+    running.callback(_stop, process)
+    return process
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _diagnosis(command: Sequence[str], stem: Path) -> Exception:
+    """An error in a generated function is ours, and says nothing about other graphs."""
+    log = stem.with_suffix(".log").read_text(errors="replace")
+    errors = [line for line in log.splitlines() if "error" in line] or log.splitlines() or ["it said nothing"]
+    kind = RuntimeError if re.search(r"In function .int kernel_|required from here", log) else CompilerError
+    return kind(f"{command[0]} failed: {errors[0][:300]}")

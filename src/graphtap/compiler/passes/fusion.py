@@ -1,0 +1,169 @@
+"""Fuses producers with elementwise consumers: loops with loops, then loops with library calls."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from graphtap.compiler.ir.expressions import load
+from graphtap.compiler.ir.operations import Commit, HostCall, LibraryCall, Loop, Operation, Place, Procedure, Statement
+from graphtap.compiler.ir.sizes import hint, memory_order
+from graphtap.compiler.ir.values import Buffer, View
+from graphtap.compiler.passes.alignment import align
+from graphtap.compiler.target import FusionLimits
+
+# Gives the fusion of a producer with a loop that reads its result, or None.
+_Join: TypeAlias = Callable[[Operation, Loop, FusionLimits], Operation | None]
+
+
+def fuse(procedure: Procedure, limits: FusionLimits) -> Procedure:
+    operations = _join(procedure.operations, _join_loops, limits)
+    return replace(procedure, operations=_join(operations, _join_epilogue, limits))
+
+
+@dataclass(eq=False)
+class _Group:
+    operation: Operation
+    position: int
+    needs: set[_Group] = field(default_factory=set)
+    users: set[_Group] = field(default_factory=set)
+    merged_into: _Group | None = None
+
+    def current(self) -> _Group:
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        return group
+
+    def absorb(self, other: _Group, operation: Operation, position: int) -> None:
+        for group in other.needs:
+            group.users.discard(other)
+            group.users.add(self)
+        for group in other.users:
+            group.needs.discard(other)
+            group.needs.add(self)
+        self.needs, self.users = (self.needs | other.needs) - {self, other}, (self.users | other.users) - {self, other}
+        self.operation, self.position, other.merged_into = operation, position, self
+
+
+def _join(operations: Sequence[Operation], join: _Join, limits: FusionLimits) -> list[Operation]:
+    groups: list[_Group] = []
+    writers: dict[Place, list[_Group]] = defaultdict(list)
+    input_readers: dict[Place, list[_Group]] = defaultdict(list)
+    commits: list[_Group] = []
+    last_heavy = last_effect = -1
+    for position, operation in enumerate(operations):
+        group = _Group(operation, position)
+        needs = [writer for place in operation.reads for writer in writers[place]]
+        for place in (place for place in operation.writes if place.input is not None):
+            needs += input_readers[place] + writers[place] + commits
+        if isinstance(operation, Commit):
+            needs, commits = [other for other in groups if other.operation.can_fail], [group]
+        group.needs = {other.current() for other in needs}
+        for other in group.needs:
+            other.users.add(group)
+        for place in operation.writes:
+            writers[place].append(group)
+        for place in (place for place in operation.reads if place.input is not None):
+            input_readers[place].append(group)
+        groups.append(group)
+        _gather_producers(group, join, limits, last_heavy, last_effect)
+        last_heavy = position if isinstance(operation, LibraryCall | HostCall) else last_heavy
+        last_effect = position if isinstance(operation, HostCall) and operation.effect else last_effect
+    return [group.operation for group in sorted(groups, key=lambda group: group.position) if not group.merged_into]
+
+
+def _gather_producers(group: _Group, join: _Join, limits: FusionLimits, last_heavy: int, last_effect: int) -> None:
+    tried: set[_Group] = set()
+    while isinstance(group.operation, Loop) and group.needs - tried:
+        producer = max(group.needs - tried, key=lambda other: other.position)
+        tried.add(producer)
+        if all(other.position <= producer.position for other in group.needs):
+            position = producer.position
+        elif producer.position < last_heavy < group.position and _holds_much(producer.operation, limits):
+            continue
+        elif producer.position < last_effect and producer.operation.can_fail:
+            continue  # eager would raise before that effect
+        elif all(user.position >= group.position for user in producer.users):
+            position = group.position
+        else:
+            continue
+        operation = join(producer.operation, group.operation, limits)
+        if operation is not None:
+            group.absorb(producer, operation, position)
+
+
+def _holds_much(operation: Operation, limits: FusionLimits) -> bool:
+    outside = {x for x in operation.reads if isinstance(x, Buffer) and x.input is None and not x.recipe} - set(
+        operation.writes
+    )
+    return sum(hint(buffer.view.numel) >= limits.large_buffer for buffer in outside) > limits.waiting_buffers
+
+
+def _join_loops(producer: Operation, consumer: Loop, limits: FusionLimits) -> Loop | None:
+    if not isinstance(producer, Loop):
+        return None
+    if len(producer.statements) + len(consumer.statements) > limits.loop_statements:
+        return None
+    outputs = {statement.output.buffer: statement.output for statement in producer.statements}
+    reads = [view for s in consumer.statements for view in s.sources.values() if view.buffer in outputs]
+    if not reads:
+        return None
+    read = min(reads, key=lambda view: view.strides.count(0))
+    aligned = align(producer, outputs[read.buffer], consumer, read)
+    if aligned is None or not _agree(*aligned):
+        return None
+    loop = Loop(aligned[0].shape, aligned[0].reduced, aligned[0].statements + aligned[1].statements)
+    return None if loop.writes_input and (any(loop.reduced) or loop.can_fail) else loop
+
+
+def _agree(producer: Loop, consumer: Loop) -> bool:
+    """Whether each reads of the other's outputs only the element that is written at the same position."""
+    for writer, reader in ((producer, consumer), (consumer, producer)):
+        outputs: dict[Buffer, set[View]] = defaultdict(set)
+        for statement in writer.statements:
+            outputs[statement.output.buffer].add(statement.output)
+        for statement in reader.statements:
+            for view in (view for view in statement.sources.values() if view.buffer in outputs):
+                if view.buffer in statement.scattered or view not in outputs[view.buffer]:
+                    return False
+    return True
+
+
+def _join_epilogue(producer: Operation, consumer: Loop, limits: FusionLimits) -> LibraryCall | None:
+    if not isinstance(producer, LibraryCall) or producer.result is None or not _suits_epilogue(consumer, limits):
+        return None
+    matrix = producer.result
+    start = producer.epilogue or _computing(matrix)
+    joined = _join_loops(start, consumer, limits)
+    reads_another_output = any(x is not matrix.buffer and x in consumer.reads for x in producer.own_writes)
+    if joined is None or reads_another_output:
+        return None
+    epilogue = _as_matrix(joined, matrix)
+    return replace(producer, epilogue=epilogue) if epilogue else None
+
+
+def _suits_epilogue(loop: Loop, limits: FusionLimits) -> bool:
+    if any(loop.reduced) or loop.can_fail or loop.writes_input:
+        return False
+    return all(node.dtype in limits.epilogue_dtypes for s in loop.statements for node in s.expr.walk())
+
+
+def _computing(matrix: View) -> Loop:
+    """A loop whose one statement stands for the library's kernel."""
+    statement = replace(Statement.of(matrix, load(matrix), matrix.shape), sources={})
+    return Loop(matrix.shape, (False, False), [statement]).simplified((0, 1))
+
+
+def _as_matrix(loop: Loop, matrix: View) -> Loop | None:
+    """The loop over the matrix's rows and columns, if every view moves evenly along each."""
+    loop = loop.simplified(memory_order(loop.statements[0].output.strides))
+    spread = [dim for dim, n in enumerate(matrix.shape) if n != 1]
+    if len(loop.shape) == 2 and loop.shape == matrix.shape:
+        return loop
+    if len(loop.shape) > 1 or not spread:
+        return None
+    factors = (matrix.shape[1] if 0 in spread else 0, 1)
+    return loop.reindexed(matrix.shape, (False, False), lambda strides: (strides[0] * n for n in factors))

@@ -1,0 +1,69 @@
+"""bfloat16 on the float32 kernels."""
+
+from functools import partial
+
+import pytest
+import torch
+from backends.cpu.kernel_checks import build, check_sizes, random, seeded  # noqa: F401
+from compiler.plans import aten_calls, run_on_kernels
+from torch.nn import functional
+
+from graphtap.backends.cpu.ops import attention, convolution
+
+
+@pytest.fixture(autouse=True)
+def no_matrix_unit(monkeypatch):
+    for module in (attention, convolution):
+        monkeypatch.setattr(module, "has_matrix_unit", lambda: False)
+
+
+def attend(q, k, v, mask):
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask.expand(2, 3, 20, 20))[0]
+
+
+CASES = {
+    "linear": (functional.linear, (5, 40), (33, 40), (33,)),
+    "mm": (torch.mm, (5, 40), (40, 33)),
+    "shared weight": (lambda x, w: torch.bmm(x, w.expand(3, 9, 4)), (3, 5, 9), (9, 4)),
+    "mv": (lambda v, m: m @ v, (40,), (7, 40)),
+    "padded": (
+        lambda x, w, c: functional.conv2d(functional.pad(x, (1, 0, 2, 0)), w, c),
+        (2, 16, 15, 14),
+        (24, 16, 3, 3),
+        (24,),
+    ),
+    "depthwise signal": (partial(functional.conv1d, groups=20), (2, 20, 50), (20, 1, 4)),
+    "max pool": (partial(functional.max_pool2d, kernel_size=3), (2, 5, 9, 9)),
+    "average pool": (partial(functional.avg_pool2d, kernel_size=2), (2, 5, 9, 9)),
+    "attention": (attend, *[(2, 3, 20, 8)] * 3, (2, 1, 20, 20)),
+}
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_results_are_float32s_rounded_once(freeze):
+    tensors = [[random(*shape).bfloat16() for shape in shapes] for _, *shapes in CASES.values()]
+    inputs, firsts = [x for some in tensors for x in some], {id(some[0]) for some in tensors}
+
+    def results(*flat):
+        rest = iter(flat)
+        return tuple(function(*(next(rest) for _ in shapes)) for function, *shapes in CASES.values())
+
+    plan = build(results, inputs, frozen=[n for n, x in enumerate(inputs) if freeze and id(x) not in firsts])
+    assert not aten_calls(plan)
+    ours, exactly = run_on_kernels(plan, *inputs), results(*(x.float() for x in inputs))
+    for name, found, eager, exact in zip(CASES, ours, results(*inputs), exactly):
+        assert (found.dtype, found.shape, found.stride()) == (eager.dtype, eager.shape, eager.stride()), name
+        torch.testing.assert_close(found.float(), exact, rtol=2**-8, atol=1e-3, msg=name)
+
+
+def test_large_products_stay_with_aten():
+    inputs = random(200, 200).bfloat16(), random(200, 200).bfloat16()
+    plan = build(lambda x, w: (x @ w,), inputs)
+    assert aten_calls(plan) and torch.equal(plan(*inputs)[0], torch.mm(*inputs))
+
+
+def test_sizes_vary():
+    def make(rows, depth):
+        return torch.randint(-3, 4, (rows, depth)).bfloat16(), torch.randint(-3, 4, (depth, 9)).bfloat16()
+
+    check_sizes(torch.mm, make, [(5, 7), (2, 30), (40, 3)])
