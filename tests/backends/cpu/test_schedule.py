@@ -1,0 +1,44 @@
+"""The decisions in a loop's schedule, read from its data."""
+
+import pytest
+import torch
+from compiler.plans import trace
+
+from graphtap.backends.cpu import render
+from graphtap.backends.cpu.schedule import Accumulate, Signature, Store
+from graphtap.backends.cpu.scheduler import schedule_loop
+from graphtap.backends.cpu.target import CPU
+from graphtap.compiler.ir.expressions import PRIMITIVES
+from graphtap.compiler.passes.stores import Stores
+from graphtap.compiler.pipeline import optimised
+
+
+def schedule_of(function, x):
+    procedure = optimised(trace(function, [x]), CPU)
+    (loop,) = procedure.operations
+    return schedule_loop(loop, Stores(procedure).of(loop), Signature())
+
+
+def test_every_primitive_has_a_spelling():
+    assert PRIMITIVES.keys() <= render.SPELLINGS.keys()
+
+
+def test_softmax_keeps_its_exponentials_in_its_output():
+    _, powers, quotients, _ = schedule_of(lambda x: x.softmax(-1), torch.randn(8, 32)).sweeps
+    (spill,), (result,) = powers.stores, quotients.stores
+    assert isinstance(spill, Store) and spill.address == result.address
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [(torch.neg, False), (torch.exp, True), (lambda x: x.exp().sin().tanh(), False)],
+    ids=["none", "one", "many"],
+)
+def test_a_sweep_with_few_transcendentals_is_interleaved(function, expected):
+    assert schedule_of(function, torch.randn(64)).sweeps[0].is_interleaved == expected
+
+
+@pytest.mark.parametrize(("length", "expected"), [(4096, False), (4097, True)])
+def test_a_long_sum_is_a_cascade(length, expected):
+    last = schedule_of(torch.sum, torch.randn(length)).sweeps[0].body[-1]
+    assert isinstance(last, Accumulate) and last.accumulator.is_cascade == expected
