@@ -25,7 +25,33 @@ def test_a_plan_prints_readably():
 
 
 LAYER_LISTING = """\
-@@@"""
+plan(in0, in1) on cpu
+kernels:
+  KEY: loops.h, gemm.h
+blobs:
+  blob0: torch.float32[16]
+constants:
+  %0 = torch.Tensor.detach(blob0)
+  c0 = %1 = %0 as torch.float32[16] with strides [1]
+  %2 = in1
+  c1 = %3 = graphtap.backends.cpu.ops.matmul.pack_strips(\
+%2.as_strided([1, 8, 16], [128, 16, 1], 0), \
+out=torch.float32[1, 1, 8, 16] with strides [128, 128, 16, 1])
+instructions:
+  fold(in1)
+  w3 = pointer(c0)
+  w4 = pointer(in0)
+  w5 = pointer(c1)
+  t0 = call allocate([2, 16], [16, 1], torch.float32)
+  w6 = pointer(t0)
+  kernel KEY(w3, w4, w5, w6, 2, 16, 8, 1, 16, 8, 1, 128, 16, 1)\
+  # relu[2, 16] = mm(_tensor_constant0, arg0_1, mm)
+  t1 = call aten.sort.default(t0, -1, True)
+  t2 = t1[0]
+  require t2 is torch.float32[2, 16] with strides [16, 1], or repair
+  t3 = t1[1]
+  free t0, t3, t1
+  return t2"""
 
 
 def normalised_image(x, weight, mean, variance):
