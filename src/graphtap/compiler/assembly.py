@@ -13,7 +13,7 @@ import torch
 
 from graphtap.compiler.constants import repair
 from graphtap.compiler.definitions import define_constants
-from graphtap.compiler.encoder import Encoder
+from graphtap.compiler.encoder import PlanEncoder
 from graphtap.compiler.ir.operations import Argument, HostCall, Place, Procedure, Results, places
 from graphtap.compiler.ir.sizes import Polynomial
 from graphtap.compiler.ir.values import Buffer, Object, View
@@ -88,7 +88,7 @@ class _Assembler:
     def __init__(self, procedure: Procedure, tasks: Sequence[Task], device: torch.device, can_restart: bool) -> None:
         self.procedure, self.tasks, self.device = procedure, tasks, device
         self.can_restart = can_restart
-        self.code = Encoder(procedure.symbols)
+        self.code = PlanEncoder(procedure.symbols)
         self.uses = _Uses(tasks, procedure.outputs)
         self.offsets, self.arena_size = plan_arena(self.uses.temporaries())
         self.constants: dict[Buffer, int] = {}

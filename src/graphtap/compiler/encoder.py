@@ -10,7 +10,7 @@ from graphtap.compiler.names import Namer
 from graphtap.compiler.plan import Instruction, KernelAddress, Table
 
 
-class Encoder:
+class PlanEncoder:
     def __init__(self, symbols: Mapping[Size, SymbolSource]) -> None:
         self.start: list[Instruction] = []  # reads only the inputs, and changes nothing
         self.body: list[Instruction] = []

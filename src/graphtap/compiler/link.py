@@ -31,7 +31,7 @@ from graphtap.graph.trees import leaves, map_tree
 def link(plan: Plan, target: Target, fallback: Callable[..., object] | None = None) -> _C.Plan:
     """A plan that gives up calls `fallback` with its inputs and its records: see restarts.py."""
     connect_executor()
-    addresses = target.load(plan.kernels)
+    addresses = target.load(plan.kernels) if plan.kernels else {}
     resolve = functools.partial(_resolve, target, plan.blobs)
     statics = [
         Folder(plan.constants, target, resolve) if static is Builtin.FOLD else resolve(static)

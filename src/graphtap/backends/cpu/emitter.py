@@ -15,9 +15,9 @@ from graphtap.backends.cpu.schedule import (
     Define,
     Gather,
     Integer,
+    Load,
+    LoadAsFloat,
     Positions,
-    Read,
-    ReadAsFloat,
     Register,
     Reset,
     Signature,
@@ -33,7 +33,7 @@ from graphtap.compiler.ir.values import View
 ACCESS_COST, STRIDED_ACCESS_COST = 4, 32
 
 
-class Emitter:
+class SweepEmitter:
     def __init__(self, signature: Signature, vector_axis: int, inner_axes: Sequence[int], sweeps: int) -> None:
         self.signature = signature
         self.vector_axis = vector_axis
@@ -77,10 +77,10 @@ class Emitter:
 
     def read(self, view: View) -> Register:
         address = self._address(view)
-        return self.define(view.dtype, Read(address), varies=self.varies(view), cost=_access_cost(address))
+        return self.define(view.dtype, Load(address), varies=self.varies(view), cost=_access_cost(address))
 
     def read_as_float(self, view: View) -> Register:
-        return self.define(torch.float32, ReadAsFloat(self._address(view)), varies=self.varies(view))
+        return self.define(torch.float32, LoadAsFloat(self._address(view)), varies=self.varies(view))
 
     def positions(self, view: View, dtype: torch.dtype) -> Register:
         start, strides = self.signature.number(view.offset, "offset"), self._strides(view)

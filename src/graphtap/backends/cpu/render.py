@@ -195,7 +195,7 @@ def _computation(computation: s.Computation, scalar: str) -> str:
     match computation:
         case s.Apply(op, operands):
             return SPELLINGS[op].format(*map(name, operands))
-        case s.Read(address):
+        case s.Load(address):
             if address.lane_stride == 0:
                 return f"broadcast<W>({_element(address)})"
             return f"read<W>(&{_element(address)}, {name(address.lane_stride)}, lanes)"
@@ -207,7 +207,7 @@ def _computation(computation: s.Computation, scalar: str) -> str:
         case s.Total(accumulator):
             method = "across_lanes" if accumulator.across_lanes else "by_lane"
             return f"{name(accumulator)}.{method}()"
-        case s.ReadAsFloat(address):
+        case s.LoadAsFloat(address):
             return f"broadcast<W>((float){_element(address)})"
         case s.Positions(address):
             start = f"{name(address.base)} + {_offset(address)}"

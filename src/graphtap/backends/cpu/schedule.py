@@ -105,12 +105,12 @@ class Accumulator:
 
 
 @dataclass(frozen=True)
-class Read:
+class Load:
     address: Address
 
 
 @dataclass(frozen=True)
-class ReadAsFloat:
+class LoadAsFloat:
     """One element for all lanes, converted to float32 before it is broadcast."""
 
     address: Address
@@ -176,7 +176,7 @@ class Total:
     accumulator: Accumulator
 
 
-Computation: TypeAlias = Read | ReadAsFloat | Positions | Gather | Broadcast | Convert | Apply | Total
+Computation: TypeAlias = Load | LoadAsFloat | Positions | Gather | Broadcast | Convert | Apply | Total
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import torch
 
-from graphtap.backends.cpu.emitter import Emitter
+from graphtap.backends.cpu.emitter import SweepEmitter
 from graphtap.backends.cpu.schedule import (
     Accumulator,
     Apply,
@@ -144,7 +144,7 @@ class _Scheduler:
         self._values: dict[Statement, tuple[int, VectorValue]] = {}  # with the sweep that has each
         in_last = [s for s in self._stored if self._sweep_of[s] == self._last_sweep]
         self._spills = _Spills([s.output for s in in_last if not s.reduction])
-        self.emitter = Emitter(signature, vector_axis, inner_axes, self._last_sweep + 1)
+        self.emitter = SweepEmitter(signature, vector_axis, inner_axes, self._last_sweep + 1)
 
     def _available_from(self, statement: Statement) -> int:
         return self._sweep_of[statement] + 1 if statement.reduction else self._sweep_of[statement]
