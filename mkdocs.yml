@@ -37,5 +37,6 @@ nav:
       - glossary.md
   - Internals:
       - internals/architecture.md
+      - internals/walkthrough.md
       - internals/native.md
       - internals/kernels.md

@@ -34,8 +34,8 @@ CLASSES = [graphtap.Graph, Node, Value, Explanation, Profile, Diff, ExportReport
 
 
 def comparable(output):
-    """Without the figures that depend on the versions of Python and torch, or on random weights."""
-    return re.sub(r"\d+(?= guards)|(?<=largest error )\S+", "N", output)
+    """Without kernels' keys, or the figures that depend on random weights or on versions of Python and torch."""
+    return re.sub(r"\d+(?= guards)|(?<=largest error )\S+|\b[0-9a-f]{16}\b", "N", output)
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
@@ -67,9 +67,20 @@ def anchors(text):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", PAGES[name]):
+    prose = re.sub(r"```.*?```", "", PAGES[name], flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", prose):
         path = (ROOT / name).parent / target if target else ROOT / name
         assert path.exists() and (not anchor or anchor in anchors(path.read_text())), f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_source_files_that_are_named_exist(name):
+    """A path counts from the root or from the package. A bare name of a C++ file is one of the kernels'."""
+    package = ROOT / "src" / "graphtap"
+    folders = [ROOT, package, package / "monitor", package / "backends" / "cpu" / "kernels"]
+    paths = re.findall(r"`(?:python )?(\w+/[\w/]*(?:\.\w+)?|\w+\.(?:h|cpp))`", PAGES[name])
+    in_the_tree = [path for path in paths if not path.startswith(("build/", "openai-community/", "Python.h"))]
+    assert [path for path in in_the_tree if not any((folder / path).exists() for folder in folders)] == []
 
 
 def table(title):
