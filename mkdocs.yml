@@ -5,6 +5,7 @@ use_directory_urls: false # so that the built pages open from disk, with no serv
 theme:
   name: readthedocs
   highlightjs: false # it would be fetched from the network
+extra_css: [tables.css]
 
 validation:
   omitted_files: warn
