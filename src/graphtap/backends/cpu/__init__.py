@@ -1,1 +1,1 @@
-"""The CPU target: C++ kernels, and the compiler and cache that load them. See docs/kernels.md."""
+"""The CPU target: C++ kernels, and the compiler and cache that load them. See docs/internals/kernels.md."""
