@@ -34,7 +34,7 @@ def assemble(
     can_restart: bool = False,
     check_inputs: bool = False,
 ) -> Plan:
-    """`tasks` stand for the procedure's operations. A plan that `can_restart` records its effects."""
+    """`tasks` replace the procedure's operations. A plan that `can_restart` records its effects."""
     assembler = _Assembler(procedure, tasks, target.device, can_restart)
     code = assembler.code
     if check_inputs:
@@ -168,7 +168,7 @@ class _Assembler:
         if isinstance(place, Buffer) and place.recipe:
             return Table.CONSTANT.operand(self.constants.setdefault(place, len(self.constants)))
         if isinstance(place, Buffer) and place not in self.registers:
-            # In the shape in which it is returned, if it is, which spares making a second tensor for that.
+            # In the shape in which it is returned, if it is, to spare a second tensor for that.
             view = self.uses.returned.get(place, place.view)
             assert isinstance(view, View)
             place.shape, place.strides = view.shape, view.strides
@@ -208,7 +208,8 @@ class _Assembler:
     def _add_call(self, call: HostCall) -> None:
         arguments = [*map(_describe, call.args), *(f"{key}={_describe(x)}" for key, x in call.kwargs.items())]
         results = ", ".join(dict.fromkeys(place.name for place in call.writes)) or "_"
-        label = f"{results} = call {getattr(call.function, '__name__', 'function')}({', '.join(arguments)})"
+        name = getattr(call.function, "__name__", "function")
+        label = f"{results} = call {name}({', '.join(arguments)})"
         if is_recorded_as_draw(call, self.device):
             pair = self._call(draw, call.args, label=label)
             result, record = (self.code.temporary("item", [pair, index]) for index in range(2))

@@ -95,6 +95,7 @@ def connect_executor() -> bool:
         sample._cdata,
     )
     if not connected:
-        message = f"The native backend cannot read the tensors of torch {torch.__version__}, so graphs run on ATen"
+        cause = f"The native backend cannot read the tensors of torch {torch.__version__}"
+        message = f"{cause}, so graphs run on ATen"
         warn_of_fallback(message)
     return connected

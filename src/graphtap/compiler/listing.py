@@ -12,7 +12,7 @@ from graphtap.compiler import plan as p
 
 _PREFIXES = {p.Table.INPUT: "in", p.Table.CONSTANT: "c", p.Table.TEMPORARY: "t"}
 _ARITHMETIC = ("add", "mul", "div", "max", "arena")  # from words to a word
-_READS = ("pointer", "mutable_pointer", "int", "float", "size", "stride")  # from an object to a word
+_READS = ("pointer", "mutable_pointer", "int", "float", "size", "stride")  # an object to a word
 
 
 def listing(plan: p.Plan) -> str:
@@ -108,7 +108,8 @@ class _Printer:
                 sizes, rank = [word(n) for n in layout], len(layout) // 2
                 shape, strides = ", ".join(sizes[:rank]), ", ".join(sizes[rank:])
                 otherwise = "give up" if thing(repair) == "None" else "repair"
-                return f"require {thing(tensor)} is {thing(dtype)}[{shape}] with strides [{strides}], or {otherwise}"
+                expected = f"{thing(dtype)}[{shape}] with strides [{strides}]"
+                return f"require {thing(tensor)} is {expected}, or {otherwise}"
             case "apart", _:
                 spans = zip(operands[::3], operands[1::3], operands[2::3])
                 shown = (f"{'written' if w else 'read'} {word(at)}[:{word(size)}]" for at, size, w in spans)

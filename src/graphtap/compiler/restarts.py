@@ -1,6 +1,7 @@
-"""A plan that gives up runs its graph again on ATen, without repeating the effects of the calls that it has made.
+"""A plan that gives up runs its graph again on ATen, without repeating its calls' effects.
 
-The executor keeps a record of each such call, by its node's name, and hands those to the second run.
+The executor keeps a record of each call that has one, by its node's name, and hands those to the
+second run.
 """
 
 from __future__ import annotations
@@ -65,8 +66,9 @@ def _once(
 
 
 def _draw_again(record: Draw, *args: object) -> object:
-    """From a copy of the generator, since setting the real one back would undo other threads' draws."""
+    """From a copy of the generator: setting the real one back would undo other threads' draws."""
     generator = torch.Generator().set_state(record.before)
     noise = bernoulli(*args, generator=generator)
     another_thread_drew = not torch.equal(generator.get_state(), record.after)
-    return bernoulli(*args) if another_thread_drew else noise  # these numbers may have been that thread's
+    # If so, these numbers may have been that thread's.
+    return bernoulli(*args) if another_thread_drew else noise

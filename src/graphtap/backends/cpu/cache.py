@@ -1,7 +1,8 @@
 """Compiled libraries on disk. Whatever is wrong with the folder costs time, never correctness.
 
-An entry is named by a hash of all that went into it, holds that name, and ends in a checksum. It appears by renaming,
-so processes need no lock. A library that holds several kernels is an entry for each, by hard links.
+An entry is named by a hash of all that went into it, holds that name, and ends in a checksum. It
+appears by renaming, so processes need no lock. A library that holds several kernels is an entry for
+each, by hard links.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ class Cache:
                 (self.path / f"{key}.so").unlink()
 
     def trim(self) -> None:
-        """Removes the entries that have gone unused longest, until the rest are within the limit."""
+        """Removes the entries that have gone unused longest, until the rest fit the limit."""
         if self.path is None:
             return
         entries, total = [], 0.0

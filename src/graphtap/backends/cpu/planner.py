@@ -36,7 +36,8 @@ def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_input
             toolchain.give_up(error)
         except Exception as error:
             reraise_interrupt(error)
-            message = f"The native backend failed on a graph, which runs on ATen instead: {error!r}. Please report this"
+            cause = "The native backend failed on a graph, which runs on ATen instead"
+            message = f"{cause}: {error!r}. Please report this"
             warn_of_fallback(message)
     return _plain_plan(module)
 

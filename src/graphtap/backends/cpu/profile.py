@@ -1,4 +1,4 @@
-"""Times each task of a program's plans against its limit: FLOPs over the peak, or bytes over the bandwidth."""
+"""Times each task of a plan against its limit: FLOPs over the peak, or bytes over the bandwidth."""
 
 from __future__ import annotations
 
@@ -41,14 +41,15 @@ class TaskCost(NamedTuple):
 class Roofline:
     peak: float  # FLOP/s
     bandwidth: float  # bytes a second, in reading as much data as the plans do
-    seconds: dict[TaskCost, list[float]] = field(default_factory=dict)  # of each of the like tasks, in one call
+    # Of each of the like tasks, in one call.
+    seconds: dict[TaskCost, list[float]] = field(default_factory=dict)
 
     def limit(self, cost: TaskCost) -> float:
         return max(cost.flops / self.peak, cost.bytes / self.bandwidth)
 
 
 def profile(call: Callable[[], object], runs: int) -> Roofline | None:
-    """`call` calls a program that is compiled and has not run yet. The plans of its third call are run again."""
+    """`call` calls a compiled program that has not run yet. Its third call's plans are timed."""
     made: list[tuple[_C.Plan, Sequence[Task], tuple[object, ...]]] = []
 
     def watched(plan: _C.Plan, tasks: Sequence[Task]) -> planner.Runnable:
@@ -96,7 +97,7 @@ def peak() -> float:
 
 
 def bandwidth(size: int) -> float:
-    """The bytes a second at which they read this many bytes over and over, from whichever cache holds them."""
+    """The bytes a second at which they reread this many bytes, from whichever cache holds them."""
     size = min(max(size, 1 << 14), PROBE_BYTES) // 4 * 4
     data = huge_pages(size)[:size].view(torch.float32).fill_(1)
     code = f"read_only(a0, a1, {PROBE_BYTES // 4} / a1, thread, threads)"
@@ -104,7 +105,7 @@ def bandwidth(size: int) -> float:
 
 
 def _probe(code: str, data: torch.Tensor) -> Iterator[float]:
-    """The seconds of each run of a plan whose one kernel evaluates the code, with the data and its length."""
+    """The seconds of each run of a kernel that evaluates the code, with the data and its length."""
     view = Buffer("data", data.dtype, (len(data),), (1,), input=0).view
     signature = Signature()
     signature.pointer(view)

@@ -180,7 +180,8 @@ def _action(action: s.Action) -> str:
             return f"const {_vector_type(register.dtype)} {name(register)} = {value};"
         case s.Store(address, stored):
             lanes = "1" if address.lane_stride == 0 else "lanes"
-            return f"write<W>(&{_element(address)}, {name(address.lane_stride)}, {name(stored)}, {lanes});"
+            place = f"&{_element(address)}, {name(address.lane_stride)}"
+            return f"write<W>({place}, {name(stored)}, {lanes});"
         case s.Reset(accumulator):
             reducer = "Cascade" if accumulator.is_cascade else REDUCERS[accumulator.reduction]
             return f"Accumulator<{reducer}, {_vector_type(accumulator.dtype)}> {name(accumulator)};"

@@ -1,4 +1,4 @@
-"""Schedules a loop: orders its axes, splits it into sweeps, and decides what is kept between those."""
+"""Schedules a loop: orders its axes, splits it into sweeps, and decides what to spill."""
 
 from __future__ import annotations
 

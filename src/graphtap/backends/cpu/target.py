@@ -50,7 +50,9 @@ class CpuTarget(Target):
 
     @property
     def allocator(self) -> Callable[..., torch.Tensor]:
-        return torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined, no-any-return]
+        allocate: Callable[..., torch.Tensor]
+        allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+        return allocate
 
     def allocate_constants(self, size: int) -> torch.Tensor:
         if size >= HUGE_PAGE // 2:

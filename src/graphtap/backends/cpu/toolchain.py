@@ -1,4 +1,4 @@
-"""Finds a C++ compiler, and turns kernels' source into addresses: from memory, from the cache, or by compiling."""
+"""Finds a C++ compiler, and turns kernels into addresses: from memory, the cache, or compiling."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class _Job(NamedTuple):
 
 
 def instruction_set() -> str:
-    """The best that torch uses on this CPU, which obeys ATEN_CPU_CAPABILITY; GRAPHTAP_ISA can lower it."""
+    """The best that torch uses here, which obeys ATEN_CPU_CAPABILITY. GRAPHTAP_ISA can lower it."""
     names = list(INSTRUCTION_SETS)
     best, asked = torch.backends.cpu.get_cpu_capability().lower(), os.environ.get("GRAPHTAP_ISA", "").lower()
     if asked and asked not in names:
@@ -88,7 +88,8 @@ def give_up(error: CompilerError) -> None:
     if not is_available():  # another thread has said so
         return
     _failed.add(_compiler())
-    message = f"Graphs run on ATen, without native kernels: {error}. Install g++ or clang++, or name one in CXX"
+    remedy = "Install g++ or clang++, or name one in CXX"
+    message = f"Graphs run on ATen, without native kernels: {error}. {remedy}"
     warn_of_fallback(message)
 
 
@@ -103,7 +104,7 @@ def _library() -> dict[str, str]:
 
 @functools.cache
 def _files(*headers: str) -> tuple[str, ...]:
-    """The headers, all that they include, and the .cpp files beside any of those, each after what it includes."""
+    """The headers, what they include, and the .cpp files beside those, each after its includes."""
     seen: set[str] = set()
 
     def visit(name: str) -> Iterable[str]:
@@ -126,7 +127,7 @@ def _command(compiler: tuple[str, ...], isa: str, extra: str) -> tuple[str, ...]
     processor = _processor() if any(flag.endswith("=native") for flag in flags) else platform.machine()
     system = (processor, sys.platform, platform.libc_ver())
     identity = _hash(os.path.realpath(program), status.st_size, status.st_mtime_ns, flags, system, _library())
-    # The namespace's name keeps apart the libraries of different builds in one process, and is every key's salt.
+    # The namespace keeps apart different builds' libraries in one process, and salts every key.
     return (program, *flags, f"-Dgt=gt_{identity[:16]}")
 
 
@@ -150,7 +151,8 @@ def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
     # Kernels share a library, which loads only if the units that any of them calls are loaded.
     keys = {body: _hash(command[-1], body, headers, *units) for body, headers in kernels.items()}
     with exclusively():
-        for folder in (default_folder(), None):  # a cache may lose a file, or lie where nothing may be executed
+        # A cache may lose a file, or lie where nothing may be executed.
+        for folder in (default_folder(), None):
             try:
                 if not _addresses.keys() >= {*units.values(), *keys.values()}:
                     _provide(command, units, keys, kernels, Cache(folder))

@@ -48,7 +48,7 @@ class Builder:
         return self._shared[key]
 
     def meta(self, index: int | None = None) -> View:
-        """The shape, strides and dtype that eager gives the node's result, or one of its results."""
+        """The shape, strides and dtype that eager gives the node's result, or one of them."""
         example = self.node.meta["val"]
         buffer = self.symbols.buffer(self.node.name, example if index is None else example[index])
         if buffer is None:
@@ -62,7 +62,7 @@ class Builder:
         )
 
     def empty(self, shape: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None = None) -> View:
-        """A new tensor, or scratch memory. `order` lists its dimensions from the outermost in memory."""
+        """A new tensor. `order` lists its dimensions from the outermost in memory."""
         return Buffer(self.node.name, dtype, tuple(shape), dense_strides(shape, order)).view
 
     def full(self, shape: Sequence[Size], value: Operand, dtype: torch.dtype) -> View:
@@ -75,7 +75,7 @@ class Builder:
     def constant(
         self, recipe: Recipe, shape: Sequence[Size], dtype: torch.dtype, strides: Sequence[Size] | None = None
     ) -> View:
-        """A tensor that is computed before the first call, and again when a frozen input changes."""
+        """A tensor that is computed before the first call, and when a frozen input changes."""
         layout = dense_strides(shape) if strides is None else tuple(strides)
         return Buffer(self.node.name, dtype, tuple(shape), layout, recipe=recipe, frozen=recipe.is_frozen).view
 
@@ -99,7 +99,7 @@ class Builder:
         return output
 
     def pointwise(self, expr: Expr, dtype: torch.dtype | None = None, shape: Sequence[Size] | None = None) -> View:
-        """A tensor of the expression's values, laid out like its operands. Its shape is theirs, broadcast."""
+        """The expression's values, laid out like its operands, and in their broadcast shape."""
         views = [view for node in expr.walk() for view in node.views]
         shape = _broadcast(views) if shape is None else tuple(shape)
         output = self.empty(shape, dtype or expr.dtype, _leading_order(views, shape))
@@ -109,7 +109,10 @@ class Builder:
         return self.store(output, expr)
 
     def reduce(self, op: str, expr: Expr, dims: Collection[int], shape: Sequence[Size] | None = None) -> View:
-        """The add, mul, max, min, at_least, and or or of the values along `dims`, which keep a size of 1."""
+        """Reduces along `dims`, which keep a size of 1.
+
+        `op` is "add", "mul", "max", "min", "at_least", "and" or "or".
+        """
         views = [view for node in expr.walk() for view in node.views]
         shape = _broadcast(views) if shape is None else tuple(shape)
         order = _leading_order(views, shape)
@@ -159,7 +162,7 @@ def _broadcast(views: Sequence[View]) -> Shape:
 
 
 def _leading_order(views: Sequence[View], shape: Shape) -> list[int]:
-    """The order in memory of the first operand that is not broadcast, preferring those that are not constants."""
+    """The order in memory of the first operand that is not broadcast. Constants come last."""
     for view in sorted((view for view in views if view.buffer is not POSITIONS), key=lambda view: view.is_constant):
         strides = view.expand(shape).strides
         if all(stride != 0 or n == 1 for n, stride in zip(shape, strides)):

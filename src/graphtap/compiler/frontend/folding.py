@@ -28,7 +28,7 @@ def is_foldable(b: Builder, arguments: object, results: object) -> bool:
 
 
 def fold(b: Builder, node: Node, results: object) -> bool:
-    """Makes the new results constants, unless giving the arguments eager's strides took a kernel."""
+    """Makes the results constants, unless giving the arguments eager's strides took a kernel."""
     args, kwargs = eager_arguments(b, node)
     if not b.can_fold((args, kwargs), ()):
         return False

@@ -1,4 +1,4 @@
-"""Eager raises for a number that overflows the dtype that it is converted to. A kernel would make it infinite."""
+"""Eager raises for a number that overflows its new dtype. A kernel would make it infinite."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ UNCHECKED_ARGUMENT = "other"
 
 
 def check_numbers(b: Builder, args: Sequence[object], kwargs: Mapping[str, object], results: object) -> None:
-    """Makes the plan give up if one of the op's floats that vary from call to call does not fit its results."""
+    """Makes the plan give up if a float that varies by call does not fit the op's results."""
     assert isinstance(b.node.target, OpOverload)
     dtypes = {x.dtype for x in leaves(results, View)}
     dtype = next((dtype for dtype in NARROW_FLOATS if dtype in dtypes), None)

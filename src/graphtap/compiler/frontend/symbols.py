@@ -40,7 +40,7 @@ class _SympyExpr(Protocol):
 
 
 class Symbols:
-    """Knows the symbols that can be read from the inputs. A size that holds any other has no translation."""
+    """The symbols that can be read from the inputs. A size with any other has no translation."""
 
     def __init__(self, examples: Sequence[object], target: Target) -> None:
         self.sources: dict[Size, SymbolSource] = {}

@@ -1,4 +1,4 @@
-"""The write-back of inputs that the graph changes. Setting a few rows of a large table costs only those rows."""
+"""Writes back the inputs that the graph changes. Setting a few rows costs only those rows."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from graphtap.graph.trees import leaves, map_tree
 
 aten = torch.ops.aten
 
-# For each op that changes a tensor at some indices: its in-place form, and a read that fails on the same indices.
+# For each op that changes a tensor at some indices: its in-place form, and a read that fails on
+# the same indices.
 INDEXED_WRITES: dict[object, tuple[OpOverload[..., object], OpOverload[..., object]]] = {
     aten.index_put.default: (aten.index_put_.default, aten.index.Tensor),
     aten.index_copy.default: (aten.index_copy_.default, aten.index_select.default),

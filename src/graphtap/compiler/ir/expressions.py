@@ -115,7 +115,7 @@ Operand: TypeAlias = Expr | View | Number
 
 
 class Index(NamedTuple):
-    """Moves a gather's address by `stride` times each element of `view`, which must lie in [lowest, size)."""
+    """Moves a gather by `stride` times each element of `view`, which must be in [lowest, size)."""
 
     view: View
     stride: Size
@@ -149,7 +149,8 @@ def cast(value: Operand, dtype: torch.dtype) -> Expr:
     elif isinstance(value, Polynomial) or (isinstance(value, Object) and value.kind in NUMBER_TYPES):
         is_float = isinstance(value, Object) and value.kind is float
         if not dtype.is_floating_point and (is_float or dtype is not torch.int64):
-            raise Unsupported  # whether it fits, and so whether eager raises, is known only at run time
+            # Whether it fits, and so whether eager raises, is known only at run time.
+            raise Unsupported
         expr = Expr("number", target, number=value)
     else:
         raise Unsupported
@@ -179,7 +180,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Expr:
 
 
 def checked(value: Expr, condition: Expr) -> Expr:
-    """The value. Where the condition does not hold, the plan gives up and runs its graph on ATen."""
+    """The value. Where the condition does not hold, the plan gives up and leaves all to ATen."""
     return Expr("checked", value.dtype, (value, condition))
 
 
@@ -195,7 +196,7 @@ def narrow_position(shape: Sequence[Size], dim: int) -> Expr:
 
 
 def gather(table: View, *indices: Index) -> Expr:
-    """`table` has the result's shape, and says which element each would be if every index were zero."""
+    """`table` has the result's shape, and is what the result would be if all indices were zero."""
     if any(index.view.dtype not in (torch.int64, torch.int32) for index in indices):
         raise Unsupported
     return Expr("gather", computed_as(table.dtype), view=table, indices=indices)

@@ -55,7 +55,7 @@ class Statement:
 
 @dataclass(eq=False)
 class Loop:
-    """Statements over one space of positions. Every view in them has `shape`, and none has a dimension of size 1."""
+    """Statements over one space of positions. All their views have `shape`, with no size of 1."""
 
     shape: Shape
     reduced: tuple[bool, ...]
@@ -98,7 +98,7 @@ class Loop:
         return Loop(shape, tuple(reduced), statements)
 
     def simplified(self, order: Iterable[int], views: Iterable[View] | None = None) -> Loop:
-        """With its dimensions in this order, and joined wherever `views`, or else all, walk two as one."""
+        """With dimensions in this order, joined wherever `views`, or else all, walk two as one."""
         strides = {view.strides for view in (self.views() if views is None else views)}
         groups: list[list[int]] = []
         for dim in (dim for dim in order if self.shape[dim] != 1):
@@ -186,7 +186,7 @@ class HostCall:
     can_fail: bool = False  # or has another effect, so it runs even if nothing uses its result
     mutates: list[Place] = field(default_factory=list)
     is_view: bool = False  # that may be returned
-    is_scalar: bool = False  # it only computes a number, so it may run as soon as its arguments exist
+    is_scalar: bool = False  # it only computes a number, so it may be hoisted
     effect: str | None = None  # its node's name, if it must not be made twice: see restarts.py
 
     @cached_property

@@ -1,7 +1,7 @@
 """Sizes that are known only at run time: polynomials over the inputs' sizes.
 
-Equal polynomials are equal at every call; unequal ones may still coincide. There is no `<`: a choice that affects
-only speed asks for `hint`, the value at the example inputs.
+Equal polynomials are equal at every call; unequal ones may still coincide. There is no `<`: a
+choice that affects only speed asks for `hint`, the value at the example inputs.
 """
 
 from __future__ import annotations
@@ -167,7 +167,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
-    """The strides of a tensor without gaps whose dimensions lie in memory in this order, outermost first."""
+    """The strides of a tensor without gaps. `order` lists its dimensions, outermost first."""
     strides: list[Size] = [1] * len(shape)
     step: Size = 1
     for dim in reversed(range(len(shape)) if order is None else order):

@@ -30,7 +30,7 @@ class Unsupported(Exception):
 
 @dataclass(eq=False)
 class Recipe:
-    """How to compute a constant. Among the arguments, views stand for tensors and recipes for their results."""
+    """How to compute a constant. As arguments, views stand for tensors and recipes for results."""
 
     function: Callable[..., object]
     args: tuple[object, ...] = ()
@@ -47,7 +47,10 @@ class Recipe:
 
 @dataclass(eq=False)
 class Object:
-    """A Python object that kernels cannot look into: a number, or a tensor of another device, dtype or unknown size."""
+    """A Python object that kernels cannot look into.
+
+    It is a number, or a tensor of another device, of another dtype or of unknown size.
+    """
 
     name: str
     kind: type = object
@@ -74,7 +77,8 @@ class Buffer:
     frozen: bool = False  # depends on frozen inputs
     fill: float | None = None  # the value of every element, where that is known
     borrowed: bool = False  # made by ATen as a view of another tensor
-    pieces: tuple[int, Sequence[View]] | None = None  # a dimension, and what it is the concatenation of along that
+    # A dimension, and the views that it is the concatenation of along that.
+    pieces: tuple[int, Sequence[View]] | None = None
 
     @property
     def view(self) -> View:

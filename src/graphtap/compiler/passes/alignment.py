@@ -1,4 +1,4 @@
-"""Puts two loops over one space of positions, so that what one writes at a position the other reads right there."""
+"""Puts two loops over one space of positions, so that one reads just where the other writes."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _parts(view: View) -> tuple[list[Part], list[Part]]:
 
 
 def align(producer: Loop, written: View, consumer: Loop, read: View) -> tuple[Loop, Loop] | None:
-    """Both loops over one shape, if they can be. Whether their views then agree is for the caller to check."""
+    """Both loops over one shape, if they can be. The caller must check that their views agree."""
     (our_moving, our_rest), (their_moving, their_rest) = _parts(written), _parts(read)
     pairs = _pair_off(our_moving, their_moving)
     rest: list[Pair] | None = [(part, None) for part in our_rest] + [(None, part) for part in their_rest]
@@ -70,7 +70,7 @@ def _place(part: Part | None) -> tuple[int, int]:
 
 
 def _can_run_over(loop: Loop, parts: Sequence[Part | None], reduced: list[bool]) -> bool:
-    """A loop spans all dimensions, or just those that are kept; and there is one set of reduced ones."""
+    """A loop spans all dimensions, or just the kept ones; and there is one set of reduced ones."""
     if None in parts:
         return not any(loop.reduced) and [part is None for part in parts] == reduced
     return not any(loop.reduced) or [bool(part and loop.reduced[part.dim]) for part in parts] == reduced

@@ -15,7 +15,7 @@ from graphtap.compiler.ir.values import Buffer
 
 _Numbers = NDArray[np.int64]
 ALIGNMENT = 64
-# A free block is not used for a buffer this many times smaller, since a larger one may want it next.
+# A free block is not used for a buffer this many times smaller: a larger one may want it next.
 WASTE_LIMIT = 8
 
 
@@ -26,7 +26,7 @@ class _Block:
 
 
 def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, Size], Size]:
-    """Each buffer's offset, and the arena's size, in bytes. A lifetime is a first and a last position."""
+    """Each buffer's offset, and the arena's size, in bytes. A lifetime is a first and last use."""
     sizes = [buffer.view.span * buffer.dtype.itemsize for buffer in lifetimes]
     if sizes and all(type(size) is int for size in sizes):
         starts, end = _pack(np.array(sizes), *np.array([*lifetimes.values()]).T)
@@ -47,7 +47,7 @@ def _pack(sizes: _Numbers, firsts: _Numbers, lasts: _Numbers) -> tuple[list[int]
 
 
 def _in_blocks(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, Size], Size]:
-    """For sizes that vary: buffers take turns in a block, which is as large as the largest of them."""
+    """For sizes that vary: buffers take turns in a block, which is as large as the largest."""
     blocks: list[_Block] = []
     free: list[_Block] = []
     homes: dict[Buffer, _Block] = {}

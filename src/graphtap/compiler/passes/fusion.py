@@ -120,7 +120,7 @@ def _join_loops(producer: Operation, consumer: Loop, limits: FusionLimits) -> Lo
 
 
 def _agree(producer: Loop, consumer: Loop) -> bool:
-    """Whether each reads of the other's outputs only the element that is written at the same position."""
+    """Whether each reads of the other's outputs only what is written at the same position."""
     for writer, reader in ((producer, consumer), (consumer, producer)):
         outputs: dict[Buffer, set[View]] = defaultdict(set)
         for statement in writer.statements:

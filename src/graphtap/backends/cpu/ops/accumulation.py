@@ -1,4 +1,4 @@
-"""A sum of thin matrix products, such as the gradient of a weight that a loop uses at every step, as one product."""
+"""A sum of thin matrix products, such as the gradient of a recurrent weight, as one product."""
 
 from __future__ import annotations
 

@@ -29,7 +29,10 @@ def _heads(**tensors: View | None) -> Arguments:
 
 
 def _readable(b: Builder, mask: View) -> View:
-    """The kernel reads a mask in vectors only if its queries or its keys are adjacent. Layers share the copy."""
+    """The kernel reads a mask in vectors only if its queries or its keys are adjacent.
+
+    Layers share the copy.
+    """
     if mask.ndim < 2 or 1 in mask.shape[-2:] or not {0, 1}.isdisjoint(mask.strides[-2:]):
         return mask
     return b.dense(mask.distinct, (*range(mask.ndim - 2), mask.ndim - 1, mask.ndim - 2))
@@ -81,7 +84,8 @@ def attention(
     attn_mask: View | None = None,
     scale: float | None = None,
 ) -> list[View | None]:
-    # A copy of the keys and values costs more than a few queries' use of them, unless there are few of those too.
+    # A copy of the keys and values costs more than a few queries' use of them, unless there are
+    # few of those too.
     if not has_matrix_unit() and hint(q.shape[2]) >= min(hint(k.shape[2]), MANY_QUERIES):
         q, k, v = map(widener(b, q, k, v), (q, k, v))
         attn_mask = attn_mask and widener(b, attn_mask)(attn_mask)

@@ -20,8 +20,8 @@ from graphtap.compiler.ir.values import CHANNELS_LAST, Unsupported, View
 
 aten = torch.ops.aten
 
-# With fewer channels, as in a photograph, an image is read in whatever layout it has. With fewer filters as well,
-# vectors would be mostly empty, and ATen is faster.
+# With fewer channels, as in a photograph, an image is read in whatever layout it has. With fewer
+# filters as well, vectors would be mostly empty, and ATen is faster.
 FEW_CHANNELS = 8
 SMALL_IMAGE = 1 << 12  # for which calling ATen costs more than that
 WINOGRAD_MIN_FILTERS = 16
@@ -113,7 +113,7 @@ def convolution(
 
 
 def _input_gradient(b: Builder, gradient: View, x: View, weight: View, window: Window) -> View:
-    """The convolution of the gradient with the weights turned round, and their channels and filters swapped."""
+    """Convolves the gradient with the weights turned round, their channels and filters swapped."""
     filters, channels = weight.shape[:2]
     taps = window.y.taps * window.x.taps
     flipped = b.empty(((channels + STRIP - 1) // STRIP, filters * taps, STRIP), torch.float32)
@@ -138,8 +138,8 @@ def _weight_gradient(b: Builder, gradient: View, x: View, weight: View, window: 
     b.library(LibraryCall("weight_gradient", arguments, work=work, flops=work))
     total = sums if parts == 1 else b.reduce("add", load(sums), [0])
     if window.y.padding or window.x.padding:
-        # A gradient that is not finite makes NaN of the padding that it meets, which ATen may skip. It reaches every
-        # tap of its filter, so one tap is enough to test.
+        # A gradient that is not finite makes NaN of the padding that it meets, which ATen may skip.
+        # It reaches every tap of its filter, so one tap is enough to test.
         one_tap = load(total.narrow(1, 0, 1))
         b.pointwise(checked(one_tap, apply("abs", one_tap) < math.inf))
     return b.reshape(total.squeeze(0).permute((1, 0)), weight.shape)

@@ -36,7 +36,7 @@ def pack_strips(weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 
 
 def packed(b: Builder, weight: View) -> View:
-    """A constant [..., k, n] as the kernels like it best: in strips of columns, [..., strip, k, column]."""
+    """A constant [..., k, n] in strips of columns, [..., strip, k, column], as kernels like it."""
     *groups, depth, columns = weight.shape
     shape = (*groups, (columns + STRIP - 1) // STRIP, depth, STRIP)
     recipe = Recipe(pack_strips, (weight,), fills=True)
@@ -114,10 +114,12 @@ def plain_product(b: Builder, x: View, weight: View) -> View:
 def add_product(b: Builder, bias: View, x: View, weight: View, *, beta: Number = 1, alpha: Number = 1) -> View:
     x, weight, bias = _operands(b, x, weight, bias)
     require_floats(bias)
-    # With a factor of 0, whether a NaN on that side shows is up to the BLAS for alpha, and it never does for beta.
+    # With a factor of 0, whether a NaN on that side shows is up to the BLAS for alpha. It never
+    # does for beta.
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
         raise Unsupported
-    factor_dtype = b.meta().dtype if b.node.target is aten.addmv.default else torch.float32  # as ATen rounds them
+    # The factors are rounded as ATen rounds them.
+    factor_dtype = b.meta().dtype if b.node.target is aten.addmv.default else torch.float32
     product = load(ADDED[b.node.target](b, x, weight))
     total = product if alpha == 1 else product * cast(alpha, factor_dtype)
     if beta != 0:

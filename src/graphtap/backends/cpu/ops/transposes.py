@@ -1,4 +1,4 @@
-"""Copies that change which dimension is innermost. A generated loop would move them one element at a time."""
+"""Copies that change the innermost dimension. A generated loop would move one element at a time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MIN_SIDE, MIN_ELEMENTS = 8, 1 << 12
 
 
 def transposition(source: View, output: View) -> LibraryCall | None:
-    """A call that copies the source to the output, if that transposes matrices which are large enough to repay it."""
+    """A call that makes the copy, if that transposes matrices large enough to repay it."""
     order = [dim for dim in memory_order(output.strides) if output.shape[dim] != 1]
     shape = [output.shape[dim] for dim in order]
     dense = output.permute(order).has_strides(dense_strides(shape))

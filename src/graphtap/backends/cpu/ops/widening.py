@@ -1,4 +1,7 @@
-"""Runs bfloat16 on the float32 kernels where that is faster. Like ATen's, they then sum in float32 and round once."""
+"""Runs bfloat16 on the float32 kernels where that is faster.
+
+Like ATen's, they then sum in float32 and round once.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,13 @@ from graphtap.compiler.ir.values import View
 
 @functools.cache
 def has_matrix_unit() -> bool:
-    """Whether ATen may multiply bfloat16 many times faster than float32, as with AMX. Where unsure, it is trusted."""
+    """Whether ATen may multiply bfloat16 far faster than float32, as with AMX. If unsure, yes."""
     has_amx = getattr(torch.cpu, "_is_amx_tile_supported", lambda: True)()
     return has_amx or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
 
 
 def widener(b: Builder, *tensors: object) -> Callable[[View], View]:
-    """Converts each of an op's operands to float32 if all are bfloat16, and otherwise does nothing."""
+    """Converts an op's operands to float32 if all are bfloat16, and otherwise leaves them."""
 
     def widened(x: View) -> View:
         def convert() -> View:

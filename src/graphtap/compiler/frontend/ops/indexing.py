@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def _indexed(b: Builder, x: View, indices: dict[int, View], first: int, wraps: bool) -> View:
-    """x with the dimensions in `indices` replaced by the indices' broadcast shape, which starts at `first`."""
+    """Replaces the dimensions in `indices` by their broadcast shape, which starts at `first`."""
     shape = b.meta().shape
     rest = [stride for dim, stride in enumerate(x.strides) if dim not in indices]
     strides = (*rest[:first], *[0] * (len(shape) - len(rest)), *rest[first:])

@@ -20,18 +20,21 @@ aten = torch.ops.aten
 def moments_by(
     b: Builder, x: View, dtype: torch.dtype, sum_of: Callable[[Expr], Expr], n: Size, shape: Sequence[Size]
 ) -> tuple[View, Expr]:
-    """The mean of each n values that `sum_of` adds up, in that shape, and the sum of squared distances from it.
+    """The mean of each n values that `sum_of` adds, and the sum of squared distances from it.
 
-    The first pass gives a rough mean. The second also sums the distances from that, which corrects both results.
+    The mean has the given shape. The first pass gives a rough one. The second also sums the
+    distances from that, which corrects both results.
     """
     rough = b.pointwise(sum_of(cast(x, dtype)) * (1 / cast(n, dtype)), shape=shape)
-    distance = load(b.pointwise(cast(x, dtype) - rough, shape=x.shape))  # a loop, which both sums fuse with
+    # A loop of its own, which both sums fuse with.
+    distance = load(b.pointwise(cast(x, dtype) - rough, shape=x.shape))
     drift = sum_of(distance)
     correction = drift / n
-    excess = apply("at_most", drift * correction, torch.finfo(dtype).max)  # so that an overflow gives no NaN
+    # Clamped, so that an overflow gives no NaN.
+    excess = apply("at_most", drift * correction, torch.finfo(dtype).max)
     squares = apply("at_least", sum_of(distance * distance) - excess, 0)
     mean = correction + rough
-    # Where squares overflow, ATen's kernels give 0, NaN or the true result, according to the op and the layout.
+    # Where squares overflow, ATen gives 0, NaN or the true result, by the op and the layout.
     mean = checked(mean, mean * mean + squares < torch.finfo(dtype).max / 8)
     return b.pointwise(mean, shape=shape), squares
 

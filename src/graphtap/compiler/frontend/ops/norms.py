@@ -1,4 +1,4 @@
-"""Softmax and the normalisations, with their gradients, as reductions and pointwise loops for fusion to join."""
+"""Softmax and the normalisations, with their gradients, as loops for fusion to join."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 def _shifted(b: Builder, x: View, dims: Sequence[int], dtype: torch.dtype) -> tuple[Expr, Expr]:
-    """x less its maximum, and that. The maximum may ignore a NaN, which still reaches the sum of exponentials."""
+    """x less its maximum, and that. It may ignore a NaN, which still reaches the later sum."""
     peak = load(
         b.reduce("max" if b.node.target is aten._safe_softmax.default else "at_least", cast(x, dtype), dims, x.shape)
     )
@@ -59,7 +59,7 @@ def log_softmax_backward(b: Builder, grad: View, y: View, dim: int, input_dtype:
 def _standardised(
     b: Builder, x: View, dims: Sequence[int], eps: Number, in_float64: bool = False
 ) -> tuple[Expr, View, View, Expr]:
-    """x at mean 0 and variance 1; the mean; the reciprocal of the deviation; the sum of squared distances."""
+    """x at mean 0 and variance 1; the mean; 1 / the deviation; the sum of squared distances."""
     dtype = computed_as(x.dtype)
     mean, squares = moments(b, x, dims, torch.float64 if in_float64 else dtype)
     scale = b.pointwise(cast(1 / sqrt(squares / count(x, dims) + eps), dtype), shape=kept(x, dims))
@@ -122,7 +122,7 @@ def _all_but_channels(x: View) -> list[int]:
 
 
 def _is_strided_in_eager(b: Builder) -> bool:
-    """Whether the input is neither contiguous nor channels-last. ATen's batch norm is then more accurate."""
+    """Whether the input is neither contiguous nor channels-last, when ATen is more accurate."""
     x = b.symbols.buffer("", operand(b.node).meta["val"])
     if x is None:
         raise Unsupported
@@ -238,7 +238,7 @@ def group_norm(
 
 
 def _standardised_by_channel(b: Builder, x: View, eps: Number) -> tuple[Expr, View, View]:
-    """With channels last a group is too short for a vector, so each pass over x sees only values per channel."""
+    """With channels last a group is too short for a vector, so x is first summed by channel."""
 
     def group_sum(terms: Expr) -> Expr:
         sums = b.reduce("add", terms, [3], x.shape)

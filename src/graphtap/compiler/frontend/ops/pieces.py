@@ -1,4 +1,4 @@
-"""Ops that put a tensor together from pieces. Each piece is a loop of its own, which can join its producer."""
+"""Ops that put a tensor together from pieces. Each is a loop, which can fuse with its producer."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def slice_scatter(
 
 
 def _is_last_use(b: Builder, x: View) -> bool:
-    """Whether x need never be put together, since all else that reads it has found what it wants in one piece."""
+    """Whether x need never be put together, since its other readers each use only one piece."""
     if b.node.target not in (aten.slice_scatter.default, aten.select_scatter.default):
         return False
     others = (b.values.get(user) for user in operand(b.node).users if user is not b.node)

@@ -1,4 +1,4 @@
-"""Elementwise ops, and their foreach forms. A rule is eager's formula, in eager's order of operations."""
+"""Elementwise ops, and their foreach forms. A rule is eager's formula, in eager's order."""
 
 from __future__ import annotations
 
@@ -145,9 +145,11 @@ def _elu(x: Expr, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand =
 
 class Rule(NamedTuple):
     formula: Callable[..., Expr]
-    operands: int  # how many of the arguments are converted to the common dtype; the rest are passed as they are
+    # How many arguments are converted to the common dtype. The rest are passed as they are.
+    operands: int
     common: str = "result"  # that dtype: the result's, the operands' promoted one, or bool
-    exact_numbers: bool = False  # whether a number after the first operand escapes rounding to bfloat16
+    # Whether a number after the first operand escapes rounding to bfloat16.
+    exact_numbers: bool = False
     rounded_options: bool = False  # whether the rest, such as alpha, are rounded to bfloat16
 
 
@@ -244,7 +246,8 @@ def _elementwise(
 ) -> View:
     if any(isinstance(x, View) for x in kwargs.values()) or (kwargs and rule.formula is _clamp):
         raise Unsupported
-    if rule.formula is _clamp and any(type(x) is float and x != x for x in args):  # versions of torch disagree
+    # Versions of torch disagree about a bound that is NaN.
+    if rule.formula is _clamp and any(type(x) is float and x != x for x in args):
         raise Unsupported
     operands = args[: rule.operands]
     dtype = _promoted(operands) if rule.common == "promoted" else result.dtype

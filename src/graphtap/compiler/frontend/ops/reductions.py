@@ -99,7 +99,7 @@ def norm_each(b: Builder, tensors: Sequence[View], ord: Number = 2, dtype: objec
 
 
 def _extremum(op: str, b: Builder, x: View, dim: int) -> tuple[Expr, Expr]:
-    """The extreme value along a dimension, and where it first is. A NaN is more extreme than any number."""
+    """The extreme value along a dimension, and where it first is. A NaN beats any number."""
     if not x.ndim or x.dtype is torch.bool:
         raise Unsupported
     dim, value = axis(dim, x.ndim), load(x)

@@ -1,4 +1,4 @@
-"""A loop that multiplies each step of a sequence by one weight reads that weight once if all steps go together."""
+"""Multiplies all steps of a sequence by a recurrent loop's weight at once, to read it only once."""
 
 from __future__ import annotations
 

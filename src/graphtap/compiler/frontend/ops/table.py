@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 class OpTable(dict[object, OpLowering]):
     def lowers(self, *ops: object, free: bool = False) -> Callable[[Function], Function]:
-        """Registers `function(builder, *args, **kwargs)`, which returns views or raises `Unsupported`.
+        """Registers `function(b, *args, **kwargs)`, which returns views or raises `Unsupported`.
 
         It sees tensors as views, and numbers as constants, sizes or objects. Of several results,
         those that nothing uses may be None. It is not asked about empty tensors, or about ops on

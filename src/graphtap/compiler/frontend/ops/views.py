@@ -1,4 +1,7 @@
-"""Ops that cost nothing: views become strides, copies are put off until a layout needs one, and fills are numbers."""
+"""Ops that cost nothing.
+
+Views become strides, copies are put off until a layout needs one, and fills are numbers.
+"""
 
 from __future__ import annotations
 
