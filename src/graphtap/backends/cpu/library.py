@@ -19,61 +19,49 @@ class LibraryKernel(NamedTuple):
     in_chain: str | None = None  # a gt::Stage, for a kernel that can compute a range of rows
 
 
+_EPILOGUE = "gt::Epilogue($epilogue)"
 _WINDOWS = "$image, {$y, $x}"  # a gt::Image and a gt::Window
-_CONV = "{" + _WINDOWS + ", $weights, $packed, $out, $filters, $groups, &bad}, gt::Epilogue($epilogue)"
-_ATTENTION = (
-    "{$q, $k, $v, $mask, $out, $lse, $batches, $heads, $kv_heads, $queries, $keys, $size, float($scale), $causal}"
-)
+_CONV = "{" + _WINDOWS + ", $weights, $packed, $out, $filters, $groups, &bad}"
+_FACTORS = "{$a, $a_row, $a_k}, {$b, $b_k, $b_col, $packed}"
+_GEMM = "{" + _FACTORS + ", $out, $m, $n, $k, $batches, $a_batch, $b_batch}"
+_ATTENTION_SIZES = "$batches, $heads, $kv_heads, $queries, $keys, $size"
+_ATTENTION = "{$q, $k, $v, $mask, $out, $lse, " + _ATTENTION_SIZES + ", float($scale), $causal}"
 
 
-def _sliding(header: str, function: str, *, by_rows: bool = True) -> LibraryKernel:
-    in_chain = f"{{gt::{function}_rows, {_CONV}}}" if by_rows else None
-    return LibraryKernel(header, f"gt::{function}({_CONV}, thread, threads);", in_chain)
+def _row(header: str, function: str, *arguments: str) -> LibraryKernel:
+    return LibraryKernel(header, f"{function}({', '.join(arguments)}, thread, threads);")
+
+
+def _stencil(header: str, function: str) -> LibraryKernel:
+    """Its header has `function`_rows too."""
+    in_chain = f"{{{function}_rows, {_CONV}, {_EPILOGUE}}}"
+    return _row(header, function, _CONV, _EPILOGUE)._replace(in_chain=in_chain)
+
+
+def _failing(kernel: LibraryKernel) -> LibraryKernel:
+    """For a function that returns whether its data was good."""
+    return kernel._replace(code=f"bad = !{kernel.code}")
 
 
 LIBRARY = {
-    "gemm": LibraryKernel(
-        "gemm.h",
-        "gt::gemm({{$a, $a_row, $a_k}, {$b, $b_k, $b_col, $packed}, $out, $m, $n, $k,"
-        " $batches, $a_batch, $b_batch}, gt::Epilogue($epilogue), thread, threads);",
+    "gemm": _row("gemm.h", "gt::gemm", _GEMM, _EPILOGUE),
+    "conv": _stencil("conv.h", "gt::conv"),
+    "winograd_conv": _row("winograd.h", "gt::winograd_conv", _CONV, _EPILOGUE),
+    "depthwise_conv": _stencil("depthwise.h", "gt::depthwise_conv"),
+    "flip_weights": _row("conv_backward.h", "gt::flip_weights", "$weights, $out, $filters, $channels, $taps"),
+    "weight_gradient": _row("conv_backward.h", "gt::weight_gradient", _WINDOWS, "$gradient, $filters, $out, $parts"),
+    "max_pool": _stencil("pool.h", "gt::max_pool"),
+    "max_pool_with_indices": _row("pool_indices.h", "gt::max_pool_with_indices", _WINDOWS, "$out, $indices"),
+    "max_pool_gradient": _row(
+        "pool_indices.h", "gt::max_pool_gradient", "$gradient, $indices, $out, $batch, $channels, $pooled, $pixels"
     ),
-    "conv": _sliding("conv.h", "conv"),
-    "winograd_conv": _sliding("winograd.h", "winograd_conv", by_rows=False),
-    "depthwise_conv": _sliding("depthwise.h", "depthwise_conv"),
-    "flip_weights": LibraryKernel(
-        "conv_backward.h",
-        "gt::flip_weights($weights, $out, $filters, $channels, $taps, thread, threads);",
-    ),
-    "weight_gradient": LibraryKernel(
-        "conv_backward.h",
-        f"gt::weight_gradient({_WINDOWS}, $gradient, $filters, $out, $parts, thread, threads);",
-    ),
-    "max_pool": _sliding("pool.h", "max_pool"),
-    "max_pool_with_indices": LibraryKernel(
-        "pool_indices.h",
-        f"gt::max_pool_with_indices({_WINDOWS}, $out, $indices, thread, threads);",
-    ),
-    "max_pool_gradient": LibraryKernel(
-        "pool_indices.h",
-        "gt::max_pool_gradient($gradient, $indices, $out, $batch, $channels, $pooled, $pixels, thread, threads);",
-    ),
-    "avg_pool": LibraryKernel(
-        "pool_average.h",
-        f"gt::avg_pool({_WINDOWS}, $count_padding, $divisor, $out, gt::Epilogue($epilogue), thread, threads);",
-    ),
+    "avg_pool": _row("pool_average.h", "gt::avg_pool", _WINDOWS, "$count_padding, $divisor, $out", _EPILOGUE),
     # Which results a NaN or an infinity reaches depends on how ATen cuts its blocks.
-    "attend": LibraryKernel("attention.h", f"bad = !gt::attend({_ATTENTION}, thread, threads);"),
-    "attend_backward": LibraryKernel(
-        "attention.h",
-        f"bad = !gt::attend_backward({_ATTENTION}, {{$dout, $dq, $dk, $dv}}, thread, threads);",
-    ),
-    "add_rows": LibraryKernel(
-        "scatter.h",
-        "add_rows($out, $rows, $width, $grad, $indices, $count, $skipped, thread, threads);",
-    ),
-    "running_sums": LibraryKernel("scatter.h", "running_sums($out, $x, $rows, $length, thread, threads);"),
-    "transpose_matrices": LibraryKernel(
-        "transpose.h",
-        "gt::transpose_matrices($out, $x, $batch_stride, $row_stride, $batches, $rows, $cols, thread, threads);",
+    "attend": _failing(_row("attention.h", "gt::attend", _ATTENTION)),
+    "attend_backward": _failing(_row("attention.h", "gt::attend_backward", _ATTENTION, "{$dout, $dq, $dk, $dv}")),
+    "add_rows": _row("scatter.h", "add_rows", "$out, $rows, $width, $grad, $indices, $count, $skipped"),
+    "running_sums": _row("scatter.h", "running_sums", "$out, $x, $rows, $length"),
+    "transpose_matrices": _row(
+        "transpose.h", "gt::transpose_matrices", "$out, $x, $batch_stride, $row_stride, $batches, $rows, $cols"
     ),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from typing import cast
 
 import torch
 
@@ -50,9 +51,8 @@ class CpuTarget(Target):
 
     @property
     def allocator(self) -> Callable[..., torch.Tensor]:
-        allocate: Callable[..., torch.Tensor]
         allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-        return allocate
+        return cast(Callable[..., torch.Tensor], allocate)
 
     def allocate_constants(self, size: int) -> torch.Tensor:
         if size >= HUGE_PAGE // 2:
