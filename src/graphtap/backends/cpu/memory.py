@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 
 import torch
+
+from graphtap.signals import reraise_interrupt
 
 HUGE_PAGE = 2 << 20
 
@@ -14,13 +15,17 @@ HUGE_PAGE = 2 << 20
 def huge_pages(size: int) -> torch.Tensor:
     """At least this many bytes, on huge pages if the system gives them."""
     pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
+    try:
         pages.madvise(mmap.MADV_HUGEPAGE)
+    except (AttributeError, OSError) as error:
+        reraise_interrupt(error)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     return memory[-memory.data_ptr() % HUGE_PAGE :]
 
 
 def release_free_heap() -> None:
     """glibc keeps the pages that a recording freed, and a plan's memory would come on top."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
+    try:
         ctypes.CDLL(None).malloc_trim(0)
+    except (AttributeError, OSError, TypeError) as error:
+        reraise_interrupt(error)  # an alarm's TimeoutError is an OSError too
