@@ -24,6 +24,7 @@ _WINDOWS = "$image, {$y, $x}"  # a gt::Image and a gt::Window
 _CONV = "{" + _WINDOWS + ", $weights, $packed, $out, $filters, $groups, &bad}"
 _FACTORS = "{$a, $a_row, $a_k}, {$b, $b_k, $b_col, $packed}"
 _GEMM = "{" + _FACTORS + ", $out, $m, $n, $k, $batches, $a_batch, $b_batch}"
+_SEARCH = "$boundaries, $length, $values, $count, $per_row"
 _ATTENTION_SIZES = "$batches, $heads, $kv_heads, $queries, $keys, $size"
 _ATTENTION = "{$q, $k, $v, $mask, $out, $lse, " + _ATTENTION_SIZES + ", float($scale), $causal}"
 
@@ -61,6 +62,7 @@ LIBRARY = {
     "attend_backward": _failing(_row("attention.h", "gt::attend_backward", _ATTENTION, "{$dout, $dq, $dk, $dv}")),
     "add_rows": _row("scatter.h", "add_rows", "$out, $rows, $width, $grad, $indices, $count, $skipped"),
     "running_sums": _row("scatter.h", "running_sums", "$out, $x, $rows, $length"),
+    "search_sorted": _row("search.h", "gt::search_sorted<$right>", "$out", _SEARCH),
     "transpose_matrices": _row(
         "transpose.h", "gt::transpose_matrices", "$out, $x, $batch_stride, $row_stride, $batches, $rows, $cols"
     ),

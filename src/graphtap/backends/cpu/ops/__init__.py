@@ -8,6 +8,7 @@ from graphtap.backends.cpu.ops import (  # noqa: F401
     matmul,
     pooling,
     scatter,
+    search,
 )
 from graphtap.backends.cpu.ops.table import SPECIFIC
 from graphtap.compiler.frontend.ops import GENERIC
