@@ -1,7 +1,7 @@
 """Torch as research code uses it: old APIs, sizes that vary, and text made of tensors."""
 
+import bisect
 import contextlib
-import heapq
 import io
 import math
 import warnings
@@ -188,7 +188,7 @@ def fast_path_after_unknown_code(wrap):
     """An encoder keeps its fused path when the call has already turned out not to be replayable; may run python"""
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
     padding = torch.tensor([[False, False, True]])
-    f = wrap(lambda x: (heapq.heapify([]), encoder(x[None], src_key_padding_mask=padding))[1])
+    f = wrap(lambda x: (bisect.insort([], 0), encoder(x[None], src_key_padding_mask=padding))[1])
     with torch.no_grad():
         return _run(f) + _run(f)
 

@@ -1,6 +1,7 @@
 """Python's own state: containers, objects, classes and the standard library, changed after the warm-up."""
 
 import abc
+import bisect
 import collections
 import contextlib
 import copy
@@ -8,7 +9,6 @@ import dataclasses
 import enum
 import functools
 import gc
-import heapq
 import inspect
 import io
 import itertools
@@ -197,11 +197,11 @@ def weak_reference_dies(wrap):
     return _across(wrap(lambda x: x * reference().scale), lambda: setattr(owner, "scale", 3))
 
 
-def heap_is_unknown_c_code(wrap):
+def insort_is_unknown_c_code(wrap):
     """A C function that the table lacks changes a list; may run python"""
-    heap = []
-    f = wrap(lambda x: (heapq.heappush(heap, -len(heap)), x + heap[0])[1])
-    return _run(f) + _run(f) + [heap]
+    items = []
+    f = wrap(lambda x: (bisect.insort(items, -len(items)), x + items[0])[1])
+    return _run(f) + _run(f) + [items]
 
 
 def enum_and_match(wrap):
