@@ -131,7 +131,7 @@ def test_bad_requests(tmp_path, monkeypatch):
     with pytest.raises(ExportError, match="no result"):
         graphtap.capture(lambda x: None, torch.ones(1)).save(tmp_path / "m.pt2")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ExportError, match=r"pip install 'graphtap\[coreml\]'"):
+    with pytest.raises(ExportError, match=r"pip install '\.\[coreml\]'"):
         graph.save(tmp_path / "m.mlpackage")
 
 

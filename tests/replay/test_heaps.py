@@ -88,7 +88,7 @@ def test_a_push_whose_comparison_fails_still_adds_the_item():
             seen += [fast(X), list(heap)]
         return seen
 
-    as_in_eager(scenario, says="heappush raises")
+    as_in_eager(scenario, says="catches an error from changing")
 
 
 def test_a_comparison_that_calls_torch_before_it_fails():
@@ -112,7 +112,7 @@ def test_a_comparison_that_calls_torch_before_it_fails():
             seen += [fast(X), len(heap)]
         return seen
 
-    as_in_eager(scenario, says="heappush raises")
+    as_in_eager(scenario, says="catches an error from changing")
 
 
 def test_popping_until_the_heap_is_empty():

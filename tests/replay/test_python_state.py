@@ -355,3 +355,16 @@ def test_a_handler_is_given_another_stream():
         return before, calls(fast)
 
     as_in_eager(scenario, hits=3, says="may change")
+
+
+@pytest.mark.parametrize("change", [list.sort, lambda items: items.extend(1 / n for n in (1, 2, 0))])
+def test_a_change_that_raises_half_way_is_caught(change):
+    def scenario(wrap):
+        items, results = [], []
+        fast = wrap(lambda x: (outcome(change, items), x + 1))
+        for _ in range(4):
+            items[:] = [2, 1, 3, 0, "a"]
+            results.append((fast(X), list(items)))
+        return results
+
+    as_in_eager(scenario, says="catches an error from changing")

@@ -43,7 +43,7 @@ def export(
 ) -> ExportReport:
     tell = progress or (lambda step: None)
     if missing := [name for name in format.packages if not importlib.util.find_spec(name)]:
-        remedy = f"Install it with: pip install 'graphtap[{format.name}]'"
+        remedy = f"In graphtap's folder, run: pip install '.[{format.name}]'"
         raise ExportError(f"exporting to {format.title} needs {', '.join(missing)}", remedy=remedy)
     if not isinstance(check_inputs, list | None):
         raise TypeError("check_inputs takes a list, with a tuple of arguments for each check")

@@ -54,6 +54,11 @@ def items_of(container: object) -> list[Any]:
     return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
 
 
+def _identities(container: object) -> list[int]:
+    values = dict.values(container) if isinstance(container, dict) else ()
+    return list(map(id, (*contents(container), *values)))
+
+
 def _element(sequence: list[object], index: int) -> Any:
     return sequence[index] if index < len(sequence) else MISSING
 
@@ -477,17 +482,38 @@ class Containers:
 
     def rewrite(self, container: object) -> Pending:
         """Any other change: all is read before it, and all is written after."""
+        if not self._read_to_write(container):
+            return None
+        before = _identities(container)
+        has_returned = False
+
+        def returned(_: object) -> None:
+            nonlocal has_returned
+            has_returned = True
+            self._builder.effect(refill, container, items_of(container))
+
+        def require_no_half_change() -> None:
+            """A sort that raises leaves the list half sorted, and the program may go on."""
+            if not has_returned and _identities(container) != before:
+                path = self._builder.tracked[id(container)].path
+                self._builder.refuse(f"the program catches an error from changing {path}")
+
+        self._builder.at_end.append(require_no_half_change)
+        return returned
+
+    def _read_to_write(self, container: object) -> bool:
+        """False if the call made the container."""
         tracked = self._builder.find(container)
         if tracked is None:
-            return None
+            return False
         self._builder.updates.wrote(container)
         self._builder.updates.rewrites_shared |= tracked.is_by_identity
         self.whole(container)
         self.writing(container)
-        return lambda _: self._builder.effect(refill, container, items_of(container))
+        return True
 
     def store_element(self, sequence: list[object], index: int, item: object) -> None:
-        if self.rewrite(sequence):
+        if self._read_to_write(sequence):
             lifetimes.refuse_to_drop(self._builder, sequence[index])
             self._builder.effect(list.__setitem__, sequence, index, item)
 
