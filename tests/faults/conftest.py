@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from graphtap.backends.native import toolchain
+from graphtap.backends.cpu import toolchain
 
 
 class Compiler:

@@ -12,7 +12,7 @@ from scenarios import X, as_in_eager, calls, outcome
 from torch import nn
 
 import graphtap
-from graphtap.backends.native import planner
+from graphtap.backends.cpu import planner
 
 ZERO = np.zeros(1)
 PROGRAMS = {
@@ -152,7 +152,7 @@ def test_numpys_print_options(is_inside):
 
 
 def test_a_failure_of_ours_is_not_raised_when_warnings_are_errors(monkeypatch):
-    monkeypatch.setattr(planner, "translate", None)
+    monkeypatch.setattr(planner, "compile_plan", None)
     fast = graphtap.compile(lambda x: x + 1)
     results, log = heard("error", lambda: calls(fast))
     assert (

@@ -1,0 +1,69 @@
+"""The hand-written kernels in kernels/, by the names that a `LibraryCall` gives them.
+
+In a row's code, `$name` is one of the call's arguments or attributes: a pointer to a view's first
+element, an int64_t, a double, a bool, or a braced list of those. `$epilogue` is the functor
+(value, row, column, lanes) that must be applied to each element of the call's `result`.
+
+Each of `threads` threads runs the code. It sets `bad` on meeting data that it leaves to ATen. The
+.cpp file beside a header, if there is one, is compiled once for all models.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class LibraryKernel(NamedTuple):
+    header: str
+    code: str
+    in_chain: str | None = None  # a gt::Stage, for a kernel that can compute a range of rows
+
+
+_EPILOGUE = "gt::Epilogue($epilogue)"
+_WINDOWS = "$image, {$y, $x}"  # a gt::Image and a gt::Window
+_CONV = "{" + _WINDOWS + ", $weights, $packed, $out, $filters, $groups, &bad}"
+_FACTORS = "{$a, $a_row, $a_k}, {$b, $b_k, $b_col, $packed}"
+_GEMM = "{" + _FACTORS + ", $out, $m, $n, $k, $batches, $a_batch, $b_batch}"
+_SEARCH = "$boundaries, $length, $values, $count, $per_row"
+_ATTENTION_SIZES = "$batches, $heads, $kv_heads, $queries, $keys, $size"
+_ATTENTION = "{$q, $k, $v, $mask, $out, $lse, " + _ATTENTION_SIZES + ", float($scale), $causal}"
+
+
+def _row(header: str, function: str, *arguments: str) -> LibraryKernel:
+    return LibraryKernel(header, f"{function}({', '.join(arguments)}, thread, threads);")
+
+
+def _stencil(header: str, function: str) -> LibraryKernel:
+    """Its header has `function`_rows too."""
+    in_chain = f"{{{function}_rows, {_CONV}, {_EPILOGUE}}}"
+    return _row(header, function, _CONV, _EPILOGUE)._replace(in_chain=in_chain)
+
+
+def _failing(kernel: LibraryKernel) -> LibraryKernel:
+    """For a function that returns whether its data was good."""
+    return kernel._replace(code=f"bad = !{kernel.code}")
+
+
+LIBRARY = {
+    "gemm": _row("gemm.h", "gt::gemm", _GEMM, _EPILOGUE),
+    "conv": _stencil("conv.h", "gt::conv"),
+    "winograd_conv": _row("winograd.h", "gt::winograd_conv", _CONV, _EPILOGUE),
+    "depthwise_conv": _stencil("depthwise.h", "gt::depthwise_conv"),
+    "flip_weights": _row("conv_backward.h", "gt::flip_weights", "$weights, $out, $filters, $channels, $taps"),
+    "weight_gradient": _row("conv_backward.h", "gt::weight_gradient", _WINDOWS, "$gradient, $filters, $out, $parts"),
+    "max_pool": _stencil("pool.h", "gt::max_pool"),
+    "max_pool_with_indices": _row("pool_indices.h", "gt::max_pool_with_indices", _WINDOWS, "$out, $indices"),
+    "max_pool_gradient": _row(
+        "pool_indices.h", "gt::max_pool_gradient", "$gradient, $indices, $out, $batch, $channels, $pooled, $pixels"
+    ),
+    "avg_pool": _row("pool_average.h", "gt::avg_pool", _WINDOWS, "$count_padding, $divisor, $out", _EPILOGUE),
+    # Which results a NaN or an infinity reaches depends on how ATen cuts its blocks.
+    "attend": _failing(_row("attention.h", "gt::attend", _ATTENTION)),
+    "attend_backward": _failing(_row("attention.h", "gt::attend_backward", _ATTENTION, "{$dout, $dq, $dk, $dv}")),
+    "add_rows": _row("scatter.h", "add_rows", "$out, $rows, $width, $grad, $indices, $count, $skipped"),
+    "running_sums": _row("scatter.h", "running_sums", "$out, $x, $rows, $length"),
+    "search_sorted": _row("search.h", "gt::search_sorted<$right>", "$out", _SEARCH),
+    "transpose_matrices": _row(
+        "transpose.h", "gt::transpose_matrices", "$out, $x, $batch_stride, $row_stride, $batches, $rows, $cols"
+    ),
+}
