@@ -1,5 +1,5 @@
-// Every private detail of CPython that the extension relies on, for 3.11 to 3.14. frames/cpython.py is its Python
-// half, and frames/probe.py checks both.
+// Every private detail of CPython that the extension relies on, for 3.11 to 3.14. frames/cpython.py
+// is its Python half, and frames/probe.py checks both.
 #pragma once
 
 #include "module.h"
@@ -41,7 +41,9 @@ using Frame = _PyInterpreterFrame;
 using Evaluator = _PyFrameEvalFunction;
 
 inline Evaluator default_evaluator() { return _PyEval_EvalFrameDefault; }
-inline Evaluator evaluator() { return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()); }
+inline Evaluator evaluator() {
+  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
+}
 inline void set_evaluator(Evaluator function) {
   _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), function);
 }
@@ -56,22 +58,31 @@ inline PyCodeObject* code_of(Frame* frame) { return _PyFrame_GetCode(frame); }
 inline Frame* frame_of(PyFrameObject* object) { return object->f_frame; }
 inline Frame* caller_of(Frame* frame) { return frame->previous; }
 inline bool is_resuming(Frame* frame) { return frame->owner != FRAME_OWNED_BY_THREAD; }
-inline bool is_shim(Frame* frame) { return _PyFrame_IsIncomplete(frame); }  // the interpreter's own, or not yet started
+inline bool is_shim(Frame* frame) {
+  return _PyFrame_IsIncomplete(frame);
+}  // the interpreter's own, or not yet started
 
 // The byte offset of the instruction that is running.
-inline int offset_of(Frame* frame) { return _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT); }
+inline int offset_of(Frame* frame) {
+  return _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT);
+}
 
 // Slots are the locals and cells, then the value stack. They may be null.
 #if PY_MINOR_VERSION <= 13
 inline PyObject* slot_of(Frame* frame, int index) { return frame->localsplus[index]; }
-inline void set_slot(Frame* frame, int index, Ref object) { Py_XSETREF(frame->localsplus[index], object.release()); }
+inline void set_slot(Frame* frame, int index, Ref object) {
+  Py_XSETREF(frame->localsplus[index], object.release());
+}
 #else
 inline PyObject* slot_of(Frame* frame, int index) {
   _PyStackRef slot = frame->localsplus[index];
-  return PyStackRef_IsNull(slot) || PyStackRef_IsTaggedInt(slot) ? nullptr : PyStackRef_AsPyObjectBorrow(slot);
+  return PyStackRef_IsNull(slot) || PyStackRef_IsTaggedInt(slot)
+             ? nullptr
+             : PyStackRef_AsPyObjectBorrow(slot);
 }
 inline void set_slot(Frame* frame, int index, Ref object) {
-  _PyStackRef old = std::exchange(frame->localsplus[index], PyStackRef_FromPyObjectSteal(object.release()));
+  _PyStackRef old =
+      std::exchange(frame->localsplus[index], PyStackRef_FromPyObjectSteal(object.release()));
   PyStackRef_XCLOSE(old);
 }
 #endif
@@ -84,14 +95,15 @@ inline PyObject* function_of(Frame* frame) { return frame->f_funcobj; }
 inline PyObject* function_of(Frame* frame) { return PyStackRef_AsPyObjectBorrow(frame->f_funcobj); }
 #endif
 
-// The number of slots in use, during an event. 3.12 and 3.13 keep it in a register, so there it is looked up in
-// `depths`, which has the stack's depth before each instruction.
+// The number of slots in use, during an event. 3.12 and 3.13 keep it in a register, so there it is
+// looked up in `depths`, which has the stack's depth before each instruction.
 constexpr bool kNeedsDepths = kMinor == 12 || kMinor == 13;
 inline int height_of(Frame* frame, [[maybe_unused]] PyObject* depths) {
 #if PY_MINOR_VERSION == 11
   return frame->stacktop;
 #elif PY_MINOR_VERSION <= 13
-  return code_of(frame)->co_nlocalsplus + PyLong_AsLong(PyTuple_GET_ITEM(depths, offset_of(frame) / 2));
+  return code_of(frame)->co_nlocalsplus +
+         PyLong_AsLong(PyTuple_GET_ITEM(depths, offset_of(frame) / 2));
 #else
   return frame->stackpointer - frame->localsplus;
 #endif
@@ -103,7 +115,8 @@ inline Ref arguments_of(Frame* frame) {
   int count = code->co_argcount + code->co_kwonlyargcount + !!(code->co_flags & CO_VARARGS) +
               !!(code->co_flags & CO_VARKEYWORDS);
   Ref arguments = Ref::steal(PyTuple_New(count));
-  for (int i = 0; arguments && i < count; ++i) PyTuple_SET_ITEM(arguments.get(), i, Py_NewRef(slot_of(frame, i)));
+  for (int i = 0; arguments && i < count; ++i)
+    PyTuple_SET_ITEM(arguments.get(), i, Py_NewRef(slot_of(frame, i)));
   return arguments;
 }
 
@@ -112,7 +125,8 @@ inline void discard([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] Fra
 #if PY_MINOR_VERSION == 12
   SavedError saved;
   PyThreadState_EnterTracing(thread);
-  PyErr_SetNone(PyExc_GeneratorExit);  // nothing exported pops a frame, but CPython does when one is thrown into
+  PyErr_SetNone(PyExc_GeneratorExit);  // nothing exported pops a frame, but CPython does when one
+                                       // is thrown into
   _PyEval_EvalFrameDefault(thread, frame, 1);
   PyErr_Clear();
   PyThreadState_LeaveTracing(thread);
@@ -122,8 +136,9 @@ inline void discard([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] Fra
 #endif
 }
 
-// Under a hook each Python call enters the interpreter anew, and 3.12 and 3.13 count that against a small limit
-// on C recursion. The hook measures the stack itself, and gives back what the entry costs.
+// Under a hook each Python call enters the interpreter anew, and 3.12 and 3.13 count that against a
+// small limit on C recursion. The hook measures the stack itself, and gives back what the entry
+// costs.
 inline void credit_recursion([[maybe_unused]] PyThreadState* thread, [[maybe_unused]] int calls) {
 #if PY_MINOR_VERSION == 12 || PY_MINOR_VERSION == 13
   thread->c_recursion_remaining += 3 * calls;
@@ -138,15 +153,17 @@ inline void set_stack([[maybe_unused]] void* end, [[maybe_unused]] size_t size) 
 #endif
 }
 
-// How many more frames the recursion limit allows. 3.11 also counts calls of C functions: `kCallCost` is the most that
-// one takes.
+// How many more frames the recursion limit allows. 3.11 also counts calls of C functions:
+// `kCallCost` is the most that one takes.
 constexpr int kCallCost = kMinor == 11;
 #if PY_MINOR_VERSION == 11
 inline int& frames_left(PyThreadState* thread) { return thread->recursion_remaining; }
 inline int depth_of(PyThreadState* thread) { return thread->recursion_limit - frames_left(thread); }
 #else
 inline int& frames_left(PyThreadState* thread) { return thread->py_recursion_remaining; }
-inline int depth_of(PyThreadState* thread) { return thread->py_recursion_limit - frames_left(thread); }
+inline int depth_of(PyThreadState* thread) {
+  return thread->py_recursion_limit - frames_left(thread);
+}
 #endif
 
 // Instructions
@@ -155,13 +172,15 @@ struct Instruction {
   int opcode, argument;
 };
 
-// `bytecode` is the unspecialised form. In 3.11 the event comes for EXTENDED_ARG, and none for what it extends.
+// `bytecode` is the unspecialised form. In 3.11 the event comes for EXTENDED_ARG, and none for what
+// it extends.
 inline Instruction decode(PyObject* bytecode, int offset) {
   auto* first = reinterpret_cast<const unsigned char*>(PyBytes_AS_STRING(bytecode));
   auto* at = first + offset;
   while (kMinor == 11 && at[0] == EXTENDED_ARG) at += 2;
   Instruction found{at[0], at[1]};
-  for (int shift = 8; at > first && at[-2] == EXTENDED_ARG; at -= 2, shift += 8) found.argument |= at[-1] << shift;
+  for (int shift = 8; at > first && at[-2] == EXTENDED_ARG; at -= 2, shift += 8)
+    found.argument |= at[-1] << shift;
   return found;
 }
 
@@ -177,8 +196,8 @@ inline Callee callee_at(Frame* frame, int slot) {
 
 // Events
 
-// The watcher defines these. The last two are about the followed frame, and return -1 to raise an exception in the
-// program.
+// The watcher defines these. The last two are about the followed frame, and return -1 to raise an
+// exception in the program.
 bool is_followed(Frame* frame);
 int on_instruction();
 int on_raise(PyObject* error);
@@ -210,16 +229,19 @@ class Events {
     Py_tracefunc displaced = owner ? owner->function_ : nullptr;
     if (is_followed(object->f_frame)) {
       if (what == PyTrace_OPCODE) return on_instruction();
-      if (what == PyTrace_CALL) object->f_trace_opcodes = true, object->f_trace_lines = displaced != nullptr;
+      if (what == PyTrace_CALL)
+        object->f_trace_opcodes = true, object->f_trace_lines = displaced != nullptr;
       if (what == PyTrace_RETURN) object->f_trace_opcodes = false, object->f_trace_lines = true;
       if (what == PyTrace_EXCEPTION) {
-        PyException_SetTraceback(PyTuple_GET_ITEM(detail, 1), PyTuple_GET_ITEM(detail, 2));  // as later versions do
+        PyException_SetTraceback(PyTuple_GET_ITEM(detail, 1),
+                                 PyTuple_GET_ITEM(detail, 2));  // as later versions do
         if (on_raise(PyTuple_GET_ITEM(detail, 1)) < 0) return -1;
       }
     }
     if (!displaced) return 0;
     int status = displaced(owner->argument_.get(), object, what, detail);
-    if (PyThreadState_Get()->c_tracefunc != trace) owner->displace();  // as a debugger's `continue` does
+    if (PyThreadState_Get()->c_tracefunc != trace)
+      owner->displace();  // as a debugger's `continue` does
     return status;
   }
 
@@ -237,7 +259,8 @@ class Events {
   Ref argument_;
 };
 #else
-// sys.monitoring serves all threads at once, so the tool id and each code object's events are counted.
+// sys.monitoring serves all threads at once, so the tool id and each code object's events are
+// counted.
 class Events {
  public:
   Events() = default;
@@ -259,7 +282,8 @@ class Events {
   bool add(PyCodeObject* code) {
     if (tool_ < 0 && !claim_tool()) return false;
     PyObject* object = codes_.emplace_back(Ref::borrow(reinterpret_cast<PyObject*>(code))).get();
-    return ++users_[object] > 1 || monitoring("set_local_events", "iOi", tool_, object, kInstruction);
+    return ++users_[object] > 1 ||
+           monitoring("set_local_events", "iOi", tool_, object, kInstruction);
   }
 
   void begin() {}
@@ -270,18 +294,22 @@ class Events {
 
   template <typename... Arguments>
   static bool monitoring(const char* name, const char* format, Arguments... arguments) {
-    return bool(Ref::steal(PyObject_CallMethod(PySys_GetObject("monitoring"), name, format, arguments...)));
+    return bool(
+        Ref::steal(PyObject_CallMethod(PySys_GetObject("monitoring"), name, format, arguments...)));
   }
 
   // Debuggers, coverage and profilers have ids 0 to 2 by convention.
   static bool claim_tool() {
-    static PyMethodDef callbacks[] = {{"instruction", as_method(instruction), METH_FASTCALL, nullptr},
-                                      {"raised", as_method(raised), METH_FASTCALL, nullptr}};
+    static PyMethodDef callbacks[] = {
+        {"instruction", as_method(instruction), METH_FASTCALL, nullptr},
+        {"raised", as_method(raised), METH_FASTCALL, nullptr}};
     for (int tool : {4, 3, 5}) {
       if (monitoring("use_tool_id", "is", tool, "graphtap")) {
         tool_ = tool;
-        return monitoring("register_callback", "iiN", tool, kInstruction, PyCFunction_New(callbacks, nullptr)) &&
-               monitoring("register_callback", "iiN", tool, kRaise, PyCFunction_New(callbacks + 1, nullptr)) &&
+        return monitoring("register_callback", "iiN", tool, kInstruction,
+                          PyCFunction_New(callbacks, nullptr)) &&
+               monitoring("register_callback", "iiN", tool, kRaise,
+                          PyCFunction_New(callbacks + 1, nullptr)) &&
                monitoring("set_events", "ii", tool, kRaise);
       }
       PyErr_Clear();
@@ -306,11 +334,13 @@ class Events {
 
 // Objects
 
-// A version changes whenever its dict or type does, or the size of its set. Zero means unknown. `track` is called once
-// beforehand.
+// A version changes whenever its dict or type does, or the size of its set. Zero means unknown.
+// `track` is called once beforehand.
 #if PY_MINOR_VERSION == 11
 inline void track(PyObject*) {}
-inline uint64_t& changes_of(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
+inline uint64_t& changes_of(PyObject* dict) {
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+}
 inline uint64_t dict_version(PyObject* dict) { return changes_of(dict); }
 #else
 // Dicts share these counters, which costs a needless check now and then.
@@ -318,7 +348,8 @@ inline uint64_t& changes_of(PyObject* dict) {
   static uint64_t changes[1 << 12];
   return changes[reinterpret_cast<uintptr_t>(dict) * 0x9E3779B97F4A7C15 >> 52];
 }
-// One event announces a clear(), which may then take the items out one by one and run finalisers in between.
+// One event announces a clear(), which may then take the items out one by one and run finalisers in
+// between.
 inline auto& dicts_being_cleared() {
   static auto& dicts = *new std::unordered_set<PyObject*>;
   return dicts;
@@ -353,12 +384,16 @@ inline uint64_t version_of(PyObject* object) {
   if (PyDict_Check(object)) return dict_version(object);
   if (PySet_Check(object)) return PySet_GET_SIZE(object) + 1;
   auto* type = reinterpret_cast<PyTypeObject*>(object);
-  return kMinor >= 13 || PyType_HasFeature(type, Py_TPFLAGS_VALID_VERSION_TAG) ? type->tp_version_tag : 0;
+  return kMinor >= 13 || PyType_HasFeature(type, Py_TPFLAGS_VALID_VERSION_TAG)
+             ? type->tp_version_tag
+             : 0;
 }
 
-// Eight bytes that change with the version. Padding follows a type's tag, which a change sets to zero.
+// Eight bytes that change with the version. Padding follows a type's tag, which a change sets to
+// zero.
 inline const void* version_word(PyObject* object) {
-  static_assert(offsetof(PyTypeObject, tp_finalize) - offsetof(PyTypeObject, tp_version_tag) == sizeof(uint64_t));
+  static_assert(offsetof(PyTypeObject, tp_finalize) - offsetof(PyTypeObject, tp_version_tag) ==
+                sizeof(uint64_t));
   if (PyDict_Check(object)) return &changes_of(object);
   if (PySet_Check(object)) return &reinterpret_cast<PySetObject*>(object)->used;
   return &reinterpret_cast<PyTypeObject*>(object)->tp_version_tag;
@@ -378,7 +413,8 @@ inline Ref copy_int(PyObject* number) {
   constexpr long kUnshared = 1 << 20;
   int overflow;
   long value = PyLong_AsLongAndOverflow(number, &overflow);
-  if (overflow || value <= -kUnshared || value >= kUnshared) return Ref::steal(PyNumber_Add(number, Py_False));
+  if (overflow || value <= -kUnshared || value >= kUnshared)
+    return Ref::steal(PyNumber_Add(number, Py_False));
   Ref copy = Ref::steal(PyLong_FromLong(value < 0 ? -kUnshared : kUnshared));
   if (!copy) return copy;
   auto* digits = reinterpret_cast<PyLongObject*>(copy.get());

@@ -25,7 +25,8 @@ struct Plan {
 
 PyObject* run(Plan* plan, PyObject* const* inputs, Py_ssize_t count, double* seconds) {
   if (count != plan->program->inputs) {
-    return PyErr_Format(PyExc_TypeError, "the plan takes %zd inputs, not %zd", plan->program->inputs, count);
+    return PyErr_Format(PyExc_TypeError, "the plan takes %zd inputs, not %zd",
+                        plan->program->inputs, count);
   }
   try {
     Ref records;
@@ -36,7 +37,9 @@ PyObject* run(Plan* plan, PyObject* const* inputs, Py_ssize_t count, double* sec
     }
     std::vector<PyObject*> arguments(inputs, inputs + count);
     arguments.push_back(records.get());
-    return records ? PyObject_Vectorcall(plan->fallback, arguments.data(), arguments.size(), nullptr) : nullptr;
+    return records
+               ? PyObject_Vectorcall(plan->fallback, arguments.data(), arguments.size(), nullptr)
+               : nullptr;
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }
@@ -45,7 +48,8 @@ PyObject* run(Plan* plan, PyObject* const* inputs, Py_ssize_t count, double* sec
 PyObject* call_plan(PyObject* self, PyObject* const* inputs, size_t flags, PyObject* keywords) {
   auto* plan = reinterpret_cast<Plan*>(self);
   const Py_ssize_t count = PyVectorcall_NARGS(flags);
-  if (keywords && PyTuple_GET_SIZE(keywords)) return PyErr_Format(PyExc_TypeError, "a plan takes no keywords");
+  if (keywords && PyTuple_GET_SIZE(keywords))
+    return PyErr_Format(PyExc_TypeError, "a plan takes no keywords");
   if (plan->program->calls_aten) {
     const Ref autocast = Ref::steal(PyObject_CallNoArgs(torch.autocast_enabled));
     if (!autocast) return nullptr;
@@ -75,14 +79,15 @@ PyObject* profile(Plan* plan, PyObject* const* inputs, Py_ssize_t count) {
 
 PyObject* listing(Plan* plan) {
   const Ref separator = Ref::steal(PyUnicode_FromString("\n"));
-  const Ref lines = Ref::steal(
-      PyObject_CallFunctionObjArgs(reinterpret_cast<PyObject*>(&PyFilter_Type), Py_None, plan->labels, nullptr));
+  const Ref lines = Ref::steal(PyObject_CallFunctionObjArgs(
+      reinterpret_cast<PyObject*>(&PyFilter_Type), Py_None, plan->labels, nullptr));
   return separator && lines ? PyUnicode_Join(separator.get(), lines.get()) : nullptr;
 }
 
 template <typename Number>
 bool extend(std::vector<Number>& numbers, PyObject* list) {
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) numbers.push_back(PyLong_AsLongLong(PyList_GET_ITEM(list, i)));
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i)
+    numbers.push_back(PyLong_AsLongLong(PyList_GET_ITEM(list, i)));
   return !PyErr_Occurred();
 }
 
@@ -92,16 +97,19 @@ bool read_instructions(Plan* plan, PyObject* list) {
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
     const char* name;
     PyObject *operands, *label;
-    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, i), "sO!U", &name, &PyList_Type, &operands, &label)) return false;
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(list, i), "sO!U", &name, &PyList_Type, &operands, &label))
+      return false;
     const auto* op = std::ranges::find(kOpNames, name);
-    if (op == std::end(kOpNames)) return PyErr_Format(PyExc_ValueError, "no instruction is called %s", name);
+    if (op == std::end(kOpNames))
+      return PyErr_Format(PyExc_ValueError, "no instruction is called %s", name);
     starts.push_back(program.operands.size());
     program.instructions.push_back({static_cast<Op>(op - kOpNames), {}});
     if (!extend(program.operands, operands) || PyList_Append(plan->labels, label) < 0) return false;
   }
   starts.push_back(program.operands.size());
   for (size_t i = 0; i < program.instructions.size(); ++i) {
-    program.instructions[i].operands = std::span(program.operands).subspan(starts[i], starts[i + 1] - starts[i]);
+    program.instructions[i].operands =
+        std::span(program.operands).subspan(starts[i], starts[i + 1] - starts[i]);
   }
   if (!program.instructions.empty() && program.instructions.back().op == Op::kReturn) return true;
   return PyErr_Format(PyExc_ValueError, "a plan must end by returning");
@@ -113,9 +121,9 @@ PyObject* new_plan(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   PyObject *instructions, *words, *statics, *fallback;
   Py_ssize_t inputs, temporaries;
   int calls_aten;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!O!O!nnpO", const_cast<char**>(names), &PyList_Type, &instructions,
-                                   &PyList_Type, &words, &PyTuple_Type, &statics, &inputs, &temporaries, &calls_aten,
-                                   &fallback)) {
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!O!O!nnpO", const_cast<char**>(names),
+                                   &PyList_Type, &instructions, &PyList_Type, &words, &PyTuple_Type,
+                                   &statics, &inputs, &temporaries, &calls_aten, &fallback)) {
     return nullptr;
   }
   Ref self = Ref::steal(type->tp_alloc(type, 0));
@@ -129,7 +137,8 @@ PyObject* new_plan(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   plan->program->inputs = inputs;
   plan->program->temporaries = temporaries;
   plan->program->calls_aten = calls_aten;
-  const bool good = plan->labels && extend(plan->program->words, words) && read_instructions(plan, instructions);
+  const bool good =
+      plan->labels && extend(plan->program->words, words) && read_instructions(plan, instructions);
   return good ? self.release() : nullptr;
 }
 
@@ -142,7 +151,8 @@ int traverse(Plan* plan, visitproc visit, void* arg) {
 void destroy(Plan* plan) {
   PyTypeObject* type = Py_TYPE(plan);
   PyObject_GC_UnTrack(plan);
-  for (PyObject* member : {plan->statics, plan->fallback, plan->labels, plan->source}) Py_XDECREF(member);
+  for (PyObject* member : {plan->statics, plan->fallback, plan->labels, plan->source})
+    Py_XDECREF(member);
   delete plan->program;
   Arena::release_idle();  // it may have been the plan that made them large
   type->tp_free(plan);
@@ -153,8 +163,9 @@ PyObject* connect(PyObject*, PyObject* args) {
   const char* path;
   PyObject* sample;
   unsigned long long implementation;
-  if (!PyArg_ParseTuple(args, "sO!OOOOK", &path, &PyType_Type, &torch.tensor_type, &torch.autocast_enabled,
-                        &torch.without_autocast, &torch.weak_reference, &sample, &implementation)) {
+  if (!PyArg_ParseTuple(args, "sO!OOOOK", &path, &PyType_Type, &torch.tensor_type,
+                        &torch.autocast_enabled, &torch.without_autocast, &torch.weak_reference,
+                        &sample, &implementation)) {
     return nullptr;
   }
   Py_INCREF(args);  // torch holds its items from now on
@@ -167,13 +178,16 @@ PyObject* connect(PyObject*, PyObject* args) {
   return PyBool_FromLong(library && torch.connect(library, sample, implementation));
 }
 
-PyMethodDef functions[] = {
-    {"connect_executor", connect, METH_VARARGS, nullptr}, {"hold_interrupts", hold_interrupts, METH_O, nullptr}, {}};
-PyMethodDef methods[] = {
-    {"profile", as_method(profile), METH_FASTCALL, "Runs the plan once, and lists each step with its seconds."}, {}};
-PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Plan, vectorcall), READONLY, nullptr},
-                         {"source", T_OBJECT_EX, offsetof(Plan, source), 0, "The generated C++."},
+PyMethodDef functions[] = {{"connect_executor", connect, METH_VARARGS, nullptr},
+                           {"hold_interrupts", hold_interrupts, METH_O, nullptr},
+                           {}};
+PyMethodDef methods[] = {{"profile", as_method(profile), METH_FASTCALL,
+                          "Runs the plan once, and lists each step with its seconds."},
                          {}};
+PyMemberDef members[] = {
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Plan, vectorcall), READONLY, nullptr},
+    {"source", T_OBJECT_EX, offsetof(Plan, source), 0, "The generated C++."},
+    {}};
 PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_plan)},
                        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                        {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
@@ -184,7 +198,8 @@ PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_plan)},
                        {}};
 PyType_Spec specification = {
     "graphtap._C.Plan", sizeof(Plan), 0,
-    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE, slots};
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE,
+    slots};
 
 }  // namespace
 }  // namespace graphtap::executor

@@ -16,18 +16,23 @@ struct Program {
   std::vector<int64_t> words;
   Py_ssize_t inputs = 0, temporaries = 0;
   bool calls_aten = false;
-  std::map<std::pair<const Instruction*, int>, GrainTrials> trials;  // by run, and by the logarithm of its work
+  std::map<std::pair<const Instruction*, int>, GrainTrials>
+      trials;  // by run, and by the logarithm of its work
   std::vector<Stamp> stamps;
   Ref constants;  // a tuple; null until the first call
 };
 
 class Call {
  public:
-  // kFallBack: no input has changed, and the graph must run on ATen, which will raise if anything is wrong.
+  // kFallBack: no input has changed, and the graph must run on ATen, which will raise if anything
+  // is wrong.
   enum Outcome { kNext, kFallBack, kRaised };
 
   Call(Program& program, PyObject* statics, PyObject* const* inputs)
-      : program_(program), words_(program.words), temporaries_(program.temporaries), no_grad_(program.calls_aten) {
+      : program_(program),
+        words_(program.words),
+        temporaries_(program.temporaries),
+        no_grad_(program.calls_aten) {
     tables_[kInputs] = inputs;
     tables_[kStatics] = &PyTuple_GET_ITEM(statics, 0);
     tables_[kTemporaries] = temporaries_.data();
@@ -49,13 +54,15 @@ class Call {
       const Op op = all[i].op;
       for (end = i + 1; op == Op::kKernel && all[end].op == Op::kKernel;) ++end;
       double* const times = seconds ? seconds + i : nullptr;
-      const Outcome outcome = op == Op::kKernel ? launch(all.subspan(i, end - i), times) : step(all[i]);
+      const Outcome outcome =
+          op == Op::kKernel ? launch(all.subspan(i, end - i), times) : step(all[i]);
       if (outcome != kNext) return outcome;
       if (!seconds) continue;
       // The clock takes longer than most instructions, so they are charged together.
       if (op == Op::kKernel) {
         last = now();
-      } else if (op == Op::kCall || op == Op::kView || op == Op::kReturn || all[end].op == Op::kKernel) {
+      } else if (op == Op::kCall || op == Op::kView || op == Op::kReturn ||
+                 all[end].op == Op::kKernel) {
         charge(i);
       }
     }
@@ -92,13 +99,15 @@ class Call {
         return fold(object(x[0]), x.subspan(1));
       case Op::kPointer:
       case Op::kMutablePointer:
-        return unless(!torch.address(object(x[1]), instruction.op != Op::kPointer, reinterpret_cast<void**>(&w[x[0]])));
+        return unless(!torch.address(object(x[1]), instruction.op != Op::kPointer,
+                                     reinterpret_cast<void**>(&w[x[0]])));
       case Op::kSize:
       case Op::kStride: {
         const auto get = instruction.op == Op::kSize ? torch.sizes : torch.strides;
         const Torch::Handle handle = torch.handle(object(x[1]));
         int64_t rank, *values;
-        if (!handle || torch.rank(handle, &rank) || rank <= x[2] || get(handle, &values)) return kFallBack;
+        if (!handle || torch.rank(handle, &rank) || rank <= x[2] || get(handle, &values))
+          return kFallBack;
         w[x[0]] = values[x[2]];
         return kNext;
       }
@@ -142,7 +151,8 @@ class Call {
         return conform(x[0], object(x[1]), object(x[2]), x.subspan(3));
       case Op::kRecord:
         if (!records) records = Ref::steal(PyDict_New());
-        return records && PyDict_SetItem(records.get(), object(x[0]), object(x[1])) == 0 ? kNext : kRaised;
+        return records && PyDict_SetItem(records.get(), object(x[0]), object(x[1])) == 0 ? kNext
+                                                                                         : kRaised;
       case Op::kFree:
         for (int32_t operand : x) Py_CLEAR(temporaries_[operand >> 2]);
         return kNext;
@@ -176,7 +186,8 @@ class Call {
 
   Outcome fold(PyObject* function, Operands watched) {
     bool current = static_cast<bool>(program_.constants);
-    for (size_t i = 0; current && i < watched.size(); ++i) current = program_.stamps[i].matches(object(watched[i]));
+    for (size_t i = 0; current && i < watched.size(); ++i)
+      current = program_.stamps[i].matches(object(watched[i]));
     constants_ = current ? program_.constants : Ref();
     if (!constants_) {
       program_.constants = Ref();  // first, or the weights would be held three times over
@@ -184,7 +195,8 @@ class Call {
       for (size_t i = 0; i < watched.size(); ++i) {
         if (!stamps[i].take(object(watched[i]))) return kRaised;
       }
-      constants_ = Ref::steal(PyObject_Vectorcall(function, tables_[kInputs], program_.inputs, nullptr));
+      constants_ =
+          Ref::steal(PyObject_Vectorcall(function, tables_[kInputs], program_.inputs, nullptr));
       if (!constants_) return kRaised;
       program_.stamps.swap(stamps);
       program_.constants = constants_;
@@ -222,16 +234,19 @@ class Call {
   }
 
   PyObject* call(PyObject* function, PyObject* keywords, Operands arguments) const {
-    auto** stack = static_cast<PyObject**>(__builtin_alloca((arguments.size() + 1) * sizeof(PyObject*)));
+    auto** stack =
+        static_cast<PyObject**>(__builtin_alloca((arguments.size() + 1) * sizeof(PyObject*)));
     std::ranges::transform(arguments, stack, [&](int32_t operand) { return object(operand); });
     const Py_ssize_t named = PyTuple_GET_SIZE(keywords);
-    return PyObject_Vectorcall(function, stack, arguments.size() - named, named ? keywords : nullptr);
+    return PyObject_Vectorcall(function, stack, arguments.size() - named,
+                               named ? keywords : nullptr);
   }
 
   // Autograd forbids later writes to a view that was made with gradients off.
   PyObject* view(PyObject* function, PyObject* keywords, Operands arguments) const {
     if (!no_grad_.turned_off()) return call(function, keywords, arguments);
-    const Ref tracked = Ref::steal(PyObject_GetAttr(object(arguments[0]), torch.requires_grad_name));
+    const Ref tracked =
+        Ref::steal(PyObject_GetAttr(object(arguments[0]), torch.requires_grad_name));
     if (!tracked) return nullptr;
     torch.enable_grad(tracked.get() == Py_False);
     PyObject* result = call(function, keywords, arguments);
@@ -246,7 +261,8 @@ class Call {
     if (!handle || torch.rank(handle, &rank) || rank != expected_rank) return false;
     if (torch.sizes(handle, &sizes) || torch.strides(handle, &strides)) return false;
     for (int64_t d = 0; d < rank; ++d) {
-      if (sizes[d] != words_[layout[d]] || (sizes[d] > 1 && strides[d] != words_[layout[rank + d]])) return false;
+      if (sizes[d] != words_[layout[d]] || (sizes[d] > 1 && strides[d] != words_[layout[rank + d]]))
+        return false;
     }
     return true;
   }
@@ -259,9 +275,11 @@ class Call {
       if (found.get() == dtype) return kNext;
     }
     if (repair == Py_None) return kFallBack;
-    const Ref sizes = numbers(layout.first(layout.size() / 2)), strides = numbers(layout.last(layout.size() / 2));
+    const Ref sizes = numbers(layout.first(layout.size() / 2)),
+              strides = numbers(layout.last(layout.size() / 2));
     if (!sizes || !strides) return kRaised;
-    return assign(operand, PyObject_CallFunctionObjArgs(repair, tensor, sizes.get(), strides.get(), nullptr));
+    return assign(
+        operand, PyObject_CallFunctionObjArgs(repair, tensor, sizes.get(), strides.get(), nullptr));
   }
 
   Ref numbers(Operands words) const {

@@ -1,5 +1,5 @@
-// Makes the signals that Python handles, such as Ctrl-C and timers, wait for work that must not be left half done.
-// Python's own table of handlers is not touched.
+// Makes the signals that Python handles, such as Ctrl-C and timers, wait for work that must not be
+// left half done. Python's own table of handlers is not touched.
 #include <pthread.h>
 #include <signal.h>
 #include <sys/syscall.h>
@@ -34,7 +34,8 @@ bool is_main_thread() {
 bool has_python_handler(int number) {
   static PyObject* const module = PyImport_ImportModule("_signal");
   static PyObject* const getsignal = PyObject_GetAttrString(module, "getsignal");
-  Ref handler = Ref::steal(PyObject_CallOneArg(getsignal, Ref::steal(PyLong_FromLong(number)).get()));
+  Ref handler =
+      Ref::steal(PyObject_CallOneArg(getsignal, Ref::steal(PyLong_FromLong(number)).get()));
   if (!handler) PyErr_Clear();
   return handler && PyCallable_Check(handler.get());
 }
@@ -45,7 +46,8 @@ void restore(int number) {
   if (!signals[number].is_held || !signals[number].is_held.exchange(false)) return;
   struct sigaction replaced;
   sigaction(number, &signals[number].displaced, &replaced);
-  if (replaced.sa_handler != postpone) sigaction(number, &replaced, nullptr);  // the program has set one meanwhile
+  if (replaced.sa_handler != postpone)
+    sigaction(number, &replaced, nullptr);  // the program has set one meanwhile
 }
 
 // A second signal of the same kind does not wait.

@@ -1,4 +1,5 @@
-// Threads and memory for the executor. A run of kernels is one parallel region, with spinning barriers inside.
+// Threads and memory for the executor. A run of kernels is one parallel region, with spinning
+// barriers inside.
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
@@ -16,8 +17,9 @@ namespace graphtap::executor {
 namespace {
 
 constexpr int kSpinsBeforeYield = 400;
-// A region that loses this many seconds, and more than its threads gained, has met a busy machine, where a thread
-// waits a whole time slice for another. Plans then run on one thread, for some times as long as was lost.
+// A region that loses this many seconds, and more than its threads gained, has met a busy machine,
+// where a thread waits a whole time slice for another. Plans then run on one thread, for some times
+// as long as was lost.
 constexpr double kStall = 1e-3, kPauseFactor = 8, kLongestPause = 0.25;
 constexpr size_t kHugePage = 2 << 20;
 
@@ -41,7 +43,9 @@ struct Run {
   alignas(64) std::atomic<int64_t> arrivals = 0;
 
   int threads_for(const Instruction& kernel, int threads) const {
-    return threads == 1 ? 1 : static_cast<int>(std::clamp<int64_t>(words[kernel.operands[1]] / grain, 1, threads));
+    return threads == 1 ? 1
+                        : static_cast<int>(
+                              std::clamp<int64_t>(words[kernel.operands[1]] / grain, 1, threads));
   }
 
   // Returns the seconds that it waited, if that was long.
@@ -62,16 +66,18 @@ struct Run {
   void call(const Instruction& kernel, int thread, int threads) {
     const auto pairs = kernel.operands.subspan(2);
     auto* arguments = static_cast<int64_t*>(__builtin_alloca(pairs.size() / 2 * sizeof(int64_t)));
-    for (size_t i = 0; i < pairs.size(); i += 2) arguments[i / 2] = words[pairs[i]] + words[pairs[i + 1]];
+    for (size_t i = 0; i < pairs.size(); i += 2)
+      arguments[i / 2] = words[pairs[i]] + words[pairs[i + 1]];
     try {
-      if (reinterpret_cast<Kernel*>(words[kernel.operands[0]])(arguments, thread, threads)) bad = true;
+      if (reinterpret_cast<Kernel*>(words[kernel.operands[0]])(arguments, thread, threads))
+        bad = true;
     } catch (const std::bad_alloc&) {
       bad = true;
     }
   }
 
-  // After bad data the threads skip the kernels but still meet at each barrier, so that none waits for ever.
-  // Returns the seconds spent in long waits.
+  // After bad data the threads skip the kernels but still meet at each barrier, so that none waits
+  // for ever. Returns the seconds spent in long waits.
   double work(int thread, int threads) {
     double waited = 0;
     int64_t expected = 0;
@@ -108,7 +114,9 @@ struct Run {
 
 }  // namespace
 
-double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 bool threads_are_worthwhile() { return start_region && !pool_lost && now() >= paused_until; }
 
@@ -122,13 +130,16 @@ void connect_thread_pool(void* torch_library) {
 
 void watch_forks() {
   // Before the first plan is made, nothing is known of the pool.
-  pthread_atfork(nullptr, nullptr, [] { pool_lost |= pool_started || !pool_size || pool_size() > 1; });
+  pthread_atfork(nullptr, nullptr,
+                 [] { pool_lost |= pool_started || !pool_size || pool_size() > 1; });
 }
 
-bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads, int64_t grain,
-                 double* seconds) {
+bool run_kernels(std::span<const Instruction> kernels, const int64_t* words, int threads,
+                 int64_t grain, double* seconds) {
   Run run{kernels, words, grain, seconds};
-  const auto is_shared = [&](const Instruction& kernel) { return run.threads_for(kernel, threads) > 1; };
+  const auto is_shared = [&](const Instruction& kernel) {
+    return run.threads_for(kernel, threads) > 1;
+  };
   if (threads > 1 && std::ranges::any_of(kernels, is_shared)) {
     run.work_together(threads);
   } else {

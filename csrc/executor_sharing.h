@@ -1,8 +1,8 @@
 // Decides which kernels of a run the threads share.
 //
-// Whether a kernel of a few microseconds gains from threads depends on how fast the cores exchange cache lines, which
-// differs between machines, and on a virtual one from minute to minute. So short runs try each way now and then.
-// No kernel's result depends on the number of threads.
+// Whether a kernel of a few microseconds gains from threads depends on how fast the cores exchange
+// cache lines, which differs between machines, and on a virtual one from minute to minute. So short
+// runs try each way now and then. No kernel's result depends on the number of threads.
 #pragma once
 
 #include <algorithm>
@@ -31,8 +31,10 @@ class GrainTrials {
   }
 
  private:
-  // The first calls after a change move weights between the cores' caches, and may have to wake the pool.
-  static constexpr int kCallsEach = 4, kTrialCalls = kCallsEach * kGrains.size(), kLongestPeriod = 1024;
+  // The first calls after a change move weights between the cores' caches, and may have to wake the
+  // pool.
+  static constexpr int kCallsEach = 4, kTrialCalls = kCallsEach * kGrains.size(),
+                       kLongestPeriod = 1024;
 
   bool on_trial() const { return calls_ < kTrialCalls; }
 

@@ -1,4 +1,5 @@
-// What the executor needs of torch: its stable C functions, found at run time, and a few Python callables.
+// What the executor needs of torch: its stable C functions, found at run time, and a few Python
+// callables.
 #pragma once
 
 #include <dlfcn.h>
@@ -19,8 +20,8 @@ struct Torch {
   bool (*grad_enabled)();
   void (*enable_grad)(bool);
   // These live as long as the process.
-  PyObject *tensor_type, *autocast_enabled, *without_autocast, *weak_reference, *version_name, *requires_grad_name,
-      *dtype_name;
+  PyObject *tensor_type, *autocast_enabled, *without_autocast, *weak_reference, *version_name,
+      *requires_grad_name, *dtype_name;
   size_t handle_offset;
 
   // Null if the object is no tensor.
@@ -37,24 +38,28 @@ struct Torch {
     return *data || (!count(tensor, &elements) && elements == 0);
   }
 
-  // Whether tensors can be read. A handle is the address of a pointer to the tensor's implementation, so that of a
-  // sample, `implementation`, shows where in its Python object a tensor keeps one.
+  // Whether tensors can be read. A handle is the address of a pointer to the tensor's
+  // implementation, so that of a sample, `implementation`, shows where in its Python object a
+  // tensor keeps one.
   bool connect(void* library, PyObject* sample, uintptr_t implementation) {
     const auto find = [&](auto*& function, const char* name) {
-      function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, name));
+      function =
+          reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, name));
       return function != nullptr;
     };
     const size_t size = reinterpret_cast<PyTypeObject*>(tensor_type)->tp_basicsize;
     const auto* bytes = reinterpret_cast<const char*>(sample);
-    for (handle_offset = sizeof(PyObject); handle_offset < size; handle_offset += sizeof(uintptr_t)) {
+    for (handle_offset = sizeof(PyObject); handle_offset < size;
+         handle_offset += sizeof(uintptr_t)) {
       if (*reinterpret_cast<const uintptr_t*>(bytes + handle_offset) == implementation) break;
     }
     return find(grad_enabled, "aoti_torch_grad_mode_is_enabled") &&
-           find(enable_grad, "aoti_torch_grad_mode_set_enabled") && find(const_pointer, "torch_get_const_data_ptr") &&
-           find(mutable_pointer, "torch_get_mutable_data_ptr") && find(rank, "aoti_torch_get_dim") &&
-           find(count, "aoti_torch_get_numel") && find(sizes, "aoti_torch_get_sizes") &&
-           find(strides, "aoti_torch_get_strides") && find(thread_count, "torch_get_num_threads") &&
-           handle_offset < size;
+           find(enable_grad, "aoti_torch_grad_mode_set_enabled") &&
+           find(const_pointer, "torch_get_const_data_ptr") &&
+           find(mutable_pointer, "torch_get_mutable_data_ptr") &&
+           find(rank, "aoti_torch_get_dim") && find(count, "aoti_torch_get_numel") &&
+           find(sizes, "aoti_torch_get_sizes") && find(strides, "aoti_torch_get_strides") &&
+           find(thread_count, "torch_get_num_threads") && handle_offset < size;
   }
 };
 
@@ -82,7 +87,8 @@ class Stamp {
  public:
   // False, with an exception set, on failure.
   bool take(PyObject* tensor) {
-    // A weak reference keeps no data alive, but keeps another tensor from being made at this address.
+    // A weak reference keeps no data alive, but keeps another tensor from being made at this
+    // address.
     pin_ = Ref::steal(PyObject_CallOneArg(torch.weak_reference, tensor));
     if (!pin_) return false;
     implementation_ = *static_cast<void**>(torch.handle(tensor));
@@ -94,8 +100,9 @@ class Stamp {
   bool matches(PyObject* tensor) const {
     Torch::Handle handle = torch.handle(tensor);
     void* data;
-    return handle && *static_cast<void**>(handle) == implementation_ && !torch.const_pointer(handle, &data) &&
-           data == data_ && (version_ < 0 || version(tensor) == version_);
+    return handle && *static_cast<void**>(handle) == implementation_ &&
+           !torch.const_pointer(handle, &data) && data == data_ &&
+           (version_ < 0 || version(tensor) == version_);
   }
 
  private:

@@ -13,7 +13,8 @@ int pauses_begun = 0, pauses_ended = 0;
 
 thread_local PyObject* interceptor = nullptr;
 thread_local bool deciding = false;
-thread_local int tracing_depth = 0;  // when the interceptor was set. Deeper frames are a debugger's or an audit hook's
+thread_local int tracing_depth =
+    0;  // when the interceptor was set. Deeper frames are a debugger's or an audit hook's
 
 Ref ask(PyObject* callback, PyObject* function, PyObject* arguments) {
   Headroom headroom;
@@ -22,14 +23,16 @@ Ref ask(PyObject* callback, PyObject* function, PyObject* arguments) {
 
 bool is_users(PyObject* callback) { return callback && !PyTuple_CheckExact(callback); }
 
-// The interceptor is a callback, or a pair: a callback, and a dict of the ids of code objects to leave alone.
-// The callback gets the function and its arguments, and answers None or a callable to run instead.
+// The interceptor is a callback, or a pair: a callback, and a dict of the ids of code objects to
+// leave alone. The callback gets the function and its arguments, and answers None or a callable to
+// run instead.
 PyObject* evaluate_intercepted(PyThreadState* thread, cpython::Frame* frame) {
   Ref callback = Ref::borrow(interceptor);
   if (PyTuple_CheckExact(interceptor)) {
     Ref id = Ref::steal(PyLong_FromVoidPtr(cpython::code_of(frame)));
     int is_ignored = id ? PyDict_Contains(PyTuple_GET_ITEM(interceptor, 1), id.get()) : -1;
-    if (is_ignored) return is_ignored < 0 ? abandon(thread, frame) : evaluate_watched(thread, frame, 0);
+    if (is_ignored)
+      return is_ignored < 0 ? abandon(thread, frame) : evaluate_watched(thread, frame, 0);
     callback = Ref::borrow(PyTuple_GET_ITEM(interceptor, 0));
   }
   Ref arguments = cpython::arguments_of(frame);
@@ -63,7 +66,8 @@ void uninstall() {
   installed = false;
 }
 
-// Under a hook each Python call takes C stack, and in eager it takes none. So deep recursion goes on without the hook.
+// Under a hook each Python call takes C stack, and in eager it takes none. So deep recursion goes
+// on without the hook.
 PyObject* evaluate_with_hook_paused(PyThreadState* thread, cpython::Frame* frame, int throwing) {
   ++pauses_begun;
   uninstall();
@@ -79,15 +83,19 @@ PyObject* evaluate(PyThreadState* thread, cpython::Frame* frame, int throwing) {
     stack_overflow();
     return abandon(thread, frame);
   }
-  if (stack != Stack::kShallow && !users_interceptors) return evaluate_with_hook_paused(thread, frame, throwing);
+  if (stack != Stack::kShallow && !users_interceptors)
+    return evaluate_with_hook_paused(thread, frame, throwing);
   if (deciding) return evaluate_plainly(thread, frame, throwing);
-  bool is_new_call = !throwing && !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & CO_OPTIMIZED;
+  bool is_new_call =
+      !throwing && !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & CO_OPTIMIZED;
   bool is_offered = interceptor && is_new_call && cpython::tracing_depth() <= tracing_depth;
-  return is_offered ? evaluate_intercepted(thread, frame) : evaluate_watched(thread, frame, throwing);
+  return is_offered ? evaluate_intercepted(thread, frame)
+                    : evaluate_watched(thread, frame, throwing);
 }
 
 PyObject* set_interceptor(PyObject*, PyObject* callback) {
-  PyObject* before = std::exchange(interceptor, callback == Py_None ? nullptr : Py_NewRef(callback));
+  PyObject* before =
+      std::exchange(interceptor, callback == Py_None ? nullptr : Py_NewRef(callback));
   tracing_depth = cpython::tracing_depth();
   users_interceptors += is_users(interceptor) - is_users(before);
   if (interceptor) retain_hook();

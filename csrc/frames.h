@@ -1,4 +1,5 @@
-// The PEP 523 hook, and the two things that it serves: interceptors, which replace frames, and watchers.
+// The PEP 523 hook, and the two things that it serves: interceptors, which replace frames, and
+// watchers.
 #pragma once
 
 #include "cpython.h"

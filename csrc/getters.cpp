@@ -1,5 +1,5 @@
-// Reads that run none of the user's Python, for guards. Each gives MISSING where there is nothing to read, and
-// accepts any object, since a guard may meet one of another type than it was made for.
+// Reads that run none of the user's Python, for guards. Each gives MISSING where there is nothing
+// to read, and accepts any object, since a guard may meet one of another type than it was made for.
 #include <algorithm>
 #include <vector>
 
@@ -12,7 +12,9 @@ PyObject* or_missing(PyObject* borrowed) {
   return borrowed ? Py_NewRef(borrowed) : PyErr_Occurred() ? nullptr : Py_NewRef(missing());
 }
 
-PyObject* wrong_arguments() { return PyErr_Format(PyExc_TypeError, "wrong arguments for a getter"); }
+PyObject* wrong_arguments() {
+  return PyErr_Format(PyExc_TypeError, "wrong arguments for a getter");
+}
 
 PyObject* item(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != 2) return wrong_arguments();
@@ -29,7 +31,8 @@ PyObject* type_attributes(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Ref found = Ref::steal(PyTuple_New(PyTuple_GET_SIZE(args[1])));
   for (Py_ssize_t i = 0; found && i < PyTuple_GET_SIZE(args[1]); ++i) {
     auto* type = reinterpret_cast<PyTypeObject*>(args[0]);
-    PyTuple_SET_ITEM(found.get(), i, or_missing(cpython::lookup(type, PyTuple_GET_ITEM(args[1], i))));
+    PyTuple_SET_ITEM(found.get(), i,
+                     or_missing(cpython::lookup(type, PyTuple_GET_ITEM(args[1], i))));
   }
   return found.release();
 }
@@ -83,7 +86,8 @@ Field field_behind(PyObject* getter, PyObject* object, PyObject* result) {
   if (getter == reinterpret_cast<PyObject*>(&PyType_Type)) return {&object->ob_type, result};
   const PyCFunction code = PyCFunction_Check(getter) ? PyCFunction_GET_FUNCTION(getter) : nullptr;
   if (code == instance_dict && !PyType_Check(object)) return {cpython::dict_field(object), result};
-  if (code == cell_contents && PyCell_Check(object)) return {&reinterpret_cast<PyCellObject*>(object)->ob_ref, result};
+  if (code == cell_contents && PyCell_Check(object))
+    return {&reinterpret_cast<PyCellObject*>(object)->ob_ref, result};
   if (!PyFunction_Check(object)) return {};
   const auto* function = reinterpret_cast<PyFunctionObject*>(object);
   PyObject* const content = result == Py_None ? nullptr : result;
@@ -107,7 +111,9 @@ int add_getters(PyObject* module) {
       {"make_tuple", as_method(make_tuple), METH_FASTCALL, nullptr},
       {},
   };
-  return PyModule_AddObjectRef(module, "MISSING", missing()) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+  return PyModule_AddObjectRef(module, "MISSING", missing()) < 0
+             ? -1
+             : PyModule_AddFunctions(module, functions);
 }
 
 }  // namespace graphtap

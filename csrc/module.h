@@ -67,7 +67,8 @@ PyCFunction as_method(Function* function) {
 
 // Stands for nothing, where None would be a value: an absent key, an empty stack slot. Borrowed.
 inline PyObject* missing() {
-  static PyObject* const marker = PyObject_CallNoArgs(reinterpret_cast<PyObject*>(&PyBaseObject_Type));
+  static PyObject* const marker =
+      PyObject_CallNoArgs(reinterpret_cast<PyObject*>(&PyBaseObject_Type));
   return marker;
 }
 
@@ -77,7 +78,8 @@ struct Field {
   PyObject* content;
 };
 
-// What makes `getter(object)` give `result`. The address is null unless that depends on one field of the object.
+// What makes `getter(object)` give `result`. The address is null unless that depends on one field
+// of the object.
 Field field_behind(PyObject* getter, PyObject* object, PyObject* result);
 
 // Each adds its functions and types to the module, and returns -1 with an exception set on failure.

@@ -40,16 +40,19 @@ struct Call {
   PyObject* result = nullptr;
 
   PyObject* run() {
-    return result = PyObject_Vectorcall(*function_and_args, function_and_args + 1, count - 1, nullptr);
+    return result =
+               PyObject_Vectorcall(*function_and_args, function_and_args + 1, count - 1, nullptr);
   }
 };
 
-// A function that recurses through its compiled wrapper takes C stack at each level, and in eager it takes none.
+// A function that recurses through its compiled wrapper takes C stack at each level, and in eager
+// it takes none.
 PyObject* run_on_new_stack(Call call) {
 #ifdef __GLIBC__
   constexpr size_t kSize = 32 << 20;
   if (cpython::kCanMoveStack) {
-    void* memory = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
+    void* memory = mmap(nullptr, kSize, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
     if (memory == MAP_FAILED) return PyErr_NoMemory();
     mprotect(memory, 1 << 16, PROT_NONE);
     const Extent outer = std::exchange(stack, {static_cast<char*>(memory), kSize});
@@ -86,7 +89,8 @@ PyObject* call_with_headroom(PyObject*, PyObject* const* args, Py_ssize_t count)
   return result;
 }
 
-// (program, args, kwargs), beneath call_with_headroom. The program gets as many frames as it would have in eager.
+// (program, args, kwargs), beneath call_with_headroom. The program gets as many frames as it would
+// have in eager.
 PyObject* call_at_eager_depth(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != 3 || !PyTuple_Check(args[1]) || !PyDict_Check(args[2])) {
     return PyErr_Format(PyExc_TypeError, "expected a function, a tuple and a dict");
@@ -105,7 +109,8 @@ Stack stack_in_use() {
 }
 
 PyObject* stack_overflow() {
-  return PyErr_Format(PyExc_RecursionError, "maximum recursion depth exceeded: the C stack is nearly full");
+  return PyErr_Format(PyExc_RecursionError,
+                      "maximum recursion depth exceeded: the C stack is nearly full");
 }
 
 int add_recursion(PyObject* module) {

@@ -1,4 +1,5 @@
-// Keeps graphtap's frames from using up the program's recursion limit, and its hook from using up the C stack.
+// Keeps graphtap's frames from using up the program's recursion limit, and its hook from using up
+// the C stack.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,6 @@
-// A straight-line list of calls over registers, some of which must give an expected value. Guards, plans and
-// effects are all run by it, so that a replay enters no Python frame. See replay/routine.py.
+// A straight-line list of calls over registers, some of which must give an expected value. Guards,
+// plans and effects are all run by it, so that a replay enters no Python frame. See
+// replay/routine.py.
 #include <algorithm>
 #include <cstring>
 #include <vector>
@@ -27,7 +28,8 @@ int same_bytes(PyObject* a, PyObject* b) {
   return result;
 }
 
-// Whether a program could not tell the two apart. Numbers, text and tuples count by value, the rest by identity.
+// Whether a program could not tell the two apart. Numbers, text and tuples count by value, the rest
+// by identity.
 int same(PyObject* a, PyObject* b) {
   if (a == b) return 1;
   if (Py_TYPE(a) != Py_TYPE(b)) return 0;
@@ -54,11 +56,12 @@ int same(PyObject* a, PyObject* b) {
 }
 
 struct Step {
-  PyObject* function;          // borrowed, like all that steps refer to: Routine::source owns them
-  PyObject* keywords;          // or null
-  PyObject* expected;          // or null
-  int result;                  // a register, or -1
-  int first, count, released;  // in Routine::operands: `count` arguments, then `released` registers to clear
+  PyObject* function;  // borrowed, like all that steps refer to: Routine::source owns them
+  PyObject* keywords;  // or null
+  PyObject* expected;  // or null
+  int result;          // a register, or -1
+  int first, count,
+      released;  // in Routine::operands: `count` arguments, then `released` registers to clear
 };
 
 uint64_t word_at(const void* address) {
@@ -67,8 +70,9 @@ uint64_t word_at(const void* address) {
   return word;
 }
 
-// Steps that are skipped while one word of memory has a known value: a dict's or a type's version, or the field that a
-// guard reads. A model's kernels drive its objects out of the caches, and these loads, unlike calls, wait side by side.
+// Steps that are skipped while one word of memory has a known value: a dict's or a type's version,
+// or the field that a guard reads. A model's kernels drive its objects out of the caches, and these
+// loads, unlike calls, wait side by side.
 struct Group {
   static constexpr uint64_t kZero = 0, kUnknown = ~kZero;
   const void* word = &kZero;
@@ -125,8 +129,8 @@ class Run {
     const int* operands = routine_.operands.data() + step.first;
     for (int i = 0; i < step.count; ++i) arguments_[i] = operand(operands[i]);
     size_t positional = step.count - (step.keywords ? PyTuple_GET_SIZE(step.keywords) : 0);
-    Ref result = Ref::steal(
-        PyObject_Vectorcall(step.function, arguments_, positional | PY_VECTORCALL_ARGUMENTS_OFFSET, step.keywords));
+    Ref result = Ref::steal(PyObject_Vectorcall(
+        step.function, arguments_, positional | PY_VECTORCALL_ARGUMENTS_OFFSET, step.keywords));
     if (!result || (step.expected && same(result.get(), step.expected) != 1)) return false;
     if (step.result >= 0) Py_XSETREF(registers_[step.result], result.release());
     for (int i = 0; i < step.released; ++i) Py_CLEAR(registers_[operands[step.count + i]]);
@@ -141,7 +145,8 @@ class Run {
     for (int i = 0; i < routine_.registers; ++i) {
       PyList_SET_ITEM(registers.get(), i, Py_NewRef(registers_[i] ? registers_[i] : missing()));
     }
-    return PyObject_CallFunction(routine_.on_failure, "nOO", index, error ? error.get() : Py_None, registers.get());
+    return PyObject_CallFunction(routine_.on_failure, "nOO", index, error ? error.get() : Py_None,
+                                 registers.get());
   }
 
   Routine& routine_;
@@ -153,7 +158,8 @@ class Run {
 PyObject* call_routine(PyObject* self, PyObject* const* args, size_t flags, PyObject* keywords) {
   auto& routine = *reinterpret_cast<Routine*>(self);
   if (keywords || PyVectorcall_NARGS(flags) != routine.inputs) {
-    return PyErr_Format(PyExc_TypeError, "this routine takes %d positional arguments", routine.inputs);
+    return PyErr_Format(PyExc_TypeError, "this routine takes %d positional arguments",
+                        routine.inputs);
   }
   return Run(routine)(args);
 }
@@ -169,8 +175,9 @@ bool append_operands(Routine& routine, PyObject* indices) {
 bool append_step(Routine& routine, PyObject* row) {
   Step& step = routine.steps.emplace_back();
   PyObject *operands, *released, *expected;
-  if (!PyArg_ParseTuple(row, "OO!O!iO!O!", &step.function, &PyTuple_Type, &operands, &PyTuple_Type, &step.keywords,
-                        &step.result, &PyTuple_Type, &released, &PyTuple_Type, &expected))
+  if (!PyArg_ParseTuple(row, "OO!O!iO!O!", &step.function, &PyTuple_Type, &operands, &PyTuple_Type,
+                        &step.keywords, &step.result, &PyTuple_Type, &released, &PyTuple_Type,
+                        &expected))
     return false;
   if (PyTuple_GET_SIZE(step.keywords) == 0) step.keywords = nullptr;
   if (PyTuple_GET_SIZE(expected)) step.expected = PyTuple_GET_ITEM(expected, 0);
@@ -185,7 +192,8 @@ bool append_step(Routine& routine, PyObject* row) {
 Field field_checked_by(const Routine& routine, const Step& step) {
   const bool only_checks = step.count == 1 && !step.keywords && step.expected && step.result < 0;
   const int operand = only_checks ? routine.operands[step.first] : 0;
-  return operand < 0 ? field_behind(step.function, PyTuple_GET_ITEM(routine.constants, ~operand), step.expected)
+  return operand < 0 ? field_behind(step.function, PyTuple_GET_ITEM(routine.constants, ~operand),
+                                    step.expected)
                      : Field{};
 }
 
@@ -199,7 +207,8 @@ bool append_group(Routine& routine, PyObject* description) {
     if (!append_step(routine, PyTuple_GET_ITEM(rows, i))) return false;
   }
   group.end = routine.steps.size();
-  const Field field = group.end == group.first + 1 ? field_checked_by(routine, routine.steps.back()) : Field{};
+  const Field field =
+      group.end == group.first + 1 ? field_checked_by(routine, routine.steps.back()) : Field{};
   if (watched != Py_None) {
     cpython::track(watched);
     group.watched = watched;
@@ -221,8 +230,8 @@ PyObject* new_routine(PyTypeObject* type, PyObject* args, PyObject*) {
   routine.vectorcall = call_routine;
   routine.source = Py_NewRef(args);
   PyObject* groups;
-  if (!PyArg_ParseTuple(args, "O!O!iiiO", &PyTuple_Type, &groups, &PyTuple_Type, &routine.constants, &routine.inputs,
-                        &routine.registers, &routine.result, &routine.on_failure))
+  if (!PyArg_ParseTuple(args, "O!O!iiiO", &PyTuple_Type, &groups, &PyTuple_Type, &routine.constants,
+                        &routine.inputs, &routine.registers, &routine.result, &routine.on_failure))
     return nullptr;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(groups); ++i) {
     if (!append_group(routine, PyTuple_GET_ITEM(groups, i))) return nullptr;
@@ -257,16 +266,18 @@ PyObject* same_function(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }  // namespace
 
 int add_routine(PyObject* module) {
-  static PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, sizeof(PyObject), READONLY, nullptr}, {}};
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, sizeof(PyObject), READONLY, nullptr}, {}};
   static PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_routine)},
                                 {Py_tp_dealloc, reinterpret_cast<void*>(delete_routine)},
                                 {Py_tp_traverse, reinterpret_cast<void*>(traverse_routine)},
                                 {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                                 {Py_tp_members, members},
                                 {}};
-  static PyType_Spec spec = {
-      "graphtap._C.Routine", sizeof(Routine), 0,
-      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE, slots};
+  static PyType_Spec spec = {"graphtap._C.Routine", sizeof(Routine), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
+                                 Py_TPFLAGS_IMMUTABLETYPE,
+                             slots};
   static PyMethodDef functions[] = {{"same", as_method(same_function), METH_FASTCALL, nullptr}, {}};
   Ref type = Ref::steal(PyType_FromSpec(&spec));
   if (!type || PyModule_AddObjectRef(module, "Routine", type.get()) < 0) return -1;

@@ -1,4 +1,5 @@
-// Frame and instruction events for one thread, filtered here so that few reach Python. See frames/watch.py.
+// Frame and instruction events for one thread, filtered here so that few reach Python. See
+// frames/watch.py.
 #include <algorithm>
 #include <array>
 #include <memory>
@@ -17,13 +18,30 @@ using cpython::Frame;
 
 constexpr int kSuspends = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR;
 
-enum Interest { kFrames = 1, kInstructions = 2, kMutes = 4, kUsers = 8, kSealed = 16, kAlways = 32, kRelays = 64 };
+enum Interest {
+  kFrames = 1,
+  kInstructions = 2,
+  kMutes = 4,
+  kUsers = 8,
+  kSealed = 16,
+  kAlways = 32,
+  kRelays = 64
+};
 
 // Why the events do not tell all that happened.
 enum Gap { kNoGap, kPrompt, kJump, kDeepRecursion };
 
 // What a handler gets in place of the instruction's argument.
-enum Argument { kNumber, kName, kGlobalName, kSlot, kKeywords, kCall, kCallWithNames, kCallUnpacked };
+enum Argument {
+  kNumber,
+  kName,
+  kGlobalName,
+  kSlot,
+  kKeywords,
+  kCall,
+  kCallWithNames,
+  kCallUnpacked
+};
 
 struct Handler {
   Ref function;
@@ -45,7 +63,8 @@ struct Activation {
   const Code* code;
   Ref pending;                   // wants the result of the instruction that is running
   PyObject* keywords = nullptr;  // of the next call, where an instruction of their own names them
-  int height = 0, callee = 0;    // during an event: how many slots are in use, and which holds the callable
+  int height = 0,
+      callee = 0;  // during an event: how many slots are in use, and which holds the callable
   bool heard = false;
 };
 
@@ -56,15 +75,17 @@ thread_local Watcher* watcher = nullptr;
 class Watcher {
  public:
   Ref listener, find_depths;
-  std::vector<Ref> intruders;  // the user's functions that ran while muted, one for each code object
-  Ref tagged;                  // a dict whose keys are the ids of the numbers and strings that are not plain
+  std::vector<Ref>
+      intruders;  // the user's functions that ran while muted, one for each code object
+  Ref tagged;     // a dict whose keys are the ids of the numbers and strings that are not plain
   std::array<Handler, 256> handlers;
   Watcher* outer = nullptr;
   bool muted = false, suspicious = false, deaf = false, collecting = false;
   Gap gap = kNoGap;
   const int started_at = hook_mark();
 
-  // A watcher may be stopped from inside a frame that it is evaluating, so it lives until the last of these goes.
+  // A watcher may be stopped from inside a frame that it is evaluating, so it lives until the last
+  // of these goes.
   class Use {
    public:
     explicit Use(Watcher* owner) : owner_(owner) { ++owner->uses_; }
@@ -84,9 +105,11 @@ class Watcher {
   }
 
   PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
-    bool is_debugger = cpython::tracing_depth() > tracing_depth_ + paused_;  // or a profiler: their callbacks
+    bool is_debugger =
+        cpython::tracing_depth() > tracing_depth_ + paused_;  // or a profiler: their callbacks
     if (is_debugger && !muted) return evaluate_debugger(thread, frame, throwing);
-    if (collecting || is_debugger || (muted && !suspicious)) return evaluate_plainly(thread, frame, throwing);
+    if (collecting || is_debugger || (muted && !suspicious))
+      return evaluate_plainly(thread, frame, throwing);
     const Code* code = classify(cpython::code_of(frame));
     if (!code) return abandon(thread, frame);
     if (muted && code->interest & kUsers) note_intruder(cpython::function_of(frame));
@@ -94,18 +117,21 @@ class Watcher {
       Muted scope(*this);
       return evaluate_plainly(thread, frame, throwing);
     }
-    if (muted || !(code->interest & (kFrames | kInstructions))) return evaluate_plainly(thread, frame, throwing);
+    if (muted || !(code->interest & (kFrames | kInstructions)))
+      return evaluate_plainly(thread, frame, throwing);
 
     Headroom headroom(code->interest & kRelays ? 2 + 2 * cpython::kCallCost : 0);
     Ref leave = Ref::borrow(Py_None);
     if (code->interest & kFrames) {
       SavedError thrown;
-      Ref arguments = cpython::is_resuming(frame) ? Ref::borrow(Py_None) : cpython::arguments_of(frame);
+      Ref arguments =
+          cpython::is_resuming(frame) ? Ref::borrow(Py_None) : cpython::arguments_of(frame);
       leave = arguments ? tell("enter", cpython::function_of(frame), arguments.get()) : Ref();
     }
     if (!leave) return abandon(thread, frame);
-    Ref result = Ref::steal(code->interest & kInstructions && hears(code) ? trace(thread, frame, throwing, code)
-                                                                          : evaluate_plainly(thread, frame, throwing));
+    Ref result = Ref::steal(code->interest & kInstructions && hears(code)
+                                ? trace(thread, frame, throwing, code)
+                                : evaluate_plainly(thread, frame, throwing));
     if (leave.get() != Py_None) {
       SavedError raised;
       PyObject* outcome = result ? result.get() : missing();
@@ -145,18 +171,22 @@ class Watcher {
       if (replacement.get() != Py_None) cpython::set_slot(frame, height - 1, replacement);
       if (!hears(stack_.back().code)) return 0;
     }
-    auto [opcode, number] = cpython::decode(stack_.back().code->bytecode.get(), cpython::offset_of(frame));
+    auto [opcode, number] =
+        cpython::decode(stack_.back().code->bytecode.get(), cpython::offset_of(frame));
     const Handler& handler = handlers[opcode];
     if (!handler.function) return 0;
-    int first = height - handler.operands - handler.per_argument * (handler.flag ? !!(number & handler.flag) : number);
+    int first = height - handler.operands -
+                handler.per_argument * (handler.flag ? !!(number & handler.flag) : number);
     if (handler.skips_plain && all_plain(first, height)) return 0;
     if (handler.argument == kKeywords) {
       stack_.back().keywords = PyTuple_GET_ITEM(cpython::code_of(frame)->co_consts, number);
       return 0;
     }
-    Ref answer = handler.argument >= kCall ? report_call(handler, first, height)
-                                           : report(handler, number >> handler.shift, first, height);
-    if (answer && answer.get() != Py_None && answer.get() != Py_True) stack_.back().pending = answer;
+    Ref answer = handler.argument >= kCall
+                     ? report_call(handler, first, height)
+                     : report(handler, number >> handler.shift, first, height);
+    if (answer && answer.get() != Py_None && answer.get() != Py_True)
+      stack_.back().pending = answer;
     return answer ? 0 : -1;
   }
 
@@ -166,8 +196,9 @@ class Watcher {
     return deaf || tell("raised", error) ? 0 : -1;
   }
 
-  // Muting also pauses tracing, under which CPython runs several times slower, and lets go of the frame hook, which
-  // keeps calls from being inlined. A suspicious watcher still needs to see who is called.
+  // Muting also pauses tracing, under which CPython runs several times slower, and lets go of the
+  // frame hook, which keeps calls from being inlined. A suspicious watcher still needs to see who
+  // is called.
   void set_muted(bool now, bool is_suspicious) {
     bool had_hook = has_hook();
     muted = now, suspicious = is_suspicious;
@@ -183,7 +214,8 @@ class Watcher {
 
   class Muted {
    public:
-    explicit Muted(Watcher& owner) : owner_(owner), was_(owner.muted), suspicious_(owner.suspicious) {
+    explicit Muted(Watcher& owner)
+        : owner_(owner), was_(owner.muted), suspicious_(owner.suspicious) {
       owner.set_muted(true, false);
     }
     ~Muted() { owner_.set_muted(was_, suspicious_); }
@@ -195,8 +227,11 @@ class Watcher {
   };
 
   void note_intruder(PyObject* function) {
-    auto is_alike = [&](const Ref& other) { return PyFunction_GET_CODE(other.get()) == PyFunction_GET_CODE(function); };
-    if (std::none_of(intruders.begin(), intruders.end(), is_alike)) intruders.push_back(Ref::borrow(function));
+    auto is_alike = [&](const Ref& other) {
+      return PyFunction_GET_CODE(other.get()) == PyFunction_GET_CODE(function);
+    };
+    if (std::none_of(intruders.begin(), intruders.end(), is_alike))
+      intruders.push_back(Ref::borrow(function));
   }
 
   // A debugger can run source text, or move the frame that it has stopped to another line.
@@ -216,11 +251,13 @@ class Watcher {
     Muted scope(*this);
     entry.bytecode = Ref::steal(PyCode_GetCode(code));
     if (!entry.bytecode) return false;
-    if (cpython::kNeedsDepths) entry.depths = Ref::steal(PyObject_CallOneArg(find_depths.get(), entry.code.get()));
+    if (cpython::kNeedsDepths)
+      entry.depths = Ref::steal(PyObject_CallOneArg(find_depths.get(), entry.code.get()));
     return (entry.depths || !cpython::kNeedsDepths) && events_.add(code);
   }
 
-  // A failure of ours goes to the listener and never into the program. Only an interrupt gives null.
+  // A failure of ours goes to the listener and never into the program. Only an interrupt gives
+  // null.
   Ref recover() {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) return {};
     Muted scope(*this);
@@ -246,14 +283,16 @@ class Watcher {
   PyObject* trace(PyThreadState* thread, Frame* frame, int throwing, const Code* code) {
     if (stack_.empty()) events_.begin();
     stack_.push_back({frame, code, {}});
-    bool only_makes_generator = !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & kSuspends;
+    bool only_makes_generator =
+        !cpython::is_resuming(frame) && cpython::code_of(frame)->co_flags & kSuspends;
     Ref result = Ref::steal(evaluate_plainly(thread, frame, throwing));
     SavedError raised;
     bool heard = stack_.back().heard || only_makes_generator;
     stack_.pop_back();
     if (stack_.empty()) events_.end();
     if (result && !heard && !deaf && !(code->interest & kAlways)) {
-      PyErr_SetString(PyExc_RuntimeError, "a debugger or another tool kept the instruction events from coming");
+      PyErr_SetString(PyExc_RuntimeError,
+                      "a debugger or another tool kept the instruction events from coming");
       if (!recover()) return nullptr;
     }
     return result.release();
@@ -273,10 +312,12 @@ class Watcher {
     if (!argument) return {};
     std::vector<PyObject*>& arguments = arguments_;
     arguments.assign(1, argument.get());
-    if (handler.argument == kGlobalName) arguments.push_back(PyFunction_GET_GLOBALS(cpython::function_of(frame)));
+    if (handler.argument == kGlobalName)
+      arguments.push_back(PyFunction_GET_GLOBALS(cpython::function_of(frame)));
     for (int slot = first; slot < height; ++slot) arguments.push_back(operand(slot));
 
-    Key key{handler.function.get(), handler.argument == kNumber ? nullptr : arguments[0], arguments.back()};
+    Key key{handler.function.get(), handler.argument == kNumber ? nullptr : arguments[0],
+            arguments.back()};
     bool can_settle = arguments.size() <= 2;
     if (can_settle && settled_.contains(key)) return Ref::borrow(Py_None);
     Ref answer = call(handler.function.get(), arguments.data(), arguments.size());
@@ -290,7 +331,8 @@ class Watcher {
     stack_.back().callee = callee;
     first += 2;
     if (handler.argument == kCallUnpacked) {
-      PyObject* parts[] = {operand(callee), operand(first), first + 1 < height ? operand(first + 1) : missing()};
+      PyObject* parts[] = {operand(callee), operand(first),
+                           first + 1 < height ? operand(first + 1) : missing()};
       return call(handler.function.get(), parts, 3);
     }
     PyObject* names = std::exchange(stack_.back().keywords, nullptr);
@@ -302,7 +344,8 @@ class Watcher {
       PyTuple_SET_ITEM(args.get(), slot - first + has_self, Py_NewRef(operand(slot)));
     }
     for (int slot = named; slot < height; ++slot) {
-      if (PyDict_SetItem(kwargs.get(), PyTuple_GET_ITEM(names, slot - named), operand(slot)) < 0) return {};
+      if (PyDict_SetItem(kwargs.get(), PyTuple_GET_ITEM(names, slot - named), operand(slot)) < 0)
+        return {};
     }
     PyObject* parts[] = {operand(callee), args.get(), kwargs.get()};
     return call(handler.function.get(), parts, 3);
@@ -312,7 +355,8 @@ class Watcher {
     for (int slot = first; slot < height; ++slot) {
       PyObject* object = operand(slot);
       if (object == missing() || object == Py_None || PyBool_Check(object)) continue;
-      bool is_value = PyLong_CheckExact(object) || PyFloat_CheckExact(object) || PyUnicode_CheckExact(object);
+      bool is_value =
+          PyLong_CheckExact(object) || PyFloat_CheckExact(object) || PyUnicode_CheckExact(object);
       if (!is_value || is_tagged(object)) return false;
     }
     return true;
@@ -343,7 +387,8 @@ int cpython::on_instruction() { return watcher->step(); }
 int cpython::on_raise(PyObject* error) { return watcher->raised(error); }
 
 PyObject* evaluate_watched(PyThreadState* thread, Frame* frame, int throwing) {
-  return watcher ? Watcher::Use(watcher)->evaluate(thread, frame, throwing) : evaluate_plainly(thread, frame, throwing);
+  return watcher ? Watcher::Use(watcher)->evaluate(thread, frame, throwing)
+                 : evaluate_plainly(thread, frame, throwing);
 }
 
 namespace {
@@ -355,14 +400,15 @@ Watcher* required_watcher() {
 
 PyObject* start_watching(PyObject*, PyObject* args) {
   PyObject *listener, *table, *tagged, *find_depths, *opcode, *row;
-  if (!PyArg_ParseTuple(args, "OO!O!O", &listener, &PyDict_Type, &table, &PyDict_Type, &tagged, &find_depths))
+  if (!PyArg_ParseTuple(args, "OO!O!O", &listener, &PyDict_Type, &table, &PyDict_Type, &tagged,
+                        &find_depths))
     return nullptr;
   auto fresh = std::make_unique<Watcher>();
   for (Py_ssize_t position = 0; PyDict_Next(table, &position, &opcode, &row);) {
     Handler& h = fresh->handlers[PyLong_AsLong(opcode) & 255];
     PyObject* function;
-    if (!PyArg_ParseTuple(row, "Oiiiiip", &function, &h.argument, &h.operands, &h.per_argument, &h.flag, &h.shift,
-                          &h.skips_plain))
+    if (!PyArg_ParseTuple(row, "Oiiiiip", &function, &h.argument, &h.operands, &h.per_argument,
+                          &h.flag, &h.shift, &h.skips_plain))
       return nullptr;
     h.function = Ref::borrow(function);
   }
@@ -380,17 +426,20 @@ PyObject* stop_watching(PyObject*, PyObject*) {
   Watcher::Use finished(watcher);
   watcher = finished->outer;
   finished->stop();
-  return PyLong_FromLong(was_hook_paused_since(finished->started_at) ? kDeepRecursion : finished->gap);
+  return PyLong_FromLong(was_hook_paused_since(finished->started_at) ? kDeepRecursion
+                                                                     : finished->gap);
 }
 
 PyObject* is_watching(PyObject*, PyObject*) { return PyBool_FromLong(watcher != nullptr); }
 
 PyObject* can_trace(PyObject*, PyObject*) { return PyBool_FromLong(cpython::tracing_depth() == 0); }
 
-// The first and the last of gc.callbacks. Finalisers and other callbacks that run between are no part of the program.
+// The first and the last of gc.callbacks. Finalisers and other callbacks that run between are no
+// part of the program.
 template <bool kIsFirst>
 PyObject* on_collection(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  if (watcher && count && PyUnicode_CompareWithASCIIString(args[0], kIsFirst ? "start" : "stop") == 0) {
+  if (watcher && count &&
+      PyUnicode_CompareWithASCIIString(args[0], kIsFirst ? "start" : "stop") == 0) {
     watcher->collecting = kIsFirst;
   }
   Py_RETURN_NONE;
@@ -420,15 +469,18 @@ PyObject* take_intruders(PyObject*, PyObject*) {
 
 PyObject* function_of(PyObject*, PyObject* frame) {
   if (!PyFrame_Check(frame)) return PyErr_Format(PyExc_TypeError, "expected a running frame");
-  return Py_NewRef(cpython::function_of(cpython::frame_of(reinterpret_cast<PyFrameObject*>(frame))));
+  return Py_NewRef(
+      cpython::function_of(cpython::frame_of(reinterpret_cast<PyFrameObject*>(frame))));
 }
 
 PyObject* user_position(PyObject*, PyObject*) {
-  for (Frame* frame = cpython::current_frame(); watcher && frame; frame = cpython::caller_of(frame)) {
+  for (Frame* frame = cpython::current_frame(); watcher && frame;
+       frame = cpython::caller_of(frame)) {
     if (cpython::is_shim(frame)) continue;
     const Code* code = watcher->classify(cpython::code_of(frame));
     if (!code) return nullptr;
-    if (code->interest & kUsers) return Py_BuildValue("Oi", code->code.get(), cpython::offset_of(frame));
+    if (code->interest & kUsers)
+      return Py_BuildValue("Oi", code->code.get(), cpython::offset_of(frame));
   }
   Py_RETURN_NONE;
 }
@@ -437,7 +489,8 @@ PyObject* replace_operand(PyObject*, PyObject* args) {
   int depth;
   PyObject* replacement;
   if (!PyArg_ParseTuple(args, "iO", &depth, &replacement) || !required_watcher()) return nullptr;
-  cpython::set_slot(watcher->traced()->frame, watcher->traced()->height - 1 - depth, Ref::borrow(replacement));
+  cpython::set_slot(watcher->traced()->frame, watcher->traced()->height - 1 - depth,
+                    Ref::borrow(replacement));
   Py_RETURN_NONE;
 }
 
@@ -460,7 +513,8 @@ PyObject* peek(PyObject*, PyObject* args) {
 // An equal number that is no other object.
 PyObject* copy_number(PyObject*, PyObject* number) {
   if (PyLong_CheckExact(number)) return cpython::copy_int(number).release();
-  return PyFloat_CheckExact(number) ? PyFloat_FromDouble(PyFloat_AS_DOUBLE(number)) : Py_NewRef(number);
+  return PyFloat_CheckExact(number) ? PyFloat_FromDouble(PyFloat_AS_DOUBLE(number))
+                                    : Py_NewRef(number);
 }
 
 }  // namespace

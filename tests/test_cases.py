@@ -72,7 +72,11 @@ def test_only_the_native_backend_makes_native_plans(check):
     ("sabotage", "compiler", "said"),
     [
         ("", {"CXX": "/bin/false"}, "without native kernels"),
-        ("import graphtap.backends.cpu.planner as p; p.compile_plan = None", {}, "native backend failed"),
+        (
+            "import graphtap.backends.cpu.planner as p; p.compile_plan = None",
+            {},
+            "native backend failed",
+        ),
         ("import graphtap.monitor.session as s; s._guard_distinct = None", {}, "failed to follow"),
     ],
     ids=["compiler", "planner", "monitor"],

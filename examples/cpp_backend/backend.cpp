@@ -1,4 +1,5 @@
-// Two backends whose compile step is C++. Each returns a std::function, which is the handle that graphtap calls.
+// Two backends whose compile step is C++. Each returns a std::function, which is the handle that
+// graphtap calls.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <pybind11/functional.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
@@ -14,11 +15,14 @@ using Operand = std::function<IValue(const Registers&)>;
 
 Operand operand(py::handle argument, const c10::TypePtr& type, const py::dict& positions) {
   if (py::hasattr(argument, "users")) {  // a node
-    return [position = positions[argument].cast<size_t>()](const Registers& values) { return values[position]; };
+    return [position = positions[argument].cast<size_t>()](const Registers& values) {
+      return values[position];
+    };
   }
   if (type->isSubtypeOf(*c10::ListType::ofTensors())) {
     std::vector<Operand> items;
-    for (py::handle item : argument) items.push_back(operand(item, c10::TensorType::get(), positions));
+    for (py::handle item : argument)
+      items.push_back(operand(item, c10::TensorType::get(), positions));
     return [items](const Registers& values) {
       c10::List<Tensor> tensors;
       for (const Operand& item : items) tensors.push_back(item(values).toTensor());
@@ -32,12 +36,16 @@ Operand operand(py::handle argument, const c10::TypePtr& type, const py::dict& p
 Operand step(py::handle node, const py::dict& positions) {
   py::tuple args = node.attr("args");
   py::dict kwargs = node.attr("kwargs");
-  if (!py::hasattr(node.attr("target"), "_schema")) {  // getitem, on the results of an op that has several
-    return [whole = operand(args[0], c10::AnyType::get(), positions), index = args[1].cast<size_t>()](
-               const Registers& values) { return whole(values).toTupleRef().elements()[index]; };
+  if (!py::hasattr(node.attr("target"),
+                   "_schema")) {  // getitem, on the results of an op that has several
+    return [whole = operand(args[0], c10::AnyType::get(), positions),
+            index = args[1].cast<size_t>()](const Registers& values) {
+      return whole(values).toTupleRef().elements()[index];
+    };
   }
   auto schema = node.attr("target").attr("_schema").cast<c10::FunctionSchema>();
-  auto op = c10::Dispatcher::singleton().findSchemaOrThrow(schema.name().c_str(), schema.overload_name().c_str());
+  auto op = c10::Dispatcher::singleton().findSchemaOrThrow(schema.name().c_str(),
+                                                           schema.overload_name().c_str());
   std::vector<Operand> operands;
   for (const c10::Argument& parameter : schema.arguments()) {
     const char* name = parameter.name().c_str();
@@ -46,7 +54,8 @@ Operand step(py::handle node, const py::dict& positions) {
     } else if (kwargs.contains(name)) {
       operands.push_back(operand(kwargs[name], parameter.real_type(), positions));
     } else {
-      operands.push_back([value = parameter.default_value().value()](const Registers&) { return value; });
+      operands.push_back(
+          [value = parameter.default_value().value()](const Registers&) { return value; });
     }
   }
   return [op, operands](const Registers& values) {
@@ -57,11 +66,13 @@ Operand step(py::handle node, const py::dict& positions) {
   };
 }
 
-std::function<std::vector<Tensor>(py::args)> compile_graph(py::object module, py::object /* example inputs */) {
+std::function<std::vector<Tensor>(py::args)> compile_graph(py::object module,
+                                                           py::object /* example inputs */) {
   py::dict positions;
   std::vector<Operand> steps;
   Operand outputs;
-  for (py::handle node : py::list(module.attr("graph").attr("nodes"))) {  // the placeholders come first
+  for (py::handle node :
+       py::list(module.attr("graph").attr("nodes"))) {  // the placeholders come first
     auto kind = node.attr("op").cast<std::string>();
     if (kind == "call_function") {
       steps.push_back(step(node, positions));
@@ -81,9 +92,11 @@ std::function<std::vector<Tensor>(py::args)> compile_graph(py::object module, py
   };
 }
 
-// Layer by layer: a traced module's graph, whose inputs are one tensor and then the module's weights.
+// Layer by layer: a traced module's graph, whose inputs are one tensor and then the module's
+// weights.
 
-std::function<Tensor&(Tensor&)> compile_layer(std::shared_ptr<torch::jit::Graph> graph, std::vector<Tensor> weights) {
+std::function<Tensor&(Tensor&)> compile_layer(std::shared_ptr<torch::jit::Graph> graph,
+                                              std::vector<Tensor> weights) {
   return [code = torch::jit::Code(graph, "layer"), weights](Tensor& x) -> Tensor& {
     std::vector<IValue> stack = {x};
     stack.insert(stack.end(), weights.begin(), weights.end());

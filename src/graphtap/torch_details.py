@@ -112,7 +112,10 @@ def framed_functions() -> Iterator[None]:
 
 
 def undispatched(
-    function: Callable[..., object], kinds: object, args: tuple[object, ...], kwargs: dict[str, object]
+    function: Callable[..., object],
+    kinds: object,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> tuple[Any, Any, Any]:
     """A call that runs the body of one of torch's Python functions, though a function
     mode is on.

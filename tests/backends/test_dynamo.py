@@ -17,7 +17,13 @@ def language_model():
 
 
 def image_model():
-    layers = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)
+    layers = (
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.AdaptiveAvgPool2d(1),
+    )
     return nn.Sequential(*layers, nn.Flatten()), lambda n: torch.randn(n, 3, 2 * n + 6, 4 * n + 10)
 
 
@@ -35,7 +41,9 @@ def test_training_and_inference_at_varying_sizes(build):
                 y = model(x)
                 F.cross_entropy(y, torch.arange(len(y)) % 5).backward()
             torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-            torch.testing.assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()])
+            torch.testing.assert_close(
+                [p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()]
+            )
         with torch.no_grad():
             torch.testing.assert_close(compiled.eval()(x), theirs.eval()(x))
     assert len(plans) >= 3 and all(plan.source for plan in plans) and not left_to_aten

@@ -1,4 +1,6 @@
-"""Values on which a kernel can lose what eager keeps, and a comparison that allows for what eager loses too."""
+"""Values on which a kernel can lose what eager keeps, and a comparison that allows for what eager
+loses too.
+"""
 
 import torch
 
@@ -30,12 +32,17 @@ def hardened(x, kind):
 
 
 def _typical(sizes):
-    """It stands for the terms that cancel in a small result. An outlier does not move a quartile."""
+    """It stands for the terms that cancel in a small result.
+
+    An outlier does not move a quartile.
+    """
     return sizes[sizes > 0].quantile(0.75, interpolation="lower") if sizes.any() else 0
 
 
 def assert_keeps_what_eager_keeps(found, eager, exact):
-    """`exact` is eager's result in float64. Each element is near that or eager's, give or take eager's own error."""
+    """`exact` is eager's result in float64. Each element is near that or eager's, give or take
+    eager's own error.
+    """
     if eager.dtype not in RELATIVE_ERROR or not eager.numel():
         torch.testing.assert_close(found, eager, equal_nan=True)
         return
@@ -43,8 +50,13 @@ def assert_keeps_what_eager_keeps(found, eager, exact):
     found, eager, exact = found.double(), eager.double(), exact.double()
     size, error = eager.nan_to_num(0, 0, 0).abs(), (eager - exact).nan_to_num(0, 0, 0).abs()
     allowed = relative * (size + _typical(size)) + 8 * (error + _typical(error)) + smallest
-    is_near = [torch.isclose(found, x, 0, 0, equal_nan=True) | ((found - x).abs() <= allowed) for x in (eager, exact)]
+    is_near = [
+        torch.isclose(found, x, 0, 0, equal_nan=True) | ((found - x).abs() <= allowed)
+        for x in (eager, exact)
+    ]
     wrong = ~(is_near[0] | is_near[1])
     if wrong.any():
         ours, theirs, right = (x[wrong][0].item() for x in (found, eager, exact))
-        raise AssertionError(f"{wrong.sum()} of {wrong.numel()} differ: {ours} for eager's {theirs}, exactly {right}")
+        raise AssertionError(
+            f"{wrong.sum()} of {wrong.numel()} differ: {ours} for eager's {theirs}, exactly {right}"
+        )

@@ -18,7 +18,9 @@ def copies(inputs):
     def copy(x):
         if not isinstance(x, torch.Tensor):
             return x
-        return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+        return torch.empty(0, dtype=x.dtype).set_(
+            x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride()
+        )
 
     return [copy(x) for x in inputs]
 
@@ -26,12 +28,19 @@ def copies(inputs):
 def trace(function, inputs, mode="real"):
     functional = torch.func.functionalize(lambda *xs: tuple(tree_leaves(function(*xs))))
     with torch.no_grad():
-        return make_fx(functional, tracing_mode=mode, _error_on_data_dependent_ops=False)(*copies(inputs))
+        return make_fx(functional, tracing_mode=mode, _error_on_data_dependent_ops=False)(
+            *copies(inputs)
+        )
 
 
 def compile_strictly(module, inputs, frozen=()):
-    """It is an error here that the backend leaves a whole graph to ATen, as it does silently once a compiler failed."""
-    with warnings.catch_warnings(action="error", category=GraphtapWarning), restarts() as left_to_aten:
+    """It is an error here that the backend leaves a whole graph to ATen, as it does silently once a
+    compiler failed.
+    """
+    with (
+        warnings.catch_warnings(action="error", category=GraphtapWarning),
+        restarts() as left_to_aten,
+    ):
         plan = compile_graph(module, inputs, frozen=frozen)
     assert bool(left_to_aten) != schemas.is_functional(module.graph)
     return plan
@@ -77,7 +86,9 @@ def steps(plan):
 
 
 def aten_calls(plan):
-    return [step.split(" = call ")[1].partition("(")[0] for step in steps(plan) if " = call " in step]
+    return [
+        step.split(" = call ")[1].partition("(")[0] for step in steps(plan) if " = call " in step
+    ]
 
 
 def assert_same(found, expected, **tolerances):

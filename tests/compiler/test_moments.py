@@ -5,7 +5,15 @@ import torch
 import torch.nn.functional as F
 from backends.cpu.kernel_checks import build, every_isa, seeded  # noqa: F401
 from compiler.hard_values import HARD_VALUES, assert_keeps_what_eager_keeps
-from compiler.plans import assert_same, aten_calls, check, plan_for, plans_built, restarts, run_on_kernels
+from compiler.plans import (
+    assert_same,
+    aten_calls,
+    check,
+    plan_for,
+    plans_built,
+    restarts,
+    run_on_kernels,
+)
 
 import graphtap
 
@@ -51,7 +59,9 @@ def each(functions):
 
 @every_isa
 def test_a_constant_has_no_variance(isa):
-    functions = NORMS | {name: IN_FLOAT64[name] for name in ("batch, strided", "std of rows", "var of columns")}
+    functions = NORMS | {
+        name: IN_FLOAT64[name] for name in ("batch, strided", "std of rows", "var of columns")
+    }
     plan = build(each(functions), [torch.ones(SHAPE)], isa=isa)
     assert not aten_calls(plan)
     for value in (0.1, 255.7, 1234.567, -1e9, 3.3e15):
@@ -75,7 +85,11 @@ def test_hard_values():
 @pytest.mark.parametrize("name", ["layer", "group, channels last", "batch"])
 def test_squares_that_overflow_are_left_to_aten(name):
     x = torch.randn(SHAPE)
-    for hard in (x * 1e20, torch.full_like(x, torch.finfo(x.dtype).min), HARD_VALUES["one infinity"](x)):
+    for hard in (
+        x * 1e20,
+        torch.full_like(x, torch.finfo(x.dtype).min),
+        HARD_VALUES["one infinity"](x),
+    ):
         plan = plan_for(NORMS[name], x)
         with restarts() as restarted:
             assert_same(plan(hard)[0], NORMS[name](hard), rtol=0, atol=0)

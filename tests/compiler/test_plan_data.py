@@ -70,7 +70,12 @@ def counting(x, total):
 
 PROGRAMS = {
     "packed weights and a blob": (layer, [(2, 8), (8, 16)], [1], "real"),
-    "folded expressions": (normalised_image, [(1, 8, 6, 6), (8, 8, 3, 3), (8,), (8,)], [1, 2, 3], "real"),
+    "folded expressions": (
+        normalised_image,
+        [(1, 8, 6, 6), (8, 8, 3, 3), (8,), (8,)],
+        [1, 2, 3],
+        "real",
+    ),
     "recorded effects": (noisy, [(256, 128)], [], "real"),
     "symbolic sizes and writes": (counting, [(4, 6), (3,)], [], "symbolic"),
 }

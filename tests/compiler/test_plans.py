@@ -11,7 +11,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
-from compiler.plans import assert_same, aten_calls, check, compile_strictly, plan_for, run_on_kernels, steps, trace
+from compiler.plans import (
+    assert_same,
+    aten_calls,
+    check,
+    compile_strictly,
+    plan_for,
+    run_on_kernels,
+    steps,
+    trace,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from graphtap.errors import GraphtapError
@@ -87,9 +96,15 @@ LARGE = {
     "all": lambda x: x.sum(),
     "columns": lambda x: x.flatten(0, 2).var(0),
     "batch norm": lambda x: F.batch_norm(x, None, None, training=True),
-    "batch norm, channels last": lambda x: F.batch_norm(x.permute(0, 3, 1, 2), None, None, training=True),
-    "group norm, channels last": lambda x: F.group_norm(x.permute(0, 3, 1, 2), 10, x[0, 0, 0], x[1, 0, 0]),
-    "costly values in three passes": lambda x: (x.tanh() / 3).softmax(-1).log().softmax(-1) + x.tanh(),
+    "batch norm, channels last": lambda x: F.batch_norm(
+        x.permute(0, 3, 1, 2), None, None, training=True
+    ),
+    "group norm, channels last": lambda x: F.group_norm(
+        x.permute(0, 3, 1, 2), 10, x[0, 0, 0], x[1, 0, 0]
+    ),
+    "costly values in three passes": lambda x: (
+        (x.tanh() / 3).softmax(-1).log().softmax(-1) + x.tanh()
+    ),
 }
 
 
@@ -104,7 +119,17 @@ def test_large_reductions(name):
 def test_outputs_are_fresh_and_views_are_views():
     def function(x):
         y = x + 1
-        return x, x[1:], x.clone(), y, y.t(), x + 1, torch.ones(3), torch.tensor([1.0, 2.0]), y.sum(0).expand(4, 3)
+        return (
+            x,
+            x[1:],
+            x.clone(),
+            y,
+            y.t(),
+            x + 1,
+            torch.ones(3),
+            torch.tensor([1.0, 2.0]),
+            y.sum(0).expand(4, 3),
+        )
 
     x = torch.randn(2, 3)
     plan = plan_for(function, x)
@@ -120,9 +145,9 @@ def test_outputs_are_fresh_and_views_are_views():
 
 def test_results_have_no_history_in_any_mode():
     def function(x, w):
-        return (x * w).atan() @ w.half().float().t(), torch.mm(x.bfloat16().float().cumsum(0), w.t()).double().mm(
-            w.double()
-        )
+        return (x * w).atan() @ w.half().float().t(), torch.mm(
+            x.bfloat16().float().cumsum(0), w.t()
+        ).double().mm(w.double())
 
     x, w = torch.randn(4, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
     plan = plan_for(function, x.detach(), w.detach(), frozen=[1])
@@ -146,7 +171,11 @@ def test_weights_are_read_live_unless_frozen():
     w.numpy()[:] = 3
     assert_same(live(x, w)[0], function(x, w))
     assert torch.equal(frozen(x, w)[0], before)
-    for change in (lambda: w.mul_(2), lambda: setattr(w, "data", torch.randn(5)) or w, lambda: torch.randn(5)):
+    for change in (
+        lambda: w.mul_(2),
+        lambda: setattr(w, "data", torch.randn(5)) or w,
+        lambda: torch.randn(5),
+    ):
         weight = change()
         assert_same(frozen(x, weight)[0], function(x, weight))
 
@@ -241,7 +270,11 @@ def test_lstm_gradients():
             leaf = x.detach().requires_grad_()
             return torch.autograd.grad(lstm(leaf)[0].sum(), leaf)
 
-    check(compile_strictly(make_fx(function)(torch.randn(3, 2, 4)), []), function, torch.randn(3, 2, 4))
+    check(
+        compile_strictly(make_fx(function)(torch.randn(3, 2, 4)), []),
+        function,
+        torch.randn(3, 2, 4),
+    )
 
 
 def test_inputs_that_overlap_a_written_one():
@@ -294,7 +327,11 @@ def test_checks_are_kept():
 def test_random_ops_draw_eagers_numbers():
     def function(x):
         torch.rand(3)
-        return torch.rand(3) - torch.rand(3), F.dropout(x.t().contiguous() + 1), torch.randn_like(x.t())
+        return (
+            torch.rand(3) - torch.rand(3),
+            F.dropout(x.t().contiguous() + 1),
+            torch.randn_like(x.t()),
+        )
 
     check(plan_for(function, torch.randn(6, 20)), function, torch.randn(6, 20))
 
@@ -339,7 +376,9 @@ def test_a_graph_that_mutates_midway_runs_as_it_stands():
 
 
 def custom_op(name, real, fake):
-    op = torch.library.custom_op(f"graphtap_tests::{name}", real, mutates_args=(), schema="(Tensor x) -> Tensor")
+    op = torch.library.custom_op(
+        f"graphtap_tests::{name}", real, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
     op.register_fake(fake)
     return op
 
@@ -360,7 +399,14 @@ def test_numbers_as_inputs():
     moved = graph.call_function(aten.add.Tensor, (x, x), {"alpha": negative})
     scaled = graph.call_function(aten.mul.Tensor, (moved, count))
     graph.output((scaled, negative, count))
-    for node, value in {x: example, rate: 0.5, count: 3, negative: -0.5, moved: example, scaled: example}.items():
+    for node, value in {
+        x: example,
+        rate: 0.5,
+        count: 3,
+        negative: -0.5,
+        moved: example,
+        scaled: example,
+    }.items():
         node.meta["val"] = value
     module = torch.fx.GraphModule({}, graph)
     plan = compile_strictly(module, [example, 0.5, 3])
@@ -370,10 +416,12 @@ def test_numbers_as_inputs():
 
 def attention_like(x, w):
     h = F.layer_norm(x @ w, w.shape[1:])
-    scores = (h @ h.transpose(1, 2) / x.shape[1]).masked_fill(torch.ones(x.shape[1], x.shape[1]).triu(1).bool(), -1e9)
-    return torch.cat([scores.softmax(-1) @ h, h[:, -1:]], 1)[:, 1:].flatten(0, 1) + torch.arange(w.shape[1]), x.shape[
-        1
-    ] * 2
+    scores = (h @ h.transpose(1, 2) / x.shape[1]).masked_fill(
+        torch.ones(x.shape[1], x.shape[1]).triu(1).bool(), -1e9
+    )
+    return torch.cat([scores.softmax(-1) @ h, h[:, -1:]], 1)[:, 1:].flatten(0, 1) + torch.arange(
+        w.shape[1]
+    ), x.shape[1] * 2
 
 
 def test_new_sizes_need_no_compiler(monkeypatch):
@@ -392,7 +440,10 @@ def test_calls_from_many_threads(threads):
 
     inputs = [torch.randn(300, 256) for _ in range(4)]
     plan, found, before = plan_for(function, inputs[0]), {}, torch.get_num_threads()
-    workers = [threading.Thread(target=lambda x=x: found.update({x: [plan(x)[0] for _ in range(5)]})) for x in inputs]
+    workers = [
+        threading.Thread(target=lambda x=x: found.update({x: [plan(x)[0] for _ in range(5)]}))
+        for x in inputs
+    ]
     torch.set_num_threads(threads)
     try:
         for worker in workers:
@@ -424,11 +475,15 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 
 def test_a_call_from_inside_a_call():
     pending = []
-    nested = custom_op("nested", lambda x: plan(pending.pop())[0] if pending else x.clone(), torch.empty_like)
+    nested = custom_op(
+        "nested", lambda x: plan(pending.pop())[0] if pending else x.clone(), torch.empty_like
+    )
     x, y = torch.randn(4, 4), torch.randn(4, 4)
     plan = plan_for(lambda x: (x @ x).t() @ nested(x + 1), x)
     pending.append(y)
-    torch.testing.assert_close(plan(x)[0], (x @ x).t() @ ((y @ y).t() @ (y + 1)), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        plan(x)[0], (x @ x).t() @ ((y @ y).t() @ (y + 1)), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_listing_source_and_profile():
@@ -458,7 +513,12 @@ def test_results_do_not_depend_on_the_number_of_threads():
             x.sum(0),
         )
 
-    inputs = torch.randn(700, 1200), torch.randn(192, 1200), torch.randn(1, 32, 60, 60), torch.randn(48, 32, 3, 3)
+    inputs = (
+        torch.randn(700, 1200),
+        torch.randn(192, 1200),
+        torch.randn(1, 32, 60, 60),
+        torch.randn(48, 32, 3, 3),
+    )
     before, results = torch.get_num_threads(), []
     for plan in (plan_for(function, *inputs), plan_for(function, *inputs, frozen=[1, 3])):
         assert not aten_calls(plan)

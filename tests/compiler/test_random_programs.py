@@ -1,4 +1,6 @@
-"""Random chains of views, pointwise ops, reductions and products, which is where fusion could go wrong."""
+"""Random chains of views, pointwise ops, reductions and products, which is where fusion could go
+wrong.
+"""
 
 import os
 import random
@@ -20,7 +22,10 @@ def regrouped(x, r):
 
 def sliced(x, r):
     dim = r.randrange(x.ndim)
-    return x[(slice(None),) * dim + (r.choice([slice(1, None), slice(None, None, 2), slice(-2, None), slice(1)]),)]
+    return x[
+        (slice(None),) * dim
+        + (r.choice([slice(1, None), slice(None, None, 2), slice(-2, None), slice(1)]),)
+    ]
 
 
 def assigned(x, r):
@@ -36,7 +41,12 @@ def convolved(x, r):
     if images.ndim != 4:
         return x
     channels = form(images.shape[1])
-    return F.conv2d(images, torch.arange(9.0 * channels).cos().view(channels, 1, 3, 3) / 4, padding=1, groups=channels)
+    return F.conv2d(
+        images,
+        torch.arange(9.0 * channels).cos().view(channels, 1, 3, 3) / 4,
+        padding=1,
+        groups=channels,
+    )
 
 
 def some_dims(x, r):
@@ -73,12 +83,22 @@ UNARY = [
     sliced,
     assigned,
 ]
-BINARY = [torch.add, torch.mul, torch.maximum, lambda a, b: torch.where(a > b, a, b), lambda a, b: (a - b).tanh()]
+BINARY = [
+    torch.add,
+    torch.mul,
+    torch.maximum,
+    lambda a, b: torch.where(a > b, a, b),
+    lambda a, b: (a - b).tanh(),
+]
 
 
 def update(inputs, values, r):
-    """Writes values of the right shape, as they were before any write, into the inputs or parts of them."""
-    sources = [x.clone() for x in values if list(map(form, x.shape)) == list(map(form, inputs[0].shape))]
+    """Writes values of the right shape, as they were before any write, into the inputs or parts of
+    them.
+    """
+    sources = [
+        x.clone() for x in values if list(map(form, x.shape)) == list(map(form, inputs[0].shape))
+    ]
     for x in inputs:
         part = r.choice([..., 1, (slice(None), slice(1, 3))])
         r.choice([torch.Tensor.copy_, torch.Tensor.add_])(x[part], r.choice(sources)[part])
@@ -92,7 +112,9 @@ def program(seed, length):
             x = values[-1] if r.random() < 0.6 else r.choice(values)
             pick, rule = r.random(), r.choice(BINARY)
             partners = [
-                y for y in values if y is not x and (y.ndim, *map(form, y.shape)) == (x.ndim, *map(form, x.shape))
+                y
+                for y in values
+                if y is not x and (y.ndim, *map(form, y.shape)) == (x.ndim, *map(form, x.shape))
             ]
             value = (
                 rule(x, partners[int(pick * 1000) % len(partners)])
@@ -121,7 +143,13 @@ SEEDS = range(int(os.environ.get("FIRST_SEED", "0")), int(os.environ.get("SEEDS"
 @pytest.mark.parametrize("seed", SEEDS)
 def test_fixed_sizes(seed):
     function, inputs = program(seed, 24), inputs_of(SIZES[seed % len(SIZES)])
-    check(plan_for(function, *inputs, frozen=[1] * (seed % 3 == 0)), function, *inputs, rtol=1e-4, atol=1e-4)
+    check(
+        plan_for(function, *inputs, frozen=[1] * (seed % 3 == 0)),
+        function,
+        *inputs,
+        rtol=1e-4,
+        atol=1e-4,
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -131,8 +159,12 @@ def test_symbolic_sizes(seed):
     plan = compile_strictly(module, inputs)
     guards = next(iter(module.graph.nodes)).meta["val"].fake_mode.shape_env
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    candidates = map(inputs_of, [(13, 23, 41), (17, 31, 49), (9, 63, 129), (13, 31, 49), (17, 23, 49)])
-    accepted = [others for others in candidates if guards.evaluate_guards_for_args(examples, others)]
+    candidates = map(
+        inputs_of, [(13, 23, 41), (17, 31, 49), (9, 63, 129), (13, 31, 49), (17, 23, 49)]
+    )
+    accepted = [
+        others for others in candidates if guards.evaluate_guards_for_args(examples, others)
+    ]
     assert accepted
     for others in accepted:
         check(plan, module, *others, rtol=1e-4, atol=1e-4)

@@ -32,12 +32,18 @@ EFFECTS = {
 
 def weight_gradient(x):
     options = [1, 1], [1, 1], [1, 1], False, [0], 1, [False, True, False]
-    return torch.ops.aten.convolution_backward(x, x.nan_to_num(1, 1, 1), x.new_ones(16, 16, 3, 3), None, *options)[1]
+    return torch.ops.aten.convolution_backward(
+        x, x.nan_to_num(1, 1, 1), x.new_ones(16, 16, 3, 3), None, *options
+    )[1]
 
 
 # The op, its kernel's name, and a value that it leaves to ATen.
 HARD = {
-    "attention": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), "_scaled_dot", torch.nan),
+    "attention": (
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+        "_scaled_dot",
+        torch.nan,
+    ),
     "norm": (lambda x: F.layer_norm(x, x.shape[-1:]), "native_layer_norm", 1e36),
     "weight gradient": (weight_gradient, "convolution_backward", torch.inf),
 }
@@ -45,7 +51,10 @@ HARD = {
 
 @pytest.mark.parametrize(
     ("effect", "hard"),
-    [*((effect, "norm") for effect in EFFECTS), *(("dropout", hard) for hard in HARD if hard != "norm")],
+    [
+        *((effect, "norm") for effect in EFFECTS),
+        *(("dropout", hard) for hard in HARD if hard != "norm"),
+    ],
 )
 def test_hard_values_between_effects(effect, hard):
     op, name, value = HARD[hard]
@@ -56,7 +65,9 @@ def test_hard_values_between_effects(effect, hard):
 
     x = torch.randn(2, 16, 6, 16)
     plan = plan_for(function, x)
-    assert any(name in step for step in steps(plan)) and not any(name in call for call in aten_calls(plan))
+    assert any(name in step for step in steps(plan)) and not any(
+        name in call for call in aten_calls(plan)
+    )
     check(plan, function, x, atol=1e-3, rtol=1e-4)
     x[0, :, 0, :8] = value
     calls.clear()
@@ -95,7 +106,10 @@ def test_training_with_dropout_on_nan():
         out = program(x)
         return out, *torch.autograd.grad(out.sum(), x), torch.rand(3)
 
-    eager, x = partial(model, torch.randn(16, 16) / 4), torch.randn(2, 4, 160, 16, requires_grad=True)
+    eager, x = (
+        partial(model, torch.randn(16, 16) / 4),
+        torch.randn(2, 4, 160, 16, requires_grad=True),
+    )
     fast = graphtap.compile(eager)
     with plans_built() as plans, restarts() as restarted:
         for _ in range(3):

@@ -39,7 +39,8 @@ WITH_A_NUMBER = {
 
 
 def test_numbers_round_to_bfloat16_as_in_eager():
-    # Each rounds to a neighbour on another side. The length is a multiple of 64, since ATen rounds the rest otherwise.
+    # Each rounds to a neighbour on another side. The length is a multiple of 64, since ATen rounds
+    # the rest otherwise.
     cases = [(name, n) for name in WITH_A_NUMBER for n in (0.2, 0.7)]
     magnitudes = torch.arange(0x3C00, 0x4400, dtype=torch.int16).view(torch.bfloat16)
     x = torch.cat([magnitudes, -magnitudes])
@@ -87,10 +88,14 @@ def test_a_varying_float_overflows_as_in_eager(name):
     fast = graphtap.compile(program)
     with plans_built() as plans, restarts() as restarted:
         for number in (0.5, 1.5, 2.5, 3.5, 4.5, 5.5, -torch.inf, 1e30):
-            torch.testing.assert_close(*(outcome(f, dtype, number) for f in (fast, program)), equal_nan=True)
+            torch.testing.assert_close(
+                *(outcome(f, dtype, number) for f in (fast, program)), equal_nan=True
+            )
     assert plans and not restarted and graphtap.explain(fast).hits >= 4
     for number in (too_large, -1e300, 6.5):
-        torch.testing.assert_close(*(outcome(f, dtype, number) for f in (fast, program)), equal_nan=True)
+        torch.testing.assert_close(
+            *(outcome(f, dtype, number) for f in (fast, program)), equal_nan=True
+        )
 
 
 TAKES_AN_INT = {
@@ -107,7 +112,9 @@ def test_a_varying_int_overflows_as_in_eager(name):
 
     def compare(*numbers):
         for number in numbers:
-            torch.testing.assert_close(*(outcome(f, torch.float32, number) for f in (fast, program)))
+            torch.testing.assert_close(
+                *(outcome(f, torch.float32, number) for f in (fast, program))
+            )
 
     with plans_built() as plans, restarts() as restarted:
         compare(2, 3, 4, 5, 6, 7, -(2**62))

@@ -24,7 +24,7 @@ from faults.children import Child
 import graphtap
 from graphtap.cli import inputs
 
-SAVED = Path(__file__).parents[1] / "formats" / "saved"
+SAVED = Path(__file__).parents[1] / "serialize" / "saved"
 TEXT = (SAVED / "version1.json").read_text()
 lengths = pytest.mark.parametrize("is_long", [False, pytest.param(True, marks=pytest.mark.slow)])
 

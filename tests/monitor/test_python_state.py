@@ -375,7 +375,9 @@ def test_a_handler_is_given_another_stream():
     as_in_eager(scenario, hits=3, says="may change")
 
 
-@pytest.mark.parametrize("change", [list.sort, lambda items: items.extend(1 / n for n in (1, 2, 0))])
+@pytest.mark.parametrize(
+    "change", [list.sort, lambda items: items.extend(1 / n for n in (1, 2, 0))]
+)
 def test_a_change_that_raises_half_way_is_caught(change):
     def scenario(wrap):
         items, results = [], []

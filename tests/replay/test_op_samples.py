@@ -1,7 +1,8 @@
 """torch's own samples of its ops through `compile`, with fixed sizes and with open ones: all by
 `make ops`.
 
-The backend runs ATen and checks what lowering told it. tests/compiler/test_op_samples.py does the same for the kernels.
+The backend runs ATen and checks what lowering told it. tests/compiler/test_op_samples.py does the
+same for the kernels.
 """
 
 import itertools

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import groupby
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Literal
 
 from graphtap.analysis import units
 from graphtap.graph import Graph, Node, Stats, Value

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch.fx
 
 from graphtap.backends.native import compile_graph
 
 
-def backend(module: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., object]:
+def backend(
+    module: torch.fx.GraphModule, example_inputs: Sequence[object]
+) -> Callable[..., object]:
     from torch._dynamo.backends.common import aot_autograd
 
     compiler = aot_autograd(

@@ -1,4 +1,7 @@
-"""The native backend: runs a graph of ATen ops as a flat plan of fused C++ kernels. See docs/internals/native.md."""
+"""The native backend: runs a graph of ATen ops as a flat plan of fused C++ kernels.
+
+See docs/internals/native.md.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +19,11 @@ def compile_graph(
     frozen: Collection[int] = (),
     check_inputs: bool = False,
 ) -> Callable[..., tuple[object, ...]]:
-    """A plan that computes the graph's outputs from inputs with the metadata that its placeholders record.
+    """A plan that computes the graph's outputs from inputs with the metadata that its placeholders
+    record.
 
-    `frozen` has the positions of inputs that never change without their version counter or their memory moving.
+    `frozen` has the positions of inputs that never change without their version counter or their
+    memory moving.
     """
     torch_details.warn_if_without_openmp()
     from graphtap.backends.cpu.planner import build_plan

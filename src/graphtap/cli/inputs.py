@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -54,7 +54,9 @@ class NumbersOrShape(NamedTuple):
     place: str
 
 
-def parse(specs: Sequence[str], device: str = "cpu") -> tuple[tuple[object, ...], dict[str, object]]:
+def parse(
+    specs: Sequence[str], device: str = "cpu"
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """Positional and named arguments.
 
     Floats are normal, integers are 0 or 1, and masks are all True.

@@ -68,24 +68,40 @@ class _Uses:
         kernels = [task for task in tasks if isinstance(task, Launch)]
         self.lifetimes: dict[Place, tuple[int, int]] = {}
         for position, task in enumerate(tasks):
-            for place in places(task.arguments) if isinstance(task, Launch) else task.reads + task.writes:
+            for place in (
+                places(task.arguments) if isinstance(task, Launch) else task.reads + task.writes
+            ):
                 self.lifetimes[place] = (self.lifetimes.get(place, (position,))[0], position)
         self.returned = {place: output for output in outputs for place in places(output)}
         # ATen may keep or return what it is given, so that cannot lie in the arena.
-        self.tensors = {*self.returned, *(place for call in calls for place in call.reads + call.writes)}
+        self.tensors = {
+            *self.returned,
+            *(place for call in calls for place in call.reads + call.writes),
+        }
         views = leaves([outputs, [(call.args, call.kwargs) for call in calls]], View)
         parts = [view for view in views if view != view.buffer.view]
         self.addressed = set(places([parts, [kernel.arguments for kernel in kernels]]))
-        written = (x for task in tasks for x in task.writes if isinstance(x, Buffer) and x.input is not None)
+        written = (
+            x
+            for task in tasks
+            for x in task.writes
+            if isinstance(x, Buffer) and x.input is not None
+        )
         self.written_inputs = dict.fromkeys(written)
 
     def temporaries(self) -> dict[Buffer, tuple[int, int]]:
-        buffers = {x: span for x, span in self.lifetimes.items() if isinstance(x, Buffer) and x not in self.tensors}
+        buffers = {
+            x: span
+            for x, span in self.lifetimes.items()
+            if isinstance(x, Buffer) and x not in self.tensors
+        }
         return {x: span for x, span in buffers.items() if x.input is None and x.recipe is None}
 
 
 class _Assembler:
-    def __init__(self, procedure: Procedure, tasks: Sequence[Task], device: torch.device, can_restart: bool) -> None:
+    def __init__(
+        self, procedure: Procedure, tasks: Sequence[Task], device: torch.device, can_restart: bool
+    ) -> None:
         self.procedure, self.tasks, self.device = procedure, tasks, device
         self.can_restart = can_restart
         self.code = PlanEncoder(procedure.symbols)
@@ -110,14 +126,21 @@ class _Assembler:
                 self._free([self.registers[x] for x in dying[position] if x in self.registers])
         if self.uses.written_inputs:
             self._require_apart()
-            self._call(torch._C._increment_version, ([buffer.view for buffer in self.uses.written_inputs],))
+            self._call(
+                torch._C._increment_version, ([buffer.view for buffer in self.uses.written_inputs],)
+            )
 
     def add_return(self) -> None:
         outputs = self.procedure.outputs
         # A tensor that is returned twice is one object.
-        tensors = {view: self._object(view) for view in dict.fromkeys(x for x in outputs if isinstance(x, View))}
+        tensors = {
+            view: self._object(view)
+            for view in dict.fromkeys(x for x in outputs if isinstance(x, View))
+        }
         operands = [tensors[x] if isinstance(x, View) else self._object(x) for x in outputs]
-        self.code.body.append(Instruction("return", operands, "return " + ", ".join(map(_describe, outputs))))
+        self.code.body.append(
+            Instruction("return", operands, "return " + ", ".join(map(_describe, outputs)))
+        )
 
     def _free(self, registers: list[int]) -> None:
         if registers or self.scraps:
@@ -136,12 +159,17 @@ class _Assembler:
         """With nothing between them, so that they run in one parallel region."""
         instructions = []
         for kernel in kernels:
-            operands = [self.code.word(KernelAddress(kernel.source.key)), self.code.word(kernel.work)]
+            operands = [
+                self.code.word(KernelAddress(kernel.source.key)),
+                self.code.word(kernel.work),
+            ]
             operands += [word for argument in kernel.arguments for word in self._argument(argument)]
             buffers = dict.fromkeys(x.buffer for x in kernel.arguments if isinstance(x, View))
             results = ", ".join(repr(x.view) for x in buffers if x in kernel.writes)
             sources = ", ".join(x.name for x in buffers if x not in kernel.writes)
-            instructions.append(Instruction("kernel", operands, f"{results} = {kernel.name}({sources})"))
+            instructions.append(
+                Instruction("kernel", operands, f"{results} = {kernel.name}({sources})")
+            )
         self.code.body += instructions
 
     def _argument(self, value: Argument) -> tuple[int, int]:
@@ -151,7 +179,9 @@ class _Assembler:
             return self._pointer(value.buffer), self.code.word(offset)
         if isinstance(value, Object):
             op = "float" if value.kind is float else "int"
-            return self.code.computed(value, op, lambda: [self._object(value)], early=value.input is not None), 0
+            return self.code.computed(
+                value, op, lambda: [self._object(value)], early=value.input is not None
+            ), 0
         bits = struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value
         return self.code.word(bits), 0
 
@@ -172,7 +202,9 @@ class _Assembler:
             view = self.uses.returned.get(place, place.view)
             assert isinstance(view, View)
             place.shape, place.strides = view.shape, view.strides
-            self.registers[place] = self._call(Builtin.ALLOCATE, (view.shape, view.strides, view.dtype))
+            self.registers[place] = self._call(
+                Builtin.ALLOCATE, (view.shape, view.strides, view.dtype)
+            )
         return self.registers[place]
 
     def _object(self, value: object) -> int:
@@ -182,7 +214,9 @@ class _Assembler:
             whole = self._whole(value.buffer)
             if value == value.buffer.view:
                 return whole
-            register = self._call(Builtin.REINTERPRET, (value.buffer.view, value.shape, value.strides, value.offset))
+            register = self._call(
+                Builtin.REINTERPRET, (value.buffer.view, value.shape, value.strides, value.offset)
+            )
         elif isinstance(value, Polynomial):
             register = self.code.temporary("box", [self.code.word(value)])
         elif any(isinstance(x, View | Object | Polynomial) for x in all_leaves(value)):
@@ -203,10 +237,15 @@ class _Assembler:
         label: str = "",
     ) -> int:
         operands = [self.code.static(function), self.code.static(tuple(kwargs))]
-        return self.code.temporary(op, operands + [self._object(x) for x in (*args, *kwargs.values())], label)
+        return self.code.temporary(
+            op, operands + [self._object(x) for x in (*args, *kwargs.values())], label
+        )
 
     def _add_call(self, call: HostCall) -> None:
-        arguments = [*map(_describe, call.args), *(f"{key}={_describe(x)}" for key, x in call.kwargs.items())]
+        arguments = [
+            *map(_describe, call.args),
+            *(f"{key}={_describe(x)}" for key, x in call.kwargs.items()),
+        ]
         results = ", ".join(dict.fromkeys(place.name for place in call.writes)) or "_"
         name = getattr(call.function, "__name__", "function")
         label = f"{results} = call {name}({', '.join(arguments)})"
@@ -238,7 +277,8 @@ class _Assembler:
         """Meta functions sometimes have strides wrong, and kernels rely on them."""
         layout = [self.code.word(n) for n in (*buffer.shape, *buffer.strides)]
         return Instruction(
-            "conform", [self._whole(buffer), *map(self.code.static, (on_mismatch, buffer.dtype)), *layout]
+            "conform",
+            [self._whole(buffer), *map(self.code.static, (on_mismatch, buffer.dtype)), *layout],
         )
 
 

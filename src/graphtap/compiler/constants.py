@@ -27,20 +27,31 @@ def conform(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) 
     """The tensor with exactly these strides."""
     if all(n == 1 or ours == theirs for n, ours, theirs in zip(shape, tensor.stride(), strides)):
         return tensor.as_strided(shape, strides)
-    return _fill(torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device), tensor)
+    return _fill(
+        torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device), tensor
+    )
 
 
 def repair(
-    name: str, dtype: torch.dtype, is_addressed: bool, result: object, shape: Sequence[int], strides: Sequence[int]
+    name: str,
+    dtype: torch.dtype,
+    is_addressed: bool,
+    result: object,
+    shape: Sequence[int],
+    strides: Sequence[int],
 ) -> object:
     """Called on an op's result that is not laid out as its meta function promised."""
     if isinstance(result, torch.Tensor) and result.shape == shape and result.dtype is dtype:
         return conform(result, shape, strides)
     if not is_addressed:
         return result
-    found = f"{result.dtype}{list(result.shape)}" if isinstance(result, torch.Tensor) else repr(result)
+    found = (
+        f"{result.dtype}{list(result.shape)}" if isinstance(result, torch.Tensor) else repr(result)
+    )
     cause = f"the op gave {found}, but its meta function promised {dtype}{list(shape)}"
-    raise GraphtapError(cause, place=name, remedy="Correct its meta function, or use the reference backend")
+    raise GraphtapError(
+        cause, place=name, remedy="Correct its meta function, or use the reference backend"
+    )
 
 
 def _fill(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -65,12 +76,16 @@ def _reads(definition: Definition) -> list[Defined]:
 class Folder:
     """Called with a plan's inputs, it gives the constants, none of which keeps an input alive."""
 
-    def __init__(self, constants: Constants, target: Target, resolve: Callable[[object], object]) -> None:
+    def __init__(
+        self, constants: Constants, target: Target, resolve: Callable[[object], object]
+    ) -> None:
         self._constants, self._target, self._resolve = constants, target, resolve
 
     def __call__(self, *inputs: object) -> tuple[torch.Tensor, ...]:
         definitions = self._constants.definitions
-        last_use = {x.index: at for at, definition in enumerate(definitions) for x in _reads(definition)}
+        last_use = {
+            x.index: at for at, definition in enumerate(definitions) for x in _reads(definition)
+        }
         values: dict[int, object] = {}
         with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             results = self._allocate()
@@ -84,15 +99,23 @@ class Folder:
         """Side by side, in one block."""
         layouts = self._constants.results
         sizes = [_bytes(layout) for layout in layouts.values()]
-        *starts, total = itertools.accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+        *starts, total = itertools.accumulate(
+            (size + -size % ALIGNMENT for size in sizes), initial=0
+        )
         memory = self._target.allocate_constants(total)
         return {
-            index: memory[start : start + size].view(layout.dtype).as_strided(layout.shape, layout.strides)
+            index: memory[start : start + size]
+            .view(layout.dtype)
+            .as_strided(layout.shape, layout.strides)
             for (index, layout), start, size in zip(layouts.items(), starts, sizes)
         }
 
     def _compute(
-        self, definition: Definition, values: dict[int, object], inputs: Sequence[object], out: torch.Tensor | None
+        self,
+        definition: Definition,
+        values: dict[int, object],
+        inputs: Sequence[object],
+        out: torch.Tensor | None,
     ) -> object:
         if isinstance(definition, FrozenInput):
             return _as_tensor(inputs[definition.position]).detach()
@@ -104,7 +127,9 @@ class Folder:
             raise ValueError(f"{definition.name} is {found}, not {promised}")
         return conform(tensor, layout.shape, layout.strides) if out is None else _fill(out, tensor)
 
-    def _evaluate(self, evaluation: Evaluation, values: dict[int, object], out: torch.Tensor | None) -> object:
+    def _evaluate(
+        self, evaluation: Evaluation, values: dict[int, object], out: torch.Tensor | None
+    ) -> object:
         def argument(x: object) -> object:
             if isinstance(x, ViewOfDefined):
                 base = _as_tensor(values[x.index])

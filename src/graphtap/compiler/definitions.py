@@ -44,7 +44,9 @@ def _in_order(buffers: Sequence[Buffer]) -> dict[_Item, int]:
 
 def _ingredients(item: _Item) -> Iterable[_Item]:
     if isinstance(item, Recipe):
-        found = (x.buffer if isinstance(x, View) else x for x in all_leaves((item.args, item.kwargs)))
+        found = (
+            x.buffer if isinstance(x, View) else x for x in all_leaves((item.args, item.kwargs))
+        )
         return [x for x in found if isinstance(x, Buffer | Recipe)]
     if item.recipe is None:
         return []
@@ -54,7 +56,9 @@ def _ingredients(item: _Item) -> Iterable[_Item]:
 def _define(item: _Item, indices: Mapping[_Item, int], namer: Namer) -> Definition:
     def argument(x: object) -> object:
         if isinstance(x, View):
-            return ViewOfDefined(indices[x.buffer], _ints(x.shape), _ints(x.strides), hint(x.offset))
+            return ViewOfDefined(
+                indices[x.buffer], _ints(x.shape), _ints(x.strides), hint(x.offset)
+            )
         return Defined(indices[x]) if isinstance(x, Recipe) else namer.static(x)
 
     def evaluation(recipe: Recipe, layout: TensorLayout | None = None) -> Evaluation:

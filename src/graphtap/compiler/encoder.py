@@ -32,11 +32,15 @@ class PlanEncoder:
         self.body.append(Instruction(op, [register, *operands], label))
         return register
 
-    def computed(self, key: Hashable, op: str, operands: Callable[[], Sequence[int]], *, early: bool = True) -> int:
+    def computed(
+        self, key: Hashable, op: str, operands: Callable[[], Sequence[int]], *, early: bool = True
+    ) -> int:
         """Adds an instruction whose result is a word, once for each key."""
         if key not in self._word_of:
             sources = operands()
-            (self.start if early else self.body).append(Instruction(op, [self._new_word(key, 0), *sources]))
+            (self.start if early else self.body).append(
+                Instruction(op, [self._new_word(key, 0), *sources])
+            )
         return self._word_of[key]
 
     def word(self, size: Size | KernelAddress) -> int:

@@ -44,7 +44,9 @@ def link(plan: Plan, target: Target, fallback: Callable[..., object] | None = No
                 statics[callee] = op._op  # spares a Python frame
     return _C.Plan(
         instructions=list(plan.instructions),
-        words=[addresses[word.key] if isinstance(word, KernelAddress) else word for word in plan.words],
+        words=[
+            addresses[word.key] if isinstance(word, KernelAddress) else word for word in plan.words
+        ],
         statics=tuple(statics),
         inputs=plan.inputs,
         temporaries=plan.temporaries,

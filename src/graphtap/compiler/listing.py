@@ -42,7 +42,9 @@ def _definition(definition: p.Definition) -> str:
         return f"in{definition.position}"
     if isinstance(definition, p.LaidOut):
         return f"{_static(definition.source)} as {_static(definition.layout)}"
-    kwargs = definition.kwargs | {"out": definition.layout} if definition.layout else definition.kwargs
+    kwargs = (
+        definition.kwargs | {"out": definition.layout} if definition.layout else definition.kwargs
+    )
     keywords = {name: _static(value) for name, value in kwargs.items()}
     return _call(_static(definition.function), map(_static, definition.args), keywords)
 
@@ -112,7 +114,10 @@ class _Printer:
                 return f"require {thing(tensor)} is {expected}, or {otherwise}"
             case "apart", _:
                 spans = zip(operands[::3], operands[1::3], operands[2::3])
-                shown = (f"{'written' if w else 'read'} {word(at)}[:{word(size)}]" for at, size, w in spans)
+                shown = (
+                    f"{'written' if w else 'read'} {word(at)}[:{word(size)}]"
+                    for at, size, w in spans
+                )
                 return _call("require apart", shown)
             case "fold", [_, *inputs]:
                 return _call("fold", map(thing, inputs))
@@ -122,7 +127,9 @@ class _Printer:
         names = self._plan.statics[p.table_and_index(keywords)[1]]
         assert isinstance(names, tuple)
         shown, positional = [self._object(x) for x in arguments], len(arguments) - len(names)
-        return _call(self._object(function), shown[:positional], dict(zip(names, shown[positional:])))
+        return _call(
+            self._object(function), shown[:positional], dict(zip(names, shown[positional:]))
+        )
 
     def _word(self, index: int) -> str:
         word = self._plan.words[index]

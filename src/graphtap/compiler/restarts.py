@@ -52,12 +52,19 @@ def resuming(procedure: Procedure) -> Procedure:
     operations = list(procedure.operations)
     for position, call in enumerate(operations):
         if isinstance(call, HostCall) and call.effect:
-            operations[position] = replace(call, function=_once, args=(records, call.effect, call.function, *call.args))
+            operations[position] = replace(
+                call, function=_once, args=(records, call.effect, call.function, *call.args)
+            )
     return replace(procedure, inputs=[*procedure.inputs, records], operations=operations)
 
 
 def _once(
-    records: Mapping[str, object], name: str, function: Callable[..., object], /, *args: object, **kwargs: object
+    records: Mapping[str, object],
+    name: str,
+    function: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> object:
     if name not in records:
         return function(*args, **kwargs)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 import math
 import operator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 

@@ -6,7 +6,7 @@ No file can follow that.
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 

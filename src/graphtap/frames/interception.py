@@ -110,7 +110,10 @@ def _decide(function: FunctionType, arguments: tuple[object, ...]) -> object:
 
 
 def _stand_in(
-    function: Callable[..., object], replaced: frozenset[int], args: tuple[object, ...], kwargs: dict[str, object]
+    function: Callable[..., object],
+    replaced: frozenset[int],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> object:
     """Neither the stand-in's own frame is offered, nor its calls of what it replaces: they would
     never end.

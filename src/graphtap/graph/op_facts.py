@@ -95,9 +95,7 @@ def _declared_writes(op: Op) -> tuple[str, ...]:
     )
 
 
-def _by_name(
-    op: Op, args: Sequence[T], kwargs: Mapping[str, T]
-) -> dict[str, T]:
+def _by_name(op: Op, args: Sequence[T], kwargs: Mapping[str, T]) -> dict[str, T]:
     return dict(zip(_argument_names(op), args)) | dict(kwargs)
 
 

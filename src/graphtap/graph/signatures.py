@@ -217,7 +217,9 @@ def as_arguments(program: object, args: Any) -> tuple[object, ...]:
     return tuple(args) if type(args) in (tuple, list) else (args,)
 
 
-def name_arguments(program: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, object]:
+def name_arguments(
+    program: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, object]:
     function = program.forward if isinstance(program, torch.nn.Module) else program
     try:
         names = _names_of(list(inspect.signature(function).parameters.values()), len(args))

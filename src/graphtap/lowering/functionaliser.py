@@ -4,7 +4,6 @@ until the end.
 
 from __future__ import annotations
 
-from graphtap.graph.op_facts import Op
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from graphtap.graph.op_facts import facts_of
+from graphtap.graph.op_facts import Op, facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import views
 from graphtap.lowering.failures import can_raise
@@ -167,7 +166,11 @@ class Functionaliser:
     # Ops
 
     def add(
-        self, op: object, args: tuple[object, ...], kwargs: dict[str, object], val: Callable[[], object]
+        self,
+        op: object,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        val: Callable[[], object],
     ) -> list[Slot]:
         """Add an op on slots, and return a slot for each result.
 
@@ -177,7 +180,9 @@ class Functionaliser:
         slots: list[Slot] = getattr(self, f"_{rule.kind}")(op, rule.pure, args, kwargs, val)
         return slots
 
-    def _pure(self, op: object, pure: Op, args: Sequence[object], kwargs: dict[str, object], val: Any) -> list[Slot]:
+    def _pure(
+        self, op: object, pure: Op, args: Sequence[object], kwargs: dict[str, object], val: Any
+    ) -> list[Slot]:
         node = self._call(pure, args, kwargs, val())
         return [Slot(item) for item in self._items(node)]
 
@@ -227,7 +232,9 @@ class Functionaliser:
             self._write(target, item)
         return targets
 
-    def _out(self, op: Op, pure: object, args: Sequence[object], kwargs: dict[str, object], val: object) -> list[Slot]:
+    def _out(
+        self, op: Op, pure: object, args: Sequence[object], kwargs: dict[str, object], val: object
+    ) -> list[Slot]:
         kwargs = dict(kwargs)
         targets: list[Slot] = leaves([kwargs.pop(name) for name in out_names(op)], Slot)
         self._refuse_clashes(op, targets, (targets, *args), kwargs)
@@ -249,7 +256,9 @@ class Functionaliser:
             )
         return Slot(new)
 
-    def _batch_norm(self, op: Op, pure: object, args: Any, kwargs: dict[str, object], val: Any) -> list[Slot]:
+    def _batch_norm(
+        self, op: Op, pure: object, args: Any, kwargs: dict[str, object], val: Any
+    ) -> list[Slot]:
         """Its schema hides that it updates the running statistics."""
         statistics, training = args[3:5], args[5]
         if None in statistics:
@@ -285,7 +294,9 @@ class Functionaliser:
 
     # Writes
 
-    def _refuse_clashes(self, op: object, targets: list[Slot], args: Sequence[object], kwargs: Any) -> None:
+    def _refuse_clashes(
+        self, op: object, targets: list[Slot], args: Sequence[object], kwargs: Any
+    ) -> None:
         """Where an op reads what it is writing, the result depends on the order in which it visits
         elements.
         """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphtap.graph.op_facts import Op
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from graphtap.graph.op_facts import HIDDEN_VIEWS, facts_of
+from graphtap.graph.op_facts import HIDDEN_VIEWS, Op, facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering.writes import LoweringError
 from graphtap.signals import reraise_interrupt

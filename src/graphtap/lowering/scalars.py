@@ -7,10 +7,8 @@ mistaken.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from collections.abc import Callable
 import types
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphtap.graph.op_facts import Op
 import math
 import operator
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from graphtap.errors import CheckFailedError
 from graphtap.graph import Mode, Node, Value
 from graphtap.graph.modes import switched
-from graphtap.graph.op_facts import facts_of
+from graphtap.graph.op_facts import Op, facts_of
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import scalars
 from graphtap.lowering.conditions import require_sizes
@@ -388,7 +387,9 @@ class SymbolicLowering(StaticLowering):
                         f"{call.name} returned its input when recorded, and now makes a new tensor"
                     )
 
-    def _trace(self, call: Node, args: Sequence[object], kwargs: dict[str, object]) -> tuple[_Trace, object]:
+    def _trace(
+        self, call: Node, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[_Trace, object]:
         """The C++ of composite ops is what eager runs, so it comes first.
 
         Some of it cannot take symbols.
@@ -426,7 +427,9 @@ class SymbolicLowering(StaticLowering):
             )
         return placed
 
-    def _add(self, op: Op, args: Sequence[object], kwargs: dict[str, object], result: Any, trace: _Trace) -> None:
+    def _add(
+        self, op: Op, args: Sequence[object], kwargs: dict[str, object], result: Any, trace: _Trace
+    ) -> None:
         if rule_of(op).kind == "self" and facts_of(op).may_draw and not result.is_contiguous():
             raise LoweringError(f"{op} draws into a tensor that is not contiguous")
         if rule_of(op).kind == "view" and self._slots.get(id(result), [None])[0] is args[0]:

@@ -198,7 +198,9 @@ class Calls(TorchFunctionMode):
                     function, self.recorder.open[-1].node if self.recorder.open else None
                 )
 
-    def _backward(self, func: Callable[..., object], kinds: object, args: _Arguments, kwargs: _Keywords) -> object:
+    def _backward(
+        self, func: Callable[..., object], kinds: object, args: _Arguments, kwargs: _Keywords
+    ) -> object:
         """Backward is not one node: the engine's ops, and the user's code that it calls, are
         recorded as they run.
         """

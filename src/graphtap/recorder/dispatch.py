@@ -101,7 +101,9 @@ class Ops(TorchDispatchMode):
             self._recorder.check(node.outputs[0])
 
 
-def _run(function: Callable[..., object], func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> object:
+def _run(
+    function: Callable[..., object], func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords
+) -> object:
     result = _C.call_muted(function, args, kwargs)
     # In eager the ops inside do this; under a mode they cannot.
     if op.may_write and op.name.startswith("_foreach_"):

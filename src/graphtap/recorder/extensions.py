@@ -1,12 +1,11 @@
 """Finds C++ extension functions, and hears of their calls. csrc/taps.cpp diverts them."""
 
-from collections.abc import Callable
 import ctypes
 import gc
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from graphtap import _C
 from graphtap.frames.watch import mutes
 from graphtap.graph.signatures import SCRIPTS
 from graphtap.recorder.calls import Calls
+from graphtap.runtime.interrupts import interrupts
 
 _TORCH = Path(torch.__file__).resolve().parent
 _TORCH_SYMBOL = "_ZN3c1013IsNUMAEnabledEv"  # of libc10, on which all of libtorch depends
@@ -64,7 +64,12 @@ def imported(path: str) -> None:
 
 
 @mutes
-def _call(calls: Calls, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+def _call(
+    calls: Calls,
+    function: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> object:
     if calls.busy or not calls.is_listening():
         result = _C.call_muted(function, args, kwargs)
     elif function in _SCRIPT_CALLS:
@@ -98,7 +103,8 @@ def _exports(path: str, symbol: str) -> bool:
 
 @cache
 def _links_torch(path: str | None) -> bool:
-    return bool(path and _exports(path, _TORCH_SYMBOL) and not _is_torchs(Path(path).resolve()))
+    with interrupts(held=True):  # an alarm's TimeoutError is an OSError, which these calls ignore
+        return bool(path and _exports(path, _TORCH_SYMBOL) and not _is_torchs(Path(path).resolve()))
 
 
 def _is_torchs(library: Path) -> bool:

@@ -2,7 +2,6 @@
 
 import types
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 

@@ -209,7 +209,9 @@ class Recorder:
             self._names[id(target)] = short_name(target), target
         return self._names[id(target)][0]
 
-    def note_op(self, target: Any, name: str, args: Any, kwargs: dict[str, object], result: object) -> None:
+    def note_op(
+        self, target: Any, name: str, args: Any, kwargs: dict[str, object], result: object
+    ) -> None:
         """An op has run inside the open call, and done nothing but compute.
 
         Most are like this, so it is kept short.

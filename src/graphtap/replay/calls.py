@@ -142,7 +142,11 @@ class Emitter(Interpreter[object]):
 
 
 def routine_of(
-    recording: Recording, nodes: Sequence[Node], inputs: Sequence[object], result: object, mode: Mode
+    recording: Recording,
+    nodes: Sequence[Node],
+    inputs: Sequence[object],
+    result: object,
+    mode: Mode,
 ) -> Callable[..., object]:
     """A function from `inputs` to the tree `result`.
 

@@ -1,7 +1,6 @@
 """What the side panel says about an item."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from graphtap.analysis import costs, units
 from graphtap.files.paths import without_folders

@@ -1,4 +1,7 @@
-"""Compares the library's kernels with eager. Many cases share one graph, so that they share one compiler run."""
+"""Compares the library's kernels with eager.
+
+Many cases share one graph, so that they share one compiler run.
+"""
 
 import contextlib
 
@@ -12,7 +15,10 @@ from graphtap.backends.cpu import toolchain
 BEST_ISA = toolchain.instruction_set()
 _NAMES = list(toolchain.INSTRUCTION_SETS)
 _LACKING = pytest.mark.skip(reason=f"the best instruction set here is {BEST_ISA}")
-ISAS = [pytest.param(isa, marks=[_LACKING] * (isa in _NAMES[: _NAMES.index(BEST_ISA)])) for isa in _NAMES]
+ISAS = [
+    pytest.param(isa, marks=[_LACKING] * (isa in _NAMES[: _NAMES.index(BEST_ISA)]))
+    for isa in _NAMES
+]
 every_isa = pytest.mark.parametrize("isa", ISAS)
 
 
@@ -43,7 +49,9 @@ def channels_last(batch, channels, height, width):
 
 
 def build(function, inputs, *, isa=BEST_ISA, frozen=(), dynamic=False):
-    module = make_fx(torch.func.functionalize(function), tracing_mode="symbolic" if dynamic else "fake")(*inputs)
+    module = make_fx(
+        torch.func.functionalize(function), tracing_mode="symbolic" if dynamic else "fake"
+    )(*inputs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRAPHTAP_ISA", isa)
         assert toolchain.instruction_set() == isa
@@ -54,14 +62,21 @@ def assert_close(result, expected, label=""):
     scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
     tolerance = 2e-5 * max(scale, 1) if expected.is_floating_point() else 0
     torch.testing.assert_close(
-        result, expected, rtol=0, atol=tolerance, equal_nan=True, msg=lambda text: f"{label}: {text}"
+        result,
+        expected,
+        rtol=0,
+        atol=tolerance,
+        equal_nan=True,
+        msg=lambda text: f"{label}: {text}",
     )
 
 
 def check(cases, *, isa=BEST_ISA, freeze=False, on_aten=(), gives_up=False):
-    """`cases` maps a label to (function, tensor, more tensors...). `freeze` applies to all but each first tensor.
+    """`cases` maps a label to (function, tensor, more tensors...). `freeze` applies to all but each
+    first tensor.
 
-    `on_aten` names the ops that have no kernel, in order. A plan that `gives_up` leaves all to ATen on these inputs.
+    `on_aten` names the ops that have no kernel, in order. A plan that `gives_up` leaves all to ATen
+    on these inputs.
     """
     inputs = [tensor for _, *tensors in cases.values() for tensor in tensors]
     firsts = {id(first) for _, first, *_ in cases.values()}
@@ -70,9 +85,13 @@ def check(cases, *, isa=BEST_ISA, freeze=False, on_aten=(), gives_up=False):
         rest = iter(flat)
         for label, (function, *tensors) in cases.items():
             results = function(*(next(rest) for _ in tensors))
-            yield from ((label, x) for x in (results if isinstance(results, list | tuple) else [results]))
+            yield from (
+                (label, x) for x in (results if isinstance(results, list | tuple) else [results])
+            )
 
-    frozen = [position for position, tensor in enumerate(inputs) if freeze and id(tensor) not in firsts]
+    frozen = [
+        position for position, tensor in enumerate(inputs) if freeze and id(tensor) not in firsts
+    ]
     plan = build(lambda *flat: tuple(x for _, x in labelled(*flat)), inputs, isa=isa, frozen=frozen)
     assert [name.partition(".")[0] for name in aten_calls(plan)] == list(on_aten)
     runs = {}
@@ -85,7 +104,9 @@ def check(cases, *, isa=BEST_ISA, freeze=False, on_aten=(), gives_up=False):
         repeatable = not (on_aten or gives_up) and right.isfinite().all()
         for count, results in runs.items():
             if count > 1 and repeatable:
-                assert torch.equal(results[index], runs[1][index]), f"{label} differs on {count} threads"
+                assert torch.equal(results[index], runs[1][index]), (
+                    f"{label} differs on {count} threads"
+                )
             else:
                 assert_close(results[index], right, f"{label} on {count} threads")
     return plan
@@ -93,7 +114,9 @@ def check(cases, *, isa=BEST_ISA, freeze=False, on_aten=(), gives_up=False):
 
 def check_sizes(function, make_inputs, sizes, *, frozen=()):
     """One plan, traced at the first of the sizes, serves them all."""
-    plan = build(lambda *inputs: (function(*inputs),), make_inputs(*sizes[0]), frozen=frozen, dynamic=True)
+    plan = build(
+        lambda *inputs: (function(*inputs),), make_inputs(*sizes[0]), frozen=frozen, dynamic=True
+    )
     assert not aten_calls(plan)
     for size in sizes:
         inputs = make_inputs(*size)

@@ -26,12 +26,19 @@ def tensors(batch, heads, kv_heads, queries, keys, size):
 
 
 def masks(batch, heads, _, queries, keys, size):
-    full = random(batch, heads, queries, keys).masked_fill_(torch.rand(queries, keys) < 0.3, -torch.inf)
+    full = random(batch, heads, queries, keys).masked_fill_(
+        torch.rand(queries, keys) < 0.3, -torch.inf
+    )
     full[0, 0, 0], full[-1, -1, -1, : keys * 3 // 4] = -torch.inf, -torch.inf
     padding = torch.zeros(batch, 1, 1, keys)
     padding[..., keys // 2 + 1 :] = torch.finfo(torch.float32).min
     by_head = random(1, queries, keys, heads).permute(0, 3, 1, 2).expand(batch, -1, -1, -1)
-    return {"full": full, "padding": padding, "transposed": random(keys, queries).t(), "heads inside": by_head}
+    return {
+        "full": full,
+        "padding": padding,
+        "transposed": random(keys, queries).t(),
+        "heads inside": by_head,
+    }
 
 
 def attend(q, k, v, mask=None, **options):
@@ -40,7 +47,11 @@ def attend(q, k, v, mask=None, **options):
 
 def attend_and_differentiate(gradient, q, k, v, mask=None, is_causal=False, scale=None):
     out, lse = attend(q, k, v, mask, is_causal=is_causal, scale=scale)
-    return out, lse, *flash_backward(gradient, q, k, v, out, lse, 0.0, is_causal, attn_mask=mask, scale=scale)
+    return (
+        out,
+        lse,
+        *flash_backward(gradient, q, k, v, out, lse, 0.0, is_causal, attn_mask=mask, scale=scale),
+    )
 
 
 @every_isa
@@ -50,11 +61,17 @@ def test_results_and_gradients(isa):
         q, k, v = tensors(*shape)
         inputs = random(*q.shape), q, k, v
         cases[shape] = (attend_and_differentiate, *inputs)
-        cases[shape, "causal"] = (partial(attend_and_differentiate, is_causal=True, scale=0.2), *inputs)
+        cases[shape, "causal"] = (
+            partial(attend_and_differentiate, is_causal=True, scale=0.2),
+            *inputs,
+        )
         for name, mask in masks(*shape).items():
             cases[shape, name] = (attend_and_differentiate, *inputs, mask)
     cases["smallest"] = (attend, *tensors(*SHAPES[0]))
-    cases = {label: (function, *(x.detach() for x in inputs)) for label, (function, *inputs) in cases.items()}
+    cases = {
+        label: (function, *(x.detach() for x in inputs))
+        for label, (function, *inputs) in cases.items()
+    }
     check(cases, isa=isa)
 
 
@@ -103,7 +120,11 @@ def test_a_tiny_weight_of_a_huge_value_counts(queries):
 
 def test_sizes_vary():
     def make(batch, queries, keys):
-        return torch.randn(batch, 6, queries, 32), torch.randn(batch, 6, keys, 32), torch.randn(batch, 6, keys, 32)
+        return (
+            torch.randn(batch, 6, queries, 32),
+            torch.randn(batch, 6, keys, 32),
+            torch.randn(batch, 6, keys, 32),
+        )
 
     sizes = [(2, 5, 9), (3, 2, 130), (2, 100, 100)]
     check_sizes(lambda q, k, v: attend(q, k, v, is_causal=True, scale=0.2)[0], make, sizes)

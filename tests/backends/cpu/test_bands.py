@@ -29,7 +29,9 @@ def chains(plan):
 
 def bottleneck(x, expand, depthwise, project, **options):
     y = functional.conv2d(x, expand).relu()
-    return functional.conv2d(functional.conv2d(y, depthwise, groups=len(depthwise), **options).relu(), project)
+    return functional.conv2d(
+        functional.conv2d(y, depthwise, groups=len(depthwise), **options).relu(), project
+    )
 
 
 def weights(channels, wide, *window):
@@ -52,7 +54,11 @@ BLOCKS = {
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_bottleneck_is_one_step(isa, freeze):
     cases = {
-        name: (partial(bottleneck, **options), channels_last(*image), *weights(image[1], wide, *window))
+        name: (
+            partial(bottleneck, **options),
+            channels_last(*image),
+            *weights(image[1], wide, *window),
+        )
         for name, (image, wide, window, options) in BLOCKS.items()
     }
     assert chains(check(cases, isa=isa, freeze=freeze)) == len(cases)
@@ -60,7 +66,9 @@ def test_a_bottleneck_is_one_step(isa, freeze):
 
 def test_other_stages():
     def stem(x, weight):
-        return functional.max_pool2d(functional.conv2d(x, weight, stride=2, padding=3).relu(), 3, 2, 1, ceil_mode=True)
+        return functional.max_pool2d(
+            functional.conv2d(x, weight, stride=2, padding=3).relu(), 3, 2, 1, ceil_mode=True
+        )
 
     def signal(x, weight):
         for _ in range(10):
@@ -109,5 +117,7 @@ def test_sizes_vary():
     constants = [x.clone() for x in weights(8, 40, 3, 3)]
     sizes = [(2, 21, 26), (4, 4, 3), (3, 90, 37)]
     block = partial(bottleneck, padding=1, stride=2)
-    plan = check_sizes(block, lambda n, *area: (torch.randn(n, 8, *area), *constants), sizes, frozen=(1, 2, 3))
+    plan = check_sizes(
+        block, lambda n, *area: (torch.randn(n, 8, *area), *constants), sizes, frozen=(1, 2, 3)
+    )
     assert chains(plan) == 1

@@ -25,7 +25,11 @@ IMAGES = {
     "pointwise, padded": ((1, 8, 3, 3), (5, 8, 1, 1), {"padding": 2}),
     "one pixel": ((1, 64, 1, 1), (16, 64, 3, 3), {"padding": 1}),
     "one channel": ((3, 1, 12, 12), (1, 1, 5, 5), {"padding": 2}),
-    "uneven": ((3, 10, 21, 40), (17, 10, 2, 5), {"stride": (3, 1), "padding": (1, 4), "dilation": (2, 3)}),
+    "uneven": (
+        (3, 10, 21, 40),
+        (17, 10, 2, 5),
+        {"stride": (3, 1), "padding": (1, 4), "dilation": (2, 3)},
+    ),
     "deep": ((1, 256, 6, 5), (40, 256, 3, 3), {"stride": 2, "padding": 1}),
     "large": ((2, 5, 50, 47), (9, 5, 3, 3), {"padding": 1}),
     "groups": ((2, 18, 11, 11), (57, 6, 3, 3), {"groups": 3, "padding": 1}),
@@ -33,14 +37,30 @@ IMAGES = {
     "winograd, deep": ((1, 144, 7, 7), (48, 144, 3, 3), {"padding": 1}),
     "winograd, many blocks": ((1, 208, 24, 22), (16, 208, 3, 3), {"padding": (0, 3)}),
     "depthwise": ((2, 37, 20, 13), (37, 1, 3, 3), {"groups": 37, "padding": 1}),
-    "depthwise, strided": ((1, 32, 15, 14), (32, 1, 3, 3), {"groups": 32, "padding": 1, "stride": 2}),
+    "depthwise, strided": (
+        (1, 32, 15, 14),
+        (32, 1, 3, 3),
+        {"groups": 32, "padding": 1, "stride": 2},
+    ),
     "depthwise, 5": ((1, 17, 9, 16), (17, 1, 5, 5), {"groups": 17, "padding": 2}),
     "depthwise, 5, strided": ((1, 17, 9, 33), (17, 1, 5, 5), {"groups": 17, "stride": 2}),
-    "depthwise, 7": ((1, 8, 19, 15), (8, 1, 7, 7), {"groups": 8, "padding": (20, 3), "dilation": (3, 1)}),
-    "depthwise, shared by channels": ((1, 200, 3, 4), (200, 1, 3, 3), {"groups": 200, "padding": 1}),
+    "depthwise, 7": (
+        (1, 8, 19, 15),
+        (8, 1, 7, 7),
+        {"groups": 8, "padding": (20, 3), "dilation": (3, 1)},
+    ),
+    "depthwise, shared by channels": (
+        (1, 200, 3, 4),
+        (200, 1, 3, 3),
+        {"groups": 200, "padding": 1},
+    ),
     "two filters a channel": ((1, 9, 8, 8), (18, 1, 3, 3), {"groups": 9}),
     "depthwise, tiny": ((1, 5, 1, 2), (5, 1, 3, 3), {"groups": 5, "padding": 3}),
-    "depthwise, wide": ((2, 21, 19, 22), (21, 1, 5, 7), {"groups": 21, "padding": (2, 7), "dilation": (1, 2)}),
+    "depthwise, wide": (
+        (2, 21, 19, 22),
+        (21, 1, 5, 7),
+        {"groups": 21, "padding": (2, 7), "dilation": (1, 2)},
+    ),
 }
 SIGNALS = {
     "signal": ((2, 20, 300), (33, 20, 3), {"padding": 1, "stride": 2}),
@@ -60,7 +80,11 @@ def test_convolutions(isa, freeze):
     cases = {}
     for name, (image, weight, options) in (IMAGES | SIGNALS).items():
         if len(image) == 4:
-            cases[name, "channels last"] = (layer(weight, options), channels_last(*image), random(*weight))
+            cases[name, "channels last"] = (
+                layer(weight, options),
+                channels_last(*image),
+                random(*weight),
+            )
         if image[1] < 8 or isa == BEST_ISA:
             cases[name] = (layer(weight, options), random(*image), random(*weight))
     check(cases, isa=isa, freeze=freeze)
@@ -73,8 +97,16 @@ def block(x, weight, bias, mean, variance, *, groups):
 
 @pytest.mark.parametrize("channels, groups", [(32, 1), (24, 1), (32, 2), (24, 24)])
 def test_a_padded_block_is_one_step(channels, groups):
-    weights = random(channels, channels // groups, 3, 3) / 8, random(channels), random(channels), random(channels).exp()
-    plan = check({"block": (partial(block, groups=groups), channels_last(2, channels, 18, 17), *weights)}, freeze=True)
+    weights = (
+        random(channels, channels // groups, 3, 3) / 8,
+        random(channels),
+        random(channels),
+        random(channels).exp(),
+    )
+    plan = check(
+        {"block": (partial(block, groups=groups), channels_last(2, channels, 18, 17), *weights)},
+        freeze=True,
+    )
     assert len(str(plan).splitlines()[:-1]) == 1
 
 
@@ -105,13 +137,16 @@ def test_nan_and_infinity_reach_only_their_windows(freeze):
 
 
 @pytest.mark.parametrize(
-    ("name", "freeze"), [("stem", True), ("one pixel", False), ("winograd", False), ("depthwise", False)]
+    ("name", "freeze"),
+    [("stem", True), ("one pixel", False), ("winograd", False), ("depthwise", False)],
 )
 def test_an_infinite_weight_on_the_padding_is_left_to_aten(name, freeze):
     image, shape, options = IMAGES[name]
     weight = random(*shape)
     weight[-1, -1, 0, 0] = -torch.inf
-    check({name: (layer(shape, options), channels_last(*image), weight)}, freeze=freeze, gives_up=True)
+    check(
+        {name: (layer(shape, options), channels_last(*image), weight)}, freeze=freeze, gives_up=True
+    )
 
 
 def test_an_infinite_weight_in_a_chain_is_left_to_aten():
@@ -127,7 +162,9 @@ def test_an_infinite_weight_in_a_chain_is_left_to_aten():
 
 def gradients(gradient, x, weight, *, wanted, stride=1, padding=0, dilation=1):
     options = ([n] * (x.ndim - 2) if isinstance(n, int) else n for n in (stride, padding, dilation))
-    found = torch.ops.aten.convolution_backward(gradient, x, weight, weight.shape[:1], *options, False, [0], 1, wanted)
+    found = torch.ops.aten.convolution_backward(
+        gradient, x, weight, weight.shape[:1], *options, False, [0], 1, wanted
+    )
     return [result for result, asked in zip(found, wanted) if asked]
 
 
@@ -137,7 +174,10 @@ def test_gradients(isa):
     for name, (image, weight, options) in (IMAGES | SIGNALS).items():
         if "groups" not in options and (isa == BEST_ISA or name in ("stem", "winograd", "large")):
             x, w = random(*image), random(*weight)
-            of_input = "stride" not in options and name not in ("pointwise, padded", "winograd, many blocks")
+            of_input = "stride" not in options and name not in (
+                "pointwise, padded",
+                "winograd, many blocks",
+            )
             function = partial(gradients, wanted=[of_input, True, isa == BEST_ISA], **options)
             cases[name] = (function, random(*layer(weight, options)(x, w).shape), x, w)
     check(cases, isa=isa)
@@ -147,7 +187,9 @@ def test_an_infinite_gradient_beside_the_padding_is_left_to_aten():
     gradient = random(2, 16, 9, 9)
     gradient[0, 3, 0, 0] = torch.inf
     function = partial(gradients, wanted=[False, True, False], padding=1)
-    check({"corner": (function, gradient, random(2, 16, 9, 9), random(16, 16, 3, 3))}, gives_up=True)
+    check(
+        {"corner": (function, gradient, random(2, 16, 9, 9), random(16, 16, 3, 3))}, gives_up=True
+    )
 
 
 def test_an_infinite_weight_in_the_gradient_of_the_input_is_left_to_aten():
@@ -196,22 +238,34 @@ def test_an_outlier_reaches_only_its_windows(isa, freeze):
     shift = torch.zeros(32, 32, 3, 3)
     shift[..., 2, 2] = torch.eye(32)
     units = torch.tensor([1e6, *[1.0] * 31]).view(32, 1, 1)
-    cases["beside a channel in other units"] = (channels_last(2, 32, 14, 19).mul_(units), weight / units)
+    cases["beside a channel in other units"] = (
+        channels_last(2, 32, 14, 19).mul_(units),
+        weight / units,
+    )
     cases["beside a channel in other units"][0][0, 1:, 6, 6] = -9999
     for function in (forward, backward):
-        plan = build(lambda *inputs, f=function: (f(*inputs),), cases["no data"], isa=isa, frozen=[1] * freeze)
+        plan = build(
+            lambda *inputs, f=function: (f(*inputs),),
+            cases["no data"],
+            isa=isa,
+            frozen=[1] * freeze,
+        )
         assert not aten_calls(plan) and "winograd" in plan.source
         for label, inputs in cases.items():
             assert_close_by_window(run_on_kernels(plan, *inputs)[0], function, *inputs, label)
         (shifted,) = run_on_kernels(plan, images["no data"], shift)
-        torch.testing.assert_close(shifted, function(images["no data"], shift), rtol=1e-5, atol=1e-4)
+        torch.testing.assert_close(
+            shifted, function(images["no data"], shift), rtol=1e-5, atol=1e-4
+        )
 
 
 def test_uneven_images_give_the_same_bits_on_any_number_of_threads():
     def block(x, weight, bias):
         return functional.conv2d(x, weight, bias, padding=1).relu()
 
-    check({name: (block, x, random(40, 32, 3, 3), random(40)) for name, x in uneven_images().items()})
+    check(
+        {name: (block, x, random(40, 32, 3, 3), random(40)) for name, x in uneven_images().items()}
+    )
 
 
 def test_the_rest_is_left_to_aten():
@@ -233,4 +287,6 @@ def test_sizes_vary():
 
     weights = torch.randn(16, 3, 5, 5), torch.randn(32, 16, 3, 3), torch.randn(32, 1, 3, 3)
     sizes = [(2, 21, 26), (4, 4, 3), (3, 64, 37)]
-    check_sizes(network, lambda n, *area: (torch.randn(n, 3, *area), *weights), sizes, frozen=(1, 2, 3))
+    check_sizes(
+        network, lambda n, *area: (torch.randn(n, 3, *area), *weights), sizes, frozen=(1, 2, 3)
+    )

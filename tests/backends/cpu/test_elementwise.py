@@ -64,8 +64,26 @@ ROUNDED = [
     torch.rsqrt,
 ]
 ROUNDED += [torch.sigmoid, lambda x: x**3, lambda x: x**-2]
-ACTIVATIONS = [F.silu, F.elu, F.softplus, F.mish, F.hardswish, F.hardsigmoid, lambda x: F.gelu(x, approximate="tanh")]
-PAIRWISE = [torch.add, torch.sub, torch.mul, torch.div, torch.lt, torch.ge, torch.eq, torch.ne, torch.logical_and]
+ACTIVATIONS = [
+    F.silu,
+    F.elu,
+    F.softplus,
+    F.mish,
+    F.hardswish,
+    F.hardsigmoid,
+    lambda x: F.gelu(x, approximate="tanh"),
+]
+PAIRWISE = [
+    torch.add,
+    torch.sub,
+    torch.mul,
+    torch.div,
+    torch.lt,
+    torch.ge,
+    torch.eq,
+    torch.ne,
+    torch.logical_and,
+]
 EXTREMA = [torch.maximum, torch.minimum]
 
 
@@ -90,9 +108,19 @@ def assert_same_zeros(found, expected):
 
 def test_unary_functions(instruction_set):
     torch.manual_seed(0)
-    x = torch.cat([torch.tensor(SPECIAL), torch.randn(3000) * 3, torch.randn(3000) * torch.logspace(-12, 6, 3000)])
-    for function, (found, expected) in zip(EXACT + ROUNDED + ACTIVATIONS, results(EXACT + ROUNDED + ACTIVATIONS, x)):
-        rtol, atol = (0, 0) if function in EXACT else (4e-7, 1e-38) if function in ROUNDED else (1e-6, 1e-6)
+    x = torch.cat(
+        [
+            torch.tensor(SPECIAL),
+            torch.randn(3000) * 3,
+            torch.randn(3000) * torch.logspace(-12, 6, 3000),
+        ]
+    )
+    for function, (found, expected) in zip(
+        EXACT + ROUNDED + ACTIVATIONS, results(EXACT + ROUNDED + ACTIVATIONS, x)
+    ):
+        rtol, atol = (
+            (0, 0) if function in EXACT else (4e-7, 1e-38) if function in ROUNDED else (1e-6, 1e-6)
+        )
         assert_same(found, expected, rtol=rtol, atol=atol)
         if function not in ACTIVATIONS:
             assert_same_zeros(found, expected)
@@ -100,7 +128,9 @@ def test_unary_functions(instruction_set):
 
 def test_pairs_of_special_values(instruction_set):
     x = torch.tensor(SPECIAL)
-    for function, (found, expected) in zip(PAIRWISE + EXTREMA, results(PAIRWISE + EXTREMA, x[:, None], x)):
+    for function, (found, expected) in zip(
+        PAIRWISE + EXTREMA, results(PAIRWISE + EXTREMA, x[:, None], x)
+    ):
         assert_same(found, expected, rtol=0, atol=0)
         if function in PAIRWISE:
             assert_same_zeros(found, expected)
@@ -108,10 +138,19 @@ def test_pairs_of_special_values(instruction_set):
 
 def test_reductions_of_special_values(instruction_set):
     x = torch.tensor(
-        [[-INF] * 19, [NAN, *range(18)], [*range(18), NAN], [INF, *range(18)], [-INF, *range(18)], [3.0] * 19]
+        [
+            [-INF] * 19,
+            [NAN, *range(18)],
+            [*range(18), NAN],
+            [INF, *range(18)],
+            [-INF, *range(18)],
+            [3.0] * 19,
+        ]
     )
     names = ["sum", "amax", "amin", "argmax", "argmin", "softmax", "log_softmax", "any"]
-    functions = [lambda x, name=name, dim=dim: getattr(x, name)(dim) for name in names for dim in (0, 1)]
+    functions = [
+        lambda x, name=name, dim=dim: getattr(x, name)(dim) for name in names for dim in (0, 1)
+    ]
     for found, expected in results(functions, x):
         assert_same(found, expected)
 
@@ -121,7 +160,15 @@ def test_integers_wrap_and_round_as_in_eager(dtype):
     info = torch.iinfo(dtype)
     x = torch.tensor([info.min, info.max, 0, 1, 7, info.max - 6, info.min + 7], dtype=dtype)
     y = torch.tensor([info.max, 2, 3, info.min // 7 or 5], dtype=dtype)[:, None]
-    functions = [torch.add, torch.sub, torch.mul, torch.floor_divide, torch.remainder, torch.div, torch.bitwise_xor]
+    functions = [
+        torch.add,
+        torch.sub,
+        torch.mul,
+        torch.floor_divide,
+        torch.remainder,
+        torch.div,
+        torch.bitwise_xor,
+    ]
     for found, expected in results(
         [*functions, lambda a, b: a.abs() - (-b).sum(), lambda a, b: a.to(torch.int8)], x, y
     ):
@@ -130,7 +177,14 @@ def test_integers_wrap_and_round_as_in_eager(dtype):
 
 def test_type_promotion():
     def function(half, single, wide_scalar, integer, flag):
-        mixed = half * single, single + wide_scalar, integer / 2, integer * 2.5, flag + flag, flag * 3
+        mixed = (
+            half * single,
+            single + wide_scalar,
+            integer / 2,
+            integer * 2.5,
+            flag + flag,
+            flag * 3,
+        )
         return (
             *mixed,
             half * 0.1 + half - 0.3,
@@ -155,7 +209,9 @@ def test_type_promotion():
 
 def test_a_product_is_rounded_before_it_is_added():
     x, y = torch.randn(100), torch.randn(100)
-    assert torch.equal(plan_for(lambda x, y, z: x * y - z, x, y, x * y)(x, y, x * y)[0], torch.zeros(100))
+    assert torch.equal(
+        plan_for(lambda x, y, z: x * y - z, x, y, x * y)(x, y, x * y)[0], torch.zeros(100)
+    )
 
 
 def test_a_long_sum_stays_accurate():
@@ -168,7 +224,11 @@ def test_rows_are_read_backwards_in_every_dtype(instruction_set):
         return [x.flip(1) for x in tensors]
 
     x = torch.randint(-128, 128, (3, 37))
-    inputs = [x, x > 0, *(x.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.uint8, torch.int16))]
+    inputs = [
+        x,
+        x > 0,
+        *(x.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.uint8, torch.int16)),
+    ]
     plan = plan_for(flipped, *inputs)
     assert not aten_calls(plan)
     check(plan, flipped, *inputs, rtol=0, atol=0)

@@ -24,13 +24,19 @@ def awkward_image():
 def max_pool_and_gradient(x, *, kernel_size, stride=(), padding=0, dilation=1, ceil_mode=False):
     options = kernel_size, stride, padding, dilation, ceil_mode
     pooled, indices = torch.ops.aten.max_pool2d_with_indices(x, *options)
-    return pooled, indices, torch.ops.aten.max_pool2d_with_indices_backward(pooled, x, *options, indices)
+    return (
+        pooled,
+        indices,
+        torch.ops.aten.max_pool2d_with_indices_backward(pooled, x, *options, indices),
+    )
 
 
 @every_isa
 def test_max_pool(isa):
     cases = {}
-    for n, window in enumerate([*WINDOWS, {"kernel_size": 3, "stride": 1, "padding": 1, "dilation": (2, 3)}]):
+    for n, window in enumerate(
+        [*WINDOWS, {"kernel_size": 3, "stride": 1, "padding": 1, "dilation": (2, 3)}]
+    ):
         cases[n] = (partial(functional.max_pool2d, **window), awkward_image())
         cases[n, "indices"] = (partial(max_pool_and_gradient, **window), awkward_image())
     check(cases, isa=isa)
@@ -49,9 +55,20 @@ def test_average_pool(isa):
 
 def test_gradient_follows_indices_outside_their_windows():
     def backward(gradient, x, indices):
-        return torch.ops.aten.max_pool2d_with_indices_backward(gradient, x, 2, 2, 0, 1, False, indices)
+        return torch.ops.aten.max_pool2d_with_indices_backward(
+            gradient, x, 2, 2, 0, 1, False, indices
+        )
 
-    check({"anywhere": (backward, random(2, 20, 3, 3), random(2, 20, 6, 6), torch.randint(36, (2, 20, 3, 3)))})
+    check(
+        {
+            "anywhere": (
+                backward,
+                random(2, 20, 3, 3),
+                random(2, 20, 6, 6),
+                torch.randint(36, (2, 20, 3, 3)),
+            )
+        }
+    )
 
 
 def test_other_layouts_and_ranks():
@@ -66,4 +83,6 @@ def test_other_layouts_and_ranks():
 
 def test_sizes_vary():
     sizes = [(2, 8, 11, 14), (3, 40, 4, 5), (5, 17, 33, 30)]
-    check_sizes(lambda x: functional.max_pool2d(x, 3, 2, 1), lambda *shape: (torch.randn(shape),), sizes)
+    check_sizes(
+        lambda x: functional.max_pool2d(x, 3, 2, 1), lambda *shape: (torch.randn(shape),), sizes
+    )

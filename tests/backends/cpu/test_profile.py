@@ -22,9 +22,15 @@ def test_like_steps_are_counted_together_with_their_costs(freeze):
     model, x = torch.nn.Sequential(*layers), torch.randn(5, 32)
     fast = graphtap.compile(lambda x: model(x).sort().values, freeze=freeze)
     found = profiling.profile(lambda: fast(x), 3)
-    counts = {(step.name, step.flops, step.bytes): len(times) for step, times in found.seconds.items()}
+    counts = {
+        (step.name, step.flops, step.bytes): len(times) for step, times in found.seconds.items()
+    }
     flops, weights = 2 * 5 * 32 * 32, 32 * 32 * 4
-    assert counts == {("mm", flops, weights + x.nbytes): 1, ("mm", flops, weights): 3, ("call sort.default", 0, 0): 1}
+    assert counts == {
+        ("mm", flops, weights + x.nbytes): 1,
+        ("mm", flops, weights): 3,
+        ("call sort.default", 0, 0): 1,
+    }
     step = next(iter(found.seconds))
     assert found.limit(step) == max(flops / found.peak, step.bytes / found.bandwidth) > 0
     torch.testing.assert_close(fast(x), model(x).sort().values)

@@ -18,7 +18,9 @@ def no_matrix_unit(monkeypatch):
 
 
 def attend(q, k, v, mask):
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask.expand(2, 3, 20, 20))[0]
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, attn_mask=mask.expand(2, 3, 20, 20)
+    )[0]
 
 
 CASES = {
@@ -46,13 +48,21 @@ def test_results_are_float32s_rounded_once(freeze):
 
     def results(*flat):
         rest = iter(flat)
-        return tuple(function(*(next(rest) for _ in shapes)) for function, *shapes in CASES.values())
+        return tuple(
+            function(*(next(rest) for _ in shapes)) for function, *shapes in CASES.values()
+        )
 
-    plan = build(results, inputs, frozen=[n for n, x in enumerate(inputs) if freeze and id(x) not in firsts])
+    plan = build(
+        results, inputs, frozen=[n for n, x in enumerate(inputs) if freeze and id(x) not in firsts]
+    )
     assert not aten_calls(plan)
     ours, exactly = run_on_kernels(plan, *inputs), results(*(x.float() for x in inputs))
     for name, found, eager, exact in zip(CASES, ours, results(*inputs), exactly):
-        assert (found.dtype, found.shape, found.stride()) == (eager.dtype, eager.shape, eager.stride()), name
+        assert (found.dtype, found.shape, found.stride()) == (
+            eager.dtype,
+            eager.shape,
+            eager.stride(),
+        ), name
         torch.testing.assert_close(found.float(), exact, rtol=2**-8, atol=1e-3, msg=name)
 
 
@@ -64,6 +74,8 @@ def test_large_products_stay_with_aten():
 
 def test_sizes_vary():
     def make(rows, depth):
-        return torch.randint(-3, 4, (rows, depth)).bfloat16(), torch.randint(-3, 4, (depth, 9)).bfloat16()
+        return torch.randint(-3, 4, (rows, depth)).bfloat16(), torch.randint(
+            -3, 4, (depth, 9)
+        ).bfloat16()
 
     check_sizes(torch.mm, make, [(5, 7), (2, 30), (40, 3)])

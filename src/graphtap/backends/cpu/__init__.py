@@ -1,1 +1,4 @@
-"""The CPU target: C++ kernels, and the compiler and cache that load them. See docs/internals/kernels.md."""
+"""The CPU target: C++ kernels, and the compiler and cache that load them.
+
+See docs/internals/kernels.md.
+"""

@@ -35,7 +35,9 @@ def _is_private(status: os.stat_result) -> bool:
 def _is_safe_parent(status: os.stat_result) -> bool:
     """In a sticky folder such as /tmp, others cannot replace what is ours."""
     others = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid != os.getegid() else 0)
-    return status.st_uid in (0, os.geteuid()) and bool(status.st_mode & stat.S_ISVTX or not status.st_mode & others)
+    return status.st_uid in (0, os.geteuid()) and bool(
+        status.st_mode & stat.S_ISVTX or not status.st_mode & others
+    )
 
 
 class Cache:
@@ -47,7 +49,9 @@ class Cache:
         with contextlib.suppress(OSError):
             path = Path(os.path.realpath(folder))
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if _is_private(path.stat()) and all(_is_safe_parent(parent.stat()) for parent in path.parents):
+            if _is_private(path.stat()) and all(
+                _is_safe_parent(parent.stat()) for parent in path.parents
+            ):
                 self.path = path
 
     def find(self, key: str) -> Path | None:
@@ -57,7 +61,11 @@ class Cache:
         try:
             status = entry.lstat()
             if status.st_ino not in self._verified:
-                is_ours = stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= SIZE_LIMIT
+                is_ours = (
+                    stat.S_ISREG(status.st_mode)
+                    and _is_private(status)
+                    and status.st_size <= SIZE_LIMIT
+                )
                 content = entry.read_bytes() if is_ours else b""
                 if hashlib.sha256(content[:-CHECKSUM_SIZE]).digest() != content[-CHECKSUM_SIZE:]:
                     return None
@@ -75,7 +83,9 @@ class Cache:
         first, link = (self.path / f"{uuid.uuid4().hex}.partial" for _ in range(2))
         with contextlib.suppress(OSError):
             try:
-                with open(os.open(first, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb") as file:
+                with open(
+                    os.open(first, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb"
+                ) as file:
                     file.write(content + hashlib.sha256(content).digest())
                 for key in keys:
                     _link(first, link)

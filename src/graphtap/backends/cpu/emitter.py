@@ -34,7 +34,9 @@ ACCESS_COST, STRIDED_ACCESS_COST = 4, 32
 
 
 class SweepEmitter:
-    def __init__(self, signature: Signature, vector_axis: int, inner_axes: Sequence[int], sweeps: int) -> None:
+    def __init__(
+        self, signature: Signature, vector_axis: int, inner_axes: Sequence[int], sweeps: int
+    ) -> None:
         self.signature = signature
         self.vector_axis = vector_axis
         self.inner_axes = inner_axes
@@ -52,7 +54,9 @@ class SweepEmitter:
     def varies(self, view: View) -> bool:
         return any(view.strides[axis] != 0 for axis in self.inner_axes)
 
-    def define(self, dtype: torch.dtype, computation: Computation, *, varies: bool, cost: int = 1) -> Register:
+    def define(
+        self, dtype: torch.dtype, computation: Computation, *, varies: bool, cost: int = 1
+    ) -> Register:
         key = (self.current if varies else None, dtype, computation)
         if key not in self._registers:
             register = self._registers[key] = Register(len(self._registers), dtype, varies)
@@ -77,10 +81,14 @@ class SweepEmitter:
 
     def read(self, view: View) -> Register:
         address = self._address(view)
-        return self.define(view.dtype, Load(address), varies=self.varies(view), cost=_access_cost(address))
+        return self.define(
+            view.dtype, Load(address), varies=self.varies(view), cost=_access_cost(address)
+        )
 
     def read_as_float(self, view: View) -> Register:
-        return self.define(torch.float32, LoadAsFloat(self._address(view)), varies=self.varies(view))
+        return self.define(
+            torch.float32, LoadAsFloat(self._address(view)), varies=self.varies(view)
+        )
 
     def positions(self, view: View, dtype: torch.dtype) -> Register:
         start, strides = self.signature.number(view.offset, "offset"), self._strides(view)
@@ -114,7 +122,9 @@ class SweepEmitter:
 
     def _address_by_lane(self, view: View, *, written: bool = False) -> Address:
         lane_stride = self._stride(view, self.vector_axis)
-        return Address(self.signature.pointer(view, written=written), self._strides(view), lane_stride)
+        return Address(
+            self.signature.pointer(view, written=written), self._strides(view), lane_stride
+        )
 
     def _strides(self, view: View) -> tuple[Integer, ...]:
         return tuple(self._stride(view, axis) for axis in range(view.ndim))

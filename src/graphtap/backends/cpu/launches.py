@@ -16,7 +16,13 @@ from graphtap.compiler.target import KernelSource, Launch
 
 
 def launch(
-    name: str, signature: Signature, lines: Iterable[str], *, headers: Iterable[str], work: Size, flops: Size = 0
+    name: str,
+    signature: Signature,
+    lines: Iterable[str],
+    *,
+    headers: Iterable[str],
+    work: Size,
+    flops: Size = 0,
 ) -> Launch:
     source = KernelSource(render.function_body(signature, lines), tuple(headers))
     arguments = [parameter.value for parameter in signature.parameters]
@@ -48,7 +54,11 @@ def of_chain(chain: Chain, stored: Collection[Buffer]) -> Launch:
         lines.append(f"{code},")
         total_work += work
     lines.append("}, thread, threads);")
-    headers = ["loops.h", "bands.h", *dict.fromkeys(LIBRARY[call.op].header for call in chain.calls)]
+    headers = [
+        "loops.h",
+        "bands.h",
+        *dict.fromkeys(LIBRARY[call.op].header for call in chain.calls),
+    ]
     flops = sum(call.flops for call in chain.calls)
     return launch("chain", signature, lines, headers=headers, work=total_work, flops=flops)
 
@@ -85,4 +95,6 @@ def _instantiate(
             names[name] = "{" + ", ".join(fields) + "}"
         else:
             names[name] = spelled(argument, (call, name), written)
-    return Template(template).substitute(names), call.work + epilogue.work if epilogue else call.work
+    return Template(template).substitute(
+        names
+    ), call.work + epilogue.work if epilogue else call.work

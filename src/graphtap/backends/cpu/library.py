@@ -49,21 +49,37 @@ LIBRARY = {
     "conv": _stencil("conv.h", "gt::conv"),
     "winograd_conv": _row("winograd.h", "gt::winograd_conv", _CONV, _EPILOGUE),
     "depthwise_conv": _stencil("depthwise.h", "gt::depthwise_conv"),
-    "flip_weights": _row("conv_backward.h", "gt::flip_weights", "$weights, $out, $filters, $channels, $taps"),
-    "weight_gradient": _row("conv_backward.h", "gt::weight_gradient", _WINDOWS, "$gradient, $filters, $out, $parts"),
-    "max_pool": _stencil("pool.h", "gt::max_pool"),
-    "max_pool_with_indices": _row("pool_indices.h", "gt::max_pool_with_indices", _WINDOWS, "$out, $indices"),
-    "max_pool_gradient": _row(
-        "pool_indices.h", "gt::max_pool_gradient", "$gradient, $indices, $out, $batch, $channels, $pooled, $pixels"
+    "flip_weights": _row(
+        "conv_backward.h", "gt::flip_weights", "$weights, $out, $filters, $channels, $taps"
     ),
-    "avg_pool": _row("pool_average.h", "gt::avg_pool", _WINDOWS, "$count_padding, $divisor, $out", _EPILOGUE),
+    "weight_gradient": _row(
+        "conv_backward.h", "gt::weight_gradient", _WINDOWS, "$gradient, $filters, $out, $parts"
+    ),
+    "max_pool": _stencil("pool.h", "gt::max_pool"),
+    "max_pool_with_indices": _row(
+        "pool_indices.h", "gt::max_pool_with_indices", _WINDOWS, "$out, $indices"
+    ),
+    "max_pool_gradient": _row(
+        "pool_indices.h",
+        "gt::max_pool_gradient",
+        "$gradient, $indices, $out, $batch, $channels, $pooled, $pixels",
+    ),
+    "avg_pool": _row(
+        "pool_average.h", "gt::avg_pool", _WINDOWS, "$count_padding, $divisor, $out", _EPILOGUE
+    ),
     # Which results a NaN or an infinity reaches depends on how ATen cuts its blocks.
     "attend": _failing(_row("attention.h", "gt::attend", _ATTENTION)),
-    "attend_backward": _failing(_row("attention.h", "gt::attend_backward", _ATTENTION, "{$dout, $dq, $dk, $dv}")),
-    "add_rows": _row("scatter.h", "add_rows", "$out, $rows, $width, $grad, $indices, $count, $skipped"),
+    "attend_backward": _failing(
+        _row("attention.h", "gt::attend_backward", _ATTENTION, "{$dout, $dq, $dk, $dv}")
+    ),
+    "add_rows": _row(
+        "scatter.h", "add_rows", "$out, $rows, $width, $grad, $indices, $count, $skipped"
+    ),
     "running_sums": _row("scatter.h", "running_sums", "$out, $x, $rows, $length"),
     "search_sorted": _row("search.h", "gt::search_sorted<$right>", "$out", _SEARCH),
     "transpose_matrices": _row(
-        "transpose.h", "gt::transpose_matrices", "$out, $x, $batch_stride, $row_stride, $batches, $rows, $cols"
+        "transpose.h",
+        "gt::transpose_matrices",
+        "$out, $x, $batch_stride, $row_stride, $batches, $rows, $cols",
     ),
 }

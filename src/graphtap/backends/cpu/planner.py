@@ -27,7 +27,9 @@ Watcher: TypeAlias = Callable[[_C.Plan, Sequence[Task]], Runnable]
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
-def build_plan(module: GraphModule, frozen: Collection[int] = (), *, check_inputs: bool = False) -> Runnable:
+def build_plan(
+    module: GraphModule, frozen: Collection[int] = (), *, check_inputs: bool = False
+) -> Runnable:
     """With `check_inputs`, a call is left to ATen if an input's layout is not its placeholder's."""
     if connect_executor() and is_functional(module.graph) and toolchain.is_available():
         try:
@@ -48,7 +50,9 @@ def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: boo
     plain = functools.cache(lambda: _plain_plan(module, resumes=True))
     linked = link(plan, CPU, fallback=lambda *inputs: plain()(*inputs))
     bodies = enumerate(source.text for source in plan.kernels.values())
-    linked.source = "\n\n".join(toolchain.function_source(f"kernel_{n}", body) for n, body in bodies)
+    linked.source = "\n\n".join(
+        toolchain.function_source(f"kernel_{n}", body) for n, body in bodies
+    )
     return watch(linked, tasks) if (watch := watcher.get()) else linked
 
 

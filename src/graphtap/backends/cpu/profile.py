@@ -69,7 +69,9 @@ def profile(call: Callable[[], object], runs: int) -> Roofline | None:
     if not made:
         return None
     costs = [_describe(task) for _, tasks, _ in made for task in tasks]
-    rounds = [[s for plan, _, inputs in made for _, s in plan.profile(*inputs)[:-1]] for _ in range(runs)]
+    rounds = [
+        [s for plan, _, inputs in made for _, s in plan.profile(*inputs)[:-1]] for _ in range(runs)
+    ]
     result = Roofline(peak(), bandwidth(sum(cost.bytes for cost in costs)))
     for cost, seconds in zip(costs, zip(*rounds), strict=True):
         result.seconds.setdefault(cost, []).append(statistics.median(seconds))
@@ -81,10 +83,19 @@ def _describe(task: Task) -> TaskCost:
     if isinstance(task, Launch):
         name, operands, flops = task.name, task.arguments, hint(task.flops)
     else:
-        name, operands, flops = f"call {getattr(task.function, '__name__', 'function')}", [task.args, task.kwargs], 0
+        name, operands, flops = (
+            f"call {getattr(task.function, '__name__', 'function')}",
+            [task.args, task.kwargs],
+            0,
+        )
     outside = {x for x in leaves(operands, View) if x.buffer.input is not None or x.buffer.recipe}
     results = [x for x in task.writes if isinstance(x, Buffer)]
-    return TaskCost(name, tuple(map(hint, results[-1].shape)) if results else (), flops, sum(map(_bytes, outside)))
+    return TaskCost(
+        name,
+        tuple(map(hint, results[-1].shape)) if results else (),
+        flops,
+        sum(map(_bytes, outside)),
+    )
 
 
 def _bytes(view: View) -> int:
@@ -93,7 +104,9 @@ def _bytes(view: View) -> int:
 
 def peak() -> float:
     """The float32 operations a second that torch's threads keep up."""
-    return PROBE_FLOPS / statistics.median(_probe(f"multiply_only(*a0, {PROBE_FLOPS}, threads)", torch.zeros(1)))
+    return PROBE_FLOPS / statistics.median(
+        _probe(f"multiply_only(*a0, {PROBE_FLOPS}, threads)", torch.zeros(1))
+    )
 
 
 def bandwidth(size: int) -> float:
@@ -110,7 +123,13 @@ def _probe(code: str, data: torch.Tensor) -> Iterator[float]:
     signature = Signature()
     signature.pointer(view)
     signature.number(len(data))
-    kernel = launch("probe", signature, [f"volatile float kept = {code};"], headers=["probes.h"], work=PROBE_FLOPS)
+    kernel = launch(
+        "probe",
+        signature,
+        [f"volatile float kept = {code};"],
+        headers=["probes.h"],
+        work=PROBE_FLOPS,
+    )
     plan = link(assemble(Procedure([view], {}, [], []), [kernel], CPU), CPU)
     end = time.perf_counter() + PROBE_SECONDS
     while True:

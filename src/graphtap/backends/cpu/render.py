@@ -86,7 +86,9 @@ def loop(schedule: s.LoopSchedule) -> list[str]:
     lines = [line for sweep in schedule.sweeps for line in _sweep(schedule, sweep)]
     if schedule.vector_axis not in schedule.inner_axes:
         lines = _nested([_vector_scope(schedule, "each_vector")], lines)
-    indices = [f"const int64_t i{axis} = at.index[{n}];" for n, axis in enumerate(schedule.row_axes)]
+    indices = [
+        f"const int64_t i{axis} = at.index[{n}];" for n, axis in enumerate(schedule.row_axes)
+    ]
     rows = ", ".join(name(schedule.sizes[axis]) for axis in schedule.row_axes)
     length = "1" if schedule.reduces_vector_axis else name(schedule.sizes[schedule.vector_axis])
     share = f"Share<{len(schedule.row_axes)}> at({{{rows}}}, {length}, thread, threads)"
@@ -104,7 +106,9 @@ def epilogue(schedule: s.EpilogueSchedule | None) -> str:
     sweep = schedule.sweep
     actions = _actions(sweep.prologue + sweep.body + sweep.stores)
     lines = ["constexpr int W = kLanes;", *actions, f"return {name(schedule.result)};"]
-    return "\n  ".join(_nested([_Scope("[=](Vec value, int64_t i0, int64_t i1, int lanes) {")], lines))
+    return "\n  ".join(
+        _nested([_Scope("[=](Vec value, int64_t i0, int64_t i1, int lanes) {")], lines)
+    )
 
 
 def boolean(value: bool) -> str:
@@ -154,7 +158,9 @@ def _sweep(schedule: s.LoopSchedule, sweep: s.Sweep) -> list[str]:
 
 def _vector_scope(schedule: s.LoopSchedule, function: str) -> _Scope:
     axis = schedule.vector_axis
-    span = f"0, {name(schedule.sizes[axis])}" if schedule.reduces_vector_axis else "at.begin, at.end"
+    span = (
+        f"0, {name(schedule.sizes[axis])}" if schedule.reduces_vector_axis else "at.begin, at.end"
+    )
     call = f"{function}<W, {boolean(schedule.has_whole_vectors)}>"
     return _Scope(f"{call}({span}, [&](int64_t i{axis}, int lanes) GT_LAMBDA {{", "});")
 

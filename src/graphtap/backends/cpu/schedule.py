@@ -176,7 +176,9 @@ class Total:
     accumulator: Accumulator
 
 
-Computation: TypeAlias = Load | LoadAsFloat | Positions | Gather | Broadcast | Convert | Apply | Total
+Computation: TypeAlias = (
+    Load | LoadAsFloat | Positions | Gather | Broadcast | Convert | Apply | Total
+)
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,9 @@ def schedule_loop(loop: Loop, stored: Collection[Buffer], signature: Signature) 
     )
 
 
-def schedule_epilogue(loop: Loop, stored: Collection[Buffer], signature: Signature) -> EpilogueSchedule:
+def schedule_epilogue(
+    loop: Loop, stored: Collection[Buffer], signature: Signature
+) -> EpilogueSchedule:
     """The loop is over a matrix, and its first statement stands for the kernel's own result."""
     raw = loop.statements[0]
     outputs = [s for s in loop.statements if s.output.buffer in stored]
@@ -73,7 +75,9 @@ def schedule_epilogue(loop: Loop, stored: Collection[Buffer], signature: Signatu
     for statement in outputs:
         if statement is not returned:
             emitter.store(statement.output, scheduler.value_of(statement), 0)
-    return EpilogueSchedule(emitter.sweeps[0], result, returned.output, product(loop.shape) * emitter.work)
+    return EpilogueSchedule(
+        emitter.sweeps[0], result, returned.output, product(loop.shape) * emitter.work
+    )
 
 
 def _laid_out_alike(a: View, b: View) -> bool:
@@ -99,11 +103,16 @@ def _with_axes_in_order(loop: Loop, stored: Collection[Buffer]) -> Loop:
         return loop.reindexed((1,), (False,), lambda _: (1,))
     written = {statement.output for statement in loop.statements}
     views = [view for view in loop.views() if view.buffer in stored or view not in written]
-    votes = Counter(axis for view in views for axis, stride in enumerate(view.strides) if stride == 1)
+    votes = Counter(
+        axis for view in views for axis, stride in enumerate(view.strides) if stride == 1
+    )
     axes = range(len(loop.shape))
     vector_axis = max(axes, key=lambda axis: (hint(loop.shape[axis]) > 3, votes[axis], axis))
     order = [axis for axis in axes if axis != vector_axis] + [vector_axis]
-    shape, reduced = tuple(loop.shape[axis] for axis in order), [loop.reduced[axis] for axis in order]
+    shape, reduced = (
+        tuple(loop.shape[axis] for axis in order),
+        [loop.reduced[axis] for axis in order],
+    )
     return loop.reindexed(shape, reduced, lambda strides: (strides[axis] for axis in order))
 
 
@@ -131,14 +140,21 @@ class _Scheduler:
     """Puts each statement in the first sweep that has all the totals which it needs."""
 
     def __init__(
-        self, loop: Loop, stored: Collection[Buffer], signature: Signature, vector_axis: int, inner_axes: list[int]
+        self,
+        loop: Loop,
+        stored: Collection[Buffer],
+        signature: Signature,
+        vector_axis: int,
+        inner_axes: list[int],
     ) -> None:
         self._loop = loop
         self._stored = [s for s in loop.statements if s.output.buffer in stored]
         self._producers = {s.output: s for s in loop.statements if s.output.buffer.input is None}
         self._sweep_of: dict[Statement, int] = {}
         for statement in loop.statements:
-            earlier = [self._producers[x] for x in statement.sources.values() if x in self._producers]
+            earlier = [
+                self._producers[x] for x in statement.sources.values() if x in self._producers
+            ]
             self._sweep_of[statement] = max(map(self._available_from, earlier), default=0)
         self._last_sweep = max(self._sweep_of.values())
         self._values: dict[Statement, tuple[int, VectorValue]] = {}  # with the sweep that has each
@@ -174,7 +190,9 @@ class _Scheduler:
                 return self._read_back(statement, value, sweep)
         value = self._evaluate(statement.expr, statement, {})
         if statement.output.dtype is torch.bfloat16:
-            value = self.emitter.define(torch.float32, Apply("round_bfloat16", (value,)), varies=value.varies)
+            value = self.emitter.define(
+                torch.float32, Apply("round_bfloat16", (value,)), varies=value.varies
+            )
         self.provide(statement, value)
         return value
 
@@ -189,7 +207,12 @@ class _Scheduler:
         cost = max(statement.cost, 1)
         for view in statement.sources.values():
             producer = self._producers.get(view)
-            if cost <= budget and producer and producer not in self._spills.homes and self.emitter.varies(view):
+            if (
+                cost <= budget
+                and producer
+                and producer not in self._spills.homes
+                and self.emitter.varies(view)
+            ):
                 cost += self._recompute_cost(producer, budget - cost) - 1
         return cost
 
@@ -198,20 +221,28 @@ class _Scheduler:
         value = self._evaluate(statement.expr, statement, {})
         across_lanes = emitter.vector_axis in emitter.inner_axes
         length = product(self._loop.shape[axis] for axis in emitter.inner_axes)
-        is_short = is_static(length) and hint(length) <= (SHORT_ROW if across_lanes else SHORT_COLUMN)
+        is_short = is_static(length) and hint(length) <= (
+            SHORT_ROW if across_lanes else SHORT_COLUMN
+        )
         is_cascade = reduction == "add" and not is_short
-        accumulator = Accumulator(len(self._values), reduction, statement.expr.dtype, across_lanes, is_cascade)
+        accumulator = Accumulator(
+            len(self._values), reduction, statement.expr.dtype, across_lanes, is_cascade
+        )
         output = statement.output if statement in self._stored else None
         self._values[statement] = (emitter.current + 1, emitter.reduce(accumulator, value, output))
 
-    def _evaluate(self, expr: Expr, statement: Statement, seen: dict[Expr, VectorValue]) -> VectorValue:
+    def _evaluate(
+        self, expr: Expr, statement: Statement, seen: dict[Expr, VectorValue]
+    ) -> VectorValue:
         if expr not in seen:
             if not expr.args:
                 seen[expr] = self._leaf(expr, statement)
             elif view := self._wide_scalar(expr, statement):
                 seen[expr] = self.emitter.read_as_float(view)
             else:
-                seen[expr] = self._apply(expr, [self._evaluate(x, statement, seen) for x in expr.args])
+                seen[expr] = self._apply(
+                    expr, [self._evaluate(x, statement, seen) for x in expr.args]
+                )
         return seen[expr]
 
     def _leaf(self, expr: Expr, statement: Statement) -> VectorValue:
@@ -246,6 +277,8 @@ class _Scheduler:
 
     def _apply(self, expr: Expr, operands: list[VectorValue]) -> VectorValue:
         is_cast = expr.op == "cast"
-        computation = Convert(operands[0], expr.args[0].dtype) if is_cast else Apply(expr.op, tuple(operands))
+        computation = (
+            Convert(operands[0], expr.args[0].dtype) if is_cast else Apply(expr.op, tuple(operands))
+        )
         varies = any(operand.varies for operand in operands)
         return self.emitter.define(expr.dtype, computation, varies=varies, cost=expr.cost)

@@ -40,7 +40,13 @@ INSTRUCTION_SETS = {
 }
 FLAGS = (
     *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fno-rtti"),
-    *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-fno-semantic-interposition"),
+    *(
+        "-fwrapv",
+        "-fno-strict-aliasing",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-fno-semantic-interposition",
+    ),
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
 )
 
@@ -61,11 +67,18 @@ class _Job(NamedTuple):
 def instruction_set() -> str:
     """The best that torch uses here, which obeys ATEN_CPU_CAPABILITY. GRAPHTAP_ISA can lower it."""
     names = list(INSTRUCTION_SETS)
-    best, asked = torch.backends.cpu.get_cpu_capability().lower(), os.environ.get("GRAPHTAP_ISA", "").lower()
+    best, asked = (
+        torch.backends.cpu.get_cpu_capability().lower(),
+        os.environ.get("GRAPHTAP_ISA", "").lower(),
+    )
     if asked and asked not in names:
         message = f"GRAPHTAP_ISA={asked!r} is ignored: it must be one of {', '.join(names)}"
         warn_of_fallback(message)
-    return max(best if best in names else "portable", asked if asked in names else names[0], key=names.index)
+    return max(
+        best if best in names else "portable",
+        asked if asked in names else names[0],
+        key=names.index,
+    )
 
 
 def _compiler() -> tuple[str, ...]:
@@ -99,7 +112,11 @@ def _hash(*parts: object) -> str:
 
 @functools.cache
 def _library() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(KERNELS.iterdir()) if path.suffix in (".h", ".cpp")}
+    return {
+        path.name: path.read_text()
+        for path in sorted(KERNELS.iterdir())
+        if path.suffix in (".h", ".cpp")
+    }
 
 
 @functools.cache
@@ -110,7 +127,10 @@ def _files(*headers: str) -> tuple[str, ...]:
     def visit(name: str) -> Iterable[str]:
         if name in _library() and name not in seen:
             seen.add(name)
-            for other in [*re.findall(r'#include "(.+)"', _library()[name]), name.removesuffix(".h") + ".cpp"]:
+            for other in [
+                *re.findall(r'#include "(.+)"', _library()[name]),
+                name.removesuffix(".h") + ".cpp",
+            ]:
                 yield from visit(other)
             yield name
 
@@ -124,16 +144,24 @@ def _command(compiler: tuple[str, ...], isa: str, extra: str) -> tuple[str, ...]
         raise CompilerError(f"no C++ compiler was found as {shlex.join(compiler)!r}")
     flags = (*compiler[1:], *FLAGS, *INSTRUCTION_SETS[isa], *_words(extra))
     status = os.stat(program)
-    processor = _processor() if any(flag.endswith("=native") for flag in flags) else platform.machine()
+    processor = (
+        _processor() if any(flag.endswith("=native") for flag in flags) else platform.machine()
+    )
     system = (processor, sys.platform, platform.libc_ver())
-    identity = _hash(os.path.realpath(program), status.st_size, status.st_mtime_ns, flags, system, _library())
+    identity = _hash(
+        os.path.realpath(program), status.st_size, status.st_mtime_ns, flags, system, _library()
+    )
     # The namespace keeps apart different builds' libraries in one process, and salts every key.
     return (program, *flags, f"-Dgt=gt_{identity[:16]}")
 
 
 def _processor() -> object:
     """What -march=native depends on."""
-    return dict(torch.cpu.get_capabilities()) if hasattr(torch.cpu, "get_capabilities") else platform.uname()
+    return (
+        dict(torch.cpu.get_capabilities())
+        if hasattr(torch.cpu, "get_capabilities")
+        else platform.uname()
+    )
 
 
 def function_source(name: str, body: str) -> str:
@@ -158,7 +186,9 @@ def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
                     _provide(command, units, keys, kernels, Cache(folder))
                 return {body: _addresses[key] for body, key in keys.items()}
             except subprocess.TimeoutExpired:
-                raise CompilerError(f"{command[0]} did not finish in {TIMEOUT:.0f} seconds") from None
+                raise CompilerError(
+                    f"{command[0]} did not finish in {TIMEOUT:.0f} seconds"
+                ) from None
             except (OSError, AttributeError) as error:
                 reraise_interrupt(error)
                 failure = CompilerError(f"{command[0]} gave no usable library ({error})")
@@ -172,7 +202,9 @@ def _provide(
     headers: Mapping[str, Sequence[str]],
     cache: Cache,
 ) -> None:
-    paths = {key: cache.find(key) for key in (*units.values(), *keys.values()) if key not in _addresses}
+    paths = {
+        key: cache.find(key) for key in (*units.values(), *keys.values()) if key not in _addresses
+    }
     absent = {key for key, path in paths.items() if path is None}
     jobs = [_unit_job(name, key) for name, key in units.items() if key in absent]
     jobs += _kernel_jobs({body: key for body, key in keys.items() if key in absent}, headers)
@@ -202,13 +234,22 @@ def _unit_job(name: str, key: str) -> _Job:
 def _kernel_jobs(keys: Mapping[str, str], headers: Mapping[str, Sequence[str]]) -> Iterable[_Job]:
     runs = min(_processors(), -(-len(keys) // KERNELS_PER_RUN))
     for bodies in (sorted(keys, key=len)[run::runs] for run in range(runs)):
-        includes = [f'#include "{name}"' for name in dict.fromkeys(name for body in bodies for name in headers[body])]
+        includes = [
+            f'#include "{name}"'
+            for name in dict.fromkeys(name for body in bodies for name in headers[body])
+        ]
         functions = [function_source(f"kernel_{keys[body]}", body) for body in bodies]
-        yield _Job("\n".join([*includes, "using namespace gt;", *functions]), [keys[body] for body in bodies], False)
+        yield _Job(
+            "\n".join([*includes, "using namespace gt;", *functions]),
+            [keys[body] for body in bodies],
+            False,
+        )
 
 
 def _processors() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+    return min(
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8
+    )
 
 
 def _build(command: Sequence[str], jobs: Sequence[_Job], stack: contextlib.ExitStack) -> list[Path]:
@@ -227,7 +268,9 @@ def _build(command: Sequence[str], jobs: Sequence[_Job], stack: contextlib.ExitS
     return [stem.with_suffix(".so") for stem in stems]
 
 
-def _start(command: Sequence[str], job: _Job, stem: Path, running: contextlib.ExitStack) -> subprocess.Popen[bytes]:
+def _start(
+    command: Sequence[str], job: _Job, stem: Path, running: contextlib.ExitStack
+) -> subprocess.Popen[bytes]:
     stem.with_suffix(".cpp").write_text(job.source)
     # Eager rounds after every op, so generated code must not contract a product and a sum.
     contraction = f"-ffp-contract={'fast' if job.is_unit else 'off'}"
@@ -236,7 +279,12 @@ def _start(command: Sequence[str], job: _Job, stem: Path, running: contextlib.Ex
     environment = os.environ | {"TMPDIR": str(stem.parent), "LC_ALL": "C"}
     with stem.with_suffix(".log").open("wb") as log:
         process = subprocess.Popen(
-            arguments, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            start_new_session=True,
         )
     running.callback(_stop, process)
     return process
@@ -251,6 +299,14 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def _diagnosis(command: Sequence[str], stem: Path) -> Exception:
     """An error in a generated function is ours, and says nothing about other graphs."""
     log = stem.with_suffix(".log").read_text(errors="replace")
-    errors = [line for line in log.splitlines() if "error" in line] or log.splitlines() or ["it said nothing"]
-    kind = RuntimeError if re.search(r"In function .int kernel_|required from here", log) else CompilerError
+    errors = (
+        [line for line in log.splitlines() if "error" in line]
+        or log.splitlines()
+        or ["it said nothing"]
+    )
+    kind = (
+        RuntimeError
+        if re.search(r"In function .int kernel_|required from here", log)
+        else CompilerError
+    )
     return kind(f"{command[0]} failed: {errors[0][:300]}")

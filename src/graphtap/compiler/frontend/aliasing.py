@@ -77,7 +77,12 @@ class Aliasing:
         buffer = value.buffer
         is_temporary = buffer.input is None and buffer.recipe is None and not buffer.borrowed
         is_whole = value.offset == 0 and value.is_dense and value.numel == buffer.view.span
-        if is_temporary and buffer not in self._claimed and is_whole and value.has_strides(eager.strides):
+        if (
+            is_temporary
+            and buffer not in self._claimed
+            and is_whole
+            and value.has_strides(eager.strides)
+        ):
             self._claimed.add(buffer)
             return replace(eager, buffer=buffer)
         copy = self._b.copy(value, eager.strides)

@@ -58,10 +58,13 @@ class Builder:
     def uses(self, index: int) -> bool:
         """Whether anything needs that one of the node's results."""
         return any(
-            user.target is not operator.getitem or (user.args[1] == index and user.users) for user in self.node.users
+            user.target is not operator.getitem or (user.args[1] == index and user.users)
+            for user in self.node.users
         )
 
-    def empty(self, shape: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None = None) -> View:
+    def empty(
+        self, shape: Sequence[Size], dtype: torch.dtype, order: Sequence[int] | None = None
+    ) -> View:
         """A new tensor. `order` lists its dimensions from the outermost in memory."""
         return Buffer(self.node.name, dtype, tuple(shape), dense_strides(shape, order)).view
 
@@ -73,16 +76,24 @@ class Builder:
         return Buffer(str(value), dtype, (), (), recipe=recipe, fill=value).view.expand(shape)
 
     def constant(
-        self, recipe: Recipe, shape: Sequence[Size], dtype: torch.dtype, strides: Sequence[Size] | None = None
+        self,
+        recipe: Recipe,
+        shape: Sequence[Size],
+        dtype: torch.dtype,
+        strides: Sequence[Size] | None = None,
     ) -> View:
         """A tensor that is computed before the first call, and when a frozen input changes."""
         layout = dense_strides(shape) if strides is None else tuple(strides)
-        return Buffer(self.node.name, dtype, tuple(shape), layout, recipe=recipe, frozen=recipe.is_frozen).view
+        return Buffer(
+            self.node.name, dtype, tuple(shape), layout, recipe=recipe, frozen=recipe.is_frozen
+        ).view
 
     def can_fold(self, arguments: object, results: object) -> bool:
         """Whether results that are computed from these arguments may become constants."""
         views, made = leaves(arguments, View), leaves(results, View)
-        if not all(x.is_constant for x in views) or not all(is_static(*x.shape, *x.strides) for x in made):
+        if not all(x.is_constant for x in views) or not all(
+            is_static(*x.shape, *x.strides) for x in made
+        ):
             return False
         limit = max(FOLDING_LIMIT, sum(hint(view.span) for view in views))
         return all(hint(view.numel) <= limit for view in made)
@@ -98,7 +109,9 @@ class Builder:
             self.add(Loop.storing(output, expr))
         return output
 
-    def pointwise(self, expr: Expr, dtype: torch.dtype | None = None, shape: Sequence[Size] | None = None) -> View:
+    def pointwise(
+        self, expr: Expr, dtype: torch.dtype | None = None, shape: Sequence[Size] | None = None
+    ) -> View:
         """The expression's values, laid out like its operands, and in their broadcast shape."""
         views = [view for node in expr.walk() for view in node.views]
         shape = _broadcast(views) if shape is None else tuple(shape)
@@ -108,7 +121,9 @@ class Builder:
             return self.constant(recipe, shape, output.dtype)
         return self.store(output, expr)
 
-    def reduce(self, op: str, expr: Expr, dims: Collection[int], shape: Sequence[Size] | None = None) -> View:
+    def reduce(
+        self, op: str, expr: Expr, dims: Collection[int], shape: Sequence[Size] | None = None
+    ) -> View:
         """Reduces along `dims`, which keep a size of 1.
 
         `op` is "add", "mul", "max", "min", "at_least", "and" or "or".
@@ -119,7 +134,9 @@ class Builder:
         dims = [dim for dim in order if dim in dims and shape[dim] != 1]
         if not dims:
             return self.pointwise(expr + 0 if op == "add" else expr, shape=shape)
-        output = self.empty([1 if dim in dims else n for dim, n in enumerate(shape)], expr.dtype, order)
+        output = self.empty(
+            [1 if dim in dims else n for dim, n in enumerate(shape)], expr.dtype, order
+        )
         reduced = tuple(dim in dims for dim in range(len(shape)))
         loop = Loop(shape, reduced, [Statement.of(output, expr, shape, op)]).simplified(order)
         for part in split_reduction(loop, self.target.reductions):
@@ -163,7 +180,9 @@ def _broadcast(views: Sequence[View]) -> Shape:
 
 def _leading_order(views: Sequence[View], shape: Shape) -> list[int]:
     """The order in memory of the first operand that is not broadcast. Constants come last."""
-    for view in sorted((view for view in views if view.buffer is not POSITIONS), key=lambda view: view.is_constant):
+    for view in sorted(
+        (view for view in views if view.buffer is not POSITIONS), key=lambda view: view.is_constant
+    ):
         strides = view.expand(shape).strides
         if all(stride != 0 or n == 1 for n, stride in zip(shape, strides)):
             moving = iter([dim for dim in memory_order(strides) if shape[dim] != 1])

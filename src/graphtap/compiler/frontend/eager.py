@@ -78,7 +78,9 @@ def cloned(b: Builder, value: object, name: str) -> View | Object:
     """A copy that ATen makes."""
     if isinstance(value, View):
         copy = b.empty(value.shape, value.dtype)
-        b.add(HostCall(torch.clone, (value,), {"memory_format": torch.contiguous_format}, copy.buffer))
+        b.add(
+            HostCall(torch.clone, (value,), {"memory_format": torch.contiguous_format}, copy.buffer)
+        )
         return copy
     result = Object(name)
     b.add(HostCall(torch.clone, (value,), result=result))

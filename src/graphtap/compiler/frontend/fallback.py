@@ -11,14 +11,22 @@ from torch.fx import GraphModule, Node
 from graphtap.compiler.frontend import schemas
 from graphtap.compiler.frontend.aliasing import Aliasing
 from graphtap.compiler.frontend.builder import Builder
-from graphtap.compiler.frontend.eager import cloned, eager_arguments, effect_of, function_of, new_results
+from graphtap.compiler.frontend.eager import (
+    cloned,
+    eager_arguments,
+    effect_of,
+    function_of,
+    new_results,
+)
 from graphtap.compiler.ir.operations import HostCall, Procedure
 from graphtap.compiler.ir.values import Object, View
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering.failures import can_raise
 
 
-def call_on_host(b: Builder, node: Node, aliasing: Aliasing, written_inputs: Collection[int]) -> object:
+def call_on_host(
+    b: Builder, node: Node, aliasing: Aliasing, written_inputs: Collection[int]
+) -> object:
     """Adds a call of the node's own function, and returns its results."""
     args, kwargs = eager_arguments(b, node)
     if schemas.sees_storage(node):
@@ -65,5 +73,7 @@ def translate_plainly(module: GraphModule) -> Procedure:
         elif node.op != "output":
             args, kwargs = schemas.arguments(node, values.__getitem__)
             is_view, effect = schemas.makes_view(node), effect_of(node)
-            calls.append(HostCall(function_of(node), args, kwargs, result, is_view=is_view, effect=effect))
+            calls.append(
+                HostCall(function_of(node), args, kwargs, result, is_view=is_view, effect=effect)
+            )
     return Procedure(inputs, {}, calls, [schemas.map_nodes(values.__getitem__, x) for x in outputs])

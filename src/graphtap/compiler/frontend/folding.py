@@ -17,7 +17,9 @@ from graphtap.graph.trees import all_leaves
 def propagate_constants(graph: Graph, constants: set[Node]) -> None:
     """Adds the nodes that depend only on those already in the set."""
     for node in graph.nodes:
-        is_foldable = node.op == "get_attr" or node.target is operator.getitem or schemas.is_pure(node)
+        is_foldable = (
+            node.op == "get_attr" or node.target is operator.getitem or schemas.is_pure(node)
+        )
         if is_foldable and constants.issuperset(node.all_input_nodes):
             constants.add(node)
 
@@ -36,6 +38,8 @@ def fold(b: Builder, node: Node, results: object) -> bool:
     is_frozen = recipe.is_frozen
     for index, view in enumerate(all_leaves(results)):
         if isinstance(view, View):
-            view.buffer.recipe = recipe if view is results else Recipe(operator.getitem, (recipe, index))
+            view.buffer.recipe = (
+                recipe if view is results else Recipe(operator.getitem, (recipe, index))
+            )
             view.buffer.frozen = is_frozen
     return True

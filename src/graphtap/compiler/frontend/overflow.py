@@ -19,7 +19,9 @@ NARROW_FLOATS = (torch.bfloat16, torch.float32)  # the narrower first
 UNCHECKED_ARGUMENT = "other"
 
 
-def check_numbers(b: Builder, args: Sequence[object], kwargs: Mapping[str, object], results: object) -> None:
+def check_numbers(
+    b: Builder, args: Sequence[object], kwargs: Mapping[str, object], results: object
+) -> None:
     """Makes the plan give up if a float that varies by call does not fit the op's results."""
     assert isinstance(b.node.target, OpOverload)
     dtypes = {x.dtype for x in leaves(results, View)}

@@ -46,7 +46,9 @@ def expression_recipe(expr: Expr, output: View, device: torch.device) -> Recipe:
         if node.op == "load":
             recipes[node] = Recipe(torch.Tensor.to, (node.view, node.dtype))
         elif node.op == "number":
-            recipes[node] = Recipe(torch.tensor, (node.number,), {"dtype": node.dtype, "device": device})
+            recipes[node] = Recipe(
+                torch.tensor, (node.number,), {"dtype": node.dtype, "device": device}
+            )
         else:
             recipes[node] = Recipe(FUNCTIONS[node.op], tuple(recipes[arg] for arg in node.args))
     converted = Recipe(torch.Tensor.to, (recipes[expr], output.dtype))

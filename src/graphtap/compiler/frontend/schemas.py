@@ -27,7 +27,9 @@ def map_nodes(function: Callable[[Node], object], tree: Argument) -> object:
     return map_tree(lambda leaf: function(leaf) if isinstance(leaf, Node) else leaf, tree)
 
 
-def arguments(node: Node, function: Callable[[Node], object]) -> tuple[tuple[object, ...], dict[str, object]]:
+def arguments(
+    node: Node, function: Callable[[Node], object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """The node's args and kwargs, with `function` applied to each node in them."""
     args = tuple(map_nodes(function, arg) for arg in node.args)
     return args, {name: map_nodes(function, arg) for name, arg in node.kwargs.items()}
@@ -74,22 +76,32 @@ def is_pure(node: Node) -> bool:
 
 
 def mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and bool(op_facts.written(node.target, node.args, node.kwargs))
+    return isinstance(node.target, OpOverload) and bool(
+        op_facts.written(node.target, node.args, node.kwargs)
+    )
 
 
 def needs_grad_mode(node: Node) -> bool:
     """oneDNN's LSTM returns the workspace that its gradient needs only when gradients are on."""
-    return node.target is aten.mkldnn_rnn_layer.default and any(user.args[1] == 3 and user.users for user in node.users)
+    return node.target is aten.mkldnn_rnn_layer.default and any(
+        user.args[1] == 3 and user.users for user in node.users
+    )
 
 
 def sees_storage(node: Node) -> bool:
     """Whether its result depends on where its first argument lies in its storage."""
-    return isinstance(node.target, OpOverload) and node.target.__name__.startswith(("as_strided", "sym_storage"))
+    return isinstance(node.target, OpOverload) and node.target.__name__.startswith(
+        ("as_strided", "sym_storage")
+    )
 
 
 def has_effect(node: Node) -> bool:
     """Whether running it twice could show, as with a random or a custom op."""
-    return isinstance(node.target, OperatorBase) and not is_pure(node) and "assert" not in str(node.target)
+    return (
+        isinstance(node.target, OperatorBase)
+        and not is_pure(node)
+        and "assert" not in str(node.target)
+    )
 
 
 def is_functional(graph: torch.fx.Graph) -> bool:

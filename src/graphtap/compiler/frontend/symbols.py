@@ -48,14 +48,22 @@ class Symbols:
         self._known: dict[_SympyExpr, Size | None] = {}
         tensors = [(i, x) for i, x in enumerate(examples) if self._is_addressable(x)]
         found: list[tuple[object, SymbolSource]]
-        found = [(n, SymbolSource("size", i, dim)) for i, x in tensors for dim, n in enumerate(x.shape)]
-        found += [(n, SymbolSource("stride", i, dim)) for i, x in tensors for dim, n in enumerate(x.stride())]
+        found = [
+            (n, SymbolSource("size", i, dim)) for i, x in tensors for dim, n in enumerate(x.shape)
+        ]
+        found += [
+            (n, SymbolSource("stride", i, dim))
+            for i, x in tensors
+            for dim, n in enumerate(x.stride())
+        ]
         found += [(x, SymbolSource("int", i)) for i, x in enumerate(examples)]
         symbolic = [(n.node, source) for n, source in found if isinstance(n, torch.SymInt)]
         for node, source in sorted(symbolic, key=lambda pair: not pair[0].expr.is_Symbol):
             if self._translate(node.expr) is None:
                 example = UNKNOWN_HINT if node.hint is None else int(node.hint)
-                symbol = sizes.symbol(f"s{len(self.sources)}", example, nonnegative=source.kind != "int")
+                symbol = sizes.symbol(
+                    f"s{len(self.sources)}", example, nonnegative=source.kind != "int"
+                )
                 self._known = {expr: size for expr, size in self._known.items() if size is not None}
                 self._known[node.expr], self.sources[symbol] = symbol, source
 

@@ -32,13 +32,27 @@ SPARSENESS = 4
 def indexed_write(b: Builder, copy: Node) -> Node | None:
     """The op that makes the input's new value, if it is better repeated in place than copied."""
     source = copy.args[1]
-    if not isinstance(source, Node) or source.target not in INDEXED_WRITES or source.args[0] is not copy.args[0]:
+    if (
+        not isinstance(source, Node)
+        or source.target not in INDEXED_WRITES
+        or source.args[0] is not copy.args[0]
+    ):
         return None
-    table, *operands = (b.symbols.buffer("", node.meta.get("val")) for node in source.all_input_nodes)
+    table, *operands = (
+        b.symbols.buffer("", node.meta.get("val")) for node in source.all_input_nodes
+    )
     indices = (node.meta["val"] for node in leaves(source.args[1:3], Node))
-    if table is None or None in operands or any(x.dtype in (torch.bool, torch.uint8) for x in indices):
+    if (
+        table is None
+        or None in operands
+        or any(x.dtype in (torch.bool, torch.uint8) for x in indices)
+    ):
         return None
-    return source if sum(hint(x.view.numel) for x in operands if x) * SPARSENESS < hint(table.view.numel) else None
+    return (
+        source
+        if sum(hint(x.view.numel) for x in operands if x) * SPARSENESS < hint(table.view.numel)
+        else None
+    )
 
 
 def write_back(b: Builder, copies: Sequence[Node]) -> None:
@@ -55,7 +69,9 @@ def write_back(b: Builder, copies: Sequence[Node]) -> None:
             b.store(write[0], cast(write[1], write[0].dtype))
 
 
-def _writes(b: Builder, copy: Node, written: Collection[Place]) -> Sequence[HostCall | tuple[View, View]]:
+def _writes(
+    b: Builder, copy: Node, written: Collection[Place]
+) -> Sequence[HostCall | tuple[View, View]]:
     def saved_view(view: View) -> View:
         """A copy, if it lies in an input that is about to change."""
         return b.copy(view, dense_strides(view.shape)) if view.buffer in written else view
@@ -74,7 +90,9 @@ def _writes(b: Builder, copy: Node, written: Collection[Place]) -> Sequence[Host
     if isinstance(target, View) and isinstance(source, View) and target.is_dense:
         changes = list(_changes(target, source)) or [(target, source)]
         return [(part, saved_view(value)) for part, value in changes]
-    return [HostCall(torch.Tensor.copy_, (target, saved(source)), can_fail=True, mutates=places(target))]
+    return [
+        HostCall(torch.Tensor.copy_, (target, saved(source)), can_fail=True, mutates=places(target))
+    ]
 
 
 def _changes(target: View, source: View) -> Iterator[tuple[View, View]]:

@@ -146,7 +146,9 @@ def cast(value: Operand, dtype: torch.dtype) -> Expr:
         expr = value if value.dtype is target else Expr("cast", target, (value,))
     elif isinstance(value, int | float) and _fits(value, dtype):
         expr = Expr("number", target, number=value)
-    elif isinstance(value, Polynomial) or (isinstance(value, Object) and value.kind in NUMBER_TYPES):
+    elif isinstance(value, Polynomial) or (
+        isinstance(value, Object) and value.kind in NUMBER_TYPES
+    ):
         is_float = isinstance(value, Object) and value.kind is float
         if not dtype.is_floating_point and (is_float or dtype is not torch.int64):
             # Whether it fits, and so whether eager raises, is known only at run time.
@@ -192,7 +194,9 @@ def position(shape: Sequence[Size], dim: int) -> Expr:
 def narrow_position(shape: Sequence[Size], dim: int) -> Expr:
     """As an int32 if that certainly holds it, since an int64 halves the lanes of a whole loop."""
     fits = is_static(shape[dim]) and hint(shape[dim]) < 2**31
-    return Expr("load", torch.int32, view=position(shape, dim).view) if fits else position(shape, dim)
+    return (
+        Expr("load", torch.int32, view=position(shape, dim).view) if fits else position(shape, dim)
+    )
 
 
 def gather(table: View, *indices: Index) -> Expr:

@@ -48,7 +48,9 @@ class Statement:
             reduction=reduction,
             cost=sum(node.cost for node in nodes),
             numbers=tuple(node.number for node in nodes if isinstance(node.number, Object)),
-            scattered=frozenset(view.buffer for node in nodes if node.op == "gather" for view in node.views),
+            scattered=frozenset(
+                view.buffer for node in nodes if node.op == "gather" for view in node.views
+            ),
             can_fail=any(node.can_fail for node in nodes),
         )
 
@@ -87,12 +89,18 @@ class Loop:
     def writes_input(self) -> bool:
         return any(buffer.input is not None for buffer in self.writes)
 
-    def reindexed(self, shape: Shape, reduced: Sequence[bool], strides: Callable[[Shape], Iterable[Size]]) -> Loop:
+    def reindexed(
+        self, shape: Shape, reduced: Sequence[bool], strides: Callable[[Shape], Iterable[Size]]
+    ) -> Loop:
         def moved(view: View) -> View:
             return View(view.buffer, shape, tuple(strides(view.strides)), view.offset)
 
         statements = [
-            replace(s, output=moved(s.output), sources={leaf: moved(view) for leaf, view in s.sources.items()})
+            replace(
+                s,
+                output=moved(s.output),
+                sources={leaf: moved(view) for leaf, view in s.sources.items()},
+            )
             for s in self.statements
         ]
         return Loop(shape, tuple(reduced), statements)
@@ -110,7 +118,9 @@ class Loop:
                 groups.append([dim])
         shape = tuple(product(self.shape[dim] for dim in group) for group in groups)
         inner = [group[-1] for group in groups]
-        return self.reindexed(shape, [self.reduced[dim] for dim in inner], lambda s: (s[dim] for dim in inner))
+        return self.reindexed(
+            shape, [self.reduced[dim] for dim in inner], lambda s: (s[dim] for dim in inner)
+        )
 
 
 class Stencil(NamedTuple):

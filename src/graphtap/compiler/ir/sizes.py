@@ -87,7 +87,9 @@ def _terms(size: Size) -> Terms:
 
 
 def _size(terms: Terms) -> Size:
-    kept = sorted(((len(atoms), atoms, factor) for atoms, factor in terms.items() if factor), reverse=True)
+    kept = sorted(
+        ((len(atoms), atoms, factor) for atoms, factor in terms.items() if factor), reverse=True
+    )
     if not kept or not kept[0][0]:
         return terms.get((), 0)
     return Polynomial(tuple((atoms, factor) for _, atoms, factor in kept))
@@ -101,7 +103,11 @@ def _floor_divide(a: Size, b: Size) -> Size:
     exact = quotient(a, b)
     if exact is not None:
         return exact
-    if isinstance(b, int) and b > 0 and (whole := _size({x: n // b for x, n in _terms(a).items() if x and n % b == 0})):
+    if (
+        isinstance(b, int)
+        and b > 0
+        and (whole := _size({x: n // b for x, n in _terms(a).items() if x and n % b == 0}))
+    ):
         return whole + (a - whole * b) // b
     return _apply("div", a, b, hint(a) // (hint(b) or 1), is_nonnegative(a) and is_nonnegative(b))
 
@@ -124,7 +130,10 @@ def is_nonnegative(size: Size) -> bool:
     """Whether that is certain."""
     if isinstance(size, int):
         return size >= 0
-    return all(factor >= 0 and all(atom.nonnegative for atom in atoms) for atoms, factor in _terms(size).items())
+    return all(
+        factor >= 0 and all(atom.nonnegative for atom in atoms)
+        for atoms, factor in _terms(size).items()
+    )
 
 
 def quotient(a: Size, b: Size) -> Size | None:

@@ -112,12 +112,19 @@ class View:
     @property
     def span(self) -> Size:
         """How many elements lie from the first to the last."""
-        return 0 if 0 in self.shape else sum(((n - 1) * s for n, s in zip(self.shape, self.strides)), start=1)
+        return (
+            0
+            if 0 in self.shape
+            else sum(((n - 1) * s for n, s in zip(self.shape, self.strides)), start=1)
+        )
 
     @property
     def distinct(self) -> View:
         """Without the repeats that broadcasting makes."""
-        return replace(self, shape=tuple(1 if s == 0 and n != 0 else n for n, s in zip(self.shape, self.strides)))
+        return replace(
+            self,
+            shape=tuple(1 if s == 0 and n != 0 else n for n, s in zip(self.shape, self.strides)),
+        )
 
     @property
     def is_constant(self) -> bool:
@@ -136,20 +143,33 @@ class View:
     def pieces_along(self, dim: int) -> Sequence[View]:
         """Views whose concatenation it is: those that it was made of, or else itself."""
         pieces = self.buffer.pieces
-        if pieces and pieces[0] == dim and is_static(self.shape[dim]) and self.same_as(self.buffer.view):
+        if (
+            pieces
+            and pieces[0] == dim
+            and is_static(self.shape[dim])
+            and self.same_as(self.buffer.view)
+        ):
             return pieces[1]
         return [self]
 
     def has_strides(self, strides: Sequence[Size]) -> bool:
-        return all(n == 1 or ours == theirs for n, ours, theirs in zip(self.shape, self.strides, strides))
+        return all(
+            n == 1 or ours == theirs for n, ours, theirs in zip(self.shape, self.strides, strides)
+        )
 
     def permute(self, order: Sequence[int]) -> View:
-        return replace(self, shape=tuple(self.shape[d] for d in order), strides=tuple(self.strides[d] for d in order))
+        return replace(
+            self,
+            shape=tuple(self.shape[d] for d in order),
+            strides=tuple(self.strides[d] for d in order),
+        )
 
     def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[dim], strides[dim] = length, strides[dim] * step
-        return View(self.buffer, tuple(shape), tuple(strides), self.offset + start * self.strides[dim])
+        return View(
+            self.buffer, tuple(shape), tuple(strides), self.offset + start * self.strides[dim]
+        )
 
     def squeeze(self, *dims: int) -> View:
         return self.permute([d for d in range(self.ndim) if d not in dims])
@@ -157,7 +177,11 @@ class View:
     def unsqueeze(self, dim: int) -> View:
         stride = self.strides[dim] * self.shape[dim] if dim < self.ndim else 1
         shape, strides = self.shape, self.strides
-        return replace(self, shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], stride, *strides[dim:]))
+        return replace(
+            self,
+            shape=(*shape[:dim], 1, *shape[dim:]),
+            strides=(*strides[:dim], stride, *strides[dim:]),
+        )
 
     def expand(self, shape: Sequence[Size]) -> View:
         new = len(shape) - self.ndim

@@ -41,14 +41,18 @@ def _pair_off(first: Sequence[Part], second: Sequence[Part]) -> list[Pair] | Non
 def _parts(view: View) -> tuple[list[Part], list[Part]]:
     """The dimensions along which the view moves, and those along which it does not."""
     parts = [Part(dim, 1, view.shape[dim]) for dim in memory_order(view.strides)]
-    return [p for p in parts if view.strides[p.dim] != 0], [p for p in parts if view.strides[p.dim] == 0]
+    return [p for p in parts if view.strides[p.dim] != 0], [
+        p for p in parts if view.strides[p.dim] == 0
+    ]
 
 
 def align(producer: Loop, written: View, consumer: Loop, read: View) -> tuple[Loop, Loop] | None:
     """Both loops over one shape, if they can be. The caller must check that their views agree."""
     (our_moving, our_rest), (their_moving, their_rest) = _parts(written), _parts(read)
     pairs = _pair_off(our_moving, their_moving)
-    rest: list[Pair] | None = [(part, None) for part in our_rest] + [(None, part) for part in their_rest]
+    rest: list[Pair] | None = [(part, None) for part in our_rest] + [
+        (None, part) for part in their_rest
+    ]
     if our_rest and their_rest:
         rest = _pair_off(our_rest, their_rest)
     if pairs is None or rest is None:
@@ -56,7 +60,9 @@ def align(producer: Loop, written: View, consumer: Loop, read: View) -> tuple[Lo
     side = int(any(ours is None for ours, _ in rest))
     pairs = sorted(pairs + rest, key=lambda pair: _place(pair[side]))
     loops = (producer, consumer)
-    reduced = [any(part and loop.reduced[part.dim] for loop, part in zip(loops, pair)) for pair in pairs]
+    reduced = [
+        any(part and loop.reduced[part.dim] for loop, part in zip(loops, pair)) for pair in pairs
+    ]
     ours, theirs = [a for a, _ in pairs], [b for _, b in pairs]
     if not _can_run_over(producer, ours, reduced) or not _can_run_over(consumer, theirs, reduced):
         return None
@@ -73,10 +79,17 @@ def _can_run_over(loop: Loop, parts: Sequence[Part | None], reduced: list[bool])
     """A loop spans all dimensions, or just the kept ones; and there is one set of reduced ones."""
     if None in parts:
         return not any(loop.reduced) and [part is None for part in parts] == reduced
-    return not any(loop.reduced) or [bool(part and loop.reduced[part.dim]) for part in parts] == reduced
+    return (
+        not any(loop.reduced)
+        or [bool(part and loop.reduced[part.dim]) for part in parts] == reduced
+    )
 
 
-def _over(loop: Loop, parts: Sequence[Part | None], shape: tuple[Size, ...], reduced: list[bool]) -> Loop:
+def _over(
+    loop: Loop, parts: Sequence[Part | None], shape: tuple[Size, ...], reduced: list[bool]
+) -> Loop:
     if shape == loop.shape and all(part and part.dim == dim for dim, part in enumerate(parts)):
         return Loop(shape, tuple(reduced), loop.statements)
-    return loop.reindexed(shape, reduced, lambda strides: (strides[p.dim] * p.step if p else 0 for p in parts))
+    return loop.reindexed(
+        shape, reduced, lambda strides: (strides[p.dim] * p.step if p else 0 for p in parts)
+    )

@@ -61,7 +61,11 @@ def _in_blocks(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer
             block = _take(free, hint(size))
             if block is None:
                 blocks.append(block := _Block({}, 0))
-            block.sizes[size], block.capacity, homes[buffer] = None, max(block.capacity, hint(size)), block
+            block.sizes[size], block.capacity, homes[buffer] = (
+                None,
+                max(block.capacity, hint(size)),
+                block,
+            )
         free += [homes[buffer] for buffer in dying]
     starts: dict[_Block, Size] = {}
     end: Size = 0
@@ -73,8 +77,12 @@ def _in_blocks(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer
 
 def _take(free: list[_Block], size: int) -> _Block | None:
     """The best fit; of equals the one freed last, which is still in the cache."""
-    fitting = [block for block in reversed(free) if block.capacity <= max(size, ALIGNMENT) * WASTE_LIMIT]
-    best = min(fitting, key=lambda block: (block.capacity < size, abs(block.capacity - size)), default=None)
+    fitting = [
+        block for block in reversed(free) if block.capacity <= max(size, ALIGNMENT) * WASTE_LIMIT
+    ]
+    best = min(
+        fitting, key=lambda block: (block.capacity < size, abs(block.capacity - size)), default=None
+    )
     if best is not None:
         free.remove(best)
     return best

@@ -16,7 +16,10 @@ from graphtap.compiler.target import FusionLimits
 def form_chains(procedure: Procedure, limits: FusionLimits, threads: int) -> Procedure:
     """A chain runs where its last call did."""
     chains: dict[Operation, list[LibraryCall]] = {
-        call: chain for run in _runs(procedure) for chain in _cut(run, limits, threads) for call in chain
+        call: chain
+        for run in _runs(procedure)
+        for chain in _cut(run, limits, threads)
+        for call in chain
     }
     operations: list[Operation] = []
     for operation in procedure.operations:
@@ -40,7 +43,11 @@ def _runs(procedure: Procedure) -> Collection[list[LibraryCall]]:
         elif isinstance(operation, LibraryCall) and operation.stencil:
             image = operation.stencil.image
             producer = producers.get(image.buffer)
-            if producer and operation.reads.count(image.buffer) == 1 and _is_result(image, producer):
+            if (
+                producer
+                and operation.reads.count(image.buffer) == 1
+                and _is_result(image, producer)
+            ):
                 runs[operation] = [*runs.pop(producer), operation]
             else:
                 runs[operation] = [operation]
@@ -53,7 +60,9 @@ def _runs(procedure: Procedure) -> Collection[list[LibraryCall]]:
 def _is_result(image: View, producer: LibraryCall) -> bool:
     """Whether the image is all that the producer stores, in the layout that its kernel gives it."""
     assert producer.stencil and producer.result
-    outputs = [s.output for s in producer.epilogue.statements] if producer.epilogue else [producer.result]
+    outputs = (
+        [s.output for s in producer.epilogue.statements] if producer.epilogue else [producer.result]
+    )
     stores = {(view.strides, view.offset) for view in outputs if view.buffer is image.buffer}
     is_dense = image.has_strides(dense_strides(image.shape, CHANNELS_LAST))
     is_whole = image.shape == producer.stencil.output.shape

@@ -8,7 +8,16 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from graphtap.compiler.ir.expressions import load
-from graphtap.compiler.ir.operations import Commit, HostCall, LibraryCall, Loop, Operation, Place, Procedure, Statement
+from graphtap.compiler.ir.operations import (
+    Commit,
+    HostCall,
+    LibraryCall,
+    Loop,
+    Operation,
+    Place,
+    Procedure,
+    Statement,
+)
 from graphtap.compiler.ir.sizes import hint, memory_order
 from graphtap.compiler.ir.values import Buffer, View
 from graphtap.compiler.passes.alignment import align
@@ -44,7 +53,10 @@ class _Group:
         for group in other.users:
             group.needs.discard(other)
             group.needs.add(self)
-        self.needs, self.users = (self.needs | other.needs) - {self, other}, (self.users | other.users) - {self, other}
+        self.needs, self.users = (
+            (self.needs | other.needs) - {self, other},
+            (self.users | other.users) - {self, other},
+        )
         self.operation, self.position, other.merged_into = operation, position, self
 
 
@@ -71,18 +83,28 @@ def _join(operations: Sequence[Operation], join: _Join, limits: FusionLimits) ->
         groups.append(group)
         _gather_producers(group, join, limits, last_heavy, last_effect)
         last_heavy = position if isinstance(operation, LibraryCall | HostCall) else last_heavy
-        last_effect = position if isinstance(operation, HostCall) and operation.effect else last_effect
-    return [group.operation for group in sorted(groups, key=lambda group: group.position) if not group.merged_into]
+        last_effect = (
+            position if isinstance(operation, HostCall) and operation.effect else last_effect
+        )
+    return [
+        group.operation
+        for group in sorted(groups, key=lambda group: group.position)
+        if not group.merged_into
+    ]
 
 
-def _gather_producers(group: _Group, join: _Join, limits: FusionLimits, last_heavy: int, last_effect: int) -> None:
+def _gather_producers(
+    group: _Group, join: _Join, limits: FusionLimits, last_heavy: int, last_effect: int
+) -> None:
     tried: set[_Group] = set()
     while isinstance(group.operation, Loop) and group.needs - tried:
         producer = max(group.needs - tried, key=lambda other: other.position)
         tried.add(producer)
         if all(other.position <= producer.position for other in group.needs):
             position = producer.position
-        elif producer.position < last_heavy < group.position and _holds_much(producer.operation, limits):
+        elif producer.position < last_heavy < group.position and _holds_much(
+            producer.operation, limits
+        ):
             continue
         elif producer.position < last_effect and producer.operation.can_fail:
             continue  # eager would raise before that effect
@@ -96,10 +118,13 @@ def _gather_producers(group: _Group, join: _Join, limits: FusionLimits, last_hea
 
 
 def _holds_much(operation: Operation, limits: FusionLimits) -> bool:
-    outside = {x for x in operation.reads if isinstance(x, Buffer) and x.input is None and not x.recipe} - set(
-        operation.writes
+    outside = {
+        x for x in operation.reads if isinstance(x, Buffer) and x.input is None and not x.recipe
+    } - set(operation.writes)
+    return (
+        sum(hint(buffer.view.numel) >= limits.large_buffer for buffer in outside)
+        > limits.waiting_buffers
     )
-    return sum(hint(buffer.view.numel) >= limits.large_buffer for buffer in outside) > limits.waiting_buffers
 
 
 def _join_loops(producer: Operation, consumer: Loop, limits: FusionLimits) -> Loop | None:
@@ -108,7 +133,9 @@ def _join_loops(producer: Operation, consumer: Loop, limits: FusionLimits) -> Lo
     if len(producer.statements) + len(consumer.statements) > limits.loop_statements:
         return None
     outputs = {statement.output.buffer: statement.output for statement in producer.statements}
-    reads = [view for s in consumer.statements for view in s.sources.values() if view.buffer in outputs]
+    reads = [
+        view for s in consumer.statements for view in s.sources.values() if view.buffer in outputs
+    ]
     if not reads:
         return None
     read = min(reads, key=lambda view: view.strides.count(0))
@@ -133,12 +160,18 @@ def _agree(producer: Loop, consumer: Loop) -> bool:
 
 
 def _join_epilogue(producer: Operation, consumer: Loop, limits: FusionLimits) -> LibraryCall | None:
-    if not isinstance(producer, LibraryCall) or producer.result is None or not _suits_epilogue(consumer, limits):
+    if (
+        not isinstance(producer, LibraryCall)
+        or producer.result is None
+        or not _suits_epilogue(consumer, limits)
+    ):
         return None
     matrix = producer.result
     start = producer.epilogue or _computing(matrix)
     joined = _join_loops(start, consumer, limits)
-    reads_another_output = any(x is not matrix.buffer and x in consumer.reads for x in producer.own_writes)
+    reads_another_output = any(
+        x is not matrix.buffer and x in consumer.reads for x in producer.own_writes
+    )
     if joined is None or reads_another_output:
         return None
     epilogue = _as_matrix(joined, matrix)
@@ -148,7 +181,9 @@ def _join_epilogue(producer: Operation, consumer: Loop, limits: FusionLimits) ->
 def _suits_epilogue(loop: Loop, limits: FusionLimits) -> bool:
     if any(loop.reduced) or loop.can_fail or loop.writes_input:
         return False
-    return all(node.dtype in limits.epilogue_dtypes for s in loop.statements for node in s.expr.walk())
+    return all(
+        node.dtype in limits.epilogue_dtypes for s in loop.statements for node in s.expr.walk()
+    )
 
 
 def _computing(matrix: View) -> Loop:
@@ -166,4 +201,6 @@ def _as_matrix(loop: Loop, matrix: View) -> Loop | None:
     if len(loop.shape) > 1 or not spread:
         return None
     factors = (matrix.shape[1] if 0 in spread else 0, 1)
-    return loop.reindexed(matrix.shape, (False, False), lambda strides: (strides[0] * n for n in factors))
+    return loop.reindexed(
+        matrix.shape, (False, False), lambda strides: (strides[0] * n for n in factors)
+    )

@@ -17,7 +17,10 @@ def split_reduction(loop: Loop, limits: ReductionLimits) -> list[Loop]:
     length = loop.shape[outer]
     if not loop.reduced[last]:
         return _in_parts(loop, outer, _blocks(length, limits.block))
-    if hint(product(n for n, reduced in zip(loop.shape, loop.reduced) if not reduced)) >= limits.shares:
+    if (
+        hint(product(n for n, reduced in zip(loop.shape, loop.reduced) if not reduced))
+        >= limits.shares
+    ):
         return [loop]
     parts = next((n for n in range(limits.shares, 1, -1) if quotient(length, n) is not None), 1)
     return _in_parts(loop, outer, length if outer != last else parts)
@@ -25,7 +28,11 @@ def split_reduction(loop: Loop, limits: ReductionLimits) -> list[Loop]:
 
 def _blocks(length: Size, block: int) -> Size:
     divisions = (quotient(length, rows) for rows in range(block, block // 8, -1))
-    return next((parts for parts in divisions if parts is not None), 1) if hint(length) > 2 * block else 1
+    return (
+        next((parts for parts in divisions if parts is not None), 1)
+        if hint(length) > 2 * block
+        else 1
+    )
 
 
 def _in_parts(loop: Loop, dim: int, parts: Size) -> list[Loop]:
@@ -34,7 +41,11 @@ def _in_parts(loop: Loop, dim: int, parts: Size) -> list[Loop]:
     length = loop.shape[dim] // parts
     shape = (*loop.shape[:dim], parts, length, *loop.shape[dim + 1 :])
     reduced = (*loop.reduced[:dim], True, *loop.reduced[dim:])
-    return list(_keeping(loop.reindexed(shape, reduced, lambda s: (*s[:dim], s[dim] * length, *s[dim:])), dim))
+    return list(
+        _keeping(
+            loop.reindexed(shape, reduced, lambda s: (*s[:dim], s[dim] * length, *s[dim:])), dim
+        )
+    )
 
 
 def _keeping(loop: Loop, dim: int) -> tuple[Loop, Loop]:
@@ -45,5 +56,9 @@ def _keeping(loop: Loop, dim: int) -> tuple[Loop, Loop]:
     partial = Buffer(whole.output.buffer.name, whole.output.dtype, kept, dense_strides(kept)).view
     first = loop.reindexed(loop.shape, reduced, lambda strides: strides)
     first.statements[0].output = partial.expand(loop.shape)
-    rest = Statement.of(View(whole.output.buffer, kept, whole.output.strides), load(partial), kept, whole.reduction)
-    return first.simplified(dims), Loop(kept, tuple(d == dim for d in dims), [rest]).simplified(dims)
+    rest = Statement.of(
+        View(whole.output.buffer, kept, whole.output.strides), load(partial), kept, whole.reduction
+    )
+    return first.simplified(dims), Loop(kept, tuple(d == dim for d in dims), [rest]).simplified(
+        dims
+    )

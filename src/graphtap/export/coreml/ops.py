@@ -48,7 +48,10 @@ def _lstm(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return output, *(state.reshape(like.shape) for state, like in zip(states, initial))
 
 
-CALLS: dict[object, Callable[..., object]] = rewrites.CALLS | {F.dropout: dropout, torch.lstm: _lstm}
+CALLS: dict[object, Callable[..., object]] = rewrites.CALLS | {
+    F.dropout: dropout,
+    torch.lstm: _lstm,
+}
 
 
 def _is_known(op: Any) -> bool:

@@ -121,7 +121,9 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
 
 
 @formula(aten.sort.stable, only="onnx")
-def _stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> object:
+def _stable_sort(
+    x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False
+) -> object:
     """ONNX keeps equal elements in their order anyway."""
     return aten.sort.default(x, dim, descending)
 

@@ -5,6 +5,26 @@ A row is a function of the monitor and the call. A callable with no row is not r
 is torch's and the recorder hears of it. Importing a module of this package enters its rows.
 """
 
-from graphtap.monitor.known import arrays, containers, heaps, libraries, objects, output, state, torch_calls, values
+from graphtap.monitor.known import (
+    arrays,
+    containers,
+    heaps,
+    libraries,
+    objects,
+    output,
+    state,
+    torch_calls,
+    values,
+)
 
-__all__ = ["arrays", "containers", "heaps", "libraries", "objects", "output", "state", "torch_calls", "values"]
+__all__ = [
+    "arrays",
+    "containers",
+    "heaps",
+    "libraries",
+    "objects",
+    "output",
+    "state",
+    "torch_calls",
+    "values",
+]

@@ -15,8 +15,8 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from graphtap import _C
@@ -147,7 +147,11 @@ def _with_tensors(
 
 
 def _follow(
-    context: Context, function: Callable[..., object], args: tuple[object, ...], result: Any, varies: Any
+    context: Context,
+    function: Callable[..., object],
+    args: tuple[object, ...],
+    result: Any,
+    varies: Any,
 ) -> object:
     value = context.builder.recorder.compute(function, args, result, varies)
     value.node.marks |= {"opaque"}

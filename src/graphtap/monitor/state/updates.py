@@ -42,7 +42,13 @@ class Updates:
         self.rewrites_shared = False
 
     def read(
-        self, holder: Any, key: Any, getter: Any, args: tuple[object, ...], path: str, is_shared: bool
+        self,
+        holder: Any,
+        key: Any,
+        getter: Any,
+        args: tuple[object, ...],
+        path: str,
+        is_shared: bool,
     ) -> None:
         """The call reads `getter(*args)` for the first time.
 

@@ -33,7 +33,10 @@ function glide(to) {
 
 /** @param {Area} area */
 function scaleToHold({ width, height }) {
-  return Math.min((canvas.clientWidth - 2 * MARGIN) / width, (canvas.clientHeight - 2 * MARGIN) / height);
+  return Math.min(
+    (canvas.clientWidth - 2 * MARGIN) / width,
+    (canvas.clientHeight - 2 * MARGIN) / height,
+  );
 }
 
 export function fit() {
@@ -53,7 +56,8 @@ export function bringIntoSight(area) {
   const scale = Math.max(LEGIBLE, Math.min(camera.scale, scaleToHold(area)));
   /** @param {number} offset @param {number} start @param {number} length @param {number} room */
   const settle = (offset, start, length, room) =>
-    Math.max(MARGIN, Math.min(offset + start * camera.scale, room - MARGIN - length * scale)) - start * scale;
+    Math.max(MARGIN, Math.min(offset + start * camera.scale, room - MARGIN - length * scale)) -
+    start * scale;
   const x = settle(camera.x, area.x, area.width, canvas.clientWidth);
   glide({ x, y: settle(camera.y, area.y, area.height, canvas.clientHeight), scale });
 }

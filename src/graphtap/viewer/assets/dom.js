@@ -24,7 +24,9 @@ export function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
 }
 
-const ruler = /** @type {CanvasRenderingContext2D} */ (document.createElement("canvas").getContext("2d"));
+const ruler = /** @type {CanvasRenderingContext2D} */ (
+  document.createElement("canvas").getContext("2d")
+);
 const rootStyle = getComputedStyle(document.documentElement);
 const [SANS, MONO] = ["--sans", "--mono"].map((name) => rootStyle.getPropertyValue(name));
 // As in drawing.css.

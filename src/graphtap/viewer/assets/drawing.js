@@ -41,7 +41,9 @@ export function shapeOf(look, width, height) {
   const [outline, trim] = SHAPES[look]?.(width, height) ?? [rounded(width, height, 8)];
   const copies = look === "repeat" ? [6, 3] : [];
   return [
-    ...copies.map((by) => svg("path", { class: "shape", d: outline, transform: `translate(${by},${by * 0.7})` })),
+    ...copies.map((by) =>
+      svg("path", { class: "shape", d: outline, transform: `translate(${by},${by * 0.7})` }),
+    ),
     svg("path", { class: "shape", d: outline }),
     ...(trim ? [svg("path", { class: "trim", d: trim })] : []),
   ];
@@ -54,7 +56,12 @@ function drawWord({ text, font, x, width }) {
     const step = text === "next" ? 1 : -1;
     return svg(
       "g",
-      { class: "pager", "data-step": step, "aria-label": `${text} instance`, transform: `translate(${x + 9},${y})` },
+      {
+        class: "pager",
+        "data-step": step,
+        "aria-label": `${text} instance`,
+        transform: `translate(${x + 9},${y})`,
+      },
       svg("rect", { x: -9, y: -10, width, height: 20, rx: 5 }),
       svg("path", { class: "sign", d: `M${-2 * step},-4L${2 * step},0L${-2 * step},4` }),
     );
@@ -75,7 +82,11 @@ function holdsCulprit(item) {
 /** @param {Box} box @param {number} x @param {number} y */
 function drawBox(box, x, y) {
   const { item, width, height } = box;
-  const [look, isOpen, opens] = [get("look", item), box.children.length > 0, data.columns.children[item] > 0];
+  const [look, isOpen, opens] = [
+    get("look", item),
+    box.children.length > 0,
+    data.columns.children[item] > 0,
+  ];
   const heat = isOpen || look === "input" || look === "output" ? 0 : heatOf(item);
   const flags = {
     open: isOpen,
@@ -115,8 +126,12 @@ function drawWire({ edge, points, hasTip }, classes, dx, dy) {
   });
   return [
     svg("path", { class: `edge ${classes}`, d: `M${startX},${startY}${steps.join("")}` }),
-    ...(pointsDown ? [svg("path", { class: `tip ${classes}`, d: `M${endX},${endY}l-3.5,-6.5h7Z` })] : []),
-    ...(access & 1 ? [svg("path", { class: `tip ${classes}`, d: `M${startX},${startY}l-3.5,6.5h7Z` })] : []),
+    ...(pointsDown
+      ? [svg("path", { class: `tip ${classes}`, d: `M${endX},${endY}l-3.5,-6.5h7Z` })]
+      : []),
+    ...(access & 1
+      ? [svg("path", { class: `tip ${classes}`, d: `M${startX},${startY}l-3.5,6.5h7Z` })]
+      : []),
   ];
 }
 
@@ -125,7 +140,9 @@ function crossings(wires, left, right, y) {
   return wires.filter(({ points }) =>
     points.slice(1).some(([toX, toY], index) => {
       const [fromX, fromY] = points[index];
-      return fromY < y + 14 && toY > y + 4 && Math.min(fromX, toX) < right && Math.max(fromX, toX) > left;
+      return (
+        fromY < y + 14 && toY > y + 4 && Math.min(fromX, toX) < right && Math.max(fromX, toX) > left
+      );
     }),
   ).length;
 }
@@ -133,10 +150,22 @@ function crossings(wires, left, right, y) {
 /** Beside the start of a wire, on the clearer side. @param {string} text @param {Wire} wire @param {Box} box @param {number} dx @param {number} dy */
 function drawLabel(text, wire, box, dx, dy) {
   const [[x, y], width] = [wire.points[0], textWidth(text, "label")];
-  const [onRight, onLeft] = [x + 7, x - 7 - width].map((left) => crossings(box.wires, left, left + width, y));
+  const [onRight, onLeft] = [x + 7, x - 7 - width].map((left) =>
+    crossings(box.wires, left, left + width, y),
+  );
   const left = dx + (onLeft < onRight ? x - 7 - width : x + 7);
-  const backing = svg("rect", { class: "backing", x: left - 2, y: dy + y + 5, width: width + 4, height: 13, rx: 3 });
-  return [...(onLeft && onRight ? [backing] : []), svg("text", { class: "label", x: left, y: dy + y + 12 }, text)];
+  const backing = svg("rect", {
+    class: "backing",
+    x: left - 2,
+    y: dy + y + 5,
+    width: width + 4,
+    height: 13,
+    rx: 3,
+  });
+  return [
+    ...(onLeft && onRight ? [backing] : []),
+    svg("text", { class: "label", x: left, y: dy + y + 12 }, text),
+  ];
 }
 
 /** @param {Box} box @param {number} x @param {number} y @param {Layers} layers */
@@ -147,21 +176,30 @@ function drawInside(box, x, y, layers) {
     const [source, , target, , access] = wire.edge;
     const isLit = [source, target].some((index) => box.children[index]?.item === state.selected);
     layers.wires.push(
-      ...drawWire(wire, access ? "access" : isLit && !state.open.has(state.selected) ? "lit" : "", x, y),
+      ...drawWire(
+        wire,
+        access ? "access" : isLit && !state.open.has(state.selected) ? "lit" : "",
+        x,
+        y,
+      ),
     );
   }
   box.children.forEach((child, index) => {
     const leaving = box.wires.filter(({ edge }) => edge[0] === index && !edge[4]);
     if (child.children.length) {
-      for (const wire of leaving) if (wire.edge[6]) layers.labels.push(...drawLabel(wire.edge[6], wire, box, x, y));
-    } else if (leaving.length) layers.labels.push(...drawLabel(get("label", child.item), leaving[0], box, x, y));
+      for (const wire of leaving)
+        if (wire.edge[6]) layers.labels.push(...drawLabel(wire.edge[6], wire, box, x, y));
+    } else if (leaving.length)
+      layers.labels.push(...drawLabel(get("label", child.item), leaving[0], box, x, y));
     drawInside(child, x + child.x, y + child.y, layers);
   });
 }
 
 /** @param {Box} box @returns {number} */
 function hottestIn(box) {
-  return box.children.length ? Math.max(...box.children.map(hottestIn)) : (overlay.current?.amounts?.[box.item] ?? 0);
+  return box.children.length
+    ? Math.max(...box.children.map(hottestIn))
+    : (overlay.current?.amounts?.[box.item] ?? 0);
 }
 
 /** From the selected gradient to whichever box stands for its forward op. @param {number} forward */
@@ -205,12 +243,20 @@ export function asFile(scene) {
   scene.querySelectorAll("path, rect, text").forEach((element, index) => {
     const style = getComputedStyle(element);
     for (const name of element.tagName === "text" ? TYPE : PAINT) {
-      copies[index].setAttribute(name, portable(style.getPropertyValue(name)).replace("rgba(0, 0, 0, 0)", "none"));
+      copies[index].setAttribute(
+        name,
+        portable(style.getPropertyValue(name)).replace("rgba(0, 0, 0, 0)", "none"),
+      );
     }
   });
   copy.removeAttribute("transform");
   const bounds = scene.getBBox();
-  const area = { x: bounds.x - 16, y: bounds.y - 16, width: bounds.width + 32, height: bounds.height + 32 };
+  const area = {
+    x: bounds.x - 16,
+    y: bounds.y - 16,
+    width: bounds.width + 32,
+    height: bounds.height + 32,
+  };
   const paper = svg("rect", { ...area, fill: getComputedStyle(document.body).backgroundColor });
   const size = { viewBox: Object.values(area).join(" "), width: area.width, height: area.height };
   return new XMLSerializer().serializeToString(svg("svg", size, paper, copy));

@@ -48,7 +48,10 @@ function wordsOf(item, isOpen) {
     const [shown, page] = [shownOf(item), pageOf(item)];
     add("previous", "pager");
     const isNamed = get("name", shown) !== get("name", shown + (page ? -1 : 1));
-    add(isNamed ? get("headline", shown) : `${page + 1} of ${data.columns.children[item]}`, "caption");
+    add(
+      isNamed ? get("headline", shown) : `${page + 1} of ${data.columns.children[item]}`,
+      "caption",
+    );
     x -= 5;
     add("next", "pager");
     if (get("odd", item).includes(page)) add("this one differs", "tag");
@@ -79,13 +82,16 @@ function arrange(box) {
   const pass = (row, at) => slots[row + 1].push({ at, left: 0, right: 0 });
   box.children.forEach((child, index) => {
     const label = child.children.length ? 0 : textWidth(get("label", child.item), "label");
-    const [left, right] = [child.anchor, child.width - child.anchor].map((side) => Math.max(side, label));
+    const [left, right] = [child.anchor, child.width - child.anchor].map((side) =>
+      Math.max(side, label),
+    );
     slots[rows[index] + 1].push({ at: centres[index], left, right });
   });
   for (const [, at] of waysIn) pass(-1, at);
   for (const [, at] of waysOut) pass(lastRow + 1, at);
   for (const [source, , , , , route] of edges) {
-    for (const [step, at] of route.entries()) pass((source === FRAME ? 0 : rows[source] + 1) + step, at);
+    for (const [step, at] of route.entries())
+      pass((source === FRAME ? 0 : rows[source] + 1) + step, at);
   }
   const stretched = stretch(slots);
   /** @param {number} at */
@@ -97,7 +103,10 @@ function arrange(box) {
   );
   /** @param {number} at */
   const place = (at) => raw(at) + shift;
-  box.width = Math.max(box.width, ...slots.flat().map((slot) => place(slot.at) + slot.right + PADDING));
+  box.width = Math.max(
+    box.width,
+    ...slots.flat().map((slot) => place(slot.at) + slot.right + PADDING),
+  );
   box.waysIn = new Map(waysIn.map(([port, at]) => [port, place(at)]));
   box.waysOut = new Map(waysOut.map(([port, at]) => [port, place(at)]));
   box.anchor = box.waysOut.get(0) ?? box.waysIn.get(0) ?? place(centres[0]);
@@ -116,11 +125,14 @@ function arrange(box) {
  */
 function stretch(slots) {
   const columns = [...new Set(slots.flat().map((slot) => slot.at))].sort((a, b) => a - b);
-  const demands = columns.slice(1).map((at, i) => ({ from: columns[i], to: at, room: 0.6 * (at - columns[i]) }));
+  const demands = columns
+    .slice(1)
+    .map((at, i) => ({ from: columns[i], to: at, room: 0.6 * (at - columns[i]) }));
   for (const row of slots) {
     row.sort((a, b) => a.at - b.at);
     row.slice(1).forEach((slot, i) => {
-      if (slot.at > row[i].at) demands.push({ from: row[i].at, to: slot.at, room: row[i].right + SPACE + slot.left });
+      if (slot.at > row[i].at)
+        demands.push({ from: row[i].at, to: slot.at, room: row[i].right + SPACE + slot.left });
     });
   }
   const [fromLeft, fromRight] = [new Map(), new Map()];
@@ -130,16 +142,23 @@ function stretch(slots) {
   for (const { from, to, room } of demands.sort((a, b) => b.from - a.from)) {
     fromRight.set(from, Math.max(fromRight.get(from) ?? 0, (fromRight.get(to) ?? 0) + room));
   }
-  return new Map(columns.map((at) => [at, Math.round(((fromLeft.get(at) ?? 0) - (fromRight.get(at) ?? 0)) / 2)]));
+  return new Map(
+    columns.map((at) => [at, Math.round(((fromLeft.get(at) ?? 0) - (fromRight.get(at) ?? 0)) / 2)]),
+  );
 }
 
 /** An edge's position in each row from its source to its target. @param {Box} box @param {Edge} edge @param {(at: number) => number} place */
 function course(box, [source, sourcePort, target, targetPort, access, route], place) {
   const [from, to, between] = [box.children[source], box.children[target], route.map(place)];
   /** @param {Box} child @param {number} toward */
-  const nearest = (child, toward) => Math.min(Math.max(toward, child.x + 18), child.x + child.width - 18);
-  const goal = to ? to.x + (to.waysIn.get(targetPort) ?? to.anchor) : (box.waysOut.get(targetPort) ?? 0);
-  let start = from ? from.x + (from.waysOut.get(sourcePort) ?? from.anchor) : (box.waysIn.get(sourcePort) ?? 0);
+  const nearest = (child, toward) =>
+    Math.min(Math.max(toward, child.x + 18), child.x + child.width - 18);
+  const goal = to
+    ? to.x + (to.waysIn.get(targetPort) ?? to.anchor)
+    : (box.waysOut.get(targetPort) ?? 0);
+  let start = from
+    ? from.x + (from.waysOut.get(sourcePort) ?? from.anchor)
+    : (box.waysIn.get(sourcePort) ?? 0);
   if (from && (access || (from.children.length && !from.waysOut.has(sourcePort)))) {
     start = nearest(from, between[0] ?? goal);
     if (access && Math.abs(start - from.x - from.anchor) < 12) start -= 24;
@@ -147,7 +166,11 @@ function course(box, [source, sourcePort, target, targetPort, access, route], pl
   const last = between.at(-1) ?? start;
   if (!to || to.waysIn.has(targetPort)) return [start, ...between, goal];
   // Edges arrive on the side that they come from, and so do not pile up on one point.
-  return [start, ...between, to.children.length ? nearest(to, last) : nearest(to, (goal + last) / 2)];
+  return [
+    start,
+    ...between,
+    to.children.length ? nearest(to, last) : nearest(to, (goal + last) / 2),
+  ];
 }
 
 /**
@@ -166,13 +189,24 @@ function stack(box, rows, edges, courses) {
       reaches[first + step] = Math.max(reaches[first + step], Math.abs(x - courses[index][step]));
     });
   });
-  const unseen = edges.filter(([source, port]) => source !== FRAME && !box.children[source].waysOut.has(port));
+  const unseen = edges.filter(
+    ([source, port]) => source !== FRAME && !box.children[source].waysOut.has(port),
+  );
   const labelled = new Set(unseen.map(([source]) => rows[source]));
   let y = box.item ? HEADER - 12 : -GAP;
   const bands = heights.map((height, row) => {
     const band = [y, y + height];
     const isLabelled = labelled.has(row - 1);
-    const gap = row === 0 ? 13 : row === count - 2 ? (isLabelled && box.waysOut.size ? 21 : 12) : isLabelled ? GAP : 16;
+    const gap =
+      row === 0
+        ? 13
+        : row === count - 2
+          ? isLabelled && box.waysOut.size
+            ? 21
+            : 12
+          : isLabelled
+            ? GAP
+            : 16;
     y += height + gap + Math.min(24, reaches[row] / 14);
     return band;
   });
@@ -189,7 +223,9 @@ function wire(box, edge, xs, rows, bands) {
   const [from, to] = [box.children[source], box.children[target]];
   const first = from ? rows[source] + 1 : 0;
   /** @type {Point[]} */
-  const points = xs.flatMap((x, step) => bands[first + step].map((y) => /** @type {Point} */ ([x, y])));
+  const points = xs.flatMap((x, step) =>
+    bands[first + step].map((y) => /** @type {Point} */ ([x, y])),
+  );
   points[0][1] = from ? from.y + from.height : 0;
   points.pop();
   return { edge, points, hasTip: Boolean(to) && !to.waysIn.has(targetPort) };

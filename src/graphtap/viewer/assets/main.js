@@ -2,7 +2,18 @@
 import { bringIntoSight, canvas, fit, followPointer, scene, shift, zoom } from "./camera.js";
 import { asCount, asFlops, byId, html } from "./dom.js";
 import { areas, asFile, draw } from "./drawing.js";
-import { boxOf, childrenOf, data, get, isRepeat, parents, reveal, shownOf, state, turn } from "./model.js";
+import {
+  boxOf,
+  childrenOf,
+  data,
+  get,
+  isRepeat,
+  parents,
+  reveal,
+  shownOf,
+  state,
+  turn,
+} from "./model.js";
 import { OVERLAYS, overlay } from "./overlays.js";
 import { forwardOf, showDetails, showMatches } from "./panel.js";
 import { search } from "./search.js";
@@ -17,7 +28,8 @@ function redraw(pivot) {
   const before = areas.get(pivot);
   draw(scene, forwardOf(state.selected));
   const after = areas.get(pivot);
-  if (before && after) shift(after.x + after.width / 2 - before.x - before.width / 2, after.y - before.y);
+  if (before && after)
+    shift(after.x + after.width / 2 - before.x - before.width / 2, after.y - before.y);
 }
 
 /** @param {number} item */
@@ -83,7 +95,8 @@ function reset() {
 
 function switchTheme() {
   const root = document.documentElement;
-  const now = root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  const now =
+    root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   root.dataset.theme = now === "dark" ? "light" : "dark";
 }
 
@@ -115,7 +128,8 @@ function onSearch() {
 /** @param {KeyboardEvent} event */
 function onSearchKey(event) {
   if (event.key === "Enter" && hits.length) {
-    hitIndex = (event.shiftKey ? Math.max(hitIndex, 0) - 1 + hits.length : hitIndex + 1) % hits.length;
+    hitIndex =
+      (event.shiftKey ? Math.max(hitIndex, 0) - 1 + hits.length : hitIndex + 1) % hits.length;
     select(hits[hitIndex]);
   } else if (event.key === "Escape") {
     searchBox.value = "";
@@ -142,14 +156,17 @@ const SHORTCUTS = {
   s: download,
   t: switchTheme,
   0: reset,
-  ...Object.fromEntries(Object.keys(OVERLAYS).map((key, index) => [index + 1, () => chooseOverlay(key)])),
+  ...Object.fromEntries(
+    Object.keys(OVERLAYS).map((key, index) => [index + 1, () => chooseOverlay(key)]),
+  ),
 };
 
 /** @param {KeyboardEvent} event */
 function onKey(event) {
   if (event.target === searchBox) return onSearchKey(event);
   const pressesButton = event.key === "Enter" && event.target instanceof HTMLButtonElement;
-  if (pressesButton || event.ctrlKey || event.metaKey || event.altKey || !SHORTCUTS[event.key]) return;
+  if (pressesButton || event.ctrlKey || event.metaKey || event.altKey || !SHORTCUTS[event.key])
+    return;
   event.preventDefault();
   SHORTCUTS[event.key]();
 }
@@ -176,7 +193,9 @@ for (const [id, action] of Object.entries({ fit, reset, download, theme: switchT
   byId(id).addEventListener("click", action);
 }
 byId("panel").addEventListener("click", (event) => {
-  const item = /** @type {Element} */ (event.target).closest("[data-item]")?.getAttribute("data-item");
+  const item = /** @type {Element} */ (event.target)
+    .closest("[data-item]")
+    ?.getAttribute("data-item");
   if (item) select(Number(item));
 });
 searchBox.addEventListener("input", onSearch);

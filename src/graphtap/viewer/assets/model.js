@@ -58,7 +58,10 @@ export function get(column, item) {
 
 /** @param {number} item */
 export function childrenOf(item) {
-  return Array.from({ length: data.columns.children[item] }, (_, index) => firstChildren[item] + index);
+  return Array.from(
+    { length: data.columns.children[item] },
+    (_, index) => firstChildren[item] + index,
+  );
 }
 
 /** @param {number} item */

@@ -51,7 +51,12 @@ function titleOf(item) {
 
 /** @param {number} item @param {string} note */
 function link(item, note, title = titleOf(item)) {
-  return html("button", { class: "link", "data-item": item }, html("span", {}, title), html("span", {}, note));
+  return html(
+    "button",
+    { class: "link", "data-item": item },
+    html("span", {}, title),
+    html("span", {}, note),
+  );
 }
 
 /** @param {number} item */
@@ -63,7 +68,9 @@ export function placeOf(item) {
 /** The forward op that an item differentiates, if all of it is of one. @param {number} item @returns {number} */
 export function forwardOf(item) {
   if (get("phase", item) !== "backward") return 0;
-  const found = new Set([data.columns.forward[item], ...childrenOf(item).map(forwardOf)].filter(Boolean));
+  const found = new Set(
+    [data.columns.forward[item], ...childrenOf(item).map(forwardOf)].filter(Boolean),
+  );
   return found.size === 1 && data.columns.calls[item] < 40 ? [...found][0] : 0;
 }
 
@@ -72,7 +79,9 @@ function gradientLinks(item) {
   const forward = forwardOf(item);
   if (forward) return section("Gradient of", [link(forward, placeOf(forward))]);
   const ops = item ? data.columns.forward.flatMap((of, op) => (of === item ? [op] : [])) : [];
-  const links = ops.slice(0, MOST_LINKS).map((op) => link(op, get("label", op), get("headline", op)));
+  const links = ops
+    .slice(0, MOST_LINKS)
+    .map((op) => link(op, get("label", op), get("headline", op)));
   return section("Its gradient", links);
 }
 
@@ -95,8 +104,14 @@ function describe(item) {
   const [source, look, name] = [get("source", item), get("look", item), get("name", item)];
   const hasCount = get("facts", item).some(([title]) => title === "Parameters");
   const caption = get("caption", item) + (hasCount ? " parameters" : "");
-  const kind = [look === "phase" ? "" : (LOOK_NAMES[look] ?? look), caption, get("phase", item).replace("forward", "")];
-  const notes = [...(data.nans ?? []), ...(data.differences ?? [])].filter(([about]) => about === item);
+  const kind = [
+    look === "phase" ? "" : (LOOK_NAMES[look] ?? look),
+    caption,
+    get("phase", item).replace("forward", ""),
+  ];
+  const notes = [...(data.nans ?? []), ...(data.differences ?? [])].filter(
+    ([about]) => about === item,
+  );
   const instances = isRepeat(item) ? childrenOf(item) : [];
   const odd = get("odd", item).slice(0, MOST_LINKS);
   const usual = instances.find((_, index) => !get("odd", item).includes(index)) ?? 0;
@@ -112,7 +127,10 @@ function describe(item) {
     ...section(
       "Source",
       source
-        ? [html("p", { title: source[0] }, placeOf(item)), ...(source[2] ? [html("pre", {}, source[2])] : [])]
+        ? [
+            html("p", { title: source[0] }, placeOf(item)),
+            ...(source[2] ? [html("pre", {}, source[2])] : []),
+          ]
         : [],
     ),
     ...gradientLinks(item),
@@ -141,10 +159,14 @@ function legend() {
   const [looks, phases] = [data.columns.look, data.columns.phase].map((column) =>
     [...new Set(column)].map((cell) => data.pool[cell]),
   );
-  const phaseEntries = Object.entries(PHASE_NAMES).filter(([phase]) => phases.length > 1 && phases.includes(phase));
+  const phaseEntries = Object.entries(PHASE_NAMES).filter(
+    ([phase]) => phases.length > 1 && phases.includes(phase),
+  );
   return [
     ...phaseEntries.map(([phase, text]) => keyEntry("module", phase, text)),
-    ...Object.entries(LOOK_NAMES).flatMap(([look, text]) => (looks.includes(look) ? [keyEntry(look, "", text)] : [])),
+    ...Object.entries(LOOK_NAMES).flatMap(([look, text]) =>
+      looks.includes(look) ? [keyEntry(look, "", text)] : [],
+    ),
     ...(data.parameters ? [html("p", {}, "The number on a box counts its parameters.")] : []),
   ];
 }
@@ -160,7 +182,9 @@ function ranking() {
       .map(([item, note]) => link(item, note, item ? titleOf(item) : "elsewhere"));
     return section(shown.title, links.length ? links : [html("p", {}, shown.clear ?? "")]);
   }
-  const closed = [...areas.keys()].filter((item) => amounts[item] && !areas.has(childrenOf(shownOf(item))[0]));
+  const closed = [...areas.keys()].filter(
+    (item) => amounts[item] && !areas.has(childrenOf(shownOf(item))[0]),
+  );
   const top = closed.sort((a, b) => amounts[b] - amounts[a]).slice(0, 10);
   return section(shown.title, [
     html("p", {}, `${shown.text(amounts[0])} in all`),
@@ -169,13 +193,17 @@ function ranking() {
 }
 
 function overview() {
-  const warning = data.complete ? [] : ["Recording stopped early: this is only the start of the program."];
+  const warning = data.complete
+    ? []
+    : ["Recording stopped early: this is only the start of the program."];
   return [
     html("h2", {}, get("headline", 0)),
     html(
       "p",
       {},
-      itemCount > 1 ? "Click a box to open it, or to see its details." : "The program did nothing to tensors.",
+      itemCount > 1
+        ? "Click a box to open it, or to see its details."
+        : "The program did nothing to tensors.",
     ),
     ...warning.map((text) => html("p", { class: "note" }, text)),
     ...ranking(),

@@ -21,7 +21,9 @@ const FIELDS = [
 
 /** @param {number} item */
 function searchedFacts(item) {
-  const sections = get("facts", item).filter(([title]) => ["Call", "Result", "Tensor"].includes(title));
+  const sections = get("facts", item).filter(([title]) =>
+    ["Call", "Result", "Tensor"].includes(title),
+  );
   return sections.flatMap(([, rows]) => rows.map(([, text]) => text)).join("\n");
 }
 
@@ -29,7 +31,9 @@ function searchedFacts(item) {
 function pattern(word) {
   const bare = word.replace(/^[([]([\d,]+)[)\]]$/, "$1");
   const escaped = bare.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
-  return new RegExp(`${/^\d/.test(bare) ? "(?<!\\d)" : ""}${escaped}${/\d$/.test(bare) ? "(?!\\d)" : ""}`);
+  return new RegExp(
+    `${/^\d/.test(bare) ? "(?<!\\d)" : ""}${escaped}${/\d$/.test(bare) ? "(?!\\d)" : ""}`,
+  );
 }
 
 /** @param {RegExp} wanted @returns {(item: number) => boolean} */
@@ -55,9 +59,11 @@ export function search(query) {
   const looksInside = words.some((word) => /^[([]?\d|:\d/.test(word));
   /** @param {number} item @returns {boolean} */
   const visit = (item) => {
-    const isMatch = item > 0 && get("look", item) !== "repeat" && matchers.every((test) => test(item));
+    const isMatch =
+      item > 0 && get("look", item) !== "repeat" && matchers.every((test) => test(item));
     const isCall = get("facts", item)[0]?.[0] === "Call";
-    const holdsMatch = !(isMatch && (isCall || !looksInside)) && childrenOf(item).map(visit).includes(true);
+    const holdsMatch =
+      !(isMatch && (isCall || !looksInside)) && childrenOf(item).map(visit).includes(true);
     if (isMatch && !holdsMatch) matches.push(item);
     found[item] = holdsMatch ? 1 : isMatch ? 2 : 0;
     return found[item] > 0;

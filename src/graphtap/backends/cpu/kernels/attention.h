@@ -1,7 +1,7 @@
 // Scaled dot-product attention, a block of queries and keys at a time, with a running softmax.
 //
-// Scores are kept transposed, with the queries along the vectors. Softmax then needs no sums across lanes, and keys
-// and values are broadcast from where they lie, whatever their strides.
+// Scores are kept transposed, with the queries along the vectors. Softmax then needs no sums across
+// lanes, and keys and values are broadcast from where they lie, whatever their strides.
 #pragma once
 
 #include "work.h"
@@ -19,14 +19,15 @@ struct Heads {
 
 struct Attention {
   Heads q, k, v, mask;  // the mask is added to the scores; its data is null if there is none
-  Heads out, lse;       // the result, with adjacent columns, and the scores' logsumexp, whose data may be null
+  Heads out,
+      lse;  // the result, with adjacent columns, and the scores' logsumexp, whose data may be null
   int64_t batches, heads, kv_heads, queries, keys, size;
   float scale;
   bool causal;
 };
 
-// These return whether the results, or the gradients of the queries and keys, are finite, and so is what causality
-// hides.
+// These return whether the results, or the gradients of the queries and keys, are finite, and so is
+// what causality hides.
 bool attend(const Attention& a, int thread, int threads);
 
 // The gradient of the result, and those that follow from it, which have adjacent columns.
@@ -35,6 +36,7 @@ struct AttentionGradients {
 };
 
 // Reads the result and the logsumexp.
-bool attend_backward(const Attention& a, const AttentionGradients& gradients, int thread, int threads);
+bool attend_backward(const Attention& a, const AttentionGradients& gradients, int thread,
+                     int threads);
 
 }  // namespace gt

@@ -12,7 +12,8 @@ int64_t row_floats(const Conv& conv) { return conv.window.x.outputs * conv.filte
 Range rows_under(const Conv& conv, Range rows) {
   const Axis& y = conv.window.y;
   const auto input = [&](int64_t row, int64_t past) {
-    return row / y.outputs * conv.in.height + most(0, least(y.input(row % y.outputs) + past, conv.in.height));
+    return row / y.outputs * conv.in.height +
+           most(0, least(y.input(row % y.outputs) + past, conv.in.height));
   };
   return {input(rows.begin, 0), input(rows.end - 1, (y.taps - 1) * y.dilation + 1)};
 }
@@ -46,7 +47,8 @@ void in_bands(const Stage* stages, int count, int thread, int threads) {
   if (own.empty()) return;
   int64_t floats = 1;
   for (int i = 0; i < count - 1; ++i) floats += stages[i].conv.rows() * row_floats(stages[i].conv);
-  const int64_t limit = most(kBandFloats * last.rows() / floats, ceil_div(kBandPixels, last.window.x.outputs));
+  const int64_t limit =
+      most(kBandFloats * last.rows() / floats, ceil_div(kBandPixels, last.window.x.outputs));
   const int64_t step = even_block(own.size(), limit);
 
   Band bands[kMaxStages], trial[kMaxStages];
@@ -60,7 +62,9 @@ void in_bands(const Stage* stages, int count, int thread, int threads) {
   }
   float* const memory = scratch(kBandSlot, starts[count - 1] + 1);
   // Where row 0 would be.
-  const auto origin = [&](int i) { return memory + starts[i] - bands[i].held.begin * row_floats(stages[i].conv); };
+  const auto origin = [&](int i) {
+    return memory + starts[i] - bands[i].held.begin * row_floats(stages[i].conv);
+  };
 
   for (int64_t row = own.begin; row < own.end; row += step) {
     for (int i = advance(stages, bands, count, own.piece(row, step)); i < count; ++i) {
@@ -69,7 +73,8 @@ void in_bands(const Stage* stages, int count, int thread, int threads) {
       if (i > 0) conv.in.data = origin(i - 1);
       if (i < count - 1) {
         float* const kept = memory + starts[i];
-        copy(kept, kept + band.dropped * row_floats(conv), (band.fresh.begin - band.held.begin) * row_floats(conv));
+        copy(kept, kept + band.dropped * row_floats(conv),
+             (band.fresh.begin - band.held.begin) * row_floats(conv));
         conv.out = origin(i);
       }
       if (!band.fresh.empty()) stages[i].compute(conv, band.fresh, stages[i].epilogue);

@@ -1,4 +1,5 @@
-// Runs a chain of image kernels a band of rows at a time, so that the images between them never leave a core's cache.
+// Runs a chain of image kernels a band of rows at a time, so that the images between them never
+// leave a core's cache.
 #pragma once
 
 #include "image.h"
@@ -7,13 +8,15 @@ namespace gt {
 
 struct Stage {
   void (*compute)(const Conv&, Range rows, const Epilogue&);
-  Conv conv;  // without the addresses of the images between stages, which are dense and channels-last
+  Conv conv;  // without the addresses of the images between stages, which are dense and
+              // channels-last
   Epilogue epilogue;
 };
 
 constexpr int kMaxStages = 8;
 
-// Each thread computes all that its own rows of the last image need, though a neighbour may need some of that too.
+// Each thread computes all that its own rows of the last image need, though a neighbour may need
+// some of that too.
 void in_bands(const Stage* stages, int count, int thread, int threads);
 
 template <int Count>

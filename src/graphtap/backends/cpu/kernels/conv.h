@@ -17,11 +17,12 @@ Windows windows_of(const Image& image, const Window& window, int64_t channels, R
 
 inline Rhs weights_of(const Conv& conv, int64_t group) {
   const int64_t filters = conv.filters / conv.groups, depth = conv.depth();
-  return {conv.weights + group * (conv.packed ? round_up(filters, kStrip) : filters) * depth, 1, depth, conv.packed};
+  return {conv.weights + group * (conv.packed ? round_up(filters, kStrip) : filters) * depth, 1,
+          depth, conv.packed};
 }
 
-// Calls work(epilogue), and sets conv.bad. A weight that is not finite shows in every raw result of its filter, so
-// the weights are read again only if the first pixel's are not finite.
+// Calls work(epilogue), and sets conv.bad. A weight that is not finite shows in every raw result of
+// its filter, so the weights are read again only if the first pixel's are not finite.
 template <class Work>
 void checking_weights(const Conv& conv, const Epilogue& epilogue, Work work) {
   bool suspect = false;

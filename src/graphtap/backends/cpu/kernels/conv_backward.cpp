@@ -6,8 +6,8 @@ namespace gt {
 
 constexpr int64_t kPixels = 512;  // that are multiplied together
 
-void flip_weights(const float* weights, float* packed, int64_t filters, int64_t channels, int64_t taps, int thread,
-                  int threads) {
+void flip_weights(const float* weights, float* packed, int64_t filters, int64_t channels,
+                  int64_t taps, int thread, int threads) {
   const Range own = share(filters, thread, threads);
   for (int64_t filter = own.begin; filter < own.end; ++filter) {
     for (int64_t c = 0; c < channels; c += kStrip) {
@@ -18,8 +18,8 @@ void flip_weights(const float* weights, float* packed, int64_t filters, int64_t 
   }
 }
 
-void weight_gradient(const Image& in, const Window& window, const float* gradient, int64_t filters, float* sums,
-                     int64_t parts, int thread, int threads) {
+void weight_gradient(const Image& in, const Window& window, const float* gradient, int64_t filters,
+                     float* sums, int64_t parts, int thread, int threads) {
   const int64_t depth = in.channels * window.taps();
   for_items(parts, thread, threads, [&](int64_t part, int member, int members) {
     const Range pixels = share(in.batch * window.outputs(), part, parts);

@@ -1,5 +1,5 @@
-// Arithmetic on vectors, with eager's results for NaN, infinities and zeros, and within about two units in the last
-// place elsewhere. The polynomials are minimax fits on the stated intervals.
+// Arithmetic on vectors, with eager's results for NaN, infinities and zeros, and within about two
+// units in the last place elsewhere. The polynomials are minimax fits on the stated intervals.
 #pragma once
 
 #include "vector.h"
@@ -88,7 +88,8 @@ GT_INLINE V square_root(V x) {
 
 template <class V>
 GT_INLINE V round_even(V x) {
-  constexpr Element<V> kWhole = sizeof(x[0]) == 4 ? 0x1p23 : 0x1p52;  // from here on there are no fractions
+  constexpr Element<V> kWhole =
+      sizeof(x[0]) == 4 ? 0x1p23 : 0x1p52;  // from here on there are no fractions
   const V size = absolute(x);
   return size < kWhole ? signed_as(size + kWhole - kWhole, x) : x;
 }
@@ -117,18 +118,22 @@ GT_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
 }
 
 constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-// Adding it rounds to a whole number, and leaves that in the low bits, with the bias of an exponent.
+// Adding it rounds to a whole number, and leaves that in the low bits, with the bias of an
+// exponent.
 constexpr float kRounder = 0x1.8p23f + 127;
 
-// e^x = 2^n (1 + fraction). A function that levels off as n grows can do without the low part of ln 2.
+// e^x = 2^n (1 + fraction). A function that levels off as n grows can do without the low part of
+// ln 2.
 struct Exponential {
   Vec rounded, n, fraction;
   GT_INLINE explicit Exponential(Vec x, bool levels_off = false) {
     rounded = fma(x, splat(1.44269504f), splat(kRounder));
     n = rounded - kRounder;
-    const Vec r = levels_off ? fma(n, splat(-kLn2High - kLn2Low), x)
-                             : fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));  // within ±ln(2)/2
-    const Vec rest = polynomial(r, 0.00138825097f, 0.00836658012f, 0.0416672006f, 0.166665435f, 0.49999997f);
+    const Vec r = levels_off
+                      ? fma(n, splat(-kLn2High - kLn2Low), x)
+                      : fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));  // within ±ln(2)/2
+    const Vec rest =
+        polynomial(r, 0.00138825097f, 0.00836658012f, 0.0416672006f, 0.166665435f, 0.49999997f);
     fraction = fma(r * r, rest, r);
   }
   // For |x| < 87.
@@ -161,8 +166,9 @@ GT_INLINE Vec tanh(Vec x) {
 
 GT_INLINE Vec erf(Vec x) {
   const Vec a = at_most(absolute(x), splat(4));
-  const Vec log_erfc = a * polynomial(a, -4.07081279e-05f, 0.000381002144f, -0.00125175097f, -0.000205709832f,
-                                      0.0193217117f, -0.102814406f, -0.636616468f, -1.12837923f);
+  const Vec log_erfc =
+      a * polynomial(a, -4.07081279e-05f, 0.000381002144f, -0.00125175097f, -0.000205709832f,
+                     0.0193217117f, -0.102814406f, -0.636616468f, -1.12837923f);
   return signed_as(absolute(Exponential(log_erfc, true).minus_one()), x);
 }
 
@@ -172,8 +178,9 @@ GT_INLINE Vec log(Vec x) {
   const IVec exponent = (bits - (IVec)splat(0.707106781f)) >> 23;
   const Vec f = (Vec)(bits - (exponent << 23)) - 1;  // 1 + f lies within [sqrt(1/2), sqrt(2))
   const Vec n = each_as<float>(exponent - (subnormal & 24));
-  const Vec rest = polynomial(f, -0.0762210861f, 0.129046902f, -0.132429764f, 0.141817793f, -0.166090772f, 0.200019762f,
-                              -0.250015825f, 0.333333254f, -0.499999881f);
+  const Vec rest =
+      polynomial(f, -0.0762210861f, 0.129046902f, -0.132429764f, 0.141817793f, -0.166090772f,
+                 0.200019762f, -0.250015825f, 0.333333254f, -0.499999881f);
   const Vec result = fma(n, splat(kLn2High), fma(f * f, rest, n * kLn2Low) + f);
   const Vec special = x == 0 ? splat(-kInfinity) : x < 0 ? splat(__builtin_nanf("")) : x;
   return x > 0 ? (x < kInfinity ? result : special) : special;
@@ -190,14 +197,16 @@ constexpr float kLargeAngle = 1e6f;
 template <int quarters>
 GT_INLINE Vec sine(Vec x) {
   if (any(absolute(x) > kLargeAngle)) {
-    for (int lane = 0; lane < kLanes; ++lane) x[lane] = quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
+    for (int lane = 0; lane < kLanes; ++lane)
+      x[lane] = quarters ? __builtin_cosf(x[lane]) : __builtin_sinf(x[lane]);
     return x;
   }
   const auto wide = each_as<double>(x);
   const auto turns = wide * 0.318309886183790672 + 0.5 * quarters + 0x1.8p52 - 0x1.8p52;
   const auto k = turns - 0.5 * quarters;
   const Vec r = each_as<float>(wide - k * 0x1.921fb54p1 - k * 0x1.10b4611a62633p-29), z = r * r;
-  const Vec rest = polynomial(z, -2.39073614e-08f, 2.75265188e-06f, -0.000198408918f, 0.00833333097f, -0.166666672f);
+  const Vec rest = polynomial(z, -2.39073614e-08f, 2.75265188e-06f, -0.000198408918f,
+                              0.00833333097f, -0.166666672f);
   const Vec result = (Vec)((IVec)fma(r * z, rest, r) ^ (each_as<int32_t>(turns) << 31));
   return x == 0 ? (quarters ? splat(1) : x) : at_most(at_least(result, splat(-1)), splat(1));
 }

@@ -21,17 +21,19 @@ GT_NOINLINE Strips pack(float* to, const Rhs& b, Range ks, Range cols) {
   const auto target = [&](int64_t col) { return const_cast<float*>(strips.at(col)); };
   if (b.k_stride == 1 && b.col_stride != 1) {
     for (int64_t col = 0; col < width; col += kStrip) {
-      copy_transposed(target(col), kStrip, from + col * b.col_stride, b.col_stride, least(kStrip, width - col), depth,
-                      true);
+      copy_transposed(target(col), kStrip, from + col * b.col_stride, b.col_stride,
+                      least(kStrip, width - col), depth, true);
     }
     return strips;
   }
   const int64_t whole = b.col_stride == 1 ? width & -kStrip : 0, k_stride = b.k_stride;
   for (int64_t k = 0; k < depth; ++k, from += k_stride) {
     float* strip = to + k * kStrip;
-    for (int64_t col = 0; col < whole; col += kStrip, strip += strips.strip_stride) copy(strip, from + col, kStrip);
+    for (int64_t col = 0; col < whole; col += kStrip, strip += strips.strip_stride)
+      copy(strip, from + col, kStrip);
     for (int64_t col = whole; col < width; col += kLanes) {
-      store(target(col) + k * kStrip, gather(from + col * b.col_stride, b.col_stride, lanes_for(width - col)));
+      store(target(col) + k * kStrip,
+            gather(from + col * b.col_stride, b.col_stride, lanes_for(width - col)));
     }
   }
   return strips;
@@ -53,14 +55,18 @@ Blocking choose_blocking(const Product& p) {
   const int64_t rows = p.rows, cols = p.cols;
   const bool by_rows = !p.b.packed && p.b.col_stride == 1;
   // With small weights it is A and C that cost traffic, so their rows are read and written whole.
-  if (rows > 16 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth) return {p.depth, cols, p.b.packed, true};
-  // Nothing hides the wait for the first block, so blocks are small where there is little else to do.
+  if (rows > 16 * kFewRows && p.depth * cols <= 16384 && p.depth <= kMaxDepth)
+    return {p.depth, cols, p.b.packed, true};
+  // Nothing hides the wait for the first block, so blocks are small where there is little else to
+  // do.
   const bool shallow = rows > kTileRows && rows <= kFewRows && p.depth * cols > 2 * kColdFloats;
   if (!by_rows) return {even_block(p.depth, shallow ? 256 : kMaxDepth, kLanes), kPanel, p.b.packed};
   if (p.b.k_stride <= 2 * kPanel) return {even_block(p.depth, kMaxDepth), kPanel, true};
-  // Memory is fast only in long runs, so the less each weight is used, the wider and shallower the blocks.
+  // Memory is fast only in long runs, so the less each weight is used, the wider and shallower the
+  // blocks.
   if (rows <= kTileRows) return {even_block(p.depth, 64), cols, true};
-  // A copy has too few uses to pay, unless rows a large power of two apart would crowd each other out of L2.
+  // A copy has too few uses to pay, unless rows a large power of two apart would crowd each other
+  // out of L2.
   const bool in_place = rows <= 2 * kFewRows && p.b.k_stride % 2048;
   if (rows <= 128) return {even_block(p.depth, 128), even_block(cols, 128, kPanel), in_place};
   return {even_block(p.depth, kMaxDepth), kPanel, false};
@@ -68,15 +74,17 @@ Blocking choose_blocking(const Product& p) {
 
 // Fetches those rows of A or of C, whichever are longer, during the product of as many.
 Prefetcher rows_prefetcher(const Product& p, int64_t row, int64_t count) {
-  const int64_t calls =
-      count / kTileRows * ceil_div(p.cols, kTileVectors * kLanes) * ceil_div(p.depth, kPrefetchPeriod);
-  if (p.depth > p.cols && p.a.row_stride == p.depth) return {p.a.data + row * p.depth, 1, count * p.depth, 0, calls};
+  const int64_t calls = count / kTileRows * ceil_div(p.cols, kTileVectors * kLanes) *
+                        ceil_div(p.depth, kPrefetchPeriod);
+  if (p.depth > p.cols && p.a.row_stride == p.depth)
+    return {p.a.data + row * p.depth, 1, count * p.depth, 0, calls};
   return {p.c + row * p.c_stride, 1, count * p.cols, 0, calls};
 }
 
-// Multiplies rows of A, which fit the cache, by one block of B after another, fetching each during the one before.
-void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Range cols, const int64_t* offsets,
-                     const Epilogue& epilogue) {
+// Multiplies rows of A, which fit the cache, by one block of B after another, fetching each during
+// the one before.
+void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Range cols,
+                     const int64_t* offsets, const Epilogue& epilogue) {
   const Range all = {0, p.depth};
   // A last strip is not left on its own.
   const auto panel = [&](int64_t col) {
@@ -84,21 +92,29 @@ void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Ran
   };
   // The processor foresees a single pass by itself.
   const bool single_pass = blocking.in_place && rows.size() <= kTileRows;
-  const bool streams = !single_pass && (p.depth * cols.size() > kColdFloats || rows.size() > kFewRows);
+  const bool streams =
+      !single_pass && (p.depth * cols.size() > kColdFloats || rows.size() > kFewRows);
   const int64_t row_step = even_block(rows.size(), kEpilogueRows, kTileRows);
   for (int64_t k = 0; k < p.depth; k += blocking.depth) {
     const Range ks = all.piece(k, blocking.depth);
-    const Broadcast a = p.a.k_offsets
-                            ? Broadcast{p.a.data, p.a.row_stride, p.a.row_offsets, p.a.k_offsets + k}
-                            : Broadcast{p.a.data + k * p.a.k_stride, p.a.row_stride, p.a.row_offsets, offsets};
+    const Broadcast a =
+        p.a.k_offsets
+            ? Broadcast{p.a.data, p.a.row_stride, p.a.row_offsets, p.a.k_offsets + k}
+            : Broadcast{p.a.data + k * p.a.k_stride, p.a.row_stride, p.a.row_offsets, offsets};
     for (Range part = panel(cols.begin); !part.empty(); part = panel(part.end)) {
-      Block block = {
-          a, strips_of(p, blocking.in_place, ks, part), p.c + part.begin, p.c_stride, ks.size(), p.accumulate || k > 0};
+      Block block = {a,
+                     strips_of(p, blocking.in_place, ks, part),
+                     p.c + part.begin,
+                     p.c_stride,
+                     ks.size(),
+                     p.accumulate || k > 0};
       if (streams) {
-        const int64_t calls = ceil_div(rows.size(), kTileRows) * ceil_div(part.size(), kTileVectors * kLanes) *
+        const int64_t calls = ceil_div(rows.size(), kTileRows) *
+                              ceil_div(part.size(), kTileVectors * kLanes) *
                               ceil_div(ks.size(), kPrefetchPeriod);
         block.ahead = part.end < cols.end ? prefetcher(p, ks, panel(part.end), calls)
-                                          : prefetcher(p, all.piece(ks.end, blocking.depth), panel(cols.begin), calls);
+                                          : prefetcher(p, all.piece(ks.end, blocking.depth),
+                                                       panel(cols.begin), calls);
       }
       for (int64_t row = rows.begin; row < rows.end; row += row_step) {
         if (blocking.tall) block.ahead = rows_prefetcher(p, row + row_step, row_step);
@@ -110,7 +126,8 @@ void multiply_blocks(const Product& p, const Blocking& blocking, Range rows, Ran
 }
 
 bool suits_dots(const Product& p) {
-  const bool along_k = !p.b.packed && p.b.k_stride == 1 && p.a.k_stride == 1 && !p.a.row_offsets && !p.a.k_offsets;
+  const bool along_k =
+      !p.b.packed && p.b.k_stride == 1 && p.a.k_stride == 1 && !p.a.row_offsets && !p.a.k_offsets;
   // Sums across lanes need depth to pay for them.
   return along_k && (p.rows <= least(kFewRows, 2 + p.depth / 12) || p.cols <= kDotCols);
 }
@@ -135,7 +152,9 @@ Range compute_thin(const Product& p, Range rows, Range cols) {
   const bool cold = p.depth * p.cols > 2 * kColdFloats;
   if (p.b.packed) {
     if (p.rows > 1 || cold || p.depth > kMaxDepth) return cols;
-    return {cols.begin + row_by_strips(c, a.data, packed_from(p, 0, cols.begin), p.depth, cols.size()), cols.end};
+    return {
+        cols.begin + row_by_strips(c, a.data, packed_from(p, 0, cols.begin), p.depth, cols.size()),
+        cols.end};
   }
   if (p.rows == 1 && w.row_stride == 1 && !cold) {
     row_by_columns(c, a.data, w.data, w.col_stride, p.depth, cols.size() & -kLanes);
@@ -192,30 +211,36 @@ void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue)
   const Blocking blocking = choose_blocking(p);
   int64_t offsets[kMaxDepth];
   if (!p.a.k_offsets) strided_offsets(offsets, blocking.depth, p.a.k_stride);
-  const int64_t row_step = even_block(rows.size(), kLhsFloats / most(blocking.depth, 128), kTileRows);
-  // Each step of depth passes over C again, so a very wide C is done in parts that stay in the cache.
+  const int64_t row_step =
+      even_block(rows.size(), kLhsFloats / most(blocking.depth, 128), kTileRows);
+  // Each step of depth passes over C again, so a very wide C is done in parts that stay in the
+  // cache.
   const bool revisited = p.depth > blocking.depth && blocking.width <= 2 * kPanel;
   const int64_t col_step =
-      revisited ? even_block(cols.size(), most(kResultFloats / row_step, 32 * kPanel), 2 * kPanel) : cols.size();
+      revisited ? even_block(cols.size(), most(kResultFloats / row_step, 32 * kPanel), 2 * kPanel)
+                : cols.size();
   for (int64_t row = rows.begin; row < rows.end; row += row_step) {
     for (int64_t col = cols.begin; col < cols.end; col += col_step) {
-      multiply_blocks(p, blocking, rows.piece(row, row_step), cols.piece(col, col_step), offsets, epilogue);
+      multiply_blocks(p, blocking, rows.piece(row, row_step), cols.piece(col, col_step), offsets,
+                      epilogue);
     }
   }
 }
 
-Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads, int64_t weight_cost,
-                   int64_t input_cost) {
+Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads,
+                   int64_t weight_cost, int64_t input_cost) {
   if (threads == 1) return {{0, units}, {0, cols}};
   int across = 1;
   double best = kInfinity;
   for (int n = 1; n <= threads; ++n) {
     if (threads % n) continue;
-    const double cost = static_cast<double>(ceil_div(units, threads / n) * unit_rows + weight_cost) *
-                        (ceil_div(ceil_div(cols, kStrip), n) * kStrip + input_cost);
+    const double cost =
+        static_cast<double>(ceil_div(units, threads / n) * unit_rows + weight_cost) *
+        (ceil_div(ceil_div(cols, kStrip), n) * kStrip + input_cost);
     if (cost < best) best = cost, across = n;
   }
-  return {share(units, thread / across, threads / across), share(cols, thread % across, across, kStrip)};
+  return {share(units, thread / across, threads / across),
+          share(cols, thread % across, across, kStrip)};
 }
 
 void gemm(const Gemm& g, const Epilogue& epilogue, int thread, int threads) {

@@ -5,22 +5,24 @@
 
 namespace gt {
 
-// Element (row, k) is data[row * row_stride + k * k_stride]; a table, where given, replaces its product.
+// Element (row, k) is data[row * row_stride + k * k_stride]; a table, where given, replaces its
+// product.
 struct Lhs {
   const float* data;
   int64_t row_stride, k_stride;
   const int64_t *row_offsets = nullptr, *k_offsets = nullptr;
 };
 
-// Element (k, col) is data[k * k_stride + col * col_stride], unless it is packed in strips, padded with zeros.
+// Element (k, col) is data[k * k_stride + col * col_stride], unless it is packed in strips, padded
+// with zeros.
 struct Rhs {
   const float* data;
   int64_t k_stride, col_stride;
   bool packed = false;
 };
 
-// Whatever decides the order of a sum depends on the size of the whole, never on that of one thread's part. So results
-// are the same, bit for bit, on any number of threads.
+// Whatever decides the order of a sum depends on the size of the whole, never on that of one
+// thread's part. So results are the same, bit for bit, on any number of threads.
 struct Product {
   Lhs a;
   Rhs b;
@@ -42,11 +44,11 @@ struct Portion {
   Range rows, cols;
 };
 
-// This thread's part of a result whose rows come in `units` of `unit_rows`. Every thread reads all the weights of
-// its columns and all the inputs of its rows, which costs as much as `weight_cost` more rows and `input_cost` more
-// columns would.
-Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads, int64_t weight_cost = 16,
-                   int64_t input_cost = 64);
+// This thread's part of a result whose rows come in `units` of `unit_rows`. Every thread reads all
+// the weights of its columns and all the inputs of its rows, which costs as much as `weight_cost`
+// more rows and `input_cost` more columns would.
+Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads,
+                   int64_t weight_cost = 16, int64_t input_cost = 64);
 
 // C[batch] = A[batch] B[batch], with C dense.
 struct Gemm {

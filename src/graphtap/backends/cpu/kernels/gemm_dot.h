@@ -1,4 +1,5 @@
-// C = A W^T as dot products, for few rows of A: both are read along k as they lie, so nothing is packed.
+// C = A W^T as dot products, for few rows of A: both are read along k as they lie, so nothing is
+// packed.
 #pragma once
 
 #include "gemm_tile.h"
@@ -22,14 +23,16 @@ template <int Rows>
 GT_INLINE void dot_tile(Dots& dots, int64_t row, int64_t col, int cols) {
   const float *a[Rows], *w[kDotCols];
   GT_UNROLL for (int r = 0; r < Rows; ++r) a[r] = dots.a + (row + r) * dots.a_stride;
-  GT_UNROLL for (int j = 0; j < kDotCols; ++j) w[j] = dots.w + (col + least(j, cols - 1)) * dots.w_stride;
+  GT_UNROLL for (int j = 0; j < kDotCols; ++j) w[j] =
+      dots.w + (col + least(j, cols - 1)) * dots.w_stride;
   Vec sum[Rows * kDotCols] = {};
   const auto step = [&](int64_t k, auto... lanes) __attribute__((always_inline)) {
     Vec weights[kDotCols];
     GT_UNROLL for (int j = 0; j < kDotCols; ++j) weights[j] = in_register(load(w[j] + k, lanes...));
     GT_UNROLL for (int r = 0; r < Rows; ++r) {
       const Vec x = in_register(load(a[r] + k, lanes...));
-      GT_UNROLL for (int j = 0; j < kDotCols; ++j) sum[r * kDotCols + j] = fma(x, weights[j], sum[r * kDotCols + j]);
+      GT_UNROLL for (int j = 0; j < kDotCols; ++j) sum[r * kDotCols + j] =
+          fma(x, weights[j], sum[r * kDotCols + j]);
     }
   };
   const int64_t whole = dots.depth & -kLanes;
@@ -43,7 +46,8 @@ GT_INLINE void dot_tile(Dots& dots, int64_t row, int64_t col, int cols) {
 
   constexpr int kGroup = least(Rows * kDotCols, kLanes);
   float results[Rows * kDotCols + kLanes];
-  GT_UNROLL for (int i = 0; i < Rows * kDotCols; i += kGroup) store(results + i, sum_each<kGroup>(sum + i));
+  GT_UNROLL for (int i = 0; i < Rows * kDotCols; i += kGroup)
+      store(results + i, sum_each<kGroup>(sum + i));
   GT_UNROLL for (int r = 0; r < Rows; ++r) {
     float* c = dots.c + (row + r) * dots.c_stride + col;
     const float* found = results + r * kDotCols;
@@ -63,7 +67,8 @@ GT_NOINLINE inline void multiply_dots(Dots dots, Range rows, Range cols) {
   const Prefetcher pattern(nullptr, kDotCols, dots.depth, dots.w_stride, calls);
   for (int64_t col = cols.begin; col < cols.end; col += kDotCols) {
     const int width = least(kDotCols, cols.end - col);
-    if (streams && col + lead < cols.end) dots.ahead = pattern.at(dots.w + (col + lead) * dots.w_stride);
+    if (streams && col + lead < cols.end)
+      dots.ahead = pattern.at(dots.w + (col + lead) * dots.w_stride);
     int64_t row = rows.begin;
     for (; row + kDotRows <= rows.end; row += kDotRows) dot_tile<kDotRows>(dots, row, col, width);
     if (kDotRows > 2 && row + 2 <= rows.end) dot_tile<2>(dots, row, col, width), row += 2;

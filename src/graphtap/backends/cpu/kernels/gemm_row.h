@@ -1,19 +1,21 @@
-// Live weights times a row, or very few. Each weight is hardly used, so what counts is how fast they can be read.
+// Live weights times a row, or very few. Each weight is hardly used, so what counts is how fast
+// they can be read.
 #pragma once
 
 #include "gemm_tile.h"
 
 namespace gt {
 
-// A recurrent net meets the same weights again at once. So products take their columns forwards and backwards in turn,
-// and each starts with what the last one left in the nearest cache.
+// A recurrent net meets the same weights again at once. So products take their columns forwards and
+// backwards in turn, and each starts with what the last one left in the nearest cache.
 inline bool turn_round() {
   static thread_local bool backwards;
   return backwards = !backwards;
 }
 
 // c[j] = a . w[j], for weights that are in a cache and a whole number of vectors of columns.
-inline void row_by_columns(float* c, const float* a, const float* w, int64_t stride, int64_t depth, int64_t cols) {
+inline void row_by_columns(float* c, const float* a, const float* w, int64_t stride, int64_t depth,
+                           int64_t cols) {
   const bool reversed = turn_round();
   for (int64_t done = 0; done < cols; done += kLanes) {
     const int64_t col = reversed ? cols - kLanes - done : done;
@@ -22,7 +24,8 @@ inline void row_by_columns(float* c, const float* a, const float* w, int64_t str
       const int lanes = lanes_for(depth - k);
       const Vec x = load(a + k, lanes);
       const float* weights = w + col * stride + k;
-      GT_UNROLL for (int j = 0; j < kLanes; ++j, weights += stride) sums[j] = fma(x, load(weights, lanes), sums[j]);
+      GT_UNROLL for (int j = 0; j < kLanes; ++j, weights += stride) sums[j] =
+          fma(x, load(weights, lanes), sums[j]);
     }
     store(c + col, sum_each(sums));
   }
@@ -30,7 +33,8 @@ inline void row_by_columns(float* c, const float* a, const float* w, int64_t str
 
 // c += a[k] w[k] for `Count` rows of w, fetching those `lead` floats on.
 template <int Count>
-void add_rows(float* c, const float* a, const float* w, int64_t stride, int64_t cols, int64_t lead) {
+void add_rows(float* c, const float* a, const float* w, int64_t stride, int64_t cols,
+              int64_t lead) {
   Vec factors[Count];
   GT_UNROLL for (int k = 0; k < Count; ++k) factors[k] = splat(a[k]);
   for (int64_t col = 0; col < cols; col += kLanes) {
@@ -45,14 +49,15 @@ void add_rows(float* c, const float* a, const float* w, int64_t stride, int64_t 
 }
 
 // C += A W for so few rows of A that only the speed of memory counts.
-inline void rows_by_rows(float* c, int64_t c_stride, Matrix a, Matrix w, int64_t rows, int64_t depth, int64_t cols) {
+inline void rows_by_rows(float* c, int64_t c_stride, Matrix a, Matrix w, int64_t rows,
+                         int64_t depth, int64_t cols) {
   constexpr int kCount = 8;
   const int64_t lead = kCount * ceil_div(4096, kCount * cols) * w.row_stride;
   for (int64_t k = 0; k < depth;) {
     const bool whole = k + kCount <= depth;
     for (int64_t row = 0; row < rows; ++row) {
-      (whole ? add_rows<kCount> : add_rows<1>)(c + row * c_stride, a.from(row, k).data, w.from(k, 0).data, w.row_stride,
-                                               cols, lead);
+      (whole ? add_rows<kCount> : add_rows<1>)(c + row * c_stride, a.from(row, k).data,
+                                               w.from(k, 0).data, w.row_stride, cols, lead);
     }
     k += whole ? kCount : 1;
   }

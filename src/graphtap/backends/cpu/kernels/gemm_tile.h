@@ -1,7 +1,9 @@
-// The one inner loop of matrix products, convolutions and attention: a tile of C = A B held in registers.
+// The one inner loop of matrix products, convolutions and attention: a tile of C = A B held in
+// registers.
 //
-// Elements of A are broadcast one at a time and found through tables of offsets, so A may be transposed, strided,
-// or the windows of an image, and is never copied. B is read a vector of columns at a time.
+// Elements of A are broadcast one at a time and found through tables of offsets, so A may be
+// transposed, strided, or the windows of an image, and is never copied. B is read a vector of
+// columns at a time.
 #pragma once
 
 #include "work.h"
@@ -13,8 +15,8 @@ constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
 // Packed weights are strips of this many columns, [strip][k][column], on every target.
 constexpr int kStrip = 16;
 
-// Walks over the memory that the next block will need, a little at a time, while this block is computed.
-// It fetches into L2, since in L1 the next block would push this one out.
+// Walks over the memory that the next block will need, a little at a time, while this block is
+// computed. It fetches into L2, since in L1 the next block would push this one out.
 class Prefetcher {
  public:
   Prefetcher() = default;
@@ -32,7 +34,8 @@ class Prefetcher {
 
   GT_INLINE void advance() {
     for (int64_t n = least(pace_, left_); n > 0; --n, --left_) {
-      GT_UNROLL for (int line = 0; line < kChunk; line += 16) __builtin_prefetch(run_ + at_ + line, 0, 2);
+      GT_UNROLL for (int line = 0; line < kChunk; line += 16)
+          __builtin_prefetch(run_ + at_ + line, 0, 2);
       at_ += kChunk;
       if (at_ >= length_) at_ = 0, run_ += stride_;
     }
@@ -55,7 +58,9 @@ struct Broadcast {
   int64_t row_stride;
   const int64_t* row_offsets;  // or null, for row * row_stride
   const int64_t* offsets;
-  const float* start(int64_t row) const { return data + (row_offsets ? row_offsets[row] : row * row_stride); }
+  const float* start(int64_t row) const {
+    return data + (row_offsets ? row_offsets[row] : row * row_stride);
+  }
 };
 
 // Element (k, col) is at(col)[k * step]. Whole vectors are read, even at the last column.
@@ -77,10 +82,12 @@ struct Block {
 // C[rows, 0:cols] = A[rows] B, or += it. The depth is at least 1.
 void multiply(Block& block, Range rows, int64_t cols);
 
-inline const int64_t* strided_offsets(int64_t* table, int64_t count, int64_t stride, int64_t first = 0) {
+inline const int64_t* strided_offsets(int64_t* table, int64_t count, int64_t stride,
+                                      int64_t first = 0) {
   typedef int64_t Offsets __attribute__((vector_size(32), aligned(8), may_alias));
   int64_t k = 0;
-  for (Offsets next = first + Offsets{0, 1, 2, 3} * stride; k + 4 <= count; k += 4, next += 4 * stride) {
+  for (Offsets next = first + Offsets{0, 1, 2, 3} * stride; k + 4 <= count;
+       k += 4, next += 4 * stride) {
     *reinterpret_cast<Offsets*>(table + k) = next;
   }
   for (; k < count; ++k) table[k] = first + k * stride;

@@ -15,7 +15,9 @@ struct Image {
 struct Axis {
   int64_t taps, stride, padding, dilation, outputs;
 
-  int64_t input(int64_t output, int64_t tap = 0) const { return output * stride - padding + tap * dilation; }
+  int64_t input(int64_t output, int64_t tap = 0) const {
+    return output * stride - padding + tap * dilation;
+  }
   // The length of the padded input that is read.
   int64_t span() const { return (outputs - 1) * stride + (taps - 1) * dilation + 1; }
   // The taps of one output that fall inside an input of this size.
@@ -33,8 +35,8 @@ struct Window {
   int64_t outputs() const { return y.outputs * x.outputs; }
 };
 
-// The output is dense and channels-last. Weights are dense [filter][channel][y][x], or, if `packed`, each group's
-// are strips of filters. Pooling has none.
+// The output is dense and channels-last. Weights are dense [filter][channel][y][x], or, if
+// `packed`, each group's are strips of filters. Pooling has none.
 struct Conv {
   Image in;
   Window window;
@@ -42,11 +44,13 @@ struct Conv {
   bool packed;
   float* out;
   int64_t filters, groups;
-  // Set if a weight that is not finite meets padding: some of ATen's kernels skip that, and others make NaN of it.
+  // Set if a weight that is not finite meets padding: some of ATen's kernels skip that, and others
+  // make NaN of it.
   bool* bad = nullptr;
 
   bool is_padded() const {
-    return window.y.padding || window.x.padding || window.y.span() > in.height || window.x.span() > in.width;
+    return window.y.padding || window.x.padding || window.y.span() > in.height ||
+           window.x.span() > in.width;
   }
   int64_t depth() const { return in.channels / groups * window.taps(); }
   int64_t pixels() const { return in.batch * window.outputs(); }
@@ -58,7 +62,11 @@ struct Conv {
 struct Position {
   int64_t image, y, x, height, width;
   Position(int64_t index, int64_t height, int64_t width)
-      : image(index / width / height), y(index / width % height), x(index % width), height(height), width(width) {}
+      : image(index / width / height),
+        y(index / width % height),
+        x(index % width),
+        height(height),
+        width(width) {}
   void advance() {
     if (++x == width) next_row();
   }

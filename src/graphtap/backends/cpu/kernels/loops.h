@@ -1,7 +1,8 @@
 // The skeleton of a generated loop: a thread's share of it, the sweep along a row, and reductions.
 #pragma once
 
-// On x86, GCC interleaves independent work only if asked. Before version 12 this pragma would discard other flags.
+// On x86, GCC interleaves independent work only if asked. Before version 12 this pragma would
+// discard other flags.
 #if __GNUC__ >= 12 && !defined(__clang__)
 #pragma GCC optimize("schedule-insns", "sched-pressure")
 #endif
@@ -10,8 +11,8 @@
 
 namespace gt {
 
-// Walks a thread's share of the rows, which have N indices, giving the span [begin, end) of each that is its own.
-// Threads split a row only between vectors.
+// Walks a thread's share of the rows, which have N indices, giving the span [begin, end) of each
+// that is its own. Threads split a row only between vectors.
 template <int N>
 struct Share {
   struct Sizes {
@@ -19,7 +20,8 @@ struct Share {
   };
   int64_t index[N + 1] = {}, begin, end;
 
-  GT_INLINE Share(Sizes sizes, int64_t length, int thread, int threads) : sizes_(sizes), length_(length) {
+  GT_INLINE Share(Sizes sizes, int64_t length, int thread, int threads)
+      : sizes_(sizes), length_(length) {
     const int64_t per_row = ceil_div(length, kLanes);
     int64_t total = per_row, first = 0;
     GT_UNROLL for (int d = 0; d < N; ++d) total *= sizes.of[d];
@@ -50,7 +52,8 @@ struct Share {
 
  private:
   Sizes sizes_;
-  int64_t length_, left_;  // left_ counts from the start of this row, with rows padded to whole vectors
+  int64_t length_,
+      left_;  // left_ counts from the start of this row, with rows padded to whole vectors
 };
 
 template <int W, bool kWhole, class Body>
@@ -63,12 +66,14 @@ GT_INLINE void each_vector(int64_t begin, int64_t end, Body body) {
   }
 }
 
-// For a body that is one long chain of dependent operations, of which a processor can overlap too few by itself. It
-// returns its stores as a function, so that the compiler is free to interleave the work for several vectors.
+// For a body that is one long chain of dependent operations, of which a processor can overlap too
+// few by itself. It returns its stores as a function, so that the compiler is free to interleave
+// the work for several vectors.
 template <int W, bool kWhole, class Body>
 GT_INLINE void each_vector_together(int64_t begin, int64_t end, Body body) {
   for (; begin + 4 * W <= end; begin += 4 * W) {
-    const auto a = body(begin, W), b = body(begin + W, W), c = body(begin + 2 * W, W), d = body(begin + 3 * W, W);
+    const auto a = body(begin, W), b = body(begin + W, W), c = body(begin + 2 * W, W),
+               d = body(begin + 3 * W, W);
     a(), b(), c(), d();
   }
   each_vector<W, kWhole>(begin, end, [&](int64_t i, int lanes) GT_LAMBDA { body(i, lanes)(); });
@@ -118,7 +123,8 @@ GT_INLINE V combine_lanes(V v) {
 #if defined(__clang__)
     GT_UNROLL for (int lane = 0; lane < kWidth<V>; ++lane) other[lane] = v[lane ^ kDistance];
 #else
-    other = __builtin_shuffle(v, __builtin_convertvector(lane_numbers<kWidth<V>>() ^ kDistance, decltype(v == v)));
+    other = __builtin_shuffle(
+        v, __builtin_convertvector(lane_numbers<kWidth<V>>() ^ kDistance, decltype(v == v)));
 #endif
     return combine_lanes<Op, V, kDistance / 2>(Op::combine(v, other));
   }
@@ -139,7 +145,8 @@ template <class Op, class V>
 struct Accumulator {
   V total = Op::template start<V>();
   GT_INLINE void take(V v, int lanes) {
-    if (lanes != kWidth<V>) v = select(lane_numbers<kWidth<V>>() < lanes, v, Op::template start<V>());
+    if (lanes != kWidth<V>)
+      v = select(lane_numbers<kWidth<V>>() < lanes, v, Op::template start<V>());
     total = Op::combine(total, v);
   }
   GT_INLINE V by_lane() const { return total; }

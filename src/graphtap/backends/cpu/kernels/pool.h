@@ -1,4 +1,5 @@
-// Max pooling of channels-last images. The other kinds are apart, so that a model compiles only what it uses.
+// Max pooling of channels-last images. The other kinds are apart, so that a model compiles only
+// what it uses.
 #pragma once
 
 #include "image.h"

@@ -20,16 +20,17 @@ struct Mean {
     const auto padded = [](const Axis& axis, int64_t output, int64_t size) {
       return least(axis.taps, size + axis.padding - axis.input(output));
     };
-    const int64_t count =
-        count_padding ? padded(window.y, run.y, height) * padded(window.x, run.x + p, width) : run.last - run.first;
+    const int64_t count = count_padding
+                              ? padded(window.y, run.y, height) * padded(window.x, run.x + p, width)
+                              : run.last - run.first;
     return sum / static_cast<float>(divisor ? divisor : count);
   }
 };
 
 }  // namespace
 
-void avg_pool(const Image& in, const Window& window, bool count_padding, int64_t divisor, float* out,
-              const Epilogue& epilogue, int thread, int threads) {
+void avg_pool(const Image& in, const Window& window, bool count_padding, int64_t divisor,
+              float* out, const Epilogue& epilogue, int thread, int threads) {
   slide(in, window, out, Mean{window, in.height, in.width, divisor, count_padding}, epilogue,
         share(in.batch * window.y.outputs, thread, threads));
 }

@@ -5,7 +5,8 @@
 namespace gt {
 namespace {
 
-// Also writes where in its image each result was found: as in eager, the first largest value, or the last NaN.
+// Also writes where in its image each result was found: as in eager, the first largest value, or
+// the last NaN.
 struct LargestAndPlace {
   struct State {
     Vec best;
@@ -41,26 +42,29 @@ struct LargestAndPlace {
 
 }  // namespace
 
-void max_pool_with_indices(const Image& in, const Window& window, float* out, int64_t* indices, int thread,
-                           int threads) {
+void max_pool_with_indices(const Image& in, const Window& window, float* out, int64_t* indices,
+                           int thread, int threads) {
   int32_t* const places = scratch<int32_t>(kRowsSlot, window.taps());
   for (int64_t tap = 0; tap < window.taps(); ++tap) {
-    places[tap] = tap / window.x.taps * window.y.dilation * in.width + tap % window.x.taps * window.x.dilation;
+    places[tap] = tap / window.x.taps * window.y.dilation * in.width +
+                  tap % window.x.taps * window.x.dilation;
   }
   slide(in, window, out, LargestAndPlace{window, in.width, places, indices}, Epilogue(),
         share(in.batch * window.y.outputs, thread, threads));
 }
 
-void max_pool_gradient(const float* gradient, const int64_t* indices, float* out, int64_t batch, int64_t channels,
-                       int64_t pooled, int64_t pixels, int thread, int threads) {
+void max_pool_gradient(const float* gradient, const int64_t* indices, float* out, int64_t batch,
+                       int64_t channels, int64_t pooled, int64_t pixels, int thread, int threads) {
   for_items(batch, thread, threads, [=](int64_t image, int part, int parts) {
     const Range own = share(channels, part, parts, kLanes);
     float* const to = out + image * pixels * channels;
-    for (int64_t pixel = 0; pixel < pixels; ++pixel) fill(to + pixel * channels + own.begin, 0, own.size());
+    for (int64_t pixel = 0; pixel < pixels; ++pixel)
+      fill(to + pixel * channels + own.begin, 0, own.size());
     for (int64_t pixel = image * pooled; pixel < (image + 1) * pooled; ++pixel) {
       for (int64_t c = own.begin; c < own.end; ++c) {
         const uint64_t index = indices[pixel * channels + c];
-        if (index < static_cast<uint64_t>(pixels)) to[index * channels + c] += gradient[pixel * channels + c];
+        if (index < static_cast<uint64_t>(pixels))
+          to[index * channels + c] += gradient[pixel * channels + c];
       }
     }
   });

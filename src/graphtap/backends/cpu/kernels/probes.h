@@ -5,7 +5,8 @@
 
 namespace gt {
 
-// Does this thread's share of `flops` floating-point operations, in as many independent chains as hide their latency.
+// Does this thread's share of `flops` floating-point operations, in as many independent chains as
+// hide their latency.
 inline float multiply_only(float seed, int64_t flops, int threads) {
   constexpr int kChains = kRegisters * 3 / 4;
   Vec sum[kChains], total = {};
@@ -18,7 +19,8 @@ inline float multiply_only(float seed, int64_t flops, int threads) {
   return reduce_sum(total);
 }
 
-// Reads this thread's share of the data `passes` times, in several streams, which keep more lines in flight than one.
+// Reads this thread's share of the data `passes` times, in several streams, which keep more lines
+// in flight than one.
 inline float read_only(const float* data, int64_t count, int64_t passes, int thread, int threads) {
   constexpr int kStreams = 4;
   const Range own = share(count, thread, threads, kStreams * kLanes);

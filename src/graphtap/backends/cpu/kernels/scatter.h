@@ -5,16 +5,20 @@
 
 namespace gt {
 
-// out = 0, then out[indices[i]] += terms[i] for each row i. As in eager, an index that is out of range adds nothing.
-inline void add_rows(float* out, int64_t rows, int64_t width, const float* terms, const int64_t* indices, int64_t count,
-                     int64_t skipped, int thread, int threads) {
+// out = 0, then out[indices[i]] += terms[i] for each row i. As in eager, an index that is out of
+// range adds nothing.
+inline void add_rows(float* out, int64_t rows, int64_t width, const float* terms,
+                     const int64_t* indices, int64_t count, int64_t skipped, int thread,
+                     int threads) {
   const int64_t first = rows * thread / threads, last = rows * (thread + 1) / threads;
   __builtin_memset(out + first * width, 0, (last - first) * width * sizeof(float));
   for (int64_t i = 0; i < count; ++i) {
     if (indices[i] < first || indices[i] >= last || indices[i] == skipped) continue;
     float* row = out + indices[i] * width;
     each_vector<kLanes, false>(0, width, [&](int64_t j, int lanes) GT_LAMBDA {
-      write<kLanes>(row + j, 1, read<kLanes>(row + j, 1, lanes) + read<kLanes>(terms + i * width + j, 1, lanes), lanes);
+      write<kLanes>(row + j, 1,
+                    read<kLanes>(row + j, 1, lanes) + read<kLanes>(terms + i * width + j, 1, lanes),
+                    lanes);
     });
   }
 }

@@ -1,7 +1,7 @@
 // A vector of floats as wide as the target allows: AVX-512, AVX2, or 128 bits anywhere else.
 //
-// These are the compiler's own vector types, so + - * /, comparisons, `mask ? a : b` and v[i] just work.
-// <immintrin.h> is left out because parsing it takes longer than compiling most kernels.
+// These are the compiler's own vector types, so + - * /, comparisons, `mask ? a : b` and v[i] just
+// work. <immintrin.h> is left out because parsing it takes longer than compiling most kernels.
 #pragma once
 
 #include <stdint.h>
@@ -60,11 +60,16 @@ GT_INLINE Vec load(const float* p) { return *reinterpret_cast<const UnalignedVec
 GT_INLINE void store(float* p, Vec v) { *reinterpret_cast<UnalignedVec*>(p) = v; }
 GT_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 3); }
 
-// load(p, n) and store(p, v, n) touch only the first n floats, 0 <= n <= kLanes. The other lanes load as zero.
+// load(p, n) and store(p, v, n) touch only the first n floats, 0 <= n <= kLanes. The other lanes
+// load as zero.
 #if GT_AVX512
 GT_INLINE uint16_t first_lanes(int n) { return static_cast<uint16_t>((1u << n) - 1); }
-GT_INLINE Vec load(const float* p, int n) { return __builtin_ia32_loadups512_mask(p, Vec{}, first_lanes(n)); }
-GT_INLINE void store(float* p, Vec v, int n) { __builtin_ia32_storeups512_mask(p, v, first_lanes(n)); }
+GT_INLINE Vec load(const float* p, int n) {
+  return __builtin_ia32_loadups512_mask(p, Vec{}, first_lanes(n));
+}
+GT_INLINE void store(float* p, Vec v, int n) {
+  __builtin_ia32_storeups512_mask(p, v, first_lanes(n));
+}
 #else
 GT_INLINE Vec load(const float* p, int n) {
   if (n == kLanes) return load(p);
@@ -102,7 +107,8 @@ GT_INLINE Vec fma(Vec a, Vec b, Vec c) {
 // How many lanes are in use when `left` floats remain.
 GT_INLINE int lanes_for(int64_t left) { return static_cast<int>(most(0, least(left, kLanes))); }
 
-// a > b ? a : b and a < b ? a : b, so b if either is a NaN. Left to itself the compiler takes two slower instructions.
+// a > b ? a : b and a < b ? a : b, so b if either is a NaN. Left to itself the compiler takes two
+// slower instructions.
 #if GT_AVX512 && defined(__clang__)
 GT_INLINE Vec higher(Vec a, Vec b) { return __builtin_ia32_maxps512(a, b, 4); }
 GT_INLINE Vec lower(Vec a, Vec b) { return __builtin_ia32_minps512(a, b, 4); }
@@ -139,7 +145,8 @@ template <int Distance>
 struct Partner {
   static constexpr int at(int i) { return i ^ Distance; }
 };
-// Of each pair of blocks of `Size` lanes, takes a's and then b's first (Which = 0) or second (Which = 1) block.
+// Of each pair of blocks of `Size` lanes, takes a's and then b's first (Which = 0) or second (Which
+// = 1) block.
 template <int Size, int Which>
 struct Blocks {
   static constexpr int at(int i) { return (i & ~Size) + Which * Size + (i & Size ? kLanes : 0); }
@@ -173,7 +180,8 @@ GT_INLINE bool any(IVec mask) {
 #endif
 }
 
-// Lane i < Count of the result is the sum of v[i]'s lanes, added in the same order for any Count. Overwrites v.
+// Lane i < Count of the result is the sum of v[i]'s lanes, added in the same order for any Count.
+// Overwrites v.
 template <int Count = kLanes, int Size = 1>
 GT_INLINE Vec sum_each(Vec* v) {
   if constexpr (Size == kLanes) {
@@ -183,7 +191,8 @@ GT_INLINE Vec sum_each(Vec* v) {
     return sum_each<1, 2 * Size>(v);
   } else {
     GT_UNROLL for (int i = 0; i < Count; i += 2) {
-      v[i / 2] = shuffle<Blocks<Size, 0>>(v[i], v[i + 1]) + shuffle<Blocks<Size, 1>>(v[i], v[i + 1]);
+      v[i / 2] =
+          shuffle<Blocks<Size, 0>>(v[i], v[i + 1]) + shuffle<Blocks<Size, 1>>(v[i], v[i + 1]);
     }
     return sum_each<Count / 2, 2 * Size>(v);
   }

@@ -1,4 +1,5 @@
-// Reduces each window of a channels-last image, channel by channel: the loop under depthwise convolution and pooling.
+// Reduces each window of a channels-last image, channel by channel: the loop under depthwise
+// convolution and pooling.
 #pragma once
 
 #include "image.h"
@@ -25,7 +26,8 @@ GT_INLINE void reduce_vector(const Reducer& reducer, const Run& run, int64_t c, 
   for (const Tap* tap = run.first; tap != run.last; ++tap) {
     const auto term = reducer.term(*tap, c);
     const float* from = run.corner + tap->offset + c;
-    GT_UNROLL for (int p = 0; p < Pixels; ++p) reducer.add(state[p], load(from + p * run.step, lanes...), term);
+    GT_UNROLL for (int p = 0; p < Pixels; ++p)
+        reducer.add(state[p], load(from + p * run.step, lanes...), term);
   }
   GT_UNROLL for (int p = 0; p < Pixels; ++p) {
     store(run.out + p * run.channels + c, reducer.result(state[p], run, p, c), lanes...);
@@ -46,7 +48,8 @@ GT_INLINE void reduce_pixels(const Reducer& reducer, Run& run) {
 inline Tap* list_taps(Tap* tap, const Image& in, const Window& window, Range ys, Range xs) {
   for (int64_t i = ys.begin; i < ys.end; ++i) {
     for (int64_t j = xs.begin; j < xs.end; ++j) {
-      *tap++ = {i * window.y.dilation * in.row_stride + j * window.x.dilation * in.pixel_stride, i * window.x.taps + j};
+      *tap++ = {i * window.y.dilation * in.row_stride + j * window.x.dilation * in.pixel_stride,
+                i * window.x.taps + j};
     }
   }
   return tap;
@@ -63,12 +66,19 @@ GT_NOINLINE void slide(const Image& in, const Window& window, float* out, const 
   const int64_t inner_end = least(x.outputs, ceil_div(room, x.stride));
   Position at(rows.begin, y.outputs, 1);
   for (int64_t row = rows.begin; row < rows.end; ++row, at.advance()) {
-    const Range ys = y.taps_inside(at.y, in.height), pixels = {row * x.outputs, (row + 1) * x.outputs};
-    const float* corner =
-        in.data + at.image * in.batch_stride + y.input(at.y) * in.row_stride + x.input(0) * in.pixel_stride;
-    Run run = {
-        corner, out + pixels.begin * in.channels, x.stride * in.pixel_stride, in.channels, pixels.begin, at.y, 0, taps,
-        taps};
+    const Range ys = y.taps_inside(at.y, in.height),
+                pixels = {row * x.outputs, (row + 1) * x.outputs};
+    const float* corner = in.data + at.image * in.batch_stride + y.input(at.y) * in.row_stride +
+                          x.input(0) * in.pixel_stride;
+    Run run = {corner,
+               out + pixels.begin * in.channels,
+               x.stride * in.pixel_stride,
+               in.channels,
+               pixels.begin,
+               at.y,
+               0,
+               taps,
+               taps};
     while (run.x < x.outputs) {
       const Range xs = x.taps_inside(run.x, in.width);
       const int64_t end = xs.size() == x.taps ? inner_end : run.x + 1;

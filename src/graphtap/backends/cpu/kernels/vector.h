@@ -1,5 +1,5 @@
-// Vectors of W elements of any dtype, for generated loops. A bool is a lane of all ones or all zeros, and a bfloat16
-// is the float that equals it.
+// Vectors of W elements of any dtype, for generated loops. A bool is a lane of all ones or all
+// zeros, and a bfloat16 is the float that equals it.
 #pragma once
 
 #include "simd.h"
@@ -37,7 +37,8 @@ GT_INLINE To bits_as(From value) {
   return result;
 }
 
-// GCC converts lane by lane unless each step at most doubles the size, and integers become floats from 32 bits.
+// GCC converts lane by lane unless each step at most doubles the size, and integers become floats
+// from 32 bits.
 template <class T, class V>
 GT_INLINE Vector<T, kWidth<V>> each_as(V v) {
 #if GT_AVX512 && !defined(__clang__)
@@ -218,11 +219,13 @@ GT_INLINE auto read(const T* p, int64_t stride, int lanes) {
 #if !defined(__clang__)
   if (__builtin_constant_p(stride) && stride == -1 && lanes == W) {
     const auto v = read_whole<W>(p - (W - 1));
-    return __builtin_shuffle(v, __builtin_convertvector(W - 1 - lane_numbers<W>(), decltype(v == v)));
+    return __builtin_shuffle(v,
+                             __builtin_convertvector(W - 1 - lane_numbers<W>(), decltype(v == v)));
   }
 #endif
   if (stride != 1) return read_each<W>(p, stride, lanes, [](int) { return 0; });
-  if (lanes != W) return Format<T>::decode(read_some<V>(reinterpret_cast<const Stored<T>*>(p), lanes));
+  if (lanes != W)
+    return Format<T>::decode(read_some<V>(reinterpret_cast<const Stored<T>*>(p), lanes));
   return read_whole<W>(p);
 }
 

@@ -5,14 +5,16 @@ namespace {
 
 constexpr int kIn = 6, kOut = 4;                  // the sides of a tile of inputs and of outputs
 constexpr int kGroup = kRegisters == 32 ? 4 : 2;  // tiles that are multiplied together
-constexpr int kChunk = kIn * kGroup * kLanes;     // transformed inputs: [group][y][channel vector] of [x][tile][lane]
-constexpr int kSums = kIn * kOut * kLanes;        // a tile's sums, transformed across: [y][x][lane]
+constexpr int kChunk =
+    kIn * kGroup * kLanes;  // transformed inputs: [group][y][channel vector] of [x][tile][lane]
+constexpr int kSums = kIn * kOut * kLanes;  // a tile's sums, transformed across: [y][x][lane]
 
 constexpr int kMaxChannels = 64;              // that are multiplied together
 constexpr int64_t kInputFloats = 112 * 1024;  // of transformed inputs, which stay in the L2 cache
 
-// The transforms give all outputs of a tile the rounding error of its largest values. So a tile is convolved directly
-// if one part of its inputs, or of its outputs, is this many times larger than another.
+// The transforms give all outputs of a tile the rounding error of its largest values. So a tile is
+// convolved directly if one part of its inputs, or of its outputs, is this many times larger than
+// another.
 constexpr float kInputRange = 16, kOutputRange = 32;
 
 // The divisors that usually go with the weights are here, where they are paid for once.
@@ -48,7 +50,8 @@ struct Tiles {
     return inputs + (tile / kGroup * kIn + y) * vectors * kChunk + tile % kGroup * kLanes;
   }
   int64_t pixel(const Position& at, int y) const {
-    return (at.image * conv.window.y.outputs + at.y * kOut + y) * conv.window.x.outputs + at.x * kOut;
+    return (at.image * conv.window.y.outputs + at.y * kOut + y) * conv.window.x.outputs +
+           at.x * kOut;
   }
   int height(const Position& at) const { return least(kOut, conv.window.y.outputs - at.y * kOut); }
   int width(const Position& at) const { return least(kOut, conv.window.x.outputs - at.x * kOut); }
@@ -63,9 +66,12 @@ struct Patch {
     const Image& in = conv.in;
     for (int i = 0; i < kIn; ++i) {
       for (int j = 0; j < kIn; ++j) {
-        const int64_t y = conv.window.y.input(at.y * kOut, i), x = conv.window.x.input(at.x * kOut, j);
+        const int64_t y = conv.window.y.input(at.y * kOut, i),
+                      x = conv.window.x.input(at.x * kOut, j);
         const bool inside = y >= 0 && y < in.height && x >= 0 && x < in.width;
-        pixels[i][j] = inside ? in.data + at.image * in.batch_stride + y * in.row_stride + x * in.pixel_stride : zeros;
+        pixels[i][j] =
+            inside ? in.data + at.image * in.batch_stride + y * in.row_stride + x * in.pixel_stride
+                   : zeros;
       }
     }
   }
@@ -97,8 +103,8 @@ struct Peaks {
   GT_INLINE bool is_below(int part, float floor) const { return !any(of[part] >= floor); }
 };
 
-// Transforms the inputs, and marks the tiles whose range is too wide. The parts compared are the nine squares of 2x2
-// pixels, since every window holds one of them.
+// Transforms the inputs, and marks the tiles whose range is too wide. The parts compared are the
+// nine squares of 2x2 pixels, since every window holds one of them.
 void load_tiles(const Tiles& tiles, Range block) {
   const int64_t channels = tiles.conv.in.channels, next_row = tiles.vectors * kChunk;
   const float* const zeros = zero_pixel(channels);
@@ -118,18 +124,21 @@ void load_tiles(const Tiles& tiles, Range block) {
       for (int j = 0; j < kIn; ++j) {
         GT_UNROLL for (int i = 0; i < kIn; ++i) d[i] = across[i][j];
         transform_inputs(d);
-        GT_UNROLL for (int i = 0; i < kIn; ++i) store(to + i * next_row + j * kGroup * kLanes, d[i]);
+        GT_UNROLL for (int i = 0; i < kIn; ++i)
+            store(to + i * next_row + j * kGroup * kLanes, d[i]);
       }
     }
     const float floor = squares.largest() / kInputRange;
     tiles.direct[tile] = false;
     GT_UNROLL for (int part = 0; part < 9; ++part) {
-      if (squares.is_below(part, floor) && !patch.is_padding(part / 3 * 2, part % 3 * 2)) tiles.direct[tile] = true;
+      if (squares.is_below(part, floor) && !patch.is_padding(part / 3 * 2, part % 3 * 2))
+        tiles.direct[tile] = true;
     }
   }
 }
 
-// Three vectors of filters for each channel: one row of the weights, once they are transformed down.
+// Three vectors of filters for each channel: one row of the weights, once they are transformed
+// down.
 struct WeightRow {
   const float* data;
   int64_t tap_stride, channel_stride;
@@ -142,22 +151,24 @@ WeightRow transform_down(const float* strip, int64_t channels, int y, float* to)
   for (int64_t c = 0; c < channels; ++c, strip += 9 * kStrip) {
     GT_UNROLL for (int x = 0; x < 3; ++x) {
       const float* g = strip + x * kStrip;
-      store(to + (c * 3 + x) * kLanes, fma(fma(load(g + 6 * kStrip), point, load(g + 3 * kStrip)), point, load(g)));
+      store(to + (c * 3 + x) * kLanes,
+            fma(fma(load(g + 6 * kStrip), point, load(g + 3 * kStrip)), point, load(g)));
     }
   }
   return {to, kLanes, 3 * kLanes};
 }
 
 template <int Count>
-GT_NOINLINE void multiply_row(const float* inputs, WeightRow weights, int64_t vectors, float* sums, bool accumulate,
-                              Prefetcher& ahead) {
+GT_NOINLINE void multiply_row(const float* inputs, WeightRow weights, int64_t vectors, float* sums,
+                              bool accumulate, Prefetcher& ahead) {
   Vec sum[Count][kIn] = {};
   const float* g = weights.data;
   for (int64_t v = 0; v < vectors; ++v, inputs += kChunk) {
     ahead.advance();
     for (const float* d = inputs; d < inputs + kLanes; ++d, g += weights.channel_stride) {
       const auto add = [&](int x, Vec u) __attribute__((always_inline)) {
-        GT_UNROLL for (int t = 0; t < Count; ++t) sum[t][x] = fma(splat(d[(x * kGroup + t) * kLanes]), u, sum[t][x]);
+        GT_UNROLL for (int t = 0; t < Count; ++t) sum[t][x] =
+            fma(splat(d[(x * kGroup + t) * kLanes]), u, sum[t][x]);
       };
       const Vec g0 = in_register(load(g)), g1 = in_register(load(g + weights.tap_stride));
       const Vec g2 = in_register(load(g + 2 * weights.tap_stride));
@@ -181,22 +192,25 @@ GT_NOINLINE void multiply_row(const float* inputs, WeightRow weights, int64_t ve
 }
 
 // Adds what some channels contribute to one vector of filters.
-void multiply_channels(const Tiles& tiles, int64_t count, Range channels, const float* strip, Prefetcher& ahead) {
+void multiply_channels(const Tiles& tiles, int64_t count, Range channels, const float* strip,
+                       Prefetcher& ahead) {
   alignas(64) float spare[kMaxChannels * 3 * kLanes];
   for (int y = 0; y < kIn; ++y) {
     const WeightRow weights = transform_down(strip, channels.size(), y, spare);
     for (int64_t tile = 0; tile < count;) {
       const bool whole = tile + kGroup <= count;
-      (whole ? multiply_row<kGroup> : multiply_row<1>)(tiles.inputs_of(tile, y) + channels.begin / kLanes * kChunk,
-                                                       weights, channels.size() / kLanes,
-                                                       tiles.sums + tile * kSums + y * kOut * kLanes,
-                                                       channels.begin > 0, ahead);
+      (whole ? multiply_row<kGroup>
+             : multiply_row<1>)(tiles.inputs_of(tile, y) + channels.begin / kLanes * kChunk,
+                                weights, channels.size() / kLanes,
+                                tiles.sums + tile * kSums + y * kOut * kLanes, channels.begin > 0,
+                                ahead);
       tile += whole ? kGroup : 1;
     }
   }
 }
 
-// Takes the channels a few at a time, so that their weights stay in the nearest cache for all six rows.
+// Takes the channels a few at a time, so that their weights stay in the nearest cache for all six
+// rows.
 void multiply_filters(const Tiles& tiles, int64_t count, Range cols, Range next_cols) {
   const Conv& conv = tiles.conv;
   const Product product = {{}, weights_of(conv, 0), nullptr, 0, 0, 0, conv.depth()};
@@ -207,9 +221,10 @@ void multiply_filters(const Tiles& tiles, int64_t count, Range cols, Range next_
   for (int64_t c = 0; c < all.end; c += step) {
     const Range channels = all.piece(c, step);
     const bool last = channels.end == all.end;
-    Prefetcher ahead =
-        prefetcher(product, taps(all.piece(last ? 0 : channels.end, step)), last ? next_cols : cols, calls);
-    multiply_channels(tiles, count, channels, strips_of(product, false, taps(channels), cols).data, ahead);
+    Prefetcher ahead = prefetcher(product, taps(all.piece(last ? 0 : channels.end, step)),
+                                  last ? next_cols : cols, calls);
+    multiply_channels(tiles, count, channels, strips_of(product, false, taps(channels), cols).data,
+                      ahead);
   }
 }
 
@@ -225,7 +240,8 @@ Vec store_tiles(const Tiles& tiles, Range block, int64_t col) {
     const int height = tiles.height(at), width = tiles.width(at);
     for (int x = 0; x < width; ++x, to += next_pixel) {
       Vec m[kIn], out[kOut];
-      GT_UNROLL for (int y = 0; y < kIn; ++y) m[y] = load(tiles.sums + tile * kSums + (y * kOut + x) * kLanes);
+      GT_UNROLL for (int y = 0; y < kIn; ++y) m[y] =
+          load(tiles.sums + tile * kSums + (y * kOut + x) * kLanes);
       transform_outputs(m, out);
       total += (out[0] + out[1]) + (out[2] + out[3]);
       GT_UNROLL for (int y = 0; y < kOut; ++y) {
@@ -236,14 +252,15 @@ Vec store_tiles(const Tiles& tiles, Range block, int64_t col) {
   return total;
 }
 
-// Finds the outliers that only the weights reveal, as in a channel of small values beside one of large values. The
-// parts compared are the corners, whose windows cover the tile between them.
+// Finds the outliers that only the weights reveal, as in a channel of small values beside one of
+// large values. The parts compared are the corners, whose windows cover the tile between them.
 void mark_wide_outputs(const Tiles& tiles, Range block, Range cols) {
   const Conv& conv = tiles.conv;
   if (cols.size() < kStrip) return;  // a few filters may all be near 0 by chance
   Position at = tiles.position(block.begin);
   for (int64_t tile = 0; tile < block.size(); ++tile, at.advance()) {
-    const int64_t top = tiles.pixel(at, 0), bottom = tiles.pixel(at, tiles.height(at) - 1), right = tiles.width(at) - 1;
+    const int64_t top = tiles.pixel(at, 0), bottom = tiles.pixel(at, tiles.height(at) - 1),
+                  right = tiles.width(at) - 1;
     const int64_t corners[] = {top, top + right, bottom, bottom + right};
     Peaks<4> peaks;
     for (int64_t col = cols.begin; col + kLanes <= cols.end; col += kLanes) {
@@ -251,7 +268,8 @@ void mark_wide_outputs(const Tiles& tiles, Range block, Range cols) {
           peaks.take(part, load(conv.out + corners[part] * conv.filters + col));
     }
     const float floor = peaks.largest() / kOutputRange;
-    GT_UNROLL for (int part = 0; part < 4; ++part) tiles.direct[tile] |= peaks.is_below(part, floor);
+    GT_UNROLL for (int part = 0; part < 4; ++part) tiles.direct[tile] |=
+        peaks.is_below(part, floor);
   }
 }
 
@@ -270,29 +288,35 @@ void each_direct(const Tiles& tiles, Range block, Visit visit) {
   }
 }
 
-// Convolves the marked tiles as one batch of small images, which take the place of the transformed inputs.
+// Convolves the marked tiles as one batch of small images, which take the place of the transformed
+// inputs.
 void convolve_directly(const Tiles& tiles, Range block, Range cols) {
   const Conv& conv = tiles.conv;
-  const int64_t channels = conv.in.channels, filters = conv.filters, pixels = count_direct(tiles, block) * kOut * kOut;
+  const int64_t channels = conv.in.channels, filters = conv.filters,
+                pixels = count_direct(tiles, block) * kOut * kOut;
   if (pixels == 0) return;
   const float* const zeros = zero_pixel(channels);
   float* to = tiles.inputs;
   each_direct(tiles, block, [&](const Position& at) {
     const Patch patch(conv, at, zeros);
-    for (int i = 0; i < kIn * kIn; ++i, to += channels) copy(to, patch.pixels[i / kIn][i % kIn], channels);
+    for (int i = 0; i < kIn * kIn; ++i, to += channels)
+      copy(to, patch.pixels[i / kIn][i % kIn], channels);
   });
 
-  // The order of the sums depends on the size of the batch, so that is given as if all tiles were in it.
+  // The order of the sums depends on the size of the batch, so that is given as if all tiles were
+  // in it.
   const Image images = {tiles.inputs,   tiles.count(), channels, kIn, kIn, kIn * kIn * channels, 1,
                         kIn * channels, channels};
   const Axis axis = {3, 1, 0, 1, kOut};
   float* results = scratch(kWeightSlot, pixels * filters);
-  convolve({images, {axis, axis}, conv.weights, conv.packed, results, filters, 1}, {0, pixels}, cols, Epilogue());
+  convolve({images, {axis, axis}, conv.weights, conv.packed, results, filters, 1}, {0, pixels},
+           cols, Epilogue());
 
   each_direct(tiles, block, [&](const Position& at) {
     for (int y = 0; y < tiles.height(at); ++y) {
       copy_matrix(conv.out + tiles.pixel(at, y) * filters + cols.begin, filters,
-                  {results + y * kOut * filters + cols.begin, filters, 1}, tiles.width(at), cols.size());
+                  {results + y * kOut * filters + cols.begin, filters, 1}, tiles.width(at),
+                  cols.size());
     }
     results += kOut * kOut * filters;
   });
@@ -301,7 +325,8 @@ void convolve_directly(const Tiles& tiles, Range block, Range cols) {
 void convolve_transformed(const Tiles& tiles, Range block, Range cols) {
   Vec total = {};
   for (int64_t col = cols.begin; col < cols.end; col += kLanes) {
-    multiply_filters(tiles, block.size(), cols.piece(col, kLanes), cols.piece(col + kLanes, kLanes));
+    multiply_filters(tiles, block.size(), cols.piece(col, kLanes),
+                     cols.piece(col + kLanes, kLanes));
     total += store_tiles(tiles, block, col);
   }
   mark_wide_outputs(tiles, block, cols);
@@ -332,14 +357,17 @@ void convolve_tiles(const Tiles& tiles, Range block, Range cols, const Epilogue&
 }  // namespace
 
 void winograd_conv(const Conv& conv, const Epilogue& epilogue, int thread, int threads) {
-  const int64_t down = ceil_div(conv.window.y.outputs, kOut), across = ceil_div(conv.window.x.outputs, kOut);
+  const int64_t down = ceil_div(conv.window.y.outputs, kOut),
+                across = ceil_div(conv.window.x.outputs, kOut);
   const int64_t count = conv.in.batch * down * across, channels = conv.in.channels;
   // The transforms do not pay where the tiles are mostly empty.
   if (conv.pixels() < 6 * count + 8) return gt::conv(conv, epilogue, thread, threads);
-  const Portion own = share_grid(ceil_div(count, kGroup), kGroup, conv.filters, thread, threads, 4, 8);
+  const Portion own =
+      share_grid(ceil_div(count, kGroup), kGroup, conv.filters, thread, threads, 4, 8);
   const Range all = Range{0, count}.piece(own.rows.begin * kGroup, own.rows.size() * kGroup);
   if (all.empty() || own.cols.empty()) return;
-  const int64_t step = round_up(even_block(all.size(), most(16, kInputFloats / (kIn * kIn * channels))), kGroup);
+  const int64_t step =
+      round_up(even_block(all.size(), most(16, kInputFloats / (kIn * kIn * channels))), kGroup);
   const int64_t inputs = step * kIn * kIn * channels;
   float* const memory = scratch(kOutputSlot, inputs + step * kSums + step);
   bool* const direct = reinterpret_cast<bool*>(memory + inputs + step * kSums);

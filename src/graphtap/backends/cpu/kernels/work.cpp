@@ -28,8 +28,8 @@ void* scratch_bytes(Slot slot, int64_t bytes) {
   return own.data[slot];
 }
 
-void copy_transposed(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows, int64_t cols,
-                     bool padded) {
+void copy_transposed(float* to, int64_t to_stride, const float* from, int64_t from_stride,
+                     int64_t rows, int64_t cols, bool padded) {
   for (int64_t i = 0; i < rows; i += kLanes) {
     const int height = lanes_for(rows - i);
     for (int64_t j = 0; j < cols; j += kLanes) {
@@ -42,15 +42,18 @@ void copy_transposed(float* to, int64_t to_stride, const float* from, int64_t fr
         transpose(v);
         GT_UNROLL for (int r = 0; r < kLanes; ++r, target += to_stride) store(target, v[r]);
       } else {
-        for (int r = 0; r < kLanes; ++r) v[r] = r < height ? load(source + r * from_stride, width) : Vec{};
+        for (int r = 0; r < kLanes; ++r)
+          v[r] = r < height ? load(source + r * from_stride, width) : Vec{};
         transpose(v);
-        for (int r = 0; r < width; ++r) store(target + r * to_stride, v[r], padded ? kLanes : height);
+        for (int r = 0; r < width; ++r)
+          store(target + r * to_stride, v[r], padded ? kLanes : height);
       }
     }
   }
 }
 
-void copy_matrix(float* to, int64_t to_stride, Matrix from, int64_t rows, int64_t cols, bool padded) {
+void copy_matrix(float* to, int64_t to_stride, Matrix from, int64_t rows, int64_t cols,
+                 bool padded) {
   if (from.row_stride == 1 && from.col_stride != 1) {
     return copy_transposed(to, to_stride, from.data, from.col_stride, cols, rows, padded);
   }

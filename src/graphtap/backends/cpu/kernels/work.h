@@ -17,11 +17,12 @@ struct Range {
 inline Range share(int64_t size, int64_t part, int64_t parts, int64_t unit = 1) {
   if (parts == 1) return {0, size};
   const int64_t units = ceil_div(size, unit);
-  return {least(size, ceil_div(units * part, parts) * unit), least(size, ceil_div(units * (part + 1), parts) * unit)};
+  return {least(size, ceil_div(units * part, parts) * unit),
+          least(size, ceil_div(units * (part + 1), parts) * unit)};
 }
 
-// Calls work(item, thread, threads) so that the threads cover all items: whole ones while there are enough to go
-// round, and the rest together.
+// Calls work(item, thread, threads) so that the threads cover all items: whole ones while there are
+// enough to go round, and the rest together.
 template <class Work>
 GT_INLINE void for_items(int64_t items, int thread, int threads, Work work) {
   const int64_t each = threads == 1 ? items : items / threads, rest = items - each * threads;
@@ -31,13 +32,24 @@ GT_INLINE void for_items(int64_t items, int thread, int threads, Work work) {
   }
 }
 
-// The size of near-equal blocks, a multiple of `unit`, that cover `size` and are about `limit` at most.
+// The size of near-equal blocks, a multiple of `unit`, that cover `size` and are about `limit` at
+// most.
 inline int64_t even_block(int64_t size, int64_t limit, int64_t unit = 1) {
   return size <= limit ? most(size, 1) : round_up(ceil_div(size, ceil_div(size, limit)), unit);
 }
 
-// Memory that one thread keeps between kernels. Buffers that are in use together need different slots.
-enum Slot { kPackedSlot, kInputSlot, kOutputSlot, kWeightSlot, kRowsSlot, kOffsetsSlot, kBandSlot, kSlots };
+// Memory that one thread keeps between kernels. Buffers that are in use together need different
+// slots.
+enum Slot {
+  kPackedSlot,
+  kInputSlot,
+  kOutputSlot,
+  kWeightSlot,
+  kRowsSlot,
+  kOffsetsSlot,
+  kBandSlot,
+  kSlots
+};
 
 void* scratch_bytes(Slot slot, int64_t bytes);
 
@@ -56,7 +68,8 @@ GT_INLINE void fill(float* to, float value, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, splat(value), lanes_for(count - i));
 }
 
-// Of a matrix with rows `stride` apart. A sum of the elements that overflows counts as not finite too.
+// Of a matrix with rows `stride` apart. A sum of the elements that overflows counts as not finite
+// too.
 inline bool is_finite(const float* matrix, int64_t stride, int64_t rows, int64_t cols) {
   Vec total = {};
   for (int64_t col = 0; col < cols; col += kLanes) {
@@ -82,10 +95,10 @@ GT_INLINE Vec gather(const float* p, int64_t stride, int lanes) {
   return v;
 }
 
-// to[j * to_stride + i] = from[i * from_stride + j] for i < rows and j < cols. Each row of `to` is written in whole
-// vectors, zeros after its end, if `padded`.
-void copy_transposed(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows, int64_t cols,
-                     bool padded);
+// to[j * to_stride + i] = from[i * from_stride + j] for i < rows and j < cols. Each row of `to` is
+// written in whole vectors, zeros after its end, if `padded`.
+void copy_transposed(float* to, int64_t to_stride, const float* from, int64_t from_stride,
+                     int64_t rows, int64_t cols, bool padded);
 
 struct Matrix {
   const float* data;
@@ -96,12 +109,14 @@ struct Matrix {
   Matrix transposed() const { return {data, col_stride, row_stride}; }
 };
 
-// Copies a matrix with any strides to one with adjacent columns. `padded` is as for copy_transposed.
-void copy_matrix(float* to, int64_t to_stride, Matrix from, int64_t rows, int64_t cols, bool padded = false);
+// Copies a matrix with any strides to one with adjacent columns. `padded` is as for
+// copy_transposed.
+void copy_matrix(float* to, int64_t to_stride, Matrix from, int64_t rows, int64_t cols,
+                 bool padded = false);
 
-// Maps a kernel's raw results to their final values while they are still in the nearest cache. The functor is
-// `Vec(Vec value, int64_t row, int64_t col, int lanes)`, and must outlive this. Its type is erased so that the
-// kernels themselves are compiled once, however many epilogues a model has.
+// Maps a kernel's raw results to their final values while they are still in the nearest cache. The
+// functor is `Vec(Vec value, int64_t row, int64_t col, int lanes)`, and must outlive this. Its type
+// is erased so that the kernels themselves are compiled once, however many epilogues a model has.
 class Epilogue {
  public:
   Epilogue() = default;
@@ -134,7 +149,8 @@ class Epilogue {
 
  private:
   template <class Functor>
-  __attribute__((flatten)) static void apply(const void* erased, float* out, int64_t stride, Range rows, Range cols) {
+  __attribute__((flatten)) static void apply(const void* erased, float* out, int64_t stride,
+                                             Range rows, Range cols) {
     const Functor functor = *static_cast<const Functor*>(erased);
     for (int64_t col = cols.begin; col < cols.end; col += kLanes) {
       const int lanes = lanes_for(cols.end - col);
@@ -142,11 +158,13 @@ class Epilogue {
       float* p = out + row * stride + col;
       // Two rows at a time share whatever is loaded for the column.
       for (; lanes == kLanes && row + 2 <= rows.end; row += 2, p += 2 * stride) {
-        const Vec first = functor(load(p), row, col, kLanes), second = functor(load(p + stride), row + 1, col, kLanes);
+        const Vec first = functor(load(p), row, col, kLanes),
+                  second = functor(load(p + stride), row + 1, col, kLanes);
         store(p, first);
         store(p + stride, second);
       }
-      for (; row < rows.end; ++row, p += stride) store(p, functor(load(p, lanes), row, col, lanes), lanes);
+      for (; row < rows.end; ++row, p += stride)
+        store(p, functor(load(p, lanes), row, col, lanes), lanes);
     }
   }
 

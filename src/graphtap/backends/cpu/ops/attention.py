@@ -56,7 +56,12 @@ def _attention(
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     if scale is None and is_static(size):
         scale = hint(size) ** -0.5
-    if dropout != 0 or not isinstance(causal, bool) or not isinstance(scale, int | float) or scale <= 0:
+    if (
+        dropout != 0
+        or not isinstance(causal, bool)
+        or not isinstance(scale, int | float)
+        or scale <= 0
+    ):
         raise Unsupported
     if [hint(n) for n in k.shape] != [hint(n) for n in v.shape] or hint(k.shape[0]) != hint(batch):
         raise Unsupported
@@ -92,7 +97,16 @@ def attention(
     require_floats(q)
     out, lse = _new(b, q.shape), _new(b, (*q.shape[:3], 1)) if b.uses(1) else None
     arguments, attributes = _attention(
-        b, q, k, v, mask=attn_mask, out=out, lse=lse, dropout=dropout_p, causal=is_causal, scale=scale
+        b,
+        q,
+        k,
+        v,
+        mask=attn_mask,
+        out=out,
+        lse=lse,
+        dropout=dropout_p,
+        causal=is_causal,
+        scale=scale,
     )
     call = LibraryCall(
         "attend",
@@ -124,7 +138,16 @@ def attention_backward(
 ) -> list[View]:
     require_floats(gradient, out, lse)
     arguments, attributes = _attention(
-        b, q, k, v, mask=attn_mask, out=out, lse=lse.unsqueeze(3), dropout=dropout_p, causal=is_causal, scale=scale
+        b,
+        q,
+        k,
+        v,
+        mask=attn_mask,
+        out=out,
+        lse=lse.unsqueeze(3),
+        dropout=dropout_p,
+        causal=is_causal,
+        scale=scale,
     )
     results = {"dq": _new(b, q.shape), "dk": _new(b, k.shape), "dv": _new(b, v.shape)}
     call = LibraryCall(

@@ -11,7 +11,15 @@ from torch.fx import Node
 from graphtap.backends.cpu.ops.matmul import STRIP, packed, require_floats
 from graphtap.backends.cpu.ops.table import lowers
 from graphtap.backends.cpu.ops.widening import has_matrix_unit, narrowed, widener
-from graphtap.backends.cpu.ops.windows import Axis, Ints, Window, adjacent_channels, geometry, pair, slide
+from graphtap.backends.cpu.ops.windows import (
+    Axis,
+    Ints,
+    Window,
+    adjacent_channels,
+    geometry,
+    pair,
+    slide,
+)
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.ir.expressions import apply, checked, load
 from graphtap.compiler.ir.operations import Arguments, LibraryCall
@@ -37,41 +45,72 @@ def _as_image(x: View) -> View:
 
 
 def _window(weight: View, result: View, stride: Ints, padding: Ints, dilation: Ints) -> Window:
-    axes = list(map(Axis, weight.shape[2:], pair(stride), pair(padding), pair(dilation), result.shape[2:]))
+    axes = list(
+        map(Axis, weight.shape[2:], pair(stride), pair(padding), pair(dilation), result.shape[2:])
+    )
     return Window(axes[0], axes[1] if weight.ndim == 4 else Axis(1, 1, 0, 1, 1))
 
 
 def _without_pad(b: Builder, x: View, window: Window) -> tuple[View, Window]:
     """Reads what an explicit pad of zeros read, and pads in the kernel."""
     source = b.node.args[0]
-    if not isinstance(source, Node) or source.target is not aten.constant_pad_nd.default or source.kwargs:
+    if (
+        not isinstance(source, Node)
+        or source.target is not aten.constant_pad_nd.default
+        or source.kwargs
+    ):
         return x, window
     inner, pads, value = (*source.args, 0)[:3]
-    if not isinstance(inner, Node) or not isinstance(pads, Sequence) or value != 0 or len(pads) > 2 * (x.ndim - 2):
+    if (
+        not isinstance(inner, Node)
+        or not isinstance(pads, Sequence)
+        or value != 0
+        or len(pads) > 2 * (x.ndim - 2)
+    ):
         return x, window
     sizes = [n for n in pads if isinstance(n, int) and n >= 0]
     unpadded = b.value(inner)
     if len(sizes) != len(pads) or not isinstance(unpadded, View) or 0 in unpadded.shape:
         return x, window
     in_front = [*(sizes + [0] * 4)[: 2 * (x.ndim - 2) : 2][::-1], 0]
-    return unpadded, Window(*(axis._replace(padding=axis.padding + n) for axis, n in zip(window, in_front)))
+    return unpadded, Window(
+        *(axis._replace(padding=axis.padding + n) for axis, n in zip(window, in_front))
+    )
 
 
 def _suits_winograd(channels: Size, filters: Size, window: Window) -> bool:
     plain = all((axis.taps, axis.stride, axis.dilation) == (3, 1, 1) for axis in window)
-    return plain and is_static(channels) and channels % STRIP == 0 and hint(filters) >= WINOGRAD_MIN_FILTERS
+    return (
+        plain
+        and is_static(channels)
+        and channels % STRIP == 0
+        and hint(filters) >= WINOGRAD_MIN_FILTERS
+    )
 
 
 def _work(out: View, channels: Size, window: Window) -> Size:
     return 2 * out.numel * channels * window.y.taps * window.x.taps
 
 
-def _dense(b: Builder, x: View, weights: View, is_packed: bool, filters: Size, groups: int, window: Window) -> View:
+def _dense(
+    b: Builder, x: View, weights: View, is_packed: bool, filters: Size, groups: int, window: Window
+) -> View:
     channels = x.shape[1]
     x = x if hint(channels) < FEW_CHANNELS else adjacent_channels(b, x)
     winograd = groups == 1 and _suits_winograd(channels, filters, window)
     op, flops = "winograd_conv" if winograd else "conv", 2 * (channels // groups)
-    return slide(b, op, x, window, filters, cost=flops, flops=flops, weights=weights, packed=is_packed, groups=groups)
+    return slide(
+        b,
+        op,
+        x,
+        window,
+        filters,
+        cost=flops,
+        flops=flops,
+        weights=weights,
+        packed=is_packed,
+        groups=groups,
+    )
 
 
 def _convolve(b: Builder, x: View, weight: View, groups: int, window: Window) -> View:
@@ -120,7 +159,10 @@ def _input_gradient(b: Builder, gradient: View, x: View, weight: View, window: W
     arguments: Arguments = {"weights": b.dense(weight), "out": flipped}
     arguments |= {"filters": filters, "channels": channels, "taps": taps}
     b.library(LibraryCall("flip_weights", arguments, work=16 * weight.numel))
-    axes = (axis._replace(padding=_padding_back(axis), outputs=size) for axis, size in zip(window, x.shape[2:]))
+    axes = (
+        axis._replace(padding=_padding_back(axis), outputs=size)
+        for axis, size in zip(window, x.shape[2:])
+    )
     return _dense(b, gradient, flipped, True, channels, 1, Window(*axes))
 
 
@@ -163,12 +205,16 @@ def convolution_backward(
     require_floats(gradient, x, weight)
     window = _window(weight, gradient, stride, padding, dilation)
     of_input, of_weight, of_bias = (wanted[index] and b.uses(index) for index in range(3))
-    reversible = is_static(*weight.shape) and all(axis.stride == 1 and _padding_back(axis) >= 0 for axis in window)
+    reversible = is_static(*weight.shape) and all(
+        axis.stride == 1 and _padding_back(axis) >= 0 for axis in window
+    )
     if transposed or groups != 1 or (of_input and not reversible):
         raise Unsupported
     image, gradient = _as_image(x), b.dense(_as_image(gradient), CHANNELS_LAST)
     return [
-        _input_gradient(b, gradient, image, weight, window).squeeze(*range(x.ndim, 4)) if of_input else None,
+        _input_gradient(b, gradient, image, weight, window).squeeze(*range(x.ndim, 4))
+        if of_input
+        else None,
         _weight_gradient(b, gradient, image, weight, window) if of_weight else None,
         b.reduce("add", load(gradient), (0, 2, 3)).squeeze(0, 2, 3) if of_bias else None,
     ]

@@ -29,9 +29,13 @@ def require_floats(*tensors: object) -> None:
 
 def pack_strips(weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     whole, rest = divmod(weight.shape[-1], STRIP)
-    out[..., :whole, :, :] = weight[..., : whole * STRIP].unflatten(-1, (whole, STRIP)).transpose(-2, -3)
+    out[..., :whole, :, :] = (
+        weight[..., : whole * STRIP].unflatten(-1, (whole, STRIP)).transpose(-2, -3)
+    )
     if rest:
-        out[..., whole, :, :] = torch.nn.functional.pad(weight[..., whole * STRIP :], (0, STRIP - rest))
+        out[..., whole, :, :] = torch.nn.functional.pad(
+            weight[..., whole * STRIP :], (0, STRIP - rest)
+        )
     return out
 
 
@@ -95,12 +99,19 @@ def mv(b: Builder, matrix: View, vector: View) -> View:
 
 
 PRODUCTS: dict[object, Multiply] = {aten.mm.default: mm, aten.bmm.default: bmm, aten.mv.default: mv}
-ADDED: dict[object, Multiply] = {aten.addmm.default: mm, aten.baddbmm.default: bmm, aten.addmv.default: mv}
+ADDED: dict[object, Multiply] = {
+    aten.addmm.default: mm,
+    aten.baddbmm.default: bmm,
+    aten.addmv.default: mv,
+}
 
 
 def _operands(b: Builder, x: View, weight: View, *bias: View) -> list[View]:
     """In bfloat16, a product is ours if it takes less time than starting ATen's."""
-    is_small = hint(b.meta().numel * x.shape[-1]) + WIDENING_COST * hint(x.numel + weight.numel) <= SMALL_PRODUCT
+    is_small = (
+        hint(b.meta().numel * x.shape[-1]) + WIDENING_COST * hint(x.numel + weight.numel)
+        <= SMALL_PRODUCT
+    )
     operands = [x, weight, *bias]
     return list(map(widener(b, *operands), operands)) if is_small else operands
 
@@ -111,7 +122,9 @@ def plain_product(b: Builder, x: View, weight: View) -> View:
 
 
 @lowers(*ADDED)
-def add_product(b: Builder, bias: View, x: View, weight: View, *, beta: Number = 1, alpha: Number = 1) -> View:
+def add_product(
+    b: Builder, bias: View, x: View, weight: View, *, beta: Number = 1, alpha: Number = 1
+) -> View:
     x, weight, bias = _operands(b, x, weight, bias)
     require_floats(bias)
     # With a factor of 0, whether a NaN on that side shows is up to the BLAS for alpha. It never

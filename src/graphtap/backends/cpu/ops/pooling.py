@@ -40,7 +40,13 @@ def _work(out: View, window: Window) -> Size:
 
 @lowers(aten.max_pool2d_with_indices.default)
 def max_pool(
-    b: Builder, x: View, size: Ints, stride: Ints = (), padding: Ints = 0, dilation: Ints = 1, ceil_mode: bool = False
+    b: Builder,
+    x: View,
+    size: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
 ) -> list[View | None]:
     x, dtype = widener(b, x)(x), x.dtype
     _check(x)
@@ -50,7 +56,11 @@ def max_pool(
         return [narrowed(b, slide(b, "max_pool", x, slid, shape[1], cost=TAP_COST), dtype), None]
     out, indices = new_image(b, shape), new_image(b, shape, torch.int64)
     arguments: Arguments = {"out": out, "indices": indices, **geometry(x, slid)}
-    b.library(LibraryCall("max_pool_with_indices", arguments, _work(out, slid), outputs=("out", "indices")))
+    b.library(
+        LibraryCall(
+            "max_pool_with_indices", arguments, _work(out, slid), outputs=("out", "indices")
+        )
+    )
     return [narrowed(b, out, dtype), indices]
 
 
@@ -98,7 +108,11 @@ def avg_pool(
     _check(x)
     out = new_image(b, b.meta().shape)
     slid = window(pair(size), stride or size, padding, 1, out.shape[2:])
-    arguments: Arguments = {"out": out, "count_padding": int(count_include_pad), "divisor": divisor_override or 0}
+    arguments: Arguments = {
+        "out": out,
+        "count_padding": int(count_include_pad),
+        "divisor": divisor_override or 0,
+    }
     arguments |= geometry(adjacent_channels(b, x), slid)
     b.library(LibraryCall("avg_pool", arguments, _work(out, slid), result=as_matrix(b, out)))
     return narrowed(b, out, dtype)

@@ -20,10 +20,24 @@ def transposition(source: View, output: View) -> LibraryCall | None:
         return None
     for middle in range(1, len(order)):
         for first in range(middle):
-            batches, cols, rows = product(shape[:first]), product(shape[first:middle]), product(shape[middle:])
+            batches, cols, rows = (
+                product(shape[:first]),
+                product(shape[first:middle]),
+                product(shape[middle:]),
+            )
             x = source.permute(order).reshape((batches, cols, rows))
-            if x and x.strides[1] == 1 and min(hint(rows), hint(cols), hint(x.strides[2])) >= MIN_SIDE:
+            if (
+                x
+                and x.strides[1] == 1
+                and min(hint(rows), hint(cols), hint(x.strides[2])) >= MIN_SIDE
+            ):
                 arguments: Arguments = {"x": x, "out": output, "rows": rows, "cols": cols}
-                arguments |= {"batch_stride": x.strides[0], "row_stride": x.strides[2], "batches": batches}
-                return LibraryCall("transpose_matrices", arguments, work=16 * output.numel, label="transpose")
+                arguments |= {
+                    "batch_stride": x.strides[0],
+                    "row_stride": x.strides[2],
+                    "batches": batches,
+                }
+                return LibraryCall(
+                    "transpose_matrices", arguments, work=16 * output.numel, label="transpose"
+                )
     return None

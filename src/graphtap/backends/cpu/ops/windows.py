@@ -43,7 +43,11 @@ def window(taps: Shape, stride: Ints, padding: Ints, dilation: Ints, outputs: Sh
 
 def geometry(image: View, window: Window) -> Arguments:
     """The fields of a gt::Image, and of the two axes of a gt::Window."""
-    return {"image": (image, *image.shape, *image.strides), "y": tuple(window.y), "x": tuple(window.x)}
+    return {
+        "image": (image, *image.shape, *image.strides),
+        "y": tuple(window.y),
+        "x": tuple(window.x),
+    }
 
 
 def slide(
@@ -69,7 +73,13 @@ def slide(
     stencil = Stencil(image, out, window.y.stride, reach, weight_count)
     call = LibraryCall(
         op,
-        {"out": out, "filters": filters, "groups": groups, **geometry(image, window), "weights": weights},
+        {
+            "out": out,
+            "filters": filters,
+            "groups": groups,
+            **geometry(image, window),
+            "weights": weights,
+        },
         attributes={"packed": packed},
         work=cost * taps,
         flops=flops * taps,

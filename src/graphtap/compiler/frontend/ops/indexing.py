@@ -53,7 +53,9 @@ def index(b: Builder, x: View, indices: Sequence[View | None]) -> View:
 
 
 @lowers(aten.index_put.default)
-def fill_where(b: Builder, x: View, indices: Sequence[View | None], value: View, accumulate: bool = False) -> View:
+def fill_where(
+    b: Builder, x: View, indices: Sequence[View | None], value: View, accumulate: bool = False
+) -> View:
     """x[mask] = number."""
     mask = indices[0]
     if (
@@ -65,7 +67,9 @@ def fill_where(b: Builder, x: View, indices: Sequence[View | None], value: View,
         or accumulate
     ):
         raise Unsupported
-    return b.pointwise(where(b.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), value, x), x.dtype, x.shape)
+    return b.pointwise(
+        where(b.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), value, x), x.dtype, x.shape
+    )
 
 
 @lowers(aten.gather.default)
@@ -73,8 +77,15 @@ def gather_along(b: Builder, x: View, dim: int, index: View, *, sparse_grad: boo
     if not x.ndim or index.ndim != x.ndim:
         raise Unsupported
     dim = axis(dim, x.ndim)
-    table = View(x.buffer, index.shape, tuple(0 if d == dim else s for d, s in enumerate(x.strides)), x.offset)
-    return b.pointwise(gather(table, Index(index, x.strides[dim], x.shape[dim])), x.dtype, index.shape)
+    table = View(
+        x.buffer,
+        index.shape,
+        tuple(0 if d == dim else s for d, s in enumerate(x.strides)),
+        x.offset,
+    )
+    return b.pointwise(
+        gather(table, Index(index, x.strides[dim], x.shape[dim])), x.dtype, index.shape
+    )
 
 
 @lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
@@ -85,7 +96,9 @@ def arange(b: Builder, *bounds: Number, **options: object) -> View:
     if "step" in options or options.get("pin_memory"):
         raise Unsupported
     result = b.meta()
-    return b.pointwise(cast(position(result.shape, 0) * step + start, result.dtype), result.dtype, result.shape)
+    return b.pointwise(
+        cast(position(result.shape, 0) * step + start, result.dtype), result.dtype, result.shape
+    )
 
 
 @lowers(aten.tril.default, aten.triu.default)
@@ -107,7 +120,10 @@ def flip(b: Builder, x: View, dims: Sequence[int]) -> View:
 def repeat(b: Builder, x: View, repeats: Sequence[Size]) -> View:
     shape = (1,) * (len(repeats) - x.ndim) + x.shape
     pairs = list(zip(repeats, shape, x.expand(shape).strides))
-    sizes, strides = [n for r, n, _ in pairs for n in (r, n)], [s for _, _, stride in pairs for s in (0, stride)]
+    sizes, strides = (
+        [n for r, n, _ in pairs for n in (r, n)],
+        [s for _, _, stride in pairs for s in (0, stride)],
+    )
     return b.reshape(View(x.buffer, tuple(sizes), tuple(strides), x.offset), b.meta().shape)
 
 

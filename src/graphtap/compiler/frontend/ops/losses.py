@@ -24,7 +24,9 @@ def mse_loss(b: Builder, x: View, target: View, reduction: int = MEAN) -> View:
     if reduction == NONE:
         return b.pointwise(distance * distance, result.dtype, x.shape)
     squares = total(b, distance * distance, x, axes(x, None))
-    return finished(b, squares / x.numel if reduction == MEAN else squares, x, axes(x, None), result)
+    return finished(
+        b, squares / x.numel if reduction == MEAN else squares, x, axes(x, None), result
+    )
 
 
 @lowers(aten.mse_loss_backward.default)
@@ -34,15 +36,25 @@ def mse_loss_backward(b: Builder, grad: View, x: View, target: View, reduction: 
     return b.pointwise(slope * (load(x) - target) * grad, result.dtype, result.shape)
 
 
-def _classes(b: Builder, x: View, target: View, weight: View | None, ignored: Number) -> tuple[Expr, Index, Expr]:
+def _classes(
+    b: Builder, x: View, target: View, weight: View | None, ignored: Number
+) -> tuple[Expr, Index, Expr]:
     """For each row: whether it counts, its class (0 if it does not), and that class's weight."""
     if x.ndim != 2 or target.dtype is not torch.int64 or x.dtype is torch.bfloat16:
         raise Unsupported
     counts = load(target).ne(ignored)
-    index = Index(b.pointwise(where(counts, target, 0), shape=target.shape), x.strides[1], x.shape[1])
+    index = Index(
+        b.pointwise(where(counts, target, 0), shape=target.shape), x.strides[1], x.shape[1]
+    )
     if weight is None:
         return counts, index, cast(1, x.dtype)
-    return counts, index, gather(weight.narrow(0, 0, 1).expand(target.shape), index._replace(stride=weight.strides[0]))
+    return (
+        counts,
+        index,
+        gather(
+            weight.narrow(0, 0, 1).expand(target.shape), index._replace(stride=weight.strides[0])
+        ),
+    )
 
 
 @lowers(aten.nll_loss_forward.default)

@@ -18,7 +18,12 @@ aten = torch.ops.aten
 
 
 def moments_by(
-    b: Builder, x: View, dtype: torch.dtype, sum_of: Callable[[Expr], Expr], n: Size, shape: Sequence[Size]
+    b: Builder,
+    x: View,
+    dtype: torch.dtype,
+    sum_of: Callable[[Expr], Expr],
+    n: Size,
+    shape: Sequence[Size],
 ) -> tuple[View, Expr]:
     """The mean of each n values that `sum_of` adds, and the sum of squared distances from it.
 
@@ -41,10 +46,14 @@ def moments_by(
 
 def moments(b: Builder, x: View, dims: Sequence[int], dtype: torch.dtype) -> tuple[View, Expr]:
     """Along some dimensions, computed in that dtype."""
-    return moments_by(b, x, dtype, lambda terms: total(b, terms, x, dims), count(x, dims), kept(x, dims))
+    return moments_by(
+        b, x, dtype, lambda terms: total(b, terms, x, dims), count(x, dims), kept(x, dims)
+    )
 
 
-def _variance(b: Builder, x: View, dims: Sequence[int], correction: Number | None) -> tuple[Expr, View]:
+def _variance(
+    b: Builder, x: View, dims: Sequence[int], correction: Number | None
+) -> tuple[Expr, View]:
     """In float64, as in ATen: a deviation may be in float32's range though its square is not."""
     correction = 1 if correction is None else correction
     if not isinstance(correction, int):
@@ -54,15 +63,29 @@ def _variance(b: Builder, x: View, dims: Sequence[int], correction: Number | Non
 
 
 @lowers(aten.var.correction, aten.std.correction)
-def var(b: Builder, x: View, dim: Dims = None, *, correction: Number | None = None, keepdim: bool = False) -> View:
+def var(
+    b: Builder,
+    x: View,
+    dim: Dims = None,
+    *,
+    correction: Number | None = None,
+    keepdim: bool = False,
+) -> View:
     dims = axes(x, dim)
     variance, _ = _variance(b, x, dims, correction)
-    return finished(b, sqrt(variance) if b.node.target is aten.std.correction else variance, x, dims, b.meta())
+    return finished(
+        b, sqrt(variance) if b.node.target is aten.std.correction else variance, x, dims, b.meta()
+    )
 
 
 @lowers(aten.var_mean.correction)
 def var_mean(
-    b: Builder, x: View, dim: Dims = None, *, correction: Number | None = None, keepdim: bool = False
+    b: Builder,
+    x: View,
+    dim: Dims = None,
+    *,
+    correction: Number | None = None,
+    keepdim: bool = False,
 ) -> list[View]:
     dims = axes(x, dim)
     variance, mean = _variance(b, x, dims, correction)

@@ -23,7 +23,12 @@ aten = torch.ops.aten
 def _shifted(b: Builder, x: View, dims: Sequence[int], dtype: torch.dtype) -> tuple[Expr, Expr]:
     """x less its maximum, and that. It may ignore a NaN, which still reaches the later sum."""
     peak = load(
-        b.reduce("max" if b.node.target is aten._safe_softmax.default else "at_least", cast(x, dtype), dims, x.shape)
+        b.reduce(
+            "max" if b.node.target is aten._safe_softmax.default else "at_least",
+            cast(x, dtype),
+            dims,
+            x.shape,
+        )
     )
     return cast(x, dtype) - peak, peak
 
@@ -48,12 +53,18 @@ def log_softmax(b: Builder, x: View, dim: int, half_to_float: bool) -> View:
 
 @lowers(aten._softmax_backward_data.default)
 def softmax_backward(b: Builder, grad: View, y: View, dim: int, input_dtype: torch.dtype) -> View:
-    return b.pointwise((load(grad) - total(b, load(grad) * y, y, axes(y, dim))) * y, b.meta().dtype, y.shape)
+    return b.pointwise(
+        (load(grad) - total(b, load(grad) * y, y, axes(y, dim))) * y, b.meta().dtype, y.shape
+    )
 
 
 @lowers(aten._log_softmax_backward_data.default)
-def log_softmax_backward(b: Builder, grad: View, y: View, dim: int, input_dtype: torch.dtype) -> View:
-    return b.pointwise(load(grad) - exp(y) * total(b, load(grad), y, axes(y, dim)), b.meta().dtype, y.shape)
+def log_softmax_backward(
+    b: Builder, grad: View, y: View, dim: int, input_dtype: torch.dtype
+) -> View:
+    return b.pointwise(
+        load(grad) - exp(y) * total(b, load(grad), y, axes(y, dim)), b.meta().dtype, y.shape
+    )
 
 
 def _standardised(
@@ -72,9 +83,16 @@ def _affine(value: Expr, weight: View | None, bias: View | None) -> Expr:
     return value * weight if weight else value + bias if bias else value
 
 
-def _statistics(b: Builder, x: View, dims: Sequence[int], *values: View | Expr, first: int = 1) -> list[View | None]:
-    pairs = enumerate((load(value) if isinstance(value, View) else value for value in values), first)
-    return [finished(b, value, x, dims, b.meta(index)) if b.uses(index) else None for index, value in pairs]
+def _statistics(
+    b: Builder, x: View, dims: Sequence[int], *values: View | Expr, first: int = 1
+) -> list[View | None]:
+    pairs = enumerate(
+        (load(value) if isinstance(value, View) else value for value in values), first
+    )
+    return [
+        finished(b, value, x, dims, b.meta(index)) if b.uses(index) else None
+        for index, value in pairs
+    ]
 
 
 @lowers(aten.native_layer_norm.default)
@@ -83,13 +101,19 @@ def layer_norm(
 ) -> Sequence[View | None]:
     dims = range(x.ndim - len(shape), x.ndim)
     value, mean, scale, _ = _standardised(b, x, dims, eps)
-    return b.pointwise(_affine(value, weight, bias), x.dtype, x.shape), *_statistics(b, x, dims, mean, scale)
+    return b.pointwise(_affine(value, weight, bias), x.dtype, x.shape), *_statistics(
+        b, x, dims, mean, scale
+    )
 
 
 def _input_gradient(b: Builder, grad: Expr, standard: Expr, x: View, dims: Sequence[int]) -> Expr:
     """Through standardising, apart from the final scale."""
     share = 1 / cast(count(x, dims), grad.dtype)
-    return grad - total(b, grad, x, dims) * share - standard * (total(b, grad * standard, x, dims) * share)
+    return (
+        grad
+        - total(b, grad, x, dims) * share
+        - standard * (total(b, grad * standard, x, dims) * share)
+    )
 
 
 @lowers(aten.native_layer_norm_backward.default)
@@ -107,9 +131,13 @@ def layer_norm_backward(
     rows, dims = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
     standard = (load(x) - b.reshape(mean, kept(x, dims))) * b.reshape(scale, kept(x, dims))
     inner = _input_gradient(b, _affine(load(grad), weight, None), standard, x, dims)
-    results: list[View | None] = [b.pointwise(inner * b.reshape(scale, kept(x, dims)), x.dtype, x.shape)]
+    results: list[View | None] = [
+        b.pointwise(inner * b.reshape(scale, kept(x, dims)), x.dtype, x.shape)
+    ]
     for index, terms in enumerate((standard * grad, load(grad)), 1):
-        results.append(finished(b, total(b, terms, x, rows), x, rows, b.meta(index)) if mask[index] else None)
+        results.append(
+            finished(b, total(b, terms, x, rows), x, rows, b.meta(index)) if mask[index] else None
+        )
     return results
 
 
@@ -127,16 +155,26 @@ def _is_strided_in_eager(b: Builder) -> bool:
     if x is None:
         raise Unsupported
     channels_last = (0, *range(2, len(x.shape)), 1) if len(x.shape) > 3 else None
-    return not any(x.view.has_strides(dense_strides(x.shape, order)) for order in (None, channels_last))
+    return not any(
+        x.view.has_strides(dense_strides(x.shape, order)) for order in (None, channels_last)
+    )
 
 
 def _with_running_statistics(
-    b: Builder, x: View, weight: View | None, bias: View | None, mean: View | None, variance: View | None, eps: Number
+    b: Builder,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    mean: View | None,
+    variance: View | None,
+    eps: Number,
 ) -> View:
     weight, bias, mean, variance = _per_channel(b, x, weight, bias, mean, variance)
     assert mean and variance
     dtype = computed_as(x.dtype)
-    scale = b.pointwise(_affine(1 / sqrt(cast(variance, dtype) + eps), weight, None), shape=variance.shape)
+    scale = b.pointwise(
+        _affine(1 / sqrt(cast(variance, dtype) + eps), weight, None), shape=variance.shape
+    )
     if _is_strided_in_eager(b):
         return b.pointwise(_affine(load(x) - mean, scale, bias), x.dtype, x.shape)
     shift = b.pointwise(_affine(-(cast(mean, dtype) * scale), None, bias), shape=variance.shape)
@@ -145,7 +183,14 @@ def _with_running_statistics(
 
 @lowers(aten._native_batch_norm_legit_no_training.default)
 def batch_norm_eval(
-    b: Builder, x: View, weight: View | None, bias: View | None, mean: View, var: View, _: object, eps: Number
+    b: Builder,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    mean: View,
+    var: View,
+    _: object,
+    eps: Number,
 ) -> Sequence[View | None]:
     return _with_running_statistics(b, x, weight, bias, mean, var, eps), None, None
 
@@ -170,18 +215,29 @@ def batch_norm(
     in_float64 = x.dtype is torch.float32 and _is_strided_in_eager(b)
     value, batch_mean, scale, squares = _standardised(b, x, dims, eps, in_float64)
     weight, bias, mean, var = _per_channel(b, x, weight, bias, mean, var)
-    results = [b.pointwise(_affine(value, weight, bias), x.dtype, x.shape), *_statistics(b, x, dims, batch_mean, scale)]
+    results = [
+        b.pointwise(_affine(value, weight, bias), x.dtype, x.shape),
+        *_statistics(b, x, dims, batch_mean, scale),
+    ]
     if updates:
         assert mean and var
         rate = cast(momentum, value.dtype)
         pairs = ((load(batch_mean), mean), (squares / (count(x, dims) - 1), var))
-        results += _statistics(b, x, dims, *(rate * new + (1 - rate) * old for new, old in pairs), first=3)
+        results += _statistics(
+            b, x, dims, *(rate * new + (1 - rate) * old for new, old in pairs), first=3
+        )
     return results
 
 
 @lowers(aten._native_batch_norm_legit.no_stats)
 def batch_norm_alone(
-    b: Builder, x: View, weight: View | None, bias: View | None, training: bool, momentum: Number, eps: Number
+    b: Builder,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    training: bool,
+    momentum: Number,
+    eps: Number,
 ) -> Sequence[View | None]:
     if not training:
         raise Unsupported
@@ -211,8 +267,12 @@ def batch_norm_backward(
     sums = total(b, standard * grad, x, dims), total(b, load(grad), x, dims)
     share = 1 / cast(count(x, dims), dtype)
     inner = load(grad) - sums[1] * share - standard * (sums[0] * share) if training else load(grad)
-    results: list[View | None] = [b.pointwise(inner * _affine(scale, weight, None), x.dtype, x.shape)]
-    return results + [finished(b, sums[i], x, dims, b.meta(i + 1)) if mask[i + 1] else None for i in range(2)]
+    results: list[View | None] = [
+        b.pointwise(inner * _affine(scale, weight, None), x.dtype, x.shape)
+    ]
+    return results + [
+        finished(b, sums[i], x, dims, b.meta(i + 1)) if mask[i + 1] else None for i in range(2)
+    ]
 
 
 @lowers(aten.native_group_norm.default)
@@ -244,7 +304,9 @@ def _standardised_by_channel(b: Builder, x: View, eps: Number) -> tuple[Expr, Vi
         sums = b.reduce("add", terms, [3], x.shape)
         return total(b, load(sums), sums, [2])
 
-    mean, squares = moments_by(b, x, computed_as(x.dtype), group_sum, count(x, (2, 3)), kept(x, [3]))
+    mean, squares = moments_by(
+        b, x, computed_as(x.dtype), group_sum, count(x, (2, 3)), kept(x, [3])
+    )
     scale = b.pointwise(1 / sqrt(squares / count(x, (2, 3)) + eps), shape=mean.shape)
     return (load(x) - mean) * scale, mean.narrow(2, 0, 1), scale.narrow(2, 0, 1)
 
@@ -270,12 +332,21 @@ def group_norm_backward(
     def per_channel(value: Expr) -> Expr:
         return load(b.pointwise(value, shape=kept(grouped, [3])))
 
-    mean_, scale_ = (per_channel(cast(b.reshape(t, kept(grouped, dims)), dtype)) for t in (mean, scale))
+    mean_, scale_ = (
+        per_channel(cast(b.reshape(t, kept(grouped, dims)), dtype)) for t in (mean, scale)
+    )
     standard = (load(grouped) - mean_) * scale_
     sums = [b.reduce("add", terms, [3], grouped.shape) for terms in (standard * grad, load(grad))]
-    slope, level = (per_channel(total(b, _affine(load(s), weight, None), s, [2]) / count(grouped, dims)) for s in sums)
+    slope, level = (
+        per_channel(total(b, _affine(load(s), weight, None), s, [2]) / count(grouped, dims))
+        for s in sums
+    )
     inner = _affine(load(grad), weight, None) - level - standard * slope
-    results: list[View | None] = [b.reshape(b.pointwise(inner * scale_, x.dtype, grouped.shape), x.shape)]
+    results: list[View | None] = [
+        b.reshape(b.pointwise(inner * scale_, x.dtype, grouped.shape), x.shape)
+    ]
     for index, s in enumerate(sums, 1):
-        results.append(finished(b, total(b, load(s), s, [0]), s, [0], b.meta(index)) if mask[index] else None)
+        results.append(
+            finished(b, total(b, load(s), s, [0]), s, [0], b.meta(index)) if mask[index] else None
+        )
     return results

@@ -20,8 +20,12 @@ aten = torch.ops.aten
 
 def _whole(b: Builder, pieces: Sequence[View]) -> View:
     result = b.meta()
-    channels_last = result.ndim == 4 and any(x.ndim == 4 and x.shape[1] != 1 and x.strides[1] == 1 for x in pieces)
-    return b.empty(result.shape, result.dtype, CHANNELS_LAST if channels_last else memory_order(result.strides))
+    channels_last = result.ndim == 4 and any(
+        x.ndim == 4 and x.shape[1] != 1 and x.strides[1] == 1 for x in pieces
+    )
+    return b.empty(
+        result.shape, result.dtype, CHANNELS_LAST if channels_last else memory_order(result.strides)
+    )
 
 
 def _joined(b: Builder, pieces: Sequence[View], dim: int) -> View:
@@ -62,7 +66,11 @@ def slice_scatter(
     before = minimum(slice_start(start, x.shape[dim]), x.shape[dim] - source.shape[dim])
     after = before + source.shape[dim]
     pieces = x.pieces_along(dim) if _is_last_use(b, x) else [x]
-    return _joined(b, [*part_of(pieces, dim, 0, before), source, *part_of(pieces, dim, after, x.shape[dim])], dim)
+    return _joined(
+        b,
+        [*part_of(pieces, dim, 0, before), source, *part_of(pieces, dim, after, x.shape[dim])],
+        dim,
+    )
 
 
 def _is_last_use(b: Builder, x: View) -> bool:
@@ -81,7 +89,13 @@ def select_scatter(b: Builder, x: View, source: View, dim: int, index: Size) -> 
 
 @lowers(aten.slice_backward.default)
 def slice_backward(
-    b: Builder, grad: View, shape: object, dim: int, start: Size | Object | None, end: object, step: Size | Object
+    b: Builder,
+    grad: View,
+    shape: object,
+    dim: int,
+    start: Size | Object | None,
+    end: object,
+    step: Size | Object,
 ) -> View:
     return slice_scatter(b, b.full(b.meta().shape, 0, grad.dtype), grad, dim, start, end, step)
 
@@ -100,7 +114,10 @@ def pad(b: Builder, x: View, widths: Sequence[Size], value: Operand = 0) -> View
     rest = out = _whole(b, [x])
     for dim, before in zip(reversed(range(x.ndim)), widths[::2]):
         after = before + x.shape[dim]
-        for border in (rest.narrow(dim, 0, before), rest.narrow(dim, after, rest.shape[dim] - after)):
+        for border in (
+            rest.narrow(dim, 0, before),
+            rest.narrow(dim, after, rest.shape[dim] - after),
+        ):
             b.store(border, cast(value, x.dtype))
         rest = rest.narrow(dim, before, x.shape[dim])
     b.store(rest, cast(x, x.dtype))
@@ -114,5 +131,7 @@ def roll(b: Builder, x: View, shifts: Sequence[Size], dims: Sequence[int] = ()) 
     for shift, dim in zip(shifts, dims):
         moved = shift % x.shape[dim]
         staying = x.shape[dim] - moved
-        x = _joined(b, [x.narrow(dim, staying, moved), x.narrow(dim, 0, staying)], axis(dim, x.ndim))
+        x = _joined(
+            b, [x.narrow(dim, staying, moved), x.narrow(dim, 0, staying)], axis(dim, x.ndim)
+        )
     return x

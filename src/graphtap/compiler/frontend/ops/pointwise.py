@@ -11,7 +11,16 @@ import torch
 
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.table import lowers
-from graphtap.compiler.ir.expressions import Expr, Operand, apply, cast, computed_as, literal, load, where
+from graphtap.compiler.ir.expressions import (
+    Expr,
+    Operand,
+    apply,
+    cast,
+    computed_as,
+    literal,
+    load,
+    where,
+)
 from graphtap.compiler.ir.operations import Argument
 from graphtap.compiler.ir.sizes import Polynomial
 from graphtap.compiler.ir.values import Object, Unsupported, View
@@ -26,7 +35,9 @@ def unary(op: str) -> Callable[[Operand], Expr]:
     return functools.partial(apply, op)
 
 
-exp, expm1, log, log1p, tanh, erf, sqrt = map(unary, ("exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt"))
+exp, expm1, log, log1p, tanh, erf, sqrt = map(
+    unary, ("exp", "expm1", "log", "log1p", "tanh", "erf", "sqrt")
+)
 
 
 def _is_bool(x: Expr) -> bool:
@@ -121,8 +132,12 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
 def _gelu_backward(grad: Expr, x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         t = tanh(GELU_SCALE * (x + GELU_CUBIC * (x * x * x)))
-        return grad * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * (GELU_SCALE * (1 + 3 * GELU_CUBIC * (x * x))))
-    return grad * (0.5 * (1 + erf(x * math.sqrt(0.5))) + x * (exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))))
+        return grad * (
+            0.5 * (1 + t) + 0.5 * x * (1 - t * t) * (GELU_SCALE * (1 + 3 * GELU_CUBIC * (x * x)))
+        )
+    return grad * (
+        0.5 * (1 + erf(x * math.sqrt(0.5))) + x * (exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
+    )
 
 
 def _silu_backward(grad: Expr, x: Expr) -> Expr:
@@ -156,9 +171,15 @@ class Rule(NamedTuple):
 ARITHMETIC = {
     "add.Tensor add.Scalar": Rule(_add, 2, rounded_options=True),
     "sub.Tensor sub.Scalar": Rule(_sub, 2, rounded_options=True),
-    "rsub.Tensor rsub.Scalar": Rule(lambda a, b, alpha=1: _sub(b, a, alpha), 2, rounded_options=True),
-    "mul.Tensor mul.Scalar": Rule(lambda a, b: a & b if _is_bool(a) else a * b, 2, exact_numbers=True),
-    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor": Rule(_div, 2, exact_numbers=True),
+    "rsub.Tensor rsub.Scalar": Rule(
+        lambda a, b, alpha=1: _sub(b, a, alpha), 2, rounded_options=True
+    ),
+    "mul.Tensor mul.Scalar": Rule(
+        lambda a, b: a & b if _is_bool(a) else a * b, 2, exact_numbers=True
+    ),
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor": Rule(
+        _div, 2, exact_numbers=True
+    ),
     "floor_divide": Rule(lambda a, b: apply("floor_divide", a, b), 2),
     "remainder.Tensor remainder.Scalar": Rule(lambda a, b: a - apply("floor_divide", a, b) * b, 2),
     "addcmul": Rule(lambda x, a, b, value=1: apply("fma", a * value, b, x), 3),
@@ -175,7 +196,10 @@ ARITHMETIC = {
     "ceil": Rule(lambda x: -_floor(-x), 1),
     "trunc": Rule(lambda x: where(x < 0, -_floor(-x), _floor(x)), 1),
     "sigmoid": Rule(sigmoid, 1),
-    **{op: Rule(unary(op), 1) for op in "neg abs sqrt round exp expm1 log log1p tanh erf sin cos".split()},
+    **{
+        op: Rule(unary(op), 1)
+        for op in "neg abs sqrt round exp expm1 log log1p tanh erf sin cos".split()
+    },
 }
 LOGIC = {
     "eq.Tensor eq.Scalar": Rule(lambda a, b: a.eq(b), 2, "promoted"),
@@ -242,7 +266,11 @@ def _promoted(operands: Sequence[RuleArgument]) -> torch.dtype:
 
 
 def _elementwise(
-    b: Builder, rule: Rule, result: View, args: Sequence[RuleArgument], kwargs: Mapping[str, RuleArgument]
+    b: Builder,
+    rule: Rule,
+    result: View,
+    args: Sequence[RuleArgument],
+    kwargs: Mapping[str, RuleArgument],
 ) -> View:
     if any(isinstance(x, View) for x in kwargs.values()) or (kwargs and rule.formula is _clamp):
         raise Unsupported
@@ -275,22 +303,34 @@ def lower_rule(rule: Rule, b: Builder, *args: RuleArgument, **kwargs: RuleArgume
 
 
 def _lower_each(
-    rule: Rule, b: Builder, *args: RuleArgument | list[Argument] | tuple[Argument, ...], **kwargs: RuleArgument
+    rule: Rule,
+    b: Builder,
+    *args: RuleArgument | list[Argument] | tuple[Argument, ...],
+    **kwargs: RuleArgument,
 ) -> list[View]:
-    if any(isinstance(x, View) for x in args[rule.operands :]) or not isinstance(args[0], list | tuple):
+    if any(isinstance(x, View) for x in args[rule.operands :]) or not isinstance(
+        args[0], list | tuple
+    ):
         raise Unsupported
-    rows = ([x[index] if isinstance(x, list | tuple) else x for x in args] for index in range(len(args[0])))
+    rows = (
+        [x[index] if isinstance(x, list | tuple) else x for x in args]
+        for index in range(len(args[0]))
+    )
     return [_elementwise(b, rule, b.meta(index), row, kwargs) for index, row in enumerate(rows)]
 
 
 def _register() -> None:
     for name, rule in RULES.items():
         packet, _, overload = name.partition(".")
-        lowers(getattr(getattr(aten, packet), overload or "default"))(functools.partial(lower_rule, rule))
+        lowers(getattr(getattr(aten, packet), overload or "default"))(
+            functools.partial(lower_rule, rule)
+        )
     for name, rule in FOREACH_RULES.items():
         each = getattr(aten, f"_foreach_{name}", None)
         overloads = [getattr(each, overload) for overload in each.overloads()] if each else []
-        lowers(*(op for op in overloads if not op._schema.is_mutable))(functools.partial(_lower_each, rule))
+        lowers(*(op for op in overloads if not op._schema.is_mutable))(
+            functools.partial(_lower_each, rule)
+        )
 
 
 _register()
@@ -317,7 +357,9 @@ def copy(b: Builder, target: View, source: View, non_blocking: bool = False) -> 
 
 
 @lowers(aten._foreach_copy.default)
-def copy_each(b: Builder, targets: Sequence[View], sources: Sequence[View], non_blocking: bool = False) -> list[View]:
+def copy_each(
+    b: Builder, targets: Sequence[View], sources: Sequence[View], non_blocking: bool = False
+) -> list[View]:
     return [_converted(b, source, b.meta(index)) for index, source in enumerate(sources)]
 
 
@@ -329,14 +371,18 @@ def zero_each(b: Builder, tensors: Sequence[View]) -> list[View]:
 @lowers(aten.glu.default)
 def glu(b: Builder, x: View, dim: int = -1) -> View:
     half = b.meta().shape[dim]
-    return b.pointwise(load(x.narrow(dim, 0, half)) / (1 + exp(-load(x.narrow(dim, half, half)))), x.dtype)
+    return b.pointwise(
+        load(x.narrow(dim, 0, half)) / (1 + exp(-load(x.narrow(dim, half, half)))), x.dtype
+    )
 
 
 @lowers(aten.where.self)
 def choose(b: Builder, condition: View, x: Operand, other: Operand) -> View:
     result = b.meta()
     return b.pointwise(
-        where(load(condition), cast(x, result.dtype), cast(other, result.dtype)), result.dtype, result.shape
+        where(load(condition), cast(x, result.dtype), cast(other, result.dtype)),
+        result.dtype,
+        result.shape,
     )
 
 

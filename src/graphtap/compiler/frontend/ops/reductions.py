@@ -44,10 +44,14 @@ def finished(b: Builder, expr: Expr, x: View, dims: Sequence[int], result: View)
     """A value for each reduced group, in the result's dtype and shape."""
     if expr.op == "load" and expr.views[0].dtype is result.dtype:
         return b.reshape(expr.views[0], result.shape)
-    return b.reshape(b.pointwise(cast(expr, result.dtype), result.dtype, kept(x, dims)), result.shape)
+    return b.reshape(
+        b.pointwise(cast(expr, result.dtype), result.dtype, kept(x, dims)), result.shape
+    )
 
 
-def _combine(op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: object) -> View:
+def _combine(
+    op: str, b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: object
+) -> View:
     dims, result = axes(x, dim), b.meta()
     if op in ("and", "or") and dim is not None and not isinstance(dim, int) and not dim:
         raise Unsupported  # for these alone, no dimension means none
@@ -85,14 +89,18 @@ def _norm(b: Builder, x: View, order: Number, dims: Sequence[int], result: View)
 
 
 @lowers(aten.linalg_vector_norm.default)
-def vector_norm(b: Builder, x: View, ord: Number = 2, dim: Dims = None, keepdim: bool = False, **_: object) -> View:
+def vector_norm(
+    b: Builder, x: View, ord: Number = 2, dim: Dims = None, keepdim: bool = False, **_: object
+) -> View:
     if x.ndim == 0 and dim:
         raise Unsupported  # only here does eager square a lone element
     return _norm(b, x, ord, axes(x, dim), b.meta())
 
 
 @lowers(aten._foreach_norm.Scalar)
-def norm_each(b: Builder, tensors: Sequence[View], ord: Number = 2, dtype: object = None) -> list[View]:
+def norm_each(
+    b: Builder, tensors: Sequence[View], ord: Number = 2, dtype: object = None
+) -> list[View]:
     if any(0 in x.shape for x in tensors):
         raise Unsupported
     return [_norm(b, x, ord, axes(x, None), b.meta(index)) for index, x in enumerate(tensors)]
@@ -118,4 +126,6 @@ def arg_extremum(b: Builder, x: View, dim: int | None = None, keepdim: bool = Fa
 @lowers(aten.max.dim, aten.min.dim)
 def extremum(b: Builder, x: View, dim: int, keepdim: bool = False) -> list[View]:
     results = _extremum("max" if b.node.target is aten.max.dim else "min", b, x, dim)
-    return [finished(b, result, x, axes(x, dim), b.meta(index)) for index, result in enumerate(results)]
+    return [
+        finished(b, result, x, axes(x, dim), b.meta(index)) for index, result in enumerate(results)
+    ]

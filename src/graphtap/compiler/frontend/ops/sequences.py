@@ -44,7 +44,9 @@ def product_of_step(b: Builder, x: View, weight: View, multiply: Multiply) -> Vi
     # A part of a tensor may well be a weight that only this step uses.
     if weight.numel != weight.buffer.view.numel or 2 * _times_used(b.node.args[-1]) < hint(length):
         return None
-    weights = [weight.narrow(0, n * pieces[0].shape[1], piece.shape[1]) for n, piece in enumerate(pieces)]
+    weights = [
+        weight.narrow(0, n * pieces[0].shape[1], piece.shape[1]) for n, piece in enumerate(pieces)
+    ]
 
     def multiply_all_steps() -> View:
         return multiply(b, b.reshape(sequence, (length * rows, depth)), weights[which])

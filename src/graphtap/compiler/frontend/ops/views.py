@@ -48,24 +48,46 @@ def part_of(pieces: Sequence[View], dim: int, start: Size, end: Size) -> list[Vi
         length = piece.shape[dim]
         first, last = maximum(start - at, 0), minimum(end - at, length)
         if not is_nonnegative(first - last):
-            found.append(piece if last - first == length else piece.narrow(dim, first, maximum(last - first, 0)))
+            found.append(
+                piece
+                if last - first == length
+                else piece.narrow(dim, first, maximum(last - first, 0))
+            )
         at += length
     return found
 
 
 def _narrowed(x: View, dim: int, start: Size, length: Size) -> View:
     found = part_of(x.pieces_along(dim), dim, start, start + length)
-    return found[0] if len(found) == 1 and found[0].shape[dim] == length else x.narrow(dim, start, length)
+    return (
+        found[0]
+        if len(found) == 1 and found[0].shape[dim] == length
+        else x.narrow(dim, start, length)
+    )
 
 
-@lowers(aten.alias.default, aten.detach.default, aten.lift_fresh.default, aten.lift_fresh_copy.default, free=True)
+@lowers(
+    aten.alias.default,
+    aten.detach.default,
+    aten.lift_fresh.default,
+    aten.lift_fresh_copy.default,
+    free=True,
+)
 @lowers(aten.clone.default, aten.alias_copy.default, aten.detach_copy.default, free=True)
 def same(b: Builder, x: View, **_: object) -> View:
     return x
 
 
-@lowers(aten.view.default, aten._unsafe_view.default, aten.view_copy.default, aten._reshape_alias.default, free=True)
-@lowers(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default, free=True)
+@lowers(
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.view_copy.default,
+    aten._reshape_alias.default,
+    free=True,
+)
+@lowers(
+    aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default, free=True
+)
 def reshape(b: Builder, x: View, *_: object, **__: object) -> View:
     return b.reshape(x, b.meta().shape)
 
@@ -87,7 +109,9 @@ def transpose(b: Builder, x: View, dim0: int = 0, dim1: int = -1) -> View:
 
 
 @lowers(aten.slice.Tensor, aten.slice_copy.Tensor, free=True)
-def slice_(b: Builder, x: View, dim: int = 0, start: Size | None = None, end: object = None, step: Size = 1) -> View:
+def slice_(
+    b: Builder, x: View, dim: int = 0, start: Size | None = None, end: object = None, step: Size = 1
+) -> View:
     dim = axis(dim, x.ndim)
     if isinstance(step, Object):
         raise Unsupported
@@ -98,7 +122,9 @@ def slice_(b: Builder, x: View, dim: int = 0, start: Size | None = None, end: ob
 
 @lowers(aten.select.int, aten.select_copy.int, free=True)
 def select(b: Builder, x: View, dim: int, index: Size) -> View:
-    return _step(b, x, axis(dim, x.ndim), from_start(index, x.shape[dim]), len(operand(b.node).users))
+    return _step(
+        b, x, axis(dim, x.ndim), from_start(index, x.shape[dim]), len(operand(b.node).users)
+    )
 
 
 @lowers(aten.unbind.int, free=True)
@@ -131,8 +157,19 @@ def _filled(b: Builder, value: Number, options: dict[str, object]) -> View:
     return b.full(b.meta().shape, value, b.meta().dtype)
 
 
-@lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default, free=True)
-@lowers(aten._efficientzerotensor.default, aten.empty_strided.default, aten.new_empty_strided.default, free=True)
+@lowers(
+    aten.zeros.default,
+    aten.zeros_like.default,
+    aten.new_zeros.default,
+    aten.zero.default,
+    free=True,
+)
+@lowers(
+    aten._efficientzerotensor.default,
+    aten.empty_strided.default,
+    aten.new_empty_strided.default,
+    free=True,
+)
 @lowers(aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default, free=True)
 def zeros(b: Builder, *_: object, **options: object) -> View:
     return _filled(b, 0, options)
