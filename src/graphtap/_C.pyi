@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -17,7 +17,11 @@ def call_at_eager_depth(
 
 # watcher.cpp
 def start_watching(
-    listener: object, handlers: dict[int, Any], tagged: dict[int, Any], depths: object, /
+    listener: object,
+    handlers: Mapping[int, object],
+    tagged: Mapping[int, object],
+    depths: object,
+    /,
 ) -> None: ...
 def stop_watching() -> int: ...
 def is_watching() -> bool: ...

@@ -116,7 +116,7 @@ def undispatched(
     kinds: object,
     args: tuple[object, ...],
     kwargs: dict[str, object],
-) -> tuple[Any, Any, Any]:
+) -> tuple[Callable[..., object], tuple[object, ...], dict[str, object]]:
     """A call that runs the body of one of torch's Python functions, though a function
     mode is on.
     """
@@ -151,7 +151,7 @@ def onnx_assertions_left_to(step: Callable[[Any], object]) -> AbstractContextMan
     return mock.patch("torch.onnx._internal.exporter._fx_passes.remove_assertion_nodes", step)
 
 
-def onnx_decompositions() -> dict[Any, Callable[..., Any]]:
+def onnx_decompositions() -> dict[Any, Callable[..., object]]:
     """How torch.onnx takes apart each op that it has no translation for."""
     from torch.onnx._internal.exporter import _decomp, _registration
 
@@ -159,7 +159,7 @@ def onnx_decompositions() -> dict[Any, Callable[..., Any]]:
     return _decomp.create_onnx_friendly_decomposition_table(set(translated))
 
 
-def recurrent_loops() -> list[Any]:
+def recurrent_loops() -> list[AbstractContextManager[object]]:
     """Patches under which torch.export leaves the length of an LSTM's or a GRU's input open."""
     try:
         patches = importlib.import_module("torch.export._patches")

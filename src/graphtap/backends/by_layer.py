@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from graphtap.backends.claims import Claim, Compiler
-from graphtap.backends.plans import Plan, as_calls, foreign
+from graphtap.backends.plans import CompiledSegment, as_calls, foreign
 from graphtap.graph import Node, Value, evaluator
 from graphtap.lowering import LoweringError, Segment
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     pass
 
 # Compiles what a backend does not claim.
-Rest = Callable[[Segment, Sequence[object], Collection[int]], Plan]
+Rest = Callable[[Segment, Sequence[object], Collection[int]], CompiledSegment]
 
 
 def compile_layers(
@@ -26,7 +26,7 @@ def compile_layers(
     backend: Compiler | Claim,
     frozen: Collection[int],
     rest: Rest,
-) -> Plan:
+) -> CompiledSegment:
     from graphtap.fx.layers import by_layer
 
     calls = by_layer(segment.nodes, segment.outputs)
@@ -37,7 +37,7 @@ def compile_layers(
 
 def _layers(
     segment: Segment, calls: list[Node], examples: Sequence[object], compiler: Compiler
-) -> Plan:
+) -> CompiledSegment:
     """The placeholders are only those inputs that the calls name: a module brings its own
     parameters.
     """
@@ -87,7 +87,7 @@ def _held_by_modules(
 
 def _chain(
     segment: Segment, calls: list[Node], claim: Claim, frozen: Collection[int], rest: Rest
-) -> Plan:
+) -> CompiledSegment:
     fixed = {segment.inputs[position] for position in frozen}
     present, needed, links = set(segment.nodes), set(segment.outputs), list[_Link]()
     runs = [
@@ -135,7 +135,7 @@ class _Link:
     ) -> None:
         self.part, self._calls, self._compiler, self._rest = part, calls, compiler, rest
         self._frozen = [position for position, value in enumerate(part.inputs) if value in fixed]
-        self._plan: Plan | None = None
+        self._plan: CompiledSegment | None = None
 
     def run(self, inputs: list[object]) -> tuple[Any, ...]:
         if self._plan is None and self._compiler:

@@ -21,9 +21,9 @@ from graphtap.recorder import Recorder, record_call
 
 
 def check(
-    backend: Any,
+    backend: Backend,
     program: Callable[..., object] | None = None,
-    args: Any = (),
+    args: object = (),
     *,
     level: str = "aten",
     rtol: float | None = 1e-4,
@@ -54,7 +54,7 @@ def _samples() -> Iterator[tuple[Callable[..., object], tuple[Tensor, ...], tupl
         nn.MaxPool2d(2),
         nn.Flatten(),
     )
-    programs: list[tuple[Any, list[tuple[int, ...]]]] = [
+    programs: list[tuple[Callable[..., object], list[tuple[int, ...]]]] = [
         (_pointwise, [(3, 5), (5,)]),
         (_reductions, [(4, 6)]),
         (_views, [(4, 6)]),
@@ -109,7 +109,7 @@ class Trial:
                 start = end + 1
 
     def _compare(
-        self, start: int, end: int, examples: dict[Value, Any], inputs: dict[Value, Any]
+        self, start: int, end: int, examples: dict[Value, object], inputs: dict[Value, object]
     ) -> None:
         def fault(stop: int) -> str | None:
             return self._fault(start, stop, examples, inputs)
@@ -128,7 +128,7 @@ class Trial:
             raise GraphtapError(f"{cause}: {fault(stop)}", place=node.source)
 
     def _fault(
-        self, start: int, stop: int, examples: dict[Value, Any], inputs: dict[Value, object]
+        self, start: int, stop: int, examples: dict[Value, object], inputs: dict[Value, object]
     ) -> str | None:
         """What is wrong with the values that these nodes leave for those after them."""
         needed = {value for node in self._nodes[stop:] for value in node.inputs}
@@ -160,7 +160,7 @@ def _is_lowerable(node: Node) -> bool:
     return can_lower(node) and any(value.is_tensor for value in (*node.outputs, *node.writes))
 
 
-def _copy(item: Any) -> object:
+def _copy(item: object) -> object:
     return item.clone() if isinstance(item, Tensor) else item
 
 

@@ -17,10 +17,10 @@ from graphtap.runtime.interrupts import interrupts
 if TYPE_CHECKING:
     from torch import fx
 
-Plan = Callable[..., tuple[Any, ...] | None]
+CompiledSegment = Callable[..., tuple[Any, ...] | None]
 
 
-def as_calls(segment: Segment) -> Plan:
+def as_calls(segment: Segment) -> CompiledSegment:
     calls, given = segment.calls, set(segment.inputs)
     used = {value for call in calls for value in call.inputs} | set(segment.outputs)
     literals = {

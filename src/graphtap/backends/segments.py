@@ -9,7 +9,7 @@ from graphtap.backends.by_layer import compile_layers
 from graphtap.backends.by_op import split_by_op
 from graphtap.backends.claims import Claim, Compiler
 from graphtap.backends.native import compile_graph
-from graphtap.backends.plans import Plan, as_calls, foreign
+from graphtap.backends.plans import CompiledSegment, as_calls, foreign
 from graphtap.errors import GraphtapError
 from graphtap.lowering import Segment, lower
 
@@ -51,7 +51,7 @@ def compile_segment(
     *,
     level: str = "aten",
     frozen: Collection[int] = (),
-) -> Plan:
+) -> CompiledSegment:
     """A function from the segment's inputs to its outputs, or to None if the plan does not hold for
     their sizes.
     """
@@ -69,13 +69,13 @@ def compile_segment(
         compiled = split_by_op(lowered.module, lowered.examples, backend, fixed)
     else:
         compiled = foreign(backend, lowered.module, lowered.examples)
-    plan: Plan = lowered.link(compiled)
+    plan: CompiledSegment = lowered.link(compiled)
     return plan
 
 
 def _unclaimed(
     segment: Segment, examples: Sequence[object], frozen: Collection[int], name: str = "native"
-) -> Plan:
+) -> CompiledSegment:
     """Native kernels are invisible to autograd, so calls that it has to see are made as
     they are.
     """

@@ -35,7 +35,7 @@ def converted(
         except Exception as error:
             failures.append((op := culprit(decomposed, error), error))
         # Without a culprit, it may be a part of an op that the converter took apart itself.
-        target: Any = op and op.target
+        target: object = op and op.target
         more: dict[object, Any] = {target: parts_of(target)} if op else standard()
         if not (more := {key: parts for key, parts in more.items() if parts and key not in table}):
             break

@@ -252,7 +252,7 @@ def call(
     return target(*args, **kwargs)
 
 
-def _linspace(node: Node, start: object, end: object, steps: object, **_: Any) -> object:
+def _linspace(node: Node, start: object, end: object, steps: object, **_: object) -> object:
     start, end, last = (
         _stacked(number, torch.float64) for number in (start, end, as_symbols(steps) - 1)
     )

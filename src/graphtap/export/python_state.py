@@ -85,10 +85,9 @@ def refuse_what_matters(interface: Interface, builder: RecordingBuilder) -> None
     for step, before in changed(builder):
         if not isinstance(before, Tensor):
             raise _refusal(step, None)
-        if (value := tensors.get(id(before))) and (
-            value in readers or value in interface.outputs.values()
-        ):
-            raise _refusal(step, readers.get(value))
+        state = tensors.get(id(before))
+        if state and (state in readers or state in interface.outputs.values()):
+            raise _refusal(step, readers.get(state))
     for node in dataflow.calls_of(graph.nodes):
         if node in needed and _is_drawn_in_python(node):
             cause = "the result depends on this number, which Python draws anew on each call"

@@ -87,7 +87,7 @@ def _multi_head_attention(
     return result, (weights.mean(1) if average else weights) if need_weights else None
 
 
-def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
     projections, (use_gelu, norm_first, eps), norms, layers = (
         rest[:4],
         rest[4:7],

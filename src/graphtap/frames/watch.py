@@ -8,12 +8,13 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from graphtap import _C
 from graphtap.frames import cpython
@@ -70,7 +71,7 @@ class Listener(Protocol):
         """
 
 
-def start(listener: Listener, tagged: dict[int, Any]) -> None:
+def start(listener: Listener, tagged: Mapping[int, object]) -> None:
     """`tagged` has the ids of the numbers and strings whose every use the listener wants to hear
     of.
     """
@@ -165,7 +166,9 @@ def relay(function: Callable[..., Any], /, *args: object, **kwargs: object) -> o
     return function(*args, **kwargs)
 
 
-def relay_folded(step: Callable[[object, object], Any], items: Any, /, *total: object) -> object:
+def relay_folded(
+    step: Callable[[object, object], Any], items: Iterable[object], /, *total: object
+) -> object:
     """So is this: min or max, which would go through a generator out of the monitor's sight."""
     for item in items:
         total = (step(total[0], item),) if total else (item,)
@@ -187,7 +190,7 @@ def relay_summed(items: Any, /) -> object:
     return sum(floats, total) if floats else total
 
 
-def relay_converted(function: Callable[[float], object], tensor: Any, /) -> object:
+def relay_converted(function: Callable[[float], object], tensor: Tensor, /) -> object:
     """And a function of `math`, which would take a tensor's float unseen."""
     return function(float(tensor))
 

@@ -187,7 +187,7 @@ def _names_of(parameters: list[inspect.Parameter], count: int) -> list[str]:
     return list(_spread(names, rest, count)) if rest else names
 
 
-def _schema_names(op: torch._ops.OpOverload[Any, Any]) -> list[str]:
+def _schema_names(op: torch._ops.OpOverload[..., object]) -> list[str]:
     return [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
 
 

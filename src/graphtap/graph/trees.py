@@ -7,7 +7,7 @@ from __future__ import annotations
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -78,7 +78,7 @@ def named_leaves(tree: object, cls: type[T], path: str = "") -> Iterator[tuple[s
     if isinstance(tree, cls):
         yield path, tree
         return
-    children: Any = ()
+    children: Iterable[tuple[object, object]] = ()
     if isinstance(tree, Record):
         children = (tree.attributes | tree.entries).items()
     elif isinstance(tree, dict):

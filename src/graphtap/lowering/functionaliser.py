@@ -181,18 +181,23 @@ class Functionaliser:
         return slots
 
     def _pure(
-        self, op: object, pure: Op, args: Sequence[object], kwargs: dict[str, object], val: Any
+        self,
+        op: object,
+        pure: Op,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        val: Callable[[], object],
     ) -> list[Slot]:
         node = self._call(pure, args, kwargs, val())
         return [Slot(item) for item in self._items(node)]
 
-    def _call(self, op: Any, args: Sequence[object], kwargs: Any, val: Any) -> fx.Node:
+    def _call(self, op: object, args: Sequence[object], kwargs: Any, val: Any) -> fx.Node:
         node = self.node(op, args, kwargs, val)
         if val is None or facts_of(op).may_draw or can_raise(node):
             self._kept.add(node)
         return node
 
-    def _view(self, op: object, pure: Any, args: Any, kwargs: Any, val: object) -> list[Slot]:
+    def _view(self, op: object, pure: object, args: Any, kwargs: Any, val: object) -> list[Slot]:
         node, of = self.view(pure, *args, **kwargs), args[0]
         return [
             Slot(

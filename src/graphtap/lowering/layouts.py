@@ -17,6 +17,7 @@ from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering.writes import LoweringError
 from graphtap.signals import reraise_interrupt
 
+Size = int | torch.SymInt
 aten = torch.ops.aten
 
 _META = torch.device("meta")
@@ -37,7 +38,7 @@ class Layouts:
         self._known: dict[object, object] = {}
 
     def empty(
-        self, shape: Sequence[Any], strides: Sequence[Any], dtype: Any, device: Any
+        self, shape: Sequence[Size], strides: Sequence[Size], dtype: torch.dtype | None, device: Any
     ) -> Tensor:
         with torch._C._DisableTorchDispatch():
             return self._fake(
@@ -119,9 +120,9 @@ class Layouts:
 
 @dataclass
 class _Layout:
-    shape: Any
-    strides: Any
-    offset: Any
+    shape: Sequence[Size]
+    strides: Sequence[Size]
+    offset: Size
     dtype: torch.dtype
     device: torch.device
 
@@ -321,7 +322,7 @@ def _are_apart(a: Tensor, b: Tensor) -> bool:
     return bool(_end(a) <= b.storage_offset() or _end(b) <= a.storage_offset())
 
 
-def _end(tensor: Tensor) -> Any:
+def _end(tensor: Tensor) -> Size:
     return (
         tensor.storage_offset()
         + 1

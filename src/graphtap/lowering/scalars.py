@@ -126,7 +126,9 @@ def _probe(node: Node, signs: dict[Value, float]) -> list[Call] | None:
     return _probes[key]
 
 
-def _run(target: Any, args: Sequence[object], kwargs: dict[str, object]) -> list[Call] | None:
+def _run(
+    target: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> list[Call] | None:
     try:
         with (log := Log()):
             target(*args, **kwargs)

@@ -28,7 +28,7 @@ from graphtap.graph.trees import leaves, map_tree
 from graphtap.lowering import scalars
 from graphtap.lowering.conditions import require_sizes
 from graphtap.lowering.functionaliser import Slot
-from graphtap.lowering.layouts import Layouts
+from graphtap.lowering.layouts import Layouts, Size
 from graphtap.lowering.numbers import Number
 from graphtap.lowering.segment import Segment
 from graphtap.lowering.static import StaticLowering, example_of
@@ -154,14 +154,14 @@ class SymbolicLowering(StaticLowering):
             value.requires_grad
         )
 
-    def _size(self, size: int, name: str | None) -> object:
+    def _size(self, size: int, name: str | None) -> Size:
         if name is None or size < 2:  # broadcasting and contiguity treat 0 and 1 specially
             return size
         if not name or (name, size) not in self._named:
             self._named[name, size] = self._symbol(size, is_size=True)
         return self._named[name, size]
 
-    def _strides(self, shape: list[object], example: Tensor) -> list[object]:
+    def _strides(self, shape: list[Size], example: Tensor) -> list[Size]:
         """In terms of the sizes where dimensions follow each other without gaps, and else symbols
         of their own.
         """
@@ -190,7 +190,7 @@ class SymbolicLowering(StaticLowering):
         )
         return create(symbol, hint=example)
 
-    def _unpack(self, code: str, numbers: list[object]) -> None:
+    def _unpack(self, code: str, numbers: Sequence[object]) -> None:
         """Give the symbols that first appear here their values, and require the other numbers to be
         as they say.
         """

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
 from graphtap.errors import GraphtapError
-from graphtap.graph.op_facts import facts_of
+from graphtap.graph.op_facts import Op, facts_of
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ def rule_of(op: object) -> WriteRule:
     return WriteRule("self", pure)
 
 
-def _twin(op: OpOverload[Any, Any], name: str, results: int) -> object:
+def _twin(op: Op, name: str, results: int) -> object:
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     wanted = _operands(op)
     for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
@@ -66,19 +66,17 @@ def _twin(op: OpOverload[Any, Any], name: str, results: int) -> object:
     return None
 
 
-def _operands(op: OpOverload[Any, Any]) -> list[tuple[str, str]]:
+def _operands(op: Op) -> list[tuple[str, str]]:
     return [
         (a.name if a.kwarg_only else "", str(a.type)) for a in op._schema.arguments if not a.is_out
     ]
 
 
-def out_names(op: OpOverload[Any, Any]) -> list[str]:
+def out_names(op: Op) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
 
 
-def with_defaults(
-    op: OpOverload[Any, Any], pure: OpOverload[Any, object], args: tuple[object, ...]
-) -> tuple[object, ...]:
+def with_defaults(op: Op, pure: Op, args: tuple[object, ...]) -> tuple[object, ...]:
     """Arguments of `op` as `pure` needs them: `bernoulli_` has a default that `bernoulli` lacks."""
     rest = list(zip(op._schema.arguments, pure._schema.arguments))[len(args) :]
     return (

@@ -18,7 +18,7 @@ from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import cpython, watch
 from graphtap.frames.watch import Origin
-from graphtap.graph import Varies
+from graphtap.graph import Node, Varies
 from graphtap.monitor import callees
 from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known import arrays, items, output
@@ -62,7 +62,7 @@ class Monitor:
         self.context = context
         self.builder, self.numbers, self.tensors = context.builder, context.numbers, context.tensors
         self.containers, self.attributes = context.containers, context.attributes
-        self._failures: dict[object, tuple[int, tuple[type, str]]] = {}
+        self._failures: dict[Node, tuple[int, tuple[type, str]]] = {}
         self._frames = FrameListener(context.calls)
         self._signal_handlers = handler_code() if self.builder.strict else set()
 
@@ -129,7 +129,7 @@ class Monitor:
             self.context.on_raise = None
             check()
 
-    def failures(self) -> dict[Any, tuple[Any, ...]]:
+    def failures(self) -> dict[Node, tuple[object, ...]]:
         """What each failed call has to raise again.
 
         The message counts only if the program looked at it.
@@ -457,7 +457,9 @@ class Monitor:
         self._frames.on_call(function)
         return self.call(Call(function, args, kwargs, is_direct=True))
 
-    def on_call_unpacked(self, function: Any, args: Any, kwargs: dict[str, object]) -> Pending:
+    def on_call_unpacked(
+        self, function: Callable[..., object], args: Any, kwargs: dict[str, object]
+    ) -> Pending:
         self.containers.scan(args)
         # We must not run an iterator, so the call waits until CPython has.
         if type(args) not in (list, tuple):

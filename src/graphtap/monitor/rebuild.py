@@ -6,6 +6,7 @@ import collections
 import functools
 import types
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Rebuilder:
             self._built[id(thing)] = self._build(thing)
         return self._built[id(thing)]
 
-    def _all(self, things: Any) -> tuple[object, ...]:
+    def _all(self, things: Iterable[object]) -> tuple[object, ...]:
         return tuple(map(self.operand, things))
 
     def _build(self, thing: Any) -> object:
@@ -225,7 +226,7 @@ class Rebuilder:
                     fills.append(Step(slot.__set__, (shell, self.operand(held))))
         return self._with_attributes(thing, shell, fills)
 
-    def _with_attributes(self, thing: object, shell: Any, fills: Any = ()) -> object:
+    def _with_attributes(self, thing: object, shell: Any, fills: Sequence[Step] = ()) -> object:
         self._built[id(thing)] = shell
         space = _C.instance_dict(thing)
         if space is not MISSING and id(space) in self._builder.tracked:

@@ -15,6 +15,7 @@ from graphtap import _C
 from graphtap.frames.watch import mutes
 from graphtap.graph import op_facts
 from graphtap.graph.ir import Mark
+from graphtap.graph.op_facts import Op
 from graphtap.graph.trees import leaves
 from graphtap.recorder import meta, ops
 from graphtap.recorder.calls import Calls
@@ -37,7 +38,7 @@ class Ops(TorchDispatchMode):
 
     @mutes
     def __torch_dispatch__(
-        self, func: Any, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
+        self, func: Op, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
     ) -> object:
         calls, kwargs = self._calls, kwargs or {}
         op = ops.describe(func)
@@ -63,7 +64,7 @@ class Ops(TorchDispatchMode):
             calls.safely(self._finish, opened, op, args, kwargs, result)
         return result
 
-    def _decompose(self, func: Any, args: _Arguments, kwargs: _Keywords) -> object:
+    def _decompose(self, func: Op, args: _Arguments, kwargs: _Keywords) -> object:
         """Inference mode hands over composite ops whole.
 
         Their parts are what every other mode shows.
@@ -74,7 +75,7 @@ class Ops(TorchDispatchMode):
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
-    def _begin(self, func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> Open:
+    def _begin(self, func: Op, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> Open:
         recorder = self._recorder
         if func is ops.aten.lift_fresh.default and recorder.tracker.entry(args[0]) is None:
             func, args = ops.aten.lift_fresh_copy.default, (recorder.literal(args[0]),)
@@ -102,7 +103,7 @@ class Ops(TorchDispatchMode):
 
 
 def _run(
-    function: Callable[..., object], func: Any, op: ops.Op, args: _Arguments, kwargs: _Keywords
+    function: Callable[..., object], func: Op, op: ops.Op, args: _Arguments, kwargs: _Keywords
 ) -> object:
     result = _C.call_muted(function, args, kwargs)
     # In eager the ops inside do this; under a mode they cannot.

@@ -16,6 +16,7 @@ from graphtap import _C
 from graphtap.frames import watch
 from graphtap.frames.watch import Origin
 from graphtap.graph import Node, Scope, Value, outward
+from graphtap.graph.ir import Mark
 from graphtap.graph.modes import current_mode
 from graphtap.graph.targets import unseen
 from graphtap.graph.trees import all_leaves, leaves, map_tree
@@ -260,7 +261,7 @@ class FrameListener:
     def _import(self, function: FunctionType, arguments: tuple[Any, ...]) -> Leave:
         return lambda _: extensions.imported(arguments[0].path)
 
-    def _note(self, function: FunctionType, mark: Any) -> None:
+    def _note(self, function: FunctionType, mark: Mark) -> None:
         self._recorder.begin(
             "op", unseen, (f"{function.__module__}.{function.__qualname__}",), {}, function.__name__
         )

@@ -210,7 +210,7 @@ class Recorder:
         return self._names[id(target)][0]
 
     def note_op(
-        self, target: Any, name: str, args: Any, kwargs: dict[str, object], result: object
+        self, target: object, name: str, args: object, kwargs: dict[str, object], result: object
     ) -> None:
         """An op has run inside the open call, and done nothing but compute.
 

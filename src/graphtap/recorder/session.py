@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from graphtap import torch_details
 from graphtap.errors import GraphtapError
 from graphtap.frames import watch
-from graphtap.graph import Node, Value
+from graphtap.graph import Node
 from graphtap.graph.modes import current_mode
 from graphtap.graph.signatures import name_arguments
 from graphtap.graph.trees import map_tree, named_leaves, take_apart
@@ -130,7 +130,7 @@ def declare_result(recorder: Recorder, result: object) -> None:
 
 
 def _with_values(recorder: Recorder, tree: object) -> Any:
-    def value(leaf: object) -> Value | Any:
+    def value(leaf: object) -> object:
         return recorder.entry(leaf).value if isinstance(leaf, Tensor) else leaf
 
     return map_tree(value, tree)

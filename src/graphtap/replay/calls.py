@@ -47,7 +47,7 @@ class Emitter(Interpreter[object]):
         self.nodes: dict[Step, Node] = {}  # whose failure each step's is
         self._mode = ambient
 
-    def add(self, function: Callable[..., object], *args: Any, **options: Any) -> Step:
+    def add(self, function: Callable[..., object], *args: object, **options: Any) -> Step:
         self.steps.append(step := Step(function, args, **options))
         return step
 

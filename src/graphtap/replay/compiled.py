@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from types import MethodType
-from typing import Any, TypeVar, cast, overload
+from typing import Any, SupportsIndex, TypeVar, cast, overload
 from weakref import WeakValueDictionary
 
 from torch import nn
@@ -52,16 +52,16 @@ class Compiled(Wrapper):
             return _C.call_with_headroom(_C.call_at_eager_depth, self.__wrapped__, args, kwargs)
         return _C.call_with_headroom(state.replayer.call, self.__wrapped__, args, kwargs)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap.replayer.options)
 
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """Traces are not copied: the copy makes its own."""
         return _restore, (self.__wrapped__, asdict(self._graphtap.replayer.options))
 
 
 class CompiledFunction(Compiled):
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return (
             self
             if instance is None or not inspect.isfunction(self.__wrapped__)
@@ -71,7 +71,7 @@ class CompiledFunction(Compiled):
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
-    def __reduce_ex__(self, protocol: object) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         found: object = sys.modules.get(self.__module__)
         for part in getattr(self, "__qualname__", "").split("."):
             found = getattr(found, part, None)
@@ -127,7 +127,7 @@ def _compile(program: Any, options: Options) -> object:
     while isinstance(program, Compiled):
         program = program.__wrapped__
     if isinstance(program, nn.Module):
-        fast: Any = object.__new__(_twin_class(type(program)))
+        fast: object = object.__new__(_twin_class(type(program)))
         object.__setattr__(fast, "__dict__", program.__dict__)
     else:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())

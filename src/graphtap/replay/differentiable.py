@@ -302,7 +302,7 @@ class _Replay(torch.autograd.Function):
     forward = _replay  # in a profile, a frame called "forward" means that the user's Python ran
 
     @staticmethod
-    def backward(ctx: Any, tangent: Tensor) -> Any:
+    def backward(ctx: Any, tangent: Tensor) -> tuple[Tensor | None, ...]:
         run = ctx.run
         saved = _unpacked(ctx) if run.inputs else ctx.saved_tensors
         gradients = None if saved is None else run.stage.backward(saved, tangent)
@@ -328,7 +328,7 @@ def _unpacked(ctx: Any) -> Sequence[Tensor] | None:
     return saved
 
 
-def _is_wanted(node: Any) -> bool:
+def _is_wanted(node: torch.autograd.graph.Node) -> bool:
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # which is its answer for a leaf that torch.autograd.grad was asked about

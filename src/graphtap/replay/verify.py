@@ -24,7 +24,7 @@ def verified(
     """`plan`, but warning of any difference. The program gets the evaluator's results."""
     reference = compile_segment(segment, (), "reference")
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: object) -> Any:
         before, copies = _copied(inputs, written), _copied(inputs, written)
         generators = [
             (item, item.get_state()) for item in inputs if isinstance(item, torch.Generator)

@@ -35,7 +35,7 @@ class Row:
             raise MalformedError(f"the format has no key {next(iter(self.left))!r:.40} here")
 
 
-def checked(item: Any, kind: Any, what: str) -> Any:
+def checked(item: object, kind: Any, what: str) -> Any:
     """The item, if it has that JSON type."""
     if type(item) is not kind:
         raise MalformedError(f"{what} should be of type {kind.__name__}, but is {item!r:.40}")

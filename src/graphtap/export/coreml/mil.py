@@ -7,7 +7,7 @@ own constant folding. The table has those that it cannot fold, written from the 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,7 +141,7 @@ def _conv(
 
 
 def _conv_transpose(
-    x: Tensor, weight: Tensor, strides: Any, pad_type: str, dilations: Any, **rest: Any
+    x: Tensor, weight: Tensor, strides: Any, pad_type: str, dilations: Sequence[int], **rest: Any
 ) -> Tensor:
     if pad_type.startswith("same"):
         raise NotRunnableError("its conv_transpose op can be run only on macOS")

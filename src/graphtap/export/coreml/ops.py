@@ -20,6 +20,7 @@ from graphtap.export.formulas import table_for
 from graphtap.export.formulas.reductions import dropout
 from graphtap.export.formulas.table import standard
 from graphtap.export.interface import identifiers
+from graphtap.graph.op_facts import Op
 
 aten = torch.ops.aten
 
@@ -54,7 +55,7 @@ CALLS: dict[object, Callable[..., object]] = rewrites.CALLS | {
 }
 
 
-def _is_known(op: Any) -> bool:
+def _is_known(op: Op) -> bool:
     from coremltools.converters.mil.frontend.torch.torch_op_registry import _TORCH_OPS_REGISTRY
     from coremltools.converters.mil.frontend.torch.utils import sanitize_op_kind
 

@@ -5,6 +5,7 @@ changing them.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -99,7 +100,7 @@ def _scalar_tensor(number: object, *, dtype: torch.dtype | None = None, **option
 
 
 @_formula(aten.full_like.default)
-def _full_like(x: Tensor, value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+def _full_like(x: Tensor, value: float, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
     """coremltools goes by the type of the value, or of `x`."""
     dtype = dtype or x.dtype
     if type(value) not in (bool, int, float):
@@ -140,7 +141,7 @@ _formula(aten.round.decimals)(lambda x, *, decimals: (x * 10.0**decimals).round(
 
 
 @_formula(aten.hardtanh.default)
-def _hardtanh(x: Tensor, low: Any = -1, high: Any = 1) -> Any:
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Any:
     """Between equal bounds coremltools makes a constant, even of a NaN."""
     return NotImplemented if low < high else x.clamp(min=low).clamp(max=high)
 
@@ -157,7 +158,7 @@ def _rms_norm(
     return result if weight is None else result * weight
 
 
-def _upsample_nearest(x: Tensor, size: Any, factors: Any) -> Any:
+def _upsample_nearest(x: Tensor, size: Sequence[int] | None, factors: Any) -> Any:
     """Core ML's own agrees with torch only where it repeats each element a whole number
     of times.
     """
@@ -248,7 +249,7 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Any:
     return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def _logical(op: Any, *operands: Any) -> Any:
+def _logical(op: Any, *operands: object) -> Any:
     are_flags = all(isinstance(x, Tensor) and x.dtype is torch.bool for x in operands)
     return op(*operands) if are_flags else NotImplemented
 
@@ -258,7 +259,7 @@ _formula(aten.bitwise_or.Tensor)(partial(_logical, torch.logical_or))
 _formula(aten.bitwise_xor.Tensor)(partial(_logical, torch.logical_xor))
 
 
-def _with_alpha(op: Any, a: Tensor, b: Any, *, alpha: Any = 1) -> Any:
+def _with_alpha(op: Any, a: Tensor, b: Tensor | float, *, alpha: float = 1) -> Any:
     """coremltools overlooks `alpha`."""
     return NotImplemented if type(alpha) is int and alpha == 1 else op(a, b * alpha)
 
@@ -269,7 +270,7 @@ _formula(aten.rsub.Tensor)(lambda a, b, *, alpha=1: torch.sub(b, a, alpha=alpha)
 
 
 @_formula(aten.index_add.default)
-def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Any:
     if not x.dim():
         return NotImplemented
     spread = index.reshape([-1] + [1] * (x.dim() - 1 - dim % x.dim())).expand(source.shape)

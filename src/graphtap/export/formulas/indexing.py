@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphtap.export.formulas.table import formula
+from graphtap.graph.op_facts import Op
 
 aten = torch.ops.aten
 
@@ -76,7 +77,7 @@ def _split_with_sizes(x: Tensor, sizes: Sequence[object], dim: int = 0) -> objec
 
 
 @formula(aten.split.Tensor)
-def _split(x: Tensor, size: Any, dim: int = 0) -> Any:
+def _split(x: Tensor, size: int, dim: int = 0) -> Any:
     if not _varies(size, x.shape[dim]):
         return NotImplemented
     return [
@@ -91,7 +92,7 @@ def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
 
 
 @formula(aten.constant_pad_nd.default, only="coreml")
-def _pad(x: Tensor, pad: Sequence[Any], value: Any = 0) -> object:
+def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> object:
     """Core ML's own takes neither amounts that vary nor negative ones."""
     if not _varies(*pad) and min(pad, default=0) >= 0:
         return NotImplemented
@@ -197,7 +198,7 @@ formula(aten.bucketize.Tensor, only="coreml")(
 formula(aten.trace.default)(lambda x: x.diagonal().sum())
 
 
-def _unique(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _unique(op: Op, x: Tensor, *args: object, **kwargs: object) -> Any:
     """onnxruntime takes a NaN to equal every number."""
     if x.is_floating_point():
         torch._assert_async(

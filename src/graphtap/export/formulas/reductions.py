@@ -15,6 +15,7 @@ from torch import Tensor
 
 from graphtap.export.formulas.pointwise import as_real
 from graphtap.export.formulas.table import by_parts, formula
+from graphtap.graph.op_facts import Op
 
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None
@@ -62,7 +63,7 @@ def _place_of_extreme(op: Any, x: Tensor, dim: int | None = None, keepdim: bool 
     return op(keys, dim, keepdim)
 
 
-def _extreme_and_place(value: Any, place: Any, x: Tensor, dim: int, keepdim: bool = False) -> Any:
+def _extreme_and_place(value: Op, place: Op, x: Tensor, dim: int, keepdim: bool = False) -> Any:
     return (
         (value(x, [dim], keepdim), place(x, dim, keepdim))
         if x.is_floating_point()
@@ -132,7 +133,7 @@ by_parts(aten.argsort.default, aten.argsort.stable)
 
 
 @formula(aten.kthvalue.default)
-def _kthvalue(x: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     if not x.dim():
         return x.clone(), torch.zeros_like(x, dtype=torch.int64)
     picked = [each.narrow(dim, k - 1, 1) for each in x.sort(dim)]
@@ -187,7 +188,7 @@ def _spread(
     x: Tensor,
     dim: Dims = None,
     *,
-    correction: Any = None,
+    correction: float | None = None,
     keepdim: bool = False,
     is_std: bool,
     has_doubles: bool,
@@ -231,7 +232,12 @@ for _op in (aten.var, aten.std, aten.var_mean, aten.std_mean):
 
 @formula(aten.linalg_vector_norm.default)
 def _norm(
-    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    x: Tensor,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Any:
     if not math.isinf(ord):
         return NotImplemented
@@ -289,8 +295,8 @@ def _logdet(x: Tensor) -> Tensor:
 @formula(aten._native_batch_norm_legit_functional.default)
 def _batch_norm(
     x: Tensor,
-    weight: Any,
-    bias: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
     old_mean: Any,
     old_variance: Any,
     training: bool,

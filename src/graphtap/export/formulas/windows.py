@@ -15,7 +15,7 @@ from graphtap.export.formulas.table import by_parts, formula
 aten = torch.ops.aten
 
 
-def _max_pool(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> object:
+def _max_pool(op: Any, x: Tensor, *args: object, **kwargs: object) -> object:
     """A window that holds a NaN gives NaN, and the index of the last one."""
     if not x.is_floating_point():
         return NotImplemented
@@ -64,7 +64,7 @@ for _rank, _op in ((2, aten.avg_pool2d.default), (3, aten.avg_pool3d.default)):
     formula(_op)(partial(_average_pool, _op, _rank))
 
 
-def _in_window(size: Any, count: Any, device: torch.device) -> Tensor:
+def _in_window(size: int, count: int, device: torch.device) -> Tensor:
     """For each of `count` adaptive windows, which of `size` places it holds.
 
     No size is assumed to divide another.
@@ -76,7 +76,7 @@ def _in_window(size: Any, count: Any, device: torch.device) -> Tensor:
     return inside
 
 
-def _even_windows(x: Tensor, counts: Sequence[Any]) -> list[int] | None:
+def _even_windows(x: Tensor, counts: Sequence[int]) -> list[int] | None:
     pairs = list(zip(x.shape[-len(counts) :], counts))
     are_even = all(
         type(size) is int and type(count) is int and size % count == 0 for size, count in pairs
@@ -85,7 +85,7 @@ def _even_windows(x: Tensor, counts: Sequence[Any]) -> list[int] | None:
 
 
 @formula(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
-def _adaptive_average(x: Tensor, counts: Sequence[object]) -> Any:
+def _adaptive_average(x: Tensor, counts: Sequence[int]) -> Any:
     if kernel := _even_windows(x, counts):
         return (aten.avg_pool2d if len(counts) == 2 else aten.avg_pool3d)(x, kernel, kernel)
     shape = x.shape[: -len(counts)]
@@ -99,7 +99,7 @@ def _adaptive_average(x: Tensor, counts: Sequence[object]) -> Any:
 
 
 @formula(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def _adaptive_max(x: Tensor, counts: Sequence[object]) -> tuple[Tensor, Tensor]:
+def _adaptive_max(x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
     shape, sizes = x.shape[: -len(counts)], x.shape[-len(counts) :]
     x = x.reshape(-1, *sizes)
     indices = torch.arange(math.prod(sizes), device=x.device).reshape(sizes).expand(x.shape)

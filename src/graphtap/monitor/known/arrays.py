@@ -127,7 +127,11 @@ def _result_of_tensors(
 
 
 def _with_tensors(
-    context: Context, function: Any, args: tuple[object, ...], earlier: Any, result: Any
+    context: Context,
+    function: Callable[..., object],
+    args: tuple[object, ...],
+    earlier: Any,
+    result: object,
 ) -> object:
     """numpy has either called the tensors' own methods, which are recorded, or read
     their memory.
@@ -150,8 +154,8 @@ def _follow(
     context: Context,
     function: Callable[..., object],
     args: tuple[object, ...],
-    result: Any,
-    varies: Any,
+    result: object,
+    varies: Varies | None,
 ) -> object:
     value = context.builder.recorder.compute(function, args, result, varies)
     value.node.marks |= {"opaque"}

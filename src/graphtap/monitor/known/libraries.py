@@ -9,6 +9,7 @@ import gc
 import operator
 import random
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -251,7 +252,9 @@ def _shuffles(context: Context, call: Call) -> Pending:
     before = items.copy()
     context.note_created(before)
 
-    def shuffled(generator: Any, original: Any, shuffle: Any = call.function) -> object:
+    def shuffled(
+        generator: Any, original: Any, shuffle: Callable[..., object] = call.function
+    ) -> object:
         shuffle(generator, copy := original.copy())
         return copy
 

@@ -61,7 +61,7 @@ def text_of(context: Context, function: Callable[..., str], *args: object) -> st
             None if id(tensor) in context.builder.tracked else tensor.grad_fn
             for tensor in leaves(args, Tensor)
         ]
-        histories = [step and type(step).__name__ for step in steps]
+        histories = [type(step).__name__ if step else None for step in steps]
         target = (
             functools.partial(_with_histories, function, histories)
             if "grad_fn=" in text
@@ -72,11 +72,13 @@ def text_of(context: Context, function: Callable[..., str], *args: object) -> st
     return context.numbers.result(value) or text
 
 
-def _with_histories(function: Callable[..., str], histories: list[Any], *args: object) -> str:
+def _with_histories(
+    function: Callable[..., str], histories: list[str | None], *args: object
+) -> str:
     """A tensor's text names its grad_fn, which at replay may be another or none."""
     names = iter(histories)
 
-    def dressed(leaf: Any) -> object:
+    def dressed(leaf: object) -> object:
         return (
             with_history(leaf, name) if isinstance(leaf, Tensor) and (name := next(names)) else leaf
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -35,7 +35,7 @@ def getter(context: Context, call: Call) -> None:
             context.builder.load(call.function, call.args, call.function(*call.args), path, True)
 
 
-def _error_of(function: Any, *args: Any) -> str | None:
+def _error_of(function: Callable[..., object], *args: object) -> str | None:
     try:
         function(*args)
     except Exception as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ def _lists_modes(context: Context, call: Call) -> None:
         context.replace(call, list)
 
 
-def getter_for(setter: Any) -> object:
+def getter_for(setter: Callable[..., object]) -> object:
     """The function that reads the flag which `setter` sets, if it is such a one."""
     name = setter.__name__
     if not name.startswith("_set_") or getattr(torch._C, name, None) != setter:

@@ -15,6 +15,7 @@ import operator
 import re
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -141,7 +142,7 @@ _OF_A_FLOAT = {
         "isnan isinf isfinite sqrt exp log log2 log10 log1p fabs sin cos tan tanh acos"
     ).split()
 }
-_FOLDS: dict[object, Any] = {
+_FOLDS: dict[object, Callable[..., object]] = {
     sum: watch.relay_summed,
     min: functools.partial(watch.relay_folded, min),
     max: functools.partial(watch.relay_folded, max),

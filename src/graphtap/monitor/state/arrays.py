@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -42,7 +40,9 @@ class Arrays:
         self.settings = NumpySettings(builder)
         self.tracked: list[NDArray[np.generic]] = []  # those from before the call that it reads
         # The rest are by the id of the array that owns the memory.
-        self.shared: dict[int, Any] = {}  # with a tensor: the array, and its state at that time
+        self.shared: dict[
+            int, tuple[NDArray[np.generic], tuple[object, ...]]
+        ] = {}  # with a tensor: the array, and its state at that time
         self._lent: set[int] = set()  # can be reached by a way that we do not follow
         self._superseded: set[int] = set()
         self._written: set[int] = set()  # by torch

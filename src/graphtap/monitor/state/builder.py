@@ -25,6 +25,7 @@ from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.errors import NotReplayableError
 from graphtap.frames import probe, watch
+from graphtap.graph import Value
 from graphtap.monitor.state import kinds
 from graphtap.monitor.state.hints import Hints
 from graphtap.monitor.state.kinds import PLAIN
@@ -47,7 +48,7 @@ class TrackedObject:
     path: str
     parts_by_identity: bool  # whether what is read from it is tracked by identity too
     # Keys and attributes that are guarded, or that the call wrote.
-    known: set[Any] = field(default_factory=set)
+    known: set[object] = field(default_factory=set)
     is_asked: bool = False  # the call has asked for its size, or whether it holds something
     whole: bool = False  # all that it holds is known
     before: Any = None  # what it held, once the call has written to it
@@ -69,13 +70,15 @@ class RecordingBuilder:
         self.updates = Updates(self.numbers)
         self.tracked: dict[int, TrackedObject] = {}
         self.presumed_new: dict[int, object] = {}  # taken for new
-        self.generators: dict[int, weakref.ref[object]] = {}  # so are these
+        self.generators: dict[
+            int, weakref.ref[types.GeneratorType[object, object, object]]
+        ] = {}  # so are these
         self.created: dict[int, object] = {}  # seen to be new
         self.guards: list[Step] = []
         self.effects: list[Effect] = []  # their arguments are still the program's objects
-        self.sources: dict[Any, Any] = {}
+        self.sources: dict[Value, Any] = {}
         # Values that must not outlive the call, and why.
-        self.unwanted: dict[Any, Callable[[], Exception]] = {}
+        self.unwanted: dict[Value, Callable[[], Exception]] = {}
         self.at_end: list[Callable[[], None]] = []
         self._guarded: set[object] = set()
         self._has_versions = probe.versions_follow_changes()
@@ -111,7 +114,7 @@ class RecordingBuilder:
     def first_time(self, key: object) -> bool:
         return key not in self._guarded and not self._guarded.add(key)  # type: ignore[func-returns-value]
 
-    def effect(self, function: Any, *args: Any, **kwargs: Any) -> None:
+    def effect(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
         step = Step(
             function, (*args, *kwargs.values()), position=_C.user_position(), keywords=tuple(kwargs)
         )
@@ -132,7 +135,7 @@ class RecordingBuilder:
                 self._sweep()
         return tracked
 
-    def live_generators(self) -> dict[int, Any]:
+    def live_generators(self) -> dict[int, types.GeneratorType[object, object, object]]:
         return {
             key: generator
             for key, reference in self.generators.items()
@@ -245,7 +248,7 @@ class RecordingBuilder:
 
     def load_number(
         self,
-        function: Any,
+        function: object,
         args: tuple[object, ...],
         number: Any,
         path: str,

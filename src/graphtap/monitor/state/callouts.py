@@ -9,7 +9,7 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -65,7 +65,7 @@ class Callouts:
             self._add("showing a warning", shower, ())
         self.stream(sys.stderr)
 
-    def python_op(self, function: Any) -> None:
+    def python_op(self, function: Callable[..., object]) -> None:
         """It keeps its place among the ops, so tensors are safe with it."""
         self._add(function.__qualname__, function, (), is_deferred=False)
 
@@ -112,7 +112,7 @@ class Callouts:
                     else f"{tracked.path}.{name}"
                 )
 
-    def _read_change(self, container: Any, before: list[Any]) -> str | None:
+    def _read_change(self, container: object, before: list[Any]) -> str | None:
         """Something in it that has changed, and that the program has read but not written."""
         tracked = self._builder.tracked[id(container)]
         if not isinstance(container, dict):

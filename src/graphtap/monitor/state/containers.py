@@ -9,6 +9,7 @@ import functools
 import gc
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -443,7 +444,7 @@ class Containers:
             self._builder.updates.wrote(mapping, key)
             self._builder.effect(base_of(mapping).__delitem__, mapping, key)
 
-    def append(self, method: Any, container: object, *args: object) -> None:
+    def append(self, method: Callable[..., object], container: object, *args: object) -> None:
         """A change that does not depend on what the container holds."""
         if self.writing(container):
             if method.__name__ == "clear":

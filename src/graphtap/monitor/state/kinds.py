@@ -6,6 +6,7 @@ import os
 import re
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -158,7 +159,7 @@ _ACCESS_NAMES = (
 _ACCESS = frozenset(f"__{name}__" for name in _ACCESS_NAMES.split())
 
 
-def is_misleading(name: str, method: Any) -> bool:
+def is_misleading(name: str, method: Callable[..., object]) -> bool:
     """Whether CPython would reach state through a special method that is neither Python nor what
     its name says.
     """

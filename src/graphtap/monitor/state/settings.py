@@ -6,7 +6,6 @@ import functools
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -120,7 +119,7 @@ class Settings:
         self._overridden = _overridden_ops()
         # The flags that the program has switched for the time being, as `sdpa_kernel` does.
         # By the setter: what it was at the start, and what it is.
-        self._flags: dict[object, tuple[bool, bool]] = {}
+        self._flags: dict[Callable[[bool], None], tuple[bool, bool]] = {}
 
     def guard_for_every_trace(self) -> None:
         builder, level = self._builder, vars(forward_ad)
@@ -199,7 +198,7 @@ def _overridden_ops() -> tuple[str, ...]:
 
 
 def _switched(
-    flags: dict[Any, tuple[bool, bool]],
+    flags: dict[Callable[[bool], None], tuple[bool, bool]],
     function: Callable[..., object],
     /,
     *args: object,

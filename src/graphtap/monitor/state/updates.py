@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from graphtap import _C
 from graphtap.graph import Value
@@ -43,9 +43,9 @@ class Updates:
 
     def read(
         self,
-        holder: Any,
-        key: Any,
-        getter: Any,
+        holder: object,
+        key: object,
+        getter: Callable[..., object],
         args: tuple[object, ...],
         path: str,
         is_shared: bool,

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from types import FunctionType, MethodType
-from typing import Any
+from types import CellType, FunctionType, MethodType
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from graphtap import _C
@@ -25,7 +25,7 @@ class Arguments:
     def __init__(self, builder: RecordingBuilder, containers: Containers) -> None:
         self._builder, self._containers, self._recorder = builder, containers, builder.recorder
         self.generators: list[object] = []  # that a replay draws from, as operands
-        self.latest_array: weakref.ref[Any] | None = None
+        self.latest_array: weakref.ref[NDArray[np.generic]] | None = None
 
     def read(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         for argument in (*args, *kwargs.values()):
@@ -80,7 +80,7 @@ class Arguments:
             held
         )
 
-    def _must_still_hold(self, cells: list[Any], held: tuple[Any, ...]) -> None:
+    def _must_still_hold(self, cells: list[CellType], held: tuple[object, ...]) -> None:
         if any(_C.cell_contents(cell) is not before for cell, before in zip(cells, held)):
             self._builder.refuse(
                 "a variable changes after a function that backward will call has captured it"

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType, FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -149,7 +148,7 @@ class TensorObserver(Observer):
         self.backward.begin(leaves(args[:1] or kwargs, Tensor), self.outside_tensors.used)
         return True
 
-    def trusts(self, function: Any) -> None:
+    def trusts(self, function: Callable[..., object]) -> None:
         self._builder.track_by_identity(function, function.__name__)
 
     def differentiated(self) -> None:

@@ -5,9 +5,10 @@ share.
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from graphtap import _C
@@ -116,7 +117,7 @@ class OutsideTensors:
                     version,
                 )
 
-    def guard_all(self, backward: Backward, arrays: list[Any]) -> None:
+    def guard_all(self, backward: Backward, arrays: list[NDArray[np.generic]]) -> None:
         builder = self._builder
         # An extension may have used one before the program read it.
         for tracked in list(builder.tracked.values()):

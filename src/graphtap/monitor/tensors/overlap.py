@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
 from graphtap import _C
@@ -22,7 +22,7 @@ def guard_overlap(
     builder: RecordingBuilder,
     tensors: dict[Step, Tensor],
     written: set[Value],
-    arrays: list[object],
+    arrays: list[NDArray[np.generic]],
 ) -> None:
     first: dict[Value, tuple[Step, UntypedStorage]] = {}
     for step, tensor in tensors.items():
@@ -43,7 +43,9 @@ def guard_overlap(
     builder.guard(are_apart, (count, builder.operand(tuple(arrays)), *steps), True, _PATH)
 
 
-def are_apart(written: int, arrays: tuple[Any, ...], *storages: UntypedStorage) -> bool:
+def are_apart(
+    written: int, arrays: tuple[NDArray[np.generic], ...], *storages: UntypedStorage
+) -> bool:
     """Whether the first `written` storages share no byte with any other, nor with an array."""
     if not arrays and all(map(_is_own_allocation, storages)):
         return True
