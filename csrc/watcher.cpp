@@ -120,7 +120,7 @@ class Watcher {
     if (muted || !(code->interest & (kFrames | kInstructions)))
       return evaluate_plainly(thread, frame, throwing);
 
-    Headroom headroom(code->interest & kRelays ? 2 + 2 * cpython::kCallCost : 0);
+    Headroom headroom(code->interest & kRelays ? 2 + cpython::kCallCost : 0);
     Ref leave = Ref::borrow(Py_None);
     if (code->interest & kFrames) {
       SavedError thrown;

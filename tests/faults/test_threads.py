@@ -3,6 +3,7 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -184,20 +185,22 @@ def test_a_replay_inside_a_replay_of_the_same_program():
 @pytest.mark.parametrize("has_eager_thread", [False, True])
 def test_no_update_is_lost(has_eager_thread):
     class Counted(nn.Linear):
-        calls = 0
-
         def forward(self, x):
-            self.calls += 1
-            self.log.append(self.calls)
+            self.state.calls += 1
+            self.log.append(self.state.calls)
             return super().forward(x)
 
     model, x = Counted(64, 64).requires_grad_(False), torch.ones(64, 64)
-    model.calls, model.log = 0, []
+    # A module's own __setattr__ is Python, in which eager loses updates too.
+    model.state, model.log = SimpleNamespace(calls=0), []
     fast = graphtap.compile(model)
     first = [fast(x) for _ in range(3 * has_eager_thread)]
     programs = [fast, fast, fast, model if has_eager_thread else fast]
     together(*(lambda program=program: [program(x) for _ in range(300)] for program in programs))
-    assert model.calls == len(model.log) == 1200 + len(first) and graphtap.explain(fast).hits > 890
+    assert (
+        model.state.calls == len(model.log) == 1200 + len(first)
+        and graphtap.explain(fast).hits > 890
+    )
     assert has_eager_thread or sorted(model.log) == list(range(1, 1201))
 
 

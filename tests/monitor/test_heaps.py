@@ -5,7 +5,7 @@ import heapq
 
 import pytest
 import torch
-from replay.scenarios import X, as_in_eager, outcome
+from scenarios import X, as_in_eager, outcome
 
 CHANGES = {
     "heappush": lambda heap: heapq.heappush(heap, 2),
