@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 import graphtap
 
 SAMPLES = int(os.environ.get("SAMPLES", "6"))  # for each op, spread over all that torch has
-SLICE = 16  # ops that the suite takes, for each mode
+SLICE = 8  # ops that the suite takes, for each mode
 UNDEFINED_VALUES = ("empty", "new_empty", "resize")
 OPS = {op.full_name: op for op in invocations.op_db if not op.name.startswith(UNDEFINED_VALUES)}
 

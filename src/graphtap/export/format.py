@@ -17,6 +17,7 @@ from torch.fx.experimental import _config
 
 from graphtap import torch_details
 from graphtap.export import rewrites
+from graphtap.export.formulas.table import standard
 from graphtap.export.hooks import Lowering
 from graphtap.export.interface import Interface
 from graphtap.export.report import ExportReport
@@ -83,6 +84,7 @@ class Format:
             if is_dynamic:
                 stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
             if is_dynamic and self.has_recurrent_ops:
+                standard()  # is kept for good, so it must not be made of the patched ops
                 _forget_recurrent_kernels()
                 stack.callback(_forget_recurrent_kernels)
                 for patch in torch_details.recurrent_loops():
