@@ -1,4 +1,4 @@
-// Plan, the callable that the native backend returns.
+// LinkedPlan, the callable that graphtap/compiler/link.py makes of a plan.
 #include "executor.h"
 
 #include <structmember.h>
@@ -6,7 +6,7 @@
 #include <new>
 #include <string_view>
 
-#include "executor_call.h"
+#include "executor_invocation.h"
 
 namespace graphtap::executor {
 namespace {
@@ -17,23 +17,23 @@ constexpr std::string_view kOpNames[] = {
     "div",  "max",     "arena",           "apart", "box",    "list",  "tuple", "item", "call",
     "view", "conform", "record",          "free",  "kernel", "return"};
 
-struct Plan {
+struct LinkedPlan {
   PyObject_HEAD vectorcallfunc vectorcall;
   PyObject *statics, *fallback, *labels, *source;
-  Program* program;
+  Code* code;
 };
 
-PyObject* run(Plan* plan, PyObject* const* inputs, Py_ssize_t count, double* seconds) {
-  if (count != plan->program->inputs) {
-    return PyErr_Format(PyExc_TypeError, "the plan takes %zd inputs, not %zd",
-                        plan->program->inputs, count);
+PyObject* run(LinkedPlan* plan, PyObject* const* inputs, Py_ssize_t count, double* seconds) {
+  if (count != plan->code->inputs) {
+    return PyErr_Format(PyExc_TypeError, "the plan takes %zd inputs, not %zd", plan->code->inputs,
+                        count);
   }
   try {
     Ref records;
     {
-      Call call(*plan->program, plan->statics, inputs);
-      if (call.run(seconds) != Call::kFallBack) return call.result.release();
-      records = call.records ? call.records : Ref::steal(PyDict_New());
+      Invocation invocation(*plan->code, plan->statics, inputs);
+      if (invocation.run(seconds) != Invocation::kFallBack) return invocation.result.release();
+      records = invocation.records ? invocation.records : Ref::steal(PyDict_New());
     }
     std::vector<PyObject*> arguments(inputs, inputs + count);
     arguments.push_back(records.get());
@@ -46,11 +46,11 @@ PyObject* run(Plan* plan, PyObject* const* inputs, Py_ssize_t count, double* sec
 }
 
 PyObject* call_plan(PyObject* self, PyObject* const* inputs, size_t flags, PyObject* keywords) {
-  auto* plan = reinterpret_cast<Plan*>(self);
+  auto* plan = reinterpret_cast<LinkedPlan*>(self);
   const Py_ssize_t count = PyVectorcall_NARGS(flags);
   if (keywords && PyTuple_GET_SIZE(keywords))
     return PyErr_Format(PyExc_TypeError, "a plan takes no keywords");
-  if (plan->program->calls_aten) {
+  if (plan->code->calls_aten) {
     const Ref autocast = Ref::steal(PyObject_CallNoArgs(torch.autocast_enabled));
     if (!autocast) return nullptr;
     if (autocast.get() == Py_True) {
@@ -62,8 +62,8 @@ PyObject* call_plan(PyObject* self, PyObject* const* inputs, size_t flags, PyObj
 }
 
 // Time that unlabelled instructions take, such as allocation, counts towards the next step.
-PyObject* profile(Plan* plan, PyObject* const* inputs, Py_ssize_t count) {
-  std::vector<double> seconds(plan->program->instructions.size());
+PyObject* profile(LinkedPlan* plan, PyObject* const* inputs, Py_ssize_t count) {
+  std::vector<double> seconds(plan->code->instructions.size());
   if (!Ref::steal(run(plan, inputs, count, seconds.data()))) return nullptr;
   Ref rows = Ref::steal(PyList_New(0));
   double pending = 0;
@@ -77,7 +77,7 @@ PyObject* profile(Plan* plan, PyObject* const* inputs, Py_ssize_t count) {
   return rows.release();
 }
 
-PyObject* listing(Plan* plan) {
+PyObject* listing(LinkedPlan* plan) {
   const Ref separator = Ref::steal(PyUnicode_FromString("\n"));
   const Ref lines = Ref::steal(PyObject_CallFunctionObjArgs(
       reinterpret_cast<PyObject*>(&PyFilter_Type), Py_None, plan->labels, nullptr));
@@ -91,8 +91,8 @@ bool extend(std::vector<Number>& numbers, PyObject* list) {
   return !PyErr_Occurred();
 }
 
-bool read_instructions(Plan* plan, PyObject* list) {
-  Program& program = *plan->program;
+bool read_instructions(LinkedPlan* plan, PyObject* list) {
+  Code& code = *plan->code;
   std::vector<size_t> starts;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i) {
     const char* name;
@@ -102,16 +102,16 @@ bool read_instructions(Plan* plan, PyObject* list) {
     const auto* op = std::ranges::find(kOpNames, name);
     if (op == std::end(kOpNames))
       return PyErr_Format(PyExc_ValueError, "no instruction is called %s", name);
-    starts.push_back(program.operands.size());
-    program.instructions.push_back({static_cast<Op>(op - kOpNames), {}});
-    if (!extend(program.operands, operands) || PyList_Append(plan->labels, label) < 0) return false;
+    starts.push_back(code.operands.size());
+    code.instructions.push_back({static_cast<Op>(op - kOpNames), {}});
+    if (!extend(code.operands, operands) || PyList_Append(plan->labels, label) < 0) return false;
   }
-  starts.push_back(program.operands.size());
-  for (size_t i = 0; i < program.instructions.size(); ++i) {
-    program.instructions[i].operands =
-        std::span(program.operands).subspan(starts[i], starts[i + 1] - starts[i]);
+  starts.push_back(code.operands.size());
+  for (size_t i = 0; i < code.instructions.size(); ++i) {
+    code.instructions[i].operands =
+        std::span(code.operands).subspan(starts[i], starts[i + 1] - starts[i]);
   }
-  if (!program.instructions.empty() && program.instructions.back().op == Op::kReturn) return true;
+  if (!code.instructions.empty() && code.instructions.back().op == Op::kReturn) return true;
   return PyErr_Format(PyExc_ValueError, "a plan must end by returning");
 }
 
@@ -128,32 +128,32 @@ PyObject* new_plan(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   }
   Ref self = Ref::steal(type->tp_alloc(type, 0));
   if (!self) return nullptr;
-  auto* plan = reinterpret_cast<Plan*>(self.get());
+  auto* plan = reinterpret_cast<LinkedPlan*>(self.get());
   plan->vectorcall = call_plan;
   plan->statics = Py_NewRef(statics);
   plan->fallback = Py_NewRef(fallback);
   plan->labels = PyList_New(0);
-  plan->program = new Program;
-  plan->program->inputs = inputs;
-  plan->program->temporaries = temporaries;
-  plan->program->calls_aten = calls_aten;
+  plan->code = new Code;
+  plan->code->inputs = inputs;
+  plan->code->temporaries = temporaries;
+  plan->code->calls_aten = calls_aten;
   const bool good =
-      plan->labels && extend(plan->program->words, words) && read_instructions(plan, instructions);
+      plan->labels && extend(plan->code->words, words) && read_instructions(plan, instructions);
   return good ? self.release() : nullptr;
 }
 
-int traverse(Plan* plan, visitproc visit, void* arg) {
+int traverse(LinkedPlan* plan, visitproc visit, void* arg) {
   for (PyObject* member : {plan->statics, plan->fallback, plan->source}) Py_VISIT(member);
   Py_VISIT(Py_TYPE(plan));
   return 0;
 }
 
-void destroy(Plan* plan) {
+void destroy(LinkedPlan* plan) {
   PyTypeObject* type = Py_TYPE(plan);
   PyObject_GC_UnTrack(plan);
   for (PyObject* member : {plan->statics, plan->fallback, plan->labels, plan->source})
     Py_XDECREF(member);
-  delete plan->program;
+  delete plan->code;
   Arena::release_idle();  // it may have been the plan that made them large
   type->tp_free(plan);
   Py_DECREF(type);
@@ -185,8 +185,8 @@ PyMethodDef methods[] = {{"profile", as_method(profile), METH_FASTCALL,
                           "Runs the plan once, and lists each step with its seconds."},
                          {}};
 PyMemberDef members[] = {
-    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Plan, vectorcall), READONLY, nullptr},
-    {"source", T_OBJECT_EX, offsetof(Plan, source), 0, "The generated C++."},
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(LinkedPlan, vectorcall), READONLY, nullptr},
+    {"source", T_OBJECT_EX, offsetof(LinkedPlan, source), 0, "The generated C++."},
     {}};
 PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_plan)},
                        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
@@ -197,7 +197,7 @@ PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_plan)},
                        {Py_tp_members, members},
                        {}};
 PyType_Spec specification = {
-    "graphtap._C.Plan", sizeof(Plan), 0,
+    "graphtap._C.LinkedPlan", sizeof(LinkedPlan), 0,
     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE,
     slots};
 
@@ -207,6 +207,6 @@ PyType_Spec specification = {
 int graphtap::add_executor(PyObject* module) {
   executor::watch_forks();
   const Ref type = Ref::steal(PyType_FromSpec(&executor::specification));
-  if (!type || PyModule_AddObjectRef(module, "Plan", type.get()) < 0) return -1;
+  if (!type || PyModule_AddObjectRef(module, "LinkedPlan", type.get()) < 0) return -1;
   return PyModule_AddFunctions(module, executor::functions);
 }

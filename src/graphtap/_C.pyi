@@ -103,7 +103,7 @@ def connect_executor(
 ) -> bool: ...
 def hold_interrupts(held: bool, /) -> bool: ...
 
-class Plan:
+class LinkedPlan:
     source: str
     def __init__(
         self,

@@ -28,7 +28,9 @@ from graphtap.errors import warn_of_fallback
 from graphtap.graph.trees import leaves, map_tree
 
 
-def link(plan: Plan, target: Target, fallback: Callable[..., object] | None = None) -> _C.Plan:
+def link(
+    plan: Plan, target: Target, fallback: Callable[..., object] | None = None
+) -> _C.LinkedPlan:
     """A plan that gives up calls `fallback` with its inputs and its records: see restarts.py."""
     connect_executor()
     addresses = target.load(plan.kernels) if plan.kernels else {}
@@ -42,7 +44,7 @@ def link(plan: Plan, target: Target, fallback: Callable[..., object] | None = No
             _, callee = table_and_index(instruction.operands[1])
             if isinstance(op := statics[callee], OpOverload):
                 statics[callee] = op._op  # spares a Python frame
-    return _C.Plan(
+    return _C.LinkedPlan(
         instructions=list(plan.instructions),
         words=[
             addresses[word.key] if isinstance(word, KernelAddress) else word for word in plan.words
@@ -77,7 +79,7 @@ def _resolve(target: Target, blobs: Sequence[torch.Tensor], static: object) -> o
     return map_tree(functools.partial(_resolve, target, blobs), static)
 
 
-def _without_autocast(plan: _C.Plan, *inputs: object) -> object:
+def _without_autocast(plan: _C.LinkedPlan, *inputs: object) -> object:
     """The graph already holds whatever casts autocast made."""
     with torch._C._DisableAutocast():
         return plan(*inputs)

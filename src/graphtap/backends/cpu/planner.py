@@ -21,7 +21,7 @@ from graphtap.errors import warn_of_fallback
 from graphtap.signals import reraise_interrupt
 
 Runnable: TypeAlias = Callable[..., tuple[object, ...]]
-Watcher: TypeAlias = Callable[[_C.Plan, Sequence[Task]], Runnable]
+Watcher: TypeAlias = Callable[[_C.LinkedPlan, Sequence[Task]], Runnable]
 
 # Given each new plan and its tasks, it returns what is to be called in the plan's place.
 watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
@@ -56,7 +56,7 @@ def _native_plan(module: GraphModule, frozen: Collection[int], check_inputs: boo
     return watch(linked, tasks) if (watch := watcher.get()) else linked
 
 
-def _plain_plan(module: GraphModule, *, resumes: bool = False) -> _C.Plan:
+def _plain_plan(module: GraphModule, *, resumes: bool = False) -> _C.LinkedPlan:
     linked = link(plan_of_calls(module, CPU, resumes=resumes), CPU)
     linked.source = ""
     return linked

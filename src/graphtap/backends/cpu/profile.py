@@ -50,9 +50,9 @@ class Roofline:
 
 def profile(call: Callable[[], object], runs: int) -> Roofline | None:
     """`call` calls a compiled program that has not run yet. Its third call's plans are timed."""
-    made: list[tuple[_C.Plan, Sequence[Task], tuple[object, ...]]] = []
+    made: list[tuple[_C.LinkedPlan, Sequence[Task], tuple[object, ...]]] = []
 
-    def watched(plan: _C.Plan, tasks: Sequence[Task]) -> planner.Runnable:
+    def watched(plan: _C.LinkedPlan, tasks: Sequence[Task]) -> planner.Runnable:
         def run(*inputs: object) -> tuple[object, ...]:
             made.append((plan, tasks, inputs))
             return plan(*inputs)

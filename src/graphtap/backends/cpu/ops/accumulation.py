@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from graphtap.backends.cpu.ops.matmul import mm
-from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.pointwise import RULES, lower_rule
 from graphtap.compiler.frontend.schemas import operand
@@ -69,7 +69,7 @@ def _stacked(b: Builder, matrices: list[View]) -> View:
     return out
 
 
-@lowers(aten.add.Tensor)
+@lowers_on_cpu(aten.add.Tensor)
 def add(b: Builder, *args: Argument, **kwargs: Argument) -> View:
     result, users = b.meta(), list(b.node.users)
     is_whole = result.ndim == 2 and _is_sum(b.node) and not (len(users) == 1 and _is_sum(users[0]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from graphtap.backends.cpu.ops.matmul import require_floats
-from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import has_matrix_unit, narrowed, widener
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.ir.operations import Arguments, LibraryCall
@@ -77,7 +77,7 @@ def _work(q: View, k: View) -> Size:
     return 4 * batch * heads * (queries + 16) * (k.shape[2] + 16) * size
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@lowers_on_cpu(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def attention(
     b: Builder,
     q: View,
@@ -121,7 +121,7 @@ def attention(
     return [narrowed(b, out, b.meta(0).dtype), lse and lse.squeeze(3)]
 
 
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+@lowers_on_cpu(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def attention_backward(
     b: Builder,
     gradient: View,

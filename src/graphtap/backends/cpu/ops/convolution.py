@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from graphtap.backends.cpu.ops.matmul import STRIP, packed, require_floats
-from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import has_matrix_unit, narrowed, widener
 from graphtap.backends.cpu.ops.windows import (
     Axis,
@@ -125,7 +125,7 @@ def _convolve(b: Builder, x: View, weight: View, groups: int, window: Window) ->
     return _dense(b, x, weights, by_group.is_constant, filters, groups, window)
 
 
-@lowers(aten.convolution.default)
+@lowers_on_cpu(aten.convolution.default)
 def convolution(
     b: Builder,
     x: View,
@@ -187,7 +187,7 @@ def _weight_gradient(b: Builder, gradient: View, x: View, weight: View, window: 
     return b.reshape(total.squeeze(0).permute((1, 0)), weight.shape)
 
 
-@lowers(aten.convolution_backward.default)
+@lowers_on_cpu(aten.convolution_backward.default)
 def convolution_backward(
     b: Builder,
     gradient: View,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import narrowed, widener
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.sequences import Multiply, product_of_step
@@ -116,12 +116,12 @@ def _operands(b: Builder, x: View, weight: View, *bias: View) -> list[View]:
     return list(map(widener(b, *operands), operands)) if is_small else operands
 
 
-@lowers(*PRODUCTS)
+@lowers_on_cpu(*PRODUCTS)
 def plain_product(b: Builder, x: View, weight: View) -> View:
     return narrowed(b, PRODUCTS[b.node.target](b, *_operands(b, x, weight)), b.meta().dtype)
 
 
-@lowers(*ADDED)
+@lowers_on_cpu(*ADDED)
 def add_product(
     b: Builder, bias: View, x: View, weight: View, *, beta: Number = 1, alpha: Number = 1
 ) -> View:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from graphtap.backends.cpu.ops.matmul import require_floats
-from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import narrowed, widener
 from graphtap.backends.cpu.ops.windows import (
     Ints,
@@ -38,7 +38,7 @@ def _work(out: View, window: Window) -> Size:
     return TAP_COST * out.numel * window.y.taps * window.x.taps
 
 
-@lowers(aten.max_pool2d_with_indices.default)
+@lowers_on_cpu(aten.max_pool2d_with_indices.default)
 def max_pool(
     b: Builder,
     x: View,
@@ -64,7 +64,7 @@ def max_pool(
     return [narrowed(b, out, dtype), indices]
 
 
-@lowers(aten.max_pool2d_with_indices_backward.default)
+@lowers_on_cpu(aten.max_pool2d_with_indices_backward.default)
 def max_pool_backward(
     b: Builder,
     gradient: View,
@@ -93,7 +93,7 @@ def max_pool_backward(
     return out
 
 
-@lowers(aten.avg_pool2d.default)
+@lowers_on_cpu(aten.avg_pool2d.default)
 def avg_pool(
     b: Builder,
     x: View,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.views import axis
 from graphtap.compiler.ir.expressions import cast
@@ -15,7 +15,7 @@ from graphtap.compiler.ir.values import Unsupported, View
 aten = torch.ops.aten
 
 
-@lowers(aten.embedding_dense_backward.default)
+@lowers_on_cpu(aten.embedding_dense_backward.default)
 def embedding_backward(
     b: Builder, grad: View, indices: View, rows: Size, padding_idx: Size, by_frequency: bool
 ) -> View:
@@ -28,7 +28,7 @@ def embedding_backward(
     return out
 
 
-@lowers(aten.cumsum.default)
+@lowers_on_cpu(aten.cumsum.default)
 def cumsum(b: Builder, x: View, dim: int, **_: object) -> View:
     dtype = b.meta().dtype
     if not x.ndim or dtype not in (torch.int64, torch.int32):

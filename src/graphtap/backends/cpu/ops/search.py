@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from graphtap.backends.cpu.ops.table import lowers
+from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.ir.operations import Arguments, LibraryCall
 from graphtap.compiler.ir.sizes import hint
@@ -16,7 +16,7 @@ DTYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 PROBE_COST = 16
 
 
-@lowers(aten.searchsorted.Tensor)
+@lowers_on_cpu(aten.searchsorted.Tensor)
 def searchsorted(
     b: Builder,
     boundaries: View,
@@ -43,7 +43,7 @@ def searchsorted(
     return out
 
 
-@lowers(aten.bucketize.Tensor)
+@lowers_on_cpu(aten.bucketize.Tensor)
 def bucketize(
     b: Builder,
     values: View,

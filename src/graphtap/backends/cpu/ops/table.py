@@ -3,4 +3,4 @@
 from graphtap.compiler.frontend.ops.table import OpTable
 
 SPECIFIC = OpTable()
-lowers = SPECIFIC.lowers
+lowers_on_cpu = SPECIFIC.lowers

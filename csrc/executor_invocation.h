@@ -10,7 +10,7 @@
 
 namespace graphtap::executor {
 
-struct Program {
+struct Code {
   std::vector<int32_t> operands;
   std::vector<Instruction> instructions;
   std::vector<int64_t> words;
@@ -22,29 +22,26 @@ struct Program {
   Ref constants;  // a tuple; null until the first call
 };
 
-class Call {
+class Invocation {
  public:
   // kFallBack: no input has changed, and the graph must run on ATen, which will raise if anything
   // is wrong.
   enum Outcome { kNext, kFallBack, kRaised };
 
-  Call(Program& program, PyObject* statics, PyObject* const* inputs)
-      : program_(program),
-        words_(program.words),
-        temporaries_(program.temporaries),
-        no_grad_(program.calls_aten) {
+  Invocation(Code& code, PyObject* statics, PyObject* const* inputs)
+      : code_(code), words_(code.words), temporaries_(code.temporaries), no_grad_(code.calls_aten) {
     tables_[kInputs] = inputs;
     tables_[kStatics] = &PyTuple_GET_ITEM(statics, 0);
     tables_[kTemporaries] = temporaries_.data();
   }
-  Call(const Call&) = delete;
-  ~Call() {
+  Invocation(const Invocation&) = delete;
+  ~Invocation() {
     for (PyObject* object : temporaries_) Py_XDECREF(object);
   }
 
   // Adds each instruction's time to `seconds`, unless that is null.
   Outcome run(double* seconds) {
-    const std::span<const Instruction> all = program_.instructions;
+    const std::span<const Instruction> all = code_.instructions;
     double last = seconds ? now() : 0;
     const auto charge = [&](size_t i) {
       const double start = std::exchange(last, now());
@@ -172,7 +169,7 @@ class Call {
     if (work >= kLeastSharedRun && threads_are_worthwhile()) torch.thread_count(&threads);
     GrainTrials* trials = nullptr;
     if (threads > 1 && work <= kLargestTimedRun) {
-      trials = &program_.trials[{kernels.data(), std::bit_width(static_cast<uint64_t>(work))}];
+      trials = &code_.trials[{kernels.data(), std::bit_width(static_cast<uint64_t>(work))}];
     }
     const int64_t grain = trials ? trials->grain() : kGrains[0];
     PyThreadState* state = PyEval_SaveThread();
@@ -185,21 +182,21 @@ class Call {
   }
 
   Outcome fold(PyObject* function, Operands watched) {
-    bool current = static_cast<bool>(program_.constants);
+    bool current = static_cast<bool>(code_.constants);
     for (size_t i = 0; current && i < watched.size(); ++i)
-      current = program_.stamps[i].matches(object(watched[i]));
-    constants_ = current ? program_.constants : Ref();
+      current = code_.stamps[i].matches(object(watched[i]));
+    constants_ = current ? code_.constants : Ref();
     if (!constants_) {
-      program_.constants = Ref();  // first, or the weights would be held three times over
+      code_.constants = Ref();  // first, or the weights would be held three times over
       std::vector<Stamp> stamps(watched.size());
       for (size_t i = 0; i < watched.size(); ++i) {
         if (!stamps[i].take(object(watched[i]))) return kRaised;
       }
       constants_ =
-          Ref::steal(PyObject_Vectorcall(function, tables_[kInputs], program_.inputs, nullptr));
+          Ref::steal(PyObject_Vectorcall(function, tables_[kInputs], code_.inputs, nullptr));
       if (!constants_) return kRaised;
-      program_.stamps.swap(stamps);
-      program_.constants = constants_;
+      code_.stamps.swap(stamps);
+      code_.constants = constants_;
     }
     tables_[kConstants] = &PyTuple_GET_ITEM(constants_.get(), 0);
     return kNext;
@@ -292,7 +289,7 @@ class Call {
     return tuple;
   }
 
-  Program& program_;
+  Code& code_;
   std::vector<int64_t> words_;
   std::vector<PyObject*> temporaries_;
   NoGrad no_grad_;
