@@ -1,10 +1,23 @@
+import os
 import sys
 
 import fallbacks
 import pytest
 import torch
 
+from graphtap.backends.plan_cache import disk, lookup
 from graphtap.errors import ExportError
+
+
+# A test of the background compiler takes it away.
+os.environ["GRAPHTAP_SYNC"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_plans(monkeypatch):
+    """Each test compiles its own, in this process. Kernels are still shared."""
+    monkeypatch.setattr(disk, "default_folder", lambda: None)
+    lookup._entries.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -52,15 +52,15 @@ def plan_for(function, *inputs, frozen=(), mode="real"):
 
 @contextlib.contextmanager
 def restarts():
-    """A list of the graphs that are first run on ATen within the block, as when a plan gives up."""
-    graphs, plain_plan = [], planner._plain_plan
+    """A list of the plans that are first run on ATen within the block, as when a plan gives up."""
+    plans, link_plain = [], planner._link_plain
 
-    def noting(module, **options):
-        graphs.append(module)
-        return plain_plan(module, **options)
+    def noting(plan):
+        plans.append(plan)
+        return link_plain(plan)
 
-    with mock.patch.object(planner, "_plain_plan", noting):
-        yield graphs
+    with mock.patch.object(planner, "_link_plain", noting):
+        yield plans
 
 
 @contextlib.contextmanager

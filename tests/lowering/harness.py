@@ -81,7 +81,7 @@ def assert_agrees(program, graph, segment, lowered, args, **tolerance):
     state = torch.get_rng_state()
     torch.manual_seed(1)
     expected = tree_leaves(program(*eagers))
-    assert got is not None, lowered.code
+    assert got is not None, lowered.wrapper.code
     assert torch.equal(state, torch.get_rng_state())
     torch.testing.assert_close(
         [*got, *ours], [*expected, *eagers], **tolerance or {"rtol": 0, "atol": 0}

@@ -217,7 +217,7 @@ def test_inner_frames_that_keep_hitting_are_always_replayed():
     fast = reference(lambda x: time.time() and model(x))
     for _ in range(100):
         fast(x)
-    assert max(inner.statistics.hits for _, inner in fast._graphtap.inner.replayers.values()) > 90
+    assert max(each.replayer.statistics.hits for each in fast._graphtap.inner.frames.values()) > 90
 
 
 def test_pure_functions_become_constants_or_calls():

@@ -43,8 +43,12 @@ class Namer:
             return Blob(len(self.blobs) - 1)
         if type(thing) is functools.partial and not thing.keywords:
             return Partial(self.reference(thing.func), tuple(map(self.static, thing.args)))
-        name = _likely_name(thing)
-        return name if name and _is_name_of(name, thing) else LiveObject(thing)
+        return name_of(thing) or LiveObject(thing)
+
+
+def name_of(thing: object) -> OpName | FunctionName | None:
+    name = _likely_name(thing)
+    return name if name and _is_name_of(name, thing) else None
 
 
 def find(name: OpName | FunctionName) -> object:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from types import CodeType
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -21,6 +24,28 @@ from graphtap.lowering.writes import LoweringError
 
 
 @dataclass(eq=False)
+class Wrapper:
+    """The Python around a lowered graph: it tests the inputs' sizes, and computes numbers."""
+
+    code: str | None  # None if none is needed
+    names: dict[str, object]  # that the code reads
+
+    def around(self, compiled: Callable[..., object]) -> Callable[..., Any]:
+        """From the segment's inputs to its outputs, or to None where the graph does not hold for
+        them.
+        """
+        if self.code is None:
+            return compiled
+        namespace = self.names | {"plan": compiled, "without_autocast": torch._C._DisableAutocast}
+        exec(self._bytecode, namespace)
+        return cast(Callable[..., object], namespace.pop("linked"))
+
+    @cached_property
+    def _bytecode(self) -> CodeType:
+        return compile(self.code or "", "<graphtap segment>", "exec")
+
+
+@dataclass(eq=False)
 class Lowered:
     """Each node of `module` has `val` in its meta, and the `call`, `module` and `source` that it
     comes from.
@@ -29,22 +54,10 @@ class Lowered:
     module: fx.GraphModule
     examples: list[object]  # for the module's placeholders
     sources: list[int | None]  # for each placeholder, its position among the segment's inputs
-    code: str | None = None  # of the linked function, if one is needed
-    _namespace: dict[str, Any] = field(default_factory=dict, repr=False)
+    wrapper: Wrapper
 
     def link(self, compiled: Callable[..., object]) -> Callable[..., Any]:
-        """From the segment's inputs to its outputs, or to None where `module` does not hold for
-        them.
-        """
-        if self.code is None:
-            return compiled
-        namespace = self._namespace | {
-            "plan": compiled,
-            "without_autocast": torch._C._DisableAutocast,
-        }
-        exec(compile(self.code, "<graphtap segment>", "exec"), namespace)
-        linked: Callable[..., object] = namespace.pop("linked")
-        return linked
+        return self.wrapper.around(compiled)
 
 
 def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
@@ -53,7 +66,7 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
     Only the result's `examples` refers to them.
     """
     for value, example in zip(segment.inputs, examples, strict=True):
-        if value.is_tensor and not _is_ordinary(example):
+        if value.is_tensor and not is_ordinary(example):
             raise LoweringError(f"{value.name} is not an ordinary strided tensor")
     with _undisturbed():
         lowering = _lowering_for(segment, examples)
@@ -77,12 +90,18 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
     # so.
     code = prologue.source([number.code for number in given], results, bool(segment.mode.autocast))
     sources = [positions.get(number.code) for number in given]
-    return Lowered(module, [number.example for number in given], sources, code, prologue.namespace)
+    words = set(re.findall(r"\w+", code or ""))
+    names = {name: thing for name, thing in prologue.namespace.items() if name in words}
+    return Lowered(module, [number.example for number in given], sources, Wrapper(code, names))
+
+
+def needs_symbols(segment: Segment) -> bool:
+    varies = any(value.is_tensor and value.varies for value in segment.inputs)
+    return varies or any(map(is_symbolic, calls_to_lower(segment.nodes)))
 
 
 def _lowering_for(segment: Segment, examples: Sequence[object]) -> StaticLowering:
-    varies = any(value.is_tensor and value.varies for value in segment.inputs)
-    if not varies and not any(map(is_symbolic, calls_to_lower(segment.nodes))):
+    if not needs_symbols(segment):
         return StaticLowering(segment, examples, StaticLayouts())
     from graphtap.lowering.symbolic import SymbolicLowering  # it imports sympy and Dynamo
 
@@ -102,7 +121,7 @@ def _undisturbed() -> Iterator[None]:
         log.disabled = was_disabled
 
 
-def _is_ordinary(tensor: Any) -> bool:
+def is_ordinary(tensor: Any) -> bool:
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return False
     return torch._C._has_storage(tensor) and not (

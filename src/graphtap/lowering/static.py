@@ -44,17 +44,8 @@ class StaticLowering(Interpreter[Any]):
 
     def describe(self, value: Value, given: Number) -> Tensor:
         """The fake tensor for an input."""
-        example = given.example
-        if (example.shape, example.dtype, example.device) != (
-            value.shape,
-            value.dtype,
-            value.device,
-        ) or any(
-            size > 1 and now != then
-            for size, now, then in zip(value.shape, example.stride(), value.strides or ())
-        ):
-            raise LoweringError(f"{value.name} is not laid out as it was when recorded")
-        return self.layouts.like(example)
+        require_recorded_layout(value, given.example)
+        return self.layouts.like(given.example)
 
     def admit(self, slot: Slot) -> object:
         """What `env` holds for an input tensor."""
@@ -195,3 +186,14 @@ class StaticLowering(Interpreter[Any]):
 
 def example_of(leaf: object) -> Any:
     return leaf.example if type(leaf) is Number else leaf
+
+
+def require_recorded_layout(value: Value, tensor: Tensor) -> None:
+    is_alike = (tensor.shape, tensor.dtype, tensor.device) == (
+        value.shape,
+        value.dtype,
+        value.device,
+    )
+    strides = zip(value.shape, tensor.stride(), value.strides or ())
+    if not is_alike or any(size > 1 and now != then for size, now, then in strides):
+        raise LoweringError(f"{value.name} is not laid out as it was when recorded")

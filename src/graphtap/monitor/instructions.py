@@ -28,6 +28,7 @@ from graphtap.monitor.state.containers import contents
 from graphtap.monitor.state.functions import guard_function
 from graphtap.monitor.state.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.state.numbers import Pending
+from graphtap.monitor.state.updates import may_update_in_one_step
 from graphtap.recorder.listener import FrameListener
 from graphtap.signals import handler_code, is_interrupt
 
@@ -64,6 +65,8 @@ class Monitor:
         self.containers, self.attributes = context.containers, context.attributes
         self._failures: dict[Node, tuple[int, tuple[type, str]]] = {}
         self._frames = FrameListener(context.calls)
+        # Other threads could cut in between a watched read and write, where in eager they cannot.
+        self.before_update: Callable[[], None] | None = None
         self._signal_handlers = handler_code() if self.builder.strict else set()
 
     # Frames
@@ -93,6 +96,8 @@ class Monitor:
                 self.builder.refuse(
                     f"the signal handler {code.co_qualname} ran during the call", remedy=""
                 )
+            if self.before_update and may_update_in_one_step(code):
+                self.before_update()
             guard_function(self.builder, self.containers, function)
             self.tensors.warned.listen_in(function.__globals__)
             if (

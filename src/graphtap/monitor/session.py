@@ -27,6 +27,7 @@ from graphtap.monitor.state.steps import ARGS, KWARGS, PROGRAM, Effect, Recordin
 from graphtap.monitor.state.updates import read_late
 from graphtap.recorder import Recorder, extensions, session
 from graphtap.recorder.process import collecting_less
+from graphtap.runtime.turns import Turn
 from graphtap.signals import is_interrupt, reraise_interrupt
 
 _Program = Callable[..., object]
@@ -50,15 +51,15 @@ def observe(
     kwargs: dict[str, object],
     hints: Hints,
     by_identity: bool,
-    on_stop: Callable[[], None],
+    turn: Turn,
 ) -> Observation:
     """Run the program. Unless `by_identity`, another function with the same code may take its place
     at replay.
 
-    `on_stop` is called as soon as the rest of the call is known to run as Python.
+    The `turn` is given up as soon as the rest of the call is known to run as Python.
     """
     monitor = monitor_for(recorder := Recorder(Graph()), program, hints, strict=True)
-    monitor.tensors.on_stop = on_stop
+    monitor.tensors.on_stop, monitor.before_update = turn.give_up, turn.close
     names = list(name_arguments(program, args, kwargs))
     hints.check_names(names)
     try:
@@ -273,7 +274,7 @@ def capture_under(
     hints.check_paths(arguments)
     session.declare_arguments(recorder, arguments)
     for value in recorder.graph.inputs:
-        value.dims = hints.dims(value.name, len(value.shape), is_argument=True)
+        value.dims = hints.dims(value.name, value.shape, is_argument=True)
         value.varies = Varies(bool(value.dims))
     with extensions.tapped(monitor.context.calls), collecting_less():
         result = _run(monitor, program, args, kwargs)

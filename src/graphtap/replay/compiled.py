@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -18,13 +17,15 @@ from torch.compiler import is_dynamo_compiling
 
 from graphtap import _C
 from graphtap.backends.segments import resolve
+from graphtap.frames import watch
 from graphtap.graph.signatures import require_program
 from graphtap.monitor.callees import Wrapper
 from graphtap.replay.inner import InnerFrames
-from graphtap.replay.options import Options
+from graphtap.replay.methods import Method, inherited_methods, wrapped
+from graphtap.replay.options import Options, is_set
 from graphtap.replay.replayer import Replayer
 
-ProgramT = TypeVar("ProgramT", bound=Callable[..., Any])
+ProgramT = TypeVar("ProgramT")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,20 @@ class CompiledFunction(Compiled):
         return f"graphtap.compile({self.__wrapped__!r})"
 
 
+class CompiledObject(CompiledFunction):
+    """An object that holds its models, such as a pipeline. Its attributes are the original's."""
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        return found if self._graphtap.is_disabled else wrapped(name, found, self._graphtap.inner)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+
 _module_classes: WeakValueDictionary[type, type] = WeakValueDictionary()
 
 
@@ -114,6 +129,7 @@ def _twin_class(base: type) -> type:
             name: getattr(base, name) for name in ("__module__", "__doc__", "__qualname__")
         }
         members |= {"__slots__": (), "__signature__": _SignatureOfOriginal()}
+        members |= inherited_methods(base)
         cls = _module_classes[base] = type(base)(base.__name__, (CompiledModule, base), members)
     return cls
 
@@ -124,28 +140,37 @@ class _SignatureOfOriginal:
 
 
 def _compile(program: Any, options: Options) -> object:
-    while isinstance(program, Compiled):
+    while isinstance(program, Compiled | Method):
         program = program.__wrapped__
     if isinstance(program, nn.Module):
         fast: object = object.__new__(_twin_class(type(program)))
         object.__setattr__(fast, "__dict__", program.__dict__)
+    elif _has_methods(program):
+        fast = CompiledObject()
     else:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())
     inner = InnerFrames(options)
     state = State(
-        Replayer(options, run_as_python=inner.run), inner, is_disabled=_is_set("GRAPHTAP_DISABLE")
+        Replayer(options, run_as_python=inner.run), inner, is_disabled=is_set("GRAPHTAP_DISABLE")
     )
     object.__setattr__(fast, "__wrapped__", program)
     object.__setattr__(fast, "_graphtap", state)
     return fast
 
 
+def _has_methods(program: object) -> bool:
+    """Whether it is an instance of a class that is written in Python, with public methods."""
+    cls = type(program)
+    members = (_C.type_attribute(cls, name) for name in dir(cls) if not name.startswith("_"))
+    return not isinstance(program, type) and any(
+        inspect.isfunction(member)
+        and watch.origin(member.__code__.co_filename) is watch.Origin.USER
+        for member in members
+    )
+
+
 def _restore(program: Any, options: dict[str, Any]) -> object:
     return _compile(program, Options(**options))
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 @overload
@@ -162,8 +187,10 @@ def compile(  # type: ignore[misc]
     fullgraph: bool = False,
     level: str = "aten",
 ) -> Any:
-    """A module, function or method that behaves as `program` does, and replays it without its
-    Python where it can.
+    """What behaves as `program` does, and replays it without its Python where it can.
+
+    `program` is a module, a function, a method, or an object that holds modules. Any method of the
+    result, such as `generate`, replays the modules that it calls.
 
     backend: "native", "reference", or a function (GraphModule, example_inputs) -> callable.
     freeze: a promise that weights change only in ways that move their `_version`, so that they can
@@ -174,9 +201,10 @@ def compile(  # type: ignore[misc]
     level: "module" keeps leaf modules whole in the graphs that a backend gets.
     """
     options = Options(
-        resolve(backend, level), freeze, dynamic, fullgraph, level, _is_set("GRAPHTAP_VERIFY")
+        resolve(backend, level), freeze, dynamic, fullgraph, level, is_set("GRAPHTAP_VERIFY")
     )
     if program is None:
         return cast(Any, functools.partial(_compile, options=options))
-    require_program(program)
+    if not _has_methods(program):
+        require_program(program)
     return _compile(program, options)

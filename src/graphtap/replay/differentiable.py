@@ -10,6 +10,7 @@ constants, so a node serves only the sizes and numbers that it was derived for.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from graphtap.backends.segments import compile_segment
 from graphtap.graph import Graph, Mode, Value, evaluator
 from graphtap.graph.interpreter import successful_calls
 from graphtap.lowering import LoweringError, Segment, can_lower
+from graphtap.lowering.static import require_recorded_layout
 from graphtap.monitor.state import settings
 from graphtap.monitor.tensors.mutations import statistics_updated_by
 from graphtap.recorder import Recorder, recording
@@ -45,12 +47,13 @@ class Differentiable:
         self._calls, self._written, self._options = calls, written, options
         self._result = next(i for i, value in enumerate(segment.outputs) if value.requires_grad)
         self._is_random = any("random" in node.marks for node in segment.nodes)
+        self._forward_plan: Callable[..., Any] | None = None
         self._backward_plan: Callable[..., Any] | None = None
         inputs = self._derive(examples)
         self._positions = [inputs.index(value) for value in self._forward.inputs]
         fixed = [index for index, position in enumerate(self._positions) if position in frozen]
-        shown = [examples[position] for position in self._positions]
-        self._forward_plan = compile_segment(self._forward, shown, options.backend, frozen=fixed)
+        self._forward_source = options.plan_source(self._forward, fixed)
+        self._backward_source = options.plan_source(self._backward)
         at_hand = [*inputs, *self._forward.outputs]
         self._saved_values = [
             value for value in self._backward.inputs if value is not self._tangent
@@ -62,6 +65,20 @@ class Differentiable:
         self._sources = {
             i: at_hand.index(value) for i, value in enumerate(self._outputs) if type(value) is Value
         }
+
+    def is_compiling(self) -> bool:
+        return self._forward_source.is_compiling() or self._backward_source.is_compiling()
+
+    def get_plans(self, examples: Sequence[object]) -> bool:
+        """Whether it can be called now. Where calls wait, the first backward waits for its own."""
+        if self.is_compiling():
+            return False
+        shown = [examples[position] for position in self._positions]
+        self._forward_plan = self._forward_plan or self._forward_source.get(shown)
+        if not self._backward_source.waits:
+            with suppress(LoweringError):
+                self._backward_source.get(list(map(_empty_like, self._backward.inputs)))
+        return self._forward_plan is not None and not self.is_compiling()
 
     def _derive(self, examples: Sequence[Any]) -> list[Value | None]:
         copies = self._with_tensors(examples, Tensor.detach, lambda item: item.detach().clone())
@@ -149,6 +166,7 @@ class Differentiable:
         )
         run.versions = _versions(run.inputs)
         run.random_state = torch.get_rng_state() if self._is_random else None
+        assert self._forward_plan
         at_hand = [
             *inputs,
             *(self._forward_plan(*[inputs[position] for position in self._positions]) or ()),
@@ -189,12 +207,16 @@ class Differentiable:
         if self._backward_plan is None:
             with exclusively():
                 self._backward_plan = self._backward_plan or self._compile_backward(inputs)
+        if self._backward_plan is None:
+            return None
         found = dict(zip(self._backward.outputs, self._backward_plan(*inputs)))
         return [found.get(value, tangent) for value in self._gradients]
 
-    def _compile_backward(self, inputs: list[Tensor]) -> Callable[..., Any]:
+    def _compile_backward(self, inputs: list[Tensor]) -> Callable[..., Any] | None:
         try:
-            return compile_segment(self._backward, inputs, self._options.backend)
+            for value, tensor in zip(self._backward.inputs, inputs):
+                require_recorded_layout(value, tensor)
+            return self._backward_source.get(inputs)
         except LoweringError:
             return compile_segment(self._backward, inputs, "reference")
 
@@ -259,6 +281,12 @@ class Differentiable:
         torch.autograd.graph.increment_version([env[value] for value in changed])
         result: Tensor = evaluator.substitute(self._outputs[self._result], env)
         return result
+
+
+def _empty_like(value: Value) -> Tensor:
+    return torch.empty_strided(
+        value.shape, value.strides or (), dtype=value.dtype, device=value.device
+    )
 
 
 def _versions(inputs: list[Any]) -> list[int]:

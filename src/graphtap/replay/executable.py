@@ -70,7 +70,9 @@ class Executable:
         return [backend.note for backend in self._steps.backends.values() if backend.note]
 
     def settle(self) -> None:
-        """Once the stages have run, the routine can call what they compiled directly."""
+        """Once the stages have their plans, the routine can call those directly."""
+        if not all(backend.is_settled for backend in self._steps.backends.values()):
+            return
         for step, backend in self._steps.backends.items():
             step.function = backend.shortcut
         self.run, self.is_settled = self._assemble(), True

@@ -49,15 +49,18 @@ def explain(compiled: object) -> Explanation:
     else:
         lines = list(_report(name, state.replayer))
     inside = [
-        f"  {_name(key)}: {_counts(replayer)}"
-        for key, replayer in [*state.inner.replayers.values()]
-        if replayer.statistics.hits
+        f"  {_name(frame.owner)}: {_counts(frame.replayer)}"
+        for frame in [*state.inner.frames.values()]
+        if frame.replayer.statistics.hits
     ]
     lines += _section("Replayed inside it:", inside)
-    statistics = state.replayer.statistics
-    misses = statistics.recordings + statistics.python_runs
-    text = "\n".join(map(printable, lines))
-    return Explanation(statistics.hits, misses, len(state.replayer.cache.all_traces()), text)
+    own = [replayer for replayer in (state.replayer, state.inner.own_forward) if replayer]
+    return Explanation(
+        hits=sum(replayer.statistics.hits for replayer in own),
+        misses=sum(each.statistics.recordings + each.statistics.python_runs for each in own),
+        traces=sum(len(replayer.cache.all_traces()) for replayer in own),
+        _text="\n".join(map(printable, lines)),
+    )
 
 
 def _name(key: object) -> str:

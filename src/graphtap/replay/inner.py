@@ -1,12 +1,16 @@
-"""Where a program cannot be replayed whole, it runs as Python, and the frame hook replays the
-largest frames inside.
+"""Replays the frames inside Python that is not replayed itself, through the frame hook.
+
+That is a program which cannot be replayed whole, or a method of a compiled object.
 """
 
 from __future__ import annotations
 
 import inspect
+import sys
+import threading
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -16,43 +20,53 @@ from torch import nn
 from graphtap import _C
 from graphtap.frames import watch
 from graphtap.frames.interception import as_call
+from graphtap.monitor.callees import Wrapper
 from graphtap.replay.options import Options
 from graphtap.replay.replayer import Args, Kwargs, Program, Replayer
 
 MAX_FRAMES = 1024  # that get a replayer
-_TRIAL = 16  # calls of the program in which some inner frame has to hit, or the hook is left off
+_TRIAL = 16  # calls in which the hook has to be of use, or it is left off
 _MODULE_CALL = nn.Module._call_impl.__code__
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+_StandIn = Callable[[], object]
+_Decide = Callable[[FunctionType, tuple[Any, ...]], _StandIn | None]
+
+
+@dataclass(frozen=True)
+class InnerFrame:
+    owner: nn.Module | CodeType
+    is_forward: bool  # the module is entered by its `forward`, and so without its hooks
+    replayer: Replayer
 
 
 class InnerFrames:
     def __init__(self, options: Options) -> None:
-        self._options = replace(
-            options, dynamic=options.dynamic if isinstance(options.dynamic, bool) else None
-        )
-        # By the id of a module or a code object, which is held.
-        self.replayers: dict[int, tuple[nn.Module | CodeType, Replayer]] = {}
-        self._ignored: dict[int, CodeType] = {}  # the hook does not ask about these again
+        self._options = options
+        # By the id of the owner, and `is_forward`.
+        self.frames: dict[tuple[int, bool], InnerFrame] = {}
+        self.own_forward: Replayer | None = None  # serves `compiled.forward`
+        # By id, the code that the hook does not ask about again.
+        self._ignored: dict[int, CodeType] = {}
+        self._ignored_in_methods: dict[int, CodeType] = {}
         self._calls = 0
         self._last_useful_call = 0
         self._hits_counted = 0
+        self._modules_seen = 0
+        self._calls_without_modules: Counter[str] = Counter()  # in a row, by the method's name
+        self._threads_in_methods: set[int] = set()
+
+    # A program
 
     def run(self, program: Program, args: Args, kwargs: Kwargs) -> object:
+        """Any module or function under it may be replayed."""
         self._calls += 1
         if not self._is_worth_the_hook():
             return _C.call_at_eager_depth(program, args, kwargs)
         root = getattr(program, "__func__", program)
-        if isinstance(root, FunctionType):
+        if isinstance(root, FunctionType) and not hasattr(root, "__wrapped__"):
             self._ignored[id(root.__code__)] = root.__code__
-        outer = None
-        try:  # Ctrl-C may come as soon as the hook is on
-            outer = _C.set_interceptor((partial(self._decide, program), self._ignored))
-            # The user's own, which comes first.
-            if outer is not None and not isinstance(outer, tuple):
-                _C.set_interceptor(outer)
-            return _C.call_at_eager_depth(program, args, kwargs)
-        finally:
-            _C.set_interceptor(outer)
+        return _under_hook(partial(self._decide, program), self._ignored, program, args, kwargs)
 
     def _is_worth_the_hook(self) -> bool:
         """Hits are counted once in each trial's length."""
@@ -61,7 +75,7 @@ class InnerFrames:
             return True
         if idle_calls % _TRIAL != 1:
             return False
-        hits = sum(replayer.statistics.hits for _, replayer in [*self.replayers.values()])
+        hits = sum(frame.replayer.statistics.hits for frame in [*self.frames.values()])
         if hits == self._hits_counted:
             return False
         self._hits_counted, self._last_useful_call = hits, self._calls
@@ -69,34 +83,103 @@ class InnerFrames:
 
     def _decide(
         self, root: Program, function: FunctionType, arguments: tuple[Any, ...]
-    ) -> Callable[[], object] | None:
+    ) -> _StandIn | None:
         """What the hook is to run in the frame's place, if anything."""
+        code = function.__code__
+        if _C.is_watching() or function is getattr(root, "__func__", root):
+            return None
+        if code is _MODULE_CALL:
+            return None if arguments[0] is root else self._module_call(function, arguments)
+        if module := _entered_by_forward(function, arguments):
+            return None if module[0] is root else self._forward(function, arguments, *module)
+        replayer = self._replayer_for(code) if _is_candidate(code) else None
+        if replayer is None or replayer.is_trivial:
+            if not _may_be_forward(function):
+                self._ignored[id(code)] = code
+            return None
+        return self._stand_in(replayer, function, *as_call(code, arguments))
+
+    # A method
+
+    def run_forward(self, forward: Program, args: Args, kwargs: Kwargs) -> object:
+        if self.own_forward is None:
+            self.own_forward = Replayer(self._options, run_as_python=self.run, by_identity=False)
+        return _without_hook(_C.call_with_headroom, self.own_forward.call, forward, args, kwargs)
+
+    def run_method(
+        self, method: Program, args: Args, kwargs: Kwargs, *, known_as: Program | None = None
+    ) -> object:
+        """Only modules are replayed. The rest of such a method is seldom the same twice."""
+        name, thread = getattr(known_as or method, "__name__", ""), threading.get_ident()
+        idle_calls, seen = self._calls_without_modules[name], self._modules_seen
+        self._calls_without_modules[name] += 1
+        is_on_trial = idle_calls < _TRIAL or idle_calls % _TRIAL == 0
+        if not is_on_trial or thread in self._threads_in_methods:
+            return method(*args, **kwargs)
+        hooked = partial(_under_hook, self._decide_in_method, self._ignored_in_methods)
+        try:
+            self._threads_in_methods.add(thread)
+            return _C.call_with_headroom(hooked, method, args, kwargs)
+        finally:
+            self._threads_in_methods.discard(thread)
+            if self._modules_seen != seen:
+                self._calls_without_modules[name] = 0
+
+    def is_running_a_method(self) -> bool:
+        return threading.get_ident() in self._threads_in_methods
+
+    def _decide_in_method(
+        self, function: FunctionType, arguments: tuple[Any, ...]
+    ) -> _StandIn | None:
         code = function.__code__
         if _C.is_watching():
             return None
         if code is _MODULE_CALL:
-            module, args, kwargs = arguments
-            replayer = None if module is root else self._replayer_for(module)
-            return self._stand_in(replayer, MethodType(function, module), args, kwargs)
-        replayer = self._replayer_for(code) if _is_candidate(code) else None
-        if replayer is None or replayer.is_trivial:
-            self._ignored[id(code)] = code
-            return None
-        return self._stand_in(replayer, function, *as_call(code, arguments))
+            return self._module_call(function, arguments)
+        if module := _entered_by_forward(function, arguments):
+            return self._forward(function, arguments, *module)
+        if code.co_name == "__call__" and arguments and isinstance(arguments[0], Wrapper):
+            args, kwargs = as_call(code, arguments)  # it has its own replayer
+            return partial(_without_hook, partial(function, *args, **kwargs))
+        if not _may_be_forward(function):
+            self._ignored_in_methods[id(code)] = code
+        return None
 
-    def _replayer_for(self, key: nn.Module | CodeType) -> Replayer | None:
-        if id(key) not in self.replayers:
-            if len(self.replayers) >= MAX_FRAMES:
+    # The frames under either
+
+    def _module_call(self, function: FunctionType, arguments: tuple[Any, ...]) -> _StandIn | None:
+        module, args, kwargs = arguments
+        self._modules_seen += 1
+        replayer = self._replayer_for(module)
+        return self._stand_in(replayer, MethodType(function, module), args, kwargs)
+
+    def _forward(
+        self, function: FunctionType, arguments: tuple[Any, ...], module: nn.Module, is_direct: bool
+    ) -> _StandIn | None:
+        """If the module's own call could not be replayed, only a hook leaves hope for this."""
+        if not is_direct and not (module._forward_hooks or module._forward_pre_hooks):
+            return None
+        self._modules_seen += 1
+        args, kwargs = as_call(function.__code__, arguments)
+        replayer = self._replayer_for(module, is_forward=True)
+        return self._stand_in(replayer, MethodType(function, module), args[1:], kwargs)
+
+    def _replayer_for(
+        self, owner: nn.Module | CodeType, *, is_forward: bool = False
+    ) -> Replayer | None:
+        key = id(owner), is_forward
+        if key not in self.frames:
+            if len(self.frames) >= MAX_FRAMES:
                 return None
-            replayer = Replayer(
-                self._options, is_inner=True, by_identity=not isinstance(key, CodeType)
-            )
-            self.replayers[id(key)] = key, replayer
-        return self.replayers[id(key)][1]
+            dynamic = self._options.dynamic  # its names are those of the program's own arguments
+            options = replace(self._options, dynamic=dynamic if isinstance(dynamic, bool) else None)
+            replayer = Replayer(options, is_inner=True, by_identity=not isinstance(owner, CodeType))
+            self.frames.setdefault(key, InnerFrame(owner, is_forward, replayer))
+        return self.frames[key].replayer
 
     def _stand_in(
         self, replayer: Replayer | None, program: Program, args: Args, kwargs: Kwargs
-    ) -> Callable[[], object] | None:
+    ) -> _StandIn | None:
         if replayer is None or replayer.is_trivial or replayer.skips_call():
             return None
         return partial(self._replay, replayer, program, args, kwargs)
@@ -109,6 +192,54 @@ class InnerFrames:
             _C.set_interceptor(ours)
             if replayer.statistics.recordings <= 2 and not replayer.cache.roots:
                 self._last_useful_call = self._calls  # the frames inside it have yet to be tried
+
+
+def _under_hook(
+    decide: _Decide, ignored: dict[int, CodeType], program: Program, args: Args, kwargs: Kwargs
+) -> object:
+    outer = None
+    try:  # Ctrl-C may come as soon as the hook is on
+        outer = _C.set_interceptor((decide, ignored))
+        if _is_users(outer):  # which comes first
+            _C.set_interceptor(outer)
+        return _C.call_at_eager_depth(program, args, kwargs)
+    finally:
+        _C.set_interceptor(outer)
+
+
+def _without_hook(function: Callable[..., object], *args: object) -> object:
+    outer = None
+    try:
+        outer = _C.set_interceptor(None)
+        if _is_users(outer):
+            _C.set_interceptor(outer)
+        return function(*args)
+    finally:
+        _C.set_interceptor(outer)
+
+
+def _is_users(interceptor: object) -> bool:
+    return interceptor is not None and not isinstance(interceptor, tuple)
+
+
+def _may_be_forward(function: FunctionType) -> bool:
+    """A decorator's code is shared by all the functions that it wraps."""
+    return function.__code__.co_name == "forward" or "__wrapped__" in function.__dict__
+
+
+def _entered_by_forward(
+    function: FunctionType, arguments: tuple[Any, ...]
+) -> tuple[nn.Module, bool] | None:
+    """The module whose `forward` this is, and whether the program itself calls that."""
+    if not _may_be_forward(function) or function.__code__.co_flags & _SUSPENDS:
+        return None
+    args = arguments if function.__code__.co_argcount else as_call(function.__code__, arguments)[0]
+    if not args or not isinstance(args[0], nn.Module):
+        return None
+    if _C.type_attribute(args[0].__class__, "forward") is not function:
+        return None
+    caller = sys._getframe(1).f_back  # beyond the hook's callback
+    return args[0], caller is None or caller.f_code.co_filename != _MODULE_CALL.co_filename
 
 
 def _is_candidate(code: CodeType) -> bool:

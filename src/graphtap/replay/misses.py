@@ -186,6 +186,8 @@ def _learn(change: _Change, hints: Hints) -> str:
         hints.sizes.setdefault(path, set()).update(
             i for i, size in enumerate(before.shape) if size != now.shape[i]
         )
+        if len(now.shape) > 1 and now.shape[0] is not None:
+            hints.batch_sizes.add(now.shape[0])
         return (
             "Those sizes are left open from now on."
             if hints.dynamic is not False and not hints.fixed_sizes

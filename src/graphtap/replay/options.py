@@ -1,14 +1,40 @@
 """The arguments of `compile`."""
 
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
+
+import torch
+
+from graphtap.backends.segments import Backend
+from graphtap.lowering import Segment
+
+if TYPE_CHECKING:
+    from graphtap.backends.plan_source import PlanSource
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
 class Options:
-    backend: Any = "native"
+    backend: Backend = "native"
     freeze: bool = False
     dynamic: object = None
     fullgraph: bool = False
     level: str = "aten"
     verify: bool = False
+
+    def waits(self) -> bool:
+        """Whether a call waits for its plans, so that timing has no say in which calls get them."""
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        return self.verify or is_deterministic or is_set("GRAPHTAP_SYNC")
+
+    def plan_source(self, segment: Segment, frozen: Collection[int] = ()) -> PlanSource:
+        from graphtap.backends.plan_source import PlanSource  # it imports the whole compiler
+
+        return PlanSource(segment, self.backend, self.level, frozen, waits=self.waits())

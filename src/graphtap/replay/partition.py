@@ -16,6 +16,7 @@ from graphtap.monitor.state.steps import values_in
 from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.autograd_stages import cut, hidden_writes
 from graphtap.replay.calls import mode_at_replay
+from graphtap.replay.layers import cut_between_layers
 from graphtap.replay.options import Options
 from graphtap.replay.replayable import calls_to_make, early_calls, needs_autograd
 from graphtap.replay.schedule import Placement, Stage, schedule
@@ -50,6 +51,7 @@ def partition(
     final = values_in([recording.result, *(effect.step for effect in recording.effects)])
     placer = _Placer(recording, options, final)
     cuts_stages = keeps_autograd(recording, options) and options.backend != "reference"
+    shares_layers = options.backend == "native" and options.level == "aten"
     needed = {value.first for value in (*final, *for_branches)}
     planned: list[PlannedStage] = []
     for stage, position in reversed(list(_scheduled(recording, placer, start, forks))):
@@ -60,6 +62,8 @@ def partition(
             and _count_differentiable(_outputs(stage.nodes, needed)) > 1
         ):
             pieces = list(cut(stage.nodes, needed))
+        elif stage.placement and shares_layers:
+            pieces = cut_between_layers(stage.nodes)
         for nodes in reversed(pieces):
             planned.append(PlannedStage(stage.placement, nodes, position, _outputs(nodes, needed)))
             needed |= {value.first for node in nodes for value in values_used(node)}

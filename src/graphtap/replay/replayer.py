@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from graphtap import _C
 from graphtap.errors import NotReplayableError
@@ -36,6 +37,9 @@ _Runner = Callable[[Program, Args, Kwargs], object]
 _FEWEST_INNER_OPS = 3  # a frame with fewer costs more to guard than to run
 # calls. An inner frame has run before, so its first refusal is not about setting up.
 _INNER_BACK_OFF = 64
+# Seconds. Other threads wait this long for a recording before they run Python beside it, since
+# they would take most of the GIL from it.
+_SHORT_RECORDING = 0.25
 
 # Following a number in the program's state means swapping it for a tagged one, which one recording
 # may do at a time.
@@ -147,10 +151,18 @@ class Replayer:
             return self._run(_C.call_at_eager_depth, call)
         if self._turn.is_mine:
             return self._learn(call, failed, reason)
-        # Another thread is recording, perhaps the very trace that this call needs.
         if self._turn.is_taken:
-            return self._turn.run(self.call, *call)
+            return self._beside_a_recording(call)
         return self._turn.run(self._learn, call, failed, reason)
+
+    def _beside_a_recording(self, call: _Call) -> object:
+        """Another thread is recording, perhaps the very trace that this call needs."""
+        turn, again = self._turn, partial(self.call, *call)
+        if self._updates_state or turn.is_closed or threading.active_count() == 1:
+            return turn.run(again)
+        if not turn.is_held_beyond(_SHORT_RECORDING):
+            return again()
+        return turn.pass_by(partial(self._run, _C.call_at_eager_depth, call), if_closed=again)
 
     def _learn(self, call: _Call, failed: list[Trace], reason: Miss | None) -> object:
         """Note what has changed since the latest traces, and record the call with that
@@ -181,7 +193,8 @@ class Replayer:
         self.budget.spend()
         self.statistics.recordings += 1
         with RestoreOnInterrupt(), collecting_less():  # until the monitor has let go of its objects
-            seen = observe(*call, hints, self._by_identity, self._turn.give_up)
+            seen = observe(*call, hints, self._by_identity, self._turn)
+        was_passed = self._turn.was_passed
         self._hints.keeps_autograd |= hints.keeps_autograd
         self._hints.has_warned |= hints.has_warned
         try:
@@ -193,6 +206,8 @@ class Replayer:
         except NotReplayableError as refusal:
             if isinstance(refusal, FixedSizesNeededError) and not self._hints.fixed_sizes:
                 self._hints.fixed_sizes = True
+            elif was_passed and not self._turn.is_closed:  # the others may be to blame
+                self._turn.close()
             else:
                 self._refuse(refusal)
                 self.budget.back_off()

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from graphtap.backends.segments import compile_segment
 from graphtap.errors import CheckFailedError, warn_of_fallback
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
@@ -24,8 +23,13 @@ from graphtap.runtime.exclusion import exclusively
 from graphtap.runtime.interrupts import RestoreOnInterrupt
 from graphtap.signals import reraise_interrupt
 
+if TYPE_CHECKING:
+    from graphtap.backends.plan_source import PlanSource
+
 MAX_PLANS = 6  # of one stage, for sizes that one plan cannot serve together, such as 1 and more
 _RECENT = 8  # calls, within which sizes have to recur
+
+_Plan = Callable[..., object]
 
 
 class BackendStage:
@@ -41,74 +45,79 @@ class BackendStage:
     ) -> None:
         self.segment = segment
         self.note = ""  # why its calls are made one by one, if they are
-        self._recording, self._options, self._frozen, self._written = (
-            recording,
-            options,
-            frozen,
-            written,
-        )
+        self._recording, self._options = recording, options
+        self._frozen, self._written = frozen, written
         self._varies = any(value.varies for value in segment.inputs)
-        self._plans: list[Callable[..., object]] = []
+        self._plans: list[_Plan] = []
+        self._source: PlanSource | None = None
         self._routine: Callable[..., object] | None = None
 
     @property
+    def is_settled(self) -> bool:
+        """Whether `shortcut` will stay what it is."""
+        return bool(self._plans or self._varies or self.note)
+
+    @property
     def shortcut(self) -> Callable[..., object]:
-        """The quickest way to run it from now on."""
+        """The quickest way to run it."""
         return self._plans[0] if self._plans and not self._varies else self.run
+
+    def is_compiling(self) -> bool:
+        return self._source is not None and self._source.is_compiling()
 
     def run(self, *inputs: object) -> object:
         plans = self._plans
         for plan in plans:
             if (outputs := plan(*inputs)) is not None:
                 return outputs
-        if (
-            not plans
-            and (fresh := self._compile(inputs, plans))
-            and (outputs := fresh(*inputs)) is not None
-        ):
+        # New sizes may well fail a check, which the calls find out far sooner than a compiler.
+        fresh = self._add_plan(inputs, plans, may_compile=False)
+        if fresh and (outputs := fresh(*inputs)) is not None:
             return outputs
-        # These sizes may well fail a check, which the calls find out far sooner than a compiler
-        # would.
         outputs = self._one_by_one(inputs)
-        if 0 < len(plans) < MAX_PLANS:
-            self._compile(inputs, plans)
+        self._prepare_for(inputs, plans)
         return outputs
 
-    def _compile(
-        self, inputs: tuple[object, ...], tried: list[Callable[..., object]]
-    ) -> Callable[..., object] | None:
-        if self.note:
+    def _prepare_for(self, inputs: tuple[object, ...], tried: list[_Plan]) -> None:
+        """The stage has just run on them."""
+        try:
+            if not self.is_compiling():
+                self._add_plan(inputs, tried, may_compile=True)
+        except CheckFailedError:
+            if not self._written:
+                raise
+
+    def _add_plan(
+        self, inputs: tuple[object, ...], tried: list[_Plan], *, may_compile: bool
+    ) -> _Plan | None:
+        if self.note or len(tried) >= MAX_PLANS:
             return None
         with RestoreOnInterrupt(), exclusively():
-            if self._plans is tried and not self.note:  # else another thread came first
-                self._add_plan(inputs)
-        return None if self._plans is tried else self._plans[-1]
-
-    def _add_plan(self, inputs: tuple[object, ...]) -> None:
-        try:
-            self._plans = [*self._plans, self._build(inputs)]
-        except CheckFailedError:
-            raise
-        except Exception as error:
-            reraise_interrupt(error)
-            self.note = (
-                f"{error}"
-                if isinstance(error, LoweringError)
-                else f"the backend failed with {error!r:.300}"
-            )
-            if not isinstance(error, LoweringError):
+            if self._plans is not tried or self.note:  # another thread came first
+                return None if self._plans is tried else self._plans[-1]
+            try:
+                if plan := self._get_plan(inputs, may_compile):
+                    self._plans = [*tried, plan]
+                return plan
+            except CheckFailedError:
+                raise
+            except LoweringError as error:
+                self.note = str(error)
+            except Exception as error:
+                reraise_interrupt(error)
+                self.note = f"the backend failed with {error!r:.300}"
                 warn_of_fallback(f"graphtap: {self.note}. Those calls run as they do in eager.")
+        return None
 
-    def _build(self, inputs: tuple[object, ...]) -> Callable[..., object]:
+    def _get_plan(self, inputs: tuple[object, ...], may_compile: bool) -> _Plan | None:
         options, segment = self._options, self.segment
-        plan = compile_segment(
-            segment, inputs, options.backend, level=options.level, frozen=self._frozen_among(inputs)
-        )
-        return (
-            verified(plan, segment, self._written, options.backend, options.level)
-            if options.verify
-            else plan
-        )
+        self._source = self._source or options.plan_source(segment, self._frozen_among(inputs))
+        is_first = not self._plans and self._source.waits
+        plan = self._source.get(inputs, may_compile=may_compile or is_first)
+        if plan and options.verify:
+            checked: _Plan = verified(plan, segment, self._written, options.backend, options.level)
+            return checked
+        return plan
 
     def _frozen_among(self, inputs: tuple[Any, ...]) -> list[int]:
         """An inference tensor has no version counter, so a change to it could not be noticed."""
@@ -144,8 +153,12 @@ class DifferentiableStage(BackendStage):
             i for i, value in enumerate(self.segment.inputs) if value.varies or not value.is_tensor
         ]
         self._varies = bool(self._varying)
-        self._by_form: dict[Hashable, Callable[..., object]] = {}
+        self._by_form: dict[Hashable, _Plan] = {}
+        self._derived: dict[Hashable, Differentiable] = {}  # whose plans may not be ready yet
         self._seen: deque[Hashable] = deque(maxlen=_RECENT)
+
+    def is_compiling(self) -> bool:
+        return any(derived.is_compiling() for derived in [*self._derived.values()])
 
     def run(self, *inputs: object) -> Any:
         if not self._varies:
@@ -153,8 +166,8 @@ class DifferentiableStage(BackendStage):
         if plan := self._by_form.get(form := self._form(inputs)):
             return plan(*inputs)
         plans, outputs = self._plans, self._one_by_one(inputs)
-        if len(plans) < MAX_PLANS and form in [*self._seen]:
-            self._compile(inputs, plans)
+        if form in self._derived or form in [*self._seen]:
+            self._prepare_for(inputs, plans)
         self._seen.append(form)
         return outputs
 
@@ -167,14 +180,16 @@ class DifferentiableStage(BackendStage):
             ]
         )
 
-    def _build(self, inputs: tuple[object, ...]) -> Callable[..., object]:
-        plan = Differentiable(
-            self.segment,
-            inputs,
-            self._calls,
-            self._written,
-            self._options,
-            self._frozen_among(inputs),
-        )
-        self._by_form[self._form(inputs)] = plan
-        return plan
+    def _get_plan(self, inputs: tuple[object, ...], may_compile: bool) -> _Plan | None:
+        form = self._form(inputs)
+        if form not in self._derived:
+            if len(self._derived) >= MAX_PLANS:
+                return None
+            frozen = self._frozen_among(inputs)
+            self._derived[form] = Differentiable(
+                self.segment, inputs, self._calls, self._written, self._options, frozen
+            )
+        if not self._derived[form].get_plans(inputs):
+            return None
+        self._by_form[form] = self._derived[form]
+        return self._by_form[form]

@@ -11,13 +11,12 @@ import contextlib
 import hashlib
 import os
 import shutil
-import stat
 import time
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from graphtap.files.user_cache import cache_folder
+from graphtap.files.user_cache import cache_folder, is_private_file, private_folder
 
 SIZE_LIMIT = 512 << 20
 ABANDONED_AFTER = 3600  # seconds, for the partial file of a process that was killed
@@ -28,31 +27,10 @@ def default_folder() -> Path | None:
     return cache_folder("kernels")
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _is_safe_parent(status: os.stat_result) -> bool:
-    """In a sticky folder such as /tmp, others cannot replace what is ours."""
-    others = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid != os.getegid() else 0)
-    return status.st_uid in (0, os.geteuid()) and bool(
-        status.st_mode & stat.S_ISVTX or not status.st_mode & others
-    )
-
-
 class Cache:
     def __init__(self, folder: Path | None) -> None:
         self._verified: dict[int, bytes] = {}
-        self.path: Path | None = None
-        if folder is None:
-            return
-        with contextlib.suppress(OSError):
-            path = Path(os.path.realpath(folder))
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if _is_private(path.stat()) and all(
-                _is_safe_parent(parent.stat()) for parent in path.parents
-            ):
-                self.path = path
+        self.path = private_folder(folder)
 
     def find(self, key: str) -> Path | None:
         if self.path is None:
@@ -61,11 +39,7 @@ class Cache:
         try:
             status = entry.lstat()
             if status.st_ino not in self._verified:
-                is_ours = (
-                    stat.S_ISREG(status.st_mode)
-                    and _is_private(status)
-                    and status.st_size <= SIZE_LIMIT
-                )
+                is_ours = is_private_file(status) and status.st_size <= SIZE_LIMIT
                 content = entry.read_bytes() if is_ours else b""
                 if hashlib.sha256(content[:-CHECKSUM_SIZE]).digest() != content[-CHECKSUM_SIZE:]:
                     return None

@@ -59,13 +59,14 @@ def profile(call: Callable[[], object], runs: int) -> Roofline | None:
 
         return run
 
-    token = planner.watcher.set(watched)
+    watching, afresh = planner.watcher.set(watched), planner.needs_tasks.set(True)
     try:
         for _ in range(3):
             made.clear()
             call()
     finally:
-        planner.watcher.reset(token)
+        planner.watcher.reset(watching)
+        planner.needs_tasks.reset(afresh)
     if not made:
         return None
     costs = [_describe(task) for _, tasks, _ in made for task in tasks]

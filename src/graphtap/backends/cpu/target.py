@@ -17,6 +17,11 @@ from graphtap.compiler.ir.values import Buffer, View
 from graphtap.compiler.target import FusionLimits, KernelSource, Launch, ReductionLimits, Target
 
 
+def source_texts(kernels: Mapping[str, KernelSource]) -> dict[str, tuple[str, ...]]:
+    """As the toolchain takes them."""
+    return {source.text: source.headers for source in kernels.values()}
+
+
 class CpuTarget(Target):
     device = torch.device("cpu")
     dtypes = frozenset(TYPE_NAMES)
@@ -46,7 +51,7 @@ class CpuTarget(Target):
         return launches.of_library_call(operation, stored)
 
     def load(self, kernels: Mapping[str, KernelSource]) -> Mapping[str, int]:
-        addresses = toolchain.load({source.text: source.headers for source in kernels.values()})
+        addresses = toolchain.load(source_texts(kernels))
         return {key: addresses[source.text] for key, source in kernels.items()}
 
     @property

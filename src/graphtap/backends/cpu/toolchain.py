@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +53,16 @@ FLAGS = (
 
 _addresses: dict[str, int] = {}  # by key
 _failed: set[tuple[str, ...]] = set()
+_share_of_processors = 1.0
+
+
+@dataclass
+class _Spare:
+    folder: str | None = None
+    owner: tempfile.TemporaryDirectory[str] | None = None  # removes it at exit
+
+
+_spare = _Spare()
 
 
 class CompilerError(Exception):
@@ -97,6 +108,16 @@ def is_available() -> bool:
     return _compiler() not in _failed
 
 
+def has_compiler() -> bool:
+    return is_available() and bool(_compiler()) and shutil.which(_compiler()[0]) is not None
+
+
+def require_compiler() -> None:
+    if not is_available():
+        raise CompilerError("the compiler has failed before")
+    _command()
+
+
 def give_up(error: CompilerError) -> None:
     if not is_available():  # another thread has said so
         return
@@ -137,22 +158,30 @@ def _files(*headers: str) -> tuple[str, ...]:
     return tuple(name for header in headers for name in visit(header))
 
 
+def _flags() -> tuple[str, ...]:
+    own = [word for word in _words(os.environ.get("CXX", "")) if word.startswith("-")]
+    extra = _words(os.environ.get("GRAPHTAP_CXXFLAGS", ""))
+    return (*own, *FLAGS, *INSTRUCTION_SETS[instruction_set()], *extra)
+
+
 @functools.cache
-def _command(compiler: tuple[str, ...], isa: str, extra: str) -> tuple[str, ...]:
-    program = shutil.which(compiler[0]) if compiler else None
-    if program is None:
-        raise CompilerError(f"no C++ compiler was found as {shlex.join(compiler)!r}")
-    flags = (*compiler[1:], *FLAGS, *INSTRUCTION_SETS[isa], *_words(extra))
-    status = os.stat(program)
-    processor = (
-        _processor() if any(flag.endswith("=native") for flag in flags) else platform.machine()
-    )
-    system = (processor, sys.platform, platform.libc_ver())
-    identity = _hash(
-        os.path.realpath(program), status.st_size, status.st_mtime_ns, flags, system, _library()
-    )
-    # The namespace keeps apart different builds' libraries in one process, and salts every key.
-    return (program, *flags, f"-Dgt=gt_{identity[:16]}")
+def _namespace(flags: tuple[str, ...]) -> str:
+    """It keeps apart different builds' libraries in one process, and salts every key.
+
+    Which compiler it was plays no part, so that a warm cache serves where there is none.
+    """
+    is_for_this_model = any(flag.endswith("=native") for flag in flags)
+    processor = _processor() if is_for_this_model else platform.machine()
+    return f"gt_{_hash(flags, processor, sys.platform, platform.libc_ver(), _library())[:16]}"
+
+
+def _command() -> tuple[str, ...]:
+    program, *arguments = _compiler() or ("",)
+    if (path := shutil.which(program)) is None:
+        raise CompilerError(f"no C++ compiler was found as {shlex.join(_compiler())!r}")
+    flags = _flags()
+    arguments += [flag for flag in flags if flag not in arguments]
+    return (path, *arguments, f"-Dgt={_namespace(flags)}")
 
 
 def _processor() -> object:
@@ -169,57 +198,104 @@ def function_source(name: str, body: str) -> str:
     return f"{signature} {{\n  bool bad = false;\n{body}\n  return bad;\n}}"
 
 
+class _Wanted:
+    """Kernels, and the units of the library that they call, each with its key."""
+
+    def __init__(self, kernels: Mapping[str, Sequence[str]]) -> None:
+        salt = _namespace(_flags())
+        files = _files(*sorted({header for headers in kernels.values() for header in headers}))
+        self.headers = kernels
+        self.units = {name: _hash(salt, name) for name in files if name.endswith(".cpp")}
+        # Kernels share a library, which loads only if the units that any of them calls are loaded.
+        self.keys = {
+            body: _hash(salt, body, headers, *self.units) for body, headers in kernels.items()
+        }
+
+    def not_loaded(self) -> list[str]:
+        keys = (*self.units.values(), *self.keys.values())
+        return [key for key in keys if key not in _addresses]
+
+
 def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """The address of the function for each body, given the headers that it needs."""
-    if not kernels:
-        return {}
-    command = _command(_compiler(), instruction_set(), os.environ.get("GRAPHTAP_CXXFLAGS", ""))
-    files = _files(*sorted({header for headers in kernels.values() for header in headers}))
-    units = {name: _hash(command[-1], name) for name in files if name.endswith(".cpp")}
-    # Kernels share a library, which loads only if the units that any of them calls are loaded.
-    keys = {body: _hash(command[-1], body, headers, *units) for body, headers in kernels.items()}
+    wanted = _Wanted(kernels)
     with exclusively():
         # A cache may lose a file, or lie where nothing may be executed.
-        for folder in (default_folder(), None):
+        for caches in (_caches(), [Cache(None)]):
             try:
-                if not _addresses.keys() >= {*units.values(), *keys.values()}:
-                    _provide(command, units, keys, kernels, Cache(folder))
-                return {body: _addresses[key] for body, key in keys.items()}
+                _provide(wanted, caches)
+                return {body: _addresses[key] for body, key in wanted.keys.items()}
             except subprocess.TimeoutExpired:
-                raise CompilerError(
-                    f"{command[0]} did not finish in {TIMEOUT:.0f} seconds"
-                ) from None
+                cause = f"{_command()[0]} did not finish in {TIMEOUT:.0f} seconds"
+                raise CompilerError(cause) from None
             except (OSError, AttributeError) as error:
                 reraise_interrupt(error)
-                failure = CompilerError(f"{command[0]} gave no usable library ({error})")
+                failure = CompilerError(f"{_command()[0]} gave no usable library ({error})")
     raise failure
 
 
-def _provide(
-    command: Sequence[str],
-    units: Mapping[str, str],
-    keys: Mapping[str, str],
-    headers: Mapping[str, Sequence[str]],
-    cache: Cache,
-) -> None:
-    paths = {
-        key: cache.find(key) for key in (*units.values(), *keys.values()) if key not in _addresses
-    }
+def load_if_built(kernels: Mapping[str, Sequence[str]]) -> bool:
+    """Whether `load` will find them all without a compiler."""
+    wanted, caches = _Wanted(kernels), _caches()
+    with exclusively():
+        paths = {key: _find(key, caches) for key in wanted.not_loaded()}
+        if None in paths.values():
+            return False
+        try:
+            _open(paths, wanted, caches)
+        except (OSError, AttributeError) as error:
+            reraise_interrupt(error)
+            return False
+    return True
+
+
+def spare_folder() -> str | None:
+    """Where another process can leave kernels for this one, if the cache cannot be written."""
+    folder = Cache(default_folder()).path
+    if _spare.folder is None and not (folder and os.access(folder, os.W_OK)):
+        with contextlib.suppress(OSError):
+            _spare.owner = tempfile.TemporaryDirectory(prefix="graphtap-")
+            _spare.folder = _spare.owner.name
+    return _spare.folder
+
+
+def use_spare_folder(folder: str | None) -> None:
+    _spare.folder = folder
+
+
+def _caches() -> list[Cache]:
+    """The last gets what is built."""
+    caches = [Cache(default_folder())]
+    return [*caches, Cache(Path(_spare.folder))] if _spare.folder else caches
+
+
+def _find(key: str, caches: Sequence[Cache]) -> Path | None:
+    return next(filter(None, (cache.find(key) for cache in caches)), None)
+
+
+def _provide(wanted: _Wanted, caches: Sequence[Cache]) -> None:
+    paths = {key: _find(key, caches) for key in wanted.not_loaded()}
     absent = {key for key, path in paths.items() if path is None}
-    jobs = [_unit_job(name, key) for name, key in units.items() if key in absent]
-    jobs += _kernel_jobs({body: key for body, key in keys.items() if key in absent}, headers)
+    jobs = [_unit_job(name, key) for name, key in wanted.units.items() if key in absent]
+    bodies = {body: key for body, key in wanted.keys.items() if key in absent}
+    jobs += _kernel_jobs(bodies, wanted.headers)
     with contextlib.ExitStack() as stack:
-        for job, library in zip(jobs, _build(command, jobs, stack)):
-            cache.add(library, job.keys)
-            paths.update({key: cache.find(key) or library for key in job.keys})
-        for key, path in paths.items():
-            try:
-                _addresses[key] = _address(str(path), key, shared=key in units.values())
-            except (OSError, AttributeError):
-                cache.remove(key)  # or every later process would stumble over it
-                raise
+        for job, library in zip(jobs, _build(jobs, stack)):
+            caches[-1].add(library, job.keys)
+            paths.update({key: caches[-1].find(key) or library for key in job.keys})
+        _open(paths, wanted, caches)
     if jobs:
-        cache.trim()
+        caches[-1].trim()
+
+
+def _open(paths: Mapping[str, Path | None], wanted: _Wanted, caches: Sequence[Cache]) -> None:
+    for key, path in paths.items():
+        try:
+            _addresses[key] = _address(str(path), key, shared=key in wanted.units.values())
+        except (OSError, AttributeError):
+            for cache in caches:
+                cache.remove(key)  # or every later process would stumble over it
+            raise
 
 
 def _address(path: str, key: str, *, shared: bool) -> int:
@@ -246,25 +322,34 @@ def _kernel_jobs(keys: Mapping[str, str], headers: Mapping[str, Sequence[str]]) 
         )
 
 
+def leave_processors_free() -> None:
+    """From now on, compilers take at most half of them: the rest are serving requests."""
+    global _share_of_processors
+    _share_of_processors = 0.5
+
+
 def _processors() -> int:
-    return min(
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8
-    )
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(int((count or 1) * _share_of_processors), 8))
 
 
-def _build(command: Sequence[str], jobs: Sequence[_Job], stack: contextlib.ExitStack) -> list[Path]:
+def _build(jobs: Sequence[_Job], stack: contextlib.ExitStack) -> list[Path]:
     """The libraries, which last as long as `stack`."""
     if not jobs:
         return []
+    command = _command()
     folder = Path(tempfile.mkdtemp(prefix="graphtap-"))
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     stems = [folder / _hash(job.keys) for job in jobs]
-    processes = [_start(command, job, stem, stack) for job, stem in zip(jobs, stems)]
-    deadline = time.monotonic() + TIMEOUT + sum(len(job.keys) for job in jobs) / 10
-    with interrupts(held=False):
-        for stem, process in zip(stems, processes):
-            if process.wait(deadline - time.monotonic()):
-                raise _diagnosis(command, stem)
+    at_once = len(jobs) if _share_of_processors == 1 else _processors()
+    for first in range(0, len(jobs), at_once):
+        batch = list(zip(jobs, stems))[first : first + at_once]
+        processes = [_start(command, job, stem, stack) for job, stem in batch]
+        deadline = time.monotonic() + TIMEOUT + sum(len(job.keys) for job, _ in batch) / 10
+        with interrupts(held=False):
+            for (_, stem), process in zip(batch, processes):
+                if process.wait(deadline - time.monotonic()):
+                    raise _diagnosis(command, stem)
     return [stem.with_suffix(".so") for stem in stems]
 
 

@@ -37,6 +37,12 @@ def field_of(descriptor: Any, thing: Any) -> object:
         return MISSING
 
 
+class Inherited:
+    """A class attribute of ours that, while a program is being watched, gives what `base` has."""
+
+    base: type
+
+
 class Attributes:
     def __init__(self, builder: RecordingBuilder, containers: Containers) -> None:
         self._builder, self._containers = builder, containers
@@ -48,6 +54,11 @@ class Attributes:
     def lookup(self, cls: type, name: str) -> object:
         """Find a name on a class or its bases."""
         found = _C.type_attribute(cls, name)
+        if isinstance(found, Inherited):
+            self._builder.guard(
+                _C.type_attribute, (cls, name), found, f"{cls.__name__}.{name}", cls
+            )
+            return self.lookup(found.base, name)
         if (cls, name) not in self._looked_up:
             self._looked_up.add((cls, name))
             if kinds.is_mutable_type(cls) and not self._is_written(cls, name):

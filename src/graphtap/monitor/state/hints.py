@@ -22,6 +22,8 @@ class Hints:
     varying: set[str] = field(default_factory=set)
     # For a tensor's path, the dimensions that were seen to change.
     sizes: dict[str, set[int]] = field(default_factory=dict)
+    # The first size of each tensor that was seen to change in another. It is taken for the batch's.
+    batch_sizes: set[int] = field(default_factory=set)
     # Results need autograd, so torch.autograd.grad is a call like any other.
     keeps_autograd: bool = False
     has_warned: bool = False  # torch or numpy warned in an earlier recording
@@ -71,12 +73,17 @@ class Hints:
             path in self.varying or (is_argument and self.dynamic is True)
         )
 
-    def dims(self, path: str, rank: int, is_argument: bool) -> Dims:
+    def dims(self, path: str, shape: Sequence[int], is_argument: bool) -> Dims:
         """A name for each dimension of the tensor at `path` that may change, or () if none does."""
         if self.dynamic is False or self.fixed_sizes:
             return ()
-        name = dotted(path)
-        free = range(rank) if is_argument and self.dynamic is True else self.sizes.get(path, ())
+        name, rank = dotted(path), len(shape)
+        free = set(
+            range(rank) if is_argument and self.dynamic is True else self.sizes.get(path, ())
+        )
+        # Where lengths vary, so will the batch. This spares a recording.
+        if is_argument and rank > 1 and shape[0] in self.batch_sizes:
+            free.add(0)
         names = {dim: f"{name.replace('.', '_')}_{dim}" for dim in free}
         if isinstance(self.dynamic, Mapping) and (given := self.dynamic.get(name)) is not None:
             for dim, label in given.items() if isinstance(given, Mapping) else enumerate(given):

@@ -5,7 +5,8 @@ is not watched.
 from __future__ import annotations
 
 import dis
-from functools import lru_cache
+import sys
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 
 from torch import Tensor
@@ -85,6 +86,60 @@ class Patches:
             self._builder.guard(_C.type_attribute, (Tensor, name), found, f"Tensor.{name}", Tensor)
             if kinds.is_python(found):
                 self.guard(found)
+
+
+def callees_of(function: FunctionType) -> list[tuple[str, ...]] | None:
+    """What a function of torch's can call, in terms that another process can compare.
+
+    None if some of it is the user's.
+    """
+    found: dict[int, tuple[str, ...]] = {}
+    edges: list[tuple[str, ...]] = []
+    pending: list[tuple[str, object]] = [("", function)]
+    while pending:
+        path, callee = pending.pop()
+        is_new = id(callee) not in found
+        if is_new and (identity := _identity(callee)):
+            found[id(callee)] = identity
+        elif is_new:
+            return None
+        edges.append((path, *found[id(callee)]))
+        if is_new and type(callee) is FunctionType:
+            pending += _named_in(callee)
+    return edges
+
+
+def _identity(callee: object) -> tuple[str, ...] | None:
+    if type(callee) is FunctionType:
+        code = callee.__code__
+        is_users = watch.origin(code.co_filename) is watch.Origin.USER
+        return None if is_users else (code.co_qualname, str(code.co_firstlineno))
+    cls = callee if isinstance(callee, type) else type(callee)
+    package = cls.__module__.partition(".")[0]
+    if cls is partial or (package != "torch" and package not in sys.stdlib_module_names):
+        return None
+    return None if package == "unittest" else (cls.__name__, str(getattr(callee, "__name__", "")))
+
+
+def _named_in(function: FunctionType) -> list[tuple[str, object]]:
+    code, space = function.__code__, function.__globals__
+    is_torchs = watch.origin(code.co_filename) is watch.Origin.TORCH
+    if not is_torchs or space.get("__name__") in _LIBRARY_CALLS:
+        return []
+    paths, attributes = _names_in(code)
+    named = [(".".join(path), _at_path(space, path)) for path in sorted(paths)]
+    named += [(name, _C.type_attribute(Tensor, name)) for name in sorted(attributes)]
+    named += [("", _C.cell_contents(cell)) for cell in function.__closure__ or ()]
+    return [(name, thing) for name, thing in named if callable(thing)]
+
+
+def _at_path(space: dict[str, object], path: tuple[str, ...]) -> object:
+    for name in path:
+        found = _C.item(space, name)
+        if not isinstance(found, ModuleType):
+            return found
+        space = vars(found)
+    return MISSING
 
 
 @lru_cache(maxsize=4096)

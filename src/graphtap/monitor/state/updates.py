@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from types import MemberDescriptorType
+from functools import lru_cache
+from types import CodeType, MemberDescriptorType
 from typing import NamedTuple
 
 from graphtap import _C
@@ -20,6 +22,8 @@ _GETTERS = (
     MemberDescriptorType.__get__,
     list.__getitem__,
 )
+_SHARED_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
+_BETWEEN = ("LOAD_", "SWAP", "COPY", "CACHE", "EXTENDED_ARG")  # an operator and its store
 _LONGEST_FORMULA = 64  # operations
 
 
@@ -84,6 +88,19 @@ class Updates:
             now = read.getter(*read.args)
             if now is not read.found and (read.is_followed or not _C.same(now, read.found)):
                 yield read, self.has_written(read.holder, key)
+
+
+@lru_cache(maxsize=8192)
+def may_update_in_one_step(code: CodeType) -> bool:
+    """Whether it stores the result of an operator where others can see it, as in `self.n += 1`."""
+    is_result = False
+    for opcode in code.co_code[::2]:
+        name = dis.opname[opcode]
+        if name in _SHARED_STORES and is_result:
+            return True
+        if not name.startswith(_BETWEEN):
+            is_result = name.startswith(("BINARY_OP", "UNARY_"))
+    return False
 
 
 def read_late(effects: list[Effect], sources: dict[Value, object]) -> list[Effect]:
