@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from graphtap.backends.cpu import toolchain
-from graphtap.backends.plan_cache import background
+from graphtap.backends.plan_cache import background, environment
 from graphtap.backends.plan_cache.codec import NotPortableError
 from graphtap.backends.plan_cache.lookup import PlanLookup
 from graphtap.backends.plans import CompiledSegment
@@ -14,6 +14,11 @@ from graphtap.backends.segments import Backend, compile_segment
 from graphtap.lowering import LoweringError, Segment
 
 MOST_COMPILATIONS = 6  # for sizes that one plan cannot serve together, such as 1 and more
+
+
+def load_compiler() -> None:
+    """Its modules are imported by now."""
+    environment.versions()
 
 
 class PlanSource:

@@ -274,7 +274,7 @@ def capture_under(
     hints.check_paths(arguments)
     session.declare_arguments(recorder, arguments)
     for value in recorder.graph.inputs:
-        value.dims = hints.dims(value.name, value.shape, is_argument=True)
+        value.dims = hints.dims(value.name, len(value.shape), is_argument=True)
         value.varies = Varies(bool(value.dims))
     with extensions.tapped(monitor.context.calls), collecting_less():
         result = _run(monitor, program, args, kwargs)

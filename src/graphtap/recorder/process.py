@@ -15,6 +15,9 @@ from graphtap.runtime.interrupts import interrupts
 from graphtap.runtime.stacks import FUNCTION_MODES
 
 _THRESHOLD = 50_001  # objects; about 3,000 ops
+_OLDER_THRESHOLD = 30  # collections of the youngest generation
+_FROZEN_BY_PYTHON = 1000  # objects at most, in 3.12
+_agings_left = 128
 _lock = threading.RLock()
 _threads: dict[object, int] = {}  # of each recording that needs the stance
 _stance = ExitStack()
@@ -53,15 +56,29 @@ def collecting_less() -> Iterator[None]:
     """A graph's objects count toward the next collection, and would bring it many times sooner than
     in eager.
     """
-    before = gc.get_threshold()[0]
-    is_ours = 0 < before < _THRESHOLD  # if not, the program or another thread has seen to it
+    before = gc.get_threshold()
+    is_ours = 0 < before[0] < _THRESHOLD  # if not, the program or another thread has seen to it
     try:
         if is_ours:
-            gc.set_threshold(_THRESHOLD)
+            gc.set_threshold(_THRESHOLD, max(before[1], _OLDER_THRESHOLD))
         yield
     finally:
         if is_ours and gc.get_threshold()[0] == _THRESHOLD:
-            gc.set_threshold(before)
+            gc.set_threshold(*before)
+
+
+def age_without_collecting() -> None:
+    """Moves what has just been made to the oldest generation, where it would end up anyway.
+
+    On the usual way there it would count as growth, and a large trace would set off a full
+    collection, which stops every thread for half a second in a process that has transformers
+    loaded. This is done only so often, so that traces which have been dropped are still collected.
+    """
+    global _agings_left
+    if _agings_left and gc.get_freeze_count() <= _FROZEN_BY_PYTHON:  # else the program uses it
+        _agings_left -= 1
+        gc.freeze()
+        gc.unfreeze()
 
 
 def _after_fork() -> None:

@@ -22,7 +22,7 @@ from graphtap.frames import watch
 from graphtap.frames.interception import as_call
 from graphtap.monitor.callees import Wrapper
 from graphtap.replay.options import Options
-from graphtap.replay.replayer import Args, Kwargs, Program, Replayer
+from graphtap.replay.replayer import Args, Kwargs, Program, Replayer, is_serving
 
 MAX_FRAMES = 1024  # that get a replayer
 _TRIAL = 16  # calls in which the hook has to be of use, or it is left off
@@ -117,11 +117,14 @@ class InnerFrames:
         if not is_on_trial or thread in self._threads_in_methods:
             return method(*args, **kwargs)
         hooked = partial(_under_hook, self._decide_in_method, self._ignored_in_methods)
+        was_serving = is_serving.get()
         try:
             self._threads_in_methods.add(thread)
+            is_serving.set(True)
             return _C.call_with_headroom(hooked, method, args, kwargs)
         finally:
             self._threads_in_methods.discard(thread)
+            is_serving.set(was_serving)
             if self._modules_seen != seen:
                 self._calls_without_modules[name] = 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import torch
 
 from graphtap.backends.segments import Backend
 from graphtap.lowering import Segment
+from graphtap.runtime.exclusion import exclusively
+from graphtap.signals import reraise_interrupt
 
 if TYPE_CHECKING:
     from graphtap.backends.plan_source import PlanSource
@@ -34,7 +37,23 @@ class Options:
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         return self.verify or is_deterministic or is_set("GRAPHTAP_SYNC")
 
+    def load_backend(self) -> None:
+        """A call that is recorded is slow anyway, so it does what the first hit would wait for."""
+        if self.backend == "native":
+            _load_compiler()
+
     def plan_source(self, segment: Segment, frozen: Collection[int] = ()) -> PlanSource:
         from graphtap.backends.plan_source import PlanSource  # it imports the whole compiler
 
         return PlanSource(segment, self.backend, self.level, frozen, waits=self.waits())
+
+
+@functools.cache
+def _load_compiler() -> None:
+    try:
+        with exclusively():
+            from graphtap.backends.plan_source import load_compiler
+
+            load_compiler()
+    except Exception as error:  # the first hit meets it again, and reports it
+        reraise_interrupt(error)

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.monitor import Hints, Recording, observe
 from graphtap.monitor.state import settings
-from graphtap.recorder.process import collecting_less
+from graphtap.recorder.process import age_without_collecting, collecting_less
 from graphtap.replay.budget import RecordingBudget
 from graphtap.replay.cache import MAX_NODES, TraceCache
 from graphtap.replay.executable import Failure
@@ -40,6 +41,10 @@ _INNER_BACK_OFF = 64
 # Seconds. Other threads wait this long for a recording before they run Python beside it, since
 # they would take most of the GIL from it.
 _SHORT_RECORDING = 0.25
+_SLOW_RECORDING = 1500  # nodes, which take about half a second
+
+# Whether this call comes from a method of a compiled object, such as `generate`.
+is_serving = ContextVar("is_serving", default=False)
 
 # Following a number in the program's state means swapping it for a tagged one, which one recording
 # may do at a time.
@@ -82,6 +87,8 @@ class Replayer:
         )
         self._turn = Turn()  # is taken to record, and to replay once a trace updates shared state
         self._updates_state = False
+        self._longest_recording = 0
+        self._has_missed_once = False
 
     def call(self, program: Program, args: Args, kwargs: Kwargs) -> object:
         if self.budget.calls_to_skip:
@@ -149,11 +156,24 @@ class Replayer:
         if obstacle := settings.obstacle():
             self._refuse(NotReplayableError(obstacle))
             return self._run(_C.call_at_eager_depth, call)
+        if self._waits_for_second_miss():
+            return self._run(_C.call_at_eager_depth, call)
         if self._turn.is_mine:
             return self._learn(call, failed, reason)
         if self._turn.is_taken:
             return self._beside_a_recording(call)
         return self._turn.run(self._learn, call, failed, reason)
+
+    def _waits_for_second_miss(self) -> bool:
+        """A new kind of request misses in its prompt, and then for each token.
+
+        This spreads the two recordings over two requests. The tokens' comes first, as it soon pays.
+        """
+        is_slow = self._longest_recording >= _SLOW_RECORDING and self.statistics.hits > 0
+        if not is_slow or not is_serving.get() or self.options.waits() or self.options.fullgraph:
+            return False
+        self._has_missed_once = not self._has_missed_once
+        return self._has_missed_once
 
     def _beside_a_recording(self, call: _Call) -> object:
         """Another thread is recording, perhaps the very trace that this call needs."""
@@ -177,7 +197,7 @@ class Replayer:
         if reason:
             self.statistics.count_miss(reason)
         # Other threads may learn more meanwhile.
-        hints = replace(self._hints, varying=set(self._hints.varying))
+        hints = replace(self._hints, varying=set(self._hints.varying), is_serving=is_serving.get())
         if not hints.varying:
             return self._record(call, failed, hints)
         lock = _tagging
@@ -194,6 +214,9 @@ class Replayer:
         self.statistics.recordings += 1
         with RestoreOnInterrupt(), collecting_less():  # until the monitor has let go of its objects
             seen = observe(*call, hints, self._by_identity, self._turn)
+            if seen.recording:
+                self.options.load_backend()
+                age_without_collecting()
         was_passed = self._turn.was_passed
         self._hints.keeps_autograd |= hints.keeps_autograd
         self._hints.has_warned |= hints.has_warned
@@ -230,6 +253,7 @@ class Replayer:
             raise NotReplayableError(cause, remedy="Compile its loop's body.")
         _forget_modules(recording, keeps_layers=self.options.level == "module")
         self._updates_state |= recording.updates_state
+        self._longest_recording = max(self._longest_recording, len(nodes))
         self.cache.add(Trace(recording, self.options), failed)
 
 

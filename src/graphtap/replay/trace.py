@@ -13,6 +13,7 @@ from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
 from graphtap.monitor import Recording, Step
 from graphtap.monitor.state.steps import ARGS, KWARGS, PROGRAM, values_in
+from graphtap.recorder.process import age_without_collecting, collecting_less
 from graphtap.replay.executable import Executable, Failure, loaded_by_guards
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
@@ -55,7 +56,9 @@ class Trace:
     def _first_check(self, program: object, args: object, kwargs: object) -> object:
         """What the guards loaded, or None if one of them fails."""
         loaded = Step(_C.make_tuple, tuple(loaded_by_guards(self.recording)))
-        self.guards = assemble([PROGRAM, ARGS, KWARGS], self.recording.guards, loaded, _miss)
+        with collecting_less():
+            self.guards = assemble([PROGRAM, ARGS, KWARGS], self.recording.guards, loaded, _miss)
+            age_without_collecting()
         return self.guards(program, args, kwargs)
 
     def replay(
@@ -107,10 +110,12 @@ class Trace:
             for check, addresses in wiring.handed.items()
         }
         carried = list(map(self._value_at, wiring.carried))
-        with exclusively():  # or each thread would make one of its own, and compile its stages
+        # Or each thread would make one of its own, and compile its stages.
+        with exclusively(), collecting_less():
             wiring.executable = wiring.executable or Executable(
                 self.recording, self._options, self.start, carried, forks
             )
+            age_without_collecting()
         return wiring.executable
 
     def _value_at(self, address: Address) -> Value:

@@ -24,6 +24,9 @@ class Hints:
     sizes: dict[str, set[int]] = field(default_factory=dict)
     # The first size of each tensor that was seen to change in another. It is taken for the batch's.
     batch_sizes: set[int] = field(default_factory=set)
+    # The calls serve requests, so ids and masks are sure to change their sizes.
+    is_serving: bool = False
+    open_sizes: set[int] = field(default_factory=set)  # that open dimensions had, while serving
     # Results need autograd, so torch.autograd.grad is a call like any other.
     keeps_autograd: bool = False
     has_warned: bool = False  # torch or numpy warned in an earlier recording
@@ -73,17 +76,27 @@ class Hints:
             path in self.varying or (is_argument and self.dynamic is True)
         )
 
-    def dims(self, path: str, shape: Sequence[int], is_argument: bool) -> Dims:
+    def expect_sizes(self, path: str, argument: Tensor) -> None:
+        """Opens the dimensions that are likely to change. Each right guess spares a recording."""
+        likely = set()
+        if argument.dim() > 1 and argument.shape[0] in self.batch_sizes:
+            likely.add(0)
+        if self.is_serving and self.dynamic is None:
+            holds_ids = not (argument.is_floating_point() or argument.is_complex())
+            for dim, size in enumerate(argument.shape):
+                # As in a KV cache, which is as long as the ids before it.
+                if holds_ids or (argument.dim() > 2 and size in self.open_sizes):
+                    likely.add(dim)
+            self.open_sizes.update(argument.shape[dim] for dim in likely)
+        if likely:
+            self.sizes.setdefault(path, set()).update(likely)
+
+    def dims(self, path: str, rank: int, is_argument: bool) -> Dims:
         """A name for each dimension of the tensor at `path` that may change, or () if none does."""
         if self.dynamic is False or self.fixed_sizes:
             return ()
-        name, rank = dotted(path), len(shape)
-        free = set(
-            range(rank) if is_argument and self.dynamic is True else self.sizes.get(path, ())
-        )
-        # Where lengths vary, so will the batch. This spares a recording.
-        if is_argument and rank > 1 and shape[0] in self.batch_sizes:
-            free.add(0)
+        name = dotted(path)
+        free = range(rank) if is_argument and self.dynamic is True else self.sizes.get(path, ())
         names = {dim: f"{name.replace('.', '_')}_{dim}" for dim in free}
         if isinstance(self.dynamic, Mapping) and (given := self.dynamic.get(name)) is not None:
             for dim, label in given.items() if isinstance(given, Mapping) else enumerate(given):

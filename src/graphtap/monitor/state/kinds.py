@@ -87,7 +87,8 @@ _HEAP_TYPE = 1 << 9
 
 _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or".split()
 # What CPython looks up on a type by itself, with no instruction that names it.
-SLOTS = tuple(
+# What C code calls on its own account: `keys` to unpack a mapping, and the special methods.
+SLOTS = ("keys",) + tuple(
     f"__{name}__"
     for name in (
         *(

@@ -68,7 +68,9 @@ class OutsideTensors:
             isinstance(tensor, nn.Parameter) or self._recorder.scopes.state_name(tensor) is not None
         )
         is_argument = not is_state and not _is_programs_state(tracked.operand)
-        dims = () if is_odd else builder.hints.dims(tracked.path, tensor.shape, is_argument)
+        if is_argument and not is_odd:
+            builder.hints.expect_sizes(tracked.path, tensor)
+        dims = () if is_odd else builder.hints.dims(tracked.path, tensor.dim(), is_argument)
         shape = tuple(None if name else size for name, size in zip(dims, tensor.shape)) or tuple(
             tensor.shape
         )
