@@ -8,7 +8,6 @@ import torch
 from graphtap.backends.plan_cache import disk, lookup
 from graphtap.errors import ExportError
 
-
 # A test of the background compiler takes it away.
 os.environ["GRAPHTAP_SYNC"] = "1"
 

@@ -13,7 +13,6 @@ class Compiler:
         self.does()
 
     def does(self, first=""):
-        """The script's own size and time, which are part of every key, stay as they are."""
         self.path.with_suffix(".first").write_text(first)
         if not self.path.exists():
             self.path.write_text(

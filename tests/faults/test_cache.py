@@ -160,7 +160,7 @@ def test_eight_processes_fill_one_cache_at_once(compiler):
 def test_a_cache_from_another_processor(flags, compiler, monkeypatch):
     """It serves only where the compiler would make the same code."""
     monkeypatch.setenv("GRAPHTAP_CXXFLAGS", flags)
-    monkeypatch.setattr(toolchain, "_command", toolchain._command.__wrapped__)
+    monkeypatch.setattr(toolchain, "_namespace", toolchain._namespace.__wrapped__)
     compilations(compiler)
     monkeypatch.setattr(toolchain, "_processor", lambda: "another model")
     assert compilations(compiler) == bool(flags)

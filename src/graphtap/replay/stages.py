@@ -105,7 +105,8 @@ class BackendStage:
                 self.note = str(error)
             except Exception as error:
                 reraise_interrupt(error)
-                self.note = f"the backend failed with {error!r:.300}"
+                name = "native backend" if self._options.backend == "native" else "backend"
+                self.note = f"the {name} failed with {error!r:.300}"
                 warn_of_fallback(f"graphtap: {self.note}. Those calls run as they do in eager.")
         return None
 
