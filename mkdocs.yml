@@ -41,3 +41,4 @@ nav:
       - internals/walkthrough.md
       - internals/native.md
       - internals/kernels.md
+      - internals/plan-cache.md

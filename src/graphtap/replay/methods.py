@@ -56,7 +56,7 @@ def call_method(
 
 
 def _resumed_under_hook(
-    inner: InnerFrames, method: Callable[..., object], generator: Generator[object, object, object]
+    inner: InnerFrames, method: Callable[..., object], generator: Generator[object, Any, object]
 ) -> Generator[object, object, object]:
     resume: Callable[[Any], object] = generator.send
     given: object = None

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -280,7 +280,7 @@ def _provide(wanted: _Wanted, caches: Sequence[Cache]) -> None:
     bodies = {body: key for body, key in wanted.keys.items() if key in absent}
     jobs += _kernel_jobs(bodies, wanted.headers)
     with contextlib.ExitStack() as stack:
-        for job, library in zip(jobs, _build(jobs, stack)):
+        for job, library in _build(jobs, stack):
             caches[-1].add(library, job.keys)
             paths.update({key: caches[-1].find(key) or library for key in job.keys})
         _open(paths, wanted, caches)
@@ -333,10 +333,10 @@ def _processors() -> int:
     return max(1, min(int((count or 1) * _share_of_processors), 8))
 
 
-def _build(jobs: Sequence[_Job], stack: contextlib.ExitStack) -> list[Path]:
-    """The libraries, which last as long as `stack`."""
+def _build(jobs: Sequence[_Job], stack: contextlib.ExitStack) -> Iterator[tuple[_Job, Path]]:
+    """Each library as soon as it is built. They last as long as `stack`."""
     if not jobs:
-        return []
+        return
     command = _command()
     folder = Path(tempfile.mkdtemp(prefix="graphtap-"))
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -350,7 +350,8 @@ def _build(jobs: Sequence[_Job], stack: contextlib.ExitStack) -> list[Path]:
             for (_, stem), process in zip(batch, processes):
                 if process.wait(deadline - time.monotonic()):
                     raise _diagnosis(command, stem)
-    return [stem.with_suffix(".so") for stem in stems]
+        for job, stem in batch:
+            yield job, stem.with_suffix(".so")
 
 
 def _start(

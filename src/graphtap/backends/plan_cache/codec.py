@@ -86,7 +86,7 @@ def _take_apart(thing: Any) -> tuple[str, Any]:
         return kind.__name__, [getattr(thing, field.name) for field in dataclasses.fields(thing)]
     if kind is functools.partial:
         return "partial", (thing.func, thing.args, thing.keywords)
-    if kind is ModuleType and _MODULES.get(thing.__name__) is thing:
+    if kind is ModuleType and thing in _MODULES.values():
         return "module", (thing.__name__,)
     if callable(thing):
         return "named", (_name_of(thing),)
