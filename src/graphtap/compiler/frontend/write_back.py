@@ -105,7 +105,7 @@ def _changes(target: View, source: View) -> Iterator[tuple[View, View]]:
     if not (source.buffer.pieces and ours and theirs and theirs.same_as(whole)):
         yield target, source
         return
-    dim, pieces = source.buffer.pieces
+    dim, pieces = source.buffer.pieces.dim, source.buffer.pieces.views
     start: Size = 0
     for piece in pieces:
         yield from _changes(ours.narrow(dim, start, piece.shape[dim]), piece)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import TypeAlias
 
 import torch
@@ -13,7 +15,9 @@ from graphtap.compiler.ir.sizes import (
     Size,
     dense_strides,
     hint,
+    is_nonnegative,
     is_static,
+    maximum,
     memory_order,
     minimum,
     product,
@@ -77,8 +81,7 @@ class Buffer:
     frozen: bool = False  # depends on frozen inputs
     fill: float | None = None  # the value of every element, where that is known
     borrowed: bool = False  # made by ATen as a view of another tensor
-    # A dimension, and the views that it is the concatenation of along that.
-    pieces: tuple[int, Sequence[View]] | None = None
+    pieces: Pieces | None = None  # what it is the concatenation of, where that is known
 
     @property
     def view(self) -> View:
@@ -140,17 +143,13 @@ class View:
         alike = (self.buffer, self.shape, self.offset) == (other.buffer, other.shape, other.offset)
         return alike and self.has_strides(other.strides)
 
-    def pieces_along(self, dim: int) -> Sequence[View]:
+    def pieces_along(self, dim: int) -> Pieces:
         """Views whose concatenation it is: those that it was made of, or else itself."""
         pieces = self.buffer.pieces
-        if (
-            pieces
-            and pieces[0] == dim
-            and is_static(self.shape[dim])
-            and self.same_as(self.buffer.view)
-        ):
-            return pieces[1]
-        return [self]
+        is_cut_there = pieces and pieces.dim == dim and is_static(self.shape[dim])
+        if pieces and is_cut_there and self.same_as(self.buffer.view):
+            return pieces
+        return Pieces.of(dim, [self])
 
     def has_strides(self, strides: Sequence[Size]) -> bool:
         return all(
@@ -219,3 +218,61 @@ class View:
 
     def __repr__(self) -> str:
         return f"{self.buffer.name}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Views that make up a tensor, end to end along one dimension. None of them is empty."""
+
+    dim: int
+    views: list[View]
+    ends: list[int] | None  # where each one ends, unless a length is symbolic
+
+    @classmethod
+    def of(cls, dim: int, views: Sequence[View]) -> Pieces:
+        views = [view for view in views if 0 not in view.shape]
+        lengths = [view.shape[dim] for view in views]
+        ends = list(accumulate(map(hint, lengths))) if is_static(*lengths) else None
+        return cls(dim, views, ends)
+
+    def between(self, start: Size, end: Size) -> list[View]:
+        """What lies in [start, end) of their concatenation."""
+        if start == end:
+            return []
+        if len(self.views) == 1:
+            return [self.views[0].narrow(self.dim, start, end - start)]
+        if self.ends is None or not (isinstance(start, int) and isinstance(end, int)):
+            return self._clipped(self.views, start, end)
+        first, last = bisect_right(self.ends, start), bisect_left(self.ends, end)
+        head = self._clipped_at(first, start, end)
+        if last <= first:
+            return head
+        return head + self.views[first + 1 : last] + self._clipped_at(last, start, end)
+
+    def overwritten(self, start: Size, source: View, length: Size) -> Pieces:
+        """With `source` in the place of what lies from `start` on. `length` is that of them all."""
+        if 0 in source.shape:
+            return self
+        end = start + source.shape[self.dim]
+        views = [*self.between(0, start), source, *self.between(end, length)]
+        if self.ends is None or not (isinstance(start, int) and isinstance(end, int)):
+            return Pieces.of(self.dim, views)
+        before = [*self.ends[: bisect_left(self.ends, start)], start] if start else []
+        after = self.ends[bisect_right(self.ends, end) :]
+        return Pieces(self.dim, views, [*before, end, *after])
+
+    def _clipped_at(self, index: int, start: int, end: int) -> list[View]:
+        offset = self.ends[index - 1] if self.ends and index else 0
+        return self._clipped(self.views[index : index + 1], start - offset, end - offset)
+
+    def _clipped(self, views: Sequence[View], start: Size, end: Size) -> list[View]:
+        found = []
+        for view in views:
+            length = view.shape[self.dim]
+            first, last = maximum(start, 0), minimum(end, length)
+            if last - first == length:
+                found.append(view)
+            elif not is_nonnegative(first - last):
+                found.append(view.narrow(self.dim, first, maximum(last - first, 0)))
+            start, end = start - length, end - length
+        return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -53,10 +54,8 @@ class _Group:
         for group in other.users:
             group.needs.discard(other)
             group.needs.add(self)
-        self.needs, self.users = (
-            (self.needs | other.needs) - {self, other},
-            (self.users | other.users) - {self, other},
-        )
+        self.needs = (self.needs | other.needs) - {self, other}
+        self.users = (self.users | other.users) - {self, other}
         self.operation, self.position, other.merged_into = operation, position, self
 
 
@@ -82,49 +81,51 @@ def _join(operations: Sequence[Operation], join: _Join, limits: FusionLimits) ->
             input_readers[place].append(group)
         groups.append(group)
         _gather_producers(group, join, limits, last_heavy, last_effect)
-        last_heavy = position if isinstance(operation, LibraryCall | HostCall) else last_heavy
-        last_effect = (
-            position if isinstance(operation, HostCall) and operation.effect else last_effect
-        )
-    return [
-        group.operation
-        for group in sorted(groups, key=lambda group: group.position)
-        if not group.merged_into
-    ]
+        if isinstance(operation, LibraryCall | HostCall):
+            last_heavy = position
+        if isinstance(operation, HostCall) and operation.effect:
+            last_effect = position
+    remaining = [group for group in groups if not group.merged_into]
+    return [group.operation for group in sorted(remaining, key=lambda group: group.position)]
 
 
 def _gather_producers(
     group: _Group, join: _Join, limits: FusionLimits, last_heavy: int, last_effect: int
 ) -> None:
-    tried: set[_Group] = set()
-    while isinstance(group.operation, Loop) and group.needs - tried:
-        producer = max(group.needs - tried, key=lambda other: other.position)
-        tried.add(producer)
-        if all(other.position <= producer.position for other in group.needs):
-            position = producer.position
-        elif producer.position < last_heavy < group.position and _holds_much(
-            producer.operation, limits
-        ):
+    """Tries to absorb each group that it needs, the latest first."""
+
+    def can_wait(producer: _Group) -> bool:
+        """Whether it may run as late as the group does."""
+        passes_heavy_call = producer.position < last_heavy < group.position
+        if passes_heavy_call and _holds_much(producer.operation, limits):
+            return False
+        if producer.position < last_effect and producer.operation.can_fail:
+            return False  # eager would raise before that effect
+        return all(user.position >= group.position for user in producer.users)
+
+    # No two groups have the same position, so the heap never compares groups.
+    candidates = [(-producer.position, producer) for producer in group.needs]
+    heapq.heapify(candidates)
+    latest_refused = -1
+    while candidates and isinstance(group.operation, Loop):
+        _, producer = heapq.heappop(candidates)
+        is_latest = producer.position > latest_refused
+        can_meet = is_latest or can_wait(producer)
+        operation = join(producer.operation, group.operation, limits) if can_meet else None
+        if operation is None:
+            latest_refused = max(latest_refused, producer.position)
             continue
-        elif producer.position < last_effect and producer.operation.can_fail:
-            continue  # eager would raise before that effect
-        elif all(user.position >= group.position for user in producer.users):
-            position = group.position
-        else:
-            continue
-        operation = join(producer.operation, group.operation, limits)
-        if operation is not None:
-            group.absorb(producer, operation, position)
+        for other in producer.needs - group.needs - {group}:
+            heapq.heappush(candidates, (-other.position, other))
+        group.absorb(producer, operation, producer.position if is_latest else group.position)
 
 
 def _holds_much(operation: Operation, limits: FusionLimits) -> bool:
-    outside = {
-        x for x in operation.reads if isinstance(x, Buffer) and x.input is None and not x.recipe
-    } - set(operation.writes)
-    return (
-        sum(hint(buffer.view.numel) >= limits.large_buffer for buffer in outside)
-        > limits.waiting_buffers
-    )
+    """Whether delaying it would keep many large temporaries alive."""
+    buffers = {place for place in operation.reads if isinstance(place, Buffer)}
+    temporaries = {x for x in buffers if x.input is None and not x.recipe} - set(operation.writes)
+    large = [x for x in temporaries if hint(x.view.numel) >= limits.large_buffer]
+    return len(large) > limits.waiting_buffers
 
 
 def _join_loops(producer: Operation, consumer: Loop, limits: FusionLimits) -> Loop | None:
@@ -133,9 +134,8 @@ def _join_loops(producer: Operation, consumer: Loop, limits: FusionLimits) -> Lo
     if len(producer.statements) + len(consumer.statements) > limits.loop_statements:
         return None
     outputs = {statement.output.buffer: statement.output for statement in producer.statements}
-    reads = [
-        view for s in consumer.statements for view in s.sources.values() if view.buffer in outputs
-    ]
+    sources = (view for statement in consumer.statements for view in statement.sources.values())
+    reads = [view for view in sources if view.buffer in outputs]
     if not reads:
         return None
     read = min(reads, key=lambda view: view.strides.count(0))
@@ -160,11 +160,9 @@ def _agree(producer: Loop, consumer: Loop) -> bool:
 
 
 def _join_epilogue(producer: Operation, consumer: Loop, limits: FusionLimits) -> LibraryCall | None:
-    if (
-        not isinstance(producer, LibraryCall)
-        or producer.result is None
-        or not _suits_epilogue(consumer, limits)
-    ):
+    if not isinstance(producer, LibraryCall) or producer.result is None:
+        return None
+    if not _suits_epilogue(consumer, limits):
         return None
     matrix = producer.result
     start = producer.epilogue or _computing(matrix)

@@ -8,34 +8,35 @@ import torch
 
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.table import lowers
-from graphtap.compiler.frontend.ops.views import axis, from_start, part_of, slice_start
+from graphtap.compiler.frontend.ops.views import axis, from_start, slice_start
 from graphtap.compiler.frontend.schemas import operand
 from graphtap.compiler.ir.expressions import Operand, cast
 from graphtap.compiler.ir.operations import Concatenation
 from graphtap.compiler.ir.sizes import Size, is_nonnegative, memory_order, minimum
-from graphtap.compiler.ir.values import CHANNELS_LAST, Object, Unsupported, View
+from graphtap.compiler.ir.values import CHANNELS_LAST, Object, Pieces, Unsupported, View
 
 aten = torch.ops.aten
 
 
 def _whole(b: Builder, pieces: Sequence[View]) -> View:
     result = b.meta()
-    channels_last = result.ndim == 4 and any(
-        x.ndim == 4 and x.shape[1] != 1 and x.strides[1] == 1 for x in pieces
-    )
-    return b.empty(
-        result.shape, result.dtype, CHANNELS_LAST if channels_last else memory_order(result.strides)
-    )
+    channels_last = result.ndim == 4 and any(x.shape[1] != 1 and x.strides[1] == 1 for x in pieces)
+    order = CHANNELS_LAST if channels_last else memory_order(result.strides)
+    return b.empty(result.shape, result.dtype, order)
 
 
-def _joined(b: Builder, pieces: Sequence[View], dim: int) -> View:
-    pieces = [x for x in pieces if 0 not in x.shape]
-    if len(pieces) == 1 and pieces[0].dtype is b.meta().dtype:
-        return pieces[0]
-    out = _whole(b, pieces)
-    if all(piece.dtype is out.dtype for piece in pieces):
-        out.buffer.pieces = (dim, pieces)
-    b.add(Concatenation(out, dim, pieces))
+def _joined(b: Builder, views: Sequence[View], dim: int) -> View:
+    pieces, dtype = Pieces.of(dim, views), b.meta().dtype
+    return _put_together(b, pieces, converts=any(x.dtype is not dtype for x in pieces.views))
+
+
+def _put_together(b: Builder, pieces: Pieces, *, converts: bool = False) -> View:
+    if len(pieces.views) == 1 and not converts:
+        return pieces.views[0]
+    out = _whole(b, pieces.views)
+    if not converts:
+        out.buffer.pieces = pieces
+    b.add(Concatenation(out, pieces.dim, pieces.views))
     return out
 
 
@@ -64,13 +65,8 @@ def slice_scatter(
         raise Unsupported
     dim = axis(dim, x.ndim)
     before = minimum(slice_start(start, x.shape[dim]), x.shape[dim] - source.shape[dim])
-    after = before + source.shape[dim]
-    pieces = x.pieces_along(dim) if _is_last_use(b, x) else [x]
-    return _joined(
-        b,
-        [*part_of(pieces, dim, 0, before), source, *part_of(pieces, dim, after, x.shape[dim])],
-        dim,
-    )
+    pieces = x.pieces_along(dim) if _is_last_use(b, x) else Pieces.of(dim, [x])
+    return _put_together(b, pieces.overwritten(before, source, x.shape[dim]))
 
 
 def _is_last_use(b: Builder, x: View) -> bool:
@@ -131,7 +127,6 @@ def roll(b: Builder, x: View, shifts: Sequence[Size], dims: Sequence[int] = ()) 
     for shift, dim in zip(shifts, dims):
         moved = shift % x.shape[dim]
         staying = x.shape[dim] - moved
-        x = _joined(
-            b, [x.narrow(dim, staying, moved), x.narrow(dim, 0, staying)], axis(dim, x.ndim)
-        )
+        swapped = [x.narrow(dim, staying, moved), x.narrow(dim, 0, staying)]
+        x = _joined(b, swapped, axis(dim, x.ndim))
     return x

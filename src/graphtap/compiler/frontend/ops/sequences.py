@@ -35,7 +35,7 @@ def _times_used(node: object) -> int:
 
 def product_of_step(b: Builder, x: View, weight: View, multiply: Multiply) -> View | None:
     """x @ weight, where x is a step of a sequence, alone or joined to the loop's state."""
-    pieces = x.pieces_along(1)
+    pieces = x.pieces_along(1).views
     which = next((n for n, piece in enumerate(pieces) if piece in b.sequences), None)
     if which is None or len(pieces) > 2:
         return None

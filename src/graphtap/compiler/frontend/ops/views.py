@@ -38,32 +38,12 @@ def slice_start(start: Size | Object | None, length: Size) -> Size:
     return maximum(from_start(start, length), 0)
 
 
-def part_of(pieces: Sequence[View], dim: int, start: Size, end: Size) -> list[View]:
-    """What lies in [start, end) of their concatenation."""
-    if len(pieces) == 1:
-        return [pieces[0].narrow(dim, start, end - start)]
-    found = []
-    at: Size = 0
-    for piece in pieces:
-        length = piece.shape[dim]
-        first, last = maximum(start - at, 0), minimum(end - at, length)
-        if not is_nonnegative(first - last):
-            found.append(
-                piece
-                if last - first == length
-                else piece.narrow(dim, first, maximum(last - first, 0))
-            )
-        at += length
-    return found
-
-
 def _narrowed(x: View, dim: int, start: Size, length: Size) -> View:
-    found = part_of(x.pieces_along(dim), dim, start, start + length)
-    return (
-        found[0]
-        if len(found) == 1 and found[0].shape[dim] == length
-        else x.narrow(dim, start, length)
-    )
+    """If it lies within one piece of a concatenation, then that need not be put together."""
+    found = x.pieces_along(dim).between(start, start + length)
+    if len(found) == 1 and found[0].shape[dim] == length:
+        return found[0]
+    return x.narrow(dim, start, length)
 
 
 @lowers(
