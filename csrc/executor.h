@@ -16,8 +16,8 @@ namespace graphtap::executor {
 // Operands in order: w is a word, o an object, n a plain number. The first receives the result, if
 // there is one.
 enum class Op {
-  kFold,  // o function, o inputs...: fills the table of constants, again if one of those inputs has
-          // changed
+  // Fills the table of constants, and again whenever one of those inputs has changed.
+  kFold,            // o function, o inputs...
   kPointer,         // w, o
   kMutablePointer,  // w, o
   kSize,            // w, o, n dimension

@@ -10,14 +10,15 @@
 
 namespace graphtap::executor {
 
+// What all calls of a linked plan share.
 struct Code {
   std::vector<int32_t> operands;
   std::vector<Instruction> instructions;
   std::vector<int64_t> words;
   Py_ssize_t inputs = 0, temporaries = 0;
   bool calls_aten = false;
-  std::map<std::pair<const Instruction*, int>, GrainTrials>
-      trials;  // by run, and by the logarithm of its work
+  // By run, and by the logarithm of its work.
+  std::map<std::pair<const Instruction*, int>, GrainTrials> trials;
   std::vector<Stamp> stamps;
   Ref constants;  // a tuple; null until the first call
 };
