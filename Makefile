@@ -4,15 +4,22 @@ BIN := $(abspath $(VENV))/bin
 CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/cpu/kernels/*) $(wildcard examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint docs browser bench zoo ops fuzz soak sanitize exports packages matrix matrix-quick clean
+# Python compiles the few modules that are imported, once. pip would compile them all.
+PIP_INSTALL := pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo install test lint docs browser bench zoo ops fuzz soak sanitize exports packages
+.PHONY: pythons matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.test browser
+install: $(VENV)/.dev
+
+test: install browser
 	OMP_WAIT_POLICY=passive pytest -n 2 --dist loadfile -m "not slow"
 
-lint: $(VENV)/.test $(VENV)/.lint node_modules docs
+lint: install node_modules docs
 	ruff check . && ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
@@ -23,7 +30,7 @@ lint: $(VENV)/.test $(VENV)/.lint node_modules docs
 	npm run --silent lint
 
 # The manual, as a site in build/site. A broken link, or a page that mkdocs.yml does not list, fails the build.
-docs: $(VENV)/.lint
+docs: install
 	$(BIN)/mkdocs build --strict
 
 # The long runs. docs/reference/performance.md and docs/reference/guarantees.md hold their figures.
@@ -36,20 +43,21 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/recording.py
 
-zoo: $(VENV)/.test
+zoo: install
 	$(BIN)/pytest -m slow tests/replay/test_dynamic.py
 	$(BIN)/python benchmarks/zoo.py nn --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize
 
-ops: $(VENV)/.test
+ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
 
-fuzz: $(VENV)/.test
+fuzz: install
 	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py
 	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/serialize
+	$(BIN)/pytest -m slow tests/compiler/test_growth.py
 
-exports: $(VENV)/.test
+exports: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/export
 	$(BIN)/python benchmarks/exports.py
 
@@ -63,16 +71,17 @@ QUICK := tests/frames tests/test_cases.py tests/replay/test_generated_programs.p
 	-k "not native and not fallback and (bytecode or not test_case_is)"
 WITH = PATH="$(abspath build/python-$*/bin):$$PATH" OMP_WAIT_POLICY=passive
 
+pythons: $(PYTHONS:%=build/python-%/.ready)
 matrix: test $(PYTHONS:%=test-%)
 matrix-quick: $(PYTHONS:%=extension-%)
 	$(MAKE) --jobs --output-sync $(PYTHONS:%=quick-%)
 
 test-%: build/python-%/.ready browser
-	$(WITH) python -m pip install --quiet --editable ".[test]"
+	$(WITH) python -m $(PIP_INSTALL) --editable ".[test]"
 	$(WITH) python -m pytest -n 2 --dist loadfile -m "not slow"
 
 extension-%: build/python-%/.ready
-	$(WITH) CPPFLAGS=-Werror python -m pip install --quiet --editable . pytest hypothesis
+	$(WITH) CPPFLAGS=-Werror python -m $(PIP_INSTALL) --editable . pytest hypothesis
 
 quick-%:
 	$(WITH) python -m pytest -q -p no:cacheprovider -m "not slow" $(QUICK)
@@ -80,7 +89,7 @@ quick-%:
 .PRECIOUS: build/python-%/.ready
 build/python-%/.ready:
 	@command -v $(MICROMAMBA) >/dev/null || { echo "Install micromamba, or set MICROMAMBA to mamba or conda."; exit 1; }
-	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) -c conda-forge python=$* "pytorch=$(TORCH_$*)=cpu*" pip
+	$(MICROMAMBA) create --quiet --yes --no-pyc --prefix $(abspath $(@D)) -c conda-forge python=$* "pytorch=$(TORCH_$*)=cpu*" pip
 	touch $@
 
 # Installs the sdist, the wheel and the repository afresh, beside the oldest and the newest torch.
@@ -92,14 +101,14 @@ build/torch-%/bin/python:
 	$(PYTHON) -m venv build/torch-$*
 	$@ -m pip install --quiet torch==$* || { rm -r build/torch-$*; exit 1; }
 
-soak: $(VENV)/.test
+soak: install
 	$(BIN)/pytest -rP -m slow tests/faults/test_soak.py tests/faults/test_interrupts.py
 
 # The suite, or TESTS, under AddressSanitizer and UBSan, with a package and a cache of its own. Needs GCC on Linux.
 # Instrumented functions take more stack, and Chromium does not start with the sanitizers preloaded.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := $(abspath build/sanitize)
-sanitize: $(VENV)/.test $(SANITIZED)/c++
+sanitize: install $(SANITIZED)/c++
 	CPPFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
 		$(BIN)/python setup.py --quiet build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
 	ulimit -s 65536 && LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -121,12 +130,12 @@ browser:
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/$(PIP_INSTALL) torch==2.13.0
 	touch $@
 
 # One stamp for each extra. The extension is built again whenever its sources change.
 $(VENV)/.%: $(VENV)/.torch pyproject.toml setup.py $(wildcard csrc/*)
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/$(PIP_INSTALL) --editable ".[$*]"
 	touch $@
 
 node_modules: package-lock.json
