@@ -1,8 +1,7 @@
-"""Runs one case of tests/cases for each line of its input, "FILE CASE BACKEND", and answers with a
-line of JSON.
+"""Runs a case for each line of its input, "FILE CASE BACKEND", and answers with a line of JSON.
 
-It is a process of its own, which has done nothing but import, since the runner forks for each run
-of a case.
+The runner forks for each run of a case, so this process does nothing but import. That includes
+what symbolic sizes need, which would otherwise take each fork longer than its case does.
 """
 
 import contextlib
@@ -15,7 +14,10 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import torch.export._trace  # noqa: F401
+
 import graphtap
+import graphtap.lowering.symbolic
 from graphtap.backends.cpu import planner
 
 CASES = Path(__file__).parent / "cases"

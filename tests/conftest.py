@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -8,9 +9,21 @@ import torch
 from graphtap.backends.plan_cache import disk, lookup
 from graphtap.errors import ExportError
 
-
 # A test of the background compiler takes it away.
 os.environ["GRAPHTAP_SYNC"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Hides the millions of objects that imports have made from the garbage collector.
+
+    Each full collection would go through them all. So would each recording's search for extension
+    functions, once any test has loaded an extension.
+    """
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 import copy
 import functools
-import gc
 
 import pytest
 import torch
@@ -18,9 +17,7 @@ def path(request, tmp_path):
 
 @pytest.fixture(autouse=True, scope="module")
 def quicker_converters():
-    """Most of a small export's time goes to listing the same ops again, and to
-    collecting garbage.
-    """
+    """Most of a small export's time goes to listing the same ops again."""
     from torch._export import utils
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
@@ -36,6 +33,4 @@ def quicker_converters():
         patch.setattr(
             utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops)
         )
-        gc.freeze()
         yield
-        gc.unfreeze()

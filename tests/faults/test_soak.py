@@ -35,7 +35,6 @@ def assert_flat(step, count, watched):
 
     At the full counts, so is one allocation.
     """
-    gc.freeze()  # the collector need not go through torch each time
     watched = [*watched, torch.Tensor, torch.float32, graphtap._C.MISSING]
     figures = []
     for calls in (min(count, 2000), count):

@@ -45,9 +45,7 @@ def nbytes(value: Value) -> int:
 
 
 def is_held(value: Value) -> bool:
-    """Whether it is a parameter, a buffer or an optimizer's state, as first seen or after writes in
-    place.
-    """
+    """Whether it is a parameter, a buffer or an optimizer's state, even after in-place writes."""
     node = value.first.node
     # A parameter made during the recording appears as a view that no op made.
     return node.kind == "parameter" or (node.kind == "op" and not node.inner and _is_adopted(node))

@@ -71,8 +71,9 @@ class Diff:
 
 
 def diff(a: Graph, b: Graph, *, rtol: float = 1e-5) -> Diff:
-    """Compare structure, arguments and shapes; and values, to within `rtol` of their scale, if both
-    have statistics.
+    """Compare structure, arguments and shapes.
+
+    If both graphs have statistics, compare values too, to within `rtol` of their scale.
     """
     for graph in (a, b):
         if not isinstance(graph, Graph):

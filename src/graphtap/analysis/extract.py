@@ -19,8 +19,9 @@ from graphtap.recorder import Observer, Recorder, recording, session
 def extract(
     model: Callable[..., object], names: str | Iterable[str] | Mapping[str, str]
 ) -> nn.Module:
-    """A module that runs `model` and returns a dict of these nodes' and submodules' results, with
-    their gradients.
+    """A module that runs `model`, and returns a dict of these nodes' and submodules' results.
+
+    The results keep their gradients.
 
     If `names` is a dict, it gives the key for each name.
     """
@@ -115,9 +116,7 @@ class _Kept:
         self._tensor, self._version, self._copy = tensor, _version(tensor), tensor.clone()
 
     def as_it_was(self) -> Tensor:
-        """The tensor itself where possible, since only it has gradients with respect to what came
-        after it.
-        """
+        """The tensor itself if possible, since only it gets gradients from what came after it."""
         tensor, copy = self._tensor, self._copy
         is_same = _version(tensor) == self._version
         if is_same and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested):

@@ -94,9 +94,7 @@ def measure(
     kwargs: dict[str, object],
     runs: int,
 ) -> Profile:
-    """Capture the program into `graph`, then time each recorded call `runs` times after one run to
-    warm up.
-    """
+    """Capture the program into `graph`, warm up once, and time each call `runs` times."""
     if type(runs) is not int or runs < 1:
         raise GraphtapError(f"runs is {runs!r}", remedy="Give a whole number, 1 or more.")
     memory = _PeakMemory()
@@ -130,9 +128,7 @@ def _modules_around(node: Node) -> list[str]:
 
 
 class _PeakMemory(Observer):
-    """Follows each new storage until it is freed, so what autograd or a variable keeps alive is
-    counted.
-    """
+    """Follows each new storage until it is freed, to count all that keeps it alive."""
 
     def __init__(self) -> None:
         self.peak = self._held = 0

@@ -166,8 +166,9 @@ def _seeded(program: Callable[..., object], model: models.Model) -> dict[str, An
 def _compare(
     expected: dict[str, torch.Tensor], actual: dict[str, torch.Tensor]
 ) -> tuple[float | None, bool]:
-    """The largest error, relative to its tensor's largest element, and whether each is within
-    tolerance.
+    """The largest error, and whether every error is within tolerance.
+
+    An error is relative to its tensor's largest element.
     """
     if [(path, t.shape, t.dtype) for path, t in expected.items()] != [
         (p, t.shape, t.dtype) for p, t in actual.items()

@@ -45,9 +45,7 @@ _QUOTES = "\"'“”"
 
 
 class NumbersOrShape(NamedTuple):
-    """Whole numbers, such as `8` or `2,8`, until `settle` has seen the parameter that
-    they are for.
-    """
+    """Whole numbers, such as `8` or `2,8`, until `settle` has seen their parameter."""
 
     text: str
     device: str
@@ -87,9 +85,7 @@ def parse(
 def settle(
     function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]]:
-    """Decides whether whole numbers are themselves or a shape, by their parameter's annotation or
-    default.
-    """
+    """Decides by their parameter's annotation or default whether whole numbers are a shape."""
     try:
         parameters = dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):  # it is compiled, and keeps no signature
@@ -133,9 +129,7 @@ def _settled(value: object, parameter: inspect.Parameter | None, name: str | Non
 
 
 def _takes(parameter: inspect.Parameter | None) -> set[str]:
-    """Those of "tensor", "number" and "sequence" (of numbers) that its annotation or its default
-    allows.
-    """
+    """Which of "tensor", "number" and "sequence" its annotation or its default allows."""
     if parameter is None:
         return set()
     described = f"{parameter.annotation} {type(parameter.default).__name__}"

@@ -54,9 +54,7 @@ class Model:
 
 
 def forget_launcher(graph: G) -> G:
-    """In a model made of torch's modules alone, the nearest line that is not torch's is the one
-    that started us.
-    """
+    """In a model of torch's modules alone, the nearest line outside torch is what started us."""
     launcher = getattr(sys.modules["__main__"], "__file__", None)
     for node in graph.nodes:
         holders: list[Node | Scope] = [node, *node.walk(), *outward(node.scope)]

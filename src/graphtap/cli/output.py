@@ -1,6 +1,4 @@
-"""What the commands print: tables and progress on a terminal, plain text in a pipe, or
-JSON alone.
-"""
+"""What the commands print: tables and progress on a terminal, plain text in a pipe, or JSON."""
 
 import json
 import sys

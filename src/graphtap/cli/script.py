@@ -34,9 +34,7 @@ def steps(text: str) -> range:
 
 
 class _Window:
-    """Records from the end of the step before the first that is wanted, so the others run at full
-    speed.
-    """
+    """Starts recording when the step before the wanted ones ends, so others run at full speed."""
 
     def __init__(self, wanted: range | None, values: bool) -> None:
         self.graph: Graph | None = None

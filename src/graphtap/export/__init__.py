@@ -1,3 +1,1 @@
-"""Graphs to files that other runtimes run: through `torch.export`, and verified before they are
-kept.
-"""
+"""Exports graphs through `torch.export`, and verifies each file before it is kept."""

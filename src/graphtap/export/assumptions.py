@@ -100,8 +100,9 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
 
     Raises if there is any and the format cannot.
     """
-    checks = [(node, f"a value was {value!r:.60} here") for node, value in tracer.checked_values]
-    for node, holds in tracer.conditions:
+    requirements, pinned = tracer.remaker.requirements, tracer.remaker.pinned
+    checks = [(node, f"a value was {value!r:.60} here") for node, value in requirements.on_data]
+    for node, holds in requirements.on_sizes:
         condition = holds.node.expr
         if not dimensions.is_told_by_bounds(condition):
             checks.append((node, f"this path is taken only where {dimensions.show(condition)}"))
@@ -122,7 +123,7 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
     ]
     for name, size in dimensions.fixed().items():
         remedy = ". An example in which it is 2 or more may leave it open" if size == 1 else ""
-        place = f"{place_of(tracer.pinned[name])}: " if name in tracer.pinned else ""
+        place = f"{place_of(pinned[name])}: " if name in pinned else ""
         found.append(
             f"{place}{name} is fixed at {size}, by the program or by an op that it calls{remedy}"
         )

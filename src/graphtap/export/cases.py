@@ -1,5 +1,6 @@
-"""The inputs that a file is verified on: the examples, the user's own, and the examples with other
-values and sizes.
+"""The inputs that a file is verified on.
+
+They are the examples, the user's own, and the examples with other values and sizes.
 """
 
 from __future__ import annotations
@@ -53,9 +54,7 @@ def _repeated(x: Tensor) -> Tensor:
 
 
 def _padded(x: Tensor) -> Tensor:
-    """With zeros in the last third of the last dimension, as a mask or a sequence of tokens may
-    have.
-    """
+    """With zeros in the last third of the last dimension, like a padded mask or sequence."""
     x = x.clone()
     if x.dim():
         x[..., math.ceil(x.shape[-1] * 2 / 3) :] = 0
@@ -151,8 +150,9 @@ def case_at(
     sizes: dict[object, int],
     on_any_path: bool = False,
 ) -> Case | None:
-    """The examples, repeated or cut to these sizes, unless a call refuses them or the program takes
-    another path.
+    """The examples, repeated or cut to these sizes.
+
+    There are none if a call refuses them, or if the program takes another path.
     """
     changed = [
         f"{dimensions.names[s]} = {n}" for s, n in sizes.items() if n != dimensions.examples[s]

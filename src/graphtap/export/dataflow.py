@@ -1,6 +1,4 @@
-"""Which values of a graph can differ from one run of a file to the next, and which of
-them matter.
-"""
+"""Which of a graph's values can differ between two runs of a file, and which of them matter."""
 
 from __future__ import annotations
 

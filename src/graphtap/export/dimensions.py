@@ -88,17 +88,13 @@ class Dimensions:
         return _always_holds(condition, {symbol: self.bounds(symbol) for symbol in self.examples})
 
     def conditions(self) -> list[Any]:
-        """All that tracing took for granted about the sizes of the inputs, beyond that
-        none is 0.
-        """
+        """All that tracing assumed about the inputs' sizes, except that none is 0."""
         spans = dict.fromkeys(self.examples, (1, None))
         on_inputs = [guard for guard in self._guards if guard.free_symbols <= spans.keys()]
         return [guard for guard in dict.fromkeys(on_inputs) if not _always_holds(guard, spans)]
 
     def exceptions(self) -> Iterator[dict[Any, int]]:
-        """For each condition that the bounds do not imply, sizes that are within them and do not
-        meet it.
-        """
+        """For each condition that the bounds do not imply, sizes within them that break it."""
         for condition in self.conditions():
             tries = (
                 {symbol: size}

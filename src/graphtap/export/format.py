@@ -55,9 +55,7 @@ class Format:
         raise NotImplementedError
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
-        """Raises NotRunnableError, now or when it is run, if the file is sound but cannot be run
-        here.
-        """
+        """Raises NotRunnableError, now or on a run, if the file is sound but cannot run here."""
         raise NotImplementedError
 
     def inputs(self, interface: Interface) -> dict[str, Value]:
@@ -77,9 +75,7 @@ class Format:
 
     @contextmanager
     def tracing(self, *, is_dynamic: bool) -> Iterator[None]:
-        """Without these settings, torch fixes the length of an LSTM's input, and any dimension that
-        is 1.
-        """
+        """Keeps torch from fixing the length of an LSTM's input, and dimensions that are 1."""
         with ExitStack() as stack:
             if is_dynamic:
                 stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]

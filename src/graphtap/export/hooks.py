@@ -19,8 +19,9 @@ def register_export(
     onnx: Lowering | None = None,
     coreml: Lowering | None = None,
 ) -> None:
-    """Say how calls of an autograd.Function or an extension function are exported. This replaces
-    what was said before.
+    """Say how calls of an autograd.Function or an extension function are exported.
+
+    This replaces what was said before.
 
     Each lowering gets the call's arguments by name. `torch` is written in torch and serves every
     format; `onnx` is written with an onnxscript opset, and `coreml` with MIL's builder. "custom"

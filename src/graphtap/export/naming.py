@@ -1,5 +1,6 @@
-"""Keeps the user's names in an exported program: module paths, lines, Functions with their scalars,
-dimensions.
+"""Keeps the user's names in an exported program.
+
+They name module paths, lines, Functions with their scalars, and dimensions.
 """
 
 from __future__ import annotations
@@ -21,9 +22,7 @@ _SCALARS = (bool, int, float, str)
 
 
 def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> None:
-    """Replace the number of each op's call, which tracing left in its meta, with what the user
-    knows it by.
-    """
+    """Replaces the call's number, which tracing left in each op's meta, with its names."""
     graphs = [
         part.graph for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)
     ]

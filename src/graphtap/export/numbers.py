@@ -183,9 +183,7 @@ def compute(node: Node, args: tuple[Any, ...]) -> Any:
 
 
 def would_raise(node: Node, args: tuple[object, ...], result: object) -> Tensor | None:
-    """Whether Python raises an error where `compute` gives an infinity or a NaN. None if it never
-    does.
-    """
+    """Whether Python raises where `compute` gives an infinity or a NaN. None if it cannot."""
     if not isinstance(result, Read) or isinstance(node.outputs[0].sample, np.generic):
         return None
     if node.target in (operator.truediv, operator.floordiv, operator.mod):

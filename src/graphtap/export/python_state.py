@@ -67,9 +67,7 @@ def _is_same(now: object, before: object) -> bool:
 
 
 def refuse_what_matters(interface: Interface, builder: RecordingBuilder) -> None:
-    """State may change from call to call, as a count of calls does, provided that no result depends
-    on it.
-    """
+    """State such as a count of calls may change, provided that no result depends on it."""
     graph = interface.graph
     needed = dataflow.needed_calls(graph, interface.outputs.values())
     readers = {

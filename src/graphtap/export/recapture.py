@@ -1,6 +1,4 @@
-"""Captures a program again for its file, with what `capture` leaves out: where numbers go, and what
-state it keeps.
-"""
+"""Captures a program again for export, to see where its numbers go and what state it keeps."""
 
 from __future__ import annotations
 
@@ -28,8 +26,9 @@ _QUESTIONS = (torch.compiler.is_exporting, torch.compiler.is_compiling)
 
 
 class _Exporting(Monitor):
-    """Tells a program that asks that it is being exported, upon which libraries leave out shortcuts
-    that test data.
+    """Tells a program that asks that it is being exported.
+
+    Libraries then leave out the shortcuts that test data.
 
     torch's own modules are not told, since their other path gives other results: no zeros for
     padding, for one.
@@ -111,9 +110,7 @@ def _capture(
 
 
 def _capture_stateless(interface: Interface, example: Case) -> Interface | None:
-    """State that one call changes is followed through the next, to see whether the results depend
-    on it.
-    """
+    """Follows state that one call changes through the next, to see if results depend on it."""
     with reference.undisturbed(interface):
         found = _capture(interface, example, Monitor)
         if found and (changed := python_state.changed(found.builder)):
@@ -142,8 +139,9 @@ def _require_same_as_captured(interface: Interface, example: Case, tolerance: fl
 
 
 def _agrees(candidate: Interface, original: Interface, given: list[Case], tolerance: float) -> bool:
-    """Whether the candidate's graph gives what the program does: on the first case, and on any
-    other that both take.
+    """Whether the candidate's graph gives what the program does.
+
+    They are compared on the first case, and on any other that both accept.
     """
     if (list(candidate.inputs), list(candidate.outputs)) != (
         list(original.inputs),

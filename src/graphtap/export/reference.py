@@ -42,9 +42,7 @@ class Case:
 
 @contextmanager
 def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
-    """Afterwards the RNG, the tensors that the graph writes and the attributes of modules are as
-    they were.
-    """
+    """Restores the RNG, the tensors that the graph writes, and the attributes of modules."""
     graph = interface.graph
     contents: dict[int, tuple[Any, Any]] = {}
 
@@ -78,8 +76,10 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
 
 
 def can_run_program(interface: Interface) -> bool:
-    """A training step would step the user's optimizer, and a cache that was passed in empty has
-    been filled since.
+    """Some programs cannot be called again.
+
+    A training step would step the user's optimizer, and a cache that was passed in empty has been
+    filled since.
     """
     graph = interface.graph
     trains = any(node.phase != "forward" for node in graph.nodes)
@@ -95,9 +95,7 @@ def fixed_objects(arguments: object) -> list[object]:
 def arguments_for(
     interface: Interface, case: Case
 ) -> tuple[tuple[object, ...], dict[str, object], dict[str, Tensor]]:
-    """The program's arguments and keyword arguments, on copies of the case's tensors, and those
-    copies by path.
-    """
+    """The program's args and kwargs on copies of the case's tensors, and the copies by path."""
     program, copies = interface.graph.program, dict[int, Tensor]()
     assert program is not None
 
@@ -145,9 +143,7 @@ def run_program(interface: Interface, case: Case, seed: int = SEED) -> list[Tens
 def run_graph(
     interface: Interface, case: Case, seed: int = SEED, wanted: Sequence[Value] = ()
 ) -> list[Tensor]:
-    """What the recorded calls give for the interface's outputs, or for `wanted` at the moment that
-    each is made.
-    """
+    """What the recorded calls give for the outputs, or for `wanted` as each of them is made."""
     kept = dict.fromkeys(wanted)
     for node, env in _steps(interface, case.tensors, seed):
         kept |= {

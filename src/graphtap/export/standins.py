@@ -1,6 +1,4 @@
-"""An op that stands in the exported program for a call whose lowering is written in the format's
-own language.
-"""
+"""An op that stands in for a call whose lowering is written in the format's own language."""
 
 from __future__ import annotations
 

@@ -69,9 +69,7 @@ class Verifier:
     def _compare_variation(
         self, run: Runner, case: Case, watch: Callable[[Sequence[Value]], Runner]
     ) -> None:
-        """Nobody chose these inputs, so the program may refuse them, and may be ill-conditioned on
-        them.
-        """
+        """Nobody chose these inputs, so the program may refuse them or be ill-conditioned."""
         try:
             expected = self._reference(self.interface, case)
         except Exception:

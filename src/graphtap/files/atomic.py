@@ -1,6 +1,4 @@
-"""Writes a file whole or not at all, and otherwise as writing it in place would: links and
-permissions hold.
-"""
+"""Writes a file whole or not at all. Links and permissions hold, as if written in place."""
 
 import errno
 import os
@@ -24,8 +22,9 @@ _WRITE_ERRORS = {
 
 
 def named_after(path: Path) -> Path:
-    """The file beside which its companions, such as weights, lie: a link's target, unless that is
-    of another type.
+    """The file beside which its companions, such as weights, lie.
+
+    That is a link's target, unless the target is of another type.
     """
     target = _real(path)
     return target if path.is_symlink() and target.suffix == path.suffix else path

@@ -26,9 +26,7 @@ def portable_path(file: str) -> str:
 
 
 def without_folders(text: str) -> str:
-    """A repr, such as a module's or a `Path`'s, with each quoted path of this machine made
-    portable.
-    """
+    """A repr, such as a module's, with each quoted path of this machine made portable."""
 
     def shortened(path: re.Match[str]) -> str:
         return portable_path(path[0]) if os.path.isdir(path["top"]) else path[0]

@@ -1,6 +1,4 @@
-"""The ATen level of `to_fx`: each stretch of calls that can be lowered is, and the other calls stay
-as they are.
-"""
+"""The ATen level of `to_fx`. Calls that cannot be lowered stay as they are."""
 
 from __future__ import annotations
 

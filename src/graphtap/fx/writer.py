@@ -180,7 +180,9 @@ def _tensor_methods() -> dict[int, str]:
 
 
 def _has_usable_name(target: Any) -> bool:
-    """fx calls what is torch's by its dotted name, which need not lead to it, and writes `-2 ** x`
+    """fx writes some calls wrongly.
+
+    It calls what is torch's by its dotted name, which need not lead to it. And it writes `-2 ** x`
     for pow(-2, x).
     """
     try:
@@ -193,9 +195,7 @@ def _has_usable_name(target: Any) -> bool:
 
 
 def _with_modes(body: list[str]) -> list[str]:
-    """Puts the switches in a `with`, so that an exception leaves the caller's modes as
-    they were.
-    """
+    """Puts the switches in a `with`, so that an exception restores the caller's modes."""
     before, opening, after = re.split(
         r"(\w+ = contextlib_ExitStack\w*\(\)\n|\Z)", "".join(body), maxsplit=1
     )

@@ -1,6 +1,4 @@
-"""The thread's settings that change what a torch call does, and that programs switch as
-they run.
-"""
+"""The thread's settings that change what a torch call does, and that programs switch."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

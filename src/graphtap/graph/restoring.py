@@ -1,6 +1,4 @@
-"""Lets a graph be run again, as for timing or comparing, and leaves no trace in the
-user's state.
-"""
+"""Lets a graph be run again, as for timing or comparing, without changing the user's state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,9 +32,7 @@ def accelerators_of(graph: Graph) -> list[torch.device]:
 
 @contextmanager
 def restoring(graph: Graph) -> Iterator[None]:
-    """Afterwards the tensors that the graph writes, and the generators that it draws from, are as
-    they were.
-    """
+    """Restores the tensors that the graph writes, and the generators that it draws from."""
     written, devices = written_memory(graph), accelerators_of(graph)
     tensors = [
         (t, t.detach(), t.detach().clone())

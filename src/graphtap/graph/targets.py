@@ -46,6 +46,7 @@ def set_data(tensor: Tensor, data: Tensor) -> Tensor:
 
 
 def unseen(event: str) -> None:
-    """Marks something that does nothing to the tensors in the graph: a wait for a device, work for
-    another thread.
+    """Marks something that does nothing to the graph's tensors.
+
+    Examples are a wait for a device, and work for another thread.
     """

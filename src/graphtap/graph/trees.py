@@ -1,6 +1,4 @@
-"""Nested containers, and objects taken apart so that the tensors in them can be named
-and replaced.
-"""
+"""Nested containers, and objects taken apart so that their tensors can be named and replaced."""
 
 from __future__ import annotations
 
@@ -90,9 +88,7 @@ def named_leaves(tree: object, cls: type[T], path: str = "") -> Iterator[tuple[s
 
 
 def take_apart(thing: Any, within: tuple[int, ...] = ()) -> object:
-    """A tree in which each object that holds tensors, such as a dataclass or a KV cache, is a
-    `Record`.
-    """
+    """A tree in which each object that holds tensors, such as a KV cache, is a `Record`."""
     kind = type(thing)
     if issubclass(kind, _CLOSED) or id(thing) in within or len(within) > MAX_DEPTH:
         return thing

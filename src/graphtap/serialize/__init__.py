@@ -1,5 +1,6 @@
-"""The saved form of a graph. docs/reference/format.md is its specification, and what a version says
-never changes.
+"""The saved form of a graph.
+
+docs/reference/format.md is its specification. What a version says never changes.
 """
 
 from pathlib import Path

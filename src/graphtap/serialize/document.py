@@ -1,6 +1,4 @@
-"""From a file to its JSON object, or to an error that says whether it is foreign, truncated, newer
-or too large.
-"""
+"""Reads a file's JSON object, or says that it is foreign, truncated, newer or too large."""
 
 import json
 import re

@@ -72,8 +72,9 @@ def path_of(thing: object) -> str | None:
 
 
 def allows(target: object, args: tuple[object, ...]) -> bool:
-    """Any attribute but a tensor's own properties would lead out of torch, and so would a class
-    made on the spot.
+    """Only a tensor's own properties stay within torch.
+
+    Any other attribute would lead out of it, and so would a class made on the spot.
     """
     if target is getattr or target is setattr:
         return len(args) > 1 and type(args[1]) is str and args[1] in _ATTRIBUTES

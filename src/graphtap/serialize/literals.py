@@ -1,5 +1,6 @@
-"""Arguments and results as JSON. What JSON has no form for is an object with one key, which says
-what it is.
+"""Arguments and results as JSON.
+
+What JSON has no form for becomes an object with one key, which says what it is.
 """
 
 from __future__ import annotations

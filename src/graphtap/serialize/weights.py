@@ -104,9 +104,7 @@ def read_weights(weights: Weights, path: Path) -> dict[Value, object] | None:
 
 
 def _restored(tensor: Tensor, value: Value, path: Path) -> Tensor:
-    """As it was recorded: which views are possible, and the last bits of results, depend on the
-    strides.
-    """
+    """As it was recorded, since the possible views and the last bits depend on the strides."""
     if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
         cause = (
             f"{value.name} is {tensor.dtype}{list(tensor.shape)}, not "

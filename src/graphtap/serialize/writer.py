@@ -201,9 +201,7 @@ class _Writer:
         )
 
     def _parent(self, scope: Scope) -> object:
-        """From the outermost in, because a recursive program's scopes go as deep as
-        Python's stack.
-        """
+        """From the outermost in, since a recursive program's scopes are as deep as its stack."""
         chain = [scope.parent]
         while (link := chain[-1]) and link not in self._scope.positions:
             chain.append(link.parent)

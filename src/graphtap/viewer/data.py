@@ -1,6 +1,4 @@
-"""What the page's script is given: the outline in columns, a layout for each distinct group, and
-the overlays.
-"""
+"""The page's data: the outline in columns, a layout for each distinct group, and overlays."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any

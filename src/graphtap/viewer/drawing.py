@@ -67,9 +67,7 @@ def write(graph: Graph, path: Path, *, depth: int | None = None) -> None:
 
 @cache
 def _load_fonts() -> None:
-    """The Fontconfig that comes with Graphviz complains, once, of any newer system's
-    configuration.
-    """
+    """The Fontconfig that comes with Graphviz complains once of a newer system's settings."""
     import pygraphviz
 
     with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as before:

@@ -1,6 +1,4 @@
-"""The page: one file that holds the outline, a layout for each distinct group, and the script that
-draws them.
-"""
+"""The page: one file that holds the outline, its layouts, and the script that draws them."""
 
 import base64
 import hashlib

@@ -55,9 +55,7 @@ def first_view(root: Item) -> set[Item]:
 
 
 def _repeats(item: Item, other: Item) -> bool:
-    """Whether it would show the same model a second time, as a prefill does beside its
-    decode loop.
-    """
+    """Whether it would show the same model twice, as a prefill does beside its decode loop."""
     return bool(item.weights) and item.weights == other.weights and item not in other.walk()
 
 
@@ -66,9 +64,7 @@ def _opens_to_calls(item: Item) -> bool:
 
 
 def _share(item: Item, root: Item) -> float:
-    """Backward mirrors forward, and an optimizer does the same to every parameter, so those come
-    second.
-    """
+    """Backward mirrors forward, and an optimizer treats parameters alike, so both come second."""
     share = max(item.calls / max(root.calls, 1), item.flops / max(root.flops, 1))
     return share if item.phase == "forward" else min(share, _LEAST_SHARE)
 

@@ -1,5 +1,6 @@
-"""Teaches coremltools the ops that it lacks: arithmetic on sizes, outputs, users' lowerings and
-custom layers.
+"""Teaches coremltools the ops that it lacks.
+
+They are arithmetic on sizes, outputs, users' lowerings and custom layers.
 """
 
 from __future__ import annotations
@@ -98,8 +99,9 @@ def _stand_in(context: Any, node: Any) -> None:
 
 
 def _layer(stand_in: standins.StandIn, tensors: list[Any]) -> object:
-    """A custom layer has the Function's class name, its tensors as inputs and its scalars as
-    parameters.
+    """A custom layer is named after the Function's class.
+
+    Its inputs are the Function's tensors, and its parameters are the scalars.
     """
     node, domains = (
         stand_in.node,

@@ -1,5 +1,6 @@
-"""What only Core ML needs, and some ops of its own that coremltools makes of no ATen op without
-changing them.
+"""The formulas that only Core ML needs.
+
+Some give ops of Core ML's own, to which coremltools converts no ATen op unchanged.
 """
 
 from __future__ import annotations
@@ -53,9 +54,7 @@ torch.library.register_fake(_SCATTER, lambda x, *_: x.new_empty(x.shape), lib=_L
 
 @_formula(aten.where.self)
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> Any:
-    """coremltools broadcasts the operands itself, and goes wrong on sizes that vary and
-    on scalars.
-    """
+    """coremltools broadcasts the operands itself, and gets dynamic sizes and scalars wrong."""
     a, b = promoted(a, b)
     if not statically_known_true(sym_eq(_shape_of(a, b), _shape_of(condition, a, b))):
         # MIL takes the result's shape from these two alone.
@@ -150,18 +149,14 @@ def _hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Any:
 def _rms_norm(
     x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    """coremltools divides by the largest element before it adds `eps`, so a row of
-    zeros gives NaN.
-    """
+    """coremltools divides by the largest element before adding `eps`, so zeros give NaN."""
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     result = x / ((x * x).mean(list(range(-len(shape), 0)), True) + eps).sqrt()
     return result if weight is None else result * weight
 
 
 def _upsample_nearest(x: Tensor, size: Sequence[int] | None, factors: Any) -> Any:
-    """Core ML's own agrees with torch only where it repeats each element a whole number
-    of times.
-    """
+    """Core ML's own agrees with torch only if it repeats each element equally often."""
     if factors and all(float(factor).is_integer() for factor in factors):
         return NotImplemented
     for i, old in enumerate(x.shape[2:]):

@@ -40,9 +40,7 @@ def _squeeze(x: Tensor, dims: list[int]) -> Tensor:
 
 @formula(aten.diagonal.default, aten.diagonal_copy.default)
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """torch.onnx multiplies by the identity, which spreads a NaN or an infinity from off the
-    diagonal.
-    """
+    """torch.onnx multiplies by the identity, which spreads off-diagonal NaNs and infinities."""
     moved = x.movedim((dim1, dim2), (-2, -1))
     (rows, columns), top, left = moved.shape[-2:], max(-offset, 0), max(offset, 0)
     along = torch.arange(
@@ -117,8 +115,9 @@ def scatter_reduce(
     *,
     include_self: bool = True,
 ) -> Any:
-    """In terms of the format's own `scatter`, which has no mean, always includes `x`, and passes
-    over a NaN.
+    """In terms of the format's own `scatter`.
+
+    That has no mean, always includes `x`, and passes over a NaN.
     """
     if not x.dim():
         return NotImplemented

@@ -33,9 +33,7 @@ def _assertion(holds: object, message: str = "an assertion failed") -> object:
 
 
 def _after(output: object, assertions: Sequence[object]) -> object:
-    """The output itself, but using the assertions, which would be pruned before `enforce` got to
-    see them.
-    """
+    """The output, made to use the assertions so that they are not pruned before `enforce`."""
     marked: Any = op.Where(reduce(op.And, assertions), output, output)
     marked.producer().metadata_props[_HOLDER] = ""
     return marked

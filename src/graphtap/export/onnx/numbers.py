@@ -1,6 +1,4 @@
-"""Python's arithmetic on sizes, for torch.onnx, whose own rounds `//` toward zero and computes in
-float32.
-"""
+"""Python's arithmetic on sizes. torch.onnx's own rounds `//` toward zero, and uses float32."""
 
 from __future__ import annotations
 
@@ -24,8 +22,9 @@ def _is_float(number: object) -> bool:
 
 
 def _double(number: Any) -> object:
-    """torch.onnx wants every float to be a float32. So each is a cast of a double, which the next
-    step reads.
+    """torch.onnx wants every float to be a float32.
+
+    So each is a cast of a double, and the next step reads the double.
     """
     if not isinstance(number, ir.Value):
         return op.Constant(value=ir.tensor(np.float64(number)))

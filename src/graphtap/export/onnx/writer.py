@@ -139,9 +139,7 @@ def _lower_stand_in(tensors: Sequence[object], number: int) -> list[Any]:
 
 
 def _optimize(program: Any) -> None:
-    """onnxscript takes any constant within 1e-8 of 0, or 1e-5 of 1, for just that, and would drop
-    `+ eps`.
-    """
+    """onnxscript rounds constants within 1e-8 of 0 or 1e-5 of 1, and would drop `+ eps`."""
     from onnxscript import rewriter
     from onnxscript.rewriter.rules.common import _no_op
 
@@ -170,8 +168,9 @@ def _name_values(graph: Any, inputs: list[str], outputs: list[str]) -> None:
 
 
 def _default_unread_state(graph: Any, interface: Interface) -> None:
-    """State that no result depends on, such as batch norm's statistics in training, need not be
-    passed in.
+    """State that no result depends on need not be passed in.
+
+    Batch norm's statistics in training are an example.
     """
     from onnxscript import ir
 

@@ -1,6 +1,4 @@
-"""A graph as a reader wants it: a tree of groups with repeats folded, and the edges inside each
-group.
-"""
+"""A graph for a reader: a tree of groups with repeats folded, and the edges in each group."""
 
 from graphtap.viewer.outline.items import FRAME, Edge, Item
 from graphtap.viewer.outline.tree import outline

@@ -106,9 +106,7 @@ class Flows:
         return self._held.get(value.first)
 
     def _find_held_state(self) -> None:
-        """What modules and optimizers hold and the program changes, be it made before the recording
-        or in it.
-        """
+        """What modules and optimizers hold and the program changes, whenever it was made."""
         writers: dict[Value, set[Scope | None]] = defaultdict(set)
         for node in self._graph.nodes:
             for value in node.writes:

@@ -28,9 +28,7 @@ READS, WRITES = 1, 2
 
 @dataclass(eq=False)
 class State:
-    """Tensors that outlive a call and are changed by it, such as a KV cache or an optimizer's
-    momentum.
-    """
+    """Tensors that a call changes and that outlive it, such as a KV cache or a momentum."""
 
     name: str
     members: dict[Hashable, Value] = field(default_factory=dict)

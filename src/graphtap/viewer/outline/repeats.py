@@ -110,9 +110,7 @@ def _repeat(instances: list[list[Item]]) -> Item:
 
 
 def _odd_ones(rounds: list[Item]) -> tuple[int, ...]:
-    """Shapes and arguments count only if most instances agree on them: in a loop they change as a
-    matter of course.
-    """
+    """Shapes and arguments count only if most instances agree on them, since loops vary them."""
     marks = [instance.exact for instance in rounds]
     usual, count = Counter(marks).most_common(1)[0]
     if count * 2 <= len(rounds):
@@ -163,9 +161,7 @@ def _is_long(items: list[Item]) -> bool:
 
 
 def _gather_minor(items: list[Item]) -> list[Item]:
-    """Beside a model or a loop that does nearly all the work, a library's bookkeeping becomes a box
-    or two.
-    """
+    """Folds a library's bookkeeping into a box or two, if a model or a loop does the work."""
     total = sum(item.calls for item in items)
     if total < _BUSY:
         return items

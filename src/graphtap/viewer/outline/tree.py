@@ -203,8 +203,9 @@ def _bundle(named: list[tuple[str, Value]], everything: str) -> list[tuple[str, 
 
 
 def _is_setup(node: Node) -> bool:
-    """Making, filling and loading a model touch parameters, and stand-ins for them, but compute
-    nothing from them.
+    """Making, filling and loading a model compute nothing from its parameters.
+
+    They only touch them, and stand-ins for them.
     """
     if outermost_module(node.scope) or (node.scope is None and not node.writes):
         return False

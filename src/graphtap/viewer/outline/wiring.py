@@ -132,9 +132,7 @@ def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...], reader: Item | N
 
 
 def _lend(ports: Ports, own: Iterable[Flow], carried: list[Flow]) -> Ports:
-    """What one instance hands to the next uses the port that only the first, or the last, has a use
-    for.
-    """
+    """What one instance hands to the next uses the port that only the first or last needs."""
     used = set(own)
     lent = [[flow for flow in flows if flow in used] for flows in ports]
     free = [port for port, flows in enumerate(lent) if not flows]
