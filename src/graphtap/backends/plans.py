@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from graphtap.backends.claims import Compiler
 from graphtap.errors import GraphtapError
@@ -17,7 +17,7 @@ from graphtap.runtime.interrupts import interrupts
 if TYPE_CHECKING:
     from torch import fx
 
-CompiledSegment = Callable[..., tuple[Any, ...] | None]
+CompiledSegment = Callable[..., tuple[object, ...] | None]
 
 
 def as_calls(segment: Segment) -> CompiledSegment:

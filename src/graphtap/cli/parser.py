@@ -10,7 +10,7 @@ from argparse import (
 )
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import graphtap
 from graphtap.cli import bench, commands, script
@@ -35,7 +35,7 @@ _MODELS = """MODEL is one of:
 _SAVED = "\n  graph.json\n      a saved graph"
 
 
-_Option = tuple[str, dict[str, Any]]  # its flags, and what argparse is told of it
+_Option = tuple[str, dict[str, object]]  # its flags, and what argparse is told of it
 
 
 def _switch(flag: str, text: str) -> _Option:
@@ -203,5 +203,5 @@ def parse(argv: Sequence[str]) -> Namespace:
         subparser.set_defaults(command=command, json=False, meta=False, train=False)
         for option in (*options.split(), "traceback"):
             flags, settings = _OPTIONS[option]
-            subparser.add_argument(*flags.split(), **settings)
+            subparser.add_argument(*flags.split(), **cast(dict[str, Any], settings))
     return parser.parse_args(argv or ["--help"])

@@ -25,7 +25,7 @@ from graphtap.recorder.marks import marks_of, parts_of
 from graphtap.recorder.patched import is_torchs, original_of
 from graphtap.recorder.recorder import Open, Recorder
 
-_Arguments = tuple[Any, ...]
+_Arguments = tuple[object, ...]
 _Keywords = dict[str, object]
 # Neither modes nor subclasses hear of what we ask of tensors.
 _unobserved = torch._C.DisableTorchFunction
@@ -48,7 +48,7 @@ class Calls(TorchFunctionMode):
 
     @mutes
     def __torch_function__(
-        self, func: Any, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
+        self, func: Any, kinds: object, args: tuple[Any, ...] = (), kwargs: _Keywords | None = None
     ) -> object:
         kwargs = kwargs or {}
         if not is_torchs(func):

@@ -21,7 +21,7 @@ from graphtap.recorder import meta, ops
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.recorder import Open
 
-_Arguments = tuple[Any, ...]
+_Arguments = tuple[object, ...]
 _Keywords = dict[str, object]
 
 
@@ -75,7 +75,7 @@ class Ops(TorchDispatchMode):
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
-    def _begin(self, func: Op, op: ops.Op, args: _Arguments, kwargs: _Keywords) -> Open:
+    def _begin(self, func: Op, op: ops.Op, args: tuple[Any, ...], kwargs: _Keywords) -> Open:
         recorder = self._recorder
         if func is ops.aten.lift_fresh.default and recorder.tracker.entry(args[0]) is None:
             func, args = ops.aten.lift_fresh_copy.default, (recorder.literal(args[0]),)

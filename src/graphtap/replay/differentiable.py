@@ -29,7 +29,6 @@ from graphtap.replay.options import Options
 from graphtap.runtime.exclusion import exclusively
 from graphtap.signals import reraise_interrupt
 
-_Calls = Callable[..., tuple[Any, ...]]
 _Change = Callable[[Tensor], Tensor]
 _alias = torch.ops.aten._unsafe_view.default
 
@@ -39,7 +38,7 @@ class Differentiable:
         self,
         segment: Segment,
         examples: Sequence[object],
-        calls: _Calls,
+        calls: Callable[..., tuple[Any, ...]],
         written: list[int],
         options: Options,
         frozen: Collection[int],

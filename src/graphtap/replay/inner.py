@@ -30,7 +30,7 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _StandIn = Callable[[], object]
-_Decide = Callable[[FunctionType, tuple[Any, ...]], _StandIn | None]
+_Decide = Callable[[FunctionType, tuple[object, ...]], _StandIn | None]
 
 
 @dataclass(frozen=True)

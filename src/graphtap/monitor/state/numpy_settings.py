@@ -13,7 +13,7 @@ import numpy as np
 from graphtap.graph import Node
 from graphtap.monitor.state.builder import RecordingBuilder
 
-_Settings = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]]
+_Settings = tuple[tuple[tuple[str, object], ...], tuple[tuple[str, object], ...]]
 
 
 class NumpySettings:
@@ -66,6 +66,7 @@ def _current() -> _Settings:
 def _under(
     settings: _Settings, function: Callable[..., object], /, *args: object, **kwargs: object
 ) -> Any:
-    errors, options = settings
-    with np.errstate(**dict(errors)), np.printoptions(**dict(options)):
+    errors: dict[str, Any] = dict(settings[0])
+    options: dict[str, Any] = dict(settings[1])
+    with np.errstate(**errors), np.printoptions(**options):
         return function(*args, **kwargs)

@@ -25,7 +25,6 @@ from graphtap.runtime.warning_filter import WarningTrap
 _REGISTRY = "__warningregistry__"  # where a module notes the warnings that it has shown
 _ANY_WARNING = (None, Warning, None, 0)  # a filter's text, category, module and line
 _ATTEND = "Attend to the warning."
-_Globals = dict[str, Any]
 
 
 class Message(NamedTuple):
@@ -33,7 +32,7 @@ class Message(NamedTuple):
     category: type[Warning]
     file: str
     line: int
-    space: _Globals
+    space: dict[str, Any]
 
 
 @dataclass
@@ -53,7 +52,7 @@ class _PerThread(threading.local):
 
 
 _thread = _PerThread()
-_warned_in: dict[int, _Globals] = {}  # modules that a recording has warned in
+_warned_in: dict[int, dict[str, Any]] = {}  # modules that a recording has warned in
 
 
 class Warned:
@@ -66,7 +65,7 @@ class Warned:
     def __init__(self, builder: RecordingBuilder) -> None:
         self._builder, self._recorder = builder, builder.recorder
         self._trap = WarningTrap(self._heard)
-        self._hidden: dict[int, tuple[_Globals, dict[object, object]]] = {}
+        self._hidden: dict[int, tuple[dict[str, Any], dict[object, object]]] = {}
         self._batch: _Batch | None = None
         self._outside_calls: list[_Batch] = []  # since numpy's latest computation began
         self._write: tuple[Node, object] | None = None
@@ -88,7 +87,7 @@ class Warned:
             space, registry = self._hidden.popitem()[1]
             space[_REGISTRY] = registry
 
-    def listen_in(self, space: _Globals) -> None:
+    def listen_in(self, space: dict[str, Any]) -> None:
         """A warning that a module has shown reaches no filter again, so its registry is put aside
         meanwhile.
         """
