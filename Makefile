@@ -17,7 +17,7 @@ demo: $(VENV)/.transformers
 install: $(VENV)/.dev
 
 test: install browser
-	OMP_WAIT_POLICY=passive pytest -n 2 --dist loadfile -m "not slow"
+	OMP_WAIT_POLICY=passive pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 lint: install node_modules docs
 	ruff check . && ruff format --check .
@@ -55,7 +55,7 @@ ops: install
 fuzz: install
 	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py
 	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/serialize
-	$(BIN)/pytest -m slow tests/compiler/test_growth.py
+	$(BIN)/pytest -n 2 -m slow tests/compiler/test_random_programs.py tests/compiler/test_growth.py
 
 exports: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/export
@@ -78,7 +78,7 @@ matrix-quick: $(PYTHONS:%=extension-%)
 
 test-%: build/python-%/.ready browser
 	$(WITH) python -m $(PIP_INSTALL) --editable ".[test]"
-	$(WITH) python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(WITH) python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 extension-%: build/python-%/.ready
 	$(WITH) CPPFLAGS=-Werror python -m $(PIP_INSTALL) --editable . pytest hypothesis

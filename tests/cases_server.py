@@ -17,6 +17,7 @@ from pathlib import Path
 import torch.export._trace  # noqa: F401
 
 import graphtap
+import graphtap.backends.plan_source
 import graphtap.lowering.symbolic
 from graphtap.backends.cpu import planner
 

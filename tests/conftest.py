@@ -12,17 +12,36 @@ from graphtap.errors import ExportError
 # A test of the background compiler takes it away.
 os.environ["GRAPHTAP_SYNC"] = "1"
 
+# The longest file starts first, so that the workers finish together.
+FIRST = ["tests/test_cases.py"]
+# These load C++ extensions, after which each recording has to search the heap for their functions.
+LAST = [
+    "tests/test_story_examples.py",
+    "tests/test_stories.py",
+    "tests/recorder/test_extensions.py",
+    "tests/export/test_functions.py",
+]
 
-@pytest.fixture(autouse=True, scope="module")
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing makes millions of objects, and no garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    ranks = {file: rank for rank, file in enumerate([*FIRST, "others", *LAST])}
+    items.sort(key=lambda item: ranks.get(item.nodeid.partition("::")[0], ranks["others"]))
+
+
+@pytest.fixture
 def small_heap():
-    """Hides the millions of objects that imports have made from the garbage collector.
-
-    Each full collection would go through them all. So would each recording's search for extension
-    functions, once any test has loaded an extension.
-    """
+    """Hides what imports have made from the collector, for a test that collects often."""
     gc.freeze()
     yield
-    gc.collect()
     gc.unfreeze()
 
 

@@ -137,7 +137,11 @@ def inputs_of(shape):
     return torch.randn(shape), torch.randn(shape[::-1]).permute(2, 1, 0)
 
 
-SEEDS = range(int(os.environ.get("FIRST_SEED", "0")), int(os.environ.get("SEEDS", "8")))
+QUICK_SEEDS = range(4)
+SEEDS = [
+    pytest.param(seed, marks=[] if seed in QUICK_SEEDS else [pytest.mark.slow])
+    for seed in range(int(os.environ.get("FIRST_SEED", "0")), int(os.environ.get("SEEDS", "40")))
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

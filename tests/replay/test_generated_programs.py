@@ -21,17 +21,22 @@ def cases(draw):
     return make_case(lambda options: draw(st.sampled_from(options)))
 
 
-@settings(QUICK, max_examples=300)
-@given(cases())
-def test_programs_agree_with_eager(case):
-    assert compare(*case)[0], "\n".join([case[0], *case[1]])
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+def test_programs_agree_with_eager(count):
+    @settings(QUICK, max_examples=count)
+    @given(cases())
+    def agrees(case):
+        assert compare(*case)[0], "\n".join([case[0], *case[1]])
+
+    agrees()
 
 
 @pytest.mark.parametrize(
     ("backend", "count"),
     [
-        ("reference", 300),
-        ("native", 25),
+        ("reference", 150),
+        ("native", 15),
+        pytest.param("native", 300, marks=pytest.mark.slow),
         pytest.param(
             "reference",
             int(os.environ.get("PROGRAMS", "100000")),

@@ -75,7 +75,9 @@ def age_without_collecting() -> None:
     loaded. This is done only so often, so that traces which have been dropped are still collected.
     """
     global _agings_left
-    if _agings_left and gc.get_freeze_count() <= _FROZEN_BY_PYTHON:  # else the program uses it
+    if _agings_left and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        _agings_left = 0  # the program uses freezing, and each count walks all that it froze
+    if _agings_left:
         _agings_left -= 1
         gc.freeze()
         gc.unfreeze()
