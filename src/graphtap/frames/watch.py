@@ -20,6 +20,10 @@ from graphtap import _C
 from graphtap.frames import cpython
 
 F = TypeVar("F", bound=Callable[..., Any])
+Stack = tuple[tuple[CodeType, int], ...]  # code and line, the outermost first
+
+# A piece's last parameter that it reads. The rest are there for whoever looks at its frame.
+PIECE_PARAMETER = "_graphtap_unbound"
 
 # What `Listener.classify` may ask for.
 FRAMES = 1  # `enter` is called
@@ -106,7 +110,23 @@ def caller_of(frame: FrameType) -> FrameType | None:
     caller = frame.f_back
     while caller and caller.f_code.co_filename.startswith(_PACKAGE):
         caller = caller.f_back
-    return caller
+    return caller_of(caller) if caller and is_piece(frame.f_code) else caller
+
+
+def is_piece(code: CodeType) -> bool:
+    """Whether it is some statements of another function, whose frame calls it."""
+    return PIECE_PARAMETER in code.co_varnames
+
+
+def users_lines(root: FrameType) -> Stack:
+    """The user's lines that are running beneath `root`."""
+    lines: list[tuple[CodeType, int]] = []
+    frame = sys._getframe().f_back
+    while frame and frame is not root:
+        if origin(frame.f_code.co_filename) is Origin.USER:
+            lines.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(reversed(lines)) if frame else ()
 
 
 def library_call() -> str | None:

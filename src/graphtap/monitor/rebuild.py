@@ -40,6 +40,13 @@ def finished(thing: object, *_: object) -> object:
     return thing
 
 
+class UnreadVariables(dict[str, object]):
+    """Those that a piece of a function assigns, and no later line reads.
+
+    A replay has None for each tensor among them, which therefore need not be stored.
+    """
+
+
 class Rebuilder:
     def __init__(
         self, builder: RecordingBuilder, containers: Containers, tensors: TensorObserver
@@ -100,6 +107,8 @@ class Rebuilder:
         if kind is frozenset:
             return Step(frozenset, (Step(_C.make_tuple, self._all(thing)),))
         self.objects[id(thing)] = thing
+        if kind is UnreadVariables:
+            return self._unread(thing)
         if (
             kind is np.ndarray
             and not thing.dtype.hasobject
@@ -151,6 +160,14 @@ class Rebuilder:
         return self._with_attributes(
             tensor, Step(with_history, (value, type(tensor.grad_fn).__name__, gradient))
         )
+
+    def _unread(self, variables: UnreadVariables) -> Step:
+        sees_lifetimes = weakref.ref in map(type, self._builder.created.values())
+        kept = [
+            None if type(value) is Tensor and not sees_lifetimes else value
+            for value in variables.values()
+        ]
+        return Step(dict, self._all(kept), keywords=tuple(variables))
 
     def _cell(self, cell: types.CellType) -> Step:
         shell = self._built[id(cell)] = Step(types.CellType)

@@ -6,6 +6,7 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class Observation:
     result: object
     recording: Recording | None = None
     refusal: NotReplayableError | None = None
+    stack: watch.Stack = ()  # where the recording stopped, if it did before the call's end
 
 
 def observe(
@@ -70,7 +72,7 @@ def observe(
     try:
         if recorder.stopped:
             failure = recorder.error or NotReplayableError("the program makes too many calls")
-            return Observation(held[0], refusal=_as_refusal(failure))
+            return Observation(held[0], None, _as_refusal(failure), monitor.tensors.stopped_at)
         recording = _conclude(monitor, held)
     except Exception as error:
         reraise_interrupt(error)
@@ -129,16 +131,19 @@ def _track_roots(
     builder.guard(len, (ARGS,), len(args), "the number of positional arguments")
     builder.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
 
+    is_piece = isinstance(program, FunctionType) and watch.is_piece(program.__code__)
+    count = names.index(watch.PIECE_PARAMETER) + 1 if is_piece else len(args)
+
     def track(function: object, source: tuple[object, ...], argument: object, name: str) -> object:
         tagged = builder.load_number(function, source, argument, name, is_argument=builder.strict)
         if tagged is None:
-            builder.load(function, source, argument, name, by_identity=False)
+            # A piece has traces of its own for each module that it is given.
+            is_pinned = is_piece and issubclass(type(argument), torch.nn.Module)
+            builder.load(function, source, argument, name, by_identity=is_pinned)
         return argument if tagged is None else tagged
 
-    args = tuple(
-        track(operator.getitem, (ARGS, i), arg, name)
-        for i, (name, arg) in enumerate(zip(names, args))
-    )
+    read = [track(operator.getitem, (ARGS, i), args[i], names[i]) for i in range(count)]
+    args = (*read, *args[count:])
     return args, {name: track(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
 
 

@@ -133,7 +133,9 @@ def _compile(program: Any, options: Options) -> object:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())
     inner = InnerFrames(options)
     state = State(
-        Replayer(options, run_as_python=inner.run), inner, is_disabled=_is_set("GRAPHTAP_DISABLE")
+        Replayer(options, run_as_python=inner.run, on_refusal=inner.split.refused),
+        inner,
+        is_disabled=_is_set("GRAPHTAP_DISABLE"),
     )
     object.__setattr__(fast, "__wrapped__", program)
     object.__setattr__(fast, "_graphtap", state)

@@ -50,7 +50,7 @@ def explain(compiled: object) -> Explanation:
         lines = list(_report(name, state.replayer))
     inside = [
         f"  {_name(key)}: {_counts(replayer)}"
-        for key, replayer in [*state.inner.replayers.values()]
+        for key, replayer in state.inner.all_replayers()
         if replayer.statistics.hits
     ]
     lines += _section("Replayed inside it:", inside)

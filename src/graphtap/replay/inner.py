@@ -18,6 +18,7 @@ from graphtap.frames import watch
 from graphtap.frames.interception import as_call
 from graphtap.replay.options import Options
 from graphtap.replay.replayer import Args, Kwargs, Program, Replayer
+from graphtap.replay.resume import SplitFunctions
 
 MAX_FRAMES = 1024  # that get a replayer
 _TRIAL = 16  # calls of the program in which some inner frame has to hit, or the hook is left off
@@ -33,6 +34,7 @@ class InnerFrames:
         # By the id of a module or a code object, which is held.
         self.replayers: dict[int, tuple[nn.Module | CodeType, Replayer]] = {}
         self._ignored: dict[int, CodeType] = {}  # the hook does not ask about these again
+        self.split = SplitFunctions(self._options, self._ignored)
         self._calls = 0
         self._last_useful_call = 0
         self._hits_counted = 0
@@ -42,7 +44,7 @@ class InnerFrames:
         if not self._is_worth_the_hook():
             return _C.call_at_eager_depth(program, args, kwargs)
         root = getattr(program, "__func__", program)
-        if isinstance(root, FunctionType):
+        if isinstance(root, FunctionType) and root.__code__ not in self.split:
             self._ignored[id(root.__code__)] = root.__code__
         outer = None
         try:  # Ctrl-C may come as soon as the hook is on
@@ -54,6 +56,9 @@ class InnerFrames:
         finally:
             _C.set_interceptor(outer)
 
+    def all_replayers(self) -> list[tuple[nn.Module | CodeType, Replayer]]:
+        return [*self.replayers.values(), *self.split.replayers]
+
     def _is_worth_the_hook(self) -> bool:
         """Hits are counted once in each trial's length."""
         idle_calls = self._calls - self._last_useful_call
@@ -61,7 +66,7 @@ class InnerFrames:
             return True
         if idle_calls % _TRIAL != 1:
             return False
-        hits = sum(replayer.statistics.hits for _, replayer in [*self.replayers.values()])
+        hits = sum(replayer.statistics.hits for _, replayer in self.all_replayers())
         if hits == self._hits_counted:
             return False
         self._hits_counted, self._last_useful_call = hits, self._calls
@@ -78,18 +83,23 @@ class InnerFrames:
             module, args, kwargs = arguments
             replayer = None if module is root else self._replayer_for(module)
             return self._stand_in(replayer, MethodType(function, module), args, kwargs)
-        replayer = self._replayer_for(code) if _is_candidate(code) else None
-        if replayer is None or replayer.is_trivial:
+        is_root = code is getattr(getattr(root, "__func__", root), "__code__", None)
+        replayer = self._replayer_for(code) if _is_candidate(code) and not is_root else None
+        if (replayer is None or replayer.is_trivial) and code not in self.split:
             self._ignored[id(code)] = code
             return None
-        return self._stand_in(replayer, function, *as_call(code, arguments))
+        whole = self._stand_in(replayer, function, *as_call(code, arguments))
+        return whole or self.split.stand_in(function, arguments)
 
     def _replayer_for(self, key: nn.Module | CodeType) -> Replayer | None:
         if id(key) not in self.replayers:
             if len(self.replayers) >= MAX_FRAMES:
                 return None
             replayer = Replayer(
-                self._options, is_inner=True, by_identity=not isinstance(key, CodeType)
+                self._options,
+                on_refusal=self.split.refused,
+                is_inner=True,
+                by_identity=not isinstance(key, CodeType),
             )
             self.replayers[id(key)] = key, replayer
         return self.replayers[id(key)][1]

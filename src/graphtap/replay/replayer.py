@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from graphtap import _C
 from graphtap.errors import NotReplayableError
+from graphtap.frames.watch import Stack
 from graphtap.monitor import Hints, Recording, observe
 from graphtap.monitor.state import settings
 from graphtap.recorder.process import collecting_less
@@ -62,6 +63,7 @@ class Replayer:
         options: Options,
         *,
         run_as_python: _Runner = _C.call_at_eager_depth,
+        on_refusal: Callable[[Stack], None] = lambda _: None,
         is_inner: bool = False,
         by_identity: bool = True,
     ) -> None:
@@ -76,6 +78,7 @@ class Replayer:
             is_inner,
             by_identity,
         )
+        self._on_refusal = on_refusal
         self._turn = Turn()  # is taken to record, and to replay once a trace updates shared state
         self._updates_state = False
 
@@ -196,6 +199,7 @@ class Replayer:
             else:
                 self._refuse(refusal)
                 self.budget.back_off()
+                self._on_refusal(seen.stack)
         return seen.result
 
     def _refuse(self, refusal: NotReplayableError) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from graphtap import _C
+from graphtap.frames import watch
 from graphtap.graph import Node, Value, Varies
 from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import leaves
@@ -41,6 +42,8 @@ class TensorObserver(Observer):
         self._builder, self._containers, self._recorder = builder, containers, builder.recorder
         self.follows, self.follows_arrays = True, builder.strict
         self.on_stop: Callable[[], None] | None = None
+        self.stopped_at: watch.Stack = ()
+        self._root = root
 
         self.settings = settings.Settings(builder)
         self.call_arguments = Arguments(builder, containers)
@@ -78,6 +81,7 @@ class TensorObserver(Observer):
         """The rest of the call is eager's, so objects have to be freed when the program
         drops them.
         """
+        self.stopped_at = self.stopped_at or watch.users_lines(self._root)
         self.warned.stop()
         self._builder.presumed_new.clear()
         self._builder.created.clear()

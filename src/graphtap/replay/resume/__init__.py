@@ -1,0 +1,9 @@
+"""Resumes replay around a line that cannot be replayed.
+
+The function runs as Python. The statements before and after that line are *pieces*, each of which
+is recorded and replayed as a function of its own.
+"""
+
+from graphtap.replay.resume.functions import SplitFunctions
+
+__all__ = ["SplitFunctions"]

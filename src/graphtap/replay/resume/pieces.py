@@ -1,0 +1,131 @@
+"""A run of statements that is recorded and replayed as a function of its own."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Protocol, cast
+
+from torch import nn
+
+from graphtap import _C
+from graphtap.frames.watch import Stack
+from graphtap.monitor.rebuild import UnreadVariables
+from graphtap.monitor.state import lifetimes, settings
+from graphtap.replay.replayer import Replayer
+from graphtap.replay.resume.driver import Interface
+from graphtap.replay.resume.variables import read
+
+Variables = dict[str, object]
+_MOST_REPLAYERS = 256  # of one piece
+_MOST_TEXTS = 4  # that an input may have held, with no hit, before it is taken to be new each time
+
+
+class Owner(Protocol):
+    """The function that a piece is part of."""
+
+    def make_replayer(self, code: CodeType, on_refusal: Callable[[Stack], None]) -> Replayer: ...
+    def piece_refused(self, statements: tuple[ast.stmt, ...], stack: Stack) -> None: ...
+    def cut(self, *lines: int) -> None: ...
+
+
+class Piece:
+    def __init__(self, interface: Interface, owner: Owner) -> None:
+        self._interface, self._owner = interface, owner
+        self._code: CodeType | None = None
+        # By the ids of the modules among its inputs, so that each layer has traces of its own.
+        self._replayers: dict[tuple[int, ...], Replayer] = {}
+        self._texts: dict[str, set[object]] = {}
+        self._is_retired = False
+
+    def run(self, body: FunctionType, variables: Variables) -> bool:
+        """Replay or record the statements, or return False to have the driver run them.
+
+        `variables` has those that it needs and are bound. It is left with those that it assigned.
+        """
+        given = variables.copy()
+        variables.clear()
+        if self._is_retired or not self._is_same_elsewhere(given):
+            return False
+        # The function may have been split again, and its traces are for the first code.
+        body.__code__ = self._code = self._code or body.__code__
+        inputs = self._interface.inputs
+        unbound = tuple(name for name in inputs if name not in given)
+        args = (*map(given.get, inputs), UnreadVariables, unbound)
+        replayer = self._replayer_for(body.__code__, args)
+        if replayer is None or replayer.is_trivial or replayer.skips_call():
+            return False
+        outcome = _call(replayer, body, (*args, *map(given.get, self._interface.others)))
+        if not replayer.statistics.hits and replayer.cache.roots:
+            self._cut_out_new_texts(given)
+        for assigned in outcome or ():
+            variables.update(assigned)
+        return outcome is not None
+
+    def recover(self, variables: Variables) -> None:
+        """`run` raised. Make it look as if the driver's own statement had."""
+        error = sys.exception()
+        entry = error.__traceback__ if error else None
+        while entry and entry.tb_frame.f_code is not self._code:
+            entry = entry.tb_next
+        if error and entry:
+            error.__traceback__, held = entry, entry.tb_frame.f_locals
+            variables.update({name: held[name] for name in self._interface.outputs if name in held})
+
+    def retire(self) -> None:
+        """Calls that are still in the old driver leave its statements to Python."""
+        self._is_retired = True
+
+    def _is_same_elsewhere(self, given: Variables) -> bool:
+        """Whether the statements would do just the same in another frame.
+
+        There an empty cell raises another error, and an old value is let go of only at the end.
+        """
+        interface = self._interface
+        return all(name in given for name in interface.cells) and not any(
+            _has_finaliser(given[name]) for name in interface.outputs if name in given
+        )
+
+    def _replayer_for(self, code: CodeType, args: tuple[object, ...]) -> Replayer | None:
+        key = tuple(id(arg) for arg in args if issubclass(type(arg), nn.Module))
+        if key not in self._replayers and len(self._replayers) < _MOST_REPLAYERS:
+            self._replayers[key] = self._owner.make_replayer(code, self._refused)
+        return self._replayers.get(key)
+
+    def _refused(self, stack: Stack) -> None:
+        self._owner.piece_refused(self._interface.statements, stack)
+
+    def _cut_out_new_texts(self, given: Variables) -> None:
+        """A string is guarded on its value, so a request's id would make every call miss."""
+        for name in self._interface.inputs:
+            if type(text := given.get(name)) in (str, bytes):
+                self._texts.setdefault(name, set()).add(hash(text))
+        if names := {name for name, seen in self._texts.items() if len(seen) >= _MOST_TEXTS}:
+            self._texts.clear()
+            nodes = (node for part in self._interface.statements for node in ast.walk(part))
+            uses = (node for node in nodes if isinstance(node, ast.Name) and read(node) & names)
+            self._owner.cut(*(node.lineno for node in uses))
+
+
+def leave_to_driver(*_: object) -> None:
+    """What a piece's replayer does in place of running it as Python."""
+
+
+def _call(
+    replayer: Replayer, body: FunctionType, args: tuple[object, ...]
+) -> tuple[Variables, ...] | None:
+    ours = _C.set_interceptor(None)
+    try:
+        # The function has begun a capture, set a mode or put in a hook of its own.
+        if _C.is_watching() or settings.obstacle() or not isinstance(ours, tuple):
+            return None
+        outcome = _C.call_with_headroom(replayer.call, body, args, {})
+        return cast(tuple[Variables, ...] | None, outcome)
+    finally:
+        _C.set_interceptor(ours)
+
+
+def _has_finaliser(thing: object) -> bool:
+    return hasattr(type(thing), "__del__") or lifetimes.has_finaliser(thing)
