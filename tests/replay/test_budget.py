@@ -1,5 +1,8 @@
 """The policy for recording, on its own."""
 
+import torch
+
+import graphtap
 from graphtap.replay.budget import RecordingBudget
 
 
@@ -37,3 +40,31 @@ def test_guards_are_skipped_for_longer_until_there_is_a_hit():
     assert skipped == [8, 16, 32, 64, 128, 256, 512, 1024, 1024]
     budget.calls_to_skip = 0
     assert not budget.allows_recording(1, has_traces=True) and budget.calls_to_skip == 0
+
+
+def test_a_program_past_the_limit_is_recorded_once_and_only_that_far(monkeypatch):
+    monkeypatch.setattr("graphtap.monitor.state.length.MAX_CALLS", 50)
+    modes = []
+
+    def body(x):
+        return x.sin().cos() + 1
+
+    class Loop(torch.nn.Module):
+        def forward(self, x):
+            for _ in range(30):
+                x = body(x)
+            modes.append(
+                torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+            )
+            return x
+
+    def program(x):
+        return loop(x) * 2
+
+    loop, x = Loop(), torch.ones(2)
+    fast = graphtap.compile(program, backend="reference")
+    assert all(torch.equal(fast(x), program(x)) for _ in range(20))
+    inner = fast._graphtap.inner.all_replayers()
+    assert fast._graphtap.replayer.statistics.recordings == 1 and not any(modes)
+    assert [key for key, replayer in inner if replayer.statistics.recordings] == [body.__code__]
+    assert "more than 50 calls" in str(graphtap.explain(fast)) and inner[0][1].statistics.hits

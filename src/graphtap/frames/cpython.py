@@ -75,7 +75,7 @@ _EVENTS = {
     "UNPACK_EX": Event("on_iterate"),
     "LIST_EXTEND": Event("on_iterate"),
     "DICT_UPDATE": Event("on_iterate"),
-    "DICT_MERGE": Event("on_iterate"),
+    "DICT_MERGE": Event("on_unpack_keywords"),
     "SET_UPDATE": Event("on_use"),
     "SET_ADD": Event("on_build_set", skips_plain=True),
     "BUILD_SET": Event("on_build_set", operands=0, per_argument=1, skips_plain=True),

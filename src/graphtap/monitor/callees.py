@@ -93,6 +93,20 @@ def _is_sealed_file(file: str) -> bool:
     return (is_listed and "collections" not in file) or file.startswith(kinds.NUMPY_FOLDER)
 
 
+def is_watched_python(function: object) -> bool:
+    """Whether a call of it hands its arguments straight to a frame that we will see."""
+    if type(function) is types.MethodType:
+        return is_watched_python(function.__func__)
+    if type(function) is functools.partial:
+        return is_watched_python(function.func)
+    if type(function) is not types.FunctionType:
+        function = _C.type_attribute(type(function), "__call__")
+    if type(function) is not types.FunctionType or function in ROWS:
+        return False
+    code = function.__code__
+    return not is_sealed(code) and watch.origin(code.co_filename) is not Origin.GRAPHTAP
+
+
 def dispatch(context: Context, call: Call) -> Pending:
     function = call.function
     kind = type(function)

@@ -28,6 +28,7 @@ from graphtap.monitor.state.containers import contents
 from graphtap.monitor.state.functions import guard_function
 from graphtap.monitor.state.kinds import CONTAINERS, PLAIN
 from graphtap.monitor.state.numbers import Pending
+from graphtap.recorder import session
 from graphtap.recorder.listener import FrameListener
 from graphtap.signals import handler_code, is_interrupt
 
@@ -93,6 +94,8 @@ class Monitor:
                 self.builder.refuse(
                     f"the signal handler {code.co_qualname} ran during the call", remedy=""
                 )
+            self.builder.keyword_order.entered(code, arguments)
+            self.builder.length.entered(code, arguments)
             guard_function(self.builder, self.containers, function)
             self.tensors.warned.listen_in(function.__globals__)
             if (
@@ -121,6 +124,8 @@ class Monitor:
                 (id(error), (type(error), str(error))),
             )
         self.tensors.claimed = None
+        # It may name the first keyword that a function did not expect.
+        self.builder.keyword_order.is_seen |= isinstance(error, TypeError)
         if self.context.must_not_raise:
             self.builder.refuse(f"{self.context.must_not_raise} raised {type(error).__name__}")
         if isinstance(error, RecursionError | MemoryError | ImportError):
@@ -140,7 +145,16 @@ class Monitor:
         }
 
     def fail(self, error: Exception) -> None:
+        """No more events come. The rest of the call is eager's, and should be as fast."""
         self.builder.recorder.fail(error)
+        # torch's own Python may be counting the modes.
+        if watch.origin(watch.running_frame().f_code.co_filename) is Origin.USER:
+            session.modes_off(self.context.calls)
+
+    def _stop_with_recorder(self) -> None:
+        recorder = self.builder.recorder
+        if recorder.error and self.builder.strict:
+            raise recorder.error
 
     # Variables and attributes
 
@@ -258,6 +272,11 @@ class Monitor:
         else:
             self.containers.scan(thing)
 
+    def on_unpack_keywords(self, _: int, mapping: object) -> None:
+        """The callee decides whether their order is seen."""
+        if not self.builder.keyword_order.is_carrier(mapping) or self.builder.find(mapping):
+            self.containers.scan(mapping)
+
     def on_use(self, _: int, *things: object) -> None:
         self.context.use(*things)
 
@@ -356,6 +375,7 @@ class Monitor:
             self.numbers.specialise(number)
 
     def on_binary(self, index: int, left: object, right: object) -> Pending:
+        self._stop_with_recorder()
         function, in_place = _BINARY[index]
         if function is operator.getitem:
             return self.on_load_item(0, left, right)
@@ -461,6 +481,8 @@ class Monitor:
         self, function: Callable[..., object], args: Any, kwargs: dict[str, object]
     ) -> Pending:
         self.containers.scan(args)
+        order = self.builder.keyword_order
+        order.is_seen |= order.is_in(kwargs) and not callees.is_watched_python(function)
         # We must not run an iterator, so the call waits until CPython has.
         if type(args) not in (list, tuple):
             _C.replace_callee(functools.partial(watch.relay, function))
@@ -470,6 +492,7 @@ class Monitor:
         )
 
     def call(self, call: Call) -> Pending:
+        self._stop_with_recorder()
         self.context.must_not_raise = None
         return callees.dispatch(self.context, call)
 

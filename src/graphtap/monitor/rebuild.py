@@ -226,6 +226,7 @@ class Rebuilder:
                 Step(setattr, (shell, "default_factory", self.operand(thing.default_factory)))
             )
         if issubclass(base, dict):
+            self._builder.keyword_order.read(thing)
             fills += [Step(base.__setitem__, (shell, *self._all(pair))) for pair in items_of(thing)]
         elif base in _FILLED:
             fills.append(

@@ -24,6 +24,7 @@ from graphtap.monitor.rebuild import Rebuilder
 from graphtap.monitor.state import audit, kinds, lifetimes, settings
 from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
 from graphtap.monitor.state.hints import Hints
+from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.monitor.state.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
 from graphtap.monitor.state.updates import read_late
 from graphtap.recorder import Recorder, extensions, session
@@ -73,7 +74,7 @@ def observe(
         if recorder.stopped:
             failure = recorder.error or NotReplayableError("the program makes too many calls")
             return Observation(held[0], None, _as_refusal(failure), monitor.tensors.stopped_at)
-        recording = _conclude(monitor, held)
+        recording = _conclude(monitor, held, tuple(kwargs))
     except Exception as error:
         reraise_interrupt(error)
         return Observation(held[0], refusal=_as_refusal(error))
@@ -102,6 +103,8 @@ def _as_refusal(error: Exception) -> NotReplayableError | None:
     """
     if isinstance(error, WarmingUpError) or is_interrupt(error):
         return None
+    if isinstance(error, TooManyCallsError):
+        return TooManyCallsError(error.long_frames)
     if isinstance(error, GraphtapError):
         return NotReplayableError(error.cause, place=error.place, remedy=error.remedy)
     last = error.__traceback__
@@ -129,7 +132,9 @@ def _track_roots(
     else:
         builder.track_by_source(program, PROGRAM, name, by_identity=False)
     builder.guard(len, (ARGS,), len(args), "the number of positional arguments")
-    builder.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
+    keywords = builder.guard(sorted, (KWARGS,)) if len(kwargs) > 1 else KWARGS
+    builder.guard(tuple, (keywords,), tuple(sorted(kwargs)), "the keyword arguments")
+    builder.keyword_order.follow(kwargs)
 
     is_piece = isinstance(program, FunctionType) and watch.is_piece(program.__code__)
     count = names.index(watch.PIECE_PARAMETER) + 1 if is_piece else len(args)
@@ -144,7 +149,9 @@ def _track_roots(
 
     read = [track(operator.getitem, (ARGS, i), args[i], names[i]) for i in range(count)]
     args = (*read, *args[count:])
-    return args, {name: track(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
+    # Branches of one trace have to declare their inputs in the same order.
+    named = {name: track(_C.item, (KWARGS, name), kwargs[name], name) for name in sorted(kwargs)}
+    return args, kwargs | named
 
 
 def _run(
@@ -167,7 +174,7 @@ def _run(
             warned.stop()
 
 
-def _conclude(monitor: Monitor, held: list[object]) -> Recording:
+def _conclude(monitor: Monitor, held: list[object], keywords: tuple[str, ...]) -> Recording:
     builder, tensors = monitor.builder, monitor.tensors
     graph = builder.recorder.graph
     while builder.at_end:
@@ -207,6 +214,8 @@ def _conclude(monitor: Monitor, held: list[object]) -> Recording:
     if (found := audit.find_escaped(builder, builder.presumed_new, holders)) is not None:
         name = getattr(found, "__qualname__", None) or f"a {type(found).__name__}"
         builder.refuse(f"the program reaches {name} by a way that graphtap cannot follow")
+    if builder.keyword_order.is_seen and len(keywords) > 1:
+        builder.guard(tuple, (KWARGS,), keywords, "the order of the keyword arguments")
     _guard_distinct(builder)
     tensors.guard_tensors()
     for value, tensor in list(graph.tensors.items()):
@@ -231,6 +240,7 @@ def _conclude(monitor: Monitor, held: list[object]) -> Recording:
         contexts=tensors.function_contexts.steps,
         failures=monitor.failures(),
         bumps=tensors.outside_tensors.bumps,
+        clock_reads=builder.clock_reads,
         differentiates=tensors.backward.has_run,
         updates_state=updates_state,
     )

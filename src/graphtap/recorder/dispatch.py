@@ -30,7 +30,7 @@ class Ops(TorchDispatchMode):
 
     def __init__(self, calls: Calls) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._calls, self._recorder = calls, calls.recorder
+        self.calls, self._recorder = calls, calls.recorder
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -40,7 +40,7 @@ class Ops(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Op, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
     ) -> object:
-        calls, kwargs = self._calls, kwargs or {}
+        calls, kwargs = self.calls, kwargs or {}
         op = ops.describe(func)
         if not calls.is_listening():
             return _run(func, func, op, args, kwargs)
@@ -98,7 +98,7 @@ class Ops(TorchDispatchMode):
             marks.append("random")
         self._recorder.finish(result, marks)
         # C++ may have branched on it.
-        if not self._calls.busy and node.outputs and not node.outputs[0].is_tensor:
+        if not self.calls.busy and node.outputs and not node.outputs[0].is_tensor:
             self._recorder.check(node.outputs[0])
 
 

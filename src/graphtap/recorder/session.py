@@ -44,6 +44,14 @@ def modes_on(calls: Calls) -> Iterator[None]:
         yield
 
 
+def modes_off(calls: Calls) -> None:
+    """Before `modes_on` ends, once its recorder has stopped."""
+    FUNCTION_MODES.remove(calls)
+    for mode in DISPATCH_MODES.modes():
+        if isinstance(mode, Ops) and mode.calls is calls:
+            DISPATCH_MODES.remove(mode)
+
+
 class recording:
     """While entered, what this thread does to tensors goes into the recorder's graph.
 

@@ -4,6 +4,8 @@ little.
 
 from __future__ import annotations
 
+import sys
+
 _MOST_RECORDINGS = 12.0  # in a row, with no hit between them
 _EARNED_BY_HIT = 1 / 2
 _EARNED_BY_PYTHON_RUN = 1 / 2048
@@ -71,12 +73,12 @@ class RecordingBudget:
     def ran_as_python(self) -> None:
         self._recordings_left += _EARNED_BY_PYTHON_RUN
 
-    def back_off(self) -> None:
+    def back_off(self, *, for_good: bool = False) -> None:
         """A recording was refused.
 
         The first attempts follow closely, since first calls often set things up.
         """
-        self._calls_until_retry = self._next_back_off
+        self._calls_until_retry = sys.maxsize if for_good else self._next_back_off
         self._next_back_off *= _BACK_OFF_FACTOR
         if self._recordings > 1:
             self._next_back_off += 1

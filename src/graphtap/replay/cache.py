@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphtap.monitor import Recording
+from graphtap.monitor.state.length import MAX_CALLS
 from graphtap.replay.trace import Trace
 
 MAX_TRACES = 32  # branches included
-MAX_NODES = 200_000  # in all traces together
+MAX_NODES = MAX_CALLS  # in all traces together
 
 
 class TraceCache:

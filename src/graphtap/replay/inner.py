@@ -92,6 +92,8 @@ class InnerFrames:
         return whole or self.split.stand_in(function, arguments)
 
     def _replayer_for(self, key: nn.Module | CodeType) -> Replayer | None:
+        if id(key) in self.split.too_long:
+            return None
         if id(key) not in self.replayers:
             if len(self.replayers) >= MAX_FRAMES:
                 return None

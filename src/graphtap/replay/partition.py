@@ -19,6 +19,7 @@ from graphtap.replay.calls import mode_at_replay
 from graphtap.replay.options import Options
 from graphtap.replay.replayable import calls_to_make, early_calls, needs_autograd
 from graphtap.replay.schedule import Placement, Stage, schedule
+from graphtap.replay.timing import timed_results, used_clock_reads
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ def partition(
     final = values_in([recording.result, *(effect.step for effect in recording.effects)])
     placer = _Placer(recording, options, final)
     cuts_stages = keeps_autograd(recording, options) and options.backend != "reference"
-    needed = {value.first for value in (*final, *for_branches)}
+    needed = {value.first for value in (*final, *for_branches, *timed_results(recording))}
     planned: list[PlannedStage] = []
     for stage, position in reversed(list(_scheduled(recording, placer, start, forks))):
         pieces = [stage.nodes]
@@ -119,6 +120,7 @@ def _regions(
     After a commit point no run spans an effect, so that a failure says which effects were due.
     """
     early = set(early_calls(recording))
+    clocks = used_clock_reads(recording)
     effect_positions = {effect.after for effect in recording.effects}
     region: list[Node] = []
     position, is_committed = start, False
@@ -130,7 +132,7 @@ def _regions(
             if node in early:
                 continue
             begins_branch = index == start and start > 0
-            if "irreversible" in node.marks or node in forks or begins_branch:
+            if "irreversible" in node.marks or node in forks or begins_branch or node in clocks:
                 yield region, position, False
                 yield [node], index, True
                 region, position = [], index

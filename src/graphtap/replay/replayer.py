@@ -13,9 +13,10 @@ from graphtap.errors import NotReplayableError
 from graphtap.frames.watch import Stack
 from graphtap.monitor import Hints, Recording, observe
 from graphtap.monitor.state import settings
+from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.recorder.process import collecting_less
 from graphtap.replay.budget import RecordingBudget
-from graphtap.replay.cache import MAX_NODES, TraceCache
+from graphtap.replay.cache import TraceCache
 from graphtap.replay.executable import Failure
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, describe_failure, diagnose, readable
@@ -31,6 +32,7 @@ from graphtap.signals import is_interrupt, reraise_interrupt
 Program = Callable[..., object]
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
+OnRefusal = Callable[[NotReplayableError, Stack], None]
 _Call = tuple[Program, Args, Kwargs]
 _Runner = Callable[[Program, Args, Kwargs], object]
 
@@ -63,7 +65,7 @@ class Replayer:
         options: Options,
         *,
         run_as_python: _Runner = _C.call_at_eager_depth,
-        on_refusal: Callable[[Stack], None] = lambda _: None,
+        on_refusal: OnRefusal = lambda *_: None,
         is_inner: bool = False,
         by_identity: bool = True,
     ) -> None:
@@ -194,12 +196,13 @@ class Replayer:
                 require_replayable(seen.recording)
                 self._keep(seen.recording, failed)
         except NotReplayableError as refusal:
+            refusal.__traceback__ = None  # a cycle through this frame would keep the call's objects
             if isinstance(refusal, FixedSizesNeededError) and not self._hints.fixed_sizes:
                 self._hints.fixed_sizes = True
             else:
                 self._refuse(refusal)
-                self.budget.back_off()
-                self._on_refusal(seen.stack)
+                self.budget.back_off(for_good=isinstance(refusal, TooManyCallsError))
+                self._on_refusal(refusal, seen.stack)
         return seen.result
 
     def _refuse(self, refusal: NotReplayableError) -> None:
@@ -214,9 +217,6 @@ class Replayer:
         if self._is_inner and sum(node.target is not None for node in nodes) < _FEWEST_INNER_OPS:
             self.is_trivial = True
             return
-        if len(nodes) > MAX_NODES:
-            cause = f"the program makes more than {MAX_NODES:,} calls"
-            raise NotReplayableError(cause, remedy="Compile its loop's body.")
         _forget_modules(recording, keeps_layers=self.options.level == "module")
         self._updates_state |= recording.updates_state
         self.cache.add(Trace(recording, self.options), failed)

@@ -7,7 +7,9 @@ is torch's and the recorder hears of it. Importing a module of this package ente
 
 from graphtap.monitor.known import (
     arrays,
+    clocks,
     containers,
+    files,
     heaps,
     libraries,
     objects,
@@ -19,7 +21,9 @@ from graphtap.monitor.known import (
 
 __all__ = [
     "arrays",
+    "clocks",
     "containers",
+    "files",
     "heaps",
     "libraries",
     "objects",

@@ -1,4 +1,4 @@
-"""Rows for libraries with state of their own: caches, clocks and random generators."""
+"""Rows for libraries with state of their own: caches and random generators."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import functools
 import gc
 import operator
 import random
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,17 +15,15 @@ import numpy as np
 import torch
 
 from graphtap import _C
-from graphtap.errors import NotReplayableError
-from graphtap.graph import Value, Varies
+from graphtap.graph import Varies
 from graphtap.graph.trees import all_leaves
 from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known.output import unobserved
 from graphtap.monitor.known.pure import pure
 from graphtap.monitor.known.table import row
 from graphtap.monitor.state import kinds
-from graphtap.monitor.state.builder import KEEP_OUT, WarmingUpError
+from graphtap.monitor.state.builder import WarmingUpError
 from graphtap.monitor.state.numbers import Pending
-from graphtap.monitor.state.steps import source_at
 
 # Caches
 
@@ -91,49 +88,6 @@ def _makes_class(context: Context, call: Call) -> Pending:
     pure(context, call)
     context.replace(call, call.function, *call.args, **call.kwargs)
     return context.builder.guard_class
-
-
-# Clocks
-
-
-@row(gc.collect, of=time, named="time perf_counter monotonic process_time")
-def _measures(context: Context, call: Call) -> Pending:
-    """A replay does its work in another order, so it serves only if nothing comes of what was
-    measured.
-    """
-    builder, function = context.builder, call.function
-    pure(context, call)
-
-    def must_be_unused(first: Value) -> None:
-        derived = {first}
-        for node in (
-            node for outer in builder.recorder.graph.nodes for node in (outer, *outer.walk())
-        ):
-            if not derived.isdisjoint(node.inputs):
-                derived.update(node.outputs)
-                if (
-                    node.kind == "check"
-                    or node.inner
-                    or any(value.is_tensor for value in node.inputs)
-                ):
-                    raise refusal()
-        builder.unwanted |= dict.fromkeys(derived, refusal)
-
-    def follow(result: object) -> object:
-        value = builder.recorder.compute(
-            functools.partial(function, *call.args, **call.kwargs), (), result, Varies.WITH_DATA
-        )
-        value.node.marks |= {"opaque"}
-        builder.at_end.append(functools.partial(must_be_unused, value))
-        return context.numbers.result(value)
-
-    cause = (
-        f"the program calls {function.__module__}.{function.__name__}, and uses what that measures"
-    )
-    refusal = functools.partial(
-        NotReplayableError, cause, place=source_at(_C.user_position()), remedy=KEEP_OUT
-    )
-    return follow if builder.strict else None
 
 
 # Random numbers

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import _io
 import functools
-import io
 import logging
 import re
 import string
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -103,15 +100,16 @@ def _makes_text(context: Context, call: Call) -> None:
         context.containers.addresses.in_text(call.values)
         pure(context, call)
     else:
-        text = text_of(
-            context, functools.partial(_with_keywords, call.function), call.args, call.kwargs
-        )
+        text = text_of(context, with_keywords(call.function), call.args, call.kwargs)
         context.replace(call, lambda: text)
 
 
-def _with_keywords(
-    function: Callable[..., str], args: tuple[object, ...], kwargs: dict[str, object]
-) -> str:
+def with_keywords(function: Callable[..., str]) -> Callable[..., str]:
+    """The function, taking a tuple of arguments and a dict of keyword arguments."""
+    return functools.partial(_call, function)
+
+
+def _call(function: Callable[..., str], args: tuple[object, ...], kwargs: dict[str, object]) -> str:
     return function(*args, **kwargs)
 
 
@@ -135,18 +133,6 @@ def _print(context: Context, call: Call) -> None:
         context.tensors.callouts.stream(call.kwargs["file"])
     context.builder.effect(print, *texts, **call.kwargs)
     context.replace(call, print, *texts, **call.kwargs)
-
-
-@row(of=(io.TextIOWrapper, io.StringIO, _io._IOBase), named="write flush")
-def _write(context: Context, call: Call) -> None:
-    stream, *texts = call.args
-    if (
-        stream is not sys.stdout and stream is not sys.stderr
-    ) or not context.builder.guard_identity(stream):
-        context.builder.refuse("the program writes to a file")
-    pure(context, call._replace(args=tuple(texts)))
-    context.builder.effect(call.function, *call.args)
-    context.must_not_raise = call.function.__name__
 
 
 @row(warnings.warn)

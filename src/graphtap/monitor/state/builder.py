@@ -25,10 +25,12 @@ from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.errors import NotReplayableError
 from graphtap.frames import probe, watch
-from graphtap.graph import Value
+from graphtap.graph import Node, Value
 from graphtap.monitor.state import kinds
 from graphtap.monitor.state.hints import Hints
+from graphtap.monitor.state.keywords import KeywordOrder
 from graphtap.monitor.state.kinds import PLAIN
+from graphtap.monitor.state.length import Length
 from graphtap.monitor.state.numbers import Numbers
 from graphtap.monitor.state.steps import ANYTHING, Effect, Step, source_at
 from graphtap.monitor.state.updates import Updates
@@ -68,6 +70,8 @@ class RecordingBuilder:
         self.recorder, self.hints, self.strict = recorder, hints, strict
         self.numbers = Numbers(recorder)
         self.updates = Updates(self.numbers)
+        self.keyword_order = KeywordOrder()
+        self.length = Length(recorder.graph)
         self.tracked: dict[int, TrackedObject] = {}
         self.presumed_new: dict[int, object] = {}  # taken for new
         self.generators: dict[
@@ -77,6 +81,7 @@ class RecordingBuilder:
         self.guards: list[Step] = []
         self.effects: list[Effect] = []  # their arguments are still the program's objects
         self.sources: dict[Value, Any] = {}
+        self.clock_reads: set[Node] = set()
         # Values that must not outlive the call, and why.
         self.unwanted: dict[Value, Callable[[], Exception]] = {}
         self.at_end: list[Callable[[], None]] = []

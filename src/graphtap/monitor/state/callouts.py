@@ -29,6 +29,7 @@ _REMEDY = "Read it outside the compiled function."
 class Callouts:
     def __init__(self, builder: RecordingBuilder, attributes: Attributes) -> None:
         self._builder, self._attributes = builder, attributes
+        self.written_file: str | None = None  # the path of one that the program has written to
         self._reaches: dict[int, tuple[str, Reach, bool]] = {}
         self._snapshots: dict[int, tuple[str, object, list[object]]] = {}
 
@@ -79,6 +80,8 @@ class Callouts:
         """Compiled code cannot be read, so what the program has reached so far is compared before
         and after.
         """
+        if self.written_file:
+            self._builder.refuse(f"{name} may read what was written to {self.written_file}")
         for tracked in self._builder.tracked.values() if self._builder.strict else ():
             if isinstance(tracked.thing, CONTAINERS) and id(tracked.thing) not in self._snapshots:
                 self._snapshots[id(tracked.thing)] = name, tracked.thing, items_of(tracked.thing)

@@ -217,6 +217,7 @@ class Containers:
     def whole(self, container: object) -> None:
         """Everything that the container held before the call may matter."""
         builder = self._builder
+        builder.keyword_order.read(container)
         tracked = builder.find(container)
         if tracked is None or tracked.whole:
             return

@@ -101,6 +101,8 @@ class Recording:
     failures: dict[Node, tuple[object, ...]] = field(default_factory=dict)
     # How far calls move outside version counters.
     bumps: dict[Node, Counter[Value]] = field(default_factory=dict)
+    # No call may move across one of these.
+    clock_reads: set[Node] = field(default_factory=set)
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it
     # It reads and then changes something that all callers share, as a counter is.
     updates_state: bool = False

@@ -37,12 +37,12 @@ class CommitPoint:
             node.marks |= {"opaque", "irreversible"}
         if self.node is None and "irreversible" in node.marks:
             self.node = node
-        if self.node and self._is_in_open_block():
+        if self.node and self.is_in_open_block():
             self._builder.refuse(
                 f"a try or with block is open after {self.node.name}, which cannot be undone"
             )
 
-    def _is_in_open_block(self) -> bool:
+    def is_in_open_block(self) -> bool:
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._root:
             is_users = watch.origin(frame.f_code.co_filename) is watch.Origin.USER

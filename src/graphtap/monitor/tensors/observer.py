@@ -130,6 +130,8 @@ class TensorObserver(Observer):
             self.function_contexts.finish(node)
         if self._recorder.open and self._recorder.open[-1].node.kind != "function":
             return  # it is an op inside a call
+        if self._builder.strict:
+            self._builder.length.require_within_limit()
         self.settings.apply_to(node)
         self.autocast.recorded(node)
         self._containers.arrays.settings.apply_to(node)

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from types import CodeType, FunctionType
 
+from graphtap.errors import NotReplayableError
 from graphtap.frames.interception import as_call
 from graphtap.frames.watch import Stack, is_piece
+from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.replay.options import Options
-from graphtap.replay.replayer import Replayer
+from graphtap.replay.replayer import OnRefusal, Replayer
 from graphtap.replay.resume.driver import PIECES, write_driver
 from graphtap.replay.resume.pieces import Piece, leave_to_driver
 from graphtap.replay.resume.source import Definition, find_definition
@@ -28,13 +30,17 @@ class SplitFunctions:
     def __init__(self, options: Options, ignored: dict[int, CodeType]) -> None:
         self.options, self.ignored = options, ignored
         self.replayers: list[tuple[CodeType, Replayer]] = []  # of all their pieces
+        self.too_long: set[int] = set()  # the ids of modules and code that are not to be recorded
         self._functions: dict[int, _SplitFunction] = {}  # by the id of the code, which each holds
 
     def __contains__(self, code: CodeType) -> bool:
         return id(code) in self._functions and self._functions[id(code)].is_possible
 
-    def refused(self, stack: Stack) -> None:
+    def refused(self, refusal: NotReplayableError, stack: Stack) -> None:
         """A recording stopped while these lines were running."""
+        if isinstance(refusal, TooManyCallsError):
+            self.too_long |= refusal.long_frames
+            return
         for code, line in stack:
             if code.co_flags & _SUSPENDS or code.co_name.startswith("<") or is_piece(code):
                 continue
@@ -81,9 +87,13 @@ class _SplitFunction:
             self._cuts = Cuts(self._cuts.lines.union(lines), self._cuts.seams)
             self._is_stale = True
 
-    def piece_refused(self, statements: tuple[ast.stmt, ...], stack: Stack) -> None:
+    def piece_refused(
+        self, statements: tuple[ast.stmt, ...], refusal: NotReplayableError, stack: Stack
+    ) -> None:
         """If no line is to blame, the halves are tried."""
-        self._everyone.refused(stack)
+        self._everyone.refused(refusal, stack)
+        if isinstance(refusal, TooManyCallsError):
+            return
         if stack and is_piece(stack[0][0]):
             self.cut(stack[0][1])
         elif len(statements) == 1:
@@ -93,7 +103,7 @@ class _SplitFunction:
             self._cuts = Cuts(self._cuts.lines, self._cuts.seams | {middle})
             self._is_stale = True
 
-    def make_replayer(self, code: CodeType, on_refusal: Callable[[Stack], None]) -> Replayer:
+    def make_replayer(self, code: CodeType, on_refusal: OnRefusal) -> Replayer:
         replayer = Replayer(
             self._everyone.options,
             run_as_python=leave_to_driver,

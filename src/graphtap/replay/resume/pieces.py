@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Callable
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Protocol, cast
 
 from torch import nn
 
 from graphtap import _C
+from graphtap.errors import NotReplayableError
 from graphtap.frames.watch import Stack
 from graphtap.monitor.rebuild import UnreadVariables
 from graphtap.monitor.state import lifetimes, settings
-from graphtap.replay.replayer import Replayer
+from graphtap.replay.replayer import OnRefusal, Replayer
 from graphtap.replay.resume.driver import Interface
 from graphtap.replay.resume.variables import read
 
@@ -26,8 +27,10 @@ _MOST_TEXTS = 4  # that an input may have held, with no hit, before it is taken 
 class Owner(Protocol):
     """The function that a piece is part of."""
 
-    def make_replayer(self, code: CodeType, on_refusal: Callable[[Stack], None]) -> Replayer: ...
-    def piece_refused(self, statements: tuple[ast.stmt, ...], stack: Stack) -> None: ...
+    def make_replayer(self, code: CodeType, on_refusal: OnRefusal) -> Replayer: ...
+    def piece_refused(
+        self, statements: tuple[ast.stmt, ...], refusal: NotReplayableError, stack: Stack
+    ) -> None: ...
     def cut(self, *lines: int) -> None: ...
 
 
@@ -91,11 +94,9 @@ class Piece:
     def _replayer_for(self, code: CodeType, args: tuple[object, ...]) -> Replayer | None:
         key = tuple(id(arg) for arg in args if issubclass(type(arg), nn.Module))
         if key not in self._replayers and len(self._replayers) < _MOST_REPLAYERS:
-            self._replayers[key] = self._owner.make_replayer(code, self._refused)
+            on_refusal = partial(self._owner.piece_refused, self._interface.statements)
+            self._replayers[key] = self._owner.make_replayer(code, on_refusal)
         return self._replayers.get(key)
-
-    def _refused(self, stack: Stack) -> None:
-        self._owner.piece_refused(self._interface.statements, stack)
 
     def _cut_out_new_texts(self, given: Variables) -> None:
         """A string is guarded on its value, so a request's id would make every call miss."""
