@@ -235,7 +235,7 @@ def test_in_a_replay_that_switches_modes_or_under_the_frame_hook(is_replayable, 
 
     def scenario():
         fast = graphtap.compile(
-            switching if is_replayable else lambda x: time.time() and net(x), backend="reference"
+            switching if is_replayable else lambda x: os.getppid() and net(x), backend="reference"
         )
         for _ in range(8):
             fast(x)

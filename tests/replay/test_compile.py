@@ -3,11 +3,11 @@
 import copy
 import gc
 import inspect
+import os
 import pickle
 import subprocess
 import sys
 import threading
-import time
 import weakref
 
 import pytest
@@ -142,7 +142,7 @@ def test_explain_gives_the_guard_its_line_and_advice():
 
 
 def stamped(x):
-    return x + 0 * time.time()
+    return x + 0 * os.getppid()
 
 
 def test_explain_shows_only_the_first_changes_of_one_guard():
@@ -187,8 +187,12 @@ def test_what_cannot_be_replayed_is_explained_or_raised():
     line = f"{__file__}:{stamped.__code__.co_firstlineno + 1}"
     fast = reference(stamped)
     assert_close(fast(torch.ones(2)), torch.ones(2))
-    assert "calls time.time" in str(graphtap.explain(fast)) and line in str(graphtap.explain(fast))
-    with pytest.raises(graphtap.NotReplayableError, match=f"{line}: the program calls time.time"):
+    assert "calls posix.getppid" in str(graphtap.explain(fast)) and line in str(
+        graphtap.explain(fast)
+    )
+    with pytest.raises(
+        graphtap.NotReplayableError, match=f"{line}: the program calls posix.getppid"
+    ):
         reference(stamped, fullgraph=True)(torch.ones(2))
 
 
@@ -196,7 +200,7 @@ def test_frames_inside_an_unreplayable_program_are_replayed():
     model, entered = Net().eval(), []
 
     def program(x):
-        time.time_ns()
+        os.getppid()
         return model(x)
 
     fast, x = reference(program), torch.randn(2, 4)
@@ -214,7 +218,7 @@ def test_frames_inside_an_unreplayable_program_are_replayed():
 
 def test_inner_frames_that_keep_hitting_are_always_replayed():
     model, x = Net().eval(), torch.randn(2, 4)
-    fast = reference(lambda x: time.time() and model(x))
+    fast = reference(lambda x: os.getppid() and model(x))
     for _ in range(100):
         fast(x)
     assert max(inner.statistics.hits for _, inner in fast._graphtap.inner.replayers.values()) > 90
@@ -222,7 +226,7 @@ def test_inner_frames_that_keep_hitting_are_always_replayed():
 
 def test_pure_functions_become_constants_or_calls():
     calls = []
-    width = graphtap.pure(lambda text: calls.append(text) or [len(text) + int(0 * time.time())])
+    width = graphtap.pure(lambda text: calls.append(text) or [len(text) + int(0 * os.getppid())])
     doubled = graphtap.pure(lambda x: torch.from_numpy(x.numpy() * 2))
     fast = reference(lambda x, text: doubled(x + 1) * width(text)[0], fullgraph=True)
     for text in ("ab", "ab", "ab", "abc"):
@@ -443,7 +447,7 @@ def test_callbacks_of_the_garbage_collector_are_no_part_of_the_program():
         return x + len([[] for _ in range(60_000)])
 
     fast, phases = graphtap.compile(program, backend="reference", fullgraph=True), []
-    gc.callbacks.insert(0, first := lambda phase, _: phases.append((phase, time.time_ns())))
+    gc.callbacks.insert(0, first := lambda phase, _: phases.append((phase, os.getppid())))
     try:
         assert [fast(torch.tensor(n)).item() for n in range(2)] == [60_000, 60_001]
     finally:
@@ -453,7 +457,7 @@ def test_callbacks_of_the_garbage_collector_are_no_part_of_the_program():
 
 def test_versions_move_as_in_eager_after_a_refusal():
     def program(tensors):
-        time.time_ns()
+        os.getppid()
         torch._foreach_add_(tensors, 1)
 
     ours, eagers = [torch.ones(2)], [torch.ones(2)]

@@ -17,7 +17,6 @@ from graphtap.monitor.rebuild import UnreadVariables
 from graphtap.monitor.state import lifetimes, settings
 from graphtap.replay.replayer import OnRefusal, Replayer
 from graphtap.replay.resume.driver import Interface
-from graphtap.replay.resume.variables import read
 
 Variables = dict[str, object]
 _MOST_REPLAYERS = 256  # of one piece
@@ -84,12 +83,12 @@ class Piece:
     def _is_same_elsewhere(self, given: Variables) -> bool:
         """Whether the statements would do just the same in another frame.
 
-        There an empty cell raises another error, and an old value is let go of only at the end.
+        There an old value is let go of only at the end, and an empty cell raises another error.
         """
-        interface = self._interface
-        return all(name in given for name in interface.cells) and not any(
-            _has_finaliser(given[name]) for name in interface.outputs if name in given
-        )
+        if mortal := {name for name in self._interface.outputs if _has_finaliser(given.get(name))}:
+            self._cut_out(mortal)
+            return False
+        return all(name in given for name in self._interface.cells)
 
     def _replayer_for(self, code: CodeType, args: tuple[object, ...]) -> Replayer | None:
         key = tuple(id(arg) for arg in args if issubclass(type(arg), nn.Module))
@@ -105,9 +104,12 @@ class Piece:
                 self._texts.setdefault(name, set()).add(hash(text))
         if names := {name for name, seen in self._texts.items() if len(seen) >= _MOST_TEXTS}:
             self._texts.clear()
-            nodes = (node for part in self._interface.statements for node in ast.walk(part))
-            uses = (node for node in nodes if isinstance(node, ast.Name) and read(node) & names)
-            self._owner.cut(*(node.lineno for node in uses))
+            self._cut_out(names)
+
+    def _cut_out(self, names: set[str]) -> None:
+        """Leave the lines that mention these variables to Python."""
+        nodes = [node for part in self._interface.statements for node in ast.walk(part)]
+        self._owner.cut(*(n.lineno for n in nodes if isinstance(n, ast.Name) and n.id in names))
 
 
 def leave_to_driver(*_: object) -> None:
