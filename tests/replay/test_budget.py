@@ -64,7 +64,7 @@ def test_a_program_past_the_limit_is_recorded_once_and_only_that_far(monkeypatch
     loop, x = Loop(), torch.ones(2)
     fast = graphtap.compile(program, backend="reference")
     assert all(torch.equal(fast(x), program(x)) for _ in range(20))
-    inner = fast._graphtap.inner.all_replayers()
+    inner = list(fast._graphtap.inner.frames.values())
     assert fast._graphtap.replayer.statistics.recordings == 1 and not any(modes)
-    assert [key for key, replayer in inner if replayer.statistics.recordings] == [body.__code__]
-    assert "more than 50 calls" in str(graphtap.explain(fast)) and inner[0][1].statistics.hits
+    assert [frame.owner for frame in inner] == [body.__code__]
+    assert "more than 50 calls" in str(graphtap.explain(fast)) and inner[0].replayer.statistics.hits

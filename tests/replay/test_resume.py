@@ -12,6 +12,7 @@ import uuid
 import warnings
 import weakref
 import zlib
+from types import CodeType
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from scenarios import X
 from torch import nn
 
 import graphtap
+from graphtap.frames.watch import is_piece
 
 CALLS = 12
 counter = 0
@@ -37,8 +39,9 @@ def work(x):
 def piece_hits(compiled):
     """For each piece that was replayed, by its first line, how often."""
     hits = {}
-    for code, replayer in compiled._graphtap.inner.split.replayers:
-        if replayer.statistics.hits:
+    for frame in compiled._graphtap.inner.frames.values():
+        code, replayer = frame.owner, frame.replayer
+        if replayer.statistics.hits and isinstance(code, CodeType) and is_piece(code):
             line = linecache.getline(code.co_filename, code.co_firstlineno).strip()
             hits[line] = hits.get(line, 0) + replayer.statistics.hits
     return hits

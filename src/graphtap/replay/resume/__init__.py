@@ -5,5 +5,6 @@ is recorded and replayed as a function of its own.
 """
 
 from graphtap.replay.resume.functions import SplitFunctions
+from graphtap.replay.resume.pieces import leave_to_driver
 
-__all__ = ["SplitFunctions"]
+__all__ = ["SplitFunctions", "leave_to_driver"]

@@ -4,38 +4,32 @@ from __future__ import annotations
 
 import ast
 import sys
-from functools import partial
+from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Protocol, cast
+from typing import cast
 
 from torch import nn
 
 from graphtap import _C
-from graphtap.errors import NotReplayableError
-from graphtap.frames.watch import Stack
 from graphtap.monitor.rebuild import UnreadVariables
 from graphtap.monitor.state import lifetimes, settings
-from graphtap.replay.replayer import OnRefusal, Replayer
+from graphtap.replay.replayer import Replayer
 from graphtap.replay.resume.driver import Interface
 
 Variables = dict[str, object]
-_MOST_REPLAYERS = 256  # of one piece
 _MOST_TEXTS = 4  # that an input may have held, with no hit, before it is taken to be new each time
 
 
-class Owner(Protocol):
-    """The function that a piece is part of."""
-
-    def make_replayer(self, code: CodeType, on_refusal: OnRefusal) -> Replayer: ...
-    def piece_refused(
-        self, statements: tuple[ast.stmt, ...], refusal: NotReplayableError, stack: Stack
-    ) -> None: ...
-    def cut(self, *lines: int) -> None: ...
-
-
 class Piece:
-    def __init__(self, interface: Interface, owner: Owner) -> None:
-        self._interface, self._owner = interface, owner
+    """`cut` takes lines that are to stay in Python when the function is next split."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        make_replayer: Callable[[CodeType], Replayer | None],
+        cut: Callable[..., None],
+    ) -> None:
+        self._interface, self._make_replayer, self._cut = interface, make_replayer, cut
         self._code: CodeType | None = None
         # By the ids of the modules among its inputs, so that each layer has traces of its own.
         self._replayers: dict[tuple[int, ...], Replayer] = {}
@@ -92,9 +86,8 @@ class Piece:
 
     def _replayer_for(self, code: CodeType, args: tuple[object, ...]) -> Replayer | None:
         key = tuple(id(arg) for arg in args if issubclass(type(arg), nn.Module))
-        if key not in self._replayers and len(self._replayers) < _MOST_REPLAYERS:
-            on_refusal = partial(self._owner.piece_refused, self._interface.statements)
-            self._replayers[key] = self._owner.make_replayer(code, on_refusal)
+        if key not in self._replayers and (replayer := self._make_replayer(code)):
+            self._replayers[key] = replayer
         return self._replayers.get(key)
 
     def _cut_out_new_texts(self, given: Variables) -> None:
@@ -109,7 +102,7 @@ class Piece:
     def _cut_out(self, names: set[str]) -> None:
         """Leave the lines that mention these variables to Python."""
         nodes = [node for part in self._interface.statements for node in ast.walk(part)]
-        self._owner.cut(*(n.lineno for n in nodes if isinstance(n, ast.Name) and n.id in names))
+        self._cut(*(n.lineno for n in nodes if isinstance(n, ast.Name) and n.id in names))
 
 
 def leave_to_driver(*_: object) -> None:

@@ -21,7 +21,7 @@ _MOVABLE_BLOCKS = (ast.If, *_LOOPS, ast.With, ast.Try, ast.Delete)
 _WORK = (ast.Call, ast.BinOp, ast.UnaryOp, ast.AugAssign, ast.Subscript)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cuts:
     lines: set[int] = field(default_factory=set)  # that stay in Python
     seams: set[ast.stmt] = field(default_factory=set)  # that begin a new run
