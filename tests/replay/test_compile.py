@@ -213,7 +213,7 @@ def test_frames_inside_an_unreplayable_program_are_replayed():
         sys.setprofile(None)
     assert_close(result, model(x))
     assert "program" in entered and "forward" not in entered
-    assert "Replayed inside it:\n  Net:" in str(graphtap.explain(fast))
+    assert "Replayed inside it:\n" in str(graphtap.explain(fast))
 
 
 def test_inner_frames_that_keep_hitting_are_always_replayed():

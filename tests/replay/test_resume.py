@@ -357,7 +357,23 @@ def test_objects_live_as_long_as_in_eager():
         repeated(program, 2 * CALLS)(wrap)
         return list(events)
 
-    resumed(scenario, "y = work(x) + 1", "unread = work(y) + 1")
+    resumed(
+        scenario, "y = work(x) + 1", "events.append(work(y).sum().item())", "unread = work(y) + 1"
+    )
+
+
+def test_a_branch_after_a_call_that_cannot_be_undone():
+    def scenario(wrap):
+        weight = nn.Parameter(torch.ones(4))
+
+        def program(x):
+            y = work(x) + 1
+            weight.data = torch.ones(1 + len(x[0]))[1:]
+            return work(y) * weight if y.sum() > 0 else y
+
+        return repeated(program)(wrap)
+
+    resumed(scenario, "y = work(x) + 1", "return work(y) * weight if y.sum() > 0 else y")
 
 
 def test_a_callee_finds_the_variables_of_its_caller():

@@ -45,7 +45,8 @@ class Observation:
     result: object
     recording: Recording | None = None
     refusal: NotReplayableError | None = None
-    stack: watch.Stack = ()  # where the recording stopped, if it did before the call's end
+    # The lines to blame for a refusal: where the recording stopped, or else its commit point.
+    stack: watch.Stack = ()
 
 
 def observe(
@@ -76,13 +77,13 @@ def observe(
             failure = recorder.error or NotReplayableError("the program makes too many calls")
             return Observation(held[0], None, _as_refusal(failure), monitor.tensors.stopped_at)
         recording = _conclude(monitor, held, tuple(kwargs))
+        return Observation(held[0], recording, stack=monitor.tensors.commit_point.stack)
     except Exception as error:
         reraise_interrupt(error)
         return Observation(held[0], refusal=_as_refusal(error))
     finally:
         monitor.context.close()
         vars(monitor).clear()
-    return Observation(held[0], recording)
 
 
 def monitor_for(

@@ -29,6 +29,7 @@ class CommitPoint:
     def __init__(self, builder: RecordingBuilder, root: FrameType) -> None:
         self._builder, self._root = builder, root
         self.node: Node | None = None
+        self.stack: watch.Stack = ()
 
     def recorded(self, node: Node) -> None:
         if node.writes and any(map(is_outside, history_changed_by(node))):
@@ -36,7 +37,7 @@ class CommitPoint:
         if self._builder.strict and any(map(reshapes_outside, node.outputs)):
             node.marks |= {"opaque", "irreversible"}
         if self.node is None and "irreversible" in node.marks:
-            self.node = node
+            self.node, self.stack = node, watch.users_lines(self._root)
         if self.node and self.is_in_open_block():
             self._builder.refuse(
                 f"a try or with block is open after {self.node.name}, which cannot be undone"

@@ -20,7 +20,7 @@ from types import CodeType
 
 from graphtap.frames.watch import PIECE_PARAMETER
 from graphtap.replay.resume.source import Definition
-from graphtap.replay.resume.splitting import Cuts, Run, split
+from graphtap.replay.resume.splitting import Cuts, Run, can_split, split
 from graphtap.replay.resume.variables import Scope, assigned, live_in
 
 PIECES = "_graphtap_pieces"  # the driver's keyword argument
@@ -77,6 +77,8 @@ class Interface:
 
 def write_driver(definition: Definition, cuts: Cuts) -> tuple[CodeType, list[Interface]] | None:
     scope = Scope.of(definition.tree, definition.code)
+    if not can_split(definition.tree, scope):
+        return None
     interfaces: list[Interface] = []
 
     def rewrite(run: Run) -> list[ast.stmt]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from types import CodeType, FunctionType
 
-from graphtap.errors import NotReplayableError
+from graphtap.errors import NotReplayableError, warn_of_fallback
 from graphtap.frames.interception import as_call
 from graphtap.frames.watch import Stack, is_piece
 from graphtap.monitor.state.length import TooManyCallsError
@@ -17,7 +17,8 @@ from graphtap.replay.replayer import OnRefusal, Replayer
 from graphtap.replay.resume.driver import PIECES, Interface, write_driver
 from graphtap.replay.resume.pieces import Piece
 from graphtap.replay.resume.source import Definition, find_definition
-from graphtap.replay.resume.splitting import Cuts, can_split
+from graphtap.replay.resume.splitting import Cuts
+from graphtap.signals import reraise_interrupt
 
 MakeReplayer = Callable[[CodeType, OnRefusal], Replayer | None]
 _Statements = tuple[ast.stmt, ...]
@@ -80,7 +81,15 @@ class _SplitFunction:
         """It is written when first needed: most refusals of a first call are about setting up."""
         if self._is_stale and self._splits < _MOST_SPLITS:
             self._is_stale, self._splits = False, self._splits + 1
-            self._driver = self._split()
+            try:
+                self._driver = self._split()
+            except Exception as error:
+                reraise_interrupt(error)
+                warn_of_fallback(
+                    f"graphtap failed to split {self._code.co_qualname}, with {error!r}. "
+                    "It runs as Python. Please report this"
+                )
+                self._driver = None
             self.is_possible = self._driver is not None
         return self._driver
 
@@ -104,9 +113,7 @@ class _SplitFunction:
 
     def _split(self) -> _Driver | None:
         definition = self._definition = self._definition or find_definition(self._code)
-        if not (definition and can_split(definition.tree)):
-            return None
-        if not (written := write_driver(definition, self._cuts)):
+        if not (written := definition and write_driver(definition, self._cuts)):
             return None
         code, interfaces = written
         pieces = {interface.statements: self._piece(interface) for interface in interfaces}

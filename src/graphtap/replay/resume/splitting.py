@@ -10,9 +10,8 @@ from itertools import groupby
 
 from graphtap.replay.resume.variables import Scope, assigned, in_scope, live_in, read
 
-# A function that mentions one of these looks at its own frame.
-_INTROSPECTION = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace"}
-_INTROSPECTION |= {"_getframe", "currentframe", "f_locals"}
+# A function that calls one of these may look at its own frame.
+_INTROSPECTION = {"locals", "exec", "breakpoint", "set_trace", "_getframe", "currentframe"}
 _LOOPS = (ast.For, ast.While)
 _COMPOUND = (ast.If, *_LOOPS, ast.With, ast.Try, ast.Match)
 # Any other statement binds or unbinds names in ways that a piece does not hand back.
@@ -45,28 +44,20 @@ class Run:
 Rewrite = Callable[[Run], list[ast.stmt]]
 
 
-def can_split(function: ast.FunctionDef) -> bool:
+def can_split(function: ast.FunctionDef, scope: Scope) -> bool:
     nodes = list(ast.walk(function))
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
-    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    calls_on_own_frame = any(
-        isinstance(node, ast.Call) and _name_of(node.func) in _INTROSPECTION and _is_own(node)
-        for node in nodes
-    )
+    sees_own_frame = any(isinstance(node, ast.Call) and _is_about_frame(node) for node in nodes)
+    # super() reads the first argument, and a piece does not take a shared variable as one.
+    hides_self = "super" in names and not scope.shared.isdisjoint(scope.parameters[:1])
     has_mangled_variable = any(name.startswith("__") and not name.endswith("__") for name in names)
-    return not (calls_on_own_frame or has_mangled_variable or "f_locals" in attributes)
+    return not (sees_own_frame or hides_self or has_mangled_variable)
 
 
-def _name_of(callee: ast.expr) -> str | None:
-    return getattr(callee, "id", None) or getattr(callee, "attr", None)
-
-
-def _is_own(call: ast.Call) -> bool:
-    """Whether the call is about the frame, unlike `model.eval()` or `vars(config)`."""
-    name = _name_of(call.func)
-    if name == "eval":
-        return bool(call.args)
-    return not call.args or name not in ("vars", "dir")
+def _is_about_frame(call: ast.Call) -> bool:
+    """`model.eval()` and `vars(config)` are not."""
+    name = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+    return name in _INTROSPECTION or name in (("eval",) if call.args else ("vars", "dir"))
 
 
 def split(function: ast.FunctionDef, scope: Scope, cuts: Cuts, rewrite: Rewrite) -> list[ast.stmt]:
