@@ -24,7 +24,7 @@ from graphtap.frames.interception import as_call
 from graphtap.monitor.callees import Wrapper
 from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.replay.options import Options
-from graphtap.replay.replayer import Args, Kwargs, OnRefusal, Program, Replayer
+from graphtap.replay.replayer import Args, Kwargs, OnRefusal, Program, Replayer, is_serving
 from graphtap.replay.resume import SplitFunctions, leave_to_driver
 
 MAX_FRAMES = 1024  # that get a replayer
@@ -33,7 +33,7 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _StandIn = Callable[[], object]
-_Decide = Callable[[FunctionType, tuple[Any, ...]], _StandIn | None]
+_Decide = Callable[[FunctionType, tuple[object, ...]], _StandIn | None]
 
 
 @dataclass(frozen=True)
@@ -140,11 +140,14 @@ class InnerFrames:
         if not is_on_trial or thread in self._threads_in_methods:
             return method(*args, **kwargs)
         hooked = partial(_under_hook, self._decide_in_method, self._ignored_in_methods)
+        was_serving = is_serving.get()
         try:
             self._threads_in_methods.add(thread)
+            is_serving.set(True)
             return _C.call_with_headroom(hooked, method, args, kwargs)
         finally:
             self._threads_in_methods.discard(thread)
+            is_serving.set(was_serving)
             if self._modules_seen != seen:
                 self._calls_without_modules[name] = 0
 
