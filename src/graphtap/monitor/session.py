@@ -6,6 +6,7 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from graphtap.monitor.rebuild import Rebuilder
 from graphtap.monitor.state import audit, kinds, lifetimes, settings
 from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
 from graphtap.monitor.state.hints import Hints
+from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.monitor.state.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
 from graphtap.monitor.state.updates import read_late
 from graphtap.recorder import Recorder, extensions, session
@@ -43,6 +45,8 @@ class Observation:
     result: object
     recording: Recording | None = None
     refusal: NotReplayableError | None = None
+    # The lines to blame for a refusal: where the recording stopped, or else its commit point.
+    stack: watch.Stack = ()
 
 
 def observe(
@@ -71,15 +75,15 @@ def observe(
     try:
         if recorder.stopped:
             failure = recorder.error or NotReplayableError("the program makes too many calls")
-            return Observation(held[0], refusal=_as_refusal(failure))
-        recording = _conclude(monitor, held)
+            return Observation(held[0], None, _as_refusal(failure), monitor.tensors.stopped_at)
+        recording = _conclude(monitor, held, tuple(kwargs))
+        return Observation(held[0], recording, stack=monitor.tensors.commit_point.stack)
     except Exception as error:
         reraise_interrupt(error)
         return Observation(held[0], refusal=_as_refusal(error))
     finally:
         monitor.context.close()
         vars(monitor).clear()
-    return Observation(held[0], recording)
 
 
 def monitor_for(
@@ -101,6 +105,8 @@ def _as_refusal(error: Exception) -> NotReplayableError | None:
     """
     if isinstance(error, WarmingUpError) or is_interrupt(error):
         return None
+    if isinstance(error, TooManyCallsError):
+        return TooManyCallsError(error.long_frames)
     if isinstance(error, GraphtapError):
         return NotReplayableError(error.cause, place=error.place, remedy=error.remedy)
     last = error.__traceback__
@@ -128,19 +134,26 @@ def _track_roots(
     else:
         builder.track_by_source(program, PROGRAM, name, by_identity=False)
     builder.guard(len, (ARGS,), len(args), "the number of positional arguments")
-    builder.guard(tuple, (KWARGS,), tuple(kwargs), "the keyword arguments")
+    keywords = builder.guard(sorted, (KWARGS,)) if len(kwargs) > 1 else KWARGS
+    builder.guard(tuple, (keywords,), tuple(sorted(kwargs)), "the keyword arguments")
+    builder.keyword_order.follow(kwargs)
+
+    is_piece = isinstance(program, FunctionType) and watch.is_piece(program.__code__)
+    count = names.index(watch.PIECE_PARAMETER) + 1 if is_piece else len(args)
 
     def track(function: object, source: tuple[object, ...], argument: object, name: str) -> object:
         tagged = builder.load_number(function, source, argument, name, is_argument=builder.strict)
         if tagged is None:
-            builder.load(function, source, argument, name, by_identity=False)
+            # A piece has traces of its own for each module that it is given.
+            is_pinned = is_piece and issubclass(type(argument), torch.nn.Module)
+            builder.load(function, source, argument, name, by_identity=is_pinned)
         return argument if tagged is None else tagged
 
-    args = tuple(
-        track(operator.getitem, (ARGS, i), arg, name)
-        for i, (name, arg) in enumerate(zip(names, args))
-    )
-    return args, {name: track(_C.item, (KWARGS, name), arg, name) for name, arg in kwargs.items()}
+    read = [track(operator.getitem, (ARGS, i), args[i], names[i]) for i in range(count)]
+    args = (*read, *args[count:])
+    # Branches of one trace have to declare their inputs in the same order.
+    named = {name: track(_C.item, (KWARGS, name), kwargs[name], name) for name in sorted(kwargs)}
+    return args, kwargs | named
 
 
 def _run(
@@ -163,7 +176,7 @@ def _run(
             warned.stop()
 
 
-def _conclude(monitor: Monitor, held: list[object]) -> Recording:
+def _conclude(monitor: Monitor, held: list[object], keywords: tuple[str, ...]) -> Recording:
     builder, tensors = monitor.builder, monitor.tensors
     graph = builder.recorder.graph
     while builder.at_end:
@@ -203,6 +216,8 @@ def _conclude(monitor: Monitor, held: list[object]) -> Recording:
     if (found := audit.find_escaped(builder, builder.presumed_new, holders)) is not None:
         name = getattr(found, "__qualname__", None) or f"a {type(found).__name__}"
         builder.refuse(f"the program reaches {name} by a way that graphtap cannot follow")
+    if builder.keyword_order.is_seen and len(keywords) > 1:
+        builder.guard(tuple, (KWARGS,), keywords, "the order of the keyword arguments")
     _guard_distinct(builder)
     tensors.guard_tensors()
     for value, tensor in list(graph.tensors.items()):
@@ -227,6 +242,7 @@ def _conclude(monitor: Monitor, held: list[object]) -> Recording:
         contexts=tensors.function_contexts.steps,
         failures=monitor.failures(),
         bumps=tensors.outside_tensors.bumps,
+        clock_reads=builder.clock_reads,
         differentiates=tensors.backward.has_run,
         updates_state=updates_state,
     )

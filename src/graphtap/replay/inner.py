@@ -18,11 +18,14 @@ from typing import Any
 from torch import nn
 
 from graphtap import _C
+from graphtap.errors import NotReplayableError
 from graphtap.frames import watch
 from graphtap.frames.interception import as_call
 from graphtap.monitor.callees import Wrapper
+from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.replay.options import Options
-from graphtap.replay.replayer import Args, Kwargs, Program, Replayer, is_serving
+from graphtap.replay.replayer import Args, Kwargs, OnRefusal, Program, Replayer, is_serving
+from graphtap.replay.resume import SplitFunctions, leave_to_driver
 
 MAX_FRAMES = 1024  # that get a replayer
 _TRIAL = 16  # calls in which the hook has to be of use, or it is left off
@@ -43,12 +46,19 @@ class InnerFrame:
 class InnerFrames:
     def __init__(self, options: Options) -> None:
         self._options = options
+        dynamic = options.dynamic  # its names are those of the program's own arguments
+        inner = replace(options, dynamic=dynamic if isinstance(dynamic, bool) else None)
+        self._make_replayer = partial(Replayer, inner, on_refusal=self.refused, is_inner=True)
         # By the id of the owner, and `is_forward`.
         self.frames: dict[tuple[int, bool], InnerFrame] = {}
         self.own_forward: Replayer | None = None  # serves `compiled.forward`
         # By id, the code that the hook does not ask about again.
         self._ignored: dict[int, CodeType] = {}
         self._ignored_in_methods: dict[int, CodeType] = {}
+        self._split = SplitFunctions(
+            self._piece_replayer, [self._ignored, self._ignored_in_methods]
+        )
+        self._too_long: set[int] = set()  # the ids of modules and code that are not recorded again
         self._calls = 0
         self._last_useful_call = 0
         self._hits_counted = 0
@@ -63,10 +73,14 @@ class InnerFrames:
         self._calls += 1
         if not self._is_worth_the_hook():
             return _C.call_at_eager_depth(program, args, kwargs)
-        root = getattr(program, "__func__", program)
-        if isinstance(root, FunctionType) and not hasattr(root, "__wrapped__"):
-            self._ignored[id(root.__code__)] = root.__code__
         return _under_hook(partial(self._decide, program), self._ignored, program, args, kwargs)
+
+    def refused(self, refusal: NotReplayableError, stack: watch.Stack) -> None:
+        """A recording of the program, or of a frame inside it, stopped at these lines."""
+        if isinstance(refusal, TooManyCallsError):
+            self._too_long |= refusal.long_frames
+        else:
+            self._split.cut(stack)
 
     def _is_worth_the_hook(self) -> bool:
         """Hits are counted once in each trial's length."""
@@ -85,8 +99,15 @@ class InnerFrames:
         self, root: Program, function: FunctionType, arguments: tuple[Any, ...]
     ) -> _StandIn | None:
         """What the hook is to run in the frame's place, if anything."""
+        if _C.is_watching():
+            return None
+        return self._whole(root, function, arguments) or self._split.stand_in(function, arguments)
+
+    def _whole(
+        self, root: Program, function: FunctionType, arguments: tuple[Any, ...]
+    ) -> _StandIn | None:
         code = function.__code__
-        if _C.is_watching() or function is getattr(root, "__func__", root):
+        if function is getattr(root, "__func__", root):
             return None
         if code is _MODULE_CALL:
             return None if arguments[0] is root else self._module_call(function, arguments)
@@ -94,7 +115,7 @@ class InnerFrames:
             return None if module[0] is root else self._forward(function, arguments, *module)
         replayer = self._replayer_for(code) if _is_candidate(code) else None
         if replayer is None or replayer.is_trivial:
-            if not _may_be_forward(function):
+            if not _may_be_forward(function) and code not in self._split:
                 self._ignored[id(code)] = code
             return None
         return self._stand_in(replayer, function, *as_call(code, arguments))
@@ -103,7 +124,9 @@ class InnerFrames:
 
     def run_forward(self, forward: Program, args: Args, kwargs: Kwargs) -> object:
         if self.own_forward is None:
-            self.own_forward = Replayer(self._options, run_as_python=self.run, by_identity=False)
+            self.own_forward = Replayer(
+                self._options, run_as_python=self.run, on_refusal=self.refused, by_identity=False
+            )
         return _without_hook(_C.call_with_headroom, self.own_forward.call, forward, args, kwargs)
 
     def run_method(
@@ -140,13 +163,14 @@ class InnerFrames:
         if code is _MODULE_CALL:
             return self._module_call(function, arguments)
         if module := _entered_by_forward(function, arguments):
-            return self._forward(function, arguments, *module)
+            whole = self._forward(function, arguments, *module)
+            return whole or self._split.stand_in(function, arguments)
         if code.co_name == "__call__" and arguments and isinstance(arguments[0], Wrapper):
             args, kwargs = as_call(code, arguments)  # it has its own replayer
             return partial(_without_hook, partial(function, *args, **kwargs))
-        if not _may_be_forward(function):
+        if not _may_be_forward(function) and code not in self._split:
             self._ignored_in_methods[id(code)] = code
-        return None
+        return self._split.stand_in(function, arguments)
 
     # The frames under either
 
@@ -172,13 +196,26 @@ class InnerFrames:
     ) -> Replayer | None:
         key = id(owner), is_forward
         if key not in self.frames:
-            if len(self.frames) >= MAX_FRAMES:
+            if len(self.frames) >= MAX_FRAMES or id(owner) in self._too_long:
                 return None
-            dynamic = self._options.dynamic  # its names are those of the program's own arguments
-            options = replace(self._options, dynamic=dynamic if isinstance(dynamic, bool) else None)
-            replayer = Replayer(options, is_inner=True, by_identity=not isinstance(owner, CodeType))
+            replayer = self._make_replayer(by_identity=not isinstance(owner, CodeType))
             self.frames.setdefault(key, InnerFrame(owner, is_forward, replayer))
         return self.frames[key].replayer
+
+    def _piece_replayer(self, code: CodeType, on_refusal: OnRefusal) -> Replayer | None:
+        """A piece of a function has one for each set of modules that it is given."""
+
+        def refused(refusal: NotReplayableError, stack: watch.Stack) -> None:
+            self.refused(refusal, stack)
+            on_refusal(refusal, stack)
+
+        if len(self.frames) >= MAX_FRAMES:
+            return None
+        replayer = self._make_replayer(
+            run_as_python=leave_to_driver, on_refusal=refused, by_identity=False
+        )
+        self.frames[id(replayer), False] = InnerFrame(code, False, replayer)
+        return replayer
 
     def _stand_in(
         self, replayer: Replayer | None, program: Program, args: Args, kwargs: Kwargs

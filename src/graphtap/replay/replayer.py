@@ -12,11 +12,13 @@ from functools import partial
 
 from graphtap import _C
 from graphtap.errors import NotReplayableError
+from graphtap.frames.watch import Stack
 from graphtap.monitor import Hints, Recording, observe
 from graphtap.monitor.state import settings
+from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.recorder.process import age_without_collecting, collecting_less
 from graphtap.replay.budget import RecordingBudget
-from graphtap.replay.cache import MAX_NODES, TraceCache
+from graphtap.replay.cache import TraceCache
 from graphtap.replay.executable import Failure
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, describe_failure, diagnose, readable
@@ -32,6 +34,7 @@ from graphtap.signals import is_interrupt, reraise_interrupt
 Program = Callable[..., object]
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
+OnRefusal = Callable[[NotReplayableError, Stack], None]
 _Call = tuple[Program, Args, Kwargs]
 _Runner = Callable[[Program, Args, Kwargs], object]
 
@@ -71,6 +74,7 @@ class Replayer:
         options: Options,
         *,
         run_as_python: _Runner = _C.call_at_eager_depth,
+        on_refusal: OnRefusal = lambda *_: None,
         is_inner: bool = False,
         by_identity: bool = True,
     ) -> None:
@@ -85,6 +89,7 @@ class Replayer:
             is_inner,
             by_identity,
         )
+        self._on_refusal = on_refusal
         self._turn = Turn()  # is taken to record, and to replay once a trace updates shared state
         self._updates_state = False
         self._longest_recording = 0
@@ -227,13 +232,15 @@ class Replayer:
                 require_replayable(seen.recording)
                 self._keep(seen.recording, failed)
         except NotReplayableError as refusal:
+            refusal.__traceback__ = None  # a cycle through this frame would keep the call's objects
             if isinstance(refusal, FixedSizesNeededError) and not self._hints.fixed_sizes:
                 self._hints.fixed_sizes = True
             elif was_passed and not self._turn.is_closed:  # the others may be to blame
                 self._turn.close()
             else:
                 self._refuse(refusal)
-                self.budget.back_off()
+                self.budget.back_off(for_good=isinstance(refusal, TooManyCallsError))
+                self._on_refusal(refusal, seen.stack)
         return seen.result
 
     def _refuse(self, refusal: NotReplayableError) -> None:
@@ -248,9 +255,6 @@ class Replayer:
         if self._is_inner and sum(node.target is not None for node in nodes) < _FEWEST_INNER_OPS:
             self.is_trivial = True
             return
-        if len(nodes) > MAX_NODES:
-            cause = f"the program makes more than {MAX_NODES:,} calls"
-            raise NotReplayableError(cause, remedy="Compile its loop's body.")
         _forget_modules(recording, keeps_layers=self.options.level == "module")
         self._updates_state |= recording.updates_state
         self._longest_recording = max(self._longest_recording, len(nodes))
