@@ -74,6 +74,19 @@ PyObject* distinct(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Py_RETURN_TRUE;
 }
 
+// builtin_of(module, name): the function as the compiled module defined it, or None.
+PyObject* builtin_of(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  if (count != 2 || !PyModule_Check(args[0]) || !PyUnicode_Check(args[1])) return wrong_arguments();
+  const PyModuleDef* module = PyModule_GetDef(args[0]);
+  for (PyMethodDef* method = module ? module->m_methods : nullptr; method && method->ml_name;
+       ++method) {
+    if (PyUnicode_CompareWithASCIIString(args[1], method->ml_name)) continue;
+    Ref module_name = Ref::steal(PyModule_GetNameObject(args[0]));
+    return module_name ? PyCFunction_NewEx(method, args[0], module_name.get()) : nullptr;
+  }
+  Py_RETURN_NONE;
+}
+
 PyObject* make_tuple(PyObject*, PyObject* const* args, Py_ssize_t count) {
   PyObject* tuple = PyTuple_New(count);
   for (Py_ssize_t i = 0; tuple && i < count; ++i) PyTuple_SET_ITEM(tuple, i, Py_NewRef(args[i]));
@@ -108,6 +121,7 @@ int add_getters(PyObject* module) {
       {"function_kwdefaults", function_field<PyFunction_GetKwDefaults>, METH_O, nullptr},
       {"version_of", version_of, METH_O, nullptr},
       {"distinct", as_method(distinct), METH_FASTCALL, nullptr},
+      {"builtin_of", as_method(builtin_of), METH_FASTCALL, nullptr},
       {"make_tuple", as_method(make_tuple), METH_FASTCALL, nullptr},
       {},
   };

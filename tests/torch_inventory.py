@@ -88,6 +88,11 @@ CORE = {
     (
         "module: _call_impl _modules _parameters _buffers _replicate_for_data_parallel"
     ): "modules' calls and names",
+    "module: _forward_hooks _forward_pre_hooks": "whether `forward` may replay without its hooks",
+    (
+        "torch._C: _set_deterministic_algorithms _set_mkldnn_enabled "
+        "_set_math_sdp_allow_fp16_bf16_reduction"
+    ): "giving the background compiler the program's settings",
     "torch._subclasses.fake_tensor: FakeTensor FakeTensorMode": "the layouts of lowered ops",
     "torch._dispatch.python: enable_python_dispatcher": "the layouts of lowered ops",
     "torch.fx._lazy_graph_module: _LazyGraphModule": (

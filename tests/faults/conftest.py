@@ -29,7 +29,8 @@ class Compiler:
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
-    """With an empty cache."""
+    """With an empty cache, and no kernel in memory."""
+    monkeypatch.setattr(toolchain, "_addresses", {})
     script = Compiler(tmp_path / "compiler")
     monkeypatch.setenv("CXX", str(script.path))
     monkeypatch.setenv("GRAPHTAP_CACHE_DIR", str(tmp_path / "cache"))

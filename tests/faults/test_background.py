@@ -163,8 +163,9 @@ def test_a_process_that_is_killed_is_reported_and_calls_get_their_plans():
 
 
 SERVER = """
-import os, sys, torch, graphtap
+import os, signal, sys, torch, graphtap
 from graphtap.backends.plan_cache import background
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 fast = graphtap.compile(lambda x: x.sin() * 0.8642)
 for _ in range(2):
     fast(torch.ones(3))

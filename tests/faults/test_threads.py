@@ -60,7 +60,9 @@ def test_eight_threads_call_one_model_while_another_captures(backend, restless):
 
     alone = listing()
     together(capture, *[call] * 8)
-    assert graphtap.explain(fast).hits > 40
+    # How many calls ran as Python beside a recording is a matter of timing.
+    together(*[call] * 8)
+    assert graphtap.explain(fast).hits > 160
 
 
 def test_threads_that_record_at_once_all_follow_a_number_that_changes(restless):

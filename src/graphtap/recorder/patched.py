@@ -6,9 +6,7 @@ The patch has already run and called the original, so calling it again would app
 
 from __future__ import annotations
 
-import gc
 import types
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -45,14 +43,5 @@ def original_of(function: object, caller: types.FrameType) -> object:
     for module in _NAMESPACES:
         for name, member in vars(module).items():
             if member is function:
-                return _builtin_of(module, name) or function
+                return _C.builtin_of(module, name) or function
     return function
-
-
-@cache
-def _builtin_of(module: types.ModuleType, name: str) -> object:
-    """The module no longer has it, but it still refers to the module."""
-    builtins = (
-        thing for thing in gc.get_referrers(module) if type(thing) is types.BuiltinFunctionType
-    )
-    return next((builtin for builtin in builtins if builtin.__name__ == name), None)
