@@ -40,11 +40,12 @@ bench: $(VENV)/.bench
 	for mode in pretrained one_thread avx2 bfloat16 autocast; do python benchmarks/general.py $$mode || exit; done
 	for mode in peak warmup memory scaling; do python benchmarks/costs.py $$mode || exit; done
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/recording.py
 
 zoo: install
-	$(BIN)/pytest -m slow tests/replay/test_dynamic.py
+	$(BIN)/pytest -m slow tests/replay/test_dynamic.py tests/test_cases.py
 	$(BIN)/python benchmarks/zoo.py nn --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize

@@ -22,6 +22,7 @@ nav:
       - guides/analysis.md
       - guides/features.md
       - guides/compile.md
+      - guides/serving.md
       - guides/export.md
       - guides/extensions.md
       - guides/functions.md

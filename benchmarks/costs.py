@@ -168,6 +168,7 @@ MODES = {
 }
 
 if __name__ == "__main__":
+    os.environ["GRAPHTAP_SYNC"] = "1"  # so that calls run on their plans from the start
     parser = argparse.ArgumentParser()
     parser.add_argument("mode", choices=MODES)
     parser.add_argument("--only")

@@ -147,4 +147,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["GRAPHTAP_SYNC"] = "1"  # so that calls run on their plans from the start
     main()

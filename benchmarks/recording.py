@@ -8,6 +8,7 @@ missed.
 """
 
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -133,6 +134,7 @@ BENCHMARKS = {
 }
 
 if __name__ == "__main__":
+    os.environ["GRAPHTAP_SYNC"] = "1"  # so that calls run on their plans from the start
     if sys.argv[1:2] == ["--measure"]:
         torch.set_num_threads(1)
         print(json.dumps(BENCHMARKS[sys.argv[2]][1](sys.argv[3])))

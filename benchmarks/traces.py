@@ -185,6 +185,7 @@ BENCHMARKS = {
 }
 
 if __name__ == "__main__":
+    os.environ["GRAPHTAP_SYNC"] = "1"  # so that calls run on their plans from the start
     if sys.argv[1:2] == ["--peak"]:
         peak(*sys.argv[2:])
     elif not set(sys.argv[1:]) <= set(BENCHMARKS):

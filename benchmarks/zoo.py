@@ -15,6 +15,7 @@ import argparse
 import collections
 import json
 import multiprocessing
+import os
 import signal
 import sys
 import warnings
@@ -131,6 +132,7 @@ def finish(name, process, reader):
 
 
 if __name__ == "__main__":
+    os.environ["GRAPHTAP_SYNC"] = "1"  # so that calls run on their plans from the start
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -103,7 +103,8 @@ bool read_instructions(LinkedPlan* plan, PyObject* list) {
     if (op == std::end(kOpNames))
       return PyErr_Format(PyExc_ValueError, "no instruction is called %s", name);
     starts.push_back(code.operands.size());
-    code.instructions.push_back({static_cast<Op>(op - kOpNames), {}});
+    const auto kind = static_cast<Op>(op - kOpNames);
+    code.instructions.push_back({kind, {}, kind == Op::kCall && PyUnicode_GET_LENGTH(label) > 0});
     if (!extend(code.operands, operands) || PyList_Append(plan->labels, label) < 0) return false;
   }
   starts.push_back(code.operands.size());

@@ -48,6 +48,7 @@ enum Table { kInputs, kStatics, kConstants, kTemporaries };
 struct Instruction {
   Op op;
   std::span<const int32_t> operands;
+  bool is_aten = false;  // it calls one of the graph's ops, and not an allocator
 };
 
 // Runs kernel instructions, on up to `threads` threads, and says whether all had good data and

@@ -7,6 +7,7 @@
 
 #include "executor_sharing.h"
 #include "executor_torch.h"
+#include "timesheet.h"
 
 namespace graphtap::executor {
 
@@ -141,8 +142,14 @@ class Invocation {
         return assign(x[0], filled(PyTuple_New(x.size() - 1), x.subspan(1)));
       case Op::kItem:
         return assign(x[0], PySequence_GetItem(object(x[1]), x[2]));
-      case Op::kCall:
-        return assign(x[0], call(object(x[1]), object(x[2]), x.subspan(3)));
+      case Op::kCall: {
+        if (!instruction.is_aten)
+          return assign(x[0], call(object(x[1]), object(x[2]), x.subspan(3)));
+        const Activity before = spend_time_on(Activity::kATen);
+        PyObject* value = call(object(x[1]), object(x[2]), x.subspan(3));
+        spend_time_on(before);
+        return assign(x[0], value);
+      }
       case Op::kView:
         return assign(x[0], view(object(x[1]), object(x[2]), x.subspan(3)));
       case Op::kConform:

@@ -3,6 +3,7 @@ compares with eager.
 """
 
 import collections
+import os
 import statistics
 import time
 
@@ -106,4 +107,5 @@ def main():
 
 
 if __name__ == "__main__":
+    os.environ["GRAPHTAP_SYNC"] = "1"  # so that calls run on their plans from the start
     main()

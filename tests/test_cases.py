@@ -63,6 +63,20 @@ def test_case_is_right_and_replayed(case, backend, check):
     check(case, backend)
 
 
+@pytest.fixture(scope="module")
+def check_in_background():
+    with serving(GRAPHTAP_SYNC="") as check:
+        yield check
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=pytest.mark.slow if n % 16 else ()) for n, case in enumerate(CASES)],
+)
+def test_case_is_right_while_its_plans_are_compiled(case, check_in_background):
+    check_in_background(case, "native")
+
+
 def test_only_the_native_backend_makes_native_plans(check):
     case = "contracts.norm_of_a_constant_row"
     assert check(case, "native") and not check(case, "reference")

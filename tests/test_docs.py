@@ -15,6 +15,7 @@ import graphtap
 from graphtap import saving
 from graphtap.analysis.diff import Diff
 from graphtap.analysis.profile import Profile
+from graphtap.backends.plan_cache import background
 from graphtap.cli import main
 from graphtap.export import pipeline
 from graphtap.export.report import ExportReport
@@ -52,13 +53,16 @@ def comparable(output):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
-def test_examples_run(name, tmp_path, monkeypatch, capsys):
+def test_examples_run(name, tmp_path, monkeypatch, capsys, request):
     """Those of one page run in turn, as one script, and print what the page says.
 
     `...` stands for any text.
     """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(webbrowser, "open", lambda url: True)
+    if "from_pretrained" in PAGES[name]:  # whose kernels are not worth the wait
+        monkeypatch.delenv("GRAPHTAP_SYNC")
+        request.addfinalizer(background.stop)
     script = tmp_path / "example.py"
     script.write_text("\n".join(code for code, _ in EXAMPLES[name]))
     space = {"__name__": "example"}
@@ -78,7 +82,7 @@ def test_examples_run(name, tmp_path, monkeypatch, capsys):
             )
             assert matches, f"{name} shows:\n{shown}\nbut the example prints:\n{printed}"
     if "graphtap.compile(" in script.read_text():
-        assert graphtap.explain(space["fast"]).traces
+        assert graphtap.explain(space["fast"]).seconds["guards"]
 
 
 def anchors(text):

@@ -111,7 +111,7 @@ def test_every_private_name_in_the_source_is_listed():
         "torch._C._new_thing()",
         "from torch._dynamo import other",
         "x._base",
-        "getattr(module, '_forward_hooks')",
+        "getattr(module, '_state_dict_hooks')",
     ],
 )
 def test_the_search_finds_each_kind_of_use(source):

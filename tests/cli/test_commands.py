@@ -175,7 +175,29 @@ def test_bench_and_explain(cli):
     assert (
         status == 0 and result["equal"] and result["replayed"] and result["graphtap"]["seconds"] > 0
     )
+    assert result["inputs"] == {"x": "float32[3, 4]"} and result["dtypes"] == ["float32"]
     assert json.loads(cli("explain net.py:Net -i 3x4 --json")[1])["hits"] == 4
+
+
+WRITER = """
+import torch
+class Writer(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+    def forward(self, x):
+        return super().forward(x).tanh() + x
+    def generate(self, x, max_new_tokens):
+        return [x := self(x) for _ in range(max_new_tokens)]
+"""
+
+
+def test_bench_times_generate(cli):
+    Path("writer.py").write_text(WRITER)
+    status, out, _ = cli("bench writer.py:Writer -i 3x4 --generate 5 --seconds 0")
+    assert status == 0 and "x float32[3, 4]" in out and "for 5 new tokens" in out
+    assert "not replayed" not in out
+    status, _, error = cli("bench net.py:Net -i 3x4 --generate 5")
+    assert status == 2 and "no generate()" in error
 
 
 @pytest.mark.parametrize("fault", [1.01, torch.nan])

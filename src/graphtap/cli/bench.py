@@ -2,10 +2,12 @@
 
 import copy
 import math
+import os
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,13 +24,25 @@ _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}  # of the largest elem
 _TOLERANCE = 1e-4
 
 
+@contextmanager
+def _waiting_for_plans() -> Iterator[None]:
+    """These commands are about the steady state, and would end before a background compile."""
+    before = os.environ.get("GRAPHTAP_SYNC", "")
+    os.environ["GRAPHTAP_SYNC"] = "1"
+    try:
+        yield
+    finally:
+        os.environ["GRAPHTAP_SYNC"] = before
+
+
+@_waiting_for_plans()
 def bench(options: Namespace, output: Output) -> int:
     with output.progress(f"Loading {options.model}"):
-        model = models.load(options.model, options)
+        model = _load(options)
     if options.threads:
         torch.set_num_threads(options.threads)
     fast = graphtap.compile(model.program, freeze=options.freeze)
-    programs = {"eager": model.program, "graphtap": fast}
+    programs = {"eager": model.entry_of(model.program), "graphtap": model.entry_of(fast)}
     calls = {name: _bound(program, model) for name, program in programs.items()}
     with model.grad_mode(), output.progress("Compiling", total=_ROUNDS + 1) as advance:
         warm_up = {name: _time(call, _WARM_UPS) * _WARM_UPS for name, call in calls.items()}
@@ -46,10 +60,13 @@ def bench(options: Namespace, output: Output) -> int:
         low, middle, high = statistics.quantiles(rounds)
         results[name] = {"seconds": middle, "spread": (high - low) / 2, "warm_up": warm_up[name]}
     speedup = results["eager"]["seconds"] / results["graphtap"]["seconds"]
-    threads, is_replayed = torch.get_num_threads(), graphtap.explain(fast).hits > 0
+    threads, report = torch.get_num_threads(), graphtap.explain(fast)
+    is_replayed = report.seconds["native"] > 0 if options.generate else report.hits > 0
     profile = _profile(model, options.freeze) if options.profile else None
     verdicts = {"equal": is_equal, "error": error, "replayed": is_replayed}
-    output.data({**results, "speedup": speedup, **verdicts, "threads": threads, "profile": profile})
+    setting = {"inputs": model.input_types(), "dtypes": model.weight_dtypes(), "threads": threads}
+    output.data({**results, "speedup": speedup, **verdicts, **setting, "profile": profile})
+    _show_setting(model, options.generate, output)
     rows = [
         (name, *(sign + units.duration(n) for sign, n in zip(("", "± ", ""), r.values())))
         for name, r in results.items()
@@ -62,6 +79,11 @@ def bench(options: Namespace, output: Output) -> int:
         ),
         "bold",
     )
+    if options.generate:
+        rates = (f"{options.generate / r['seconds']:,.1f} in {name}" for name, r in results.items())
+        output.line(
+            f"Tokens a second for each row, the prompt's time included: {', '.join(rates)}."
+        )
     if not is_replayed:
         output.line("It was not replayed whole. `graphtap explain` says why.")
     if is_equal:
@@ -81,11 +103,27 @@ def bench(options: Namespace, output: Output) -> int:
     return 0 if is_equal else 1
 
 
+def _load(options: Namespace) -> models.Model:
+    model = models.load(options.model, options)
+    return model.generating(options.generate, options.model) if options.generate else model
+
+
+def _show_setting(model: models.Model, tokens: int | None, output: Output) -> None:
+    inputs = ", ".join(f"{name} {form}" for name, form in model.input_types().items())
+    output.line(f"Inputs: {inputs or 'no tensors'}")
+    if dtypes := model.weight_dtypes():
+        output.line(f"Weights: {', '.join(dtypes)}")
+    if tokens:
+        output.line(f"One call: generate(), for {units.plural(tokens, 'new token')}, greedily")
+    output.line()
+
+
 def _profile(model: models.Model, freeze: bool) -> dict[str, object] | None:
     from graphtap.backends.cpu.profile import profile
 
     with model.grad_mode():
-        found = profile(_bound(graphtap.compile(model.program, freeze=freeze), model), _ROUNDS)
+        fast = graphtap.compile(model.program, freeze=freeze)
+        found = profile(_bound(model.entry_of(fast), model), _ROUNDS)
     if found is None:
         return None
     steps = [
@@ -123,19 +161,21 @@ def _show_profile(profile: dict[str, Any], top: int, output: Output) -> None:
     )
 
 
+@_waiting_for_plans()
 def explain(options: Namespace, output: Output) -> int:
     with output.progress(f"Loading {options.model}") as advance:
-        model = models.load(options.model, options)
+        model = _load(options)
         advance("Compiling")
         fast = graphtap.compile(model.program, freeze=options.freeze)
         with model.grad_mode():
-            _time(_bound(fast, model), options.calls)
+            _time(_bound(model.entry_of(fast), model), options.calls)
     report = graphtap.explain(fast)
     output.data(
         {
             "hits": report.hits,
             "misses": report.misses,
             "traces": report.traces,
+            "seconds": report.seconds,
             "report": str(report),
         }
     )

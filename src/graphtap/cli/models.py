@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,8 @@ from graphtap.api import Graph
 from graphtap.cli import hub, inputs, references
 from graphtap.errors import GraphtapError
 from graphtap.graph import Node, Scope, ir, outward
-from graphtap.graph.signatures import as_arguments
+from graphtap.graph.signatures import as_arguments, name_arguments
+from graphtap.graph.trees import named_leaves
 from graphtap.saving import suffixes
 
 G = TypeVar("G", bound=ir.Graph)
@@ -34,6 +35,34 @@ class Model:
     args: tuple[object, ...]
     kwargs: dict[str, object]
     is_training: bool
+    method: str | None = None  # that is called in the program's place
+
+    def entry_of(self, program: Callable[..., object]) -> Callable[..., object]:
+        """What to call, of the program or of its compiled form."""
+        return getattr(program, self.method) if self.method else program
+
+    def generating(self, tokens: int, place: str) -> "Model":
+        """The same model and prompt, for a `generate()` that always makes that many tokens."""
+        if not hasattr(self.program, "generate"):
+            cause = "this model has no generate() method"
+            raise GraphtapError(cause, place=place, remedy="Leave out --generate.")
+        kwargs = {"max_new_tokens": tokens} | self.kwargs
+        if hub.is_from_hub(self.program):
+            kwargs.pop("decoder_input_ids", None)
+            kwargs = {"min_new_tokens": tokens, "do_sample": False} | kwargs
+        return replace(self, kwargs=kwargs, method="generate")
+
+    def input_types(self) -> dict[str, str]:
+        """Such as {"x": "float32[1, 8]"}."""
+        arguments = name_arguments(self.entry_of(self.program), self.args, self.kwargs)
+        return {
+            path: f"{_short(tensor.dtype)}{list(tensor.shape)}"
+            for path, tensor in named_leaves(arguments, torch.Tensor)
+        }
+
+    def weight_dtypes(self) -> list[str]:
+        weights = self.program.parameters() if isinstance(self.program, nn.Module) else ()
+        return sorted({_short(weight.dtype) for weight in weights})
 
     def grad_mode(self) -> AbstractContextManager[object]:
         """A module is looked at as it runs for inference.
@@ -51,6 +80,10 @@ class Model:
             return forget_launcher(
                 graphtap.capture(self.program, self.args, self.kwargs, **options)
             )
+
+
+def _short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def forget_launcher(graph: G) -> G:

@@ -120,6 +120,7 @@ _OPTIONS: dict[str, _Option] = {
     ),
     "threads": _number("--threads", 1, None, "threads for both, if not torch's default"),
     "seconds": _number("--seconds", 0.0, 3, "time to spend timing"),
+    "generate": _number("--generate", 1, None, "call generate() for N new tokens, not the model"),
     "calls": _number("--calls", 1, 5, "calls to make before the report"),
 }
 
@@ -160,13 +161,13 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
     "bench": (
         bench.bench,
         "time eager PyTorch beside graphtap.compile, and compare their results",
-        "model input freeze threads seconds profile top train json",
-        ["model.py:Net --input 1x3x224x224", "distilbert/distilgpt2 --freeze --threads 1"],
+        "model input freeze generate threads seconds profile top train json",
+        ["model.py:Net --input 1x3x224x224", "distilbert/distilgpt2 --freeze --generate 32"],
     ),
     "explain": (
         bench.explain,
         "say what graphtap.compile replays, what stays in Python, and why",
-        "model input freeze calls train json",
+        "model input freeze generate calls train json",
         ["model.py:Net --input 1x3x224x224"],
     ),
     "export": (

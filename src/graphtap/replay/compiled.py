@@ -22,10 +22,13 @@ from graphtap.graph.signatures import require_program
 from graphtap.monitor.callees import Wrapper
 from graphtap.replay.inner import InnerFrames
 from graphtap.replay.methods import Method, inherited_methods, wrapped
+from graphtap.replay.names import library_of
 from graphtap.replay.options import Options, is_set
 from graphtap.replay.replayer import Replayer
+from graphtap.runtime.timesheet import Activity
 
 ProgramT = TypeVar("ProgramT")
+_GUARDS = Activity.GUARDS
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +54,9 @@ class Compiled(Wrapper):
             state.replayer.statistics.python_runs += 1
         if state.is_disabled or _C.is_watching():
             return _C.call_with_headroom(_C.call_at_eager_depth, self.__wrapped__, args, kwargs)
-        return _C.call_with_headroom(state.replayer.call, self.__wrapped__, args, kwargs)
+        return state.inner.timesheet(
+            _GUARDS, _C.call_with_headroom, state.replayer.call, self.__wrapped__, args, kwargs
+        )
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:
         return _compile(copy.deepcopy(self.__wrapped__, memo), self._graphtap.replayer.options)
@@ -150,11 +155,12 @@ def _compile(program: Any, options: Options) -> object:
     else:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())
     inner = InnerFrames(options)
-    state = State(
-        Replayer(options, run_as_python=inner.run, on_refusal=inner.refused),
-        inner,
-        is_disabled=is_set("GRAPHTAP_DISABLE"),
-    )
+    if isinstance(fast, CompiledObject) and _is_a_librarys(program):
+        # As with a pipeline, little but its models is the same twice.
+        replayer = Replayer(options, run_as_python=inner.run_method)
+    else:
+        replayer = Replayer(options, run_as_python=inner.run, on_refusal=inner.refused)
+    state = State(replayer, inner, is_disabled=is_set("GRAPHTAP_DISABLE"))
     object.__setattr__(fast, "__wrapped__", program)
     object.__setattr__(fast, "_graphtap", state)
     return fast
@@ -169,6 +175,11 @@ def _has_methods(program: object) -> bool:
         and watch.origin(member.__code__.co_filename) is watch.Origin.USER
         for member in members
     )
+
+
+def _is_a_librarys(program: object) -> bool:
+    call = _C.type_attribute(type(program), "__call__")
+    return inspect.isfunction(call) and library_of(call.__code__.co_filename) is not None
 
 
 def _restore(program: Any, options: dict[str, Any]) -> object:

@@ -69,6 +69,9 @@ class Executable:
     def notes(self) -> list[str]:
         return [backend.note for backend in self._steps.backends.values() if backend.note]
 
+    def is_compiling(self) -> bool:
+        return any(backend.is_compiling() for backend in self._steps.backends.values())
+
     def settle(self) -> None:
         """Once the stages have their plans, the routine can call those directly."""
         if not all(backend.is_settled for backend in self._steps.backends.values()):
@@ -143,6 +146,8 @@ class _StepWriter:
 
     def _write_stage(self, stage: PlannedStage, *, is_last: bool) -> None:
         backend = self._stage_backends.backend_for(stage)
+        if (activity := self._stage_backends.activity_of(stage, backend)) is not None:
+            self.emit.add(_C.spend_time_on, activity)
         if not self._is_committed:
             is_functional = (
                 backend and self._options.backend != "reference" and self._options.level == "aten"

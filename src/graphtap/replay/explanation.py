@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, MethodType
 
 from graphtap.analysis.units import plural
 from graphtap.graph import Varies
 from graphtap.graph.printer import printable, show_leaf
-from graphtap.replay.compiled import Compiled
+from graphtap.replay import time_report
+from graphtap.replay.compiled import Compiled, State
+from graphtap.replay.inner import InnerFrame
 from graphtap.replay.misses import Miss, named
+from graphtap.replay.names import module_paths, program_name
 from graphtap.replay.replayer import Replayer
+from graphtap.replay.time_report import Seconds, running_time, seconds_on
 from graphtap.replay.trace import Trace
+from graphtap.runtime.timesheet import Activity
 
 _MOST_SPECIALISED = 5
 _MOST_ALIKE = 3  # changes of one guard
+_MOST_FRAMES = 12
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Print it. The counts are of the program's own calls, not of frames inside it."""
+    """Print it. The counts are of the program's own calls, and the seconds cover all inside it."""
 
     hits: int  # calls that were replayed whole
     misses: int  # calls that ran as Python
     traces: int
+    seconds: dict[str, float] = field(compare=False)  # by activity, added up over threads
     _text: str = field(compare=False)
 
     def __repr__(self) -> str:
@@ -33,8 +41,8 @@ class Explanation:
 
 
 def explain(compiled: object) -> Explanation:
-    """Whether the calls of a compiled program were replayed; if not, the line, the reason and what
-    to do.
+    """Where a compiled program's time went, and whether its calls were replayed; if not, the line,
+    the reason and what to do.
     """
     if isinstance(compiled, MethodType):
         compiled = compiled.__func__
@@ -43,52 +51,123 @@ def explain(compiled: object) -> Explanation:
             f"explain() takes what graphtap.compile returned, not a {type(compiled).__name__}"
         )
     state, program = compiled._graphtap, compiled.__wrapped__
-    name = getattr(program, "__qualname__", type(program).__name__)
-    if state.is_disabled:
-        lines = [f"{name}: replay is off, because GRAPHTAP_DISABLE is set."]
-    else:
-        lines = list(_report(name, state.replayer))
-    inside = [
-        f"  {_name(frame.owner)}: {_counts(frame.replayer)}"
-        for frame in [*state.inner.frames.values()]
-        if frame.replayer.statistics.hits
-    ]
-    lines += _section("Replayed inside it:", inside)
     own = [replayer for replayer in (state.replayer, state.inner.own_forward) if replayer]
+    seconds = _seconds(state)
+    if state.is_disabled:
+        lines = [f"{program_name(program)}: replay is off, because GRAPHTAP_DISABLE is set."]
+    else:
+        lines = _report(program, state, own, seconds)
+    hits = sum(replayer.statistics.hits for replayer in own)
     return Explanation(
-        hits=sum(replayer.statistics.hits for replayer in own),
-        misses=sum(each.statistics.recordings + each.statistics.python_runs for each in own),
-        traces=sum(len(replayer.cache.all_traces()) for replayer in own),
+        hits=hits,
+        misses=_calls(own) - hits,
+        traces=len(_traces(own)),
+        seconds={activity.name.lower(): spent for activity, spent in seconds.items()},
         _text="\n".join(map(printable, lines)),
     )
 
 
-def _name(key: object) -> str:
-    if isinstance(key, CodeType):
-        return f"{key.co_qualname} ({key.co_filename}:{key.co_firstlineno})"
-    return type(key).__name__
+def _seconds(state: State) -> Seconds:
+    """Methods that run no model, such as one that saves it, are left out."""
+    seconds = seconds_on(state.inner.timesheet)
+    for use in [*state.inner.methods.values()]:
+        if not use.calls_with_modules:
+            rest = seconds[Activity.PYTHON] - use.timesheet.seconds(Activity.PYTHON)
+            seconds[Activity.PYTHON] = max(rest, 0.0)
+    return seconds
 
 
-def _counts(replayer: Replayer) -> str:
-    statistics = replayer.statistics
-    calls = plural(statistics.hits + statistics.recordings + statistics.python_runs, "call")
-    traces = plural(len(replayer.cache.all_traces()), "trace")
-    return f"{statistics.hits:,} of {calls} replayed, {traces}"
-
-
-def _report(name: str, replayer: Replayer) -> Iterator[str]:
-    statistics, traces = replayer.statistics, replayer.cache.all_traces()
-    yield f"{name}: {_counts(replayer)}."
-    if traces and not statistics.hits and statistics.recordings == 1:
-        yield "The first call is recorded; the next one like it will be replayed."
-    if traces and replayer.budget.is_spent(statistics.hits):
-        yield "Too many recordings had no hit, so calls that miss now run as Python."
-    yield from _section("Ran as Python because:", list(_reasons(statistics.refusals)))
-    yield from _section("Recorded again because:", list(_reasons(statistics.misses)))
+def _report(program: object, state: State, own: list[Replayer], seconds: Seconds) -> list[str]:
+    frames = [frame for frame in [*state.inner.frames.values()] if not frame.replayer.is_trivial]
+    inner = [frame.replayer for frame in frames]
+    backend = state.replayer.options.backend
+    lines = [*time_report.summary(seconds, has_own_backend=not isinstance(backend, str))]
+    lines += time_report.advice(
+        seconds,
+        is_compiling=any(map(_is_compiling, _traces([*own, *inner]))),
+        is_native=backend == "native",
+    )
+    lines += [""] if lines else []
+    lines += _headlines(program_name(program), state, own)
+    # A first call often sets things up, which is no reason to speak of a frame that replays now.
+    refused = [replayer for replayer in inner if 2 * replayer.statistics.hits < _calls([replayer])]
+    refusals = sum((replayer.statistics.refusals for replayer in own), Counter[Miss]())
+    for replayer in refused:
+        refusals |= replayer.statistics.refusals
+    misses = sum((each.statistics.misses for each in (*own, *inner)), Counter[Miss]())
     described = [
-        line for number, trace in enumerate(traces, 1) for line in _describe(number, trace)
+        line for number, trace in enumerate(_traces(own), 1) for line in _describe(number, trace)
     ]
-    yield from _section("Traces:", described)
+    lines += _section("Replayed inside it:", [*_inside(program, frames, running_time(seconds))])
+    lines += _section("Ran as Python because:", [*_reasons(refusals)])
+    lines += _section("Recorded again because:", [*_reasons(misses)])
+    return lines + _section("Traces:", described)
+
+
+def _headlines(name: str, state: State, own: list[Replayer]) -> Iterator[str]:
+    methods = {
+        method: use.calls_with_modules
+        for method, use in [*state.inner.methods.items()]
+        if method and use.calls_with_modules
+    }
+    for method, calls in methods.items():
+        yield f"{name}.{method}: {plural(calls, 'call')}, as Python around the modules it calls."
+    if _calls(own) or not methods:
+        yield f"{name}: {_counts(own)}."
+    for replayer in own:
+        statistics, has_traces = replayer.statistics, bool(replayer.cache.roots)
+        if has_traces and not statistics.hits and statistics.recordings == 1:
+            yield "The first call is recorded; the next one like it will be replayed."
+        if has_traces and replayer.budget.is_spent(statistics.hits):
+            yield "Too many recordings had no hit, so calls that miss now run as Python."
+
+
+def _inside(program: object, frames: list[InnerFrame], total: float) -> Iterator[str]:
+    """Repeated layers share a line. Those that took the most time come first."""
+    paths = module_paths(program)
+    named_frames = [(_name(f, paths), f.replayer) for f in frames if f.replayer.statistics.hits]
+    alike: dict[str, dict[Replayer, str]] = {}
+    for name, replayer in named_frames:
+        alike.setdefault(re.sub(r"(?<![^.])\d+(?=[. ])", "*", name), {})[replayer] = name
+    rows = []
+    for pattern, members in alike.items():
+        spent = sum(running_time(seconds_on(each.statistics.timesheet)) for each in members)
+        name, *other_names = set(members.values())
+        share = f", {min(spent / total, 1):.0%} of the time" if total else ""
+        rows.append((spent, f"  {pattern if other_names else name}: {_counts([*members])}{share}"))
+    rows.sort(reverse=True)
+    yield from (line for _, line in rows[:_MOST_FRAMES])
+    if len(rows) > _MOST_FRAMES:
+        yield f"  and {len(rows) - _MOST_FRAMES:,} more"
+
+
+def _name(frame: InnerFrame, paths: dict[int, str]) -> str:
+    owner = frame.owner
+    if isinstance(owner, CodeType):
+        name = frame.name.rpartition("<locals>.")[2]
+        return f"{name} ({owner.co_filename}:{owner.co_firstlineno})"
+    path, cls = paths.get(id(owner)), type(owner).__name__
+    return f"{path} ({cls})" if path else cls
+
+
+def _calls(replayers: Sequence[Replayer]) -> int:
+    counts = (replayer.statistics for replayer in replayers)
+    return sum(each.hits + each.recordings + each.python_runs for each in counts)
+
+
+def _traces(replayers: Sequence[Replayer]) -> list[Trace]:
+    return [trace for replayer in replayers for trace in replayer.cache.all_traces()]
+
+
+def _counts(replayers: Sequence[Replayer]) -> str:
+    hits = sum(replayer.statistics.hits for replayer in replayers)
+    calls, traces = plural(_calls(replayers), "call"), plural(len(_traces(replayers)), "trace")
+    return f"{hits:,} of {calls} replayed, {traces}"
+
+
+def _is_compiling(trace: Trace) -> bool:
+    executable = trace.wiring.executable
+    return executable is not None and executable.is_compiling()
 
 
 def _section(title: str, lines: list[str]) -> list[str]:

@@ -8,9 +8,8 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -26,6 +25,7 @@ from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.replay.options import Options
 from graphtap.replay.replayer import Args, Kwargs, OnRefusal, Program, Replayer, is_serving
 from graphtap.replay.resume import SplitFunctions, leave_to_driver
+from graphtap.runtime.timesheet import Activity
 
 MAX_FRAMES = 1024  # that get a replayer
 _TRIAL = 16  # calls in which the hook has to be of use, or it is left off
@@ -41,11 +41,20 @@ class InnerFrame:
     owner: nn.Module | CodeType
     is_forward: bool  # the module is entered by its `forward`, and so without its hooks
     replayer: Replayer
+    name: str = ""  # of a function, which a decorator's code does not tell
+
+
+@dataclass
+class MethodUse:
+    calls_with_modules: int = 0
+    calls_without_modules: int = 0  # in a row
+    timesheet: _C.Timesheet = field(default_factory=_C.Timesheet)
 
 
 class InnerFrames:
     def __init__(self, options: Options) -> None:
         self._options = options
+        self.timesheet = _C.Timesheet()  # of the whole program
         dynamic = options.dynamic  # its names are those of the program's own arguments
         inner = replace(options, dynamic=dynamic if isinstance(dynamic, bool) else None)
         self._make_replayer = partial(Replayer, inner, on_refusal=self.refused, is_inner=True)
@@ -63,7 +72,7 @@ class InnerFrames:
         self._last_useful_call = 0
         self._hits_counted = 0
         self._modules_seen = 0
-        self._calls_without_modules: Counter[str] = Counter()  # in a row, by the method's name
+        self.methods: dict[str, MethodUse] = {}  # by name
         self._threads_in_methods: set[int] = set()
 
     # A program
@@ -113,7 +122,9 @@ class InnerFrames:
             return None if arguments[0] is root else self._module_call(function, arguments)
         if module := _entered_by_forward(function, arguments):
             return None if module[0] is root else self._forward(function, arguments, *module)
-        replayer = self._replayer_for(code) if _is_candidate(code) else None
+        replayer = None
+        if _is_candidate(code):
+            replayer = self._replayer_for(code, name=function.__qualname__)
         if replayer is None or replayer.is_trivial:
             if not _may_be_forward(function) and code not in self._split:
                 self._ignored[id(code)] = code
@@ -127,15 +138,17 @@ class InnerFrames:
             self.own_forward = Replayer(
                 self._options, run_as_python=self.run, on_refusal=self.refused, by_identity=False
             )
-        return _without_hook(_C.call_with_headroom, self.own_forward.call, forward, args, kwargs)
+        call = _C.call_with_headroom, self.own_forward.call, forward, args, kwargs
+        return self.timesheet(Activity.GUARDS, _without_hook, *call)
 
     def run_method(
         self, method: Program, args: Args, kwargs: Kwargs, *, known_as: Program | None = None
     ) -> object:
         """Only modules are replayed. The rest of such a method is seldom the same twice."""
         name, thread = getattr(known_as or method, "__name__", ""), threading.get_ident()
-        idle_calls, seen = self._calls_without_modules[name], self._modules_seen
-        self._calls_without_modules[name] += 1
+        use = self.methods.get(name) or self.methods.setdefault(name, MethodUse())
+        idle_calls, seen = use.calls_without_modules, self._modules_seen
+        use.calls_without_modules += 1
         is_on_trial = idle_calls < _TRIAL or idle_calls % _TRIAL == 0
         if not is_on_trial or thread in self._threads_in_methods:
             return method(*args, **kwargs)
@@ -144,12 +157,14 @@ class InnerFrames:
         try:
             self._threads_in_methods.add(thread)
             is_serving.set(True)
-            return _C.call_with_headroom(hooked, method, args, kwargs)
+            call = _C.call_with_headroom, hooked, method, args, kwargs
+            return self.timesheet(Activity.PYTHON, use.timesheet, Activity.PYTHON, *call)
         finally:
             self._threads_in_methods.discard(thread)
             is_serving.set(was_serving)
             if self._modules_seen != seen:
-                self._calls_without_modules[name] = 0
+                use.calls_without_modules = 0
+                use.calls_with_modules += 1
 
     def is_running_a_method(self) -> bool:
         return threading.get_ident() in self._threads_in_methods
@@ -166,6 +181,7 @@ class InnerFrames:
             whole = self._forward(function, arguments, *module)
             return whole or self._split.stand_in(function, arguments)
         if code.co_name == "__call__" and arguments and isinstance(arguments[0], Wrapper):
+            self._modules_seen += 1
             args, kwargs = as_call(code, arguments)  # it has its own replayer
             return partial(_without_hook, partial(function, *args, **kwargs))
         if not _may_be_forward(function) and code not in self._split:
@@ -192,14 +208,14 @@ class InnerFrames:
         return self._stand_in(replayer, MethodType(function, module), args[1:], kwargs)
 
     def _replayer_for(
-        self, owner: nn.Module | CodeType, *, is_forward: bool = False
+        self, owner: nn.Module | CodeType, *, is_forward: bool = False, name: str = ""
     ) -> Replayer | None:
         key = id(owner), is_forward
         if key not in self.frames:
             if len(self.frames) >= MAX_FRAMES or id(owner) in self._too_long:
                 return None
             replayer = self._make_replayer(by_identity=not isinstance(owner, CodeType))
-            self.frames.setdefault(key, InnerFrame(owner, is_forward, replayer))
+            self.frames.setdefault(key, InnerFrame(owner, is_forward, replayer, name))
         return self.frames[key].replayer
 
     def _piece_replayer(self, code: CodeType, on_refusal: OnRefusal) -> Replayer | None:
@@ -214,7 +230,9 @@ class InnerFrames:
         replayer = self._make_replayer(
             run_as_python=leave_to_driver, on_refusal=refused, by_identity=False
         )
-        self.frames[id(replayer), False] = InnerFrame(code, False, replayer)
+        self.frames[id(replayer), False] = InnerFrame(
+            code, False, replayer, f"some lines of {code.co_name}"
+        )
         return replayer
 
     def _stand_in(
@@ -227,7 +245,9 @@ class InnerFrames:
     def _replay(self, replayer: Replayer, program: Program, args: Args, kwargs: Kwargs) -> object:
         ours = _C.set_interceptor(None)
         try:
-            return _C.call_with_headroom(replayer.call, program, args, kwargs)
+            return replayer.statistics.timesheet(
+                Activity.GUARDS, _C.call_with_headroom, replayer.call, program, args, kwargs
+            )
         finally:
             _C.set_interceptor(ours)
             if replayer.statistics.recordings <= 2 and not replayer.cache.roots:

@@ -75,9 +75,16 @@ def diagnose(
     more = f" (and {len(changes) - 1} more)" if len(changes) > 1 else ""
     before, now = _show(first.before), _show(first.now)
     what = f"{readable(first.step.path)}: {before} -> {'another' if now == before else now}{more}"
-    if first.step.function in _UNREADABLE or len(before) > _LONGEST_SHOWN:
+    if first.step.path == "the keyword arguments":
+        what = f"{first.step.path}: {_added_and_dropped(first.before, first.now)}"
+    elif first.step.function in _UNREADABLE or len(before) > _LONGEST_SHOWN:
         what = f"{readable(first.step.path)}: changed{more}"
     return Miss(what, first.step.source, advice[0]), nearest if is_stale else None
+
+
+def _added_and_dropped(before: tuple[str, ...], now: tuple[str, ...]) -> str:
+    changes = {"with": set(now) - set(before), "without": set(before) - set(now)}
+    return "; ".join(f"{how} {', '.join(sorted(names))}" for how, names in changes.items() if names)
 
 
 def readable(path: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,12 +23,14 @@ from graphtap.replay.cache import TraceCache
 from graphtap.replay.executable import Failure
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, describe_failure, diagnose, readable
+from graphtap.replay.names import own_line
 from graphtap.replay.options import Options
 from graphtap.replay.other_threads import OtherThreadsError
 from graphtap.replay.replayable import FixedSizesNeededError, require_replayable
 from graphtap.replay.statistics import Statistics
 from graphtap.replay.trace import Trace
 from graphtap.runtime.interrupts import RestoreOnInterrupt
+from graphtap.runtime.timesheet import Activity
 from graphtap.runtime.turns import Turn
 from graphtap.signals import is_interrupt, reraise_interrupt
 
@@ -151,6 +154,7 @@ class Replayer:
     def _run(self, runner: _Runner, call: _Call) -> object:
         self.statistics.python_runs += 1
         self._turn.give_up()
+        _C.spend_time_on(Activity.PYTHON)
         return runner(*call)
 
     def _miss(self, call: _Call, failed: list[Trace], reason: Miss | None) -> object:
@@ -193,6 +197,7 @@ class Replayer:
         """Note what has changed since the latest traces, and record the call with that
         left open.
         """
+        _C.spend_time_on(Activity.RECORDING)
         if reason is None:
             reason, stale = diagnose(
                 [trace.recording for trace in self.cache.roots[:4]], call, self._hints
@@ -238,13 +243,13 @@ class Replayer:
             elif was_passed and not self._turn.is_closed:  # the others may be to blame
                 self._turn.close()
             else:
-                self._refuse(refusal)
+                self._refuse(refusal, seen.stack)
                 self.budget.back_off(for_good=isinstance(refusal, TooManyCallsError))
                 self._on_refusal(refusal, seen.stack)
         return seen.result
 
-    def _refuse(self, refusal: NotReplayableError) -> None:
-        self.statistics.count_refusal(refusal)
+    def _refuse(self, refusal: NotReplayableError, stack: Stack = ()) -> None:
+        self.statistics.count_refusal(refusal, own_line(stack, sys._getframe(1)))
         if self.options.fullgraph:
             raise NotReplayableError(
                 readable(refusal.cause), place=refusal.place, remedy=refusal.remedy

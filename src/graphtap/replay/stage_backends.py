@@ -10,8 +10,9 @@ from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.autograd_stages import is_eligible
 from graphtap.replay.options import Options
 from graphtap.replay.partition import PlannedStage, keeps_autograd
-from graphtap.replay.replayable import early_calls
+from graphtap.replay.replayable import early_calls, needs_autograd
 from graphtap.replay.stages import BackendStage, DifferentiableStage
+from graphtap.runtime.timesheet import Activity
 
 
 class StageBackends:
@@ -44,6 +45,15 @@ class StageBackends:
         if options.backend == "reference" or stage.has_autograd_hazard or not is_eligible(segment):
             return None
         return DifferentiableStage(recording, segment, options, frozen, written)
+
+    def activity_of(self, stage: PlannedStage, backend: BackendStage | None) -> Activity | None:
+        """What its time counts toward. None if it is too short to be worth a look at the clock."""
+        if backend and self._options.backend != "reference":
+            return Activity.NATIVE
+        if all(map(is_about_numbers, stage.nodes)):
+            return None
+        is_recorded = not self._recording.differentiates and any(map(needs_autograd, stage.nodes))
+        return Activity.AUTOGRAD if is_recorded else Activity.ATEN
 
     def _is_frozen(self, value: Value) -> bool:
         is_state = value.node.kind in ("parameter", "constant")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from graphtap import _C
 from graphtap.errors import CheckFailedError, warn_of_fallback
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
@@ -21,6 +22,7 @@ from graphtap.replay.options import Options
 from graphtap.replay.verify import verified
 from graphtap.runtime.exclusion import exclusively
 from graphtap.runtime.interrupts import RestoreOnInterrupt
+from graphtap.runtime.timesheet import Activity, spending_time_on
 from graphtap.signals import reraise_interrupt
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ _Plan = Callable[..., object]
 
 class BackendStage:
     """Either it succeeds, or it has written to none of its inputs."""
+
+    _activity_without_plan = Activity.ATEN
 
     def __init__(
         self,
@@ -74,6 +78,7 @@ class BackendStage:
         fresh = self._add_plan(inputs, plans, may_compile=False)
         if fresh and (outputs := fresh(*inputs)) is not None:
             return outputs
+        _C.spend_time_on(self._activity_without_plan)
         outputs = self._one_by_one(inputs)
         self._prepare_for(inputs, plans)
         return outputs
@@ -92,7 +97,7 @@ class BackendStage:
     ) -> _Plan | None:
         if self.note or len(tried) >= MAX_PLANS:
             return None
-        with RestoreOnInterrupt(), exclusively():
+        with spending_time_on(Activity.COMPILING), RestoreOnInterrupt(), exclusively():
             if self._plans is not tried or self.note:  # another thread came first
                 return None if self._plans is tried else self._plans[-1]
             try:
@@ -148,6 +153,8 @@ class DifferentiableStage(BackendStage):
     a plan.
     """
 
+    _activity_without_plan = Activity.AUTOGRAD
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._varying = [
@@ -166,6 +173,7 @@ class DifferentiableStage(BackendStage):
             return super().run(*inputs)
         if plan := self._by_form.get(form := self._form(inputs)):
             return plan(*inputs)
+        _C.spend_time_on(self._activity_without_plan)
         plans, outputs = self._plans, self._one_by_one(inputs)
         if form in self._derived or form in [*self._seen]:
             self._prepare_for(inputs, plans)

@@ -20,6 +20,7 @@ from graphtap.replay.options import Options
 from graphtap.replay.replayable import early_calls
 from graphtap.replay.routine import assemble
 from graphtap.runtime.exclusion import exclusively
+from graphtap.runtime.timesheet import Activity, spending_time_on
 from graphtap.signals import is_interrupt, reraise_interrupt
 
 # A node's number, and a value's among those it makes: the same in traces that agree so far.
@@ -56,7 +57,7 @@ class Trace:
     def _first_check(self, program: object, args: object, kwargs: object) -> object:
         """What the guards loaded, or None if one of them fails."""
         loaded = Step(_C.make_tuple, tuple(loaded_by_guards(self.recording)))
-        with collecting_less():
+        with spending_time_on(Activity.RECORDING), collecting_less():
             self.guards = assemble([PROGRAM, ARGS, KWARGS], self.recording.guards, loaded, _miss)
             age_without_collecting()
         return self.guards(program, args, kwargs)
@@ -111,7 +112,7 @@ class Trace:
         }
         carried = list(map(self._value_at, wiring.carried))
         # Or each thread would make one of its own, and compile its stages.
-        with exclusively(), collecting_less():
+        with spending_time_on(Activity.RECORDING), exclusively(), collecting_less():
             wiring.executable = wiring.executable or Executable(
                 self.recording, self._options, self.start, carried, forks
             )

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from graphtap import torch_details
+from graphtap import _C, torch_details
 from graphtap.backends.cpu import planner, toolchain
 from graphtap.backends.plan_cache import background, disk, portable
 from graphtap.backends.plan_cache.codec import NotPortableError
@@ -17,6 +17,7 @@ from graphtap.backends.plan_cache.portable import PortablePlan
 from graphtap.backends.plans import CompiledSegment
 from graphtap.errors import CheckFailedError
 from graphtap.lowering import LoweringError, Segment
+from graphtap.runtime.timesheet import Activity
 
 
 class _Entry:
@@ -30,6 +31,8 @@ class _Entry:
     def collect(self) -> None:
         if self.ticket and self.ticket.is_done():
             reply, self.ticket = self.ticket.reply, None
+            if reply:
+                _C.add_seconds(Activity.COMPILING_IN_BACKGROUND, reply["seconds"])
             if reply and "plan" in reply:
                 self.plans.insert(0, PortablePlan(reply.pop("plan")))
 

@@ -40,7 +40,9 @@ def _serve(requests: Mailbox, replies: Mailbox) -> None:
     last_busy = time.monotonic()
     while time.monotonic() - last_busy < IDLE_SECONDS:
         for request in requests.receive():
-            replies.send(number=request["number"], **_answer(request))
+            start = time.monotonic()
+            answer = _answer(request)
+            replies.send(number=request["number"], seconds=time.monotonic() - start, **answer)
             gc.collect()  # it is off otherwise, as it would take a third of the time
             gc.freeze()
             last_busy = time.monotonic()

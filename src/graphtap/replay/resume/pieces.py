@@ -15,6 +15,7 @@ from graphtap.monitor.rebuild import UnreadVariables
 from graphtap.monitor.state import lifetimes, settings
 from graphtap.replay.replayer import Replayer
 from graphtap.replay.resume.driver import Interface
+from graphtap.runtime.timesheet import Activity
 
 Variables = dict[str, object]
 _MOST_TEXTS = 4  # that an input may have held, with no hit, before it is taken to be new each time
@@ -117,7 +118,9 @@ def _call(
         # The function has begun a capture, set a mode or put in a hook of its own.
         if _C.is_watching() or settings.obstacle() or not isinstance(ours, tuple):
             return None
-        outcome = _C.call_with_headroom(replayer.call, body, args, {})
+        outcome = replayer.statistics.timesheet(
+            Activity.GUARDS, _C.call_with_headroom, replayer.call, body, args, {}
+        )
         return cast(tuple[Variables, ...] | None, outcome)
     finally:
         _C.set_interceptor(ours)
