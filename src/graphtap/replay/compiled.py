@@ -155,7 +155,7 @@ def _compile(program: Any, options: Options) -> object:
     else:
         fast = functools.update_wrapper(CompiledFunction(), program, updated=())
     inner = InnerFrames(options)
-    if isinstance(fast, CompiledObject) and _is_a_librarys(program):
+    if type(fast) is CompiledObject and _is_a_librarys(program):
         # As with a pipeline, little but its models is the same twice.
         replayer = Replayer(options, run_as_python=inner.run_method)
     else:
