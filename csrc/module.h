@@ -89,6 +89,7 @@ int add_getters(PyObject* module);
 int add_recursion(PyObject* module);
 int add_routine(PyObject* module);
 int add_taps(PyObject* module);
+int add_threads(PyObject* module);
 int add_timesheet(PyObject* module);
 int add_trees(PyObject* module);
 int add_watcher(PyObject* module);

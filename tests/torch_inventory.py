@@ -120,7 +120,8 @@ NATIVE = {
 }
 THREADS = {
     (
-        "library: GOMP_parallel omp_get_thread_num omp_get_num_threads omp_get_max_threads"
+        "library: GOMP_parallel omp_get_thread_num omp_get_num_threads omp_get_max_threads "
+        "omp_set_num_threads"
     ): "torch's own thread pool"
 }
 SYMBOLIC = {

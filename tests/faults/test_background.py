@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import graphtap
 from graphtap.backends.plan_cache import background, portable
+from graphtap.runtime import cores
 
 
 @pytest.fixture(autouse=True)
@@ -160,6 +161,20 @@ def test_a_process_that_is_killed_is_reported_and_calls_get_their_plans():
         agrees(fast, 7)
         background._state.process.child.kill()
         until(lambda: plans, lambda: agrees(fast, 7))
+
+
+def test_replays_leave_the_compiler_its_cores_and_the_program_its_setting(compiler, monkeypatch):
+    monkeypatch.setattr(cores, "available", torch.get_num_threads)
+    compiler.does("sleep 600")
+    usual, seen = torch.get_num_threads(), []
+    note = graphtap.pure(lambda x: seen.append(torch.get_num_threads()) or x.clone())
+    fast = graphtap.compile(lambda x: note(x.sin() * 0.7531))
+    for _ in range(3):
+        fast(torch.ones(3))
+    background.stop()
+    fast(torch.ones(3))
+    assert seen[2:] == [max(usual - cores.for_the_compiler(), 1), usual]
+    assert torch.get_num_threads() == usual
 
 
 SERVER = """

@@ -29,6 +29,7 @@ from graphtap.replay.other_threads import OtherThreadsError
 from graphtap.replay.replayable import FixedSizesNeededError, require_replayable
 from graphtap.replay.statistics import Statistics
 from graphtap.replay.trace import Trace
+from graphtap.runtime import cores
 from graphtap.runtime.interrupts import RestoreOnInterrupt
 from graphtap.runtime.timesheet import Activity
 from graphtap.runtime.turns import Turn
@@ -114,9 +115,10 @@ class Replayer:
             journal = Journal()
             try:
                 try:
-                    outcome = trace.replay(
-                        journal, loaded, (program, args, kwargs), failed, trace.wiring
-                    )
+                    replay = trace.replay
+                    if cores.is_compiler_busy:
+                        replay = partial(cores.call_beside_the_compiler, replay)
+                    outcome = replay(journal, loaded, (program, args, kwargs), failed, trace.wiring)
                     if type(outcome) is Failure:
                         _undo(journal, outcome)
                 finally:

@@ -15,6 +15,7 @@ from graphtap.backends.cpu.render import TYPE_NAMES
 from graphtap.compiler.ir.operations import Chain, LibraryCall, Loop
 from graphtap.compiler.ir.values import Buffer, View
 from graphtap.compiler.target import FusionLimits, KernelSource, Launch, ReductionLimits, Target
+from graphtap.runtime import cores
 
 
 def source_texts(kernels: Mapping[str, KernelSource]) -> dict[str, tuple[str, ...]]:
@@ -38,7 +39,7 @@ class CpuTarget(Target):
     reductions = ReductionLimits(large=1 << 15, shares=8, block=64)
 
     def threads(self) -> int:
-        return torch.get_num_threads()
+        return cores.thread_count()
 
     def library_copy(self, source: View, output: View) -> LibraryCall | None:
         return transposition(source, output)

@@ -25,6 +25,7 @@ import torch
 
 from graphtap.backends.cpu.cache import Cache, default_folder
 from graphtap.errors import warn_of_fallback
+from graphtap.runtime import cores
 from graphtap.runtime.exclusion import exclusively
 from graphtap.runtime.interrupts import interrupts
 from graphtap.signals import reraise_interrupt
@@ -53,7 +54,7 @@ FLAGS = (
 
 _addresses: dict[str, int] = {}  # by key
 _failed: set[tuple[str, ...]] = set()
-_share_of_processors = 1.0
+_is_in_background = False
 
 
 @dataclass
@@ -323,14 +324,13 @@ def _kernel_jobs(keys: Mapping[str, str], headers: Mapping[str, Sequence[str]]) 
 
 
 def leave_processors_free() -> None:
-    """From now on, compilers take at most half of them: the rest are serving requests."""
-    global _share_of_processors
-    _share_of_processors = 0.5
+    """From now on, compilers take only a few of them: the rest are serving requests."""
+    global _is_in_background
+    _is_in_background = True
 
 
 def _processors() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(int((count or 1) * _share_of_processors), 8))
+    return cores.for_the_compiler() if _is_in_background else min(cores.available(), 8)
 
 
 def _build(jobs: Sequence[_Job], stack: contextlib.ExitStack) -> Iterator[tuple[_Job, Path]]:
@@ -341,7 +341,7 @@ def _build(jobs: Sequence[_Job], stack: contextlib.ExitStack) -> Iterator[tuple[
     folder = Path(tempfile.mkdtemp(prefix="graphtap-"))
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     stems = [folder / _hash(job.keys) for job in jobs]
-    at_once = len(jobs) if _share_of_processors == 1 else _processors()
+    at_once = _processors() if _is_in_background else len(jobs)
     for first in range(0, len(jobs), at_once):
         batch = list(zip(jobs, stems))[first : first + at_once]
         processes = [_start(command, job, stem, stack) for job, stem in batch]
@@ -370,7 +370,7 @@ def _start(
             stdout=log,
             stderr=log,
             env=environment,
-            start_new_session=True,
+            process_group=0,
         )
     running.callback(_stop, process)
     return process

@@ -23,10 +23,11 @@ from typing import Any
 from graphtap.backends.cpu import toolchain
 from graphtap.backends.plan_cache.mailbox import Mailbox
 from graphtap.errors import warn_of_fallback
+from graphtap.runtime import cores
 from graphtap.runtime.exclusion import exclusively
 
 _POLL_SECONDS = 0.005
-_NICENESS = int(os.environ.get("GT_NICE", 5))
+_NICENESS = 5
 _START = """
 import gc, json, os, sys
 gc.disable()
@@ -71,7 +72,8 @@ class _Process:
                 stderr=self._log,
                 pass_fds=(requests.fileno(), replies.fileno()),
                 env=os.environ | {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the program
+                # Ctrl-C is for the program. In a session of its own, Linux would ignore niceness.
+                process_group=0,
             )
             assert self.child.stdin
             files.enter_context(self.child.stdin)
@@ -130,10 +132,18 @@ def _send(ticket: Ticket) -> None:
         if not _state.has_failed:
             _state.process = _state.process or _Process()
             _state.process.send(ticket)
+            cores.is_compiler_busy = _is_busy
             return
     except OSError as error:
         _fail(str(error))
     ticket.request = None
+
+
+def _is_busy() -> bool:
+    if time.monotonic() >= _state.next_poll:
+        with exclusively():
+            _poll()
+    return cores.is_compiler_busy is not None
 
 
 def _poll() -> None:
@@ -143,13 +153,15 @@ def _poll() -> None:
     has_ended = process.child.poll() is not None
     for reply in process.replies.receive():
         if "is_idle" in reply:  # it may have missed the latest jobs
-            _state.process = None
+            _state.process = cores.is_compiler_busy = None
             process.stop()
             for ticket in process.tickets.values():
                 _send(ticket)
             return
         ticket = process.tickets.pop(reply["number"])
         ticket.reply, ticket.request = reply, None
+    if not process.tickets:
+        cores.is_compiler_busy = None
     if has_ended:
         _fail(process.last_words())
 
@@ -164,6 +176,7 @@ def _fail(cause: str) -> None:
 
 def _abandon_process() -> _Process | None:
     process, _state.process = _state.process, None
+    cores.is_compiler_busy = None
     for ticket in process.tickets.values() if process else ():
         ticket.request = None
     return process

@@ -30,6 +30,7 @@ from graphtap.lowering import Segment, scalars
 from graphtap.lowering.calls import calls_to_lower
 from graphtap.lowering.lowered import is_ordinary, needs_symbols
 from graphtap.monitor.state.patches import callees_of
+from graphtap.runtime import cores
 
 
 def key_of(
@@ -73,7 +74,7 @@ class _Writer:
             "frozen": sorted(frozen),
             "settings": encode(environment.settings()),
             "versions": encode(environment.versions()),
-            "threads": torch.get_num_threads() if self._with_examples else None,
+            "threads": cores.thread_count() if self._with_examples else None,
         }
         return json.dumps(document, separators=(",", ":"), check_circular=False)
 

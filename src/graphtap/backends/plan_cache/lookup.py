@@ -17,6 +17,7 @@ from graphtap.backends.plan_cache.portable import PortablePlan
 from graphtap.backends.plans import CompiledSegment
 from graphtap.errors import CheckFailedError
 from graphtap.lowering import LoweringError, Segment
+from graphtap.runtime import cores
 from graphtap.runtime.timesheet import Activity
 
 
@@ -70,7 +71,7 @@ class PlanLookup:
             if reply and "error" in reply:
                 raise _error_in(reply)
         for plan in entry.plans:
-            is_tuned = plan.threads == torch.get_num_threads() or not toolchain.has_compiler()
+            is_tuned = plan.threads == cores.thread_count() or not toolchain.has_compiler()
             if is_tuned and plan.holds_for(inputs) and plan.has_kernels():
                 return plan.link()
         return None

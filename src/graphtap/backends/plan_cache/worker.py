@@ -38,8 +38,11 @@ def _end_with_parent() -> None:
 
 def _serve(requests: Mailbox, replies: Mailbox) -> None:
     last_busy = time.monotonic()
+    waiting: list[dict[str, Any]] = []
     while time.monotonic() - last_busy < IDLE_SECONDS:
-        for request in requests.receive():
+        while waiting := waiting + requests.receive():
+            # The longest is likely to be a layer, which gains the most.
+            waiting.remove(request := max(waiting, key=lambda each: len(each["job"])))
             start = time.monotonic()
             answer = _answer(request)
             replies.send(number=request["number"], seconds=time.monotonic() - start, **answer)
