@@ -122,8 +122,7 @@ def faults(variant, samples, dynamic, with_gradient):
         # It reads memory that nothing wrote.
         if difference(outcome(program, sample, with_gradient), expected):
             continue
-        # Open sizes get their backward once they have recurred.
-        for _ in range(4 if with_gradient else 2):
+        for _ in range(2):
             if found := difference(outcome(fast, sample, with_gradient), expected):
                 broken.append(f"{sample.summary()}: {found}")
     return broken, graphtap.explain(fast).hits

@@ -114,7 +114,7 @@ def test_backward_outside_goes_to_the_backend_too():
     assert "addmm" in forward and "threshold_backward" in backward
 
 
-def test_backward_outside_at_sizes_and_numbers_that_recur():
+def test_backward_outside_at_any_sizes_and_numbers():
     def program(x, scale):
         return model(x * scale).reshape(x.size(0) * 3, -1) / x.size(0), x.size(0) + 1
 
@@ -131,7 +131,7 @@ def test_backward_outside_at_sizes_and_numbers_that_recur():
         x = torch.randn(rows, 6, requires_grad=True)
         assert_close(outcome(fast, x, scale), outcome(program, x, scale))
     assert graphtap.explain(fast).traces == 1
-    assert len(graphs) == 6  # a forward and a backward for each that recurs, and none for the rest
+    assert len(graphs) == 2  # a forward and a backward
 
 
 class Branches(nn.Module):

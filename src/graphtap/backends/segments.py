@@ -11,10 +11,11 @@ from graphtap.backends.claims import Claim, Compiler
 from graphtap.backends.native import compile_graph
 from graphtap.backends.plans import CompiledSegment, as_calls, foreign
 from graphtap.errors import GraphtapError
-from graphtap.lowering import Segment, lower
+from graphtap.lowering import Lowered, Segment, lower
+from graphtap.lowering.saved import CompiledBackward
 
 if TYPE_CHECKING:
-    pass
+    from torch.fx import GraphModule
 
 Backend = str | Compiler | Claim
 
@@ -61,16 +62,32 @@ def compile_segment(
         if isinstance(backend, str):
             return _unclaimed(segment, examples, frozen, backend)
         return compile_layers(segment, examples, backend, frozen, _unclaimed)
-    lowered = lower(segment, examples)
+    if segment.differentiated is None:
+        return _compile_lowered(lower(segment, examples), backend, frozen)
+    from graphtap.lowering.joint import lower_joint  # it imports sympy and Dynamo
+
+    joint = lower_joint(segment, examples)
+    backward = _compile_module(joint.backward, joint.backward_examples(), backend, [])
+    forward = _compile_lowered(joint.forward, backend, frozen)
+    return CompiledBackward(backward, joint.saved).after(forward)
+
+
+def _compile_lowered(
+    lowered: Lowered, backend: Backend, frozen: Collection[int]
+) -> CompiledSegment:
     fixed = [position for position, source in enumerate(lowered.sources) if source in frozen]
+    return lowered.link(_compile_module(lowered.module, lowered.examples, backend, fixed))
+
+
+def _compile_module(
+    module: GraphModule, examples: list[object], backend: Backend, frozen: list[int]
+) -> Callable[..., Any]:
     if isinstance(backend, str):
-        compiled = BUILT_IN[backend](lowered.module, lowered.examples, frozen=fixed)
-    elif isinstance(backend, Claim):
-        compiled = split_by_op(lowered.module, lowered.examples, backend, fixed)
-    else:
-        compiled = foreign(backend, lowered.module, lowered.examples)
-    plan: CompiledSegment = lowered.link(compiled)
-    return plan
+        compiled: Callable[..., object] = BUILT_IN[backend](module, examples, frozen=frozen)
+        return compiled
+    if isinstance(backend, Claim):
+        return split_by_op(module, examples, backend, frozen)
+    return foreign(backend, module, examples)
 
 
 def _unclaimed(

@@ -4,7 +4,6 @@ until the end.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -132,9 +131,7 @@ class Functionaliser:
         return self.node(op, args, kwargs, self.layouts.view(op, *self._vals((args, kwargs))))
 
     def contiguous(self, node: fx.Node) -> fx.Node:
-        val = node.meta["val"]
-        strides = [math.prod(val.shape[dim + 1 :]) for dim in range(val.dim())]
-        fresh = self.layouts.empty(val.shape, strides, val.dtype, val.device)
+        fresh = self.layouts.contiguous_like(node.meta["val"])
         return self.node(
             aten.clone.default, (node,), {"memory_format": torch.contiguous_format}, fresh
         )

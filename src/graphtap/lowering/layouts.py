@@ -51,6 +51,10 @@ class Layouts:
     def like(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
+    def contiguous_like(self, tensor: Tensor) -> Tensor:
+        strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim())]
+        return self.empty(tensor.shape, strides, tensor.dtype, tensor.device)
+
     def infer(self, op: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
         with self.mode, enable_python_dispatcher():
             return op(*args, **kwargs)

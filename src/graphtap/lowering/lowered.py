@@ -65,18 +65,33 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
 
     Only the result's `examples` refers to them.
     """
-    for value, example in zip(segment.inputs, examples, strict=True):
-        if value.is_tensor and not is_ordinary(example):
-            raise LoweringError(f"{value.name} is not an ordinary strided tensor")
-    with _undisturbed():
+    require_ordinary(segment, examples)
+    with undisturbed():
         lowering = _lowering_for(segment, examples)
         lowering.run(segment.nodes)
         module = lowering.functionaliser.finish(
             [lowering.slot_of(value) for value in segment.outputs if value.is_tensor]
         )
         lowering.finish()
-    prologue = lowering.prologue
-    given = [lowering.arguments[node] for node in module.graph.find_nodes(op="placeholder")]
+    return wrapped(lowering, module, module.graph.find_nodes(op="placeholder"), examples)
+
+
+def require_ordinary(segment: Segment, examples: Sequence[object]) -> None:
+    for value, example in zip(segment.inputs, examples, strict=True):
+        if value.is_tensor and not is_ordinary(example):
+            raise LoweringError(f"{value.name} is not an ordinary strided tensor")
+
+
+def wrapped(
+    lowering: StaticLowering,
+    module: fx.GraphModule,
+    placeholders: Sequence[fx.Node],
+    examples: Sequence[object],
+    more_results: Sequence[str | None] = (),
+) -> Lowered:
+    """`more_results` follow the segment's outputs. Each is code, or None for the module's next."""
+    segment, prologue = lowering.segment, lowering.prologue
+    given = [lowering.arguments[node] for node in placeholders]
     positions = {code: i for i, code in enumerate(prologue.parameters)}
     written = [
         positions[lowering.arguments[node].code] for node in lowering.functionaliser.written()
@@ -86,6 +101,7 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
         None if value.is_tensor else prologue.code(lowering.look_up(value))
         for value in segment.outputs
     ]
+    results += more_results
     # The casts are in the graph already, and ops inside a call that autocast left alone must stay
     # so.
     code = prologue.source([number.code for number in given], results, bool(segment.mode.autocast))
@@ -96,6 +112,8 @@ def lower(segment: Segment, examples: Sequence[object]) -> Lowered:
 
 
 def needs_symbols(segment: Segment) -> bool:
+    if segment.differentiated is not None:
+        return True
     varies = any(value.is_tensor and value.varies for value in segment.inputs)
     return varies or any(map(is_symbolic, calls_to_lower(segment.nodes)))
 
@@ -109,7 +127,7 @@ def _lowering_for(segment: Segment, examples: Sequence[object]) -> StaticLowerin
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     # Fake tensors log a traceback for each op that they cannot follow, which here only means
     # calling it as it is.
     log = logging.getLogger("torch._subclasses.fake_tensor")

@@ -22,6 +22,8 @@ class Segment:
     outputs: list[Value]
     mode: Mode  # in force whenever it is run
     literals: Mapping[Value, Any]  # the tensors of the constant nodes inside calls
+    # The position of the output whose backward a plan has to bring: see joint.py.
+    differentiated: int | None = None
 
     @staticmethod
     def of(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -74,7 +74,7 @@ _IN_GRAPH: dict[object, object] = {
 }
 
 
-class _Trace(TorchDispatchMode):
+class OpLog(TorchDispatchMode):
     """Runs ops on fake tensors, and keeps each with its result."""
 
     def __init__(self, layouts: Layouts) -> None:
@@ -209,17 +209,17 @@ class SymbolicLowering(StaticLowering):
             self.prologue.lines.append(f"{name} = numbers[{names.index(name)}]")
             self.prologue.require(f"{name} > 1")
         self.prologue.lines.append(
-            f"if {code} != ({''.join(f'{self._print(n)}, ' for n in numbers)}): return None"
+            f"if {code} != ({''.join(f'{self.code_of(n)}, ' for n in numbers)}): return None"
         )
 
-    def _print(self, number: object) -> str:
+    def code_of(self, number: object) -> str:
         return (
             f"({self._printer.doprint(number.node._expr)})"
             if isinstance(number, _SYMBOLIC)
             else repr(number)
         )
 
-    def admit(self, slot: Slot) -> object:
+    def admit(self, slot: Slot) -> Tensor:
         val = slot.node.meta["val"]
         for dim, size in enumerate(val.shape):
             if isinstance(size, SymInt):
@@ -231,7 +231,10 @@ class SymbolicLowering(StaticLowering):
         return fake
 
     def slot_of(self, value: Value) -> Slot:
-        return self._slots[id(self.look_up(value))][0]
+        return self.slot(self.look_up(value))
+
+    def slot(self, fake: Tensor) -> Slot:
+        return self._slots[id(fake)][0]
 
     # Numbers
 
@@ -239,8 +242,8 @@ class SymbolicLowering(StaticLowering):
         if not isinstance(result, _SYMBOLIC):
             return result
         if not result.node.expr.free_symbols:
-            return _hint(result)
-        return Number(_hint(result), self._print(result), result)
+            return hint_of(result)
+        return Number(hint_of(result), self.code_of(result), result)
 
     def _as_symbolic(self, leaf: object) -> object:
         """What a call gets for a number.
@@ -322,7 +325,9 @@ class SymbolicLowering(StaticLowering):
                 )
                 node = self.functionaliser.node(_IN_GRAPH[type(expr)], parts, {}, val)
             else:
-                node = super().operand(Number(_hint(val), f"({self._printer.doprint(expr)})", val))
+                node = super().operand(
+                    Number(hint_of(val), f"({self._printer.doprint(expr)})", val)
+                )
             self._nodes[expr] = node
         return self._nodes[expr]
 
@@ -350,7 +355,10 @@ class SymbolicLowering(StaticLowering):
         )
         placed = (
             scalars.with_numbers(call)
-            if is_plain and call.inner and scalars.is_pointwise(call)
+            if is_plain
+            and call.inner
+            and self.may_hide_numbers(call)
+            and scalars.is_pointwise(call)
             else None
         )
         trace, result = self._trace(
@@ -359,12 +367,30 @@ class SymbolicLowering(StaticLowering):
         if placed and [op[0] for op in trace.ops] != [op[0] for op in placed]:
             raise LoweringError(f"{call.name} does more with a number than pass it on")
         generators = [number for number in numbers if isinstance(number.example, torch.Generator)]
-        for i, (op, *operands, outcome) in enumerate(trace.ops):
-            operands = map_tree(lambda leaf: self._as_operand(leaf, generators), operands)
-            args, kwargs = self._place(operands, placed[i][1:]) if placed else operands
-            self._add(op, args, kwargs, outcome, trace)
+        self.add_ops(trace, generators, placed)
         self._check_identities(call, result)
         self.bind(call.result, result)
+
+    def may_hide_numbers(self, call: Node) -> bool:
+        return True
+
+    def add_ops(
+        self,
+        log: OpLog,
+        generators: Sequence[Number] = (),
+        placed: list[scalars.Call] | None = None,
+    ) -> None:
+        for i, (op, *operands, outcome) in enumerate(log.ops):
+            operands = map_tree(lambda leaf: self._as_operand(leaf, generators), operands)
+            args, kwargs = self._place(operands, placed[i][1:]) if placed else operands
+            self._add(op, args, kwargs, outcome, log)
+
+    @contextmanager
+    def logging_ops(
+        self, dispatcher: Callable[[], AbstractContextManager[object]]
+    ) -> Iterator[OpLog]:
+        with WarningTrap(_refuse_warning), self.mode, dispatcher(), OpLog(self.layouts) as log:
+            yield log
 
     def _require_int64(self, number: Number) -> None:
         """Some of torch's bindings refuse a larger int that their ops would take, as in
@@ -389,26 +415,25 @@ class SymbolicLowering(StaticLowering):
 
     def _trace(
         self, call: Node, args: Sequence[object], kwargs: dict[str, object]
-    ) -> tuple[_Trace, object]:
+    ) -> tuple[OpLog, object]:
         """The C++ of composite ops is what eager runs, so it comes first.
 
         Some of it cannot take symbols.
         """
         would_pin = any("upsample" in op.name for op in call.inner)
         for dispatcher in (nullcontext, enable_python_dispatcher)[would_pin:]:
-            trace = _Trace(self.layouts)
-            try:
-                autocast = switched(Mode(), Mode(autocast=call.mode.autocast))
-                with autocast, WarningTrap(_refuse_warning), self.mode, dispatcher(), trace:
+            autocast = switched(Mode(), Mode(autocast=call.mode.autocast))
+            with autocast, self.logging_ops(dispatcher) as trace:
+                try:
                     return trace, call.target(*args, **kwargs)
-            except RuntimeError:
-                if dispatcher is not nullcontext or any(
-                    rule_of(op[0]).kind == "layout" for op in trace.ops
-                ):
-                    raise
+                except RuntimeError:
+                    if dispatcher is not nullcontext or any(
+                        rule_of(op[0]).kind == "layout" for op in trace.ops
+                    ):
+                        raise
         raise AssertionError("unreachable")
 
-    def _as_operand(self, leaf: object, generators: list[Number]) -> object:
+    def _as_operand(self, leaf: object, generators: Sequence[Number]) -> object:
         if isinstance(leaf, FakeTensor):
             return self._slots[id(leaf)][0]
         return generators[0] if generators and isinstance(leaf, torch.Generator) else leaf
@@ -428,7 +453,7 @@ class SymbolicLowering(StaticLowering):
         return placed
 
     def _add(
-        self, op: Op, args: Sequence[object], kwargs: dict[str, object], result: Any, trace: _Trace
+        self, op: Op, args: Sequence[object], kwargs: dict[str, object], result: Any, trace: OpLog
     ) -> None:
         if rule_of(op).kind == "self" and facts_of(op).may_draw and not result.is_contiguous():
             raise LoweringError(f"{op} draws into a tensor that is not contiguous")
@@ -448,5 +473,5 @@ def _refuse_warning(text: str, category: type[Warning], module: str) -> None:
         raise LoweringError(f"at these sizes torch warns: {text:.80}")
 
 
-def _hint(number: Any) -> object:
-    return number.node.pytype(number.node.hint)
+def hint_of(number: Any) -> object:
+    return number.node.pytype(number.node.hint) if isinstance(number, _SYMBOLIC) else number

@@ -17,7 +17,7 @@ _FEWEST_CALLS = 8  # a piece with fewer saves less than its autograd node costs
 def is_eligible(segment: Segment) -> bool:
     results = [value for value in segment.outputs if value.requires_grad]
     given = {value.root for value in segment.inputs}
-    if len(results) != 1 or results[0].root in given or segment.mode.autocast:
+    if len(results) != 1 or results[0].root in given:
         return False
     leaving = given | {value.root for value in segment.outputs if not value.requires_grad}
     changes_history = any(

@@ -8,6 +8,7 @@ from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording
 from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.autograd_stages import is_eligible
+from graphtap.replay.differentiable import result_position
 from graphtap.replay.options import Options
 from graphtap.replay.partition import PlannedStage, keeps_autograd
 from graphtap.replay.replayable import early_calls, needs_autograd
@@ -43,6 +44,10 @@ class StageBackends:
         if not (keeps_autograd(recording, options) and _passes_on_history(segment)):
             return BackendStage(recording, segment, options, frozen, written)
         if options.backend == "reference" or stage.has_autograd_hazard or not is_eligible(segment):
+            return None
+        if any(value.varies or not value.is_tensor for value in segment.inputs):
+            segment.differentiated = result_position(segment)
+        elif segment.mode.autocast:
             return None
         return DifferentiableStage(recording, segment, options, frozen, written)
 

@@ -5,11 +5,9 @@ It is compiled when it first runs, since only then are there inputs to show.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import TYPE_CHECKING, Any
-
-from torch import Tensor
 
 from graphtap import _C
 from graphtap.errors import CheckFailedError, warn_of_fallback
@@ -19,6 +17,8 @@ from graphtap.replay.calls import routine_of
 from graphtap.replay.differentiable import Differentiable
 from graphtap.replay.journal import Journal
 from graphtap.replay.options import Options
+from graphtap.replay.recorded_derivative import RecordedDerivative
+from graphtap.replay.symbolic_derivative import run_forward
 from graphtap.replay.verify import verified
 from graphtap.runtime.exclusion import exclusively
 from graphtap.runtime.interrupts import RestoreOnInterrupt
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from graphtap.backends.plan_source import PlanSource
 
 MAX_PLANS = 6  # of one stage, for sizes that one plan cannot serve together, such as 1 and more
-_RECENT = 8  # calls, within which sizes have to recur
 
 _Plan = Callable[..., object]
 
@@ -51,7 +50,8 @@ class BackendStage:
         self.note = ""  # why its calls are made one by one, if they are
         self._recording, self._options = recording, options
         self._frozen, self._written = frozen, written
-        self._varies = any(value.varies for value in segment.inputs)
+        is_joint = segment.differentiated is not None
+        self._varies = is_joint or any(value.varies for value in segment.inputs)
         self._plans: list[_Plan] = []
         self._source: PlanSource | None = None
         self._routine: Callable[..., object] | None = None
@@ -117,13 +117,17 @@ class BackendStage:
 
     def _get_plan(self, inputs: tuple[object, ...], may_compile: bool) -> _Plan | None:
         options, segment = self._options, self.segment
-        self._source = self._source or options.plan_source(segment, self._frozen_among(inputs))
-        is_first = not self._plans and self._source.waits
-        plan = self._source.get(inputs, may_compile=may_compile or is_first)
+        plan = self._from_source(inputs, may_compile)
         if plan and options.verify:
             checked: _Plan = verified(plan, segment, self._written, options.backend, options.level)
             return checked
         return plan
+
+    def _from_source(self, inputs: tuple[object, ...], may_compile: bool) -> _Plan | None:
+        if self._source is None:
+            self._source = self._options.plan_source(self.segment, self._frozen_among(inputs))
+        is_first = not self._plans and self._source.waits
+        return self._source.get(inputs, may_compile=may_compile or is_first)
 
     def _frozen_among(self, inputs: tuple[Any, ...]) -> list[int]:
         """An inference tensor has no version counter, so a change to it could not be noticed."""
@@ -149,56 +153,25 @@ class BackendStage:
 
 
 class DifferentiableStage(BackendStage):
-    """Where sizes or numbers vary, each plan serves one set of them, and only those that recur get
-    a plan.
-    """
+    """Its plans leave an autograd node on its one differentiable result."""
 
     _activity_without_plan = Activity.AUTOGRAD
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._varying = [
-            i for i, value in enumerate(self.segment.inputs) if value.varies or not value.is_tensor
-        ]
-        self._varies = bool(self._varying)
-        self._by_form: dict[Hashable, _Plan] = {}
-        self._derived: dict[Hashable, Differentiable] = {}  # whose plans may not be ready yet
-        self._seen: deque[Hashable] = deque(maxlen=_RECENT)
+    _recorded: RecordedDerivative | None = None  # whose plans may not be ready yet
 
     def is_compiling(self) -> bool:
-        return any(derived.is_compiling() for derived in [*self._derived.values()])
-
-    def run(self, *inputs: object) -> Any:
-        if not self._varies:
-            return super().run(*inputs)
-        if plan := self._by_form.get(form := self._form(inputs)):
-            return plan(*inputs)
-        _C.spend_time_on(self._activity_without_plan)
-        plans, outputs = self._plans, self._one_by_one(inputs)
-        if form in self._derived or form in [*self._seen]:
-            self._prepare_for(inputs, plans)
-        self._seen.append(form)
-        return outputs
-
-    def _form(self, inputs: tuple[object, ...]) -> Hashable:
-        varying = map(inputs.__getitem__, self._varying)
-        return tuple(
-            [
-                (item.shape, item.stride()) if isinstance(item, Tensor) else repr(item)
-                for item in varying
-            ]
-        )
+        return self._recorded.is_compiling() if self._recorded else super().is_compiling()
 
     def _get_plan(self, inputs: tuple[object, ...], may_compile: bool) -> _Plan | None:
-        form = self._form(inputs)
-        if form not in self._derived:
-            if len(self._derived) >= MAX_PLANS:
-                return None
+        segment, calls, written = self.segment, self._calls, self._written
+        if segment.differentiated is not None:
+            plan = self._from_source(inputs, may_compile)
+            forward = plan and partial(run_forward, segment, plan)
+            return forward and Differentiable(segment, calls, written, forward)
+        if self._recorded is None:
             frozen = self._frozen_among(inputs)
-            self._derived[form] = Differentiable(
-                self.segment, inputs, self._calls, self._written, self._options, frozen
+            self._recorded = RecordedDerivative(
+                segment, inputs, calls, written, self._options, frozen
             )
-        if not self._derived[form].get_plans(inputs):
+        if not self._recorded.get_plans(inputs):
             return None
-        self._by_form[form] = self._derived[form]
-        return self._by_form[form]
+        return Differentiable(segment, calls, written, self._recorded.run_forward)

@@ -71,6 +71,7 @@ class _Writer:
             "values": self._values,
             "targets": [[encode(target), _callees(target)] for target in self._targets],
             "autocast": encode(segment.mode.autocast),
+            "differentiated": segment.differentiated,
             "frozen": sorted(frozen),
             "settings": encode(environment.settings()),
             "versions": encode(environment.versions()),
@@ -198,6 +199,7 @@ class _Reader:
             outputs=[self._values[number] for number in document["outputs"]],
             mode=Mode(autocast=decode(document["autocast"])),
             literals=self._literals,
+            differentiated=document["differentiated"],
         )
         settings = decode(document["settings"])
         return Job(segment, examples, document["frozen"], settings, document["threads"])
