@@ -48,9 +48,11 @@ _SEALED = {
     ),
 }
 _SEALED_FUNCTIONS = {
-    # Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for
-    # ours.
+    # The bookkeeping of checkpoints and of Dynamo, and a search of the mode stack, which is guarded
+    # to be empty but for ours.
     Origin.TORCH: (
+        "_checkpoint_hook.",
+        "_CheckpointFrame.",
         "GenerationTracker.",
         "ExactWeakKeyDictionary.",
         "is_dynamo_compiling",

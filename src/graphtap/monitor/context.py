@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple
 
 from graphtap import _C
@@ -32,14 +31,12 @@ class Call(NamedTuple):
 
 
 class Context:
-    """`root` is the frame of ours that the program runs beneath."""
-
-    def __init__(self, builder: RecordingBuilder, root: FrameType) -> None:
+    def __init__(self, builder: RecordingBuilder) -> None:
         self.builder = builder
         self.numbers = builder.numbers
         self.containers = Containers(builder)
         self.attributes = Attributes(builder, self.containers)
-        self.tensors = TensorObserver(builder, self.containers, self.attributes, root)
+        self.tensors = TensorObserver(builder, self.containers, self.attributes)
         self.calls = Calls(builder.recorder)
         self.must_not_raise: str | None = None  # what is running, if its failure cannot be replayed
         self.on_raise: Callable[[], None] | None = None

@@ -75,12 +75,12 @@ def observe(
     try:
         if recorder.stopped:
             failure = recorder.error or NotReplayableError("the program makes too many calls")
-            return Observation(held[0], None, _as_refusal(failure), monitor.tensors.stopped_at)
+            return Observation(held[0], None, _as_refusal(failure), monitor.builder.stopped_at)
         recording = _conclude(monitor, held, tuple(kwargs))
         return Observation(held[0], recording, stack=monitor.tensors.commit_point.stack)
     except Exception as error:
         reraise_interrupt(error)
-        return Observation(held[0], refusal=_as_refusal(error))
+        return Observation(held[0], None, _as_refusal(error), monitor.builder.stopped_at)
     finally:
         monitor.context.close()
         vars(monitor).clear()
@@ -93,7 +93,7 @@ def monitor_for(
     strict: bool = False,
     cls: type[Monitor] = Monitor,
 ) -> Monitor:
-    monitor = cls(Context(RecordingBuilder(recorder, hints, strict), sys._getframe(1)))
+    monitor = cls(Context(RecordingBuilder(recorder, hints, strict, sys._getframe(1))))
     session.declare_program(recorder, program)
     return monitor
 
@@ -182,6 +182,7 @@ def _conclude(monitor: Monitor, held: list[object], keywords: tuple[str, ...]) -
     while builder.at_end:
         builder.at_end.pop()()
     tensors.settings.conclude()
+    tensors.function_contexts.conclude()
     if tensors.warned.has_effects:
         tensors.callouts.warning()
     tensors.callouts.conclude()

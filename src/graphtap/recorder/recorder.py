@@ -44,6 +44,8 @@ class Open:
     inner: list[Node]
     rebound: list[tuple[Entry, Tensor]]  # what was written, each as it was before
     reads_data: bool = False
+    # It is about to raise only because autograd has all that it wants from it.
+    is_cut_short: bool = False
 
 
 class Recorder:
@@ -379,6 +381,9 @@ class Recorder:
 
     def abort(self, opened: Open) -> None:
         """The call raised."""
+        if opened.is_cut_short:
+            self._finish_early(opened)
+            return
         del self.open[self.open.index(opened) :]
         opened.node.inner, opened.node.marks = tuple(opened.inner), frozenset(["failed"])
         for before, tensor in reversed(opened.rebound):
@@ -386,6 +391,19 @@ class Recorder:
                 now.value = before.value
         self.attach(opened)
         self.observer.recorded(opened.node, _C.MISSING)
+
+    def _finish_early(self, opened: Open) -> None:
+        """The call stands for the ops that it got as far as."""
+        node = opened.node
+        self.observer.answered(node.target)
+        if not opened.inner:
+            self.open.pop()
+            return
+        # Only a whole call shows whether it reads a tensor through its pointer.
+        whole = (other for other in self.graph.nodes if other.target is node.target)
+        is_opaque = node.kind == "op" and any("opaque" in other.marks for other in whole)
+        self.finish(None, ["opaque"] if is_opaque else [])
+        node.marks |= {"unpacked"}
 
     # Numbers
 

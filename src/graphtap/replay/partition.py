@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
 from graphtap.lowering import can_lower
@@ -18,6 +20,7 @@ from graphtap.replay.autograd_stages import cut, hidden_writes
 from graphtap.replay.calls import mode_at_replay
 from graphtap.replay.layers import cut_between_layers
 from graphtap.replay.options import Options
+from graphtap.replay.recomputation import recomputation_starts
 from graphtap.replay.replayable import calls_to_make, early_calls, needs_autograd
 from graphtap.replay.schedule import Placement, Stage, schedule
 from graphtap.replay.timing import timed_results, used_clock_reads
@@ -55,7 +58,7 @@ def partition(
     shares_layers = options.backend == "native" and options.level == "aten"
     needed = {value.first for value in (*final, *for_branches, *timed_results(recording))}
     planned: list[PlannedStage] = []
-    for stage, position in reversed(list(_scheduled(recording, placer, start, forks))):
+    for stage, position in reversed(list(_scheduled(recording, placer, start, forks, needed))):
         pieces = [stage.nodes]
         if (
             cuts_stages
@@ -106,9 +109,10 @@ class _Placer:
 
 
 def _scheduled(
-    recording: Recording, placer: _Placer, start: int, forks: Collection[Node]
+    recording: Recording, placer: _Placer, start: int, forks: Collection[Node], needed: set[Value]
 ) -> Iterator[tuple[Stage, int]]:
-    for nodes, position, is_barrier in _regions(recording, start, forks):
+    left_out = {*early_calls(recording), *_unused_random_states(recording, needed)}
+    for nodes, position, is_barrier in _regions(recording, start, forks, left_out):
         stages = (
             [Stage(None, nodes)] if is_barrier else schedule(nodes, placer.place, placer.is_ordered)
         )
@@ -116,24 +120,35 @@ def _scheduled(
             yield stage, position
 
 
+def _unused_random_states(recording: Recording, needed: set[Value]) -> list[Node]:
+    """The calls that save the generator's state for nobody. Each would end a stage."""
+    calls = list(calls_to_make(recording, recording.graph.nodes))
+    saves = [node for node in calls if node.target is torch.get_rng_state]
+    if not saves:
+        return []
+    used = needed | {value.first for node in calls for value in values_used(node)}
+    used.update(values_in(list(recording.contexts.values())))
+    return [node for node in saves if used.isdisjoint(node.outputs)]
+
+
 def _regions(
-    recording: Recording, start: int, forks: Collection[Node]
+    recording: Recording, start: int, forks: Collection[Node], left_out: set[Node]
 ) -> Iterator[tuple[list[Node], int, bool]]:
     """Runs of calls that may be reordered, and the barriers between them, each with its position.
 
     After a commit point no run spans an effect, so that a failure says which effects were due.
     """
-    early = set(early_calls(recording))
+    recomputations = recomputation_starts(recording.graph.nodes)
     clocks = used_clock_reads(recording)
     effect_positions = {effect.after for effect in recording.effects}
     region: list[Node] = []
     position, is_committed = start, False
     for index, outer in enumerate(recording.graph.nodes[start:], start):
-        if is_committed and index in effect_positions:
+        if (is_committed and index in effect_positions) or outer in recomputations:
             yield region, position, False
             region, position = [], index
         for node in calls_to_make(recording, [outer]):
-            if node in early:
+            if node in left_out:
                 continue
             begins_branch = index == start and start > 0
             if "irreversible" in node.marks or node in forks or begins_branch or node in clocks:

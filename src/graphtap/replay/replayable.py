@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch._ops import OpOverload
 
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value, Varies
@@ -27,6 +28,11 @@ def needs_autograd(node: Node) -> bool:
         return True
     acts_on_inputs = bool(node.writes) or not node.outputs
     return acts_on_inputs and any(value.requires_grad for value in node.inputs)
+
+
+def is_bare_op(node: Node) -> bool:
+    """Whether C++ ran it, with no call from Python around it."""
+    return isinstance(node.target, OpOverload) and not node.inner
 
 
 def calls_to_make(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:
@@ -57,8 +63,7 @@ def require_replayable(recording: Recording) -> None:
             commit_point = node
         if commit_point and node not in early:
             _require_no_check(node, commit_point)
-        is_backward_op = node.phase == "backward" and not node.inner
-        if is_backward_op or "unpacked" in node.marks:
+        if (node.phase == "backward" and is_bare_op(node)) or "unpacked" in node.marks:
             _require_constant_ops(node)
 
 

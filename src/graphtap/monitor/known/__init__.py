@@ -7,6 +7,7 @@ is torch's and the recorder hears of it. Importing a module of this package ente
 
 from graphtap.monitor.known import (
     arrays,
+    checkpoints,
     clocks,
     containers,
     files,
@@ -21,6 +22,7 @@ from graphtap.monitor.known import (
 
 __all__ = [
     "arrays",
+    "checkpoints",
     "clocks",
     "containers",
     "files",

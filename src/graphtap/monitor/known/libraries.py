@@ -229,6 +229,10 @@ def _controls_generator(context: Context, call: Call) -> None:
     """These keep their place among the random ops, and are undone with them."""
     calls, function = context.calls, call.function
     is_method = not kinds.is_python(function)
+    is_current = context.tensors.random_state.is_current
+    if function is torch.set_rng_state and any(map(is_current, call.values)):
+        context.replace(call, lambda: None)
+        return
     if not is_method and function is torch.manual_seed and torch.accelerator.is_available():
         context.builder.refuse(
             "the program seeds the generators of every device",

@@ -266,7 +266,7 @@ class Attributes:
         descriptor = self.lookup(type(thing), name)
         if isinstance(thing, _CONTEXT):
             self._store_context(name, item)
-            if type(item) in (list, dict):  # the audit has to see what holds it
+            if type(item) in (list, dict) or callable(item):  # the audit has to see what holds it
                 builder.created[id(thing)] = thing
         elif type(descriptor) in _NATIVE_FIELDS:
             self._store_field(thing, name, descriptor, item)

@@ -66,8 +66,13 @@ class TrackedObject:
 
 
 class RecordingBuilder:
-    def __init__(self, recorder: Recorder, hints: Hints, strict: bool) -> None:
-        self.recorder, self.hints, self.strict = recorder, hints, strict
+    """`root` is the frame of ours that the program runs beneath."""
+
+    def __init__(
+        self, recorder: Recorder, hints: Hints, strict: bool, root: types.FrameType
+    ) -> None:
+        self.recorder, self.hints, self.strict, self.root = recorder, hints, strict, root
+        self.stopped_at: watch.Stack = ()  # the lines to blame for a refusal
         self.numbers = Numbers(recorder)
         self.updates = Updates(self.numbers)
         self.keyword_order = KeywordOrder()
@@ -96,6 +101,19 @@ class RecordingBuilder:
             if _C.is_watching() and (name := watch.library_call()):
                 cause, remedy = f"inside {name}(), {cause}", KEEP_OUT
             raise NotReplayableError(cause, place=source_at(_C.user_position()), remedy=remedy)
+
+    def refuse_at_end_unless(
+        self, is_fine: Callable[[], object], cause: str, remedy: str = KEEP_OUT
+    ) -> None:
+        """The running line is to blame, but only the rest of the call will tell."""
+        place, stack = source_at(_C.user_position()), watch.users_lines(self.root)
+
+        def decide() -> None:
+            if self.strict and not is_fine():
+                self.stopped_at = stack
+                raise NotReplayableError(cause, place=place, remedy=remedy)
+
+        self.at_end.append(decide)
 
     def guard(
         self,

@@ -32,6 +32,18 @@ class Backward:
         # before.
         self._leaves: list[list[tuple[Tensor, Tensor | None]]] = []
 
+    def require_inside(self, reason: str) -> None:
+        """Only autograd needs what the program is doing, and a replay cannot do it.
+
+        That is no loss if the call goes on to run backward.
+        """
+        if self._builder.strict and self._builder.first_time("backward inside"):
+            self._builder.refuse_at_end_unless(
+                lambda: self.has_run,
+                f"{reason}, and the call does not run backward itself",
+                "Compile the whole step, with its backward.",
+            )
+
     def begin(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
         self.has_run = True
         self._leaves.append([])
@@ -163,16 +175,21 @@ def has_freed_history(tensor: Tensor) -> bool:
     the way.
     """
     for step in _autograd_nodes([tensor]) if tensor.grad_fn else ():
-        saved = [
-            name.removeprefix("_raw") for name in dir(type(step)) if name.startswith("_raw_saved_")
-        ]
+        prefix = "_raw_" if hasattr(step, "_forward_cls") else "_raw"
         try:
-            for name in ["saved_tensors"] if hasattr(step, "_forward_cls") else saved:
-                getattr(step, name)
+            for name in dir(type(step)):
+                if name.startswith("_raw_saved_") and not _is_behind_hook(getattr(step, name)):
+                    getattr(step, name.removeprefix(prefix))
         except RuntimeError as error:
             if "a second time" in str(error):
                 return True
     return False
+
+
+def _is_behind_hook(saved: object) -> bool:
+    """Then it is not freed, and reading it would run a checkpoint's function."""
+    parts = saved if isinstance(saved, tuple) else (saved,)
+    return any(getattr(part, "unpack_hook", None) for part in parts)
 
 
 @functools.cache

@@ -19,14 +19,19 @@ from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.containers import items_of
 from graphtap.monitor.state.steps import Step
 from graphtap.monitor.tensors.arguments import Arguments
+from graphtap.monitor.tensors.backward import Backward
 
 
 class FunctionContexts:
     def __init__(
-        self, builder: RecordingBuilder, attributes: Attributes, arguments: Arguments
+        self,
+        builder: RecordingBuilder,
+        attributes: Attributes,
+        arguments: Arguments,
+        backward: Backward,
     ) -> None:
         self._builder, self._attributes, self._arguments = builder, attributes, arguments
-        self._recorder = builder.recorder
+        self._recorder, self._backward = builder.recorder, backward
         self.steps: dict[Node, Step] = {}  # each builds the dict of one ctx's attributes
         # The ids of new lists and dicts, of which replay makes copies.
         self.kept_containers: set[int] = set()
@@ -37,11 +42,17 @@ class FunctionContexts:
             value.requires_grad for value in (*node.outputs, *node.inputs)
         )
         if self._builder.strict and not needs_autograd and "failed" not in node.marks:
-            # Only its calls are replayed, so the trace need not hold a closure that it was given.
             state = {}
-            node.args = map_tree(lambda leaf: None if callable(leaf) else leaf, node.args)
+            _drop_callables(node)
         pairs = tuple(pair for pair in state.items() if pair[1] is not _C.MISSING)
         self.steps[node] = Step(dict, (self._kept(pairs),))
+
+    def conclude(self) -> None:
+        if self._backward.has_run:
+            for node in self.steps:
+                if "failed" not in node.marks:
+                    self.steps[node] = Step(dict)
+                    _drop_callables(node)
 
     def _kept(self, thing: Any) -> object:
         """Replay sets these from inside its own forward, so they do not count as leaving the
@@ -64,7 +75,7 @@ class FunctionContexts:
             else builder.guard_identity
         )
         if id(thing) not in self._recorder.followed and not is_lasting(thing):
-            builder.refuse(f"an autograd.Function keeps a {kind.__name__} on its ctx")
+            self._backward.require_inside(f"an autograd.Function keeps a {kind.__name__} on its ctx")
         return self._recorder.followed.get(id(thing), thing)
 
     def _must_be_unchanged(self, container: object, before: list[object]) -> None:
@@ -72,3 +83,8 @@ class FunctionContexts:
             self._builder.refuse(
                 f"a {type(container).__name__} changes after an autograd.Function has kept it"
             )
+
+
+def _drop_callables(node: Node) -> None:
+    """Only its calls are replayed, so the trace need not hold a closure that it was given."""
+    node.args = map_tree(lambda leaf: None if callable(leaf) else leaf, node.args)

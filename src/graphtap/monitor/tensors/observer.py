@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import FunctionType
 
 import torch
 from torch import Tensor
@@ -27,31 +27,29 @@ from graphtap.monitor.tensors.backward import Backward
 from graphtap.monitor.tensors.commit_point import CommitPoint
 from graphtap.monitor.tensors.function_contexts import FunctionContexts
 from graphtap.monitor.tensors.outside import OutsideTensors
+from graphtap.monitor.tensors.random_state import RandomState
 from graphtap.monitor.tensors.shared_arrays import SharedArrays
 from graphtap.recorder import Observer, extensions, ops
 
 
 class TensorObserver(Observer):
     def __init__(
-        self,
-        builder: RecordingBuilder,
-        containers: Containers,
-        attributes: Attributes,
-        root: FrameType,
+        self, builder: RecordingBuilder, containers: Containers, attributes: Attributes
     ) -> None:
         self._builder, self._containers, self._recorder = builder, containers, builder.recorder
         self.follows, self.follows_arrays = True, builder.strict
         self.on_stop: Callable[[], None] | None = None
-        self.stopped_at: watch.Stack = ()
-        self._root = root
 
         self.settings = settings.Settings(builder)
         self.call_arguments = Arguments(builder, containers)
         self.outside_tensors = OutsideTensors(builder, self.settings)
         self.shared_arrays = SharedArrays(builder, containers, self.call_arguments)
-        self.function_contexts = FunctionContexts(builder, attributes, self.call_arguments)
-        self.commit_point = CommitPoint(builder, root)
+        self.commit_point = CommitPoint(builder, builder.root)
         self.backward = Backward(builder, attributes)
+        self.function_contexts = FunctionContexts(
+            builder, attributes, self.call_arguments, self.backward
+        )
+        self.random_state = RandomState(builder.recorder)
         self.autocast = WeightsUnderAutocast(builder)
         self.warned = Warned(builder)
         self.callouts = Callouts(builder, attributes)
@@ -81,7 +79,7 @@ class TensorObserver(Observer):
         """The rest of the call is eager's, so objects have to be freed when the program
         drops them.
         """
-        self.stopped_at = self.stopped_at or watch.users_lines(self._root)
+        self._builder.stopped_at = self._builder.stopped_at or watch.users_lines(self._builder.root)
         self.warned.stop()
         self._builder.presumed_new.clear()
         self._builder.created.clear()
@@ -142,6 +140,7 @@ class TensorObserver(Observer):
             self.outside_tensors.count_bumps(node)
         self.shared_arrays.recorded(node)
         self.commit_point.recorded(node)
+        self.random_state.recorded(node)
         self.warned.recorded(node)
 
     def differentiating(
