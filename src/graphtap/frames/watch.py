@@ -221,6 +221,14 @@ def relay_indexed(array: Any, /) -> Iterator[object]:
         yield array[index]
 
 
+def relay_through(
+    getter: Callable[[object], Callable[..., object]], thing: object, /, *args: object, **kwargs: object
+) -> object:
+    """And the call of an object whose `__call__` is a property."""
+    return getter(thing)(*args, **kwargs)
+
+
 RELAYS = frozenset(
-    f.__code__ for f in (relay, relay_folded, relay_summed, relay_converted, relay_indexed)
+    f.__code__
+    for f in (relay, relay_folded, relay_summed, relay_converted, relay_indexed, relay_through)
 )

@@ -265,9 +265,7 @@ def _constructor(context: Context, call: Call) -> Pending:
 def _callable_object(context: Context, call: Call, method: object) -> Pending:
     function = call.function
     if isinstance(function, functools.partial):
-        for name in ("func", "args", "keywords"):
-            context.attributes.load_natively(function, name)
-        context.containers.scan(function.keywords)
+        context.attributes.load_partial(function)
         given = iter(call.args)
         bound = [
             next(given, None) if argument is _PLACEHOLDER else argument
@@ -288,6 +286,9 @@ def _callable_object(context: Context, call: Call, method: object) -> Pending:
         return (libraries.draws if is_method else ROWS.get(function, _unknown))(context, call)
     if type(method) is staticmethod:  # a `__call__` that does not get the object
         return dispatch(context, call._replace(function=method.__func__))
+    if type(method) is property and call.is_direct:
+        _C.replace_callee(functools.partial(watch.relay_through, method.fget, function))
+        return None
     if type(method) in DESCRIPTORS and owner is None and (found := row_of(method)):
         return found(context, call._replace(function=method, args=(function, *call.args)))
     return _unknown(context, call)

@@ -49,6 +49,7 @@ class Context:
         tensors, containers = self.tensors, self.containers
         inner = (
             tensors.backward,
+            tensors.hooks,
             tensors.warned,
             tensors.outside_tensors,
             containers.arrays.settings,

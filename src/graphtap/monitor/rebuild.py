@@ -106,6 +106,8 @@ class Rebuilder:
             return Step(weakref.ref, (self.operand(thing()),))
         if kind is frozenset:
             return Step(frozenset, (Step(_C.make_tuple, self._all(thing)),))
+        if id(thing) in self._tensors.hooks.added:
+            return Step(self._tensors.hooks.handle_maker(thing))
         self.objects[id(thing)] = thing
         if kind is UnreadVariables:
             return self._unread(thing)
@@ -124,11 +126,8 @@ class Rebuilder:
                 )
             return Step(np.copy, (thing.copy("K"),))
         if kind is functools.partial:
-            return Step(
-                kind,
-                self._all((thing.func, *thing.args, *thing.keywords.values())),
-                keywords=tuple(thing.keywords),
-            )
+            parts = self._all((thing.func, *thing.args, *thing.keywords.values()))
+            return self._with_attributes(thing, Step(kind, parts, keywords=tuple(thing.keywords)))
         if kind is types.FunctionType:
             return self._function(thing)
         if kind is types.CellType:
@@ -149,11 +148,11 @@ class Rebuilder:
         if not (self._tensors.backward.has_run and tensor.requires_grad):
             return self._with_attributes(tensor, value)
         if not has_freed_history(tensor):
-            if not builder.hints.keeps_autograd:
+            if not builder.hints.keeps_autograd and not builder.recorder.has_transformed:
                 builder.hints.keeps_autograd = True
                 raise WarmingUpError
             builder.refuse(
-                "a tensor that still needs autograd outlives a call that runs backward",
+                "a tensor that still needs autograd outlives a call that computes gradients",
                 "Detach it.",
             )
         gradient = self.operand(tensor.grad) if tensor.retains_grad else None

@@ -25,6 +25,7 @@ from graphtap.monitor.state import audit, kinds, lifetimes, settings
 from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
 from graphtap.monitor.state.hints import Hints
 from graphtap.monitor.state.length import TooManyCallsError
+from graphtap.monitor.state.overwritten import without_overwritten
 from graphtap.monitor.state.steps import ARGS, KWARGS, PROGRAM, Effect, Recording
 from graphtap.monitor.state.updates import read_late
 from graphtap.recorder import Recorder, extensions, session
@@ -183,6 +184,7 @@ def _conclude(monitor: Monitor, held: list[object], keywords: tuple[str, ...]) -
         builder.at_end.pop()()
     tensors.settings.conclude()
     tensors.function_contexts.conclude()
+    tensors.hooks.conclude()
     if tensors.warned.has_effects:
         tensors.callouts.warning()
     tensors.callouts.conclude()
@@ -197,9 +199,11 @@ def _conclude(monitor: Monitor, held: list[object], keywords: tuple[str, ...]) -
         tracked.thing for tracked in builder.tracked.values() if isinstance(tracked.thing, Tensor)
     )
     rebuilder = Rebuilder(builder, monitor.containers, tensors)
+    # An error after a commit point would leave what had been stored until then.
+    due = builder.effects if tensors.commit_point.node else without_overwritten(builder.effects)
     effects = [
         Effect(after, replace(step, args=tuple(map(rebuilder.operand, step.args))))
-        for after, step in builder.effects
+        for after, step in due
     ]
     result = rebuilder.operand(held[0])
     builder.presumed_new |= rebuilder.objects | builder.live_generators()

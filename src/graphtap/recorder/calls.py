@@ -19,7 +19,7 @@ from graphtap.graph import Node, Value
 from graphtap.graph.ir import Kind, Mark
 from graphtap.graph.targets import set_data
 from graphtap.graph.trees import leaves
-from graphtap.recorder import meta, ops
+from graphtap.recorder import meta, ops, transforms
 from graphtap.recorder.answers import Answers
 from graphtap.recorder.marks import marks_of, parts_of
 from graphtap.recorder.patched import is_torchs, original_of
@@ -29,7 +29,6 @@ _Arguments = tuple[object, ...]
 _Keywords = dict[str, object]
 # Neither modes nor subclasses hear of what we ask of tensors.
 _unobserved = torch._C.DisableTorchFunction
-_is_transformed = torch._C._are_functorch_transforms_active  # by vmap, grad and their kin
 _RECEIPTS = (torch.Generator, RemovableHandle)  # what manual_seed() and register_hook() give
 
 
@@ -56,10 +55,12 @@ class Calls(TorchFunctionMode):
         if self.busy or not self.is_listening():
             return _C.call_muted(func, args, kwargs)
         # The tensors are wrappers; the ops are real.
-        if _is_transformed() and not self.recorder.observer.follows:
+        if transforms.is_transformed() and not self.recorder.observer.follows:
             return _C.call_muted(func, args, kwargs)
         if func in ops.BACKWARDS:
             return self._backward(func, kinds, args, kwargs)
+        if self.recorder.has_transformed and self._is_for_transform(func, (args, kwargs)):
+            return self.call_transformed(func, args, kwargs)
         if func in ops.QUERIES or func in ops.UNRECORDED:
             result = _C.call_muted(func, args, kwargs)
             return self.safely(self._query, func, args, kwargs, result, otherwise=result)
@@ -76,6 +77,11 @@ class Calls(TorchFunctionMode):
             self.recorder.observer.answered(func)
             return func(*args, **kwargs)
         return self.call("extension" if ops.is_extension(func) else "op", func, func, args, kwargs)
+
+    def _is_for_transform(self, func: object, arguments: object) -> bool:
+        is_question = func in ops.QUERIES or func in ops.UNRECORDED
+        is_active = transforms.is_transformed() and not is_question
+        return is_active or transforms.has_wrappers(arguments)  # vjp's outlive their transform
 
     def _is_already(self, tensor: Tensor, requires_grad: bool = True) -> bool:
         entry = self.recorder.tracker.entry(tensor)
@@ -143,6 +149,33 @@ class Calls(TorchFunctionMode):
             opened.reads_data, opened.node.marks = True, frozenset(["opaque", *marks])
         return self.safely(self._finish, opened, function, args, result, otherwise=result)
 
+    def call_transformed(
+        self, func: Callable[..., object], args: _Arguments, kwargs: _Keywords
+    ) -> object:
+        recorder = self.recorder
+        self.safely(recorder.observer.transforming, args, kwargs)
+        if func in ops.QUERIES or func in ops.UNRECORDED:  # the sizes of a wrapper never vary
+            self.safely(self._account_for, func)
+            return _C.call_muted(func, args, kwargs)
+        opened = self.safely(recorder.begin_call, "op", func, *transforms.unwrapped((args, kwargs)))
+        self.busy = True
+        try:
+            result = _C.call_muted(func, args, kwargs)
+        except BaseException:
+            self.safely(recorder.abort, opened)
+            self.safely(recorder.observer.unexplained, "a call raises under a torch.func transform")
+            raise
+        finally:
+            self.busy = False
+        if not opened or recorder.stopped:
+            return result
+        is_plain = not transforms.has_wrappers((args, kwargs, result))
+        if is_plain or transforms.reads_values(opened, result):
+            return self.safely(self._finish, opened, func, args, result, otherwise=result)
+        self.safely(self._account_for, func)
+        self.safely(transforms.finish_as_ops, recorder, opened, result)
+        return result
+
     def _finish(self, opened: Open, target: object, args: _Arguments, result: object) -> object:
         recorder, node = self.recorder, opened.node
         if not (opened.inner or node.marks or _has_tensors(opened, result)):
@@ -177,6 +210,9 @@ class Calls(TorchFunctionMode):
 
     def _vet_objects(self, node: Node, result: object) -> None:
         """What a call gives besides tensors is not in the graph, so the observer hears of it."""
+        is_grad_fn = node.target is getattr and node.args[1] == "grad_fn"
+        if is_grad_fn and self.recorder.observer.follows_node(node, result):
+            return
         if not node.outputs and isinstance(result, _RECEIPTS):
             node.result = None
         elif any(type(part) not in (Value, type(None)) for part in parts_of(node.result)):

@@ -44,6 +44,13 @@ class Observer:
         Return what it gets instead, or None to have it checked.
         """
 
+    def follows_node(self, read: Node, step: object) -> bool:
+        """The program has read a tensor's `grad_fn`. Whether the observer sees to what follows."""
+        return False
+
+    def transforming(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        """A call under a torch.func transform is about to fix these arguments in its ops."""
+
     def differentiating(
         self, target: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> bool:

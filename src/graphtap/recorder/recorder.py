@@ -62,6 +62,7 @@ class Recorder:
         self.error: Exception | None = None
         self.stopped = False
         self.has_escaped = False
+        self.has_transformed = False  # so a tensor may be one of torch.func's wrappers
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
         self._writers: list[Node | None] = []  # of the memory that the latest operands are on
         self._inputs: dict[tuple[object, ...], Value] = {}  # by their place in memory

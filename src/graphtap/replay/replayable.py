@@ -11,10 +11,11 @@ from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value, Varies
 from graphtap.graph.interpreter import calls_in
 from graphtap.monitor import Recording
+from graphtap.monitor.tensors import hooks
 from graphtap.replay.schedule import early_numbers
 
 # Done with, once backward is in the graph.
-_FOR_BACKWARD = (torch.Tensor.retain_grad, torch.Tensor.register_hook)
+_FOR_BACKWARD = (torch.Tensor.retain_grad, hooks.add_stand_in, hooks.node_of)
 
 
 class FixedSizesNeededError(NotReplayableError):

@@ -12,11 +12,13 @@ from graphtap.monitor.known import (
     containers,
     files,
     heaps,
+    hooks,
     libraries,
     objects,
     output,
     state,
     torch_calls,
+    transforms,
     values,
 )
 
@@ -27,10 +29,12 @@ __all__ = [
     "containers",
     "files",
     "heaps",
+    "hooks",
     "libraries",
     "objects",
     "output",
     "state",
     "torch_calls",
+    "transforms",
     "values",
 ]

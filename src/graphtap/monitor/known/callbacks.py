@@ -20,8 +20,7 @@ def allow_callback(context: Context, function: object) -> None:
     """
     while isinstance(function, types.MethodType | functools.partial):
         if isinstance(function, functools.partial):
-            for name in ("func", "args", "keywords"):
-                context.attributes.load_natively(function, name)
+            context.attributes.load_partial(function)
             context.use(function.args, function.keywords)
         function = function.func if isinstance(function, functools.partial) else function.__func__
     if function is None:

@@ -36,8 +36,11 @@ def _recompute(recorder: Recorder, function: Callable[..., object], *args: objec
         return
     pack, unpack = _autograd._top_saved_tensors_default_hooks(True)
     pack = partial(_pack, recorder, len(recorder.open), pack)
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        _C.call_watched(function, args, {})
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            _C.call_watched(function, args, {})
+    except checkpoint._StopRecomputationError as stop:
+        stop.__traceback__ = None  # the monitor holds the error, and its frames hold activations
 
 
 @watch.mutes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import functools
 import operator
 import types
 import weakref
@@ -129,6 +130,12 @@ def _new(context: Context, call: Call) -> Pending:
     return context.note_created
 
 
+@row(of=functools.partial, named="__setstate__")
+def _fills_partial(context: Context, call: Call) -> None:
+    if tracked := context.builder.find(call.args[0]):
+        context.builder.refuse(f"the program changes {tracked.path}")
+
+
 @row(weakref.ref)
 @row(of=weakref.ref, named="__new__")
 def _weak_reference(context: Context, call: Call) -> Pending:
@@ -141,7 +148,7 @@ def _weak_reference(context: Context, call: Call) -> Pending:
 
 
 @row(
-    of=(object, collections.OrderedDict, collections.defaultdict, set),
+    of=(object, collections.OrderedDict, collections.defaultdict, set, functools.partial),
     named="__reduce_ex__ __reduce__ __getstate__",
 )
 def _reduce(context: Context, call: Call) -> None:
@@ -150,6 +157,8 @@ def _reduce(context: Context, call: Call) -> None:
     context.containers.scan(thing)
     for name in ("__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__dict__"):
         context.attributes.load_natively(thing, name)
+    if isinstance(thing, functools.partial):
+        context.attributes.load_partial(thing)
     for cls in type(thing).__mro__:
         for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
             if type(slot) is types.MemberDescriptorType:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from graphtap.monitor.context import Call, Context
 from graphtap.monitor.state.numbers import Pending
@@ -98,5 +99,7 @@ def row_of(function: Any) -> Row | None:
 def _inherited_row(owner: type, name: str) -> Row | None:
     if issubclass(owner, BaseException):
         return ROWS.get((BaseException, name))
+    if issubclass(owner, torch.autograd.graph.Node):
+        return ROWS.get((torch.autograd.graph.Node, name))
     base = next((base for base in (np.generic, np.dtype) if issubclass(owner, base)), None)
     return ROWS.get((base, None))

@@ -4,6 +4,7 @@ it consults.
 
 from __future__ import annotations
 
+import functools
 import threading
 import types
 from typing import Any
@@ -129,6 +130,12 @@ class Attributes:
         elif descriptor is MISSING and _has_own_lookup(kind):
             self._builder.refuse(f"the program reads {name} through a {kind.__name__}")
 
+    def load_partial(self, function: functools.partial[object]) -> None:
+        """C code is about to call it, or take it apart."""
+        for name in ("func", "args", "keywords"):
+            self.load_natively(function, name)
+        self._containers.scan(function.keywords)
+
     def _takes_precedence(self, descriptor: object) -> bool:
         """Whether it is a data descriptor. Whatever Python it runs is watched."""
         kind = type(descriptor)
@@ -163,6 +170,8 @@ class Attributes:
             builder.refuse(
                 "an autograd.Function uses the __dict__ of its ctx", "Set attributes one by one."
             )
+        if _leads_into_autograd(thing, name):
+            builder.refuse(f"the program reads {name} of an autograd node")
         if name == "__class__" or isinstance(thing, _CONTEXT):
             return
         if name == "__dict__":
@@ -297,8 +306,10 @@ class Attributes:
         functions = [
             opened.node for opened in self._builder.recorder.open if opened.node.kind == "function"
         ]
-        if functions:  # if not, this is backward, and ctx dies with the call
+        if functions:
             self.contexts.setdefault(functions[-1], {})[name] = item
+        elif self._builder.recorder.scopes.phase != "backward":  # there, ctx dies with the call
+            self._builder.refuse("the program changes an autograd.Function's ctx after its forward")
 
     def _store_field(self, thing: Any, name: str, descriptor: Any, item: Any) -> None:
         builder = self._builder
@@ -325,6 +336,12 @@ class Attributes:
             self._builder.effect(setattr, tensor, "grad", gradient)
         elif gradient is not None:
             self._builder.refuse("the program sets the gradient of a tensor that it made")
+
+
+def _leads_into_autograd(thing: object, name: str) -> bool:
+    if name in ("next_functions", "variable") or name.startswith(("_saved_", "_raw_saved_")):
+        return isinstance(thing, torch.autograd.graph.Node)
+    return False
 
 
 def _has_own_lookup(kind: type) -> bool:

@@ -152,7 +152,7 @@ class RecordingBuilder:
         # Freeing a generator runs the rest of its blocks, so it must not be held.
         if tracked is None and type(thing) is types.GeneratorType:
             self.generators[id(thing)] = weakref.ref(thing)
-        elif tracked is None:
+        elif tracked is None and type(thing) is not types.TracebackType:  # which holds variables
             self.presumed_new[id(thing)] = thing
             if len(self.presumed_new) > self._sweep_at:
                 self._sweep()

@@ -6,7 +6,6 @@ Its ops are replayed with no autograd, so what autograd relied on has to be guar
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,10 +16,9 @@ from graphtap.graph import Node, Value
 from graphtap.monitor.state.attributes import Attributes
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.steps import Step
+from graphtap.monitor.tensors.leaf_hooks import guard_hooks
 from graphtap.monitor.tensors.node_hooks import has_node_hooks
 from graphtap.recorder import ops
-
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Backward:
@@ -105,23 +103,15 @@ class Backward:
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
         builder = self._builder
-        if (
-            not tensor.is_leaf
-            or any(getattr(tensor, name) for name in _HOOKS)
-            or has_node_hooks(tensor)
-        ):
-            builder.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
+        if not tensor.is_leaf:
+            builder.refuse(f"backward reaches {step.path}, which has a history of its own")
+        if has_node_hooks(tensor):
+            builder.refuse(f"backward reaches {step.path}, whose autograd node has hooks")
         if builder.first_time(("leaf", step)):
             self._reached[step] = tensor
             guard_gradient_dtype(builder, step, tensor)
             builder.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
-            for name in _HOOKS:
-                builder.guard(
-                    operator.not_,
-                    (builder.guard(getattr, (step, name)),),
-                    True,
-                    f"the hooks of {step.path}",
-                )
+            guard_hooks(builder, self._attributes, step, tensor)
         self._attributes.gradient(tensor)
         self._leaves[-1].append((tensor, tensor.grad))
 

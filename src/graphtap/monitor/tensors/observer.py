@@ -26,6 +26,7 @@ from graphtap.monitor.tensors.autocast_cache import WeightsUnderAutocast
 from graphtap.monitor.tensors.backward import Backward
 from graphtap.monitor.tensors.commit_point import CommitPoint
 from graphtap.monitor.tensors.function_contexts import FunctionContexts
+from graphtap.monitor.tensors.hooks import Hooks
 from graphtap.monitor.tensors.outside import OutsideTensors
 from graphtap.monitor.tensors.random_state import RandomState
 from graphtap.monitor.tensors.shared_arrays import SharedArrays
@@ -49,6 +50,7 @@ class TensorObserver(Observer):
         self.function_contexts = FunctionContexts(
             builder, attributes, self.call_arguments, self.backward
         )
+        self.hooks = Hooks(builder, self.backward)
         self.random_state = RandomState(builder.recorder)
         self.autocast = WeightsUnderAutocast(builder)
         self.warned = Warned(builder)
@@ -112,6 +114,14 @@ class TensorObserver(Observer):
     def unexplained(self, cause: str) -> None:
         self._builder.refuse(cause)
 
+    def follows_node(self, read: Node, step: object) -> bool:
+        return self._builder.strict and self.hooks.follows_node(read, step)
+
+    def transforming(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        if leaves((args, kwargs), torch.Generator):
+            self._builder.refuse("the program draws from a generator under a torch.func transform")
+        self._containers.use((args, tuple(kwargs.values())))
+
     def follow(self, value: Value, target: object) -> object:
         if target not in ops.CONVERSIONS:
             return self._builder.numbers.tag(value) if self.follows else None
@@ -147,6 +157,8 @@ class TensorObserver(Observer):
         self, target: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> bool:
         if target is torch.autograd.grad and self._builder.hints.keeps_autograd:
+            if self.hooks.added:
+                self._builder.refuse("the program adds hooks, and keeps a gradient's history")
             return False
         self.arguments(args, kwargs)
         self.settings.guard(settings.BACKWARD)

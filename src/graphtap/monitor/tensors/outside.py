@@ -21,6 +21,7 @@ from graphtap.monitor.tensors.autocast_cache import guard_cached_casts
 from graphtap.monitor.tensors.backward import Backward, guard_gradient_dtype
 from graphtap.monitor.tensors.mutations import is_outside, reshapes_outside
 from graphtap.monitor.tensors.overlap import guard_overlap
+from graphtap.recorder.transforms import is_wrapper
 
 
 class OutsideTensors:
@@ -38,6 +39,11 @@ class OutsideTensors:
         if tracked is None:
             if any(opened.node.kind == "extension" for opened in self._recorder.open):
                 return  # the extension's own, and it is always called again
+            if is_wrapper(tensor):
+                builder.refuse(
+                    "a tensor that torch.func has wrapped is kept, shown, hooked, "
+                    "or given to an autograd.Function"
+                )
             builder.refuse(
                 f"a tensor of shape {list(tensor.shape)} comes from "
                 "somewhere that graphtap cannot see"
