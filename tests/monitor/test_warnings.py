@@ -159,3 +159,58 @@ def test_a_failure_of_ours_is_not_raised_when_warnings_are_errors(monkeypatch):
         all(torch.equal(result, X + 1) for result in results) and graphtap.explain(fast).hits == 3
     )
     assert [category for _, category, *_ in log] == [graphtap.GraphtapWarning]
+
+
+def quietly(x):
+    warnings.warn("before", stacklevel=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using a target|divide by zero")
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            warnings.warn("hidden", FutureWarning, stacklevel=1)
+        warnings.warn("shown", FutureWarning, stacklevel=1)
+        loss = F.mse_loss(x, x[0]) + float(np.isinf(1 / x.numpy()).sum())
+    return loss + F.l1_loss(x, x[0])
+
+
+@pytest.mark.parametrize("action", ["default", "always", "once"])
+def test_catch_warnings(action):
+    def scenario(wrap):
+        fast, filters = wrap(quietly), []
+
+        def run():
+            results = [fast(x) for x in (X + 1, X + 1, X + 1, X, X + 1, X)]  # X has a zero
+            filters.append(len(warnings.filters))
+            return results
+
+        warnings.onceregistry.clear()
+        return heard(action, run), filters
+
+    as_in_eager(scenario, hits=4, backend="reference")
+
+
+def test_catch_warnings_at_sizes_that_warn():
+    def program(x):
+        with warnings.catch_warnings(action="ignore"):
+            return x.var(0)
+
+    def scenario(wrap):
+        fast = wrap(program)
+        return heard("always", lambda: [fast(X[:rows]) for rows in (3, 2, 3, 1, 1)])
+
+    as_in_eager(scenario, hits=2, backend="reference")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"record": True}, "records warnings"),
+        ({"action": "error"}, "turns warnings into errors"),
+        ({"action": "ignore", "append": True}, "appends"),
+    ],
+)
+def test_catch_warnings_that_runs_as_python(options, reason):
+    def program(x):
+        with warnings.catch_warnings(**options) as log:
+            return outcome(F.mse_loss, x, x[0]), len(log or ())
+
+    as_in_eager(lambda wrap: heard("ignore", lambda: calls(wrap(program))), says=reason)

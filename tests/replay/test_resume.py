@@ -255,6 +255,22 @@ def test_a_lock_is_held_around_the_reads_and_the_work(make):
     assert state["held"] and _is_free(lock)
 
 
+@pytest.mark.parametrize("make", [threading.Lock, threading.RLock])
+def test_a_lock_costs_only_its_own_line(make):
+    lock, log = make(), []
+
+    def program(x):
+        before = work(x) + 1
+        with lock:
+            inside = work(before) + 2
+            log.append(inside)
+        return work(inside) + before
+
+    lines = "before = work(x) + 1", "inside = work(before) + 2"
+    resumed(repeated(program), *lines, "return work(inside) + before")
+    assert _is_free(lock) and len(log) == 2 * CALLS
+
+
 def _is_free(lock):
     answers = []
 

@@ -222,7 +222,11 @@ def relay_indexed(array: Any, /) -> Iterator[object]:
 
 
 def relay_through(
-    getter: Callable[[object], Callable[..., object]], thing: object, /, *args: object, **kwargs: object
+    getter: Callable[[object], Callable[..., object]],
+    thing: object,
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> object:
     """And the call of an object whose `__call__` is a property."""
     return getter(thing)(*args, **kwargs)

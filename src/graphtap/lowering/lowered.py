@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -134,9 +133,11 @@ def _refuse_aliases(inputs: list[Value], examples: Sequence[Any], written: list[
     if not written:
         return
     objects = {value.first: example for value, example in zip(inputs, examples) if value.is_tensor}
-    owners = Counter(tensor.untyped_storage()._cdata for tensor in objects.values())
+    sharing: dict[int, list[Value]] = {}
+    for value, tensor in objects.items():
+        sharing.setdefault(tensor.untyped_storage()._cdata, []).append(value)
     for i in written:
-        if owners[examples[i].untyped_storage()._cdata] > 1:
-            raise LoweringError(
-                f"{inputs[i].name} is written, and shares its memory with another input"
-            )
+        target = inputs[i].first
+        for other in sharing[examples[i].untyped_storage()._cdata]:
+            if other is not target:
+                raise LoweringError(f"{target.name} is written while {other.name} is a view of it")

@@ -58,7 +58,8 @@ _SEALED_FUNCTIONS = {
         "is_dynamo_compiling",
         "get_default_device",
     ),
-    Origin.PYTHON: ("_showwarnmsg",),  # of a warning that C code gives
+    # Showing a warning that C code gives, and a helper of `catch_warnings` from Python 3.14 on.
+    Origin.PYTHON: ("_showwarnmsg", "_get_filters"),
 }
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 _NOT_SEALED = ("cast", "wrapped", "sub", "subn")
@@ -286,7 +287,7 @@ def _callable_object(context: Context, call: Call, method: object) -> Pending:
         return (libraries.draws if is_method else ROWS.get(function, _unknown))(context, call)
     if type(method) is staticmethod:  # a `__call__` that does not get the object
         return dispatch(context, call._replace(function=method.__func__))
-    if type(method) is property and call.is_direct:
+    if type(method) is property and method.fget and call.is_direct:
         _C.replace_callee(functools.partial(watch.relay_through, method.fget, function))
         return None
     if type(method) in DESCRIPTORS and owner is None and (found := row_of(method)):

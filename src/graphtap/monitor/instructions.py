@@ -22,7 +22,7 @@ from graphtap.graph import Node, Varies
 from graphtap.monitor import callees
 from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known import arrays, items, output
-from graphtap.monitor.state import kinds
+from graphtap.monitor.state import kinds, warning_blocks
 from graphtap.monitor.state.builder import WarmingUpError
 from graphtap.monitor.state.containers import contents
 from graphtap.monitor.state.functions import guard_function
@@ -66,6 +66,7 @@ class Monitor:
         self.containers, self.attributes = context.containers, context.attributes
         self._failures: dict[Node, tuple[int, tuple[type, str]]] = {}
         self._frames = FrameListener(context.calls)
+        self._warning_blocks = warning_blocks.WarningBlocks(self.builder, self.tensors.warned)
         # Other threads could cut in between a watched read and write, where in eager they cannot.
         self.before_update: Callable[[], None] | None = None
         self._signal_handlers = handler_code() if self.builder.strict else set()
@@ -80,6 +81,8 @@ class Monitor:
                 if code in watch.RELAYS
                 else interest
             )
+        if id(code) in warning_blocks.FRAMES:
+            return watch.FRAMES
         return (
             watch.SEALED
             if callees.is_sealed(code)
@@ -92,6 +95,8 @@ class Monitor:
         if self.builder.recorder.stopped:
             return None
         code = function.__code__
+        if id(code) in warning_blocks.FRAMES:
+            return self._warning_blocks.enter(code, arguments or ())
         if arguments is not None and watch.origin(code.co_filename) is not Origin.GRAPHTAP:
             if code in self._signal_handlers:
                 self.builder.refuse(
@@ -101,6 +106,8 @@ class Monitor:
             self.builder.length.entered(code, arguments)
             if self.before_update and may_update_in_one_step(code):
                 self.before_update()
+            if self.builder.recorder.has_transformed and _is_meta_kernel(function):
+                self.builder.track_by_identity(function, function.__qualname__)
             guard_function(self.builder, self.containers, function)
             self.tensors.warned.listen_in(function.__globals__)
             if (
@@ -500,6 +507,11 @@ class Monitor:
         self._stop_with_recorder()
         self.context.must_not_raise = None
         return callees.dispatch(self.context, call)
+
+
+def _is_meta_kernel(function: FunctionType) -> bool:
+    """Backward's C++ calls one to work out the shape of a tangent that is known to be zero."""
+    return function.__module__ in ("torch._refs", "torch._meta_registrations")
 
 
 def _holds(relation: Callable[[object, object], object], left: object, right: object) -> bool:

@@ -102,6 +102,8 @@ class Rebuilder:
             return thing
         if kind is slice or kind is types.MethodType:
             return Step(kind, self._all(getattr(thing, part) for part in kinds.PARTS[kind]))
+        if kind is types.BuiltinFunctionType and type(thing.__self__) in _FILLED:  # seen.append
+            return Step(getattr, (self.operand(thing.__self__), thing.__name__))
         if kind is weakref.ref and thing.__callback__ is None and thing() is not None:
             return Step(weakref.ref, (self.operand(thing()),))
         if kind is frozenset:

@@ -134,6 +134,7 @@ class Calls(TorchFunctionMode):
         kwargs: _Keywords,
         *marks: Mark,
         trusted: bool = True,
+        is_sized_by_data: bool = True,
     ) -> object:
         """Record a call as one node, to be made again whatever is inside."""
         opened = self.safely(self.recorder.begin_call, "op", function, args, kwargs)
@@ -146,7 +147,7 @@ class Calls(TorchFunctionMode):
             self.safely(self.recorder.abort, opened)
             raise
         if opened:
-            opened.reads_data, opened.node.marks = True, frozenset(["opaque", *marks])
+            opened.reads_data, opened.node.marks = is_sized_by_data, frozenset(["opaque", *marks])
         return self.safely(self._finish, opened, function, args, result, otherwise=result)
 
     def call_transformed(

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from graphtap.graph.ir import Mark
+from graphtap.graph.ir import Mark, Value
 from graphtap.graph.trees import leaves
 from graphtap.recorder import ops
 from graphtap.recorder.recorder import Open, Recorder
@@ -68,19 +68,23 @@ def _without_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
 
 
 def _with_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
-    opened.reads_data = opened.reads_data or _reads_through_pointer(recorder, opened, result)
+    copies = [op.outputs[0] for op in opened.inner if op.name == "_to_copy"]
+    opened.reads_data = opened.reads_data or reads_through_pointer(
+        recorder, opened, result, [*opened.inputs, *copies]
+    )
     return {"opaque"} if opened.reads_data else set()
 
 
-def _reads_through_pointer(recorder: Recorder, opened: Open, result: object) -> bool:
+def reads_through_pointer(
+    recorder: Recorder, opened: Open, result: object, suspects: list[Value]
+) -> bool:
     """A tensor that no op used and that is not returned was read in that way, as the lengths of
     sequences are.
     """
     if len(opened.inner) == 1 and opened.inner[0].inputs == opened.inputs:
         return False
     used = {value.first for op in opened.inner for value in op.inputs}
-    copies = [op.outputs[0] for op in opened.inner if op.name == "_to_copy"]
-    unused = [v for v in (*opened.inputs, *copies) if v.is_tensor and v.first not in used]
+    unused = [v for v in suspects if v.is_tensor and v.first not in used]
     if not unused or ops.reads_metadata_only(opened.node.name):
         return False
     returned = [

@@ -58,7 +58,7 @@ ALWAYS_SAME = frozenset(
 # Only the type or shape of some arguments matters to these, so the ops inside need not touch them
 # all.
 _READS_METADATA = frozenset(
-    "to new_zeros new_ones new_empty new_full multi_head_attention_forward".split()
+    "to new_zeros new_ones new_empty new_full multi_head_attention_forward _make_dual".split()
 )
 
 _SCRIPT_EFFECTS = (
@@ -66,6 +66,8 @@ _SCRIPT_EFFECTS = (
     "aten::manual_seed aten::backward aten::save "
     "aten::batch_norm aten::instance_norm"
 ).split()
+# Forward-mode differentiation asks these of each tangent.
+_LAYOUT_QUESTIONS = ("is_same_size", "_has_same_storage_numel")
 SIZED_BY_FLOATS = ("range", "interpolate", "upsample", "fractional")  # in the names of calls
 
 
@@ -109,7 +111,7 @@ def _describe(op: Any) -> Op:
         and not any(map(op.has_kernel_for_dispatch_key, kernels)),
         is_random=facts.may_draw,
         reads_data=facts.reads_data,
-        is_silent=op.namespace in ("profiler", "prim"),
+        is_silent=op.namespace in ("profiler", "prim") or name in _LAYOUT_QUESTIONS,
     )
 
 

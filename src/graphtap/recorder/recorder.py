@@ -334,7 +334,8 @@ class Recorder:
 
     def _settle_variation(self, opened: Open) -> None:
         node = opened.node
-        varies = Varies.WITH_DATA if opened.reads_data else Varies.NEVER
+        is_sized_by_data = opened.reads_data and not _only_updates_elements(node)
+        varies = Varies.WITH_DATA if is_sized_by_data else Varies.NEVER
         for value in opened.inputs:
             if value.varies > varies and (value.is_tensor or _may_decide_sizes(value, node)):
                 varies = value.varies
@@ -453,6 +454,17 @@ def _is_literal(result: object) -> bool:
 
 def _position(value: Value, tensor: Tensor) -> tuple[object, ...]:
     return value.root, tensor.storage_offset(), value.shape, value.strides, value.dtype
+
+
+def _only_updates_elements(node: Node) -> bool:
+    """As `x.add_(y, alpha=t)` does, which reads the tensor `t` but cannot resize `x`."""
+    steps = [op for op in node.inner if op.target is not ops.aten._local_scalar_dense.default]
+    return (
+        len(steps) == 1
+        and steps[0].name.endswith("_")
+        and facts_of(steps[0].target).is_pointwise
+        and node.outputs == steps[0].outputs
+    )
 
 
 def _may_decide_sizes(number: Value, node: Node) -> bool:

@@ -11,9 +11,10 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from graphtap.graph import Node
 from graphtap.graph.trees import all_leaves, leaves, map_tree
 from graphtap.recorder import ops
-from graphtap.recorder.marks import marks_of
+from graphtap.recorder.marks import reads_through_pointer
 from graphtap.recorder.recorder import Open, Recorder
 
 T = TypeVar("T")
@@ -47,9 +48,24 @@ def finish_as_ops(recorder: Recorder, opened: Open, result: object) -> None:
         part is None or (isinstance(part, Tensor) and recorder.tracker.entry(part))
         for part in all_leaves(real)
     )
-    recorder.finish(real, marks_of(recorder, opened, node.target, real) if opened.inner else ())
+    if not any(tensor.is_meta for tensor in leaves(real, Tensor)):
+        opened.inner = [op for op in opened.inner if not _works_out_shape(op)]
+    if opened.inner:
+        opened.reads_data |= reads_through_pointer(recorder, opened, real, opened.inputs)
+        recorder.finish(real, ["opaque"] if opened.reads_data else [])
+    elif any(value.varies for value in opened.inputs):
+        recorder.finish(real)  # only to have their sizes fixed
+    else:
+        recorder.open.pop()
     node.marks |= {"unpacked"}
     # Its ops would be repeated without the no_grad that may have been around one of them.
-    writes_weight = any(value.requires_grad and value.root.node.target is None for value in node.writes)
+    writes_weight = any(
+        value.requires_grad and value.root.node.target is None for value in node.writes
+    )
     if not is_known or (writes_weight and node.mode.grad):
         recorder.observer.unexplained(f"{node.name}() is called under a torch.func transform")
+
+
+def _works_out_shape(op: Node) -> bool:
+    """Where a tangent is known to be zero, torch runs the op on the meta device instead."""
+    return any(value.device and value.device.type == "meta" for value in op.outputs)

@@ -16,6 +16,7 @@ from graphtap.lowering import can_lower
 from graphtap.monitor import Recording
 from graphtap.monitor.state.steps import values_in
 from graphtap.monitor.tensors.mutations import history_changed_by
+from graphtap.replay.aliases import cut_before_aliased_writes
 from graphtap.replay.autograd_stages import cut, hidden_writes
 from graphtap.replay.calls import mode_at_replay
 from graphtap.replay.layers import cut_between_layers
@@ -68,6 +69,8 @@ def partition(
             pieces = list(cut(stage.nodes, needed))
         elif stage.placement and shares_layers:
             pieces = cut_between_layers(stage.nodes)
+        if stage.placement and recording.differentiates:
+            pieces = [part for piece in pieces for part in cut_before_aliased_writes(piece)]
         for nodes in reversed(pieces):
             planned.append(PlannedStage(stage.placement, nodes, position, _outputs(nodes, needed)))
             needed |= {value.first for node in nodes for value in values_used(node)}

@@ -10,12 +10,15 @@ from torch._ops import OpOverload
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value, Varies
 from graphtap.graph.interpreter import calls_in
+from graphtap.graph.signatures import short_name
 from graphtap.monitor import Recording
 from graphtap.monitor.tensors import hooks
 from graphtap.replay.schedule import early_numbers
 
 # Done with, once backward is in the graph.
 _FOR_BACKWARD = (torch.Tensor.retain_grad, hooks.add_stand_in, hooks.node_of)
+_MAKES_SPARSE = "_sparse_coo_tensor_with_dims_and_tensors"
+_SPARSE_PLUMBING = (_MAKES_SPARSE, "_indices", "_values", "detach", "clone", "add", "add_")
 
 
 class FixedSizesNeededError(NotReplayableError):
@@ -83,13 +86,31 @@ def _require_no_check(node: Node, commit_point: Node) -> None:
 def _require_constant_ops(node: Node) -> None:
     """These are replayed as the ATen ops that they ran, which hold sizes as constants."""
     values = (*node.inputs, *node.outputs)
-    if any(value.varies for value in values if value.is_tensor):
-        remedy = "Multiply by a mask rather than select with it, or call backward outside."
-        raise _refusal(values, "backward's sizes depend on the data", node, remedy)
+    for value in values:
+        if not (value.is_tensor and value.varies) or _hands_on_sparse_gradient(node, value):
+            continue
+        origin = _origin_of_sizes(value)
+        cause = f"backward or torch.func needs the sizes of {origin.name}, which depend on the data"
+        is_mask = any(given.dtype is torch.bool for given in origin.inputs)
+        remedy = "Multiply by a mask rather than select with it." if is_mask else ""
+        raise _refusal(values, cause, origin, remedy)
     if node.inner and ("opaque" in node.marks or node.kind == "function"):
         raise NotReplayableError(
             f"the program uses what {node.name} computed on the way", place=node.source
         )
+
+
+def _hands_on_sparse_gradient(node: Node, value: Value) -> bool:
+    """These ops take no count of its elements."""
+    is_sparse = value.strides is None or short_name(_origin_of_sizes(value).target) == _MAKES_SPARSE
+    return is_sparse and is_bare_op(node) and short_name(node.target) in _SPARSE_PLUMBING
+
+
+def _origin_of_sizes(value: Value) -> Node:
+    """The first call whose result's sizes vary as much as this value's."""
+    while earlier := [other for other in value.node.inputs if other.varies >= value.varies]:
+        value = earlier[0]
+    return value.node
 
 
 def _refusal(values: Sequence[Value], cause: str, node: Node, remedy: str) -> NotReplayableError:

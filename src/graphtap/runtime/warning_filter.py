@@ -37,6 +37,13 @@ class WarningTrap:
         with suppress(ValueError):
             self._filters.remove(self._entry)
 
+    def come_first(self) -> None:
+        """A filter has been added in front."""
+        if self.is_set:
+            filters: Any = warnings.filters
+            filters.remove(self._entry)
+            filters.insert(0, self._entry)
+
     @mutes
     def match(self, text: str) -> bool:
         if get_ident() == self._thread:

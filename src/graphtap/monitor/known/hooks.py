@@ -33,12 +33,14 @@ def _adds_to_tensor(context: Context, call: Call) -> Pending:
 
 @row(of=_NODES, named="register_hook register_prehook")
 def _adds_to_node(context: Context, call: Call) -> Pending:
-    return _adds(context, call, context.tensors.hooks.add_to_node) if context.builder.strict else None
+    return (
+        _adds(context, call, context.tensors.hooks.add_to_node) if context.builder.strict else None
+    )
 
 
 def _adds(context: Context, call: Call, note: Callable[..., None]) -> Pending:
     """The hook gets a relay, through which the monitor sees the engine's call of it."""
-    owner, hook = call.values
+    owner, hook = (*call.args, *call.kwargs.values())
     relayed = partial(watch.relay, hook)
     vars(relayed)["__name__"] = getattr(hook, "__name__", "<unknown>")  # for autograd's errors
     context.replace(call, unobserved, call.function, owner, relayed)

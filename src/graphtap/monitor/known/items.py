@@ -50,6 +50,10 @@ def load_item_natively(context: Context, container: object, key: object) -> Pend
         return load_item(context, context.containers.behind(container), key)
     elif isinstance(container, type):
         context.builder.guard_class(container)
+        # As in an annotation. That of `collections.abc.Callable` is a class, written in Python.
+        maker = getattr(_C.type_attribute(container, "__class_getitem__"), "__func__", None)
+        if isinstance(maker, type):
+            context.builder.guard_class(maker)
     else:
         context.containers.scan(container)
     return None

@@ -241,7 +241,8 @@ def _controls_generator(context: Context, call: Call) -> None:
     if not is_method and context.builder.first_time("default generator"):
         context.tensors.call_arguments.generators.append(torch.default_generator)
         context.builder.track_by_identity(torch.default_generator, "torch.default_generator")
-    context.replace(call, calls.call_sealed, function, call.args, call.kwargs, "random")
+    seal = functools.partial(calls.call_sealed, is_sized_by_data=False)
+    context.replace(call, seal, function, call.args, call.kwargs, "random")
 
 
 @row(torch.Generator)

@@ -148,9 +148,8 @@ def _warn(context: Context, call: Call) -> None:
     frame = watch.running_frame()
     for _ in range(named.get("stacklevel", 1) - 1):
         frame = watch.caller_of(frame) or frame
-    space = frame.f_globals
-    context.builder.track_by_identity(space, "globals()")
-    warning = Message(message, category, frame.f_code.co_filename, frame.f_lineno, space)
+    context.builder.track_by_identity(frame.f_globals, "globals()")
+    warning = context.tensors.warned.message(message, category, frame)
     context.tensors.warned.guard_filters()
     context.tensors.callouts.warning()
     context.builder.effect(_give, *warning)

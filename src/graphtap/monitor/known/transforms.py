@@ -51,3 +51,11 @@ def _is_inside_torch_func() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+@row(of=torch._C._dynamo.compiled_autograd, named="set_autograd_compiler")
+def _switches_compiled_autograd(context: Context, call: Call) -> None:
+    """A transform switches it off for a while. That does nothing if it is off anyway."""
+    name, space = "compiled_autograd_enabled", watch.running_frame().f_globals
+    if call.args[0] is not None or context.containers.item(space, name, name) is not False:
+        context.builder.refuse("the program uses compiled autograd")

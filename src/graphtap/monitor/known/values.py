@@ -53,6 +53,7 @@ from graphtap.monitor.state.numbers import Pending
 )
 @row(of=(types.FunctionType, property, classmethod, staticmethod), named="__get__")
 @row(torch._C._FunctionBase)
+@row(of=types.GenericAlias, named="__new__")
 @row(of=property, named="__set__ __init__")
 @row(of=(types.GeneratorType,), named="close")
 @row(

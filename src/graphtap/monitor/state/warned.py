@@ -7,12 +7,14 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from graphtap import _C
@@ -26,6 +28,8 @@ _REGISTRY = "__warningregistry__"  # where a module notes the warnings that it h
 _ANY_WARNING = (None, Warning, None, 0)  # a filter's text, category, module and line
 _ATTEND = "Attend to the warning."
 
+Filters = tuple[object, ...]
+
 
 class Message(NamedTuple):
     text: str
@@ -33,6 +37,7 @@ class Message(NamedTuple):
     file: str
     line: int
     space: dict[str, Any]
+    filters: Filters  # that the program had put in front of its caller's
 
 
 @dataclass
@@ -70,6 +75,7 @@ class Warned:
         self._outside_calls: list[_Batch] = []  # since numpy's latest computation began
         self._write: tuple[Node, object] | None = None
         self._count = 0
+        self.filters: Filters = ()  # that the program has added for the time being
 
     @property
     def has_effects(self) -> bool:
@@ -100,6 +106,14 @@ class Warned:
         if self._builder.first_time(warnings):
             self._builder.guard(_raising_filters, (), _raising_filters(), "warnings.filters")
 
+    def filter_added(self) -> None:
+        self.filters = (warnings.filters[0], *self.filters)
+        self._trap.come_first()
+
+    def message(self, text: str, category: type[Warning], frame: FrameType) -> Message:
+        place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
+        return Message(text, category, *place, self.filters)
+
     def give_now(self, message: Message) -> None:
         was_set, self._trap.is_set = self._trap.is_set, False
         hidden = self._hidden.pop(id(message.space), None)
@@ -114,7 +128,7 @@ class Warned:
     def _heard(self, text: str, category: type[Warning], module: str) -> None:
         stack = _stack_from(sys._getframe(2))
         frame = _frame_in_eager(stack, module)
-        message = Message(text, category, frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+        message = self.message(text, category, frame)
         is_from_op = any(outer.f_code is Ops.__torch_dispatch__.__code__ for outer in stack)
         del stack, frame
         _warned_in[id(message.space)] = message.space
@@ -171,6 +185,8 @@ class Warned:
         """
         batch = self._batch
         if batch is None or batch.call is not node:
+            if self.filters and self._builder.strict and _may_warn_later(node):
+                self._filter_later_warnings(node)
             return
         if (
             "failed" in node.marks
@@ -184,11 +200,40 @@ class Warned:
         if batch.is_from_op or any(value.varies or not value.is_tensor for value in node.inputs):
             node.marks |= {"opaque"}  # whether it warns may depend on its data or its sizes
 
+    def _filter_later_warnings(self, node: Node) -> None:
+        self._count += 1
+        key, like = (-1, self._count), self.message("", Warning, watch.running_frame())
+        self._builder.effect(partial(_give_batch, key, []))
+        node.target = partial(_holding_warnings, [key], like, node.target)
+        node.marks |= {"opaque"}
+
+
+def _may_warn_later(node: Node) -> bool:
+    """On other data, or at other sizes."""
+    values = (*node.inputs, *node.outputs)
+    if node.kind != "op":
+        return False
+    if not node.inner:
+        return any(isinstance(value.sample, np.ndarray | np.generic) for value in values)
+    return "opaque" in node.marks or any(value.varies for value in values if value.is_tensor)
+
 
 def give(message: Message) -> None:
-    text, category, file, line, space = message
-    registry = space.setdefault(_REGISTRY, {})
-    warnings.warn_explicit(text, category, file, line, space.get("__name__", "<string>"), registry)
+    text, category, file, line, space, added = message
+    registry, module = space.setdefault(_REGISTRY, {}), space.get("__name__", "<string>")
+    with _in_front(added) if added else nullcontext():
+        warnings.warn_explicit(text, category, file, line, module, registry)
+
+
+@contextmanager
+def _in_front(added: Filters) -> Iterator[None]:
+    """Unlike `catch_warnings`, it does not make Python forget which warnings it has shown."""
+    callers = warnings.filters
+    try:
+        vars(warnings)["filters"] = [*added, *callers]
+        yield
+    finally:
+        warnings.filters = callers
 
 
 def _give_batch(key: tuple[int, int], recorded: list[Message]) -> None:

@@ -75,7 +75,9 @@ class FunctionContexts:
             else builder.guard_identity
         )
         if id(thing) not in self._recorder.followed and not is_lasting(thing):
-            self._backward.require_inside(f"an autograd.Function keeps a {kind.__name__} on its ctx")
+            self._backward.require_inside(
+                f"an autograd.Function keeps a {kind.__name__} on its ctx"
+            )
         return self._recorder.followed.get(id(thing), thing)
 
     def _must_be_unchanged(self, container: object, before: list[object]) -> None:

@@ -33,7 +33,9 @@ def guard_hooks(
         hooks = _hooks_in(registry)
         builder.load(_hooks_in, (builder.guard(getattr, (step, kind)),), hooks, path, True)
         if not all(_is_watched(builder, attributes, hook) for hook in hooks):
-            builder.refuse(f"one of {path} is not written in Python", "Wrap it in a lambda.")
+            builder.refuse(
+                f"one of {path} is a callable that graphtap cannot watch", "Wrap it in a lambda."
+            )
 
 
 def _hooks_in(registry: dict[int, object] | None) -> tuple[object, ...]:
