@@ -48,15 +48,18 @@ _SEALED = {
     ),
 }
 _SEALED_FUNCTIONS = {
-    # Dynamo's bookkeeping, and a search of the mode stack, which is guarded to be empty but for
-    # ours.
+    # The bookkeeping of checkpoints and of Dynamo, and a search of the mode stack, which is guarded
+    # to be empty but for ours.
     Origin.TORCH: (
+        "_checkpoint_hook.",
+        "_CheckpointFrame.",
         "GenerationTracker.",
         "ExactWeakKeyDictionary.",
         "is_dynamo_compiling",
         "get_default_device",
     ),
-    Origin.PYTHON: ("_showwarnmsg",),  # of a warning that C code gives
+    # Showing a warning that C code gives, and a helper of `catch_warnings` from Python 3.14 on.
+    Origin.PYTHON: ("_showwarnmsg", "_get_filters"),
 }
 _PLACEHOLDER = getattr(functools, "Placeholder", object())
 _NOT_SEALED = ("cast", "wrapped", "sub", "subn")
@@ -263,9 +266,7 @@ def _constructor(context: Context, call: Call) -> Pending:
 def _callable_object(context: Context, call: Call, method: object) -> Pending:
     function = call.function
     if isinstance(function, functools.partial):
-        for name in ("func", "args", "keywords"):
-            context.attributes.load_natively(function, name)
-        context.containers.scan(function.keywords)
+        context.attributes.load_partial(function)
         given = iter(call.args)
         bound = [
             next(given, None) if argument is _PLACEHOLDER else argument
@@ -286,6 +287,9 @@ def _callable_object(context: Context, call: Call, method: object) -> Pending:
         return (libraries.draws if is_method else ROWS.get(function, _unknown))(context, call)
     if type(method) is staticmethod:  # a `__call__` that does not get the object
         return dispatch(context, call._replace(function=method.__func__))
+    if type(method) is property and method.fget and call.is_direct:
+        _C.replace_callee(functools.partial(watch.relay_through, method.fget, function))
+        return None
     if type(method) in DESCRIPTORS and owner is None and (found := row_of(method)):
         return found(context, call._replace(function=method, args=(function, *call.args)))
     return _unknown(context, call)

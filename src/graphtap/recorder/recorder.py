@@ -44,6 +44,8 @@ class Open:
     inner: list[Node]
     rebound: list[tuple[Entry, Tensor]]  # what was written, each as it was before
     reads_data: bool = False
+    # It is about to raise only because autograd has all that it wants from it.
+    is_cut_short: bool = False
 
 
 class Recorder:
@@ -60,6 +62,7 @@ class Recorder:
         self.error: Exception | None = None
         self.stopped = False
         self.has_escaped = False
+        self.has_transformed = False  # so a tensor may be one of torch.func's wrappers
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
         self._writers: list[Node | None] = []  # of the memory that the latest operands are on
         self._inputs: dict[tuple[object, ...], Value] = {}  # by their place in memory
@@ -331,7 +334,8 @@ class Recorder:
 
     def _settle_variation(self, opened: Open) -> None:
         node = opened.node
-        varies = Varies.WITH_DATA if opened.reads_data else Varies.NEVER
+        is_sized_by_data = opened.reads_data and not _only_updates_elements(node)
+        varies = Varies.WITH_DATA if is_sized_by_data else Varies.NEVER
         for value in opened.inputs:
             if value.varies > varies and (value.is_tensor or _may_decide_sizes(value, node)):
                 varies = value.varies
@@ -379,6 +383,9 @@ class Recorder:
 
     def abort(self, opened: Open) -> None:
         """The call raised."""
+        if opened.is_cut_short:
+            self._finish_early(opened)
+            return
         del self.open[self.open.index(opened) :]
         opened.node.inner, opened.node.marks = tuple(opened.inner), frozenset(["failed"])
         for before, tensor in reversed(opened.rebound):
@@ -386,6 +393,19 @@ class Recorder:
                 now.value = before.value
         self.attach(opened)
         self.observer.recorded(opened.node, _C.MISSING)
+
+    def _finish_early(self, opened: Open) -> None:
+        """The call stands for the ops that it got as far as."""
+        node = opened.node
+        self.observer.answered(node.target)
+        if not opened.inner:
+            self.open.pop()
+            return
+        # Only a whole call shows whether it reads a tensor through its pointer.
+        whole = (other for other in self.graph.nodes if other.target is node.target)
+        is_opaque = node.kind == "op" and any("opaque" in other.marks for other in whole)
+        self.finish(None, ["opaque"] if is_opaque else [])
+        node.marks |= {"unpacked"}
 
     # Numbers
 
@@ -434,6 +454,17 @@ def _is_literal(result: object) -> bool:
 
 def _position(value: Value, tensor: Tensor) -> tuple[object, ...]:
     return value.root, tensor.storage_offset(), value.shape, value.strides, value.dtype
+
+
+def _only_updates_elements(node: Node) -> bool:
+    """As `x.add_(y, alpha=t)` does, which reads the tensor `t` but cannot resize `x`."""
+    steps = [op for op in node.inner if op.target is not ops.aten._local_scalar_dense.default]
+    return (
+        len(steps) == 1
+        and steps[0].name.endswith("_")
+        and facts_of(steps[0].target).is_pointwise
+        and node.outputs == steps[0].outputs
+    )
 
 
 def _may_decide_sizes(number: Value, node: Node) -> bool:

@@ -7,28 +7,34 @@ is torch's and the recorder hears of it. Importing a module of this package ente
 
 from graphtap.monitor.known import (
     arrays,
+    checkpoints,
     clocks,
     containers,
     files,
     heaps,
+    hooks,
     libraries,
     objects,
     output,
     state,
     torch_calls,
+    transforms,
     values,
 )
 
 __all__ = [
     "arrays",
+    "checkpoints",
     "clocks",
     "containers",
     "files",
     "heaps",
+    "hooks",
     "libraries",
     "objects",
     "output",
     "state",
     "torch_calls",
+    "transforms",
     "values",
 ]

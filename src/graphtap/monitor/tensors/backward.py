@@ -6,7 +6,6 @@ Its ops are replayed with no autograd, so what autograd relied on has to be guar
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,10 +16,9 @@ from graphtap.graph import Node, Value
 from graphtap.monitor.state.attributes import Attributes
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.steps import Step
+from graphtap.monitor.tensors.leaf_hooks import guard_hooks
 from graphtap.monitor.tensors.node_hooks import has_node_hooks
 from graphtap.recorder import ops
-
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class Backward:
@@ -31,6 +29,18 @@ class Backward:
         # For each run of the engine, which may nest, the leaves that it reaches and their gradients
         # before.
         self._leaves: list[list[tuple[Tensor, Tensor | None]]] = []
+
+    def require_inside(self, reason: str) -> None:
+        """Only autograd needs what the program is doing, and a replay cannot do it.
+
+        That is no loss if the call goes on to run backward.
+        """
+        if self._builder.strict and self._builder.first_time("backward inside"):
+            self._builder.refuse_at_end_unless(
+                lambda: self.has_run,
+                f"{reason}, and the call does not run backward itself",
+                "Compile the whole step, with its backward.",
+            )
 
     def begin(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
         self.has_run = True
@@ -93,23 +103,15 @@ class Backward:
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
         builder = self._builder
-        if (
-            not tensor.is_leaf
-            or any(getattr(tensor, name) for name in _HOOKS)
-            or has_node_hooks(tensor)
-        ):
-            builder.refuse(f"backward reaches {step.path}, which has hooks or a history of its own")
+        if not tensor.is_leaf:
+            builder.refuse(f"backward reaches {step.path}, which has a history of its own")
+        if has_node_hooks(tensor):
+            builder.refuse(f"backward reaches {step.path}, whose autograd node has hooks")
         if builder.first_time(("leaf", step)):
             self._reached[step] = tensor
             guard_gradient_dtype(builder, step, tensor)
             builder.guard(getattr, (step, "is_leaf"), True, f"{step.path}.is_leaf")
-            for name in _HOOKS:
-                builder.guard(
-                    operator.not_,
-                    (builder.guard(getattr, (step, name)),),
-                    True,
-                    f"the hooks of {step.path}",
-                )
+            guard_hooks(builder, self._attributes, step, tensor)
         self._attributes.gradient(tensor)
         self._leaves[-1].append((tensor, tensor.grad))
 
@@ -163,16 +165,21 @@ def has_freed_history(tensor: Tensor) -> bool:
     the way.
     """
     for step in _autograd_nodes([tensor]) if tensor.grad_fn else ():
-        saved = [
-            name.removeprefix("_raw") for name in dir(type(step)) if name.startswith("_raw_saved_")
-        ]
+        prefix = "_raw_" if hasattr(step, "_forward_cls") else "_raw"
         try:
-            for name in ["saved_tensors"] if hasattr(step, "_forward_cls") else saved:
-                getattr(step, name)
+            for name in dir(type(step)):
+                if name.startswith("_raw_saved_") and not _is_behind_hook(getattr(step, name)):
+                    getattr(step, name.removeprefix(prefix))
         except RuntimeError as error:
             if "a second time" in str(error):
                 return True
     return False
+
+
+def _is_behind_hook(saved: object) -> bool:
+    """Then it is not freed, and reading it would run a checkpoint's function."""
+    parts = saved if isinstance(saved, tuple) else (saved,)
+    return any(getattr(part, "unpack_hook", None) for part in parts)
 
 
 @functools.cache
