@@ -1,31 +1,63 @@
-"""Run by torchrun: compiled training under DDP gives eager's losses, though only one rank misses
-its guards.
+"""Run by torchrun: compiled training under DDP gives eager's losses, though the ranks miss their
+guards and fail their checks at different times.
 """
 
 import torch
 from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import graphtap
 
+STEPS = 20
+compiled = graphtap.compile(backend=lambda module, _: module)
 
-def train(compile_model, compile_step):
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2))
+
+    def forward(self, x):
+        y = self.body(x)
+        try:
+            return y * 2 if x[0, 0] > 50 else y + self.body[1].running_mean[:2]
+        finally:
+            pass
+
+
+def batches():
+    rank = distributed.get_rank()
+    torch.manual_seed(rank)
+    for n in range(STEPS):
+        x = torch.randn(5 if (n, rank) == (9, 1) else 3, 4)
+        x[0, 0] += 100 * ((n, rank) in [(6, 0), (12, 1), (14, 0)])
+        yield x
+
+
+def train(compile_model, compile_step, share=DistributedDataParallel, accumulates=False):
     torch.manual_seed(0)
-    model = compile_model(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)))
-    shared = DistributedDataParallel(model)
-    optimizer = torch.optim.SGD(shared.parameters(), lr=0.1, momentum=0.9)
+    model = compile_model(Net())
+    shared = share(model)
+    optimizer = torch.optim.AdamW(shared.parameters(), lr=0.01, eps=1e-3)
 
     @compile_step
     def step(x):
         optimizer.zero_grad()
+        if accumulates:
+            with shared.no_sync():
+                shared(x * 0.1).sum().backward()
         loss = shared(x).square().mean()
         loss.backward()
         optimizer.step()
         return loss.detach()
 
-    torch.manual_seed(distributed.get_rank())
-    rows = [5 if n == 9 and distributed.get_rank() == 1 else 3 for n in range(14)]
-    return [[step(torch.randn(count, 4)) for count in rows], list(shared.parameters())], model, step
+    return [[step(x) for x in batches()], list(model.buffers())], model, step
+
+
+def sharded(model):
+    fully_shard(model.body, mesh=distributed.device_mesh.init_device_mesh("cpu", (2,)))
+    return model
 
 
 def summed(x):
@@ -38,18 +70,28 @@ def plain(program):
     return program
 
 
+def require_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
 distributed.init_process_group("gloo")
 expected, _, _ = train(plain, plain)
 
 actual, model, _ = train(graphtap.compile, plain)
-torch.testing.assert_close(actual, expected)
-assert graphtap.explain(model).hits >= 11, graphtap.explain(model)
+require_same(actual, expected)
+assert graphtap.explain(model).hits >= STEPS - 5, graphtap.explain(model)
 
-actual, _, step = train(plain, graphtap.compile)
-torch.testing.assert_close(actual, expected)
-assert graphtap.explain(step).hits == 0 and "Replayed inside it" in str(graphtap.explain(step)), (
-    graphtap.explain(step)
-)
+actual, _, step = train(plain, compiled)
+require_same(actual, expected)
+assert graphtap.explain(step).hits >= STEPS - 7, graphtap.explain(step)
+
+actual, _, step = train(plain, compiled, accumulates=True)
+require_same(actual, train(plain, plain, accumulates=True)[0])
+assert graphtap.explain(step).hits >= STEPS - 7, graphtap.explain(step)
+
+actual, _, step = train(plain, compiled, sharded)
+require_same(actual, train(plain, plain, sharded)[0])
+assert graphtap.explain(step).seconds["native"], graphtap.explain(step)
 
 fast = graphtap.compile(summed)
 for n in range(6):

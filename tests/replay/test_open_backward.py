@@ -115,3 +115,83 @@ def test_a_write_between_forward_and_backward(written, create_graph, backend):
     for rows in (4, 5, 6):
         assert_close(outcome(fast, rows), outcome(program, rows))
     assert graphtap.explain(fast).hits == 2 and not autograd_seconds(fast)
+
+
+def graph_step(wrap, sizes, *, accumulates=False):
+    """Trains on graphs of these sizes, and gives all that the steps leave behind."""
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(8, 4) for _ in range(2))
+    optimizer = torch.optim.SGD(layers.parameters(), lr=0.1, momentum=0.9)
+
+    @wrap
+    def step(x, edges, labels, known, weight):
+        optimizer.zero_grad(set_to_none=not accumulates)
+        for layer in layers:
+            messages = layer(torch.cat([x[edges[0]], x[edges[1]]], 1)).relu()
+            x = F.layer_norm(x + torch.zeros_like(x).index_add(0, edges[1], messages), (4,))
+        loss = F.cross_entropy(x[known], labels[known]) + x.abs().pow(weight).mean()
+        loss.backward()
+        if nn.utils.clip_grad_norm_(layers.parameters(), 1.0) < 50:
+            optimizer.step()
+        return loss
+
+    losses = []
+    for number, size in enumerate(sizes):
+        edges, known = torch.randint(size, (2, 3 * size)), torch.arange(size) % 3 > 0
+        labels, weight = torch.randint(4, (size,)), 60.0 if number == 8 else 2.0
+        losses.append(step(torch.randn(size, 4), edges, labels, known, weight))
+    return step, (
+        losses,
+        [(p, p.grad) for p in layers.parameters()],
+        optimizer.state_dict()["state"],
+    )
+
+
+@pytest.mark.parametrize(("backend", "accumulates"), [("native", False), (same_module, True)])
+def test_a_whole_step_with_a_mask_at_any_size(backend, accumulates):
+    sizes = range(5, 21)
+    _, expected = graph_step(lambda step: step, sizes, accumulates=accumulates)
+    step, actual = graph_step(graphtap.compile(backend=backend), sizes, accumulates=accumulates)
+    assert_close(actual, expected, **CLOSE)
+    report = graphtap.explain(step)
+    assert report.hits >= 11 and report.seconds["native"], report
+    with pytest.raises(RuntimeError, match="a second time"):
+        actual[0][-1].backward()
+
+
+def _doubling(gradient):
+    return gradient * STATE["factor"]
+
+
+STATE = {}
+
+
+@pytest.mark.parametrize("when", ["before", "later"])
+def test_a_hook_sees_the_state_that_the_step_has_just_set(when):
+    def train(wrap):
+        weight = torch.ones(3, requires_grad=True)
+
+        @wrap
+        def step(x, factor):
+            STATE["factor"] = factor
+            (x * weight).sin().sum().backward()
+
+        for number, rows in enumerate([2, 3, 4, 5, 4, 4, 4, 4, 4, 4, 4]):
+            if number == (0 if when == "before" else 4):
+                weight.register_hook(_doubling)
+            step(torch.ones(rows, 3), float(number))
+        return step, weight.grad
+
+    step, gradient = train(graphtap.compile(backend=same_module))
+    assert_close(gradient, train(lambda step: step)[1])
+    assert graphtap.explain(step).hits >= 3, graphtap.explain(step)
+
+
+def test_the_usual_batch_keeps_its_own_trace():
+    model = nn.Linear(3, 3)
+    step = graphtap.compile(lambda x: model.zero_grad() or model(x).sum().backward())
+    for rows in [8, 8, 8, 8, 8, 5] * 3:
+        step(torch.ones(rows, 3))
+        assert_close(model.bias.grad, torch.full((3,), float(rows)))
+    usual, *_ = step._graphtap.replayer.cache.roots
+    assert usual.recording.differentiates and usual.hits >= 12

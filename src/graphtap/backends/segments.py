@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from graphtap.backends.by_layer import compile_layers
 from graphtap.backends.by_op import split_by_op
@@ -86,7 +86,7 @@ def _compile_module(
         compiled: Callable[..., object] = BUILT_IN[backend](module, examples, frozen=frozen)
         return compiled
     if isinstance(backend, Claim):
-        return split_by_op(module, examples, backend, frozen)
+        return cast(Callable[..., object], split_by_op(module, examples, backend, frozen))
     return foreign(backend, module, examples)
 
 

@@ -120,7 +120,7 @@ class _Partitioner:
 
     def split(self, examples: Sequence[object], reached: list[int]) -> Joint:
         lowering, graph = self._lowering, self._joint.graph
-        results = list(graph.output_node().args[0])
+        results = leaves(graph.output_node().args, fx.Node)
         count = len(results) - len(reached)
         outputs, gradients = results[:count], results[count:]
 
@@ -163,7 +163,8 @@ class _Partitioner:
         given = [node.meta["val"] for node in numbers]
         symbols = set(free_symbols(tensors)) - {n.node.expr for n in given if type(n) is SymInt}
         shapes = self._lowering.shapes
-        return [shapes.create_symintnode(each, hint=None) for each in sorted(symbols, key=str)]
+        made = [shapes.create_symintnode(each, hint=None) for each in sorted(symbols, key=str)]
+        return [number for number in made if isinstance(number, SymInt)]
 
     def _forward(self, results: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
         """It keeps the writes to inputs, and the calls that are made only to draw or to raise."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-
-from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -18,7 +16,7 @@ class Saved:
 
 @dataclass(frozen=True)
 class CompiledBackward:
-    run: Callable[..., Sequence[Tensor]]
+    run: Callable[..., Any]  # it gives the gradients
     saved: Saved
 
     def after(self, forward: Callable[..., Any]) -> Callable[..., tuple[object, ...] | None]:

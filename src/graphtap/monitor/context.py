@@ -49,6 +49,7 @@ class Context:
         tensors, containers = self.tensors, self.containers
         inner = (
             tensors.backward,
+            tensors.backward_calls,
             tensors.hooks,
             tensors.warned,
             tensors.outside_tensors,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from graphtap import _C, torch_details
+from graphtap.errors import NotReplayableError
 from graphtap.frames.watch import mutes
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import Kind, Mark
@@ -242,10 +244,13 @@ class Calls(TorchFunctionMode):
         recorded as they run.
         """
         scopes = self.recorder.scopes
-        if not self.safely(
+        answer = self.safely(
             self.recorder.observer.differentiating, func, args, kwargs, otherwise=True
-        ):
+        )
+        if answer is False:
             return self.call_sealed(func, args, kwargs, trusted=False)
+        if answer is not True:
+            return self._unseen_backward(partial(func, *args, **kwargs), finish=answer)
         body = torch_details.undispatched(func, kinds, args, kwargs)
         self.safely(self.recorder.observer.trusts, body[0])
         before, scopes.phase = scopes.phase, "backward"
@@ -260,6 +265,15 @@ class Calls(TorchFunctionMode):
             scopes.phase = before
             self.safely(self._label_gradients)
             self.safely(self.recorder.observer.differentiated)
+
+    def _unseen_backward(self, backward: Callable[[], object], finish: Callable[[], None]) -> None:
+        try:
+            with _unobserved(), torch._C._DisableTorchDispatch():
+                _C.call_muted(backward, (), {})
+        except BaseException:
+            self.recorder.stop(NotReplayableError("backward raises an error"))
+            raise
+        self.safely(finish)
 
     def _label_gradients(self) -> None:
         outside = [

@@ -52,11 +52,12 @@ class Observer:
         """A call under a torch.func transform is about to fix these arguments in its ops."""
 
     def differentiating(
-        self, target: object, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> bool:
-        """The program is about to run the autograd engine.
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> bool | Callable[[], None]:
+        """The program is about to run the autograd engine. True has its ops recorded.
 
-        False makes that one node, with nothing inside.
+        False makes that one node, with nothing inside. An observer that has begun such a node
+        itself gives the function that finishes it.
         """
         return True
 

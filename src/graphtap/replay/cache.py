@@ -22,7 +22,15 @@ class TraceCache:
         return [member for root in self.roots for member in root.family()]
 
     def mark_used(self, root: Trace) -> None:
-        self.roots = [root, *(other for other in self.roots if other is not root)]
+        """One that has backward's ops is quicker than one for any sizes, so it keeps its lead."""
+        others = [other for other in self.roots if other is not root]
+        ahead = [
+            other
+            for other in others
+            if other.recording.differentiates > root.recording.differentiates
+            and other.hits > root.hits
+        ]
+        self.roots = [*ahead, root, *(other for other in others if other not in ahead)]
 
     def discard(self, recording: Recording) -> None:
         self.roots = [root for root in self.roots if root.recording is not recording]
@@ -36,7 +44,7 @@ class TraceCache:
         if parent and index and len(self.all_traces()) < MAX_TRACES:
             parent.attach(trace, index)
         else:
-            self.roots = [trace, *self.roots]
+            self.mark_used(trace)
         while len(self.roots) > 1 and self._is_too_large():
             self.roots = self.roots[:-1]
 

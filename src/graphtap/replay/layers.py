@@ -18,21 +18,24 @@ from graphtap.replay.replayable import needs_autograd
 FEWEST_LAYERS = 4
 # The cuts pay if a layer runs long, or if the whole graph compiles long.
 HEAVY_LAYER = 4 << 20  # bytes of weights
+HEAVY_TRAINING_LAYER = 256 << 10  # it has a batch to go through, and a backward
 LONG_STAGE = 2000  # calls
 # A plan may lay an image out as it likes, but only until it has to hand it over.
 _IMAGE_RANK = 4
 
 
-def cut_between_layers(nodes: list[Node]) -> list[list[Node]]:
-    layers = _repeated_layers(nodes)
-    if not layers or any(map(needs_autograd, nodes)):
+def cut_between_layers(nodes: list[Node], *, keeps_autograd: bool) -> list[list[Node]]:
+    """Under autograd each layer then gives its gradients as soon as it has them."""
+    layers, is_training = _repeated_layers(nodes), any(map(needs_autograd, nodes))
+    if not layers or (is_training and not keeps_autograd):
         return [nodes]
     pieces = [
         (layer, list(group))
         for layer, group in itertools.groupby(nodes, lambda node: _layer_of(node, layers))
     ]
     inside = [piece for layer, piece in pieces if layer]
-    is_worthwhile = len(nodes) >= LONG_STAGE or _weight_bytes(inside[0]) >= HEAVY_LAYER
+    heavy = HEAVY_TRAINING_LAYER if is_training else HEAVY_LAYER
+    is_worthwhile = len(nodes) >= LONG_STAGE or _weight_bytes(inside[0]) >= heavy
     if not is_worthwhile or any(map(_hands_on_image, inside, inside[1:])):
         return [nodes]
     # A later piece could fail after such a write, so it would need a copy to undo it by.

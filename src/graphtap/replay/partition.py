@@ -15,6 +15,8 @@ from graphtap.graph.ir import values_made, values_used
 from graphtap.lowering import can_lower
 from graphtap.monitor import Recording
 from graphtap.monitor.state.steps import values_in
+from graphtap.monitor.tensors.backward_call import runs_autograd
+from graphtap.monitor.tensors.in_order import InOrder
 from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.aliases import cut_before_aliased_writes
 from graphtap.replay.autograd_stages import cut, hidden_writes
@@ -60,20 +62,19 @@ def partition(
     needed = {value.first for value in (*final, *for_branches, *timed_results(recording))}
     planned: list[PlannedStage] = []
     for stage, position in reversed(list(_scheduled(recording, placer, start, forks, needed))):
-        pieces = [stage.nodes]
-        if (
-            cuts_stages
-            and stage.placement
-            and _count_differentiable(_outputs(stage.nodes, needed)) > 1
-        ):
-            pieces = list(cut(stage.nodes, needed))
-        elif stage.placement and shares_layers:
-            pieces = cut_between_layers(stage.nodes)
-        if stage.placement and recording.differentiates:
-            pieces = [part for piece in pieces for part in cut_before_aliased_writes(piece)]
-        for nodes in reversed(pieces):
-            planned.append(PlannedStage(stage.placement, nodes, position, _outputs(nodes, needed)))
-            needed |= {value.first for node in nodes for value in values_used(node)}
+        layers = [stage.nodes]
+        if stage.placement and shares_layers:
+            layers = cut_between_layers(stage.nodes, keeps_autograd=cuts_stages)
+        for layer in reversed(layers):
+            pieces = [layer]
+            if stage.placement and recording.differentiates:
+                pieces = list(cut_before_aliased_writes(layer))
+            elif stage.placement and cuts_stages and _count_differentiable(layer, needed) > 1:
+                pieces = list(cut(layer, needed))
+            for nodes in reversed(pieces):
+                outputs = _outputs(nodes, needed)
+                planned.append(PlannedStage(stage.placement, nodes, position, outputs))
+                needed |= {value.first for node in nodes for value in values_used(node)}
     planned.reverse()
     _mark_autograd_hazards(planned)
     return planned
@@ -154,7 +155,7 @@ def _regions(
             if node in left_out:
                 continue
             begins_branch = index == start and start > 0
-            if "irreversible" in node.marks or node in forks or begins_branch or node in clocks:
+            if _keeps_its_place(node) or node in forks or begins_branch or node in clocks:
                 yield region, position, False
                 yield [node], index, True
                 region, position = [], index
@@ -164,6 +165,10 @@ def _regions(
     yield region, position, False
 
 
+def _keeps_its_place(node: Node) -> bool:
+    return "irreversible" in node.marks or runs_autograd(node) or type(node.target) is InOrder
+
+
 def _outputs(nodes: list[Node], needed: set[Value]) -> set[Value]:
     """For each needed object that these nodes make, its latest Value."""
     made = [value for node in nodes for value in values_made(node)]
@@ -171,14 +176,17 @@ def _outputs(nodes: list[Node], needed: set[Value]) -> set[Value]:
     return set({value.first: value for value in made if value.first in objects}.values())
 
 
-def _count_differentiable(values: set[Value]) -> int:
-    return sum(value.requires_grad for value in values)
+def _count_differentiable(nodes: list[Node], needed: set[Value]) -> int:
+    return sum(value.requires_grad for value in _outputs(nodes, needed))
 
 
 def _mark_autograd_hazards(stages: list[PlannedStage]) -> None:
     mutated_later: set[Value] = set()
     mutated_without_autograd: set[Value] = set()
     for stage in reversed(stages):
+        if runs_autograd(stage.nodes[0]):  # what is written after that is as if the caller had
+            mutated_later, mutated_without_autograd = set(), set()
+            continue
         made = {value for node in stage.nodes for value in values_made(node)}
         used = {value.first for node in stage.nodes for value in values_used(node)}
         inputs = {value.root for value in used - made}

@@ -20,6 +20,7 @@ from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.recorder.process import age_without_collecting, collecting_less
 from graphtap.replay.budget import RecordingBudget
 from graphtap.replay.cache import TraceCache
+from graphtap.replay.early_checks import move_checks_before_reduction
 from graphtap.replay.executable import Failure
 from graphtap.replay.journal import Journal
 from graphtap.replay.misses import Miss, describe_failure, diagnose, readable
@@ -231,11 +232,14 @@ class Replayer:
                 age_without_collecting()
         was_passed = self._turn.was_passed
         self._hints.keeps_autograd |= hints.keeps_autograd
+        self._hints.calls_backward |= hints.calls_backward
+        self._hints.fixed_sizes |= hints.fixed_sizes
         self._hints.has_warned |= hints.has_warned
         try:
             if seen.refusal:
                 raise seen.refusal
             if seen.recording:
+                move_checks_before_reduction(seen.recording)
                 require_replayable(seen.recording)
                 self._keep(seen.recording, failed)
         except NotReplayableError as refusal:

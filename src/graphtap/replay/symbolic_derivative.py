@@ -43,7 +43,8 @@ class SymbolicDerivative:
         return self.backward.saved.exposed
 
     def gradients(self, saved: Sequence[Tensor], tangent: Tensor) -> Sequence[Tensor]:
-        return self.backward.run(*saved, *self.numbers, tangent)
+        gradients: Sequence[Tensor] = self.backward.run(*saved, *self.numbers, tangent)
+        return gradients
 
     def with_saved_values(
         self, inputs: list[Any], saved: Sequence[Tensor], changed: list[int]

@@ -29,6 +29,7 @@ class Hints:
     open_sizes: set[int] = field(default_factory=set)  # that open dimensions had, while serving
     # Results need autograd, so torch.autograd.grad is a call like any other.
     keeps_autograd: bool = False
+    calls_backward: bool = False  # it is one call, unless `fixed_sizes`: see backward_call.py
     has_warned: bool = False  # torch or numpy warned in an earlier recording
     fixed_sizes: bool = False  # the program cannot be replayed unless its sizes are fixed
 

@@ -25,6 +25,7 @@ class Backward:
     def __init__(self, builder: RecordingBuilder, attributes: Attributes) -> None:
         self._builder, self._attributes, self._recorder = builder, attributes, builder.recorder
         self.has_run = False
+        self.is_required = False  # the call can be replayed only with backward's ops in its graph
         self._reached: dict[Step, Tensor] = {}  # the outside leaves
         # For each run of the engine, which may nest, the leaves that it reaches and their gradients
         # before.
@@ -35,7 +36,8 @@ class Backward:
 
         That is no loss if the call goes on to run backward.
         """
-        if self._builder.strict and self._builder.first_time("backward inside"):
+        if self._builder.strict and not self.is_required:
+            self.is_required = True
             self._builder.refuse_at_end_unless(
                 lambda: self.has_run,
                 f"{reason}, and the call does not run backward itself",
@@ -44,18 +46,24 @@ class Backward:
 
     def begin(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
         self.has_run = True
+        self.guard_leaves(roots, outside)
+
+    def guard_leaves(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
         self._leaves.append([])
-        reached = _autograd_nodes(roots)
+        reached = autograd_nodes(roots)
         variables = {id(step.variable) for step in reached if hasattr(step, "variable")}
         for step, tensor in list(outside.items()):
             if id(tensor) in variables or tensor.grad_fn in reached:
                 self._guard_leaf(step, tensor)
 
     def end(self) -> None:
+        self.note_new_gradients()
+        self._settle_scalars()
+
+    def note_new_gradients(self) -> None:
         for tensor, before in self._leaves.pop():
             if tensor.grad is not before:
                 self._attributes.set_gradient(tensor, tensor.grad)
-        self._settle_scalars()
 
     def defer_flags(self, outside: Iterable[Tensor]) -> None:
         """With no autograd at replay, setting `requires_grad` of an outside tensor can wait, as an
@@ -100,6 +108,7 @@ class Backward:
                         and self._builder.first_time(value)
                     ):
                         self._recorder.check(value)
+                        self._builder.hints.calls_backward = True  # should it change again
 
     def _guard_leaf(self, step: Step, tensor: Tensor) -> None:
         builder = self._builder
@@ -125,14 +134,15 @@ def _leave_as_it_is(tensor: Tensor, /, *_: object, **__: object) -> Tensor:
     return tensor
 
 
-def _autograd_nodes(roots: list[Tensor]) -> set[object]:
+def autograd_nodes(roots: list[Tensor]) -> dict[object, None]:
+    """In an order that does not depend on their addresses."""
     pending: list[Any] = [
         torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad
     ]
-    reached = set()
+    reached: dict[object, None] = {}
     while pending:
         if (step := pending.pop()) is not None and step not in reached:
-            reached.add(step)
+            reached[step] = None
             pending += [following for following, _ in step.next_functions]
     return reached
 
@@ -164,7 +174,7 @@ def has_freed_history(tensor: Tensor) -> bool:
     """Whether differentiating it would fail, because backward has freed something that was saved on
     the way.
     """
-    for step in _autograd_nodes([tensor]) if tensor.grad_fn else ():
+    for step in autograd_nodes([tensor]) if tensor.grad_fn else ():
         prefix = "_raw_" if hasattr(step, "_forward_cls") else "_raw"
         try:
             for name in dir(type(step)):

@@ -18,6 +18,10 @@ from graphtap.monitor.state.steps import Step
 _KINDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
+def has_hooks(leaf: Tensor) -> bool:
+    return any(getattr(leaf, kind) for kind in _KINDS)
+
+
 def guard_hooks(
     builder: RecordingBuilder, attributes: Attributes, step: Step, leaf: Tensor
 ) -> None:

@@ -24,6 +24,7 @@ from graphtap.monitor.state.warned import Warned
 from graphtap.monitor.tensors.arguments import Arguments
 from graphtap.monitor.tensors.autocast_cache import WeightsUnderAutocast
 from graphtap.monitor.tensors.backward import Backward
+from graphtap.monitor.tensors.backward_call import BackwardCalls
 from graphtap.monitor.tensors.commit_point import CommitPoint
 from graphtap.monitor.tensors.function_contexts import FunctionContexts
 from graphtap.monitor.tensors.hooks import Hooks
@@ -47,6 +48,7 @@ class TensorObserver(Observer):
         self.shared_arrays = SharedArrays(builder, containers, self.call_arguments)
         self.commit_point = CommitPoint(builder, builder.root)
         self.backward = Backward(builder, attributes)
+        self.backward_calls = BackwardCalls(builder, attributes, self.backward)
         self.function_contexts = FunctionContexts(
             builder, attributes, self.call_arguments, self.backward
         )
@@ -154,16 +156,24 @@ class TensorObserver(Observer):
         self.warned.recorded(node)
 
     def differentiating(
-        self, target: object, args: tuple[object, ...], kwargs: dict[str, object]
-    ) -> bool:
+        self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> bool | Callable[[], None]:
         if target is torch.autograd.grad and self._builder.hints.keeps_autograd:
             if self.hooks.added:
                 self._builder.refuse("the program adds hooks, and keeps a gradient's history")
             return False
         self.arguments(args, kwargs)
         self.settings.guard(settings.BACKWARD)
-        self.backward.begin(leaves(args[:1] or kwargs, Tensor), self.outside_tensors.used)
-        return True
+        roots, outside = leaves(args[:1] or kwargs, Tensor), self.outside_tensors.used
+        if not self.backward_calls.is_wanted(roots, kwargs, outside):
+            self.backward.begin(roots, outside)
+            return True
+        self.backward.guard_leaves(roots, outside)
+        self.answers += 1
+        if target is torch.autograd.grad:
+            self.backward.note_new_gradients()
+            return False
+        return self.backward_calls.begin(target, args, kwargs)
 
     def trusts(self, function: Callable[..., object]) -> None:
         self._builder.track_by_identity(function, function.__name__)
