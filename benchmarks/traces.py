@@ -25,7 +25,7 @@ from speed import median_time
 from torch import nn
 
 import graphtap
-from graphtap.backends.cpu.memory import release_free_heap
+from graphtap.runtime.memory import release_free_heap
 
 NAMES = [workload.__name__ for workload in workloads.SMALL + workloads.LARGE]
 FRUGAL = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "0", "MALLOC_TOP_PAD_": "0"}

@@ -180,6 +180,7 @@ PyObject* connect(PyObject*, PyObject* args) {
 
 PyMethodDef functions[] = {{"connect_executor", connect, METH_VARARGS, nullptr},
                            {"hold_interrupts", hold_interrupts, METH_O, nullptr},
+                           {"release_arenas", release_arenas, METH_NOARGS, nullptr},
                            {}};
 PyMethodDef methods[] = {{"profile", as_method(profile), METH_FASTCALL,
                           "Runs the plan once, and lists each step with its seconds."},

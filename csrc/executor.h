@@ -67,6 +67,9 @@ void watch_forks();
 // need wait no more.
 PyObject* hold_interrupts(PyObject*, PyObject* flag);
 
+// Frees the arenas that no call is using.
+PyObject* release_arenas(PyObject*, PyObject*);
+
 // False for a while after threads have had to wait for a core.
 bool threads_are_worthwhile();
 

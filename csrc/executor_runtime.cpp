@@ -4,6 +4,9 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -21,7 +24,7 @@ constexpr int kSpinsBeforeYield = 400;
 // where a thread waits a whole time slice for another. Plans then run on one thread, for some times
 // as long as was lost.
 constexpr double kStall = 1e-3, kPauseFactor = 8, kLongestPause = 0.25;
-constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kHugePage = 2 << 20, kLargeArena = 16 << 20;
 
 using Kernel = int(const int64_t* arguments, int thread, int threads);
 
@@ -155,6 +158,10 @@ void* Arena::reserve(size_t bytes) {
   }
   if (memory_.start && memory_.bytes >= bytes) return memory_.start;
   std::free(memory_.start);
+#ifdef __GLIBC__
+  // It would come on top of the pages that calls on ATen have freed.
+  if (bytes >= kLargeArena) malloc_trim(0);
+#endif
   // With room to grow, since sizes that vary tend to rise a little on every call.
   const size_t alignment = bytes >= kHugePage / 4 ? kHugePage : 4096;
   const size_t rounded = (bytes + bytes / 8 + alignment) / alignment * alignment;
@@ -172,6 +179,11 @@ Arena::~Arena() {
 void Arena::release_idle() {
   for (const Memory& memory : idle_) std::free(memory.start);
   idle_.clear();
+}
+
+PyObject* release_arenas(PyObject*, PyObject*) {
+  Arena::release_idle();
+  Py_RETURN_NONE;
 }
 
 }  // namespace graphtap::executor

@@ -58,6 +58,7 @@ CORE = {
     "torch.library: _impls": "noticing overridden kernels",
     "torch._tensor_str: PRINT_OPTS": "noticing print options that the program sets",
     "torch.Tensor: _use_count": "telling whether a leaf has an autograd node",
+    "torch._C: _storage_Use_Count": "telling whether an old gradient's memory can be used again",
     "torch._C: _set_sdp_use_flash _set_sdp_use_math": "attention inside sdpa_kernel",
     "torch.overrides: _get_current_function_mode_stack": "hiding our mode from checkpoint",
     "torch._C: _is_tracing _are_functorch_transforms_active": "standing aside for other tools",

@@ -223,6 +223,28 @@ def test_a_replayed_step_happens_wholly_or_not_at_all(count):
 
 
 @many
+def test_a_step_that_frees_old_gradients_happens_wholly_or_not_at_all(count):
+    weight, done = torch.zeros(1 << 18, requires_grad=True), {"steps": 0}
+
+    @graphtap.compile(dynamic=True)
+    def step():
+        done["steps"] += 1
+        weight.grad = None
+        (weight * 1).sum().backward()
+        weight.data.add_(weight.grad)
+
+    def verify():
+        assert weight[0] == weight[-1] == done["steps"] and weight.grad.eq(1).all()
+
+    def scenario():
+        for _ in range(5):
+            step()
+        bombard(step, count, verify)
+
+    Child(scenario).result()
+
+
+@many
 @pytest.mark.parametrize("is_replayable", [True, False])
 def test_in_a_replay_that_switches_modes_or_under_the_frame_hook(is_replayable, count):
     net, x = model(), torch.randn(2, 4)

@@ -15,13 +15,15 @@ from graphtap.compiler.constants import repair
 from graphtap.compiler.definitions import define_constants
 from graphtap.compiler.encoder import PlanEncoder
 from graphtap.compiler.ir.operations import Argument, HostCall, Place, Procedure, Results, places
-from graphtap.compiler.ir.sizes import Polynomial
+from graphtap.compiler.ir.sizes import Polynomial, hint
 from graphtap.compiler.ir.values import Buffer, Object, View
-from graphtap.compiler.passes.arena import plan_arena
+from graphtap.compiler.passes.arena import plan_memory
 from graphtap.compiler.plan import Builtin, Instruction, KernelAddress, Plan, Table
 from graphtap.compiler.restarts import draw, is_recorded_as_draw
 from graphtap.compiler.target import Launch, Target
 from graphtap.graph.trees import all_leaves, leaves
+from graphtap.runtime import spares
+from graphtap.runtime.memory import LARGE_TENSOR
 
 Task: TypeAlias = HostCall | Launch
 
@@ -64,6 +66,7 @@ class _Uses:
     """What the tasks do with each buffer and object."""
 
     def __init__(self, tasks: Sequence[Task], outputs: Sequence[object]) -> None:
+        self._tasks = tasks
         calls = [task for task in tasks if isinstance(task, HostCall)]
         kernels = [task for task in tasks if isinstance(task, Launch)]
         self.lifetimes: dict[Place, tuple[int, int]] = {}
@@ -97,6 +100,27 @@ class _Uses:
         }
         return {x: span for x, span in buffers.items() if x.input is None and x.recipe is None}
 
+    def outputs_of_kernels(self) -> dict[Buffer, int]:
+        """The outputs that the plan itself allocates, each with the task that first writes it."""
+        return {
+            x: first
+            for x, (first, _) in self.lifetimes.items()
+            if isinstance(x, Buffer) and x in self.returned and x.input is None
+            if isinstance(task := self._tasks[first], Launch) and x in task.writes
+        }
+
+    def successors(self) -> dict[Buffer, Buffer]:
+        """For a temporary that is last read to compute an output in its place, that output."""
+        temporaries, outputs = self.temporaries(), self.outputs_of_kernels()
+        found: dict[Buffer, Buffer] = {}
+        for position, task in enumerate(self._tasks):
+            for result, operand in task.overwritable if isinstance(task, Launch) else ():
+                is_spent = operand in temporaries and temporaries[operand][1] == position
+                if is_spent and operand not in found and outputs.get(result) == position:
+                    found[operand] = result
+                    del outputs[result]
+        return found
+
 
 class _Assembler:
     def __init__(
@@ -106,10 +130,13 @@ class _Assembler:
         self.can_restart = can_restart
         self.code = PlanEncoder(procedure.symbols)
         self.uses = _Uses(tasks, procedure.outputs)
-        self.offsets, self.arena_size = plan_arena(self.uses.temporaries())
+        self.homes, self.arena_size = plan_memory(
+            self.uses.temporaries(), self.uses.outputs_of_kernels(), self.uses.successors()
+        )
         self.constants: dict[Buffer, int] = {}
         self.registers: dict[Place, int] = {}
         self.scraps: list[int] = []  # registers that only the current task needs
+        self.has_spares = device.type == "cpu"  # perhaps, so far: see runtime/spares.py
 
     def add_tasks(self) -> None:
         dying: dict[int, list[Place]] = defaultdict(list)
@@ -170,13 +197,20 @@ class _Assembler:
             instructions.append(
                 Instruction("kernel", operands, f"{results} = {kernel.name}({sources})")
             )
+        self._drop_spares_for(x for kernel in kernels for x in kernel.writes if x in self.registers)
         self.code.body += instructions
+
+    def _drop_spares_for(self, made: Iterable[Place]) -> None:
+        """Those that have not been taken by now would add to the peak."""
+        if self.has_spares and any(map(_is_large, made)):
+            self.has_spares = False
+            self.scraps.append(self._call(spares.drop, ()))
 
     def _argument(self, value: Argument) -> tuple[int, int]:
         """Two words, whose sum it is."""
         if isinstance(value, View):
-            offset = value.offset * value.dtype.itemsize + self.offsets.get(value.buffer, 0)
-            return self._pointer(value.buffer), self.code.word(offset)
+            home, start = self.homes.get(value.buffer, (value.buffer, 0))
+            return self._pointer(home), self.code.word(start + value.offset * value.dtype.itemsize)
         if isinstance(value, Object):
             op = "float" if value.kind is float else "int"
             return self.code.computed(
@@ -185,8 +219,9 @@ class _Assembler:
         bits = struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value
         return self.code.word(bits), 0
 
-    def _pointer(self, buffer: Buffer) -> int:
-        if buffer in self.offsets:
+    def _pointer(self, buffer: Buffer | None) -> int:
+        """None stands for the arena."""
+        if buffer is None:
             return self.code.computed("arena", "arena", lambda: [self.code.word(self.arena_size)])
         op = "mutable_pointer" if buffer in self.uses.written_inputs else "pointer"
         early = buffer.input is not None or buffer.recipe is not None
@@ -202,9 +237,9 @@ class _Assembler:
             view = self.uses.returned.get(place, place.view)
             assert isinstance(view, View)
             place.shape, place.strides = view.shape, view.strides
-            self.registers[place] = self._call(
-                Builtin.ALLOCATE, (view.shape, view.strides, view.dtype)
-            )
+            may_be_spare = self.has_spares and _is_large(place)
+            allocate = Builtin.ALLOCATE_LARGE if may_be_spare else Builtin.ALLOCATE
+            self.registers[place] = self._call(allocate, (view.shape, view.strides, view.dtype))
         return self.registers[place]
 
     def _object(self, value: object) -> int:
@@ -249,6 +284,7 @@ class _Assembler:
         results = ", ".join(dict.fromkeys(place.name for place in call.writes)) or "_"
         name = getattr(call.function, "__name__", "function")
         label = f"{results} = call {name}({', '.join(arguments)})"
+        self._drop_spares_for(places(call.result))
         if is_recorded_as_draw(call, self.device):
             pair = self._call(draw, call.args, label=label)
             result, record = (self.code.temporary("item", [pair, index]) for index in range(2))
@@ -280,6 +316,12 @@ class _Assembler:
             "conform",
             [self._whole(buffer), *map(self.code.static, (on_mismatch, buffer.dtype)), *layout],
         )
+
+
+def _is_large(place: Place) -> bool:
+    if not isinstance(place, Buffer) or place.borrowed:
+        return False
+    return hint(place.view.span) * place.dtype.itemsize >= LARGE_TENSOR
 
 
 def _describe(value: object) -> str:

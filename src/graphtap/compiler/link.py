@@ -26,6 +26,7 @@ from graphtap.compiler.plan import (
 from graphtap.compiler.target import Target
 from graphtap.errors import warn_of_fallback
 from graphtap.graph.trees import leaves, map_tree
+from graphtap.runtime import spares
 
 
 def link(
@@ -64,6 +65,8 @@ def _resolve(target: Target, blobs: Sequence[torch.Tensor], static: object) -> o
             return names.find(static)
         case Builtin.ALLOCATE:
             return target.allocator
+        case Builtin.ALLOCATE_LARGE:
+            return functools.partial(spares.take_or, target.allocator)
         case Builtin.REINTERPRET:
             return torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
         case Blob(index):

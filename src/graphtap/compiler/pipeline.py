@@ -15,6 +15,7 @@ from graphtap.compiler.passes.concatenations import expand_concatenations
 from graphtap.compiler.passes.dead_code import eliminate_dead_code
 from graphtap.compiler.passes.fusion import fuse
 from graphtap.compiler.passes.hoisting import hoist_scalar_calls
+from graphtap.compiler.passes.overwriting import overwritable
 from graphtap.compiler.passes.stores import Stores
 from graphtap.compiler.plan import Plan
 from graphtap.compiler.restarts import resuming
@@ -56,6 +57,9 @@ def _tasks(procedure: Procedure, target: Target) -> Iterator[Task]:
     stores = Stores(procedure)
     for operation in procedure.operations:
         if isinstance(operation, Loop | LibraryCall | Chain):
-            yield target.render(operation, stores.of(operation))
+            launch = target.render(operation, stores.of(operation))
+            if isinstance(operation, Loop):
+                launch.overwritable = overwritable(operation)
+            yield launch
         elif isinstance(operation, HostCall):
             yield operation

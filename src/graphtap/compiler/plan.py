@@ -59,6 +59,7 @@ class FunctionName(Reference):
 
 class Builtin(Reference, enum.Enum):
     ALLOCATE = "allocate"  # (shape, strides, dtype): an empty tensor on the target's device
+    ALLOCATE_LARGE = "allocate_large"  # the same, in memory that the caller has spared if any fits
     REINTERPRET = "reinterpret"  # (tensor, shape, strides, offset): the same memory
     FOLD = "fold"  # (*inputs): the plan's constants
 

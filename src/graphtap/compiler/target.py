@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -66,6 +66,8 @@ class Launch:
     writes: list[Buffer]
     work: Size  # an estimate of its cost in FLOPs, which decides how many threads share it
     flops: Size = 0  # those that its definition needs, for a product, a convolution or attention
+    # Pairs of a result and an operand, which may be the same memory.
+    overwritable: Sequence[tuple[Buffer, Buffer]] = ()
 
 
 class Target(ABC):

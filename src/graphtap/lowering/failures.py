@@ -5,11 +5,13 @@ Eager runs those even if nothing uses their results.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from graphtap.graph.op_facts import facts_of
+from graphtap.graph.op_facts import Op, facts_of
 
 # On integers these raise for a zero, or for a negative exponent.
 _DIVISIONS = frozenset("div floor_divide remainder fmod pow".split())
@@ -38,18 +40,21 @@ def can_raise(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or op.is_view:
         return False
-    name = op.overloadpacket.__name__.removeprefix("_foreach_")
     operands = [(operand, operand.meta.get("val")) for operand in node.all_input_nodes]
     if any(
         operand.op == "placeholder" and not isinstance(val, Tensor | torch.SymInt)
         for operand, val in operands
     ):
         return True  # a number may overflow the tensor's dtype
+    return op_can_raise(op, [val.dtype for _, val in operands if isinstance(val, Tensor)])
+
+
+def op_can_raise(op: Op, dtypes: Sequence[torch.dtype]) -> bool:
+    """The same, for tensors of these dtypes and numbers that stay as they were."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
     if name in _DIVISIONS:
-        return not any(isinstance(val, Tensor) and val.is_floating_point() for _, val in operands)
-    if name in _ALWAYS_SUCCEED or facts_of(op).is_pointwise:
+        return not any(dtype.is_floating_point for dtype in dtypes)
+    if op.is_view or name in _ALWAYS_SUCCEED or facts_of(op).is_pointwise:
         return False
-    takes_indices = any(
-        isinstance(val, Tensor) and not val.is_floating_point() for _, val in operands
-    )
+    takes_indices = any(not dtype.is_floating_point for dtype in dtypes)
     return takes_indices or torch.Tag.core not in op.tags

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from typing import Any
@@ -24,7 +25,19 @@ from graphtap.monitor import Recording, Step
 from graphtap.monitor.state.steps import values_in
 from graphtap.replay.journal import Journal
 from graphtap.replay.routine import assemble
+from graphtap.runtime import spares
+from graphtap.runtime.memory import LARGE_TENSOR, make_room, new_bytes
 from graphtap.signals import reraise_interrupt
+
+# Calls that have got no plan by then never will, and trimming the heap would slow them for good.
+_WARM_UP_SECONDS = 120
+
+
+class PartlyDoneError(Exception):
+    """`error` came after writes that cannot be undone, so the program must not run again."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 def placeholder(name: str = "") -> Step:
@@ -34,6 +47,12 @@ def placeholder(name: str = "") -> Step:
 def mode_at_replay(recording: Recording, node: Node) -> Mode:
     """With backward among the calls, none of them needs autograd."""
     return node.mode._replace(grad=False) if recording.differentiates else node.mode
+
+
+def _prepare_memory(size: int, trim_until: float) -> None:
+    spares.drop()
+    if time.monotonic() < trim_until:
+        make_room(size)
 
 
 class Emitter(Interpreter[object]):
@@ -73,6 +92,8 @@ class Emitter(Interpreter[object]):
 
     def call(self, node: Node) -> None:
         first = len(self.steps)
+        if self.recording.differentiates and (size := new_bytes(node.outputs)) >= LARGE_TENSOR:
+            self.add(_prepare_memory, size, time.monotonic() + _WARM_UP_SECONDS)
         self._add_steps_of(node)
         self.nodes.update(dict.fromkeys(self.steps[first:], node))
 
@@ -147,20 +168,30 @@ def routine_of(
     inputs: Sequence[object],
     result: object,
     mode: Mode,
+    commit: int | None = None,
 ) -> Callable[..., object]:
     """A function from `inputs` to the tree `result`.
 
-    It raises CheckFailedError when a check fails.
+    It raises CheckFailedError when a check fails. From node number `commit` on, interrupts wait for
+    the replay to end, and an error becomes a PartlyDoneError.
     """
     emitter = Emitter(recording, mode)
     parameters = [placeholder() for _ in inputs]
     for value, parameter in zip(inputs, parameters):
         emitter.bind(value, parameter)
-    emitter.run(nodes)
+    emitter.run(nodes[:commit])
+    committed: set[Step] = set()
+    if commit is not None:
+        emitter.add(_C.hold_interrupts, True)
+        first = len(emitter.steps)
+        emitter.run(nodes[commit:])
+        committed.update(emitter.steps[first:])
     emitter.switch(mode)
 
     def fail(step: Step, error: BaseException | None, read: object) -> object:
         node = emitter.nodes.get(step)
+        if error and step in committed:
+            raise PartlyDoneError(error)
         raise error or CheckFailedError("a value is not what it was", place=node and node.source)
 
     routine = assemble(

@@ -15,16 +15,19 @@ from graphtap import _C
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value
 from graphtap.monitor import Recording, Step
+from graphtap.monitor.state.gradients import discard_gradient
 from graphtap.monitor.state.steps import PROGRAM
-from graphtap.replay.calls import Emitter, placeholder
+from graphtap.replay.calls import Emitter, PartlyDoneError, placeholder
+from graphtap.replay.failures import can_fail
 from graphtap.replay.journal import Journal, versions_after
 from graphtap.replay.options import Options
 from graphtap.replay.other_threads import branch_after_change, require_lone_thread
 from graphtap.replay.partition import PlannedStage, partition
-from graphtap.replay.replayable import early_calls
+from graphtap.replay.replayable import calls_to_make, early_calls
 from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
 from graphtap.replay.stage_backends import StageBackends
 from graphtap.replay.stages import BackendStage
+from graphtap.runtime import spares
 
 Forks = Mapping[Node, Sequence[Value]]
 
@@ -61,7 +64,7 @@ class Executable:
         for_branches = [value for values in forks.values() for value in values]
         stages = partition(recording, options, start, forks, for_branches)
         self._steps = _StepWriter(recording, options, carried, forks)
-        self._steps.write(stages)
+        self._steps.write(stages, is_branch=start > 0)
         self.run = self._assemble()
         self.is_settled = not self._steps.backends
 
@@ -84,7 +87,10 @@ class Executable:
 
         def fail(step: Step, error: BaseException | None, read: Registers) -> Failure:
             node = emit.nodes.get(step)
-            if step not in undoable:
+            is_undoable = step in undoable
+            if isinstance(error, PartlyDoneError):
+                is_undoable, error = False, error.error
+            if not is_undoable:
                 position = written.positions.get(step, -1)
                 apply_anyway([effect.step for effect in effects if effect.after <= position], read)
                 cause = "a call gave a result of another form than before"
@@ -119,50 +125,65 @@ class _StepWriter:
         self.backends: dict[Step, BackendStage] = {}
         self.kept_at_forks: dict[Step, Sequence[Value]] = {}
 
-    def write(self, stages: list[PlannedStage]) -> None:
+    def write(self, stages: list[PlannedStage], *, is_branch: bool) -> None:
         emit = self.emit
         emit.run(early_calls(self._recording))
         if risk := branch_after_change(node for stage in stages for node in stage.nodes):
             emit.add(require_lone_thread, *risk)
+        discarded = _discarded_at_once(self._recording)
+        if discarded and not is_branch:  # that cannot be undone, so Ctrl-C waits for the call's end
+            emit.add(_C.hold_interrupts, True)
+            emit.add(Journal.empty_gradients, emit.journal, *discarded)
+        past_failure = _past_failure(stages)
         first_to_draw = next((stage for stage in stages if _draws(stage.nodes)), None)
         for stage in stages:
             if stage is first_to_draw and not self._is_committed:
                 self._save_generators()
             first = len(emit.steps)
             if "irreversible" in stage.nodes[0].marks:
-                self._commit()
-            self._write_stage(stage, is_last=stage is stages[-1])
+                self._commit_for_good()
+            self._write_stage(stage, may_commit=stage in past_failure, is_last=stage is stages[-1])
             self.positions.update(dict.fromkeys(emit.steps[first:], stage.position))
         emit.switch(emit.ambient)
         self._commit()
+        if discarded:
+            emit.add(spares.drop)
         emit.steps += [effect.step for effect in self._recording.effects]
 
     def _commit(self) -> None:
         if not self._is_committed:
             self._is_committed, self.undoable_count = True, len(self.emit.steps)
 
-    def _write_stage(self, stage: PlannedStage, *, is_last: bool) -> None:
+    def _commit_for_good(self) -> None:
+        """The next call may wait for another process, so Ctrl-C must not wait for it."""
+        if not self._is_committed:
+            self._commit()
+            self.emit.add(_C.hold_interrupts, False)
+
+    def _write_stage(self, stage: PlannedStage, *, may_commit: bool, is_last: bool) -> None:
         backend = self._stage_backends.backend_for(stage)
         if not self._is_committed:
-            is_functional = (
-                backend and self._options.backend != "reference" and self._options.level == "aten"
-            )
-            if is_functional and is_last:  # it writes only once nothing can fail
-                self._hold_interrupts_for(stage)
+            is_functional = self._options.backend != "reference" and self._options.level == "aten"
+            writes = any(node.writes for node in stage.nodes)
+            if backend and is_functional and may_commit and writes:
+                backend.is_final = True  # it writes only once nothing can fail
+                self._hold_interrupts(is_last=is_last)
             else:
                 self._save_written_tensors(stage)
         if backend:
             self._write_backend_call(backend)
+            if backend.is_final:
+                self._commit()
             return
         self.emit.run(stage.nodes)
         if stage.nodes[0] in self._forks:
             self.kept_at_forks[self.emit.steps[-1]] = self._forks[stage.nodes[0]]
 
-    def _hold_interrupts_for(self, stage: PlannedStage) -> None:
-        """Its writes cannot be undone, so whatever else the call changes has to follow them."""
+    def _hold_interrupts(self, *, is_last: bool) -> None:
+        """The final stage cannot be undone, so whatever else the call changes has to follow."""
         recording = self._recording
         changes_more = recording.effects or self._saved or _draws(recording.graph.nodes)
-        if changes_more and any(node.writes for node in stage.nodes):
+        if changes_more or not is_last:
             self.emit.add(_C.hold_interrupts, True)
 
     def _save_written_tensors(self, stage: PlannedStage) -> None:
@@ -202,6 +223,33 @@ class _StepWriter:
         self.backends[step] = backend
         for index, value in enumerate(segment.outputs):
             emit.bind(value, emit.add(operator.getitem, step, index))
+
+
+def _past_failure(stages: Sequence[PlannedStage]) -> set[PlannedStage]:
+    """The stages after which nothing can fail. Reading a loss with `item`, for one, cannot."""
+    found: set[PlannedStage] = set()
+    for stage in reversed(stages):
+        found.add(stage)
+        if any(map(can_fail, stage.nodes)):
+            break
+    return found
+
+
+def _discarded_at_once(recording: Recording) -> list[object]:
+    """The tensors whose gradients the program discards before any call that can fail.
+
+    It would get that far again after an undo, so it would never miss what they held.
+    """
+    discards = [effect for effect in recording.effects if effect.step.function is discard_gradient]
+    if not discards:
+        return []
+    early, nodes, safe = set(early_calls(recording)), recording.graph.nodes, 0
+    while safe < discards[-1].after:
+        calls = calls_to_make(recording, [nodes[safe]])
+        if any(can_fail(call) for call in calls if call not in early):
+            break
+        safe += 1
+    return [effect.step.args[0] for effect in discards if effect.after <= safe]
 
 
 def _draws(nodes: Sequence[Node]) -> bool:

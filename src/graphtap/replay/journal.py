@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from graphtap.graph import Mode
 from graphtap.graph.modes import switched
+from graphtap.monitor.state.gradients import empty_gradient, is_worth_emptying
+from graphtap.runtime import spares
 
 
 class Journal:
@@ -19,6 +22,7 @@ class Journal:
 
     _undo: list[Callable[[], object]] | None = None
     _mode: AbstractContextManager[None] | None = None
+    _emptied: Sequence[tuple[Tensor, weakref.ref[Tensor]]] = ()
 
     def _on_undo(self, function: Callable[..., object], *args: object) -> None:
         self._undo = self._undo or []
@@ -28,6 +32,22 @@ class Journal:
         for tensor in tensors:
             version = None if tensor.is_inference() else tensor._version
             self._on_undo(_restore, tensor, alias := tensor.detach(), alias.clone(), version)
+
+    def empty_gradients(self, *tensors: Tensor) -> None:
+        """Frees the memory of gradients that the program would discard unread if it ran again."""
+        self._emptied = emptied = []
+        for tensor in filter(is_worth_emptying, tensors):
+            assert tensor.grad is not None
+            emptied.append((tensor, weakref.ref(tensor.grad)))
+            self._on_undo(_refill_gradient, tensor, tensor.grad.stride())
+            spares.offer(empty_gradient(tensor))
+
+    def discard_gradients(self) -> None:
+        """For a call that ends in an exception, and has neither run again nor had its effects."""
+        spares.drop()
+        for tensor, gradient in self._emptied:
+            if tensor.grad is gradient():
+                tensor.grad = None
 
     def save_generators(self, *generators: Any) -> None:
         """torch's, Python's and numpy's, and for a device, its default one."""
@@ -72,6 +92,13 @@ def _restore(tensor: Tensor, target: Tensor, saved: Tensor, version: int | None)
         overwrite(target, saved)
     if version is not None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def _refill_gradient(tensor: Tensor, strides: tuple[int, ...]) -> None:
+    """With zeros that can be added to, in case Ctrl-C comes before the program discards them."""
+    spares.drop()
+    if (gradient := tensor.grad) is not None:
+        gradient.data = gradient.new_empty_strided(gradient.shape, strides).zero_()
 
 
 def overwrite(target: Tensor, source: Tensor) -> None:

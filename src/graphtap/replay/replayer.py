@@ -120,6 +120,7 @@ class Replayer:
                     _C.hold_interrupts(False)
                     journal.leave_mode()
             except BaseException as error:
+                journal.discard_gradients()
                 if is_interrupt(error):
                     journal.leave_mode()
                     RestoreOnInterrupt(trace.recording.graph.mode).after(error)

@@ -16,7 +16,7 @@ from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
 from graphtap.replay.calls import routine_of
 from graphtap.replay.differentiable import Differentiable
-from graphtap.replay.journal import Journal
+from graphtap.replay.final_stage import FinalCalls
 from graphtap.replay.options import Options
 from graphtap.replay.verify import verified
 from graphtap.runtime.exclusion import exclusively
@@ -33,7 +33,7 @@ _Plan = Callable[..., object]
 
 
 class BackendStage:
-    """Either it succeeds, or it has written to none of its inputs."""
+    """If it `is_final` and fails, it has written to none of its inputs."""
 
     def __init__(
         self,
@@ -45,12 +45,14 @@ class BackendStage:
     ) -> None:
         self.segment = segment
         self.note = ""  # why its calls are made one by one, if they are
+        self.is_final = False  # the replay commits with it, and has not saved what it writes
         self._recording, self._options = recording, options
         self._frozen, self._written = frozen, written
         self._varies = any(value.varies for value in segment.inputs)
         self._plans: list[_Plan] = []
         self._source: PlanSource | None = None
         self._routine: Callable[..., object] | None = None
+        self._final_calls: FinalCalls | None = None
 
     @property
     def is_settled(self) -> bool:
@@ -134,13 +136,11 @@ class BackendStage:
         return self._routine
 
     def _one_by_one(self, inputs: tuple[Any, ...]) -> object:
-        journal = Journal()
-        journal.save_tensors(*(inputs[position] for position in self._written))
-        try:
+        if not self.is_final or not self._written:
             return self._calls(*inputs)
-        except BaseException:
-            journal.undo()
-            raise
+        if self._final_calls is None:
+            self._final_calls = FinalCalls(self._recording, self.segment, self._written)
+        return self._final_calls.run(inputs)
 
 
 class DifferentiableStage(BackendStage):

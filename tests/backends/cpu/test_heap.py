@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from graphtap.backends.cpu.memory import release_free_heap
+from graphtap.runtime.memory import release_free_heap
 
 
 def test_a_c_library_without_malloc_trim_is_tolerated(monkeypatch):

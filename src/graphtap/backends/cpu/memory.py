@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 
 import torch
@@ -21,11 +20,3 @@ def huge_pages(size: int) -> torch.Tensor:
         reraise_interrupt(error)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     return memory[-memory.data_ptr() % HUGE_PAGE :]
-
-
-def release_free_heap() -> None:
-    """glibc keeps the pages that a recording freed, and a plan's memory would come on top."""
-    try:
-        ctypes.CDLL(None).malloc_trim(0)
-    except (AttributeError, OSError, TypeError) as error:
-        reraise_interrupt(error)  # an alarm's TimeoutError is an OSError too

@@ -11,7 +11,6 @@ from torch.fx import GraphModule
 
 from graphtap import _C
 from graphtap.backends.cpu import toolchain
-from graphtap.backends.cpu.memory import release_free_heap
 from graphtap.backends.cpu.target import CPU
 from graphtap.compiler.assembly import Task
 from graphtap.compiler.frontend.schemas import is_functional
@@ -19,6 +18,7 @@ from graphtap.compiler.link import connect_executor, link
 from graphtap.compiler.pipeline import compile_plan, plan_of_calls
 from graphtap.compiler.plan import Plan
 from graphtap.errors import warn_of_fallback
+from graphtap.runtime.memory import release_free_heap
 from graphtap.signals import reraise_interrupt
 
 Runnable: TypeAlias = Callable[..., tuple[object, ...]]

@@ -27,6 +27,9 @@ from graphtap.compiler.target import FusionLimits
 # Gives the fusion of a producer with a loop that reads its result, or None.
 _Join: TypeAlias = Callable[[Operation, Loop, FusionLimits], Operation | None]
 
+# A loop that adds this many elements to memory does not move up past more than FAR heavy calls.
+LARGE_GROWTH, FAR = 1 << 15, 4
+
 
 def fuse(procedure: Procedure, limits: FusionLimits) -> Procedure:
     operations = _join(procedure.operations, _join_loops, limits)
@@ -65,6 +68,7 @@ def _join(operations: Sequence[Operation], join: _Join, limits: FusionLimits) ->
     input_readers: dict[Place, list[_Group]] = defaultdict(list)
     commits: list[_Group] = []
     last_heavy = last_effect = -1
+    earliest = _earliest_positions(operations)
     for position, operation in enumerate(operations):
         group = _Group(operation, position)
         needs = [writer for place in operation.reads for writer in writers[place]]
@@ -80,7 +84,7 @@ def _join(operations: Sequence[Operation], join: _Join, limits: FusionLimits) ->
         for place in (place for place in operation.reads if place.input is not None):
             input_readers[place].append(group)
         groups.append(group)
-        _gather_producers(group, join, limits, last_heavy, last_effect)
+        _gather_producers(group, join, limits, last_heavy, last_effect, earliest[position])
         if isinstance(operation, LibraryCall | HostCall):
             last_heavy = position
         if isinstance(operation, HostCall) and operation.effect:
@@ -89,8 +93,40 @@ def _join(operations: Sequence[Operation], join: _Join, limits: FusionLimits) ->
     return [group.operation for group in sorted(remaining, key=lambda group: group.position)]
 
 
+def _earliest_positions(operations: Sequence[Operation]) -> list[int]:
+    """How far each may move up to join a producer.
+
+    One whose results are larger than the operands that it frees stays near its place. Otherwise
+    what backward computes from saved tensors would be computed, and kept, from forward on.
+    """
+    last_reads = {place: n for n, operation in enumerate(operations) for place in operation.reads}
+    heavy: list[int] = []
+    earliest: list[int] = []
+    for position, operation in enumerate(operations):
+        is_held_back = False
+        if len(heavy) > FAR and isinstance(operation, Loop):
+            reads, writes = set(operation.reads), set(operation.writes)
+            spent = {x for x in reads if last_reads[x] == position}
+            is_held_back = _elements(writes - spent) - _elements(spent - writes) >= LARGE_GROWTH
+        earliest.append(heavy[-FAR - 1] if is_held_back else 0)
+        if isinstance(operation, LibraryCall | HostCall):
+            heavy.append(position)
+    return earliest
+
+
+def _elements(places: set[Place]) -> int:
+    """Of those that are neither inputs nor constants."""
+    buffers = (x for x in places if isinstance(x, Buffer) and x.input is None and not x.recipe)
+    return sum(hint(buffer.view.numel) for buffer in buffers)
+
+
 def _gather_producers(
-    group: _Group, join: _Join, limits: FusionLimits, last_heavy: int, last_effect: int
+    group: _Group,
+    join: _Join,
+    limits: FusionLimits,
+    last_heavy: int,
+    last_effect: int,
+    earliest: int,
 ) -> None:
     """Tries to absorb each group that it needs, the latest first."""
 
@@ -109,7 +145,7 @@ def _gather_producers(
     latest_refused = -1
     while candidates and isinstance(group.operation, Loop):
         _, producer = heapq.heappop(candidates)
-        is_latest = producer.position > latest_refused
+        is_latest = producer.position > latest_refused and producer.position >= earliest
         can_meet = is_latest or can_wait(producer)
         operation = join(producer.operation, group.operation, limits) if can_meet else None
         if operation is None:

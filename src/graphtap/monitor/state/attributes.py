@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
-from graphtap.monitor.state import kinds, lifetimes
+from graphtap.monitor.state import gradients, kinds, lifetimes
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.containers import Containers
 from graphtap.monitor.state.kinds import PLAIN
@@ -322,9 +322,19 @@ class Attributes:
     def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None:
         if tracked := self._builder.tracked.get(id(tensor)):
             tracked.known.add("grad")
-            self._builder.effect(setattr, tensor, "grad", gradient)
+            if gradient is None and self._discards_gradient(tensor):
+                self._builder.effect(gradients.discard_gradient, tensor)
+            else:
+                self._builder.effect(setattr, tensor, "grad", gradient)
         elif gradient is not None:
             self._builder.refuse("the program sets the gradient of a tensor that it made")
+
+    def _discards_gradient(self, tensor: Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            if not self._builder.strict or not tensor.is_leaf:
+                return False
+            is_tracked = id(tensor.grad) in self._builder.tracked
+        return gradients.discard_now(tensor, holders=int(is_tracked))
 
 
 def _has_own_lookup(kind: type) -> bool:

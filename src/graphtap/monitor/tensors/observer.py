@@ -29,6 +29,7 @@ from graphtap.monitor.tensors.function_contexts import FunctionContexts
 from graphtap.monitor.tensors.outside import OutsideTensors
 from graphtap.monitor.tensors.shared_arrays import SharedArrays
 from graphtap.recorder import Observer, extensions, ops
+from graphtap.runtime.memory import make_room, new_bytes
 
 
 class TensorObserver(Observer):
@@ -132,6 +133,7 @@ class TensorObserver(Observer):
             return  # it is an op inside a call
         if self._builder.strict:
             self._builder.length.require_within_limit()
+            make_room(new_bytes(node.outputs))  # for the next call, which may be like this one
         self.settings.apply_to(node)
         self.autocast.recorded(node)
         self._containers.arrays.settings.apply_to(node)
