@@ -22,6 +22,8 @@ class LibraryKernel(NamedTuple):
 _EPILOGUE = "gt::Epilogue($epilogue)"
 _WINDOWS = "$image, {$y, $x}"  # a gt::Image and a gt::Window
 _CONV = "{" + _WINDOWS + ", $weights, $packed, $out, $filters, $groups, &bad}"
+_VOLUME = "{$data, $batch, $channels, $batch_stride, $sizes, $strides}"
+_TAPS = "{" + _VOLUME + ", {$z, $y, $x}, $filters, $groups}"
 _FACTORS = "{$a, $a_row, $a_k}, {$b, $b_k, $b_col, $packed}"
 _GEMM = "{" + _FACTORS + ", $out, $m, $n, $k, $batches, $a_batch, $b_batch}"
 _SEARCH = "$boundaries, $length, $values, $count, $per_row"
@@ -55,6 +57,10 @@ LIBRARY = {
     "weight_gradient": _row(
         "conv_backward.h", "gt::weight_gradient", _WINDOWS, "$gradient, $filters, $out, $parts"
     ),
+    "convolve_taps": _failing(
+        _row("taps.h", "gt::convolve_taps", _TAPS, "$transposed, $weights, $out")
+    ),
+    "tap_gradients": _row("taps.h", "gt::tap_gradients", _TAPS, "$gradient, $out, $parts"),
     "max_pool": _stencil("pool.h", "gt::max_pool"),
     "max_pool_with_indices": _row(
         "pool_indices.h", "gt::max_pool_with_indices", _WINDOWS, "$out, $indices"

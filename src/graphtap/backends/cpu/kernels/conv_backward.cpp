@@ -5,15 +5,18 @@
 namespace gt {
 
 constexpr int64_t kPixels = 512;  // that are multiplied together
+constexpr int64_t kFilters = 8;   // that are flipped together, so that writes come in long runs
 
 void flip_weights(const float* weights, float* packed, int64_t filters, int64_t channels,
                   int64_t taps, int thread, int threads) {
   const Range own = share(filters, thread, threads);
-  for (int64_t filter = own.begin; filter < own.end; ++filter) {
+  for (int64_t first = own.begin; first < own.end; first += kFilters) {
     for (int64_t c = 0; c < channels; c += kStrip) {
-      float* const last_tap = packed + c * filters * taps + ((filter + 1) * taps - 1) * kStrip;
-      const Matrix by_tap = {weights + (filter * channels + c) * taps, 1, taps};
-      copy_matrix(last_tap, -kStrip, by_tap, taps, least(kStrip, channels - c), true);
+      for (int64_t filter = first; filter < least(first + kFilters, own.end); ++filter) {
+        float* const last_tap = packed + c * filters * taps + ((filter + 1) * taps - 1) * kStrip;
+        const Matrix by_tap = {weights + (filter * channels + c) * taps, 1, taps};
+        copy_matrix(last_tap, -kStrip, by_tap, taps, least(kStrip, channels - c), true);
+      }
     }
   }
 }

@@ -42,11 +42,12 @@ void copy_transposed(float* to, int64_t to_stride, const float* from, int64_t fr
         transpose(v);
         GT_UNROLL for (int r = 0; r < kLanes; ++r, target += to_stride) store(target, v[r]);
       } else {
-        for (int r = 0; r < kLanes; ++r)
-          v[r] = r < height ? load(source + r * from_stride, width) : Vec{};
+        GT_UNROLL for (int r = 0; r < kLanes; ++r) v[r] =
+            r < height ? load(source + r * from_stride, width) : Vec{};
         transpose(v);
-        for (int r = 0; r < width; ++r)
-          store(target + r * to_stride, v[r], padded ? kLanes : height);
+        GT_UNROLL for (int r = 0; r < kLanes; ++r) {
+          if (r < width) store(target + r * to_stride, v[r], padded ? kLanes : height);
+        }
       }
     }
   }

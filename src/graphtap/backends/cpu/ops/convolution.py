@@ -1,13 +1,13 @@
-"""Convolution in one and two dimensions, and its gradients. Results are channels-last."""
+"""Convolution and its gradients. Results are channels-last."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch.fx import Node
 
+from graphtap.backends.cpu.ops import taps
 from graphtap.backends.cpu.ops.matmul import STRIP, packed, require_floats
 from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import has_matrix_unit, narrowed, widener
@@ -17,14 +17,13 @@ from graphtap.backends.cpu.ops.windows import (
     Window,
     adjacent_channels,
     geometry,
-    pair,
     slide,
 )
 from graphtap.compiler.frontend.builder import Builder
-from graphtap.compiler.ir.expressions import apply, checked, load
+from graphtap.compiler.ir.expressions import load
 from graphtap.compiler.ir.operations import Arguments, LibraryCall
 from graphtap.compiler.ir.sizes import Size, hint, is_static, product
-from graphtap.compiler.ir.values import CHANNELS_LAST, Unsupported, View
+from graphtap.compiler.ir.values import Unsupported, View
 
 aten = torch.ops.aten
 
@@ -33,8 +32,6 @@ aten = torch.ops.aten
 FEW_CHANNELS = 8
 SMALL_IMAGE = 1 << 12  # for which calling ATen costs more than that
 WINOGRAD_MIN_FILTERS = 16
-# The gradient of small weights is summed in this many parts, so that threads can share the pixels.
-GRADIENT_PARTS, SMALL_WEIGHTS = 8, 1 << 15
 
 
 def _as_image(x: View) -> View:
@@ -44,11 +41,12 @@ def _as_image(x: View) -> View:
     return x.unsqueeze(3) if x.ndim == 3 else x
 
 
-def _window(weight: View, result: View, stride: Ints, padding: Ints, dilation: Ints) -> Window:
-    axes = list(
-        map(Axis, weight.shape[2:], pair(stride), pair(padding), pair(dilation), result.shape[2:])
-    )
-    return Window(axes[0], axes[1] if weight.ndim == 4 else Axis(1, 1, 0, 1, 1))
+def _window(axes: Sequence[Axis]) -> Window:
+    return Window(axes[0], axes[1] if len(axes) == 2 else Axis(1, 1, 0, 1, 1))
+
+
+def _dense_image(b: Builder, x: View) -> View:
+    return _as_image(b.dense(x, taps.channels_last(x.ndim)))
 
 
 def _without_pad(b: Builder, x: View, window: Window) -> tuple[View, Window]:
@@ -125,6 +123,22 @@ def _convolve(b: Builder, x: View, weight: View, groups: int, window: Window) ->
     return _dense(b, x, weights, by_group.is_constant, filters, groups, window)
 
 
+def _axes(weight: View, result: View, *options: Ints) -> list[Axis]:
+    """`options` are the stride, the padding and the dilation."""
+    count = weight.ndim - 2
+    given = [list(x) if isinstance(x, Sequence) else [x] for x in options]
+    if not all(isinstance(n, int) for values in given for n in values):
+        raise Unsupported
+    by_axis = (values * count if len(values) == 1 else values for values in given)
+    return list(map(Axis, weight.shape[2:], *by_axis, result.shape[2:]))
+
+
+def _forward(b: Builder, x: View, weight: View, axes: Sequence[Axis], groups: int) -> View:
+    if x.ndim > 4:
+        return taps.convolve(b, x, weight, axes, groups, transposed=False)
+    return _convolve(b, _as_image(x), weight, groups, _window(axes)).squeeze(*range(x.ndim, 4))
+
+
 @lowers_on_cpu(aten.convolution.default)
 def convolution(
     b: Builder,
@@ -138,32 +152,41 @@ def convolution(
     output_padding: Ints,
     groups: int,
 ) -> View:
-    if transposed or not isinstance(groups, int):
+    if not isinstance(groups, int) or x.ndim != weight.ndim:
         raise Unsupported
-    x, window = _without_pad(b, x, _window(weight, b.meta(), stride, padding, dilation))
+    axes = _axes(weight, b.meta(), stride, padding, dilation)
+    if not transposed and x.ndim <= 4:
+        x, window = _without_pad(b, x, _window(axes))
+        axes = list(window[: len(axes)])
+    elif not taps.is_faster(x, weight, b.meta(), axes, groups, transposed=transposed):
+        raise Unsupported
     if not has_matrix_unit():
         widen = widener(b, x, weight, bias)
         x, weight, bias = widen(x), widen(weight), bias and widen(bias)
     require_floats(x, weight, bias)
-    out = _convolve(b, _as_image(x), weight, groups, window)
+    if transposed:
+        out = taps.convolve(b, x, weight, axes, groups, transposed=True)
+    else:
+        out = _forward(b, x, weight, axes, groups)
     if bias is not None:
-        out = b.pointwise(load(out) + bias.unsqueeze(1).unsqueeze(2))
-    return narrowed(b, out.squeeze(3) if x.ndim == 3 else out, b.meta().dtype)
+        out = b.pointwise(load(out) + b.reshape(bias, (*bias.shape, *[1] * len(axes))))
+    return narrowed(b, out, b.meta().dtype)
 
 
 def _input_gradient(b: Builder, gradient: View, x: View, weight: View, window: Window) -> View:
     """Convolves the gradient with the weights turned round, their channels and filters swapped."""
     filters, channels = weight.shape[:2]
-    taps = window.y.taps * window.x.taps
-    flipped = b.empty(((channels + STRIP - 1) // STRIP, filters * taps, STRIP), torch.float32)
+    area = window.y.taps * window.x.taps
+    flipped = b.empty(((channels + STRIP - 1) // STRIP, filters * area, STRIP), torch.float32)
     arguments: Arguments = {"weights": b.dense(weight), "out": flipped}
-    arguments |= {"filters": filters, "channels": channels, "taps": taps}
+    arguments |= {"filters": filters, "channels": channels, "taps": area}
     b.library(LibraryCall("flip_weights", arguments, work=16 * weight.numel))
     axes = (
         axis._replace(padding=_padding_back(axis), outputs=size)
-        for axis, size in zip(window, x.shape[2:])
+        for axis, size in zip(window, _as_image(x).shape[2:])
     )
-    return _dense(b, gradient, flipped, True, channels, 1, Window(*axes))
+    out = _dense(b, _dense_image(b, gradient), flipped, True, channels, 1, Window(*axes))
+    return out.squeeze(*range(x.ndim, 4))
 
 
 def _padding_back(axis: Axis) -> int:
@@ -172,7 +195,8 @@ def _padding_back(axis: Axis) -> int:
 
 def _weight_gradient(b: Builder, gradient: View, x: View, weight: View, window: Window) -> View:
     filters, depth = weight.shape[0], product(weight.shape[1:])
-    parts = GRADIENT_PARTS if hint(weight.numel) <= SMALL_WEIGHTS else 1
+    gradient, x = _dense_image(b, gradient), _as_image(x)
+    parts = taps.gradient_parts(weight.shape)
     sums = b.empty((parts, depth, filters), torch.float32)
     arguments: Arguments = {"gradient": gradient, "filters": filters, "out": sums, "parts": parts}
     arguments |= geometry(x if hint(x.shape[1]) < FEW_CHANNELS else adjacent_channels(b, x), window)
@@ -180,10 +204,7 @@ def _weight_gradient(b: Builder, gradient: View, x: View, weight: View, window: 
     b.library(LibraryCall("weight_gradient", arguments, work=work, flops=work))
     total = sums if parts == 1 else b.reduce("add", load(sums), [0])
     if window.y.padding or window.x.padding:
-        # A gradient that is not finite makes NaN of the padding that it meets, which ATen may skip.
-        # It reaches every tap of its filter, so one tap is enough to test.
-        one_tap = load(total.narrow(1, 0, 1))
-        b.pointwise(checked(one_tap, apply("abs", one_tap) < math.inf))
+        taps.require_finite(b, total.narrow(1, 0, 1))
     return b.reshape(total.squeeze(0).permute((1, 0)), weight.shape)
 
 
@@ -203,18 +224,36 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> list[View | None]:
     require_floats(gradient, x, weight)
-    window = _window(weight, gradient, stride, padding, dilation)
-    of_input, of_weight, of_bias = (wanted[index] and b.uses(index) for index in range(3))
-    reversible = is_static(*weight.shape) and all(
-        axis.stride == 1 and _padding_back(axis) >= 0 for axis in window
-    )
-    if transposed or groups != 1 or (of_input and not reversible):
+    if not isinstance(groups, int):
         raise Unsupported
-    image, gradient = _as_image(x), b.dense(_as_image(gradient), CHANNELS_LAST)
-    return [
-        _input_gradient(b, gradient, image, weight, window).squeeze(*range(x.ndim, 4))
-        if of_input
-        else None,
-        _weight_gradient(b, gradient, image, weight, window) if of_weight else None,
-        b.reduce("add", load(gradient), (0, 2, 3)).squeeze(0, 2, 3) if of_bias else None,
-    ]
+    # A transposed convolution is the gradient of an ordinary one, from its output to its input.
+    before, after = (gradient, x) if transposed else (x, gradient)
+    axes = _axes(weight, after, stride, padding, dilation)
+    of_input, of_weight, of_bias = (wanted[index] and b.uses(index) for index in range(3))
+    is_plain = groups == 1 and x.ndim <= 4
+    is_reversible = is_static(*weight.shape) and all(
+        axis.stride == 1 and _padding_back(axis) >= 0 for axis in axes
+    )
+    needs_taps = not is_plain or (of_input and not transposed and not is_reversible)
+    if needs_taps and not taps.is_faster(x, weight, gradient, axes, groups, transposed=transposed):
+        raise Unsupported
+
+    results: list[View | None] = [None] * 3
+    if of_input and transposed:
+        results[0] = _forward(b, gradient, weight, axes, groups)
+    elif of_input and needs_taps:
+        back = [axis._replace(outputs=size) for axis, size in zip(axes, x.shape[2:])]
+        results[0] = taps.convolve(b, gradient, weight, back, groups, transposed=True)
+    elif of_input:
+        results[0] = _input_gradient(b, gradient, x, weight, _window(axes))
+    if of_weight:
+        if is_plain:
+            total = _weight_gradient(b, after, before, weight, _window(axes))
+        else:
+            total = taps.weight_gradient(b, after, before, weight.shape, axes, groups)
+        # An optimizer reads it beside the weight, and a loop is slow on two layouts.
+        results[1] = b.with_strides(total, b.meta(1).strides)
+    if of_bias:
+        others = [0, *range(2, x.ndim)]
+        results[2] = b.reduce("add", load(gradient), others).squeeze(*others)
+    return results
