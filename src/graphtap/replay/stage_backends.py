@@ -8,10 +8,12 @@ from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording
 from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.autograd_stages import is_eligible
+from graphtap.replay.differentiable import result_position
 from graphtap.replay.options import Options
 from graphtap.replay.partition import PlannedStage, keeps_autograd
-from graphtap.replay.replayable import early_calls
+from graphtap.replay.replayable import early_calls, needs_autograd
 from graphtap.replay.stages import BackendStage, DifferentiableStage
+from graphtap.runtime.timesheet import Activity
 
 
 class StageBackends:
@@ -43,7 +45,20 @@ class StageBackends:
             return BackendStage(recording, segment, options, frozen, written)
         if options.backend == "reference" or stage.has_autograd_hazard or not is_eligible(segment):
             return None
+        if any(value.varies or not value.is_tensor for value in segment.inputs):
+            segment.differentiated = result_position(segment)
+        elif segment.mode.autocast:
+            return None
         return DifferentiableStage(recording, segment, options, frozen, written)
+
+    def activity_of(self, stage: PlannedStage, backend: BackendStage | None) -> Activity | None:
+        """What its time counts toward. None if it is too short to be worth a look at the clock."""
+        if backend and self._options.backend != "reference":
+            return Activity.NATIVE
+        if all(map(is_about_numbers, stage.nodes)):
+            return None
+        is_recorded = not self._recording.differentiates and any(map(needs_autograd, stage.nodes))
+        return Activity.AUTOGRAD if is_recorded else Activity.ATEN
 
     def _is_frozen(self, value: Value) -> bool:
         is_state = value.node.kind in ("parameter", "constant")

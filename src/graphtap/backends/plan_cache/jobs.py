@@ -30,6 +30,7 @@ from graphtap.lowering import Segment, scalars
 from graphtap.lowering.calls import calls_to_lower
 from graphtap.lowering.lowered import is_ordinary, needs_symbols
 from graphtap.monitor.state.patches import callees_of
+from graphtap.runtime import cores
 
 
 def key_of(
@@ -70,10 +71,11 @@ class _Writer:
             "values": self._values,
             "targets": [[encode(target), _callees(target)] for target in self._targets],
             "autocast": encode(segment.mode.autocast),
+            "differentiated": segment.differentiated,
             "frozen": sorted(frozen),
             "settings": encode(environment.settings()),
             "versions": encode(environment.versions()),
-            "threads": torch.get_num_threads() if self._with_examples else None,
+            "threads": cores.thread_count() if self._with_examples else None,
         }
         return json.dumps(document, separators=(",", ":"), check_circular=False)
 
@@ -197,6 +199,7 @@ class _Reader:
             outputs=[self._values[number] for number in document["outputs"]],
             mode=Mode(autocast=decode(document["autocast"])),
             literals=self._literals,
+            differentiated=document["differentiated"],
         )
         settings = decode(document["settings"])
         return Job(segment, examples, document["frozen"], settings, document["threads"])

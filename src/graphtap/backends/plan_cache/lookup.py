@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from graphtap import torch_details
+from graphtap import _C, torch_details
 from graphtap.backends.cpu import planner, toolchain
 from graphtap.backends.plan_cache import background, disk, portable
 from graphtap.backends.plan_cache.codec import NotPortableError
@@ -17,6 +17,8 @@ from graphtap.backends.plan_cache.portable import PortablePlan
 from graphtap.backends.plans import CompiledSegment
 from graphtap.errors import CheckFailedError
 from graphtap.lowering import LoweringError, Segment
+from graphtap.runtime import cores
+from graphtap.runtime.timesheet import Activity
 
 
 class _Entry:
@@ -30,6 +32,8 @@ class _Entry:
     def collect(self) -> None:
         if self.ticket and self.ticket.is_done():
             reply, self.ticket = self.ticket.reply, None
+            if reply:
+                _C.add_seconds(Activity.COMPILING_IN_BACKGROUND, reply["seconds"])
             if reply and "plan" in reply:
                 self.plans.insert(0, PortablePlan(reply.pop("plan")))
 
@@ -67,7 +71,7 @@ class PlanLookup:
             if reply and "error" in reply:
                 raise _error_in(reply)
         for plan in entry.plans:
-            is_tuned = plan.threads == torch.get_num_threads() or not toolchain.has_compiler()
+            is_tuned = plan.threads == cores.thread_count() or not toolchain.has_compiler()
             if is_tuned and plan.holds_for(inputs) and plan.has_kernels():
                 return plan.link()
         return None
