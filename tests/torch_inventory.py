@@ -65,6 +65,13 @@ CORE = {
     "torch._C._autograd: _top_saved_tensors_default_hooks": (
         "standing aside for hooks on saved tensors"
     ),
+    "torch.utils.checkpoint: _checkpoint_hook _CheckpointFrame _StopRecomputationError": (
+        "following a checkpoint's recomputation"
+    ),
+    (
+        "torch._C._autograd: _push_saved_tensors_default_hooks _pop_saved_tensors_default_hooks"
+    ): "the same",
+    "torch._C._functorch: is_functorch_wrapped_tensor get_unwrapped": "calls under torch.func",
     "torch._C._dynamo.eval_frame: get_eval_frame_callback": (
         "knowing whether torch.compile is running"
     ),
@@ -175,6 +182,20 @@ OPTIONAL = {
         "_is_grad_layout_enforcement_enabled _get_miopen_immediate"
     ): "guards",
     "torch._C: _get_fa3_sdp_enabled _get_overrideable_sdp_enabled": "guards",
+    (
+        "torch._C._functorch: _vmap_increment_nesting _grad_increment_nesting "
+        "_jvp_increment_nesting _vmap_decrement_nesting _grad_decrement_nesting "
+        "_jvp_decrement_nesting _add_batch_dim _remove_batch_dim _wrap_for_grad _unwrap_for_grad "
+        "set_inplace_requires_grad_allowed get_inplace_requires_grad_allowed maybe_get_level "
+        "current_level"
+    ): "replaying torch.func",
+    "torch._C: _enter_dual_level _exit_dual_level _set_fwd_grad_enabled": "the same",
+    (
+        "torch._C._autograd: _saved_tensors_hooks_disable _saved_tensors_hooks_enable "
+        "_saved_tensors_hooks_get_disabled_error_message"
+    ): "the same",
+    "torch._C._dynamo.compiled_autograd: set_autograd_compiler": "the same",
+    "torch: _refs _meta_registrations": "the same",
     "torch._C._nn: _parse_to": "a known builtin",
     (
         "torch._C._functorch: unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor"

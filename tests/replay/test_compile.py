@@ -8,11 +8,11 @@ import pickle
 import subprocess
 import sys
 import threading
+import uuid
 import weakref
 
 import pytest
 import torch
-import torch.utils.checkpoint
 from torch import nn
 from torch.testing import assert_close
 
@@ -165,12 +165,11 @@ def test_explain_says_where_a_pinned_number_came_from_and_when_recording_has_sto
 
 
 def test_explain_names_the_library_function_that_the_program_called():
-    fast = reference(lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False))
+    fast = reference(lambda x: x + len(uuid.uuid4().hex))
     for _ in range(2):
         fast(torch.ones(2, requires_grad=True))
     assert (
-        "inside checkpoint(), " in (text := str(graphtap.explain(fast)))
-        and "graphtap.pure" not in text
+        "inside uuid4(), " in (text := str(graphtap.explain(fast))) and "graphtap.pure" not in text
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from scenarios import as_in_eager
 from torch import nn, optim
 from torch.nn import functional
 from torch.testing import assert_close
@@ -239,3 +240,74 @@ def test_accumulation_with_and_without_autocast(autocast):
     (expected, _), (actual, fast) = trained(lambda step: step), trained(graphtap.compile)
     assert_close(actual, expected, rtol=1e-2 if autocast else 1e-4, atol=1e-3 if autocast else 1e-6)
     assert graphtap.explain(fast).hits == 8, graphtap.explain(fast)
+
+
+def test_sparse_adam():
+    def scenario(wrap):
+        table = nn.Embedding(12, 4, sparse=True)
+        optimizer = optim.SparseAdam(table.parameters())
+
+        def step(ids):
+            optimizer.zero_grad()
+            table(ids).square().sum().backward()
+            optimizer.step()
+
+        fast = wrap(step)
+        return [fast(torch.randint(12, (8,))) for _ in range(8)], table.weight
+
+    as_in_eager(scenario, hits=4, backend="reference")
+
+
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_lbfgs(search):
+    def scenario(wrap):
+        layer = nn.Linear(4, 2)
+        optimizer = optim.LBFGS(
+            layer.parameters(), max_iter=2, history_size=2, line_search_fn=search
+        )
+
+        def step(x):
+            def closure():
+                optimizer.zero_grad()
+                loss = (layer(x).tanh() - x[:, :2]).square().mean()
+                loss.backward()
+                return loss
+
+            return optimizer.step(closure)
+
+        fast = wrap(step)
+        return [fast(torch.randn(8, 4)) for _ in range(12)], layer.weight
+
+    as_in_eager(scenario, hits=3, backend="reference")
+
+
+def test_a_view_of_a_weight_from_an_earlier_stage_leaves_the_update_to_the_backend():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+    @graphtap.compile(backend=lambda module, _: module)
+    def step(x):
+        optimizer.zero_grad()
+        loss = model(x).sum()
+        (loss * 2 if loss < 1e9 else loss).backward()
+        optimizer.step()
+
+    for _ in range(4):
+        step(torch.ones(2, 4))
+    report = graphtap.explain(step)
+    assert report.hits == 2 and "one by one" not in str(report)
+
+
+@pytest.mark.parametrize("is_mask", [True, False])
+def test_explain_blames_a_mask_only_if_there_is_one(is_mask):
+    weight = nn.Parameter(torch.ones(4))
+
+    @graphtap.compile(backend="reference")
+    def step(counts):
+        rows = weight[counts > 0] if is_mask else weight.repeat_interleave(counts)
+        rows.sum().backward()
+
+    step(torch.arange(4))
+    text = str(graphtap.explain(step))
+    assert ("mask" in text.partition("because")[2].replace(__file__, "")) is is_mask
+    assert ("getitem" if is_mask else "repeat_interleave") in text

@@ -171,7 +171,7 @@ class Calls(TorchFunctionMode):
         if not opened or recorder.stopped:
             return result
         is_plain = not transforms.has_wrappers((args, kwargs, result))
-        if is_plain or transforms.reads_values(opened, result):
+        if (is_plain and not opened.inner) or transforms.reads_values(opened, result):
             return self.safely(self._finish, opened, func, args, result, otherwise=result)
         self.safely(self._account_for, func)
         self.safely(transforms.finish_as_ops, recorder, opened, result)

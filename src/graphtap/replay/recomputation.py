@@ -16,6 +16,7 @@ def recomputation_starts(nodes: Iterable[Node]) -> set[Node]:
     """The first call that each step of backward makes from Python with gradients on."""
     starts: dict[Node | None, Node] = {}
     for node in nodes:
-        if node.phase == "backward" and node.mode.grad and not is_bare_op(node):
+        is_call = node.target is not None and not is_bare_op(node)
+        if is_call and node.phase == "backward" and node.mode.grad:
             starts.setdefault(node.forward, node)
     return set(starts.values())

@@ -33,7 +33,7 @@ def _wraps(context: Context, call: Call) -> None:
 
 @row(of=_functorch, named="_vmap_decrement_nesting _grad_decrement_nesting _jvp_decrement_nesting")
 @row(of=_functorch, named="set_inplace_requires_grad_allowed get_inplace_requires_grad_allowed")
-@row(of=_functorch, named="_assert_wrapped_functional maybe_get_level current_level")
+@row(of=_functorch, named="maybe_get_level current_level")
 @row(of=torch._C, named="_enter_dual_level _exit_dual_level _set_fwd_grad_enabled")
 @row(of=torch._C._autograd, named="_saved_tensors_hooks_disable _saved_tensors_hooks_enable")
 @row(of=torch._C._autograd, named="_saved_tensors_hooks_get_disabled_error_message")

@@ -44,6 +44,8 @@ def _hooks_in(registry: dict[int, object] | None) -> tuple[object, ...]:
 
 def _is_watched(builder: RecordingBuilder, attributes: Attributes, hook: object) -> bool:
     """C code calls it, so what leads to its frame is guarded here."""
+    if hook is watch.relay:  # left by a recording that was dropped
+        return True
     if type(hook) is MethodType:
         return _is_watched(builder, attributes, hook.__func__)
     if type(hook) is functools.partial:
