@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from graphtap import _C
 from graphtap.graph.modes import current_mode, switched
 from graphtap.lowering import Segment
 from graphtap.monitor.state import settings
+from graphtap.runtime.timesheet import Activity
 from graphtap.signals import reraise_interrupt
 
 _Change = Callable[[Tensor], Tensor]
@@ -188,7 +190,9 @@ class _Replay(torch.autograd.Function):
         gradients = None
         if saved is not None and _can_use_plan(tangent):
             plain = tangent.resolve_conj().resolve_neg().contiguous()
+            activity = _C.spend_time_on(Activity.NATIVE)
             gradients = run.derivative.gradients(saved, plain)
+            _C.spend_time_on(activity)
         if gradients is None:
             gradients = run.stage.through_autograd(
                 run, tangent, [_is_wanted(node) for node, _ in ctx.next_functions]

@@ -12,7 +12,7 @@ from graphtap.graph.ir import values_made, values_used
 from graphtap.monitor import Recording
 from graphtap.monitor.state.steps import Effect
 from graphtap.monitor.tensors.backward_call import RunBackward
-from graphtap.replay.replayable import needs_autograd
+from graphtap.replay.replayable import early_calls, needs_autograd
 
 
 def move_checks_before_reduction(recording: Recording) -> None:
@@ -28,7 +28,8 @@ def move_checks_before_reduction(recording: Recording) -> None:
     # Backward may read any of this, and the nodes after it may read what it makes.
     touched = {value.root for node in nodes[: commit + 1] for value in _tensors_of(node)}
     moved: dict[Node, None] = {}
-    for check in (node for node in later if node.kind == "check"):
+    early = set(early_calls(recording))  # which come first anyway
+    for check in (node for node in later if node.kind == "check" and node not in early):
         wanted = _closure(check, needs, moved)
         if not all(_can_move(node, touched, recording) for node in wanted):
             return

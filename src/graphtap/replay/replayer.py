@@ -99,6 +99,7 @@ class Replayer:
         self._updates_state = False
         self._longest_recording = 0
         self._has_missed_once = False
+        self._was_first_call_refused = False
 
     def call(self, program: Program, args: Args, kwargs: Kwargs) -> object:
         if self.budget.calls_to_skip:
@@ -250,6 +251,7 @@ class Replayer:
             elif was_passed and not self._turn.is_closed:  # the others may be to blame
                 self._turn.close()
             else:
+                self._was_first_call_refused = self.statistics.recordings == 1
                 self._refuse(refusal, seen.stack)
                 self.budget.back_off(for_good=isinstance(refusal, TooManyCallsError))
                 self._on_refusal(refusal, seen.stack)
@@ -268,6 +270,8 @@ class Replayer:
             self.is_trivial = True
             return
         _forget_modules(recording, keeps_layers=self.options.level == "module")
+        if self.statistics.refusals.total() == 1 and self._was_first_call_refused:
+            self.statistics.refusals.clear()  # it only set things up
         self._updates_state |= recording.updates_state
         self._longest_recording = max(self._longest_recording, len(nodes))
         self.cache.add(Trace(recording, self.options), failed)

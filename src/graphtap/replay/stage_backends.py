@@ -6,6 +6,7 @@ from graphtap.graph import Node, Value
 from graphtap.lowering import Segment, can_lower
 from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording
+from graphtap.monitor.tensors.backward_call import runs_autograd
 from graphtap.monitor.tensors.mutations import history_changed_by
 from graphtap.replay.autograd_stages import is_eligible
 from graphtap.replay.differentiable import result_position
@@ -57,6 +58,8 @@ class StageBackends:
             return Activity.NATIVE
         if all(map(is_about_numbers, stage.nodes)):
             return None
+        if runs_autograd(stage.nodes[0]):
+            return Activity.AUTOGRAD
         is_recorded = not self._recording.differentiates and any(map(needs_autograd, stage.nodes))
         return Activity.AUTOGRAD if is_recorded else Activity.ATEN
 

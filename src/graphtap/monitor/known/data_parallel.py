@@ -88,6 +88,14 @@ def _syncs_buffers(context: Context, call: Call) -> None:
     builder.effect(_forget_sync, model)
 
 
+@row(DistributedDataParallel._check_sync_bufs_post_fwd)
+def _has_no_hook(context: Context, call: Call) -> None:
+    """It would read the list of buffers, which each broadcast replaces."""
+    if context.builder.strict and not hasattr(call.args[0], "buffer_hook"):
+        context.attributes.load(call.args[0], "buffer_hook")
+        context.replace(call, bool)
+
+
 def _record(
     context: Context,
     call: Call,
