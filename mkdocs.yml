@@ -23,6 +23,7 @@ nav:
       - guides/features.md
       - guides/compile.md
       - guides/serving.md
+      - guides/training.md
       - guides/export.md
       - guides/extensions.md
       - guides/functions.md

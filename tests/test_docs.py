@@ -60,7 +60,7 @@ def test_examples_run(name, tmp_path, monkeypatch, capsys, request):
     """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(webbrowser, "open", lambda url: True)
-    if "from_pretrained" in PAGES[name]:  # whose kernels are not worth the wait
+    if "import peft" in PAGES[name]:  # such models' kernels are not worth the wait
         monkeypatch.delenv("GRAPHTAP_SYNC")
         request.addfinalizer(background.stop)
     script = tmp_path / "example.py"

@@ -92,3 +92,42 @@ def test_torchrun_writes_a_file_for_each_rank(python, tmp_path):
     assert [
         graphtap.load(tmp_path / f"g.rank{n}.json")["ones"].outputs[0].shape for n in (0, 1)
     ] == [(1,), (2,)]
+
+
+SWEEP = """
+import gc, weakref
+import torch
+from torch import nn
+
+def step(model, optimizer, x):
+    optimizer.zero_grad()
+    loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+def train(is_inline):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(10):
+        if is_inline:
+            model(torch.randn(3, 4)).sum().backward()
+            optimizer.step()
+        else:
+            step(model, optimizer, torch.randn(3, 4))
+    print(f"{model[0].weight.sum():.3f}")
+    return weakref.ref(model)
+
+torch.manual_seed(0)
+first = train(is_inline=True)
+train(is_inline=False)
+gc.collect()
+raise SystemExit(3 if first() is None else 1)
+"""
+
+
+def test_compile_replays_a_script_and_lets_its_models_go(python):
+    expected = python(SWEEP, "train.py")
+    actual = python(SWEEP, "-m graphtap run --compile train.py")
+    assert (actual.returncode, actual.stdout) == (3, expected.stdout), actual.stderr
+    assert "Running took" in actual.stderr and "  step (" in actual.stderr

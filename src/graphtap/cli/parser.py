@@ -110,6 +110,7 @@ _OPTIONS: dict[str, _Option] = {
     "profile": _switch(
         "--profile", "also time each step of the plan, against the limits of this machine"
     ),
+    "compile": _switch("--compile", "speed the script up, and record no graph"),
     "json": _switch("--json", "print one JSON object"),
     "traceback": _switch("--traceback", "on an error, print the whole traceback"),
     "depth": _number("--depth", 0, None, "open N levels of groups, not just what fits a screen"),
@@ -138,9 +139,9 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
     ),
     "run": (
         script.run,
-        "record an unchanged script, keeping its output and exit status",
-        "file steps values script arguments",
-        ["train.py --epochs 1", "-o step.html --steps 2-3 --values train.py"],
+        "record or speed up an unchanged script, keeping its output and exit status",
+        "file steps values compile script arguments",
+        ["train.py --epochs 1", "--compile train.py", "-o step.html --steps 2-3 --values train.py"],
     ),
     "profile": (
         commands.profile,

@@ -1,10 +1,11 @@
-"""`graphtap run`: records a script that knows nothing of graphtap."""
+"""`graphtap run`: records or speeds up a script that knows nothing of graphtap."""
 
 import os
 import re
 import sys
 from argparse import ArgumentTypeError, Namespace
 from contextlib import ExitStack
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,9 @@ from graphtap.api import Graph
 from graphtap.cli import commands
 from graphtap.cli.output import Output
 from graphtap.errors import GraphtapError
+from graphtap.replay.explanation import explain_frames
+from graphtap.replay.options import Options, is_set
+from graphtap.replay.scripts import ScriptFrames
 
 
 def steps(text: str) -> range:
@@ -64,21 +68,37 @@ class _Window:
 
 
 def run(options: Namespace, output: Output) -> int:
-    script, path = (
-        Path(options.script),
-        _for_this_rank(Path(options.output or f"{Path(options.script).stem}.html")),
-    )
+    script = Path(options.script)
     if not script.is_file():
         raise GraphtapError(
             "there is no such file",
             place=script,
             remedy="Write: graphtap run [-o FILE] script.py ARGS",
         )
+    sys.argv = [options.script, *options.arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    return (_replay if options.compile else _record)(script, options, output)
+
+
+def _replay(script: Path, options: Namespace, output: Output) -> int:
+    if options.output or options.steps or options.values:
+        remedy = "Leave out --compile, or -o, --steps and --values."
+        raise GraphtapError("--compile records no graph", remedy=remedy)
+    execute = partial(_execute, os.path.abspath(script))
+    if is_set("GRAPHTAP_DISABLE"):
+        return execute()
+    frames = ScriptFrames(Options(verify=is_set("GRAPHTAP_VERIFY")))
+    status = frames.run_script(execute)
+    if os.environ.get("RANK", "0") == "0":
+        output.note(explain_frames(frames))
+    return status
+
+
+def _record(script: Path, options: Namespace, output: Output) -> int:
+    path = _for_this_rank(Path(options.output or f"{script.stem}.html"))
     commands.check_output(path)
     path = path.expanduser().absolute()  # the script may change its folder
     window = _Window(options.steps, options.values)
-    sys.argv = [options.script, *options.arguments]
-    sys.path.insert(0, str(script.resolve().parent))
     with ExitStack() as stack:
         if options.steps:
             stack.enter_context(register_optimizer_step_post_hook(window.after_step))

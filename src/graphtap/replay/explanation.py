@@ -12,8 +12,8 @@ from graphtap.analysis.units import plural
 from graphtap.graph import Varies
 from graphtap.graph.printer import printable, show_leaf
 from graphtap.replay import time_report
-from graphtap.replay.compiled import Compiled, State
-from graphtap.replay.inner import InnerFrame
+from graphtap.replay.compiled import Compiled
+from graphtap.replay.inner import InnerFrame, InnerFrames
 from graphtap.replay.misses import Miss, named
 from graphtap.replay.names import module_paths, program_name
 from graphtap.replay.replayer import Replayer
@@ -52,11 +52,11 @@ def explain(compiled: object) -> Explanation:
         )
     state, program = compiled._graphtap, compiled.__wrapped__
     own = [replayer for replayer in (state.replayer, state.inner.own_forward) if replayer]
-    seconds = _seconds(state)
+    seconds = _seconds(state.inner)
     if state.is_disabled:
         lines = [f"{program_name(program)}: replay is off, because GRAPHTAP_DISABLE is set."]
     else:
-        lines = _report(program, state, own, seconds)
+        lines = _report(program, state.inner, own)
     hits = sum(replayer.statistics.hits for replayer in own)
     return Explanation(
         hits=hits,
@@ -67,28 +67,35 @@ def explain(compiled: object) -> Explanation:
     )
 
 
-def _seconds(state: State) -> Seconds:
+def explain_frames(frames: InnerFrames) -> str:
+    """Of a script, which has no calls of its own."""
+    return "\n".join(map(printable, _report(None, frames, [])))
+
+
+def _seconds(within: InnerFrames) -> Seconds:
     """Methods that run no model, such as one that saves it, are left out."""
-    seconds = seconds_on(state.inner.timesheet)
-    for use in [*state.inner.methods.values()]:
+    seconds = seconds_on(within.timesheet)
+    for use in [*within.methods.values()]:
         if not use.calls_with_modules:
             rest = seconds[Activity.PYTHON] - use.timesheet.seconds(Activity.PYTHON)
             seconds[Activity.PYTHON] = max(rest, 0.0)
     return seconds
 
 
-def _report(program: object, state: State, own: list[Replayer], seconds: Seconds) -> list[str]:
-    frames = [frame for frame in [*state.inner.frames.values()] if not frame.replayer.is_trivial]
+def _report(program: object, within: InnerFrames, own: list[Replayer]) -> list[str]:
+    seconds = _seconds(within)
+    frames = [frame for frame in [*within.frames.values()] if not frame.replayer.is_trivial]
     inner = [frame.replayer for frame in frames]
-    backend = state.replayer.options.backend
+    backend = within.options.backend
     lines = [*time_report.summary(seconds, has_own_backend=not isinstance(backend, str))]
     lines += time_report.advice(
         seconds,
         is_compiling=any(map(_is_compiling, _traces([*own, *inner]))),
         is_native=backend == "native",
     )
-    lines += [""] if lines else []
-    lines += _headlines(program_name(program), state, own)
+    if own:
+        lines += [""] if lines else []
+        lines += _headlines(program_name(program), within, own)
     # A first call often sets things up, which is no reason to speak of a frame that replays now.
     refused = [replayer for replayer in inner if 2 * replayer.statistics.hits < _calls([replayer])]
     refusals = sum((replayer.statistics.refusals for replayer in own), Counter[Miss]())
@@ -104,10 +111,10 @@ def _report(program: object, state: State, own: list[Replayer], seconds: Seconds
     return lines + _section("Traces:", described)
 
 
-def _headlines(name: str, state: State, own: list[Replayer]) -> Iterator[str]:
+def _headlines(name: str, within: InnerFrames, own: list[Replayer]) -> Iterator[str]:
     methods = {
         method: use.calls_with_modules
-        for method, use in [*state.inner.methods.items()]
+        for method, use in [*within.methods.items()]
         if method and use.calls_with_modules
     }
     for method, calls in methods.items():

@@ -15,6 +15,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from graphtap import _C
 from graphtap.errors import NotReplayableError
@@ -32,13 +33,13 @@ _TRIAL = 16  # calls in which the hook has to be of use, or it is left off
 _MODULE_CALL = nn.Module._call_impl.__code__
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-_StandIn = Callable[[], object]
-_Decide = Callable[[FunctionType, tuple[object, ...]], _StandIn | None]
+StandIn = Callable[[], object]
+_Decide = Callable[[FunctionType, tuple[object, ...]], StandIn | None]
 
 
 @dataclass(frozen=True)
 class InnerFrame:
-    owner: nn.Module | CodeType
+    owner: nn.Module | Optimizer | CodeType
     is_forward: bool  # the module is entered by its `forward`, and so without its hooks
     replayer: Replayer
     name: str = ""  # of a function, which a decorator's code does not tell
@@ -53,7 +54,7 @@ class MethodUse:
 
 class InnerFrames:
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self.options = options
         self.timesheet = _C.Timesheet()  # of the whole program
         dynamic = options.dynamic  # its names are those of the program's own arguments
         inner = replace(options, dynamic=dynamic if isinstance(dynamic, bool) else None)
@@ -82,7 +83,7 @@ class InnerFrames:
         self._calls += 1
         if not self._is_worth_the_hook():
             return _C.call_at_eager_depth(program, args, kwargs)
-        return _under_hook(partial(self._decide, program), self._ignored, program, args, kwargs)
+        return under_hook(partial(self._decide, program), self._ignored, program, args, kwargs)
 
     def refused(self, refusal: NotReplayableError, stack: watch.Stack) -> None:
         """A recording of the program, or of a frame inside it, stopped at these lines."""
@@ -106,7 +107,7 @@ class InnerFrames:
 
     def _decide(
         self, root: Program, function: FunctionType, arguments: tuple[Any, ...]
-    ) -> _StandIn | None:
+    ) -> StandIn | None:
         """What the hook is to run in the frame's place, if anything."""
         if _C.is_watching():
             return None
@@ -114,7 +115,7 @@ class InnerFrames:
 
     def _whole(
         self, root: Program, function: FunctionType, arguments: tuple[Any, ...]
-    ) -> _StandIn | None:
+    ) -> StandIn | None:
         code = function.__code__
         if function is getattr(root, "__func__", root):
             return None
@@ -123,7 +124,7 @@ class InnerFrames:
         if module := _entered_by_forward(function, arguments):
             return None if module[0] is root else self._forward(function, arguments, *module)
         replayer = None
-        if _is_candidate(code):
+        if is_candidate(code):
             replayer = self._replayer_for(code, name=function.__qualname__)
         if replayer is None or replayer.is_trivial:
             if not _may_be_forward(function) and code not in self._split:
@@ -136,7 +137,7 @@ class InnerFrames:
     def run_forward(self, forward: Program, args: Args, kwargs: Kwargs) -> object:
         if self.own_forward is None:
             self.own_forward = Replayer(
-                self._options, run_as_python=self.run, on_refusal=self.refused, by_identity=False
+                self.options, run_as_python=self.run, on_refusal=self.refused, by_identity=False
             )
         call = _C.call_with_headroom, self.own_forward.call, forward, args, kwargs
         return self.timesheet(Activity.GUARDS, _without_hook, *call)
@@ -152,7 +153,7 @@ class InnerFrames:
         is_on_trial = idle_calls < _TRIAL or idle_calls % _TRIAL == 0
         if not is_on_trial or thread in self._threads_in_methods:
             return method(*args, **kwargs)
-        hooked = partial(_under_hook, self._decide_in_method, self._ignored_in_methods)
+        hooked = partial(under_hook, self._decide_in_method, self._ignored_in_methods)
         was_serving = is_serving.get()
         try:
             self._threads_in_methods.add(thread)
@@ -171,7 +172,7 @@ class InnerFrames:
 
     def _decide_in_method(
         self, function: FunctionType, arguments: tuple[Any, ...]
-    ) -> _StandIn | None:
+    ) -> StandIn | None:
         code = function.__code__
         if _C.is_watching():
             return None
@@ -190,7 +191,7 @@ class InnerFrames:
 
     # The frames under either
 
-    def _module_call(self, function: FunctionType, arguments: tuple[Any, ...]) -> _StandIn | None:
+    def _module_call(self, function: FunctionType, arguments: tuple[Any, ...]) -> StandIn | None:
         module, args, kwargs = arguments
         self._modules_seen += 1
         replayer = self._replayer_for(module)
@@ -198,7 +199,7 @@ class InnerFrames:
 
     def _forward(
         self, function: FunctionType, arguments: tuple[Any, ...], module: nn.Module, is_direct: bool
-    ) -> _StandIn | None:
+    ) -> StandIn | None:
         """If the module's own call could not be replayed, only a hook leaves hope for this."""
         if not is_direct and not (module._forward_hooks or module._forward_pre_hooks):
             return None
@@ -208,7 +209,7 @@ class InnerFrames:
         return self._stand_in(replayer, MethodType(function, module), args[1:], kwargs)
 
     def _replayer_for(
-        self, owner: nn.Module | CodeType, *, is_forward: bool = False, name: str = ""
+        self, owner: nn.Module | Optimizer | CodeType, *, is_forward: bool = False, name: str = ""
     ) -> Replayer | None:
         key = id(owner), is_forward
         if key not in self.frames:
@@ -237,7 +238,7 @@ class InnerFrames:
 
     def _stand_in(
         self, replayer: Replayer | None, program: Program, args: Args, kwargs: Kwargs
-    ) -> _StandIn | None:
+    ) -> StandIn | None:
         if replayer is None or replayer.is_trivial or replayer.skips_call():
             return None
         return partial(self._replay, replayer, program, args, kwargs)
@@ -254,7 +255,7 @@ class InnerFrames:
                 self._last_useful_call = self._calls  # the frames inside it have yet to be tried
 
 
-def _under_hook(
+def under_hook(
     decide: _Decide, ignored: dict[int, CodeType], program: Program, args: Args, kwargs: Kwargs
 ) -> object:
     outer = None
@@ -302,7 +303,7 @@ def _entered_by_forward(
     return args[0], caller is None or caller.f_code.co_filename != _MODULE_CALL.co_filename
 
 
-def _is_candidate(code: CodeType) -> bool:
+def is_candidate(code: CodeType) -> bool:
     """A module's `forward` is replayed as a call of the module, hooks and all."""
     is_users = watch.origin(code.co_filename) is watch.Origin.USER
     is_named = code.co_name == "<lambda>" or not code.co_name.startswith(("<", "__", "forward"))

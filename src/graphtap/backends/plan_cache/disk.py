@@ -1,22 +1,26 @@
 """Plans on disk. Whatever is wrong with the folder costs time, never correctness.
 
 Each key has a folder, with a file for each of its plans. A file is named by the hash of its key and
-content, and appears by renaming, so processes need no lock.
+content, and appears by renaming, so readers need no lock.
 """
 
 from __future__ import annotations
 
+import fcntl
 import functools
 import hashlib
 import os
+import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from graphtap.files.user_cache import cache_folder, is_private_file, private_folder
 
 SIZE_LIMIT = 256 << 20
 MOST_PLANS = 16  # that are read for one key, the newest first
+_PATIENCE = 60.0  # seconds
 
 
 def default_folder() -> Path | None:
@@ -55,6 +59,28 @@ def save(key: str, text: str) -> None:
         finally:
             partial.unlink(missing_ok=True)
     _trim_once(root)
+
+
+@contextmanager
+def compiling(key: str) -> Iterator[None]:
+    """Waits while another process compiles a plan for this key, as the ranks of one job would."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if root := default_folder():
+                (root / key).mkdir(mode=0o700, exist_ok=True)
+                descriptor = os.open(root / key, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                _lock(descriptor)
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    """It gives up in time, since the other process may have been suspended."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
 
 
 def trim(root: Path) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from graphtap.backends.cpu import toolchain
 from graphtap.backends.plan_cache import disk, environment, portable
-from graphtap.backends.plan_cache.jobs import read_job
+from graphtap.backends.plan_cache.jobs import Job, read_job
 from graphtap.backends.plan_cache.mailbox import Mailbox
 
 IDLE_SECONDS = 15.0
@@ -61,10 +61,20 @@ def _answer(request: dict[str, Any]) -> dict[str, object]:
         job = read_job(request["job"])
         environment.apply_settings(job.settings)
         torch.set_num_threads(job.threads)
-        text = portable.build(job)
+        with disk.compiling(request["key"]):
+            text = _compiled_elsewhere(request["key"], job)
+            if text is None:
+                disk.save(request["key"], text := portable.build(job))
     except Exception as error:
         details = {"cause": getattr(error, "cause", str(error))}
         details["place"] = str(getattr(error, "place", None) or "")
         return {"error": type(error).__name__, **details}
-    disk.save(request["key"], text)
     return {"plan": text}
+
+
+def _compiled_elsewhere(key: str, job: Job) -> str | None:
+    for text in disk.load(key):
+        plan = portable.PortablePlan(text, is_new=False)
+        if plan.threads == job.threads and plan.holds_for(job.examples) and plan.has_kernels():
+            return text
+    return None
