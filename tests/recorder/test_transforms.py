@@ -4,6 +4,7 @@ import pytest
 import torch
 from scenarios import as_in_eager, outcome
 from torch import func, nn
+from torch.autograd import forward_ad
 
 STATE = {"scale": 2.0}
 
@@ -101,7 +102,13 @@ def test_backward_outside(transform):
     as_in_eager(scenario, **expected)
 
 
+def tangent(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
+
+
 REFUSED = {
+    "outside torch.func": tangent,
     "tolist() is called under": func.grad(lambda x: x.sum() * x.tolist()[0]),
     "has wrapped is kept": func.grad(lambda x: STATE.update(kept=x) or x.sum()),
     "raises under": lambda x: outcome(func.vmap(torch.Tensor.item), x),

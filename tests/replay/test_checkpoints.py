@@ -84,6 +84,19 @@ def test_nested_under_autocast(reentrant):
     as_in_eager(scenario, hits=3, backend="reference")
 
 
+def test_a_layer_that_autocast_casts_once_and_an_op_that_it_leaves_alone():
+    def scenario(wrap):
+        layer = nn.Linear(4, 4)
+
+        def block(x):
+            return torch.cdist(layer(x), layer(x + 1), compute_mode="use_mm_for_euclid_dist")
+
+        forward = torch.autocast("cpu")(through([block], use_reentrant=False))
+        return train(wrap, layer, forward)
+
+    as_in_eager(scenario, hits=3, backend="reference")
+
+
 @pytest.mark.parametrize("stops_early", [True, False])
 @pytest.mark.parametrize(
     "make_last",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from graphtap.errors import CheckFailedError, GraphtapError, GraphtapWarning
-from graphtap.graph.interpreter import Interpreter, successful_calls
+from graphtap.graph.interpreter import Interpreter, mode_to_call_in, successful_calls
 from graphtap.graph.ir import Graph, Node, Value
 from graphtap.graph.modes import Mode, switched
 from graphtap.graph.targets import Unbound, expect
@@ -62,10 +62,10 @@ def run(
     dead = last_uses(calls, keep) if keep is not None else {}
     evaluator = Evaluator(env)
     for node in calls:
-        if node.mode == mode:
+        if (wanted := mode_to_call_in(node)) == mode:
             evaluator.call(node)
         else:
-            with switched(mode, node.mode):
+            with switched(mode, wanted):
                 evaluator.call(node)
         for value in dead.get(node, ()):
             env.pop(value, None)

@@ -6,7 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Generic, TypeVar
 
+from torch._ops import OpOverload
+
 from graphtap.graph.ir import Node, Value
+from graphtap.graph.modes import Mode
 from graphtap.graph.trees import leaves
 
 T = TypeVar("T")
@@ -15,6 +18,16 @@ T = TypeVar("T")
 def is_unpacked(node: Node) -> bool:
     """Its inner values are read later, so calling it would not give all that is needed."""
     return "unpacked" in node.marks
+
+
+def is_bare_op(node: Node) -> bool:
+    """Whether C++ ran it, inside a call or outside any."""
+    return isinstance(node.target, OpOverload) and not node.inner
+
+
+def mode_to_call_in(node: Node) -> Mode:
+    """A bare op has been through autocast already, which may have chosen to leave it alone."""
+    return node.mode._replace(autocast=()) if node.mode.autocast and is_bare_op(node) else node.mode
 
 
 def calls_in(nodes: Iterable[Node], opens: Callable[[Node], bool] = is_unpacked) -> Iterator[Node]:

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from graphtap.graph.ir import Mark, Value
+from graphtap.graph.ir import Mark, Node, Value
 from graphtap.graph.trees import leaves
 from graphtap.recorder import ops
 from graphtap.recorder.recorder import Open, Recorder
@@ -84,6 +84,8 @@ def reads_through_pointer(
     if len(opened.inner) == 1 and opened.inner[0].inputs == opened.inputs:
         return False
     used = {value.first for op in opened.inner for value in op.inputs}
+    if opened.node.mode.autocast:
+        used |= _weights_behind_cached_casts(opened.node, used)
     unused = [v for v in suspects if v.is_tensor and v.first not in used]
     if not unused or ops.reads_metadata_only(opened.node.name):
         return False
@@ -91,3 +93,13 @@ def reads_through_pointer(
         entry.value for entry in map(recorder.tracker.entry, leaves(result, Tensor)) if entry
     ]
     return any(value not in returned for value in unused)
+
+
+def _weights_behind_cached_casts(call: Node, used: set[Value]) -> set[Value]:
+    earlier = {value.node for value in used} - {call}
+    return {
+        op.inputs[0].first
+        for node in earlier
+        for op in node.walk()
+        if op.name == "_to_copy" and op.outputs[0] in used
+    }

@@ -17,7 +17,7 @@ import torch
 from graphtap import _C
 from graphtap.errors import CheckFailedError
 from graphtap.graph import Mode, Node, Value
-from graphtap.graph.interpreter import Interpreter, successful_calls
+from graphtap.graph.interpreter import Interpreter, mode_to_call_in, successful_calls
 from graphtap.graph.trees import leaves, make_tuple
 from graphtap.lowering import Segment
 from graphtap.monitor import Recording, Step
@@ -33,7 +33,8 @@ def placeholder(name: str = "") -> Step:
 
 def mode_at_replay(recording: Recording, node: Node) -> Mode:
     """With backward among the calls, none of them needs autograd."""
-    return node.mode._replace(grad=False) if recording.differentiates else node.mode
+    mode = mode_to_call_in(node)
+    return mode._replace(grad=False) if recording.differentiates else mode
 
 
 class Emitter(Interpreter[object]):

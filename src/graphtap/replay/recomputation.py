@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from graphtap.graph import Node
-from graphtap.replay.replayable import is_bare_op
+from graphtap.graph.interpreter import is_bare_op
 
 
 def recomputation_starts(nodes: Iterable[Node]) -> set[Node]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch._ops import OpOverload
 
 from graphtap.errors import NotReplayableError
 from graphtap.graph import Node, Value, Varies
-from graphtap.graph.interpreter import calls_in
+from graphtap.graph.interpreter import calls_in, is_bare_op
 from graphtap.graph.signatures import short_name
 from graphtap.monitor import Recording
 from graphtap.monitor.tensors import hooks
@@ -32,11 +31,6 @@ def needs_autograd(node: Node) -> bool:
         return True
     acts_on_inputs = bool(node.writes) or not node.outputs
     return acts_on_inputs and any(value.requires_grad for value in node.inputs)
-
-
-def is_bare_op(node: Node) -> bool:
-    """Whether C++ ran it, with no call from Python around it."""
-    return isinstance(node.target, OpOverload) and not node.inner
 
 
 def calls_to_make(recording: Recording, nodes: Sequence[Node]) -> Iterator[Node]:

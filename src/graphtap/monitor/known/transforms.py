@@ -11,6 +11,7 @@ from graphtap.monitor.known.table import row
 from graphtap.recorder.transforms import is_transformed
 
 _functorch = torch._C._functorch
+_TRANSFORMS = ("torch._functorch.eager_transforms", "torch._functorch.vmap")
 
 
 @row(of=_functorch, named="_vmap_increment_nesting")
@@ -47,7 +48,7 @@ def _keeps_books(context: Context, call: Call) -> None:
 def _is_inside_torch_func() -> bool:
     frame = watch.running_frame()
     while watch.origin(frame.f_code.co_filename) is not watch.Origin.USER and frame.f_back:
-        if frame.f_globals.get("__package__") == "torch._functorch":
+        if frame.f_globals.get("__name__") in _TRANSFORMS:
             return True
         frame = frame.f_back
     return False
