@@ -71,6 +71,8 @@ CORE = {
     (
         "torch._C._autograd: _push_saved_tensors_default_hooks _pop_saved_tensors_default_hooks"
     ): "the same",
+    "torch.Tensor: _is_zerotensor": "derivatives that are known to be zero, and have no memory",
+    "torch._C: _SetExcludeDispatchKeyGuard": "the same",
     "torch._C._functorch: is_functorch_wrapped_tensor get_unwrapped": "calls under torch.func",
     "torch._C._dynamo.eval_frame: get_eval_frame_callback": (
         "knowing whether torch.compile is running"

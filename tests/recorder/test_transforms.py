@@ -5,6 +5,7 @@ import torch
 from scenarios import as_in_eager, outcome
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 STATE = {"scale": 2.0}
 
@@ -46,6 +47,20 @@ def test_as_state_and_sizes_change(name):
         return seen
 
     as_in_eager(scenario, hits=1, backend="native" if name in ("jvp", "jacrev") else "reference")
+
+
+def test_tangents_that_are_known_to_be_zero():
+    def program(x):
+        def parts(y):
+            return torch.addcmul(y, x, y, value=2), torch.addcmul(x, x, y.sgn()), y.sgn()
+
+        return func.jvp(parts, (x,), (x.cos(),)), func.grad(lambda y: y.sgn().sum())(x)
+
+    def scenario(wrap):
+        fast = wrap(program)
+        return [[part.clone() for part in tree_leaves(fast(torch.randn(3)))] for _ in range(4)]
+
+    as_in_eager(scenario, hits=2)
 
 
 def test_a_branch_on_a_wrapped_value():

@@ -84,6 +84,20 @@ def test_nested_under_autocast(reentrant):
     as_in_eager(scenario, hits=3, backend="reference")
 
 
+def test_a_branch_after_a_reentrant_checkpoint_of_an_input():
+    def scenario(wrap):
+        layer = nn.Linear(4, 4)
+
+        def step(x):
+            checkpoint(layer, x, use_reentrant=True).sum().backward()
+            return x.grad * 2 if x.grad.sum() < 1e9 else x.grad
+
+        fast = wrap(step)
+        return [fast(torch.randn(4, requires_grad=True)) for _ in range(4)]
+
+    as_in_eager(scenario, hits=2, backend="reference")
+
+
 def test_a_layer_that_autocast_casts_once_and_an_op_that_it_leaves_alone():
     def scenario(wrap):
         layer = nn.Linear(4, 4)
@@ -164,7 +178,7 @@ def test_with_backward_outside_the_rest_of_the_model_is_replayed():
         return train(wrap, layers, lambda x: head(forward(x)), wraps_step=False)
 
     as_in_eager(scenario, says="does not run backward itself", backend="reference")
-    as_in_eager(scenario, says="Sequential: ", backend="reference")
+    as_in_eager(scenario, says="head (Sequential): ", backend="reference")
 
 
 @both_forms

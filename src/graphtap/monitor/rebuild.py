@@ -142,6 +142,7 @@ class Rebuilder:
         if (
             value.strides is not None
             and tensor.is_cpu
+            and not tensor._is_zerotensor()
             and tensor.untyped_storage().data_ptr() in self._shared
         ):
             builder.refuse(

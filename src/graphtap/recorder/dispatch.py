@@ -105,6 +105,9 @@ class Ops(TorchDispatchMode):
 def _run(
     function: Callable[..., object], func: Op, op: ops.Op, args: _Arguments, kwargs: _Keywords
 ) -> object:
+    if op.passes_on_zeros:  # beneath a mode, the kernels for those are off
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ZeroTensor, False):
+            return _C.call_muted(function, args, kwargs)
     result = _C.call_muted(function, args, kwargs)
     # In eager the ops inside do this; under a mode they cannot.
     if op.may_write and op.name.startswith("_foreach_"):

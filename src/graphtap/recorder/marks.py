@@ -58,7 +58,9 @@ def _without_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
     ) is RemovableHandle
     if gives_nothing or node.name.endswith("_"):
         opened.reads_data = False
-        is_outside = node.args[0].root.node.target is None
+        # A flag belongs to the tensor object, and not to its memory.
+        changed = node.args[0].first if node.name.startswith("requires_grad") else node.args[0].root
+        is_outside = changed.node.target is None
         return {"opaque", "irreversible"} if is_outside else {"opaque"}
     tensors = leaves(result, Tensor)
     if tensors and all(map(recorder.tracker.entry, tensors)):

@@ -68,6 +68,8 @@ _SCRIPT_EFFECTS = (
 ).split()
 # Forward-mode differentiation asks these of each tangent.
 _LAYOUT_QUESTIONS = ("is_same_size", "_has_same_storage_numel")
+# These hand a tensor that is known to be zero, and has no memory, on to another op.
+_PASS_ON_ZEROS = (aten.mul.Scalar, aten.add.Scalar)
 SIZED_BY_FLOATS = ("range", "interpolate", "upsample", "fractional")  # in the names of calls
 
 
@@ -81,6 +83,7 @@ class Op(NamedTuple):
     is_random: bool = False
     reads_data: bool = False  # what it returns, or how large, depends on the contents of its inputs
     is_silent: bool = False  # does nothing to tensors
+    passes_on_zeros: bool = False
     is_simple: bool = False  # none of the above
 
 
@@ -112,6 +115,7 @@ def _describe(op: Any) -> Op:
         is_random=facts.may_draw,
         reads_data=facts.reads_data,
         is_silent=op.namespace in ("profiler", "prim") or name in _LAYOUT_QUESTIONS,
+        passes_on_zeros=op in _PASS_ON_ZEROS,
     )
 
 
