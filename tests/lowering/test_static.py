@@ -117,7 +117,7 @@ def test_refuses_what_it_cannot_do_faithfully(program, cause):
 def test_refuses_to_write_aliased_inputs():
     graph = graphtap.capture(lambda x, y: x.add_(1) * y, matrices())
     x = torch.randn(4, 6)
-    with pytest.raises(LoweringError, match="shares its memory"):
+    with pytest.raises(LoweringError, match="x is written, and y views its memory"):
         lower(segment_of(graph), [x, x.view(4, 6)])
 
 

@@ -158,4 +158,4 @@ def _refuse_aliases(inputs: list[Value], examples: Sequence[Any], written: list[
         target = inputs[i].first
         for other in sharing[examples[i].untyped_storage()._cdata]:
             if other is not target:
-                raise LoweringError(f"{target.name} is written while {other.name} is a view of it")
+                raise LoweringError(f"{target.name} is written, and {other.name} views its memory")
