@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from graphtap.graph.ir import Mark, Value
+from graphtap.graph.ir import Mark, Node, Value
 from graphtap.graph.trees import leaves
 from graphtap.recorder import ops
 from graphtap.recorder.recorder import Open, Recorder
@@ -58,7 +58,9 @@ def _without_ops(recorder: Recorder, opened: Open, result: object) -> set[Mark]:
     ) is RemovableHandle
     if gives_nothing or node.name.endswith("_"):
         opened.reads_data = False
-        is_outside = node.args[0].root.node.target is None
+        # A flag belongs to the tensor object, and not to its memory.
+        changed = node.args[0].first if node.name.startswith("requires_grad") else node.args[0].root
+        is_outside = changed.node.target is None
         return {"opaque", "irreversible"} if is_outside else {"opaque"}
     tensors = leaves(result, Tensor)
     if tensors and all(map(recorder.tracker.entry, tensors)):
@@ -84,6 +86,8 @@ def reads_through_pointer(
     if len(opened.inner) == 1 and opened.inner[0].inputs == opened.inputs:
         return False
     used = {value.first for op in opened.inner for value in op.inputs}
+    if opened.node.mode.autocast:
+        used |= _weights_behind_cached_casts(opened.node, used)
     unused = [v for v in suspects if v.is_tensor and v.first not in used]
     if not unused or ops.reads_metadata_only(opened.node.name):
         return False
@@ -91,3 +95,13 @@ def reads_through_pointer(
         entry.value for entry in map(recorder.tracker.entry, leaves(result, Tensor)) if entry
     ]
     return any(value not in returned for value in unused)
+
+
+def _weights_behind_cached_casts(call: Node, used: set[Value]) -> set[Value]:
+    earlier = {value.node for value in used} - {call}
+    return {
+        op.inputs[0].first
+        for node in earlier
+        for op in node.walk()
+        if op.name == "_to_copy" and op.outputs[0] in used
+    }
