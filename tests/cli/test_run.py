@@ -127,7 +127,7 @@ raise SystemExit(3 if first() is None else 1)
 
 
 def test_compile_replays_a_script_and_lets_its_models_go(python):
-    expected = python(SWEEP, "train.py")
-    actual = python(SWEEP, "-m graphtap run --compile train.py")
-    assert (actual.returncode, actual.stdout) == (3, expected.stdout), actual.stderr
-    assert "Running took" in actual.stderr and "  step (" in actual.stderr
+    _, expected, _ = python(SWEEP, "train.py")
+    status, out, report = python(SWEEP, "-m graphtap run --compile train.py")
+    assert (status, out) == (3, expected), report
+    assert "Running took" in report and "  step (" in report
