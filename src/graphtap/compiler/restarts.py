@@ -15,11 +15,12 @@ import torch
 from graphtap.compiler.ir.operations import HostCall, Procedure
 from graphtap.compiler.ir.sizes import hint
 from graphtap.compiler.ir.values import Buffer, Object
+from graphtap.runtime.noise import draw_quickly
 
 bernoulli = torch.ops.aten.bernoulli.p
 
 # Keeping larger noise alive until the plan returns costs more than copying the generator's state.
-LARGE_NOISE = 1 << 14
+LARGE_NOISE = 1 << 12
 
 
 class Draw(NamedTuple):
@@ -37,12 +38,14 @@ def is_recorded_as_draw(call: HostCall, device: torch.device) -> bool:
         return False
     if call.function is not bernoulli or call.kwargs or not isinstance(call.result, Buffer):
         return False
-    return hint(call.result.view.numel) >= LARGE_NOISE
+    return len(call.args) == 2 and hint(call.result.view.numel) >= LARGE_NOISE
 
 
-def draw(*args: object) -> tuple[torch.Tensor, Draw]:
+def draw(like: torch.Tensor, chance: object) -> tuple[torch.Tensor, Draw]:
     before = torch.default_generator.get_state()
-    noise = bernoulli(*args)
+    noise = draw_quickly(like, chance, before)
+    if noise is None:
+        noise = bernoulli(like, chance)
     return noise, Draw(before, torch.default_generator.get_state())
 
 

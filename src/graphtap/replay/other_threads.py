@@ -4,19 +4,11 @@ tensor.
 
 from __future__ import annotations
 
-import os
-import sys
-import threading
 from collections.abc import Iterable
-from functools import cache
-from traceback import walk_stack
-from weakref import WeakSet
 
 from graphtap.errors import NotReplayableError
-from graphtap.frames import watch
 from graphtap.graph import Node, Varies
-
-_seen_in_program: WeakSet[threading.Thread] = WeakSet()
+from graphtap.runtime.threads import is_alone
 
 
 class OtherThreadsError(NotReplayableError):
@@ -42,34 +34,9 @@ def branch_after_change(nodes: Iterable[Node]) -> tuple[Node, str] | None:
 
 
 def require_lone_thread(check: Node, change: str) -> None:
-    for thread in threading.enumerate():
-        if thread.ident != threading.get_ident() and not _is_housekeeper(thread):
-            cause = (
-                "another thread is running, and the program branches on "
-                f"a value after it has {change}"
-            )
-            remedy = "Branch first, or compile the parts before and after it separately."
-            raise OtherThreadsError(cause, place=check.source, remedy=remedy)
-
-
-def _is_housekeeper(thread: threading.Thread) -> bool:
-    """A daemon that has only ever been seen in libraries' code, as those of progress bars and
-    notebooks are.
-    """
-    if not thread.daemon or thread in _seen_in_program:
-        return False
-    innermost = sys._current_frames().get(thread.ident or 0)
-    if innermost and not all(
-        _is_library(frame.f_code.co_filename) for frame, _ in walk_stack(innermost)
-    ):
-        _seen_in_program.add(thread)
-        return False
-    return True
-
-
-@cache
-def _is_library(file: str) -> bool:
-    origin = watch.origin(file)
-    return origin is not watch.Origin.GRAPHTAP and (
-        origin is not watch.Origin.USER or f"-packages{os.sep}" in file
-    )
+    if not is_alone():
+        cause = (
+            f"another thread is running, and the program branches on a value after it has {change}"
+        )
+        remedy = "Branch first, or compile the parts before and after it separately."
+        raise OtherThreadsError(cause, place=check.source, remedy=remedy)

@@ -1,3 +1,3 @@
-"""What capturing and compiling need of the process: holding interrupts, locks, torch's mode stacks
-and warnings.
+"""What capturing and compiling need of the process: holding interrupts, locks, memory, random
+numbers, torch's mode stacks and warnings.
 """

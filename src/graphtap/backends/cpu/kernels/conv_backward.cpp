@@ -15,6 +15,8 @@ void flip_weights(const float* weights, float* packed, int64_t filters, int64_t 
       for (int64_t filter = first; filter < least(first + kFilters, own.end); ++filter) {
         float* const last_tap = packed + c * filters * taps + ((filter + 1) * taps - 1) * kStrip;
         const Matrix by_tap = {weights + (filter * channels + c) * taps, 1, taps};
+        for (int64_t line = 0; line < taps; ++line)
+          prefetch(by_tap.data + (2 * taps + line) * kStrip);
         copy_matrix(last_tap, -kStrip, by_tap, taps, least(kStrip, channels - c), true);
       }
     }
