@@ -75,7 +75,8 @@ def weight_gradient(
     (filters, channels), taps = shape[:2], product(shape[2:])
     parts = gradient_parts(shape)
     sums = b.empty((parts, taps, groups, channels, filters // groups), torch.float32)
-    arguments = _geometry(b, x, axes, filters, groups) | {"out": sums, "parts": parts}
+    arguments = _geometry(b, x, axes, filters, groups)
+    arguments |= {"out": sums, "parts": parts}
     arguments["gradient"] = b.dense(gradient, channels_last(x.ndim))
     flops = 2 * gradient.numel * channels * taps
     work = flops * (DEPTHWISE_COST if channels == 1 else 1)
