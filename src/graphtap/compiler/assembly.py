@@ -136,7 +136,7 @@ class _Assembler:
         self.constants: dict[Buffer, int] = {}
         self.registers: dict[Place, int] = {}
         self.scraps: list[int] = []  # registers that only the current task needs
-        self.has_spares = device.type == "cpu"  # perhaps, so far: see runtime/spares.py
+        self.has_spares = device.type == "cpu"  # perhaps: see runtime/spares.py
 
     def add_tasks(self) -> None:
         dying: dict[int, list[Place]] = defaultdict(list)
@@ -197,14 +197,7 @@ class _Assembler:
             instructions.append(
                 Instruction("kernel", operands, f"{results} = {kernel.name}({sources})")
             )
-        self._drop_spares_for(x for kernel in kernels for x in kernel.writes if x in self.registers)
         self.code.body += instructions
-
-    def _drop_spares_for(self, made: Iterable[Place]) -> None:
-        """Those that have not been taken by now would add to the peak."""
-        if self.has_spares and any(map(_is_large, made)):
-            self.has_spares = False
-            self.scraps.append(self._call(spares.drop, ()))
 
     def _argument(self, value: Argument) -> tuple[int, int]:
         """Two words, whose sum it is."""
@@ -237,7 +230,7 @@ class _Assembler:
             view = self.uses.returned.get(place, place.view)
             assert isinstance(view, View)
             place.shape, place.strides = view.shape, view.strides
-            may_be_spare = self.has_spares and _is_large(place)
+            may_be_spare = self.has_spares and _bytes([place]) >= LARGE_TENSOR
             allocate = Builtin.ALLOCATE_LARGE if may_be_spare else Builtin.ALLOCATE
             self.registers[place] = self._call(allocate, (view.shape, view.strides, view.dtype))
         return self.registers[place]
@@ -284,7 +277,8 @@ class _Assembler:
         results = ", ".join(dict.fromkeys(place.name for place in call.writes)) or "_"
         name = getattr(call.function, "__name__", "function")
         label = f"{results} = call {name}({', '.join(arguments)})"
-        self._drop_spares_for(places(call.result))
+        if self.has_spares and (size := _bytes(places(call.result))) >= LARGE_TENSOR:
+            self.scraps.append(self._call(spares.make_way, (size,)))
         if is_recorded_as_draw(call, self.device):
             pair = self._call(draw, call.args, label=label)
             result, record = (self.code.temporary("item", [pair, index]) for index in range(2))
@@ -318,10 +312,9 @@ class _Assembler:
         )
 
 
-def _is_large(place: Place) -> bool:
-    if not isinstance(place, Buffer) or place.borrowed:
-        return False
-    return hint(place.view.span) * place.dtype.itemsize >= LARGE_TENSOR
+def _bytes(made: Iterable[Place]) -> int:
+    buffers = (x for x in made if isinstance(x, Buffer) and not x.borrowed)
+    return sum(hint(buffer.view.span) * buffer.dtype.itemsize for buffer in buffers)
 
 
 def _describe(value: object) -> str:
