@@ -49,9 +49,8 @@ def mode_at_replay(recording: Recording, node: Node) -> Mode:
     return node.mode._replace(grad=False) if recording.differentiates else node.mode
 
 
-def _prepare_memory(size: int, trim_until: float) -> None:
-    spares.drop()
-    if time.monotonic() < trim_until:
+def _make_room_until(deadline: float, size: int) -> None:
+    if time.monotonic() < deadline:
         make_room(size)
 
 
@@ -64,6 +63,7 @@ class Emitter(Interpreter[object]):
         self.journal = placeholder("journal")
         self.steps: list[Step] = []
         self.nodes: dict[Step, Node] = {}  # whose failure each step's is
+        self.trims: set[Step] = set()  # of the heap, which is worth its cost only while warming up
         self._mode = ambient
 
     def add(self, function: Callable[..., object], *args: object, **options: Any) -> Step:
@@ -85,6 +85,13 @@ class Emitter(Interpreter[object]):
             self._mode = mode
             self.add(Journal.switch, self.journal, self.ambient, mode)
 
+    def make_room_for(self, results: Iterable[Value]) -> bool:
+        """If they are large results in a training step. Says whether they are."""
+        if not self.recording.differentiates or (size := new_bytes(results)) < LARGE_TENSOR:
+            return False
+        self.trims.add(self.add(_make_room_until, time.monotonic() + _WARM_UP_SECONDS, size))
+        return True
+
     def calls(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """A call whose error the program caught has to raise it again."""
         for node in nodes:
@@ -92,8 +99,8 @@ class Emitter(Interpreter[object]):
 
     def call(self, node: Node) -> None:
         first = len(self.steps)
-        if self.recording.differentiates and (size := new_bytes(node.outputs)) >= LARGE_TENSOR:
-            self.add(_prepare_memory, size, time.monotonic() + _WARM_UP_SECONDS)
+        if self.make_room_for(node.outputs):
+            self.add(spares.drop)
         self._add_steps_of(node)
         self.nodes.update(dict.fromkeys(self.steps[first:], node))
 

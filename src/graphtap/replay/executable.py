@@ -28,6 +28,7 @@ from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
 from graphtap.replay.stage_backends import StageBackends
 from graphtap.replay.stages import BackendStage
 from graphtap.runtime import spares
+from graphtap.runtime.memory import release_free_heap
 
 Forks = Mapping[Node, Sequence[Value]]
 
@@ -65,7 +66,7 @@ class Executable:
         stages = partition(recording, options, start, forks, for_branches)
         self._steps = _StepWriter(recording, options, carried, forks)
         self._steps.write(stages, is_branch=start > 0)
-        self.run = self._assemble()
+        self.run = self._assemble(is_settled=False)
         self.is_settled = not self._steps.backends
 
     @property
@@ -81,9 +82,11 @@ class Executable:
             return
         for step, backend in self._steps.backends.items():
             step.function = backend.shortcut
-        self.run, self.is_settled = self._assemble(), True
+        if self._steps.emit.trims:
+            release_free_heap()
+        self.run, self.is_settled = self._assemble(is_settled=True), True
 
-    def _assemble(self) -> _C.Routine:
+    def _assemble(self, *, is_settled: bool) -> _C.Routine:
         written, forks, effects = self._steps, self._forks, self._recording.effects
         emit = written.emit
         undoable = set(in_order(emit.steps[: written.undoable_count], written.inputs, emit.env))
@@ -103,7 +106,8 @@ class Executable:
             return Failure(node, error)
 
         result = self._recording.result
-        return assemble(written.inputs, emit.steps, result, fail, emit.env, written.kept_at_forks)
+        steps = [step for step in emit.steps if step not in emit.trims or not is_settled]
+        return assemble(written.inputs, steps, result, fail, emit.env, written.kept_at_forks)
 
 
 class _StepWriter:
@@ -137,6 +141,8 @@ class _StepWriter:
         if discarded and not is_branch:  # that cannot be undone, so Ctrl-C waits for the call's end
             emit.add(_C.hold_interrupts, True)
             emit.add(Journal.empty_gradients, emit.journal, *discarded)
+            if self._options.backend != "native":  # no other takes them
+                emit.add(spares.drop)
         past_failure = _past_failure(stages)
         first_to_draw = next((stage for stage in stages if _draws(stage.nodes)), None)
         for stage in stages:
@@ -222,6 +228,7 @@ class _StepWriter:
         uneven = {value: count for value, count in bumps.items() if count != 1}
         tensors = Step(_C.make_tuple, tuple(uneven))
         versions = emit.add(versions_after, tuple(uneven.values()), tensors) if uneven else None
+        emit.make_room_for(segment.outputs)
         step = emit.add(backend.run, *segment.inputs)
         if versions:
             emit.add(torch._C._autograd._unsafe_set_version_counter, tensors, versions)
