@@ -175,8 +175,7 @@ class _StepWriter:
             self.emit.add(_C.spend_time_on, activity)
         if not self._is_committed:
             is_functional = self._options.backend != "reference" and self._options.level == "aten"
-            writes = any(node.writes for node in stage.nodes)
-            if backend and is_functional and may_commit and writes:
+            if backend and is_functional and may_commit and self._written_by(stage):
                 backend.is_final = True  # it writes only once nothing can fail
                 self._hold_interrupts(is_last=is_last)
             else:
@@ -198,14 +197,14 @@ class _StepWriter:
             self.emit.add(_C.hold_interrupts, True)
 
     def _save_written_tensors(self, stage: PlannedStage) -> None:
-        """A write through a view is undone by way of every outside tensor on that memory."""
-        memories = {value.root for node in stage.nodes for value in node.writes} - self._saved
-        self._saved |= memories
-        tensors = [
-            value for value in self._recording.sources if value.is_tensor and value.root in memories
-        ]
-        if tensors:
+        if tensors := [value for value in self._written_by(stage) if value not in self._saved]:
+            self._saved.update(tensors)
             self.emit.add(Journal.save_tensors, self.emit.journal, *tensors)
+
+    def _written_by(self, stage: PlannedStage) -> list[Value]:
+        """A write through a view counts for every outside tensor on that memory."""
+        memories = {value.root for node in stage.nodes for value in node.writes}
+        return [x for x in self._recording.sources if x.is_tensor and x.root in memories]
 
     def _save_generators(self) -> None:
         drawing = [node for node in self._recording.graph.nodes if "random" in node.marks]

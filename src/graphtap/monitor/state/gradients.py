@@ -34,6 +34,8 @@ def discard_now(tensor: Tensor, holders: int) -> bool:
 
 def is_worth_emptying(tensor: Tensor, holders: int = 0) -> bool:
     """Whether its gradient is large, and only it and `holders` other references can reach that."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.is_leaf:
+        return False
     if not _is_large_and_plain(tensor.grad):
         return False
     in_python, in_torch = _references_to_gradient(tensor)
