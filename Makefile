@@ -41,6 +41,7 @@ bench: $(VENV)/.bench
 	for mode in peak warmup memory scaling; do python benchmarks/costs.py $$mode || exit; done
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/stacks.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/recording.py
 

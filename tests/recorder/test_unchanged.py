@@ -103,3 +103,14 @@ def test_a_meta_program_that_needs_a_weight_fails_as_in_eager():
     layer = nn.Linear(2, 2, device="meta")
     with pytest.raises(RuntimeError, match="meta tensors"):
         graphtap.capture(lambda: bool(layer(torch.ones(2, device="meta")).sum()))
+
+
+@pytest.mark.parametrize(
+    "program", [torch.linalg.pinv, lambda x: nn.functional.bilinear(x, x, x[None]) + 1]
+)
+def test_a_kernel_whose_own_products_are_autocast(program):
+    fast, x = graphtap.compile(program), torch.randn(4, 4)
+    with torch.autocast("cpu"):
+        for _ in range(3):
+            torch.testing.assert_close(fast(x), program(x), rtol=0, atol=0)
+    assert graphtap.explain(fast).hits == 2

@@ -297,9 +297,12 @@ def test_threads_lose_no_update_under_a_lock():
         for _ in range(30):
             program(torch.ones(1))
 
-    threads = [threading.Thread(target=calls) for _ in range(4)]
-    [thread.start() for thread in threads], [thread.join() for thread in threads]
-    assert state["total"] == 120 and piece_hits(program)
+    # They start cold, and may be done before anything is recorded. The third round is warm.
+    for count in (4, 1, 4):
+        before = sum(piece_hits(program).values())
+        threads = [threading.Thread(target=calls) for _ in range(count)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert state["total"] == 270 and sum(piece_hits(program).values()) > before
 
 
 def test_queues_files_and_logs_keep_their_order(tmp_path, caplog):

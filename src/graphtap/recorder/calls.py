@@ -73,6 +73,8 @@ class Calls(TorchFunctionMode):
         if len(args) == 2 and func == ops.SET_DATA and self.safely(self._changes_nothing, *args):
             self.recorder.observer.answered(func)
             return func(*args)
+        if func in ops.AUTOCAST_INSIDE and torch._C._is_any_autocast_enabled():
+            return self.call_sealed(func, args, kwargs)
         if not isinstance(func, ops.OPERATORS):
             return self.call("op", func, func, args, kwargs)
         if ops.is_silent(func):
@@ -250,7 +252,8 @@ class Calls(TorchFunctionMode):
         if answer is False:
             return self.call_sealed(func, args, kwargs, trusted=False)
         if answer is not True:
-            return self._unseen_backward(partial(func, *args, **kwargs), finish=answer)
+            self._unseen_backward(partial(func, *args, **kwargs), finish=answer)
+            return None
         body = torch_details.undispatched(func, kinds, args, kwargs)
         self.safely(self.recorder.observer.trusts, body[0])
         before, scopes.phase = scopes.phase, "backward"

@@ -48,6 +48,8 @@ CONVERSIONS = _members("__int__ __float__ __index__ __len__")
 SETS_REQUIRES_GRAD = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+# Autocast reaches the products inside their kernels, but not beneath a dispatch mode or in a plan.
+AUTOCAST_INSIDE = {torch.linalg.pinv, torch.bilinear}
 BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Whatever the sizes, each of these hands back its input, or never does.
 ALWAYS_SAME = frozenset(

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -34,8 +35,10 @@ class ScriptFrames(InnerFrames):
         self._dropped: WeakValueDictionary[int, object] = WeakValueDictionary()  # by id
 
     def run_script(self, script: Callable[[], T]) -> T:
-        call = under_hook, self._decide_in_script, self._ignored_in_methods, script, (), {}
-        return cast(T, self.timesheet(Activity.PYTHON, _C.call_with_headroom, *call))
+        hooked = partial(under_hook, self._decide_in_script, self._ignored_in_methods)
+        return cast(
+            T, self.timesheet(Activity.PYTHON, _C.call_with_headroom, hooked, script, (), {})
+        )
 
     def _decide_in_script(
         self, function: FunctionType, arguments: tuple[Any, ...]
@@ -63,7 +66,7 @@ class ScriptFrames(InnerFrames):
         self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, object]
     ) -> StandIn | None:
         """One that is given a closure runs the framework's own code, around the script's."""
-        optimizer, *others = (*args, *kwargs.values())
+        optimizer, others = args[0], [*args[1:], *kwargs.values()]
         if any(map(callable, others)):
             return None
         step = MethodType(function, optimizer)
