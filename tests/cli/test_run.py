@@ -95,7 +95,7 @@ def test_torchrun_writes_a_file_for_each_rank(python, tmp_path):
 
 
 SWEEP = """
-import gc, weakref
+import gc, sys, weakref
 import torch
 from torch import nn
 
@@ -118,7 +118,8 @@ def train(is_inline):
     print(f"{model[0].weight.sum():.3f}")
     return weakref.ref(model)
 
-torch.manual_seed(0)
+assert "torch._dynamo" not in sys.modules  # so its import is watched too
+torch.random.default_generator.manual_seed(0)
 first = train(is_inline=True)
 train(is_inline=False)
 gc.collect()

@@ -49,6 +49,8 @@ def train(compile_model, compile_step, share=DistributedDataParallel, accumulate
                 shared(x * 0.1).sum().backward()
         loss = shared(x).square().mean()
         loss.backward()
+        if share is not sharded:
+            nn.utils.clip_grad_norm_(shared.parameters(), 1.0)
         optimizer.step()
         return loss.detach()
 

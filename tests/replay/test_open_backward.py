@@ -195,3 +195,48 @@ def test_the_usual_batch_keeps_its_own_trace():
         assert_close(model.bias.grad, torch.full((3,), float(rows)))
     usual, *_ = step._graphtap.replayer.cache.roots
     assert usual.recording.differentiates and usual.hits >= 12
+
+
+class _PassesNothing(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+def _data_replaced(result, weight):
+    weight.data = weight.data.sign()
+    result.sum().backward()
+
+
+def _data_written(result, weight):
+    weight.data.mul_(3)
+    (weight.grad,) = torch.autograd.grad(result.sum(), weight, create_graph=True)
+
+
+def _no_gradient(result, weight):
+    _PassesNothing.apply(result).sum().backward()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("then", [_data_replaced, _data_written, _no_gradient])
+def test_what_autograd_does_not_see(then, dynamic):
+    def program(x, weight):
+        return F.linear(x * 2, weight).tanh() + 1
+
+    def outcome(run):
+        torch.manual_seed(0)
+        x, weight = torch.randn(4, 3, requires_grad=True), nn.Parameter(torch.randn(2, 3))
+        then(run(x, weight), weight)
+        return x.grad, weight.grad
+
+    fast = graphtap.compile(program, dynamic=dynamic)
+    for _ in range(3):
+        assert_close(outcome(fast), outcome(program))
+    assert graphtap.explain(fast).hits == 2 and not autograd_seconds(fast)
+
+
+def test_an_op_whose_workspace_is_made_only_for_autograd():
+    model = nn.LSTM(3, 4)
+    fast = graphtap.compile(lambda x: model(x)[0], backend=same_module)
+    for x in torch.randn(3, 5, 2, 3, requires_grad=True):
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in (fast(x), model(x)[0])))
+    assert graphtap.explain(fast).hits == 2

@@ -445,3 +445,23 @@ def test_a_function_whose_source_has_changed_is_left_whole(tmp_path, monkeypatch
     (tmp_path / "edited.py").write_text(text.replace("+ 1", "+ 20"))
     linecache.checkcache()
     resumed(repeated(program))
+
+
+def test_a_rebound_value_goes_at_once_with_all_that_it_holds(tmp_path):
+    def program(x):
+        files = {"log": [open(tmp_path / "log", "w")]}  # noqa: SIM115
+        files["log"][0].write("hello")
+        y = x * 2
+        reference = weakref.ref(y)
+        unknown()
+        files, y = None, x * 3
+        is_gone = reference() is None
+        unknown()
+        scale = lambda a=(w := x.sin() * 2): a + 1  # noqa: B008, E731
+        unknown()
+        return (tmp_path / "log").read_text(), is_gone, (w + scale() + y).tolist()
+
+    fast = graphtap.compile(program, backend="reference")
+    with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        assert [fast(X) for _ in range(CALLS)] == [program(X)] * CALLS
+    assert fast._graphtap.inner._split.stand_in(program, (X,))

@@ -305,7 +305,7 @@ def test_explain_blames_a_mask_only_if_there_is_one(is_mask):
     @graphtap.compile(backend="reference")
     def step(counts):
         rows = weight[counts > 0] if is_mask else weight.repeat_interleave(counts)
-        rows.sum().backward()
+        torch.autograd.grad(rows.sum(), weight, create_graph=True)  # which is followed op by op
 
     step(torch.arange(4))
     text = str(graphtap.explain(step))

@@ -26,7 +26,7 @@ _ALWAYS_SUCCEED = frozenset(
     _softmax_backward_data _log_softmax_backward_data native_layer_norm native_group_norm
     native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
     _native_batch_norm_legit _native_batch_norm_legit_no_training
-    _native_batch_norm_legit_functional mse_loss mse_loss_backward
+    _native_batch_norm_legit_functional mse_loss mse_loss_backward linalg_vector_norm norm
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
     """.split()
 )

@@ -106,7 +106,7 @@ class _JointLowering(SymbolicLowering):
 
 
 class _Partitioner:
-    """Backward gets what autograd saved. It takes views and computes sizes again for itself."""
+    """Backward gets what autograd saved. Sizes, and views of activations, it makes again."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class _Partitioner:
         handed = [node for node in graph.nodes if node in needed and self._is_handed_over(node)]
         saved = [node for node in handed if isinstance(node.meta["val"], Tensor)]
         numbers = [node for node in handed if node not in saved]
-        if not set(lowering.functionaliser.written()).isdisjoint(saved):
+        if not set(lowering.functionaliser.written()).isdisjoint(map(_viewed, saved)):
             raise LoweringError("their backward needs an input that they overwrite")
         symbols = self._symbols_in(needed, numbers)
         backward = self._module([*saved, *numbers, *symbols, self._tangent], needed, gradients)
@@ -138,17 +138,20 @@ class _Partitioner:
         codes = [None if node in computed else lowering.arguments[node].code for node in saved]
         codes += map(self._code_of, numbers)
         codes += map(lowering.code_of, symbols)
-        visible = {_viewed(node) for node in outputs}
+        visible = {*map(_viewed, outputs), *arguments}
         facts = Saved(
             reached=reached,
             names=[node.name for node in saved],
-            exposed=[i for i, node in enumerate(saved) if node not in computed or node in visible],
+            exposed=[i for i, node in enumerate(saved) if _viewed(node) in visible],
         )
         return Joint(wrapped(lowering, forward, arguments, examples, codes), backward, facts)
 
     def _is_handed_over(self, node: fx.Node) -> bool:
         if node.op == "placeholder" or node.target is aten.sym_size.int:
             return node is not self._tangent
+        # It stays on the same memory, even if the input is then given other `.data`.
+        if _viewed(node).op == "placeholder" and isinstance(node.meta["val"], Tensor):
+            return node in self._forward_nodes
         is_cheap = node.op == "get_attr" or _is_view(node) or not leaves(node.meta["val"], Tensor)
         return node in self._forward_nodes and not is_cheap
 

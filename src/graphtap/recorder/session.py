@@ -33,7 +33,7 @@ def modes_on(calls: Calls) -> Iterator[None]:
         # A torch.compile'd function that is first called under a mode would stay uncompiled for
         # good.
         if (
-            "torch._dynamo.eval_frame" in sys.modules
+            hasattr(sys.modules.get("torch._dynamo"), "set_stance")  # not while it is imported
             and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None
         ):
             stack.enter_context(dynamo_aside())

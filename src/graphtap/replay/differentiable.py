@@ -86,8 +86,8 @@ class Differentiable:
         run.histories = {
             i: _alias(inputs[i], inputs[i].shape) for i in reached if not inputs[i].is_leaf
         }
-        held = [outputs[self._result]]
-        outputs[self._result] = _Replay.apply(run, held, *[inputs[i] for i in reached])  # type: ignore[no-untyped-call]
+        run.keep_result(outputs[self._result])
+        outputs[self._result] = _Replay.apply(run, *[inputs[i] for i in reached])  # type: ignore[no-untyped-call]
         return tuple(outputs)
 
     def through_autograd(
@@ -111,15 +111,19 @@ class Differentiable:
             given = with_tensors(run.inputs, written, Tensor.detach, Tensor.detach)
             for i in derivative.reached:
                 given[i] = run.histories.get(i, run.inputs[i])
-            if changed or run.versions != _versions(run.inputs):
-                inputs = with_tensors(given, written, Tensor.clone, Tensor.clone)
-                result = derivative.with_saved_values(inputs, run.saved, changed)
-            else:
+            is_stale = bool(changed) or run.versions != _versions(run.inputs)
+            if not is_stale:
                 # Views, so that an input that was computed from another does not pass its gradient
                 # on twice.
                 inputs = with_tensors(given, written, lambda item: item.view_as(item), Tensor.clone)
                 with switched(current_mode(), self._mode):
                     result = self._calls(*inputs)[self._result]
+                is_stale = run.differs_from(result)  # a write through `.data` moves no version
+            if is_stale:
+                if run.random_state is not None:
+                    torch.set_rng_state(run.random_state)
+                inputs = with_tensors(given, written, Tensor.clone, Tensor.clone)
+                result = derivative.with_saved_values(inputs, run.saved, changed)
         targets = [inputs[i] for i, is_wanted in zip(derivative.reached, wanted) if is_wanted]
         gradients = iter(torch.autograd.grad(result, targets, tangent, create_graph=create_graph))
         return [next(gradients) if is_wanted else None for is_wanted in wanted]
@@ -163,6 +167,20 @@ class _Run:
         self.versions = _versions(inputs)
         self.histories: dict[int, Tensor] = {}
         self._saved_versions = self._exposed_versions()
+        self.result: Tensor | None = None  # with no history, which would make a cycle
+        self._result_version = 0
+
+    def keep_result(self, result: Tensor) -> None:
+        self.result, self._result_version = result, result._version
+
+    def differs_from(self, again: Tensor) -> bool:
+        """Whether the calls now give another result than they did, by more than rounding."""
+        result = self.result
+        if result is None or result._version != self._result_version or not result.numel():
+            return False
+        with torch.no_grad(), torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch():
+            tolerance = torch.finfo(result.dtype).eps ** 0.75 * result.abs().max()
+            return bool((again - result).abs().max() > tolerance)
 
     def _exposed_versions(self) -> dict[int, int]:
         saved = self.saved
@@ -176,19 +194,23 @@ class _Run:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def _replay(ctx: Any, run: _Run, held: list[Tensor], *_: Tensor) -> Tensor:
+    def _replay(ctx: Any, run: _Run, *_: Tensor) -> Tensor:
         ctx.run = run
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*run.saved)
-        return held[0].detach()
+        assert run.result is not None
+        return run.result.detach()
 
     forward = _replay  # in a profile, a frame called "forward" means that the user's Python ran
 
     @staticmethod
-    def backward(ctx: Any, tangent: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, tangent: Tensor | None) -> tuple[Tensor | None, ...]:
         run = ctx.run
         saved = _unpacked(ctx) if run.inputs else ctx.saved_tensors
-        gradients = None
-        if saved is not None and _can_use_plan(tangent):
+        gradients: Sequence[Tensor | None] | None = None
+        if tangent is None:
+            gradients = [None] * len(ctx.next_functions)
+        elif saved is not None and _can_use_plan(tangent):
             plain = tangent.resolve_conj().resolve_neg().contiguous()
             activity = _C.spend_time_on(Activity.NATIVE)
             gradients = run.derivative.gradients(saved, plain)
@@ -198,8 +220,8 @@ class _Replay(torch.autograd.Function):
                 run, tangent, [_is_wanted(node) for node, _ in ctx.next_functions]
             )
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            run.inputs, run.saved, run.histories = [], [], {}
-        return None, None, *gradients
+            run.inputs, run.saved, run.histories, run.result = [], [], {}, None
+        return None, *gradients
 
 
 def _can_use_plan(tangent: Tensor) -> bool:

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import values_made, values_used
+from graphtap.lowering.calls import is_about_numbers
 from graphtap.monitor import Recording
 from graphtap.monitor.state.steps import Effect
 from graphtap.monitor.tensors.backward_call import RunBackward
+from graphtap.replay.failures import can_fail
 from graphtap.replay.replayable import early_calls, needs_autograd
 
 
@@ -34,6 +36,8 @@ def move_checks_before_reduction(recording: Recording) -> None:
         if not all(_can_move(node, touched, recording) for node in wanted):
             return
         moved.update(dict.fromkeys(wanted))
+    if _passes_a_failure(later[1:], moved):
+        return
     stayed = [node for node in later if node not in moved]
     places = [commit]  # where each place between the later nodes is now
     count = commit + len(moved)
@@ -45,6 +49,14 @@ def move_checks_before_reduction(recording: Recording) -> None:
         effect if effect.after <= commit else Effect(places[effect.after - commit], effect.step)
         for effect in recording.effects
     ]
+
+
+def _passes_a_failure(nodes: Sequence[Node], moved: dict[Node, None]) -> bool:
+    """Whether a write would come before a call whose error, in eager, prevents it."""
+    numbers = {value for node in nodes for value in node.outputs if not value.is_tensor}
+    last = max((i for i, node in enumerate(nodes) if node.writes and node in moved), default=0)
+    passed = (node for node in nodes[:last] if node.target is not None and node not in moved)
+    return any(can_fail(node, numbers) for node in passed if not is_about_numbers(node))
 
 
 def _tensors_of(node: Node) -> list[Value]:

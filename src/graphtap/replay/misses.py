@@ -132,7 +132,9 @@ def _survey(recording: Recording, call: tuple[object, ...]) -> list[_Change]:
             now, is_same = _C.MISSING, False
         if not is_same and not (step.path == "tensors" and changes):
             changes.append(_Change(step, step.expected, now))
-            if step.function is type and type(step.args[0]) is Step:
+            # The later guards on such an object would ask it what does not apply to it.
+            is_other_kind = step.function is type or step.path.endswith(".is_leaf")
+            if is_other_kind and type(step.args[0]) is Step:
                 del held[step.args[0]]
     return changes
 

@@ -145,6 +145,8 @@ class RecordedDerivative:
         return Forward(outputs, saved, self)
 
     def gradients(self, saved: Sequence[Tensor], tangent: Tensor) -> Sequence[Tensor] | None:
+        if any(tensor is None for tensor in saved):  # a workspace that only autograd asks for
+            return None
         remaining = iter(saved)
         if tangent.stride() != self._tangent.strides:  # which a dimension of size 1 leaves open
             tangent = tangent.as_strided(tangent.shape, self._tangent.strides or ())

@@ -271,7 +271,7 @@ class Replayer:
             return
         _forget_modules(recording, keeps_layers=self.options.level == "module")
         if self.statistics.refusals.total() == 1 and self._was_first_call_refused:
-            self.statistics.refusals.clear()  # it only set things up
+            self.statistics.excuse_first_call()
         self._updates_state |= recording.updates_state
         self._longest_recording = max(self._longest_recording, len(nodes))
         self.cache.add(Trace(recording, self.options), failed)

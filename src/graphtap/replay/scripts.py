@@ -51,7 +51,8 @@ class ScriptFrames(InnerFrames):
             return None
         if code is _OPTIMIZER_STEP:
             return self._optimizer_step(function, *as_call(code, arguments))
-        if not is_candidate(code) or library_of(code.co_filename):
+        is_generated = code.co_filename.startswith("<")
+        if not is_candidate(code) or is_generated or library_of(code.co_filename):
             return self._decide_in_method(function, arguments)
         self._calls_of[code] += 1
         if self._calls_of[code] <= _CALLS_BEFORE_RECORDING:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphtap import _C
 from graphtap.errors import NotReplayableError
@@ -25,6 +25,11 @@ class Statistics:
 
     def count_miss(self, miss: Miss) -> None:
         _count(self.misses, miss)
+
+    def excuse_first_call(self) -> None:
+        """The one refusal so far was of the first call, and a later one has been recorded."""
+        advice = "That was the first call only, so there is nothing to change."
+        self.refusals = Counter(replace(reason, advice=advice) for reason in self.refusals)
 
     def count_refusal(self, refusal: NotReplayableError, own_line: Source | None) -> None:
         """`own_line` is the user's nearest, for a refusal that lies inside a library."""

@@ -75,6 +75,7 @@ def _syncs_buffers(context: Context, call: Call) -> None:
     if not builder.guard_identity(model):
         builder.refuse("the program makes a DistributedDataParallel")
     builder.guard(_has_buffers, (model,), _has_buffers(model), "whether the model has buffers")
+    builder.guard(_count_hooks, (model,), _count_hooks(model), "the model's communication hooks")
     if not model.will_sync_module_buffers():
         context.replace(call, bool)
         return
@@ -120,6 +121,10 @@ def _record(
 
 def _has_buffers(model: Any) -> bool:
     return bool(model.modules_buffers)
+
+
+def _count_hooks(model: Any) -> int:
+    return len(model._comm_hooks)
 
 
 def _sync_once(model: Any) -> None:

@@ -57,9 +57,15 @@ def _has_own_finaliser(thing: object) -> bool:
     if isinstance(thing, kinds.GLOBAL):  # which lives on elsewhere
         return False
     return any(
-        type(reference) is weakref.ref and reference.__callback__
+        type(reference) is weakref.ref and _shows(reference.__callback__)
         for reference in weakref.getweakrefs(thing)
     )
+
+
+def _shows(callback: object) -> bool:
+    """Once torch.compile has been used, Dynamo keeps such books on every new module."""
+    name = getattr(callback, "__qualname__", "")
+    return callback is not None and not name.startswith("ExactWeakKeyDictionary.")
 
 
 def refuse_if_only_we_hold(builder: RecordingBuilder, reference: weakref.ref[object]) -> None:

@@ -42,6 +42,8 @@ def in_scope(*nodes: ast.AST) -> Iterator[ast.AST]:
         yield node
         if isinstance(node, ast.comprehension):
             yield from in_scope(node.iter, *node.ifs)
+        elif isinstance(node, ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield from in_scope(*node.args.defaults, *filter(None, node.args.kw_defaults))
         elif not isinstance(node, _SCOPES):
             yield from in_scope(*ast.iter_child_nodes(node))
 
