@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, SupportsIndex, TypeVar, cast, overload
 from weakref import WeakValueDictionary
 
@@ -68,11 +68,10 @@ class Compiled(Wrapper):
 
 class CompiledFunction(Compiled):
     def __get__(self, instance: object, owner: type | None = None) -> object:
-        return (
-            self
-            if instance is None or not inspect.isfunction(self.__wrapped__)
-            else MethodType(self, instance)
-        )
+        """It calls no Python, which the monitor would take for the program's."""
+        if instance is None or type(self.__wrapped__) is not FunctionType:
+            return self
+        return MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
