@@ -119,10 +119,9 @@ def test_deep_recursion_is_recorded_as_it_runs():
     def count(x, depth):
         return count(x, depth - 1) if depth else x + 1
 
-    limit, fast = (
-        sys.getrecursionlimit(),
-        graphtap.compile(lambda x: count(x, 4000), backend="reference"),
-    )
+    # It is followed until half of the C stack is used, and each level takes more of that on 3.14.
+    levels, limit = 4000 if sys.version_info < (3, 14) else 2000, sys.getrecursionlimit()
+    fast = graphtap.compile(lambda x: count(x, levels), backend="reference")
     sys.setrecursionlimit(20_000)
     try:
         assert [fast(torch.tensor(n)).item() for n in range(2)] == [1, 2]
@@ -149,7 +148,8 @@ class TestMonitoring:
         for tool in free:
             sys.monitoring.use_tool_id(tool, "another")
         try:
-            seen = [(state.__setitem__(0, n), fast(torch.tensor(1)).item())[1] for n in (2, 2, 3)]
+            with pytest.warns(graphtap.GraphtapWarning, match="sys.monitoring"):
+                seen = [(state.insert(0, n), fast(torch.tensor(1)).item())[1] for n in (2, 2, 3)]
         finally:
             for tool in free:
                 sys.monitoring.free_tool_id(tool)
