@@ -70,7 +70,7 @@ TORCH_3.13 := 2.14.1
 TORCH_3.14 := 2.10.0
 MICROMAMBA ?= micromamba
 QUICK := tests/frames tests/test_cases.py tests/replay/test_generated_programs.py \
-	-k "not native and not fallback and (bytecode or not test_case_is)"
+	-k "not native and not fallback and not plans and not audit and (bytecode or not test_case_is)"
 WITH = PATH="$(abspath build/python-$*/bin):$$PATH" OMP_WAIT_POLICY=passive
 
 pythons: $(PYTHONS:%=build/python-%/.ready)

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import threading
 
 import fallbacks
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from graphtap.backends.plan_cache import disk, lookup
 from graphtap.errors import ExportError
+from graphtap.runtime import threads
 
 # A test of the background compiler takes it away.
 os.environ["GRAPHTAP_SYNC"] = "1"
@@ -50,6 +52,16 @@ def _no_earlier_plans(monkeypatch):
     """Each test compiles its own, in this process. Kernels are still shared."""
     monkeypatch.setattr(disk, "default_folder", lambda: None)
     lookup._entries.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_threads(monkeypatch):
+    """Those of the test runner, or of an earlier test's libraries, are no part of this program."""
+    earlier = set(threading.enumerate()) - {threading.current_thread()}
+    is_housekeeper = threads._is_housekeeper
+    monkeypatch.setattr(
+        threads, "_is_housekeeper", lambda thread: thread in earlier or is_housekeeper(thread)
+    )
 
 
 @pytest.fixture(autouse=True)

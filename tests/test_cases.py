@@ -57,8 +57,15 @@ def check():
         yield check
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("backend", ["reference", "native"])
+def runs():
+    """CI runs every case on the native backend, and a part of them on the other."""
+    for number, case in enumerate(CASES):
+        is_quick = case.startswith("bytecode") or number % 4 == 0
+        yield pytest.param("reference", case, marks=() if is_quick else pytest.mark.slow)
+    yield from (("native", case) for case in CASES)
+
+
+@pytest.mark.parametrize(("backend", "case"), list(runs()))
 def test_case_is_right_and_replayed(case, backend, check):
     check(case, backend)
 
