@@ -51,7 +51,7 @@ class Backward:
     def guard_leaves(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
         self._leaves.append([])
         reached = autograd_nodes(roots)
-        variables = {id(step.variable) for step in reached if hasattr(step, "variable")}
+        variables = set(map(id, leaves_among(reached)))
         for step, tensor in list(outside.items()):
             if id(tensor) in variables or tensor.grad_fn in reached:
                 self._guard_leaf(step, tensor)
@@ -145,6 +145,11 @@ def autograd_nodes(roots: list[Tensor]) -> dict[object, None]:
             reached[step] = None
             pending += [following for following, _ in step.next_functions]
     return reached
+
+
+def leaves_among(steps: Iterable[Any]) -> list[Tensor]:
+    """The tensors whose gradients these autograd nodes accumulate."""
+    return [step.variable for step in steps if hasattr(step, "variable")]
 
 
 def _put_back(number: Value, forward: Node, backward: list[Node]) -> bool:

@@ -7,7 +7,7 @@ replay runs autograd's engine over those.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,9 @@ from graphtap.errors import CheckFailedError
 from graphtap.graph import Node
 from graphtap.graph.ir import Mark
 from graphtap.graph.trees import leaves
-from graphtap.monitor.state.attributes import Attributes
 from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
 from graphtap.monitor.state.steps import Step
-from graphtap.monitor.tensors.backward import Backward, autograd_nodes
+from graphtap.monitor.tensors.backward import Backward, autograd_nodes, leaves_among
 from graphtap.monitor.tensors.leaf_hooks import has_hooks
 from graphtap.recorder.recorder import Open
 
@@ -66,11 +65,8 @@ def runs_autograd(node: Node) -> bool:
 
 
 class BackwardCalls:
-    def __init__(
-        self, builder: RecordingBuilder, attributes: Attributes, backward: Backward
-    ) -> None:
-        self._builder, self._attributes, self._backward = builder, attributes, backward
-        self._recorder = builder.recorder
+    def __init__(self, builder: RecordingBuilder, backward: Backward) -> None:
+        self._builder, self._backward, self._recorder = builder, backward, builder.recorder
         self.has_run = False
         self.reduces_gradients = False  # backward runs collectives
         self._was_declined = False
@@ -127,7 +123,7 @@ class BackwardCalls:
         if any(tensor.grad_fn in reached for tensor in outside.values()):
             return "reaches a tensor that has a history of its own"
         is_python = any(hasattr(step, "_forward_cls") for step in reached)
-        if is_python or self._backward.is_required or any(map(has_hooks, _variables(reached))):
+        if is_python or self._backward.is_required or any(map(has_hooks, leaves_among(reached))):
             return "runs a hook, a checkpoint or an autograd.Function"
         if id(Tensor.requires_grad_) in targets and not self.reduces_gradients:
             is_switched = any("irreversible" in node.marks for node in self._recorder.graph.nodes)
@@ -139,7 +135,7 @@ class BackwardCalls:
     ) -> Callable[[], None]:
         """Returns what is to be called once the real backward has run."""
         recorder, tracked = self._recorder, self._builder.tracked
-        variables = _variables(autograd_nodes(leaves(args[:1] or kwargs, Tensor)))
+        variables = leaves_among(autograd_nodes(leaves(args[:1] or kwargs, Tensor)))
         before = [leaf.grad for leaf in variables]
         target = RunBackward(function, [id(leaf) in tracked for leaf in variables], [])
         opened = recorder.begin("op", target, (variables, before, args, kwargs), {}, "backward")
@@ -158,10 +154,6 @@ class BackwardCalls:
             if gradient is not None and value.strides is not None:
                 value.varies = leaf.varies  # autograd lays it out like its leaf
         self._backward.note_new_gradients()
-
-
-def _variables(reached: Iterable[Any]) -> list[Tensor]:
-    return [step.variable for step in reached if hasattr(step, "variable")]
 
 
 def _new_gradients(variables: Sequence[Tensor], before: Gradients) -> list[Tensor | None]:

@@ -49,7 +49,7 @@ class TensorObserver(Observer):
         self.shared_arrays = SharedArrays(builder, containers, self.call_arguments)
         self.commit_point = CommitPoint(builder, builder.root)
         self.backward = Backward(builder, attributes)
-        self.backward_calls = BackwardCalls(builder, attributes, self.backward)
+        self.backward_calls = BackwardCalls(builder, self.backward)
         self.function_contexts = FunctionContexts(
             builder, attributes, self.call_arguments, self.backward
         )
