@@ -3,6 +3,7 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -29,6 +30,19 @@ def together(*jobs):
         return list(pool.map(lambda job: (start.wait(), job())[1], jobs))
 
 
+def hits_when_warm(fast, *jobs):
+    """Runs the jobs together from cold, then in turn, then together again, and counts that round.
+
+    How many calls run as Python beside a recording is a matter of timing.
+    """
+    together(*jobs)
+    for job in jobs:
+        job()
+    before = graphtap.explain(fast).hits
+    together(*jobs)
+    return graphtap.explain(fast).hits - before
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
@@ -46,8 +60,10 @@ def test_eight_threads_call_one_model_while_another_captures(backend, restless):
     model = Net().requires_grad_(False)
     fast = graphtap.compile(model, backend=backend)
 
+    inputs = torch.randn(20, 2, 4)
+
     def call():
-        for x in torch.randn(40, 2, 4):
+        for x in inputs:
             assert_close(fast(x), model(x))
 
     def capture():
@@ -59,10 +75,7 @@ def test_eight_threads_call_one_model_while_another_captures(backend, restless):
         return str(graphtap.capture(model.body, torch.ones(4)))
 
     alone = listing()
-    together(capture, *[call] * 8)
-    # How many calls ran as Python beside a recording is a matter of timing.
-    together(*[call] * 8)
-    assert graphtap.explain(fast).hits > 160
+    assert hits_when_warm(fast, capture, *[call] * 8) == 160
 
 
 def test_threads_that_record_at_once_all_follow_a_number_that_changes(restless):
@@ -79,7 +92,7 @@ def test_threads_that_record_at_once_all_follow_a_number_that_changes(restless):
     for model.scale in (1.0, 2.0, 3.0, 4.0, 5.0):
         results = together(*[lambda fast=fast: fast(x).item() for fast in programs * 2])
         assert results == [30 * model.scale] * 4
-    assert all(graphtap.explain(fast).hits for fast in programs)
+    assert all(hits_when_warm(fast, partial(fast, x), partial(fast, x)) == 2 for fast in programs)
 
 
 def test_threads_train_through_one_model(restless):
@@ -95,8 +108,7 @@ def test_threads_train_through_one_model(restless):
                 )
             )
 
-    together(*[work] * 8)
-    assert graphtap.explain(fast).hits >= 40
+    assert hits_when_warm(fast, *[work] * 8) == 48
 
 
 def test_a_stage_is_compiled_once_however_many_threads_want_it(restless):
@@ -198,11 +210,9 @@ def test_no_update_is_lost(has_eager_thread):
     fast = graphtap.compile(model)
     first = [fast(x) for _ in range(3 * has_eager_thread)]
     programs = [fast, fast, fast, model if has_eager_thread else fast]
-    together(*(lambda program=program: [program(x) for _ in range(300)] for program in programs))
-    assert (
-        model.state.calls == len(model.log) == 1200 + len(first)
-        and graphtap.explain(fast).hits > 890
-    )
+    jobs = [lambda program=program: [program(x) for _ in range(100)] for program in programs]
+    assert hits_when_warm(fast, *jobs) == 100 * programs.count(fast)
+    assert model.state.calls == len(model.log) == 1200 + len(first)
     assert has_eager_thread or sorted(model.log) == list(range(1, 1201))
 
 

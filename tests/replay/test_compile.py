@@ -325,11 +325,12 @@ def test_threads_share_one_compiled_model_while_another_captures():
             failures.append(error)
 
     runs = [fast] * 8 + [lambda x: graphtap.capture(model, x).result]
-    threads = [threading.Thread(target=work, args=(run,)) for run in runs]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    for _ in range(2):  # how many calls of the cold round are replayed is a matter of timing
+        threads = [threading.Thread(target=work, args=(run,)) for run in runs]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
     assert failures == [] and graphtap.explain(fast).hits > 250
 
 
