@@ -305,6 +305,37 @@ def test_threads_lose_no_update_under_a_lock():
     assert state["total"] == 270 and sum(piece_hits(program).values()) > before
 
 
+def test_calls_beside_the_recording_of_a_piece_do_not_use_up_the_trial():
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    @graphtap.pure
+    def stall():
+        stack = traceback.walk_stack(sys._getframe())
+        if not has_begun.is_set() and any(is_piece(frame.f_code) for frame, _ in stack):
+            has_begun.set()
+            assert may_end.wait(30)
+
+    @graphtap.compile(backend="reference")
+    def program(x):
+        unknown()
+        stall()
+        return work(x) + 1
+
+    def until_a_piece_is_recorded():
+        while not has_begun.is_set():
+            program(X)
+
+    (recorder := threading.Thread(target=until_a_piece_is_recorded, daemon=True)).start()
+    assert has_begun.wait(30)
+    for _ in range(40):
+        program(X)
+    may_end.set()
+    recorder.join()
+    for _ in range(40):
+        program(X)
+    assert piece_hits(program)
+
+
 def test_queues_files_and_logs_keep_their_order(tmp_path, caplog):
     logger, path = logging.getLogger("resumed"), tmp_path / "log"
 

@@ -71,7 +71,7 @@ class InnerFrames:
         self._too_long: set[int] = set()  # the ids of modules and code that are not recorded again
         self._calls = 0
         self._last_useful_call = 0
-        self._hits_counted = 0
+        self._progress = 0
         self._modules_seen = 0
         self.methods: dict[str, MethodUse] = {}  # by name
         self._threads_in_methods: set[int] = set()
@@ -87,22 +87,27 @@ class InnerFrames:
 
     def refused(self, refusal: NotReplayableError, stack: watch.Stack) -> None:
         """A recording of the program, or of a frame inside it, stopped at these lines."""
+        self._last_useful_call = self._calls  # other threads may have used up the trial meanwhile
         if isinstance(refusal, TooManyCallsError):
             self._too_long |= refusal.long_frames
         else:
             self._split.cut(stack)
 
     def _is_worth_the_hook(self) -> bool:
-        """Hits are counted once in each trial's length."""
+        """Progress is counted once in each trial's length.
+
+        A new trace is progress too: other threads may have used up the trial while it was recorded.
+        """
         idle_calls = self._calls - self._last_useful_call
         if idle_calls <= _TRIAL:
             return True
         if idle_calls % _TRIAL != 1:
             return False
-        hits = sum(frame.replayer.statistics.hits for frame in [*self.frames.values()])
-        if hits == self._hits_counted:
+        replayers = [frame.replayer for frame in [*self.frames.values()]]
+        progress = sum(each.statistics.hits + bool(each.cache.roots) for each in replayers)
+        if progress == self._progress:
             return False
-        self._hits_counted, self._last_useful_call = hits, self._calls
+        self._progress, self._last_useful_call = progress, self._calls
         return True
 
     def _decide(
