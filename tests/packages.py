@@ -73,8 +73,9 @@ def build(python, folder):
     (sdist,), (wheel,) = folder.glob("dist/*.tar.gz"), folder.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         (extension,) = [
-            archive.extract(name, folder) for name in archive.namelist() if ".so" in name
+            archive.extract(name, folder) for name in archive.namelist() if "/_C.cpython" in name
         ]
+        assert any("/prebuilt/gemm-" in name for name in archive.namelist())
         missing = set(run("git", "ls-files", cwd=folder / "clone/src").split()) - set(
             archive.namelist()
         )

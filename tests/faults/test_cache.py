@@ -1,5 +1,6 @@
 """A cache that is at fault costs time, never correctness."""
 
+import ctypes
 import errno
 import io
 import os
@@ -11,7 +12,7 @@ import torch
 from compiler.plans import aten_calls, check, compile_strictly, trace
 from faults.children import Child
 
-from graphtap.backends.cpu import cache, toolchain
+from graphtap.backends.cpu import cache, sources, toolchain
 
 X = torch.arange(5.0)
 is_root = os.geteuid() == 0
@@ -160,7 +161,7 @@ def test_eight_processes_fill_one_cache_at_once(compiler):
 def test_a_cache_from_another_processor(flags, compiler, monkeypatch):
     """It serves only where the compiler would make the same code."""
     monkeypatch.setenv("GRAPHTAP_CXXFLAGS", flags)
-    monkeypatch.setattr(toolchain, "_namespace", toolchain._namespace.__wrapped__)
+    monkeypatch.setattr(toolchain, "_salt", toolchain._salt.__wrapped__)
     compilations(compiler)
     monkeypatch.setattr(toolchain, "_processor", lambda: "another model")
     assert compilations(compiler) == bool(flags)
@@ -189,3 +190,27 @@ def test_the_oldest_entries_make_room(compiler, monkeypatch):
         "not ours",
     }
     assert compilations(compiler) == 0
+
+
+@pytest.mark.parametrize("copy", ["sound", "damaged", "for other flags"])
+def test_the_library_that_was_built_at_install_time(copy, compiler, tmp_path, monkeypatch):
+    (kernels := tmp_path / "kernels").mkdir()
+    (kernels / "answer.h").write_text("#include <cstdint>\nnamespace gt { int answer(); }")
+    (kernels / "answer.cpp").write_text('#include "answer.h"\nint gt::answer() { return 1; }')
+    texts = {path.name: path.read_text() + f"\n// {copy}" for path in kernels.iterdir()}
+    for module in (sources, toolchain):
+        monkeypatch.setattr(module, "KERNELS", kernels)
+    monkeypatch.setattr(sources, "PREBUILT", tmp_path / "prebuilt")
+    monkeypatch.setattr(sources, "_texts", lambda: texts)
+    monkeypatch.setattr(sources, "namespace", sources.namespace.__wrapped__)
+    monkeypatch.delenv("GRAPHTAP_CXXFLAGS", raising=False)
+
+    sources.prebuild([str(compiler.path)], sources.PREBUILT)
+    for library in sources.PREBUILT.iterdir() if copy == "damaged" else ():
+        library.write_bytes(b"for another system")
+    if copy == "for other flags":
+        monkeypatch.setenv("GRAPHTAP_CXXFLAGS", "-DOTHER")
+    before = len(compiler.runs)
+    (address,) = toolchain.load({"bad = answer();": ["answer.h"]}).values()
+    assert ctypes.CFUNCTYPE(ctypes.c_int)(address)() == 1
+    assert len(compiler.runs) - before == (1 if copy == "sound" else 2)

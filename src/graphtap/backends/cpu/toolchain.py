@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import re
@@ -13,7 +12,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,34 +21,17 @@ from typing import NamedTuple
 
 import torch
 
+from graphtap.backends.cpu import sources
 from graphtap.backends.cpu.cache import Cache, default_folder
+from graphtap.backends.cpu.sources import FLAGS, INSTRUCTION_SETS, KERNELS, digest
 from graphtap.errors import warn_of_fallback
 from graphtap.runtime import cores
 from graphtap.runtime.exclusion import exclusively
 from graphtap.runtime.interrupts import interrupts
 from graphtap.signals import reraise_interrupt
 
-KERNELS = Path(__file__).parent / "kernels"
 TIMEOUT = 120.0  # seconds for a compiler run, and a tenth more for each kernel in it
 KERNELS_PER_RUN = 4  # fewer do not repay starting another compiler
-
-# From the most capable down.
-INSTRUCTION_SETS = {
-    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
-    "avx2": ("-mavx2", "-mfma"),
-    "portable": (),
-}
-FLAGS = (
-    *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fno-rtti"),
-    *(
-        "-fwrapv",
-        "-fno-strict-aliasing",
-        "-fno-math-errno",
-        "-fno-trapping-math",
-        "-fno-semantic-interposition",
-    ),
-    *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
-)
 
 _addresses: dict[str, int] = {}  # by key
 _failed: set[tuple[str, ...]] = set()
@@ -128,37 +109,6 @@ def give_up(error: CompilerError) -> None:
     warn_of_fallback(message)
 
 
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-@functools.cache
-def _library() -> dict[str, str]:
-    return {
-        path.name: path.read_text()
-        for path in sorted(KERNELS.iterdir())
-        if path.suffix in (".h", ".cpp")
-    }
-
-
-@functools.cache
-def _files(*headers: str) -> tuple[str, ...]:
-    """The headers, what they include, and the .cpp files beside those, each after its includes."""
-    seen: set[str] = set()
-
-    def visit(name: str) -> Iterable[str]:
-        if name in _library() and name not in seen:
-            seen.add(name)
-            for other in [
-                *re.findall(r'#include "(.+)"', _library()[name]),
-                name.removesuffix(".h") + ".cpp",
-            ]:
-                yield from visit(other)
-            yield name
-
-    return tuple(name for header in headers for name in visit(header))
-
-
 def _flags() -> tuple[str, ...]:
     own = [word for word in _words(os.environ.get("CXX", "")) if word.startswith("-")]
     extra = _words(os.environ.get("GRAPHTAP_CXXFLAGS", ""))
@@ -166,14 +116,11 @@ def _flags() -> tuple[str, ...]:
 
 
 @functools.cache
-def _namespace(flags: tuple[str, ...]) -> str:
-    """It keeps apart different builds' libraries in one process, and salts every key.
-
-    Which compiler it was plays no part, so that a warm cache serves where there is none.
-    """
+def _salt(flags: tuple[str, ...]) -> str:
+    """Of every key. The compiler plays no part, so that a warm cache serves where there is none."""
     is_for_this_model = any(flag.endswith("=native") for flag in flags)
-    processor = _processor() if is_for_this_model else platform.machine()
-    return f"gt_{_hash(flags, processor, sys.platform, platform.libc_ver(), _library())[:16]}"
+    processor = _processor() if is_for_this_model else None
+    return digest(sources.namespace(flags), processor, platform.libc_ver())
 
 
 def _command() -> tuple[str, ...]:
@@ -182,7 +129,7 @@ def _command() -> tuple[str, ...]:
         raise CompilerError(f"no C++ compiler was found as {shlex.join(_compiler())!r}")
     flags = _flags()
     arguments += [flag for flag in flags if flag not in arguments]
-    return (path, *arguments, f"-Dgt={_namespace(flags)}")
+    return (path, *arguments, f"-Dgt={sources.namespace(flags)}")
 
 
 def _processor() -> object:
@@ -203,13 +150,13 @@ class _Wanted:
     """Kernels, and the units of the library that they call, each with its key."""
 
     def __init__(self, kernels: Mapping[str, Sequence[str]]) -> None:
-        salt = _namespace(_flags())
-        files = _files(*sorted({header for headers in kernels.values() for header in headers}))
+        salt = _salt(_flags())
+        included = sorted({header for headers in kernels.values() for header in headers})
         self.headers = kernels
-        self.units = {name: _hash(salt, name) for name in files if name.endswith(".cpp")}
+        self.units = {name: digest(salt, name) for name in sources.units_behind(*included)}
         # Kernels share a library, which loads only if the units that any of them calls are loaded.
         self.keys = {
-            body: _hash(salt, body, headers, *self.units) for body, headers in kernels.items()
+            body: digest(salt, body, headers, *self.units) for body, headers in kernels.items()
         }
 
     def not_loaded(self) -> list[str]:
@@ -221,6 +168,7 @@ def load(kernels: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """The address of the function for each body, given the headers that it needs."""
     wanted = _Wanted(kernels)
     with exclusively():
+        _open_prebuilt(wanted)
         # A cache may lose a file, or lie where nothing may be executed.
         for caches in (_caches(), [Cache(None)]):
             try:
@@ -239,6 +187,7 @@ def load_if_built(kernels: Mapping[str, Sequence[str]]) -> bool:
     """Whether `load` will find them all without a compiler."""
     wanted, caches = _Wanted(kernels), _caches()
     with exclusively():
+        _open_prebuilt(wanted)
         paths = {key: _find(key, caches) for key in wanted.not_loaded()}
         if None in paths.values():
             return False
@@ -287,6 +236,18 @@ def _provide(wanted: _Wanted, caches: Sequence[Cache]) -> None:
         _open(paths, wanted, caches)
     if jobs:
         caches[-1].trim()
+
+
+def _open_prebuilt(wanted: _Wanted) -> None:
+    """A unit that is missing, or was built for another system, is compiled like any kernel."""
+    for unit, key in wanted.units.items():
+        if key not in _addresses:
+            path = sources.PREBUILT / sources.prebuilt_name(unit, _flags())
+            try:
+                ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+                _addresses[key] = 0  # only its functions are called, by their names
+            except OSError as error:
+                reraise_interrupt(error)
 
 
 def _open(paths: Mapping[str, Path | None], wanted: _Wanted, caches: Sequence[Cache]) -> None:
@@ -340,7 +301,7 @@ def _build(jobs: Sequence[_Job], stack: contextlib.ExitStack) -> Iterator[tuple[
     command = _command()
     folder = Path(tempfile.mkdtemp(prefix="graphtap-"))
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    stems = [folder / _hash(job.keys) for job in jobs]
+    stems = [folder / digest(job.keys) for job in jobs]
     at_once = _processors() if _is_in_background else len(jobs)
     for first in range(0, len(jobs), at_once):
         batch = list(zip(jobs, stems))[first : first + at_once]
@@ -358,8 +319,7 @@ def _start(
     command: Sequence[str], job: _Job, stem: Path, running: contextlib.ExitStack
 ) -> subprocess.Popen[bytes]:
     stem.with_suffix(".cpp").write_text(job.source)
-    # Eager rounds after every op, so generated code must not contract a product and a sum.
-    contraction = f"-ffp-contract={'fast' if job.is_unit else 'off'}"
+    contraction = sources.UNIT_FLAG if job.is_unit else sources.GENERATED_FLAG
     arguments = [*command, contraction, f"-I{KERNELS}", f"{stem}.cpp", "-o", f"{stem}.so"]
     # A compiler that is killed leaves its temporary files behind, and `_diagnosis` reads English.
     environment = os.environ | {"TMPDIR": str(stem.parent), "LC_ALL": "C"}
