@@ -136,6 +136,7 @@ THREADS = {
 }
 SYMBOLIC = {
     "torch.fx.experimental.symbolic_shapes: ShapeEnv DimDynamic SYMPY_INTERP": "symbolic sizes",
+    "torch.fx.experimental.symbolic_shapes.ShapeEnv: _get_user_frame": "sparing an import",
     "torch._dynamo.source: ConstantSource": "naming a symbol",
     (
         "torch.utils._sympy.functions: FloorDiv CleanDiv Mod PythonMod PowByNatural Max Min"

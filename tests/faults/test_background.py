@@ -15,7 +15,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import graphtap
-from graphtap.backends.plan_cache import background, portable
+from graphtap.backends.plan_cache import background, disk, portable
+from graphtap.replay import options
 from graphtap.runtime import cores
 
 
@@ -175,6 +176,34 @@ def test_replays_leave_the_compiler_its_cores_and_the_program_its_setting(compil
     fast(torch.ones(3))
     assert seen[2:] == [max(usual - cores.for_the_compiler(), 1), usual]
     assert torch.get_num_threads() == usual
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_the_threads_that_stop_openmp_spinning_end_by_themselves(monkeypatch):
+    monkeypatch.setattr(cores, "available", lambda: 2)
+    monkeypatch.setattr(cores, "thread_count", lambda: 2)
+
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    background.stop()
+    time.sleep(2 * cores._PARKED_MILLISECONDS / 1000)  # for those of an earlier test to end
+    before = threads()
+    until(lambda: len(threads() - before) == 2, cores.stop_spinning)
+    until(lambda: threads() <= before)
+
+
+@pytest.mark.parametrize("has_plans", [False, True])
+def test_with_no_plans_on_disk_the_process_starts_before_the_first_job(
+    has_plans, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(disk, "default_folder", lambda: tmp_path)
+    if has_plans:
+        disk.save("key", "plan")
+    background.stop()
+    options._load_compiler.cache_clear()
+    agrees(graphtap.compile(mlp()), 3, 4)
+    assert (background._state.process is None) == has_plans
 
 
 SERVER = """

@@ -16,8 +16,10 @@ from graphtap.lowering import LoweringError, Segment
 MOST_COMPILATIONS = 6  # for sizes that one plan cannot serve together, such as 1 and more
 
 
-def load_compiler() -> None:
+def load_compiler(*, starts_process: bool) -> None:
     """Its modules are imported by now."""
+    if starts_process:
+        background.start_early()
     environment.versions()
 
 

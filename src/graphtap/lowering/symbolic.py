@@ -119,6 +119,11 @@ def _clone(literal: Tensor) -> Tensor:
         return literal.clone()
 
 
+class _Shapes(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """To say where a symbol came from, torch would import most of its compiler."""
+
+
 class SymbolicLowering(StaticLowering):
     """`env` holds the fake tensors that the calls are made on.
 
@@ -126,7 +131,7 @@ class SymbolicLowering(StaticLowering):
     """
 
     def __init__(self, segment: Segment, examples: Sequence[object]) -> None:
-        self.shapes = ShapeEnv(
+        self.shapes = _Shapes(
             duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
         self.mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False)

@@ -40,7 +40,7 @@ class Options:
     def load_backend(self) -> None:
         """A call that is recorded is slow anyway, so it does what the first hit would wait for."""
         if self.backend == "native":
-            _load_compiler()
+            _load_compiler(starts_process=self.level == "aten" and not self.waits())
 
     def plan_source(self, segment: Segment, frozen: Collection[int] = ()) -> PlanSource:
         from graphtap.backends.plan_source import PlanSource  # it imports the whole compiler
@@ -49,11 +49,11 @@ class Options:
 
 
 @functools.cache
-def _load_compiler() -> None:
+def _load_compiler(*, starts_process: bool) -> None:
     try:
         with exclusively():
             from graphtap.backends.plan_source import load_compiler
 
-            load_compiler()
+            load_compiler(starts_process=starts_process)
     except Exception as error:  # the first hit meets it again, and reports it
         reraise_interrupt(error)

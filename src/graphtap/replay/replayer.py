@@ -228,9 +228,9 @@ class Replayer:
         self.budget.spend()
         self.statistics.recordings += 1
         with RestoreOnInterrupt(), collecting_less():  # until the monitor has let go of its objects
+            self.options.load_backend()
             seen = observe(*call, hints, self._by_identity, self._turn)
             if seen.recording:
-                self.options.load_backend()
                 age_without_collecting()
         was_passed = self._turn.was_passed
         self._hints.keeps_autograd |= hints.keeps_autograd

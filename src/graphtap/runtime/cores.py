@@ -16,6 +16,8 @@ from graphtap import _C
 
 T = TypeVar("T")
 
+_PARKED_MILLISECONDS = 500
+
 _C.connect_threads(torch._C.__file__)
 
 # Set while the background compiler may have work. It says whether that is still so.
@@ -39,6 +41,19 @@ def thread_count() -> int:
 def call_beside_the_compiler(function: Callable[..., T], *args: object) -> T:
     """On the cores that it leaves, unless each run has to give the same bits."""
     threads, is_busy = thread_count(), is_compiler_busy
-    if is_busy and is_busy() and not torch.are_deterministic_algorithms_enabled():
-        threads = min(threads, available() - for_the_compiler())
+    if is_busy and is_busy():
+        stop_spinning()
+        if not torch.are_deterministic_algorithms_enabled():
+            threads = min(threads, available() - for_the_compiler())
     return _C.call_on_threads(threads, function, *args)
+
+
+def stop_spinning() -> None:
+    """For a while, torch's threads sleep between ops, and the compiler gets the time that they
+    would have spun away. That covers what runs outside replays, such as backward.
+
+    OpenMP has no call for it, but stops spinning when it has more threads than there are cores.
+    """
+    spare_cores = available() - thread_count()
+    if thread_count() > 1 and 0 <= spare_cores < for_the_compiler():
+        _C.park_team(spare_cores + 2, _PARKED_MILLISECONDS)  # a team's leader does not count

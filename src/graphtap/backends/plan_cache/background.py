@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from graphtap.backends.cpu import toolchain
+from graphtap.backends.plan_cache import disk
 from graphtap.backends.plan_cache.mailbox import Mailbox
 from graphtap.errors import warn_of_fallback
 from graphtap.runtime import cores
@@ -112,6 +113,15 @@ def is_available() -> bool:
     """Where Python is embedded or frozen, `sys.executable` is the application itself."""
     is_python = Path(sys.executable or "").name.lower().startswith("python")
     return is_python and not hasattr(sys, "frozen") and not _state.has_failed
+
+
+def start_early() -> None:
+    """With no plans on disk it is sure to be needed. It imports torch while the first call is
+    recorded, which takes one core.
+    """
+    if _state.process is None and is_available() and toolchain.has_compiler() and disk.is_empty():
+        with exclusively(), suppress(OSError):  # the first job meets that again, and reports it
+            _state.process = _state.process or _Process()
 
 
 def submit(key: str, job: str) -> Ticket:

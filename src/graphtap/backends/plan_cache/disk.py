@@ -27,6 +27,11 @@ def default_folder() -> Path | None:
     return private_folder(cache_folder("plans"))
 
 
+def is_empty() -> bool:
+    root = default_folder()
+    return root is None or not any(root.glob("*"))
+
+
 def _file_name(key: str, content: bytes) -> str:
     return hashlib.sha256(key.encode() + content).hexdigest()[:40] + ".json"
 
