@@ -25,7 +25,7 @@ from graphtap.backends.cpu.schedule import (
 from graphtap.compiler.ir.expressions import POSITIONS, Expr
 from graphtap.compiler.ir.operations import Loop, Statement
 from graphtap.compiler.ir.sizes import Polynomial, hint, is_static, memory_order, product
-from graphtap.compiler.ir.values import Buffer, Object, View
+from graphtap.compiler.ir.values import Buffer, Number, Object, View
 
 WIDEST_VECTOR = 16  # lanes, in any instruction set
 # A later sweep computes a value again if that costs no more than this, and otherwise reads it back.
@@ -246,10 +246,10 @@ class _Scheduler:
         return seen[expr]
 
     def _leaf(self, expr: Expr, statement: Statement) -> VectorValue:
-        if isinstance(expr.number, Object | Polynomial):
+        if expr.number is not None and _is_parameter(expr.number, expr.dtype):
             parameter = self.emitter.signature.number(expr.number)
             return self.emitter.define(expr.dtype, Broadcast(parameter), varies=False)
-        if expr.number is not None:
+        if isinstance(expr.number, int | float):
             return self.emitter.define(expr.dtype, Broadcast(Literal.of(expr.number)), varies=False)
         view = statement.sources[expr.views[0]]
         if expr.op == "gather":
@@ -282,3 +282,10 @@ class _Scheduler:
         )
         varies = any(operand.varies for operand in operands)
         return self.emitter.define(expr.dtype, computation, varies=varies, cost=expr.cost)
+
+
+def _is_parameter(number: Number, dtype: torch.dtype) -> bool:
+    """A large integer among floats is a count, as of a mean, in which like layers differ."""
+    if isinstance(number, Object | Polynomial):
+        return True
+    return dtype.is_floating_point and isinstance(number, int) and 8 < number < 2**63
