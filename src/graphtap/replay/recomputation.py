@@ -14,9 +14,9 @@ from graphtap.graph.interpreter import is_bare_op
 
 def recomputation_starts(nodes: Iterable[Node]) -> set[Node]:
     """The first call that each step of backward makes from Python with gradients on."""
-    starts: dict[Node | None, Node] = {}
+    starts: dict[Node, Node] = {}
     for node in nodes:
         is_call = node.target is not None and not is_bare_op(node)
-        if is_call and node.phase == "backward" and node.mode.grad:
+        if is_call and node.phase == "backward" and node.mode.grad and node.forward:
             starts.setdefault(node.forward, node)
     return set(starts.values())
