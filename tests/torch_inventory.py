@@ -18,6 +18,7 @@ CORE = {
         "torch._C: _get_function_stack_at _get_dispatch_stack_at _set_grad_enabled"
     ): "tidying up after Ctrl-C",
     "torch.utils._python_dispatch: TorchDispatchMode": "seeing ATen ops",
+    "torch._C._distributed_c10d: Reducer": "noticing a new DistributedDataParallel",
     (
         "torch._C: DisableTorchFunction _DisableTorchDispatch _DisableFuncTorch _DisableAutocast"
     ): "working unseen",

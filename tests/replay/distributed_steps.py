@@ -2,12 +2,16 @@
 guards and fail their checks at different times.
 """
 
+from unittest import mock
+
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import graphtap
+from graphtap.monitor.tensors.backward_call import RunBackward
 
 STEPS = 20
 compiled = graphtap.compile(backend=lambda module, _: module)
@@ -57,6 +61,50 @@ def train(compile_model, compile_step, share=DistributedDataParallel, accumulate
     return [[step(x) for x in batches()], list(model.buffers())], model, step
 
 
+def small_model():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 2)
+    torch.manual_seed(distributed.get_rank())
+    return model
+
+
+def reduced_by_an_outside_forward(wrap):
+    """The step is recorded before DDP wraps the model, and again after."""
+    model, gradients = small_model(), []
+
+    @wrap
+    def step(x):
+        model.zero_grad()
+        model(x).square().mean().backward()
+
+    for n in range(10):
+        if n == 3:
+            shared = DistributedDataParallel(model)
+        if n in (3, 8):
+            shared(torch.randn(3, 4))
+        step(torch.randn(3, 4))
+        gradients.append(model.bias.grad.clone())
+    return gradients, step
+
+
+def step_counts_after_a_failed_backward():
+    shared = DistributedDataParallel(small_model())
+    optimizer = torch.optim.Adam(shared.parameters())
+
+    @compiled
+    def step(x):
+        optimizer.zero_grad()
+        shared(x).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(8):
+        step(torch.randn(2, 4))
+    failing = mock.patch.object(RunBackward, "__call__", side_effect=RuntimeError("a rank is lost"))
+    with failing, pytest.raises(RuntimeError, match="a rank is lost"):
+        step(torch.randn(2, 4))
+    return [state["step"] for state in optimizer.state.values()]
+
+
 def sharded(model):
     fully_shard(model.body, mesh=distributed.device_mesh.init_device_mesh("cpu", (2,)))
     return model
@@ -94,6 +142,12 @@ assert graphtap.explain(step).hits >= STEPS - 7, graphtap.explain(step)
 actual, _, step = train(plain, compiled, sharded)
 require_same(actual, train(plain, plain, sharded)[0])
 assert graphtap.explain(step).seconds["native"], graphtap.explain(step)
+
+actual, step = reduced_by_an_outside_forward(compiled)
+require_same(actual, reduced_by_an_outside_forward(plain)[0])
+assert graphtap.explain(step).hits >= 5, graphtap.explain(step)
+
+assert step_counts_after_a_failed_backward() == [8, 8]
 
 fast = graphtap.compile(summed)
 for n in range(6):

@@ -311,3 +311,48 @@ def test_explain_blames_a_mask_only_if_there_is_one(is_mask):
     text = str(graphtap.explain(step))
     assert ("mask" in text.partition("because")[2].replace(__file__, "")) is is_mask
     assert ("getitem" if is_mask else "repeat_interleave") in text
+
+
+def test_with_backward_outside_the_hooks_of_weights_run_in_eagers_order():
+    def order(wrap):
+        model, names = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), []
+        fast = wrap(model)
+        for _ in range(3):
+            fast(torch.ones(2, 4)).sum().backward()
+        for name, weight in model.named_parameters():
+            weight.register_hook(lambda _, name=name: names.append(name))
+        for _ in range(3):
+            fast(torch.ones(2, 4)).sum().backward()
+        return names, fast
+
+    names, fast = order(graphtap.compile)
+    assert names == order(lambda model: model)[0] and graphtap.explain(fast).hits >= 4
+
+
+def test_forward_backward_and_update_are_one_graph():
+    graphs, model = [], nn.Linear(4, 2)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+    @graphtap.compile(backend=lambda module, _: graphs.append(module) or module)
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(4):
+        step(torch.ones(3, 4))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("decompose", [torch.linalg.eig, torch.linalg.eigh, torch.linalg.svd])
+def test_backward_still_rejects_a_loss_that_depends_on_a_phase(decompose):
+    matrix = torch.randn(2, 2, dtype=torch.cfloat, requires_grad=True)
+
+    @graphtap.compile
+    def step(weight):
+        (decompose(matrix * 2)[-1].imag.sum() * weight).backward()
+
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="multiplication by"):
+            step(torch.ones(()))
+        step(torch.zeros(()))

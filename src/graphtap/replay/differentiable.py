@@ -17,6 +17,7 @@ from graphtap import _C
 from graphtap.graph.modes import current_mode, switched
 from graphtap.lowering import Segment
 from graphtap.monitor.state import settings
+from graphtap.monitor.tensors.leaf_hooks import count_hooked
 from graphtap.runtime.timesheet import Activity
 from graphtap.signals import reraise_interrupt
 
@@ -69,8 +70,13 @@ class Differentiable:
         self._calls, self._written, self._forward = calls, written, forward
         self._mode, self._result = segment.mode, result_position(segment)
         self._is_random = draws(segment)
+        self._differentiable = [i for i, value in enumerate(segment.inputs) if value.requires_grad]
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...] | None:
+        # One node gives all gradients at once, so hooks would not run in eager's order.
+        if count_hooked(inputs[position] for position in self._differentiable) > 1:
+            _C.spend_time_on(Activity.AUTOGRAD)
+            return self._calls(*inputs)
         kept = list(inputs)
         for position in self._written:
             kept[position] = inputs[position].clone()

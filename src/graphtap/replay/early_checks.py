@@ -36,8 +36,10 @@ def move_checks_before_reduction(recording: Recording) -> None:
         if not all(_can_move(node, touched, recording) for node in wanted):
             return
         moved.update(dict.fromkeys(wanted))
-    if _passes_a_failure(later[1:], moved):
+    written_early = _written_early(later, moved)
+    if _passes_a_failure(later[1:], moved) or written_early is None:
         return
+    recording.written_early = written_early
     stayed = [node for node in later if node not in moved]
     places = [commit]  # where each place between the later nodes is now
     count = commit + len(moved)
@@ -49,6 +51,21 @@ def move_checks_before_reduction(recording: Recording) -> None:
         effect if effect.after <= commit else Effect(places[effect.after - commit], effect.step)
         for effect in recording.effects
     ]
+
+
+def _written_early(nodes: Sequence[Node], moved: dict[Node, None]) -> dict[Node, set[Value]] | None:
+    """What has to be restored if each backward fails. None if that would undo too much."""
+    found: dict[Node, set[Value]] = {}
+    pending: set[Value] = set()
+    for node in reversed(nodes):
+        if type(node.target) is RunBackward:
+            found[node] = set(pending)
+        elif node in moved:
+            written = {value.root for value in node.writes}
+            if any(written & restored for restored in found.values()):
+                return None
+            pending |= written
+    return found
 
 
 def _passes_a_failure(nodes: Sequence[Node], moved: dict[Node, None]) -> bool:

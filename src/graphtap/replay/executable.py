@@ -185,7 +185,11 @@ class _StepWriter:
             if backend.is_final:
                 self._commit()
             return
+        if memories := self._recording.written_early.get(stage.nodes[0]):
+            self.emit.add(Journal.restore_on_error, self.emit.journal, *self._outside(memories))
         self.emit.run(stage.nodes)
+        if memories:
+            self.emit.add(Journal.restore_on_error, self.emit.journal)
         if stage.nodes[0] in self._forks:
             self.kept_at_forks[self.emit.steps[-1]] = self._forks[stage.nodes[0]]
 
@@ -202,8 +206,10 @@ class _StepWriter:
             self.emit.add(Journal.save_tensors, self.emit.journal, *tensors)
 
     def _written_by(self, stage: PlannedStage) -> list[Value]:
+        return self._outside({value.root for node in stage.nodes for value in node.writes})
+
+    def _outside(self, memories: set[Value]) -> list[Value]:
         """A write through a view counts for every outside tensor on that memory."""
-        memories = {value.root for node in stage.nodes for value in node.writes}
         return [x for x in self._recording.sources if x.is_tensor and x.root in memories]
 
     def _save_generators(self) -> None:

@@ -20,9 +20,10 @@ from graphtap.runtime import spares
 class Journal:
     """Most stay empty, and every call makes one, so it has no `__init__`."""
 
-    _undo: list[Callable[[], object]] | None = None
+    _undo: list[partial[object]] | None = None
     _mode: AbstractContextManager[None] | None = None
     _emptied: Sequence[tuple[Tensor, weakref.ref[Tensor]]] = ()
+    _written_early: Sequence[Tensor] = ()
 
     def _on_undo(self, function: Callable[..., object], *args: object) -> None:
         self._undo = self._undo or []
@@ -33,6 +34,10 @@ class Journal:
             version = None if tensor.is_inference() else tensor._version
             self._on_undo(_restore, tensor, alias := tensor.detach(), alias.clone(), version)
 
+    def restore_on_error(self, *tensors: Tensor) -> None:
+        """Which of the saved tensors an error from now on must find unwritten."""
+        self._written_early = tensors
+
     def empty_gradients(self, *tensors: Tensor) -> None:
         """Frees the memory of gradients that the program would discard unread if it ran again."""
         self._emptied = emptied = []
@@ -42,8 +47,12 @@ class Journal:
             self._on_undo(_refill_gradient, tensor, tensor.grad.stride())
             spares.offer(empty_gradient(tensor))
 
-    def discard_gradients(self) -> None:
+    def end_in_error(self) -> None:
         """For a call that ends in an exception, and has neither run again nor had its effects."""
+        early = set(map(id, self._written_early))
+        for undo in self._undo or []:
+            if undo.func is _restore and id(undo.args[0]) in early:
+                undo()
         spares.drop()
         for tensor, gradient in self._emptied:
             if tensor.grad is gradient():

@@ -127,7 +127,7 @@ class Replayer:
                     _C.hold_interrupts(False)
                     journal.leave_mode()
             except BaseException as error:
-                journal.discard_gradients()
+                journal.end_in_error()
                 if is_interrupt(error):
                     journal.leave_mode()
                     RestoreOnInterrupt(trace.recording.graph.mode).after(error)

@@ -36,6 +36,7 @@ def _begins_forward(context: Context, call: Call) -> None:
     builder, model = context.builder, call.args[0]
     if not builder.strict:
         return
+    context.tensors.backward_calls.saw_parallel_forward = True
     for option in _UNSUPPORTED:
         context.attributes.load(model, option)
         if getattr(model, option):

@@ -103,6 +103,8 @@ class Recording:
     bumps: dict[Node, Counter[Value]] = field(default_factory=dict)
     # No call may move across one of these.
     clock_reads: set[Node] = field(default_factory=set)
+    # For a backward, the memory that the program writes after it, and a replay before it.
+    written_early: dict[Node, set[Value]] = field(default_factory=dict)
     differentiates: bool = False  # backward is in the graph, so autograd is not needed to replay it
     # It reads and then changes something that all callers share, as a counter is.
     updates_state: bool = False

@@ -20,6 +20,14 @@ from graphtap.monitor.tensors.leaf_hooks import guard_hooks
 from graphtap.monitor.tensors.node_hooks import has_node_hooks
 from graphtap.recorder import ops
 
+# For complex vectors, backward raises if the loss depends on their phase. It skips that test under
+# a dispatch mode, so the test is never among the recorded ops.
+_TEST_PHASES = (
+    ops.aten.linalg_eig.default,
+    ops.aten._linalg_eigh.default,
+    ops.aten._linalg_svd.default,
+)
+
 
 class Backward:
     def __init__(self, builder: RecordingBuilder, attributes: Attributes) -> None:
@@ -43,6 +51,15 @@ class Backward:
                 f"{reason}, and the call does not run backward itself",
                 "Compile the whole step, with its backward.",
             )
+
+    def recorded(self, node: Node) -> None:
+        is_complex = any(x.requires_grad and x.dtype and x.dtype.is_complex for x in node.outputs)
+        if (
+            is_complex
+            and self._builder.strict
+            and any(op.target in _TEST_PHASES for op in node.inner)
+        ):
+            self._builder.refuse(f"{node.name} gives complex vectors that need gradients", "")
 
     def begin(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
         self.has_run = True

@@ -23,6 +23,7 @@ from graphtap.monitor.state.builder import RecordingBuilder, WarmingUpError
 from graphtap.monitor.state.steps import Step
 from graphtap.monitor.tensors.backward import Backward, autograd_nodes, leaves_among
 from graphtap.monitor.tensors.leaf_hooks import has_hooks
+from graphtap.monitor.tensors.reducers import has_reducer
 from graphtap.recorder.recorder import Open
 
 Gradients = Sequence[Tensor | None]
@@ -69,7 +70,18 @@ class BackwardCalls:
         self._builder, self._backward, self._recorder = builder, backward, builder.recorder
         self.has_run = False
         self.reduces_gradients = False  # backward runs collectives
+        self.saw_parallel_forward = False  # which itself tells whether it will
         self._was_declined = False
+
+    def look_for_reducer(self, roots: list[Tensor], outside: dict[Step, Tensor]) -> None:
+        """A forward from before the call may have told it to reduce what this backward gives."""
+        if not self._builder.strict or self.reduces_gradients or self.saw_parallel_forward:
+            return
+        reached = set(map(id, leaves_among(autograd_nodes(roots))))
+        steps = tuple(step for step, tensor in outside.items() if id(tensor) in reached)
+        self.reduces_gradients = has_reducer(*(outside[step] for step in steps))
+        path = "whether DistributedDataParallel reduces the gradients"
+        self._builder.guard(has_reducer, steps, self.reduces_gradients, path)
 
     def is_wanted(
         self, roots: list[Tensor], kwargs: _Keywords, outside: dict[Step, Tensor]

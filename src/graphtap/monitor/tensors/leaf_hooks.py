@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterable
 from types import FunctionType, MethodType
 
 from torch import Tensor
@@ -19,7 +20,11 @@ _KINDS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def has_hooks(leaf: Tensor) -> bool:
-    return any(getattr(leaf, kind) for kind in _KINDS)
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def count_hooked(tensors: Iterable[Tensor]) -> int:
+    return sum(map(has_hooks, tensors))
 
 
 def guard_hooks(

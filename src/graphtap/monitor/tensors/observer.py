@@ -153,6 +153,7 @@ class TensorObserver(Observer):
         if node.writes:
             self.outside_tensors.count_bumps(node)
         self.shared_arrays.recorded(node)
+        self.backward.recorded(node)
         self.commit_point.recorded(node)
         self.random_state.recorded(node)
         self.warned.recorded(node)
@@ -167,6 +168,8 @@ class TensorObserver(Observer):
         self.arguments(args, kwargs)
         self.settings.guard(settings.BACKWARD)
         roots, outside = leaves(args[:1] or kwargs, Tensor), self.outside_tensors.used
+        if target is not torch.autograd.grad:
+            self.backward_calls.look_for_reducer(roots, outside)
         if not self.backward_calls.is_wanted(roots, kwargs, outside):
             self.backward.begin(roots, outside)
             return True
