@@ -1,14 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/cpu/kernels/*) $(wildcard examples/*/*.cpp)
+CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/cpu/kernels/*) $(wildcard examples/*/*.cpp tests/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
 # Python compiles the few modules that are imported, once. pip would compile them all.
 PIP_INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint docs browser bench zoo ops fuzz soak sanitize exports packages
+.PHONY: demo install test lint docs browser bench zoo gpu ops fuzz soak sanitize exports packages
 .PHONY: pythons matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
@@ -46,10 +46,14 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/recording.py
 
 zoo: install
-	$(BIN)/pytest -m slow tests/replay/test_dynamic.py tests/test_cases.py
+	$(BIN)/pytest -m slow tests/replay/test_dynamic.py tests/test_cases.py tests/devices
 	$(BIN)/python benchmarks/zoo.py nn --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize
+
+# It needs a CUDA build of torch in $(VENV), and a GPU.
+gpu: install
+	cd tests && $(BIN)/python -m devices.cases_on_device cuda
 
 ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py

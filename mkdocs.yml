@@ -24,6 +24,7 @@ nav:
       - guides/compile.md
       - guides/serving.md
       - guides/training.md
+      - guides/accelerators.md
       - guides/export.md
       - guides/extensions.md
       - guides/functions.md

@@ -18,6 +18,13 @@ CORE = {
         "torch._C: _get_function_stack_at _get_dispatch_stack_at _set_grad_enabled"
     ): "tidying up after Ctrl-C",
     "torch.utils._python_dispatch: TorchDispatchMode": "seeing ATen ops",
+    "torch._C: _autocast_supported_devices": "autocast on any device",
+    (
+        "torch._C: _accelerator_getAccelerator _accelerator_getDeviceIndex "
+        "_accelerator_getDeviceCapability _accelerator_hooks_device_count "
+        "_accelerator_setDeviceIndex _accelerator_exchangeDevice _accelerator_maybeExchangeDevice"
+    ): "guarding the current accelerator",
+    "torch._C: _accelerator_synchronizeDevice _mps_deviceSynchronize": "waiting for it",
     "torch._C._distributed_c10d: Reducer": "noticing a new DistributedDataParallel",
     (
         "torch._C: DisableTorchFunction _DisableTorchDispatch _DisableFuncTorch _DisableAutocast"

@@ -180,10 +180,10 @@ def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.
             evaluator.callable_of(call),
             evaluator.substitute((call.args, call.kwargs), env),
         )
+        _wait_for(accelerators)
         start = perf_counter()
         result = function(*args, **kwargs)
-        for device in accelerators:
-            torch.accelerator.synchronize(device)
+        _wait_for(accelerators)
         seconds = perf_counter() - start
         evaluator.Evaluator(env).bind(call.result, result)
     except Exception as error:
@@ -192,3 +192,8 @@ def _time_call(call: Node, env: evaluator.Environment, accelerators: list[torch.
             cause, place=call.source, remedy="Profile a part that repeats as it is."
         ) from error
     return seconds
+
+
+def _wait_for(accelerators: list[torch.device]) -> None:
+    for device in accelerators:
+        torch.accelerator.synchronize(device)

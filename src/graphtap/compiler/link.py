@@ -25,6 +25,7 @@ from graphtap.compiler.plan import (
 )
 from graphtap.compiler.target import Target
 from graphtap.errors import warn_of_fallback
+from graphtap.graph.modes import is_any_autocast_enabled
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.runtime import spares
 
@@ -88,6 +89,9 @@ def _without_autocast(plan: _C.LinkedPlan, *inputs: object) -> object:
         return plan(*inputs)
 
 
+_is_cpu_autocast_on = torch._C._is_any_autocast_enabled  # which is quicker
+
+
 @functools.cache
 def connect_executor() -> bool:
     """Hands the executor what it needs of torch, and says whether it can read tensors' memory."""
@@ -95,7 +99,7 @@ def connect_executor() -> bool:
     connected = _C.connect_executor(
         torch._C.__file__,
         torch._C.TensorBase,
-        torch._C._is_any_autocast_enabled,
+        is_any_autocast_enabled if torch.accelerator.current_accelerator() else _is_cpu_autocast_on,
         _without_autocast,
         torch._C._WeakTensorRef,  # type: ignore[attr-defined]
         sample,

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-
 
 class Mode(NamedTuple):
     grad: bool = False
@@ -22,11 +20,17 @@ _PLAIN = {
 }
 
 
+def is_any_autocast_enabled() -> bool:
+    """torch's own answer leaves out two types of device."""
+    is_on = torch.is_autocast_enabled
+    return torch._C._is_any_autocast_enabled() or is_on("mps") or is_on("maia")
+
+
 def current_mode() -> Mode:
     mode = _PLAIN[torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return mode
-    enabled = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+    enabled = filter(torch.is_autocast_enabled, torch._C._autocast_supported_devices())
     return mode._replace(
         autocast=tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
     )

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from graphtap.graph.devices import is_accelerator
 from graphtap.graph.ir import Graph, Node, Value
 from graphtap.graph.targets import set_data
 
@@ -27,7 +28,7 @@ def generators_of(node: Node) -> list[torch.Generator]:
 
 def accelerators_of(graph: Graph) -> list[torch.device]:
     devices = {value.device for node in graph.nodes for value in node.outputs}
-    return [device for device in devices if device and device.type not in ("cpu", "meta")]
+    return [device for device in devices if device and is_accelerator(device)]
 
 
 @contextmanager

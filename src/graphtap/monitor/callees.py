@@ -71,7 +71,11 @@ _GETTERS = (
     "_has_",
     "_cuda_get",
     "_cuda_is",
-    "_accelerator_",
+    "_accelerator_getAccelerator",
+    "_accelerator_getDeviceIndex",
+    "_accelerator_getDeviceCapability",
+    "_accelerator_hooks_get",
+    "_accelerator_hooks_device_count",
     "_jit_is",
     "_mps_is",
 )

@@ -19,6 +19,7 @@ from graphtap.errors import NotReplayableError
 from graphtap.frames.watch import mutes
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import Kind, Mark
+from graphtap.graph.modes import is_any_autocast_enabled
 from graphtap.graph.targets import set_data
 from graphtap.graph.trees import leaves
 from graphtap.recorder import meta, ops, transforms
@@ -60,7 +61,9 @@ class Calls(TorchFunctionMode):
         if transforms.is_transformed() and not self.recorder.observer.follows:
             return _C.call_muted(func, args, kwargs)
         if func in ops.BACKWARDS:
-            return self._backward(func, kinds, args, kwargs)
+            # An accelerator's part would run on a thread of its own, where no frame is watched.
+            with torch.autograd.set_multithreading_enabled(False):
+                return self._backward(func, kinds, args, kwargs)
         if self.recorder.has_transformed and self._is_for_transform(func, (args, kwargs)):
             return self.call_transformed(func, args, kwargs)
         if func in ops.QUERIES or func in ops.UNRECORDED:
@@ -73,7 +76,7 @@ class Calls(TorchFunctionMode):
         if len(args) == 2 and func == ops.SET_DATA and self.safely(self._changes_nothing, *args):
             self.recorder.observer.answered(func)
             return func(*args)
-        if func in ops.AUTOCAST_INSIDE and torch._C._is_any_autocast_enabled():
+        if func in ops.AUTOCAST_INSIDE and is_any_autocast_enabled():
             return self.call_sealed(func, args, kwargs)
         if not isinstance(func, ops.OPERATORS):
             return self.call("op", func, func, args, kwargs)

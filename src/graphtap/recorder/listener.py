@@ -246,7 +246,8 @@ class FrameListener:
                 entry.value.label = name
 
     def _device_event(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
-        if function.__module__.startswith(_DEVICE_MODULES):
+        """The monitor makes a node of its own, which a replay can call."""
+        if function.__module__.startswith(_DEVICE_MODULES) and not self._recorder.observer.replays:
             self._calls.safely(self._note, function, "irreversible")
         return None
 

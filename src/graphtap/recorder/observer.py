@@ -16,6 +16,7 @@ class Observer:
 
     follows = False  # whether it can tell what the program does with a number
     follows_arrays = False  # and with a numpy array
+    replays = False  # whether the graph is recorded to take the program's place
 
     def arguments(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """A call is about to be recorded."""

@@ -30,6 +30,8 @@ from graphtap.runtime.stacks import DISPATCH_MODES, FUNCTION_MODES
 @contextmanager
 def modes_on(calls: Calls) -> Iterator[None]:
     with ExitStack() as stack:
+        if statistics := calls.recorder.tracker.statistics:
+            stack.callback(statistics.fetch)
         # A torch.compile'd function that is first called under a mode would stay uncompiled for
         # good.
         if (

@@ -9,7 +9,8 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from graphtap.graph import Node, Stats, Value
+from graphtap.graph import Node, Value
+from graphtap.recorder.statistics import Statistics
 
 
 @dataclass(slots=True)
@@ -34,7 +35,7 @@ class Tracker:
     def __init__(self, with_stats: bool) -> None:
         self._entries: dict[int, Entry] = {}
         self._memories: dict[int, Memory] = {}
-        self._with_stats = with_stats
+        self.statistics = Statistics() if with_stats else None
 
     def entry(self, tensor: Tensor) -> Entry | None:
         entry = self._entries.get(id(tensor))
@@ -65,33 +66,9 @@ class Tracker:
         if memory.first is not value:
             value.base = memory.first
         self._entries[id(tensor)] = Entry(ref(tensor), value, memory, memory.writer)
-        if self._with_stats:
-            value.stats = _statistics(tensor)
+        if self.statistics:
+            self.statistics.measure(value, tensor)
         return value
 
 
 _has_storage, _storage_of = torch._C._has_storage, torch._C.TensorBase.untyped_storage
-
-
-def _statistics(tensor: Tensor) -> Stats | None:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if (
-        not is_plain
-        or tensor.is_meta
-        or tensor.is_nested
-        or tensor.is_quantized
-        or not _has_storage(tensor)
-    ):
-        return None
-    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch.no_grad():
-        numbers = (tensor.abs() if tensor.is_complex() else tensor).to("cpu", torch.float64)
-        counts = [
-            int(test(numbers).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf)
-        ]
-        finite = numbers[numbers.isfinite()] if any(counts) else numbers
-        if not finite.numel():
-            return Stats(None, None, None, None, *counts)
-        low, high, mean, spread = map(
-            float, (finite.min(), finite.max(), finite.mean(), finite.std(correction=0))
-        )
-    return Stats(low, high, mean, spread, *counts)

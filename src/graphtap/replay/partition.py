@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from graphtap.graph import Node, Value
+from graphtap.graph.devices import meets_the_host
 from graphtap.graph.ir import values_made, values_used
 from graphtap.lowering import can_lower
 from graphtap.monitor import Recording
@@ -166,7 +167,9 @@ def _regions(
 
 
 def _keeps_its_place(node: Node) -> bool:
-    return "irreversible" in node.marks or runs_autograd(node) or type(node.target) is InOrder
+    if "irreversible" in node.marks or type(node.target) is InOrder:
+        return True
+    return runs_autograd(node) or meets_the_host(node)
 
 
 def _outputs(nodes: list[Node], needed: set[Value]) -> set[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import os
+import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,6 @@ from graphtap.errors import GraphtapError, GraphtapWarning
 from graphtap.files.atomic import named_after
 from graphtap.files.paths import find_again
 from graphtap.graph import Graph, Mode, Node, Scope, Source, Stats, Value, Varies, ir
-from graphtap.graph.modes import AUTOCAST_DEVICES
 from graphtap.graph.targets import Unbound
 from graphtap.graph.trees import leaves
 from graphtap.graph.verifier import verify
@@ -248,9 +248,16 @@ class _Reader:
                 raise MalformedError(f"values[{position}] is not made by the node that it names")
 
 
+def _device_type(name: str) -> str:
+    """An accelerator's extension names its own, and need not be installed here."""
+    if not re.fullmatch("[a-z][a-z0-9_]{0,31}", name):
+        raise MalformedError(f"{name!r:.40} is not a type of device")
+    return name
+
+
 def _mode(row: Row) -> Mode:
     autocast = [
-        (one_of(k, AUTOCAST_DEVICES), torch_constant(torch.dtype, v))
+        (_device_type(k), torch_constant(torch.dtype, v))
         for k, v in row.take("autocast", dict, {}).items()
     ]
     return Mode(row.take("grad", bool, False), row.take("inference", bool, False), tuple(autocast))

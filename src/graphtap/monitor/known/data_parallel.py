@@ -7,7 +7,6 @@ commit point: all that comes before it can be done again by a rank whose check h
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from graphtap.frames import watch
 from graphtap.monitor.context import Call, Context
+from graphtap.monitor.known.in_order import record_in_order
 from graphtap.monitor.known.table import row
 from graphtap.monitor.state.builder import WarmingUpError
 from graphtap.monitor.tensors.in_order import InOrder
@@ -59,7 +59,7 @@ def _keeps_books(context: Context, call: Call) -> None:
     if call.function.__name__ == "prepare_for_backward":
         context.tensors.backward_calls.reduces_gradients = True
     action = partial(call.function, owner, *([] for _ in given))
-    _record(context, call, action, InOrder(call.function.__name__, action))
+    record_in_order(context, call, action, InOrder(call.function.__name__, action))
 
 
 @row(DistributedDataParallel._check_sync_bufs_pre_fwd)
@@ -86,7 +86,7 @@ def _syncs_buffers(context: Context, call: Call) -> None:
     if any(entry and entry.value.first.node.target for entry in entries):
         builder.refuse("the program replaces a buffer that DistributedDataParallel then broadcasts")
     replayed = InOrder("sync_buffers", partial(_sync_once if is_untouched else _sync, model))
-    _record(context, call, model._sync_buffers, replayed, is_irreversible=not is_untouched)
+    record_in_order(context, call, model._sync_buffers, replayed, is_irreversible=not is_untouched)
     builder.effect(_forget_sync, model)
 
 
@@ -96,28 +96,6 @@ def _has_no_hook(context: Context, call: Call) -> None:
     if context.builder.strict and not hasattr(call.args[0], "buffer_hook"):
         context.attributes.load(call.args[0], "buffer_hook")
         context.replace(call, bool)
-
-
-def _record(
-    context: Context,
-    call: Call,
-    action: Callable[[], object],
-    replayed: InOrder,
-    *,
-    is_irreversible: bool = False,
-) -> None:
-    def stand_in() -> bool:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            answer = bool(action())
-        context.calls.safely(note)
-        return answer
-
-    def note() -> None:
-        recorder = context.builder.recorder
-        recorder.begin("op", replayed, (), {}, replayed.name)
-        recorder.finish(None, ["opaque", "irreversible"] if is_irreversible else ["opaque"])
-
-    context.replace(call, stand_in)
 
 
 def _has_buffers(model: Any) -> bool:

@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 from graphtap import _C, torch_details
 from graphtap.frames import probe
 from graphtap.graph import Node
+from graphtap.graph.devices import uses_accelerator
+from graphtap.graph.modes import is_any_autocast_enabled
 from graphtap.graph.signatures import short_name
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.recorder.calls import Calls
@@ -97,7 +99,7 @@ AUTOCAST: Group = {
     "torch.is_autocast_cache_enabled()": (torch.is_autocast_cache_enabled, ()),
     **{
         f"torch.{getter.__name__}({device!r})": (getter, (device,))
-        for device in ("cpu", "cuda", "mps", "xpu")
+        for device in torch._C._autocast_supported_devices()
         for getter in (torch.is_autocast_enabled, torch.get_autocast_dtype)
     },
 }
@@ -133,7 +135,7 @@ class Settings:
         )
         self.guard(_INTERFERENCE)
         self.guard(_ALWAYS)
-        if torch._C._is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             self.guard(AUTOCAST)
         if torch._C._get_deterministic_algorithms():
             self.guard(_DETERMINISM)
@@ -143,6 +145,24 @@ class Settings:
             self._guarded.append(group)
             for name, (getter, args) in group.items():
                 self._builder.guard(getter, args, self._at_start[name], name)
+
+    def current_device(self) -> int:
+        """Its index, which is guarded from now on. A program that changes it is not replayed.
+
+        To ask starts the accelerator, so only a program that uses one is asked about.
+        """
+        index = torch._C._accelerator_getDeviceIndex()
+        if self._builder.first_time("current device"):
+            self._builder.guard(
+                torch._C._accelerator_getDeviceIndex, (), index, "the current device"
+            )
+        return index
+
+    def _guard_accelerator(self) -> None:
+        self.guard(DEVICES)
+        self.guard(AUTOCAST)  # the guard on any autocast leaves out some devices
+        if torch.accelerator.is_available():
+            self.current_device()
 
     def conclude(self) -> None:
         """Called once our modes are off."""
@@ -167,6 +187,8 @@ class Settings:
     def apply_to(self, node: Node) -> None:
         if not self._builder.strict:
             return
+        if uses_accelerator(node) and self._builder.first_time("accelerator"):
+            self._guard_accelerator()
         if self._overridden and (
             op := next((op for op in (node, *node.inner) if op.name in self._overridden), None)
         ):

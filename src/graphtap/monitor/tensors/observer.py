@@ -41,6 +41,7 @@ class TensorObserver(Observer):
     ) -> None:
         self._builder, self._containers, self._recorder = builder, containers, builder.recorder
         self.follows, self.follows_arrays = True, builder.strict
+        self.replays = builder.strict
         self.on_stop: Callable[[], None] | None = None
 
         self.settings = settings.Settings(builder)

@@ -1,0 +1,78 @@
+"""Runs the cases of tests/cases with their tensors on an accelerator.
+
+usage: python -m devices.cases_on_device DEVICE [STEP], from tests/. It takes every STEP-th case.
+
+A default device would keep every program in Python, so torch's factories are replaced instead. A
+case that then fails in eager, as those with numpy do, is passed over.
+"""
+
+import functools
+import importlib
+import json
+import os
+import sys
+from collections import Counter
+
+import fallbacks
+import torch
+from cases.run import judge, run
+from devices import mock
+from test_cases import CASES
+
+import graphtap
+
+FACTORIES = "arange empty eye full linspace ones rand randint randn randperm tensor zeros".split()
+
+
+def make_on(device):
+    def placed(factory):
+        @functools.wraps(factory)
+        def make(*args, **kwargs):
+            return factory(*args, **{**kwargs, "device": kwargs.get("device") or device})
+
+        return make
+
+    for name in FACTORIES:
+        setattr(torch, name, placed(getattr(torch, name)))
+
+
+def verdict_on(name):
+    module, function = name.split(".")
+    case = getattr(importlib.import_module(f"cases.{module}"), function)
+    status, expected = run(case, lambda program: program, lambda result: ("ran", result))
+    if status != "ran":
+        return "passed over", expected
+    compiled = []
+
+    def wrap(program):
+        compiled.append(graphtap.compile(program))
+        return compiled[-1]
+
+    def report(actual):
+        verdict, difference = judge(expected, actual)
+        is_replayed = any(graphtap.explain(each).hits for each in compiled)
+        return "replayed" if verdict == "right" and is_replayed else verdict, difference
+
+    return run(fallbacks.forbidden()(case), wrap, report)
+
+
+def main(device, step="1"):
+    os.environ["GRAPHTAP_SYNC"] = "1"
+    if device == "mock":
+        mock.install()
+    make_on(device)
+    torch.set_num_threads(1)
+    for module in ("graphtap.backends.plan_source", "graphtap.lowering.joint"):
+        importlib.import_module(module)  # once, and not in each case's process
+    counts = Counter()
+    for name in CASES[:: int(step)]:
+        verdict, detail = verdict_on(name)
+        counts[verdict] += 1
+        if verdict != "replayed":
+            print(f"{verdict:12}{name}: {detail:.150}", flush=True)
+    print(json.dumps(counts))
+    sys.exit(not counts["replayed"] or not counts.keys() <= {"replayed", "right", "passed over"})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
