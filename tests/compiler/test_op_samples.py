@@ -28,6 +28,7 @@ DTYPES = [
     torch.float32,
     torch.float64,
     torch.bfloat16,
+    torch.float16,
     torch.int64,
     torch.int32,
     torch.uint8,
@@ -36,6 +37,7 @@ DTYPES = [
 TOLERANCES = {
     torch.float32: {"rtol": 1e-4, "atol": 1e-4},
     torch.bfloat16: {"rtol": 0.03, "atol": 0.06},
+    torch.float16: {"rtol": 0.004, "atol": 0.008},
 }
 # For each op and dtype, spread over all that torch has.
 SAMPLES = int(os.environ.get("SAMPLES", "12"))

@@ -338,7 +338,7 @@ def test_random_ops_draw_eagers_numbers():
 
 ON_ATEN = {
     "complex": lambda x: torch.view_as_real(torch.fft.fft(x + 1).conj().resolve_conj() * 2) + 1,
-    "half": lambda x: (x.half() * 2).t().float() + 1,
+    "float8": lambda x: x.to(torch.float8_e5m2).t().float() + 1,
     "strided": lambda x: (x + 1).t().contiguous().as_strided((2, 2), (1, 2), 1) * 2,
     "windows": lambda x: (x * 2).unfold(1, 2, 1),
     "zeros without memory": lambda x: torch._efficientzerotensor((4, 6)) + x,

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -18,6 +17,7 @@ from graphtap.compiler.plan import (
     TensorLayout,
     ViewOfDefined,
 )
+from graphtap.compiler.sharing import shared
 from graphtap.compiler.target import Target
 from graphtap.errors import GraphtapError
 from graphtap.graph.trees import leaves, map_tree
@@ -73,6 +73,28 @@ def _reads(definition: Definition) -> list[Defined]:
     return [definition.source] if isinstance(definition, LaidOut) else []
 
 
+class _Block:
+    """Memory for constants, side by side. Pages that none of them touches cost nothing."""
+
+    def __init__(self, target: Target, layouts: Iterable[TensorLayout]) -> None:
+        self._free = target.allocate_constants(sum(_aligned(_bytes(x)) for x in layouts))
+
+    def next(self, layout: TensorLayout) -> torch.Tensor:
+        memory = self._free[: _bytes(layout)]
+        return memory.view(layout.dtype).as_strided(layout.shape, layout.strides)
+
+    def keep(self, size: int) -> None:
+        self._free = self._free[_aligned(size) :]
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _is_packed(definition: Definition) -> bool:
+    return isinstance(definition, Evaluation) and definition.layout is not None
+
+
 class Folder:
     """Called with a plan's inputs, it gives the constants, none of which keeps an input alive."""
 
@@ -87,28 +109,26 @@ class Folder:
             x.index: at for at, definition in enumerate(definitions) for x in _reads(definition)
         }
         values: dict[int, object] = {}
+        layouts, results = self._constants.results, {}
         with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
-            results = self._allocate()
+            # Packed weights lie apart, so that their block is freed if other plans have them all.
+            packed = {at for at in layouts if _is_packed(definitions[at])}
+            weights = _Block(self._target, (layouts[at] for at in packed))
+            others = _Block(self._target, (layouts[at] for at in layouts.keys() - packed))
             for at, definition in enumerate(definitions):
-                values[at] = self._compute(definition, values, inputs, results.get(at))
+                block = weights if at in packed else others
+                out = block.next(layouts[at]) if at in layouts else None
+                values[at] = self._compute(definition, values, inputs, out)
+                if at in packed:
+                    made = _as_tensor(values[at])
+                    results[at] = values[at] = shared(made)
+                    block.keep(made.nbytes if results[at] is made else 0)
+                elif out is not None:
+                    results[at] = out
+                    block.keep(_bytes(layouts[at]))
                 for spent in {x.index for x in _reads(definition) if last_use[x.index] == at}:
                     del values[spent]
-        return tuple(results.values())
-
-    def _allocate(self) -> dict[int, torch.Tensor]:
-        """Side by side, in one block."""
-        layouts = self._constants.results
-        sizes = [_bytes(layout) for layout in layouts.values()]
-        *starts, total = itertools.accumulate(
-            (size + -size % ALIGNMENT for size in sizes), initial=0
-        )
-        memory = self._target.allocate_constants(total)
-        return {
-            index: memory[start : start + size]
-            .view(layout.dtype)
-            .as_strided(layout.shape, layout.strides)
-            for (index, layout), start, size in zip(layouts.items(), starts, sizes)
-        }
+        return tuple(results[at] for at in layouts)
 
     def _compute(
         self,
@@ -143,8 +163,7 @@ class Folder:
             return function(*args, **kwargs)
         if out is None:
             out = torch.empty(layout.shape, dtype=layout.dtype, device=self._target.device)
-        function(*args, **kwargs, out=out)
-        return out
+        return function(*args, **kwargs, out=out)
 
 
 def _as_tensor(value: object) -> torch.Tensor:

@@ -38,7 +38,9 @@ def of_loop(loop: Loop, stored: Collection[Buffer]) -> Launch:
 
 def of_library_call(call: LibraryCall, stored: Collection[Buffer]) -> Launch:
     signature, kernel = Signature(), LIBRARY[call.op]
-    code, work = _instantiate(kernel.code, call, signature, stored)
+    is_unread = kernel.buffers_result and call.result and call.result.buffer not in stored
+    absent = [call.result.buffer] if call.result and is_unread else []
+    code, work = _instantiate(kernel.code, call, signature, stored, absent)
     headers = ["loops.h", kernel.header]
     return launch(call.label, signature, [code], headers=headers, work=work, flops=call.flops)
 

@@ -17,6 +17,7 @@ class LibraryKernel(NamedTuple):
     header: str
     code: str
     in_chain: str | None = None  # a gt::Stage, for a kernel that can compute a range of rows
+    buffers_result: bool = False  # it takes null for a result that only its epilogue reads
 
 
 _EPILOGUE = "gt::Epilogue($epilogue)"
@@ -26,6 +27,9 @@ _VOLUME = "{$data, $batch, $channels, $batch_stride, $sizes, $strides}"
 _TAPS = "{" + _VOLUME + ", {$z, $y, $x}, $filters, $groups}"
 _FACTORS = "{$a, $a_row, $a_k}, {$b, $b_k, $b_col, $packed}"
 _GEMM = "{" + _FACTORS + ", $out, $m, $n, $k, $batches, $a_batch, $b_batch}"
+_NARROW_FACTOR = "{$#, $#_batch, $#_line, $#_k, $#_scales, $#_zeros}"
+_NARROW_FACTORS = ", ".join(_NARROW_FACTOR.replace("#", side) for side in "xw")
+_NARROW = "{" + _NARROW_FACTORS + ", $packed, $group, $out, $batches, $m, $n, $k}"
 _SEARCH = "$boundaries, $length, $values, $count, $per_row"
 _ATTENTION_SIZES = "$batches, $heads, $kv_heads, $queries, $keys, $size"
 _ATTENTION = "{$q, $k, $v, $mask, $out, $lse, " + _ATTENTION_SIZES + ", float($scale), $causal}"
@@ -41,6 +45,10 @@ def _stencil(header: str, function: str) -> LibraryKernel:
     return _row(header, function, _CONV, _EPILOGUE)._replace(in_chain=in_chain)
 
 
+def _narrow(name: str) -> LibraryKernel:
+    return _row(f"{name}.h", f"gt::{name}", _NARROW, _EPILOGUE)._replace(buffers_result=True)
+
+
 def _failing(kernel: LibraryKernel) -> LibraryKernel:
     """For a function that returns whether its data was good."""
     return kernel._replace(code=f"bad = !{kernel.code}")
@@ -48,6 +56,8 @@ def _failing(kernel: LibraryKernel) -> LibraryKernel:
 
 LIBRARY = {
     "gemm": _row("gemm.h", "gt::gemm", _GEMM, _EPILOGUE),
+    "gemm_narrow": _narrow("gemm_narrow"),
+    "gemm_integer": _failing(_narrow("gemm_integer")),
     "conv": _stencil("conv.h", "gt::conv"),
     "winograd_conv": _row("winograd.h", "gt::winograd_conv", _CONV, _EPILOGUE),
     "depthwise_conv": _stencil("depthwise.h", "gt::depthwise_conv"),

@@ -17,6 +17,7 @@ TYPE_NAMES = {
     torch.float32: "float",
     torch.float64: "double",
     torch.bfloat16: "BFloat16",
+    torch.float16: "Float16",
     torch.int64: "int64_t",
     torch.int32: "int32_t",
     torch.int16: "int16_t",
@@ -60,6 +61,7 @@ SPELLINGS = {
     "where": "select({}, {}, {})",
     "checked": "checked({}, {}, lanes, bad)",
     "round_bfloat16": "round_bfloat16({})",
+    "round_float16": "round_float16({})",
 }
 REDUCERS = {
     "add": "ReduceAdd",
@@ -105,7 +107,7 @@ def epilogue(schedule: s.EpilogueSchedule | None) -> str:
         return "[](Vec value, int64_t, int64_t, int) { return value; }"
     sweep = schedule.sweep
     actions = _actions(sweep.prologue + sweep.body + sweep.stores)
-    lines = ["constexpr int W = kLanes;", *actions, f"return {name(schedule.result)};"]
+    lines = ["constexpr int W = kLanes;", *actions, f"return (Vec){name(schedule.result)};"]
     return "\n  ".join(
         _nested([_Scope("[=](Vec value, int64_t i0, int64_t i1, int lanes) {")], lines)
     )
@@ -124,7 +126,7 @@ def name(thing: s.Integer | s.VectorValue | s.Accumulator) -> str:
         case s.Accumulator():
             return f"r{thing.number}"
         case s.RawResult():
-            return "value"
+            return "value" if thing.dtype is torch.float32 else "((IVec)value)"
     return str(thing)
 
 

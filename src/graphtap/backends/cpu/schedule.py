@@ -89,6 +89,7 @@ class Register:
 class RawResult:
     """What a library's kernel hands to its epilogue."""
 
+    dtype: torch.dtype  # float32 or int32
     varies: bool = True
 
 
@@ -167,7 +168,7 @@ class Convert:
 
 @dataclass(frozen=True)
 class Apply:
-    op: str  # a primitive of the IR, or where, checked or round_bfloat16
+    op: str  # a primitive of the IR, or where, checked or a rounding
     operands: tuple[VectorValue, ...]
 
 

@@ -22,7 +22,7 @@ from graphtap.backends.cpu.schedule import (
     Sweep,
     VectorValue,
 )
-from graphtap.compiler.ir.expressions import POSITIONS, Expr
+from graphtap.compiler.ir.expressions import POSITIONS, ROUNDINGS, Expr
 from graphtap.compiler.ir.operations import Loop, Statement
 from graphtap.compiler.ir.sizes import Polynomial, hint, is_static, memory_order, product
 from graphtap.compiler.ir.values import Buffer, Object, View
@@ -70,7 +70,7 @@ def schedule_epilogue(
     alike = [s for s in outputs if _laid_out_alike(s.output, raw.output)]
     returned = alike[-1] if alike else raw
     scheduler = _Scheduler(loop, (), signature, vector_axis=1, inner_axes=[0, 1])
-    scheduler.provide(raw, RawResult())
+    scheduler.provide(raw, RawResult(raw.output.dtype))
     result, emitter = scheduler.value_of(returned), scheduler.emitter
     for statement in outputs:
         if statement is not returned:
@@ -189,10 +189,9 @@ class _Scheduler:
             if statement in self._spills.homes or self._recompute_cost(statement) > RECOMPUTE_LIMIT:
                 return self._read_back(statement, value, sweep)
         value = self._evaluate(statement.expr, statement, {})
-        if statement.output.dtype is torch.bfloat16:
-            value = self.emitter.define(
-                torch.float32, Apply("round_bfloat16", (value,)), varies=value.varies
-            )
+        if rounding := ROUNDINGS.get(statement.output.dtype):
+            rounded = Apply(rounding, (value,))
+            value = self.emitter.define(torch.float32, rounded, varies=value.varies)
         self.provide(statement, value)
         return value
 

@@ -31,7 +31,7 @@ class CpuTarget(Target):
         loop_statements=80,  # more run out of registers, and take over linear time to compile
         waiting_buffers=3,
         large_buffer=1 << 14,
-        epilogue_dtypes=frozenset({torch.float32, torch.bool}),
+        epilogue_dtypes=frozenset({torch.float32, torch.int32, torch.bool}),
         chain_length=8,  # kMaxStages in kernels/bands.h
         chain_weights=128 * 1024,  # they are read for every band, so they must stay in the L2 cache
         handover_cost=64,

@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 import torch
 
+from graphtap.backends.cpu import extensions
 from graphtap.backends.cpu.cache import Cache, default_folder
 from graphtap.errors import warn_of_fallback
 from graphtap.runtime import cores
@@ -162,7 +163,8 @@ def _files(*headers: str) -> tuple[str, ...]:
 def _flags() -> tuple[str, ...]:
     own = [word for word in _words(os.environ.get("CXX", "")) if word.startswith("-")]
     extra = _words(os.environ.get("GRAPHTAP_CXXFLAGS", ""))
-    return (*own, *FLAGS, *INSTRUCTION_SETS[instruction_set()], *extra)
+    name = instruction_set()
+    return (*own, *FLAGS, *INSTRUCTION_SETS[name], *extensions.flags(name), *extra)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from graphtap.compiler.frontend.recipes import can_evaluate, expression_recipe, identity
 from graphtap.compiler.frontend.symbols import Symbols
-from graphtap.compiler.ir.expressions import POSITIONS, Expr, Operand, cast, load
+from graphtap.compiler.ir.expressions import BYTES, POSITIONS, Expr, Operand, cast, load
 from graphtap.compiler.ir.operations import HostCall, LibraryCall, Loop, Operation, Statement
 from graphtap.compiler.ir.sizes import Shape, Size, dense_strides, hint, is_static, memory_order
 from graphtap.compiler.ir.values import Buffer, Recipe, Unsupported, View
@@ -33,6 +33,7 @@ class Builder:
         self.clock = 0  # counts the operations on tensors, to measure how far apart two are
         # For a matrix that is one step of a sequence: the sequence, and the step's index.
         self.sequences: dict[View, tuple[View, Size]] = {}
+        self.formulas: dict[Buffer, Expr] = {}  # of the results of `pointwise`
         self._shared: dict[Hashable, View] = {}
         self.node: Node  # the one being lowered
 
@@ -95,6 +96,8 @@ class Builder:
             is_static(*x.shape, *x.strides) for x in made
         ):
             return False
+        if any(_is_dequantised(source, result) for source in views for result in made):
+            return False
         limit = max(FOLDING_LIMIT, sum(hint(view.span) for view in views))
         return all(hint(view.numel) <= limit for view in made)
 
@@ -119,6 +122,7 @@ class Builder:
         if can_evaluate(expr) and self.can_fold(views, output):
             recipe = expression_recipe(expr, output, self.target.device)
             return self.constant(recipe, shape, output.dtype)
+        self.formulas[output.buffer] = expr
         return self.store(output, expr)
 
     def reduce(
@@ -170,6 +174,12 @@ class Builder:
         reshaped = view.reshape(shape) or self.dense(view).reshape(shape)
         assert reshaped is not None
         return reshaped
+
+
+def _is_dequantised(source: View, result: View) -> bool:
+    """Whether it is a wider form of a frozen matrix of bytes, which is not worth keeping."""
+    is_quantized = source.buffer.frozen and source.dtype in BYTES and source.ndim > 1
+    return is_quantized and result.dtype.itemsize > 1 and hint(result.numel) >= hint(source.numel)
 
 
 def _broadcast(views: Sequence[View]) -> Shape:

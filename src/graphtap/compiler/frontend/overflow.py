@@ -14,7 +14,7 @@ from graphtap.compiler.ir.expressions import apply, cast, checked
 from graphtap.compiler.ir.values import Object, View
 from graphtap.graph.trees import leaves
 
-NARROW_FLOATS = (torch.bfloat16, torch.float32)  # the narrower first
+NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float32)  # the narrowest first
 # ATen makes a tensor of the second operand of arithmetic, and converts that without a check.
 UNCHECKED_ARGUMENT = "other"
 

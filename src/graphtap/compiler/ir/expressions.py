@@ -13,9 +13,12 @@ from graphtap.compiler.ir.values import Buffer, Number, Object, Unsupported, Vie
 
 # The dtypes that an element can have. A target may take fewer.
 DTYPES = frozenset(
-    {torch.float32, torch.float64, torch.bfloat16}
+    {torch.float32, torch.float64, torch.bfloat16, torch.float16}
     | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 )
+BYTES = (torch.int8, torch.uint8)
+# A 16-bit float is held as the float32 that equals it. These ops round a float32 to one.
+ROUNDINGS = {torch.bfloat16: "round_bfloat16", torch.float16: "round_float16"}
 NUMBER_TYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 # Element i of this buffer is i, so that a view of it is any linear function of the position.
@@ -50,7 +53,7 @@ PRIMITIVES = {
 def computed_as(dtype: torch.dtype) -> torch.dtype:
     if dtype not in DTYPES:
         raise Unsupported
-    return torch.float32 if dtype is torch.bfloat16 else dtype
+    return torch.float32 if dtype in ROUNDINGS else dtype
 
 
 def _kind(dtype: torch.dtype) -> str:
@@ -63,7 +66,7 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Operand], Expr]
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Expr:
-    op: str  # a key of PRIMITIVES, or load, gather, number, cast, round_bfloat16, where or checked
+    op: str  # a key of PRIMITIVES, or load, gather, number, cast, where, checked or a rounding
     dtype: torch.dtype
     args: tuple[Expr, ...] = ()
     view: View | None = None  # what a load reads, or a gather's table
@@ -134,7 +137,7 @@ def _fits(value: float, dtype: torch.dtype) -> bool:
 
 
 def cast(value: Operand, dtype: torch.dtype) -> Expr:
-    """The value as an element of that dtype. A bfloat16 is held as the float32 that equals it."""
+    """The value as an element of that dtype."""
     target = computed_as(dtype)
     if isinstance(value, View) and value.buffer.fill is not None and value.dtype is dtype:
         value = value.buffer.fill
@@ -156,7 +159,7 @@ def cast(value: Operand, dtype: torch.dtype) -> Expr:
         expr = Expr("number", target, number=value)
     else:
         raise Unsupported
-    return Expr("round_bfloat16", target, (expr,)) if dtype is torch.bfloat16 else expr
+    return Expr(ROUNDINGS[dtype], target, (expr,)) if dtype in ROUNDINGS else expr
 
 
 def load(view: View) -> Expr:

@@ -142,7 +142,7 @@ class LibraryCall:
     work: Size  # an estimate of its cost in FLOPs
     attributes: Mapping[str, bool] = field(default_factory=dict)  # fixed when it is compiled
     outputs: tuple[str, ...] = ("out",)  # the arguments that it writes
-    result: View | None = None  # an output as a dense float matrix, if it can take an epilogue
+    result: View | None = None  # an output as a dense 32-bit matrix, if it takes an epilogue
     can_fail: bool = False  # it may meet data that it leaves to ATen
     flops: Size = 0  # those that its definition needs
     stencil: Stencil | None = None

@@ -39,7 +39,8 @@ class Recipe:
     function: Callable[..., object]
     args: tuple[object, ...] = ()
     kwargs: dict[str, object] = field(default_factory=dict)
-    fills: bool = False  # it writes to `out`, which spares a copy of a weight
+    # It packs a weight into `out`, and returns that or the start of it. Plans share the result.
+    fills: bool = False
 
     @property
     def is_frozen(self) -> bool:

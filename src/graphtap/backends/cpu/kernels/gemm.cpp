@@ -227,22 +227,6 @@ void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue)
   }
 }
 
-Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads,
-                   int64_t weight_cost, int64_t input_cost) {
-  if (threads == 1) return {{0, units}, {0, cols}};
-  int across = 1;
-  double best = kInfinity;
-  for (int n = 1; n <= threads; ++n) {
-    if (threads % n) continue;
-    const double cost =
-        static_cast<double>(ceil_div(units, threads / n) * unit_rows + weight_cost) *
-        (ceil_div(ceil_div(cols, kStrip), n) * kStrip + input_cost);
-    if (cost < best) best = cost, across = n;
-  }
-  return {share(units, thread / across, threads / across),
-          share(cols, thread % across, across, kStrip)};
-}
-
 void gemm(const Gemm& g, const Epilogue& epilogue, int thread, int threads) {
   for_items(g.batches, thread, threads, [&](int64_t batch, int part, int parts) {
     Product p = {g.a, g.b, g.c + batch * g.m * g.n, g.n, g.m, g.n, g.k};

@@ -40,16 +40,6 @@ Strips strips_of(const Product& p, bool in_place, Range ks, Range cols);
 // Computes C[rows, cols] on this thread. With packed weights, cols.begin is a multiple of kStrip.
 void compute(const Product& p, Range rows, Range cols, const Epilogue& epilogue);
 
-struct Portion {
-  Range rows, cols;
-};
-
-// This thread's part of a result whose rows come in `units` of `unit_rows`. Every thread reads all
-// the weights of its columns and all the inputs of its rows, which costs as much as `weight_cost`
-// more rows and `input_cost` more columns would.
-Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads,
-                   int64_t weight_cost = 16, int64_t input_cost = 64);
-
 // C[batch] = A[batch] B[batch], with C dense.
 struct Gemm {
   Lhs a;

@@ -1,5 +1,5 @@
 // Vectors of W elements of any dtype, for generated loops. A bool is a lane of all ones or all
-// zeros, and a bfloat16 is the float that equals it.
+// zeros, and a 16-bit float is the float that equals it.
 #pragma once
 
 #include "simd.h"
@@ -90,6 +90,9 @@ GT_INLINE V round_bfloat16(V x) {
 struct BFloat16 {
   uint16_t bits;
 };
+struct Float16 {
+  uint16_t bits;
+};
 
 // How a dtype lies in memory, and what vector stands for it.
 template <class T>
@@ -132,6 +135,50 @@ struct Format<BFloat16> {
     return each_as<uint16_t>((Vector<uint32_t, kWidth<V>>)v >> 16);
   }
 };
+template <>
+struct Format<Float16> {
+  using Stored = uint16_t;
+  template <class V>
+  static GT_INLINE auto decode(V v) {
+    using Floats = Vector<float, kWidth<V>>;
+#if GT_AVX512 || GT_AVX2
+    if constexpr (kWidth<V> == kLanes) {
+      Floats x;
+      asm("vcvtph2ps %1, %0" : "=v"(x) : "v"(v));
+      return x;
+    }
+#endif
+    const auto half = each_as<uint32_t>(v), moved = (half & 0x7fff) << 13;
+    using Bits = decltype(+half);
+    const Floats subnormal = (Floats)(moved + (113 << 23)) - 0x1p-14f;
+    const Bits other = moved + (moved >= 31 << 23 ? Bits{} + (224 << 23) : Bits{} + (112 << 23));
+    return (Floats)((moved < 1 << 23 ? (Bits)subnormal : other) | (half & 0x8000) << 16);
+  }
+  // To the nearest, ties to even.
+  template <class V>
+  static GT_INLINE auto encode(V v) {
+#if GT_AVX512 || GT_AVX2
+    if constexpr (kWidth<V> == kLanes) {
+      Vector<uint16_t, kLanes> half;
+      asm("vcvtps2ph $0, %1, %0" : "=v"(half) : "v"(v));
+      return half;
+    }
+#endif
+    using Bits = Vector<uint32_t, kWidth<V>>;
+    const Bits size = (Bits)v & 0x7fffffff;
+    // Adding 0.5 leaves a multiple of the least float16 in the lowest bits.
+    const Bits subnormal = (Bits)((V)size + 0.5f) - (126 << 23);
+    const Bits normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const Bits too_large = size > 255 << 23 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+    const Bits half = size < 113 << 23 ? subnormal : size < 143 << 23 ? normal : too_large;
+    return each_as<uint16_t>(half | ((Bits)v >> 16 & 0x8000));
+  }
+};
+template <class V>
+GT_INLINE V round_float16(V x) {
+  return Format<Float16>::decode(Format<Float16>::encode(x));
+}
+
 template <class T>
 using Stored = typename Format<T>::Stored;
 

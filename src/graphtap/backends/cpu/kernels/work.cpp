@@ -17,6 +17,22 @@ struct Scratch {
 
 }  // namespace
 
+Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads,
+                   int64_t weight_cost, int64_t input_cost, int64_t unit_cols) {
+  if (threads == 1) return {{0, units}, {0, cols}};
+  int across = 1;
+  double best = kInfinity;
+  for (int n = 1; n <= threads; ++n) {
+    if (threads % n) continue;
+    const double cost =
+        static_cast<double>(ceil_div(units, threads / n) * unit_rows + weight_cost) *
+        (ceil_div(ceil_div(cols, unit_cols), n) * unit_cols + input_cost);
+    if (cost < best) best = cost, across = n;
+  }
+  return {share(units, thread / across, threads / across),
+          share(cols, thread % across, across, unit_cols)};
+}
+
 void* scratch_bytes(Slot slot, int64_t bytes) {
   static thread_local Scratch own;
   if (bytes > own.bytes[slot]) {

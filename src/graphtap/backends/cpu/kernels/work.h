@@ -21,6 +21,16 @@ inline Range share(int64_t size, int64_t part, int64_t parts, int64_t unit = 1) 
           least(size, ceil_div(units * (part + 1), parts) * unit)};
 }
 
+struct Portion {
+  Range rows, cols;
+};
+
+// This thread's part of a result whose rows come in `units` of `unit_rows`. Every thread reads all
+// the weights of its columns and all the inputs of its rows, which costs as much as `weight_cost`
+// more rows and `input_cost` more columns would.
+Portion share_grid(int64_t units, int64_t unit_rows, int64_t cols, int thread, int threads,
+                   int64_t weight_cost = 16, int64_t input_cost = 64, int64_t unit_cols = 16);
+
 // Calls work(item, thread, threads) so that the threads cover all items: whole ones while there are
 // enough to go round, and the rest together.
 template <class Work>

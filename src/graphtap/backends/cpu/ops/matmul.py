@@ -1,9 +1,10 @@
-"""Matrix products, on kernels/gemm.h."""
+"""Matrix products, on kernels/gemm.h unless their weights are narrow."""
 
 from __future__ import annotations
 
 import torch
 
+from graphtap.backends.cpu.ops.narrow import narrow_product
 from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import narrowed, widener
 from graphtap.compiler.frontend.builder import Builder
@@ -19,7 +20,6 @@ STRIP = 16  # kStrip in kernels/gemm_tile.h
 FEW_COLUMNS = 4  # kDotCols in kernels/gemm_dot.h: a strip would be mostly padding
 # ATen is quicker to get through very many tiny products.
 MANY_BATCHES, TINY_PRODUCT = 64, 100
-SMALL_PRODUCT, WIDENING_COST = 1 << 21, 16  # in multiplications
 
 
 def require_floats(*tensors: object) -> None:
@@ -53,14 +53,21 @@ def _worth_packing(weight: View) -> bool:
 
 
 def _product(b: Builder, x: View, weight: View) -> View:
-    """Of [batches, m, k] and [batches, k, n]."""
-    require_floats(x, weight)
+    """Of [batches, m, k] and [batches, k, n], in float32."""
     (batches, m, k), n = x.shape, weight.shape[2]
     if hint(batches) > MANY_BATCHES and hint(m * n * k) < TINY_PRODUCT:
         raise Unsupported
-    out = b.empty((batches, m, n), torch.float32)
     if weight.strides[0] == 0 and (rows := x.reshape((1, batches * m, k))):
-        x, weight, batches, m = rows, weight.narrow(0, 0, 1), 1, batches * m
+        x, weight = rows, weight.narrow(0, 0, 1)
+    product = narrow_product(b, x, weight) or _float_product(b, x, weight)
+    return b.reshape(product, (batches, m, n))
+
+
+def _float_product(b: Builder, x: View, weight: View) -> View:
+    x, weight = map(widener(b, x, weight), (x, weight))
+    require_floats(x, weight)
+    (batches, m, k), n = x.shape, weight.shape[2]
+    out = b.empty((batches, m, n), torch.float32)
     pack = _worth_packing(weight)
     (a_batch, a_row, a_k), (b_batch, b_k, b_col) = x.strides, weight.strides
     arguments: Arguments = {"a": x, "b": packed(b, weight) if pack else weight, "out": out}
@@ -85,7 +92,6 @@ def bmm(b: Builder, x: View, weight: View) -> View:
 
 
 def mm(b: Builder, x: View, weight: View) -> View:
-    require_floats(x, weight)
     return product_of_step(b, x, weight, _matrix_product) or _matrix_product(b, x, weight)
 
 
@@ -94,7 +100,6 @@ def _matrix_product(b: Builder, x: View, weight: View) -> View:
 
 
 def mv(b: Builder, matrix: View, vector: View) -> View:
-    require_floats(matrix, vector)
     return mm(b, vector.unsqueeze(0), matrix.permute((1, 0))).squeeze(0)
 
 
@@ -106,27 +111,17 @@ ADDED: dict[object, Multiply] = {
 }
 
 
-def _operands(b: Builder, x: View, weight: View, *bias: View) -> list[View]:
-    """In bfloat16, a product is ours if it takes less time than starting ATen's."""
-    is_small = (
-        hint(b.meta().numel * x.shape[-1]) + WIDENING_COST * hint(x.numel + weight.numel)
-        <= SMALL_PRODUCT
-    )
-    operands = [x, weight, *bias]
-    return list(map(widener(b, *operands), operands)) if is_small else operands
-
-
 @lowers_on_cpu(*PRODUCTS)
 def plain_product(b: Builder, x: View, weight: View) -> View:
-    return narrowed(b, PRODUCTS[b.node.target](b, *_operands(b, x, weight)), b.meta().dtype)
+    return narrowed(b, PRODUCTS[b.node.target](b, x, weight), b.meta().dtype)
 
 
 @lowers_on_cpu(*ADDED)
 def add_product(
     b: Builder, bias: View, x: View, weight: View, *, beta: Number = 1, alpha: Number = 1
 ) -> View:
-    x, weight, bias = _operands(b, x, weight, bias)
-    require_floats(bias)
+    if bias.dtype is not x.dtype:
+        raise Unsupported
     # With a factor of 0, whether a NaN on that side shows is up to the BLAS for alpha. It never
     # does for beta.
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:

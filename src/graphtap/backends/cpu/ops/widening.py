@@ -1,4 +1,4 @@
-"""Runs bfloat16 on the float32 kernels where that is faster.
+"""Runs 16-bit floats on the float32 kernels where that is faster.
 
 Like ATen's, they then sum in float32 and round once.
 """
@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from graphtap.compiler.frontend.builder import Builder
-from graphtap.compiler.ir.expressions import load
+from graphtap.compiler.ir.expressions import ROUNDINGS, load
 from graphtap.compiler.ir.values import View
 
 
@@ -23,7 +23,7 @@ def has_matrix_unit() -> bool:
 
 
 def widener(b: Builder, *tensors: object) -> Callable[[View], View]:
-    """Converts an op's operands to float32 if all are bfloat16, and otherwise leaves them."""
+    """Converts an op's operands to float32 if all are 16-bit floats, and otherwise leaves them."""
 
     def widened(x: View) -> View:
         def convert() -> View:
@@ -31,7 +31,7 @@ def widener(b: Builder, *tensors: object) -> Callable[[View], View]:
 
         return b.once(("widened", x), convert)
 
-    if all(x is None or (isinstance(x, View) and x.dtype is torch.bfloat16) for x in tensors):
+    if all(x is None or (isinstance(x, View) and x.dtype in ROUNDINGS) for x in tensors):
         return widened
     return lambda x: x
 

@@ -7,7 +7,16 @@ import torch
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.reductions import axes, finished, total
 from graphtap.compiler.frontend.ops.table import lowers
-from graphtap.compiler.ir.expressions import Expr, Index, cast, gather, load, narrow_position, where
+from graphtap.compiler.ir.expressions import (
+    ROUNDINGS,
+    Expr,
+    Index,
+    cast,
+    gather,
+    load,
+    narrow_position,
+    where,
+)
 from graphtap.compiler.ir.values import Number, Unsupported, View
 
 aten = torch.ops.aten
@@ -40,7 +49,7 @@ def _classes(
     b: Builder, x: View, target: View, weight: View | None, ignored: Number
 ) -> tuple[Expr, Index, Expr]:
     """For each row: whether it counts, its class (0 if it does not), and that class's weight."""
-    if x.ndim != 2 or target.dtype is not torch.int64 or x.dtype is torch.bfloat16:
+    if x.ndim != 2 or target.dtype is not torch.int64 or x.dtype in ROUNDINGS:
         raise Unsupported
     counts = load(target).ne(ignored)
     index = Index(

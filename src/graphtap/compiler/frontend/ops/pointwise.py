@@ -12,6 +12,7 @@ import torch
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.table import lowers
 from graphtap.compiler.ir.expressions import (
+    ROUNDINGS,
     Expr,
     Operand,
     apply,
@@ -163,9 +164,9 @@ class Rule(NamedTuple):
     # How many arguments are converted to the common dtype. The rest are passed as they are.
     operands: int
     common: str = "result"  # that dtype: the result's, the operands' promoted one, or bool
-    # Whether a number after the first operand escapes rounding to bfloat16.
+    # Whether a number after the first operand escapes rounding to a 16-bit float.
     exact_numbers: bool = False
-    rounded_options: bool = False  # whether the rest, such as alpha, are rounded to bfloat16
+    rounded_options: bool = False  # whether the rest, such as alpha, are rounded to one
 
 
 ARITHMETIC = {
@@ -290,7 +291,7 @@ def _elementwise(
     def option(x: RuleArgument) -> RuleArgument | Expr:
         if x is None or isinstance(x, str):
             return x
-        is_rounded = rule.rounded_options and dtype is torch.bfloat16 and not _is(x, 1)
+        is_rounded = rule.rounded_options and dtype in ROUNDINGS and not _is(x, 1)
         return cast(x, dtype) if is_rounded or isinstance(x, View) else x
 
     options = {name: option(x) for name, x in kwargs.items()}
