@@ -25,6 +25,9 @@ CORE = {
         "torch._C: _has_torch_function _has_torch_function_unary _has_torch_function_variadic"
     ): "keeping fast paths",
     "torch._C: _disabled_torch_function_impl DisableTorchFunctionSubclass": "tensor subclasses",
+    "torch.Tensor: _make_wrapper_subclass _is_view": "making a subclass's instance again",
+    "torch._C: _dispatch_dump DispatchKeySet": "custom ops that are composed in Python",
+    "op: _handle _handle.redispatch_boxed": "calling the kernel of one",
     (
         "torch._C: TensorBase _VariableFunctions _nn _linalg _fft _special _sparse _nested"
     ): "naming torch's functions",
@@ -200,6 +203,7 @@ OPTIONAL = {
     ): "the same",
     "torch._C._dynamo.compiled_autograd: set_autograd_compiler": "the same",
     "torch: _refs _meta_registrations": "the same",
+    "torch: _functionalize_unsafe_set": "a known builtin",
     "torch._C._nn: _parse_to": "a known builtin",
     (
         "torch._C._functorch: unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor"

@@ -232,7 +232,20 @@ def relay_through(
     return getter(thing)(*args, **kwargs)
 
 
+def relay_override(tensor: Tensor, handler: str, /, *args: object) -> object:
+    """And torch's call of a subclass's `__torch_function__` or `__torch_dispatch__`."""
+    return getattr(tensor, handler)(*args)
+
+
 RELAYS = frozenset(
     f.__code__
-    for f in (relay, relay_folded, relay_summed, relay_converted, relay_indexed, relay_through)
+    for f in (
+        relay,
+        relay_folded,
+        relay_summed,
+        relay_converted,
+        relay_indexed,
+        relay_through,
+        relay_override,
+    )
 )

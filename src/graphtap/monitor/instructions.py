@@ -108,6 +108,8 @@ class Monitor:
                 self.before_update()
             if self.builder.recorder.has_transformed and _is_meta_kernel(function):
                 self.builder.track_by_identity(function, function.__qualname__)
+            if self.tensors.kernels.awaited:
+                self.tensors.kernels.entered(function)
             guard_function(self.builder, self.containers, function)
             self.tensors.warned.listen_in(function.__globals__)
             if (

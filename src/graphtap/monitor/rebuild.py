@@ -10,10 +10,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from graphtap import _C
 from graphtap._C import MISSING
+from graphtap.graph.subclasses import is_subclass
 from graphtap.graph.trees import make_tuple
 from graphtap.monitor.state import kinds
 from graphtap.monitor.state.attributes import field_of
@@ -38,6 +40,10 @@ _REMEDY = "Return or store tensors, plain values, and containers or objects of t
 def finished(thing: object, *_: object) -> object:
     """The thing, once the steps that fill it have run."""
     return thing
+
+
+def _has_slots(cls: type) -> bool:
+    return any(vars(base).get("__slots__") for base in cls.__mro__)
 
 
 class UnreadVariables(dict[str, object]):
@@ -91,6 +97,8 @@ class Rebuilder:
 
     def _build(self, thing: Any) -> object:
         kind = type(thing)
+        if is_subclass(thing):
+            return self._subclass(thing)
         if isinstance(thing, Tensor):
             return self._tensor(thing)
         if isinstance(thing, tuple):
@@ -162,6 +170,21 @@ class Rebuilder:
         return self._with_attributes(
             tensor, Step(with_history, (value, type(tensor.grad_fn).__name__, gradient))
         )
+
+    def _subclass(self, tensor: Tensor) -> object:
+        made, cls = self._tensors.new_subclasses.construction_of(tensor), type(tensor)
+        with torch._C.DisableTorchFunction():
+            is_simple = not (tensor._is_view() or tensor.requires_grad or _has_slots(cls))
+            is_in_callers_mode = (
+                tensor.is_inference() == self._builder.recorder.graph.mode.inference
+            )
+        if made is None or not (is_simple and is_in_callers_mode):
+            cause = f"a {cls.__name__} that graphtap cannot make again outlives the call"
+            self._builder.refuse(cause, _REMEDY)
+            return None
+        args = self._all((cls, tuple(made.shape), *made.args, *made.kwargs.values()))
+        shell = Step(Tensor._make_wrapper_subclass, args, keywords=tuple(made.kwargs))
+        return self._with_attributes(tensor, shell)
 
     def _unread(self, variables: UnreadVariables) -> Step:
         sees_lifetimes = weakref.ref in map(type, self._builder.created.values())

@@ -224,7 +224,9 @@ def _conclude(monitor: Monitor, held: list[object], keywords: tuple[str, ...]) -
     if builder.keyword_order.is_seen and len(keywords) > 1:
         builder.guard(tuple, (KWARGS,), keywords, "the order of the keyword arguments")
     _guard_distinct(builder)
-    tensors.guard_tensors()
+    with torch._C.DisableTorchFunction():  # a subclass must not hear of what we ask
+        tensors.guard_tensors()
+        subclasses = tensors.outside_tensors.versioned_subclasses()
     for value, tensor in list(graph.tensors.items()):
         if tracked := builder.tracked.get(id(tensor)):
             builder.sources[value] = tracked.operand
@@ -240,6 +242,7 @@ def _conclude(monitor: Monitor, held: list[object], keywords: tuple[str, ...]) -
         graph=graph,
         guards=builder.guards,
         tensor_types=tensors.outside_tensors.types,
+        subclasses=subclasses,
         sources=builder.sources,
         effects=read_late(effects, builder.sources),
         result=result,

@@ -26,6 +26,7 @@ from graphtap.recorder.answers import Answers
 from graphtap.recorder.marks import marks_of, parts_of
 from graphtap.recorder.patched import is_torchs, original_of
 from graphtap.recorder.recorder import Open, Recorder
+from graphtap.recorder.unwrapping import Unwrapping
 
 _Arguments = tuple[object, ...]
 _Keywords = dict[str, object]
@@ -40,6 +41,7 @@ class Calls(TorchFunctionMode):
         self.busy = False  # inside a call, whose own calls are not the user's
         self._thread = get_ident()
         self._answers = Answers(recorder)
+        self.unwrapping = Unwrapping(self)
 
     def is_listening(self) -> bool:
         """Torch carries modes over to its worker threads. Only autograd's run in step with ours."""
@@ -49,9 +51,9 @@ class Calls(TorchFunctionMode):
 
     @mutes
     def __torch_function__(
-        self, func: Any, kinds: object, args: tuple[Any, ...] = (), kwargs: _Keywords | None = None
+        self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: _Keywords | None = None
     ) -> object:
-        kwargs = kwargs or {}
+        as_given, kwargs = kwargs, kwargs or {}
         if not is_torchs(func):
             func = original_of(func, sys._getframe(1))
         if self.busy or not self.is_listening():
@@ -63,6 +65,8 @@ class Calls(TorchFunctionMode):
             return self._backward(func, kinds, args, kwargs)
         if self.recorder.has_transformed and self._is_for_transform(func, (args, kwargs)):
             return self.call_transformed(func, args, kwargs)
+        if self.unwrapping.takes((args, kwargs)):
+            return self.unwrapping.call(func, kinds, args, as_given)
         if func in ops.QUERIES or func in ops.UNRECORDED:
             result = _C.call_muted(func, args, kwargs)
             return self.safely(self._query, func, args, kwargs, result, otherwise=result)
@@ -80,6 +84,8 @@ class Calls(TorchFunctionMode):
         if ops.is_silent(func):
             self.recorder.observer.answered(func)
             return func(*args, **kwargs)
+        if composite := self.unwrapping.composite_behind(func):
+            return self.unwrapping.call_composite(composite, args, kwargs)
         return self.call("extension" if ops.is_extension(func) else "op", func, func, args, kwargs)
 
     def _is_for_transform(self, func: object, arguments: object) -> bool:
@@ -160,7 +166,7 @@ class Calls(TorchFunctionMode):
         recorder = self.recorder
         self.safely(recorder.observer.transforming, args, kwargs)
         if func in ops.QUERIES or func in ops.UNRECORDED:  # the sizes of a wrapper never vary
-            self.safely(self._account_for, func)
+            self.safely(self.account_for, func)
             return _C.call_muted(func, args, kwargs)
         opened = self.safely(recorder.begin_call, "op", func, *transforms.unwrapped((args, kwargs)))
         self.busy = True
@@ -177,7 +183,7 @@ class Calls(TorchFunctionMode):
         is_plain = not transforms.has_wrappers((args, kwargs, result))
         if (is_plain and not opened.inner) or transforms.reads_values(opened, result):
             return self.safely(self._finish, opened, func, args, result, otherwise=result)
-        self.safely(self._account_for, func)
+        self.safely(self.account_for, func)
         self.safely(transforms.finish_as_ops, recorder, opened, result)
         return result
 
@@ -186,7 +192,7 @@ class Calls(TorchFunctionMode):
         if not (opened.inner or node.marks or _has_tensors(opened, result)):
             recorder.open.pop()  # nothing to do with tensors, like torch.device("cpu")
             return result
-        self._account_for(target)
+        self.account_for(target)
         marks = marks_of(recorder, opened, target, result)
         if (
             type(result) is np.ndarray
@@ -226,12 +232,12 @@ class Calls(TorchFunctionMode):
             node.result = node.result if node.outputs else None  # it may hold the tensor's memory
 
     def _query(self, func: object, args: _Arguments, kwargs: _Keywords, result: object) -> object:
-        self._account_for(func)
+        self.account_for(func)
         return (
             result if func in ops.UNRECORDED else self._answers.to_query(func, args, kwargs, result)
         )
 
-    def _account_for(self, target: object) -> None:
+    def account_for(self, target: object) -> None:
         self.recorder.observer.answered(target)
         if (intruders := _C.take_intruders()) and target not in ops.TEXTS:
             for function in intruders:

@@ -38,7 +38,7 @@ class Ops(TorchDispatchMode):
 
     @mutes
     def __torch_dispatch__(
-        self, func: Op, kinds: object, args: _Arguments = (), kwargs: _Keywords | None = None
+        self, func: Op, kinds: Any, args: _Arguments = (), kwargs: _Keywords | None = None
     ) -> object:
         calls, kwargs = self.calls, kwargs or {}
         op = ops.describe(func)
@@ -50,6 +50,8 @@ class Ops(TorchDispatchMode):
             return result
         if op.is_composite and not kinds and not any(t.is_nested for t in leaves(args, Tensor)):
             return self._decompose(func, args, kwargs)
+        if not calls.busy and calls.unwrapping.hears(func, args, kwargs):
+            return calls.unwrapping.dispatch(self, func, kinds, args, kwargs)
         opened = None if op.is_silent else calls.safely(self._begin, func, op, args, kwargs)
         was_busy, calls.busy = calls.busy, True
         try:
@@ -90,9 +92,10 @@ class Ops(TorchDispatchMode):
     ) -> None:
         node = opened.node
         marks: list[Mark] = []
+        has_storage_offset = op.name.startswith("as_strided") and len(args) > 3
         if op.is_foreign:
             marks += "opaque", "irreversible"
-        elif opened.reads_data or (op.name.startswith("as_strided") and len(args) > 3):
+        elif op.takes_packed_weights or opened.reads_data or has_storage_offset:
             marks.append("opaque")
         if op.is_random and op_facts.draws(node.target, args, kwargs):
             marks.append("random")

@@ -4,7 +4,7 @@ and phases.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
@@ -18,6 +18,7 @@ from graphtap.frames.watch import Origin
 from graphtap.graph import Node, Scope, Value, outward
 from graphtap.graph.ir import Mark
 from graphtap.graph.modes import current_mode
+from graphtap.graph.subclasses import is_subclass
 from graphtap.graph.targets import unseen
 from graphtap.graph.trees import all_leaves, leaves, map_tree
 from graphtap.recorder import extensions
@@ -199,6 +200,10 @@ class FrameListener:
 
     def _function(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         cls, args, kwargs = arguments
+        if not self._calls.busy and self._calls.unwrapping.takes((args, kwargs)):
+            args, kwargs = self._calls.safely(
+                self._unwrapped, cls, (args, kwargs), otherwise=((), {})
+            )
         opened = (
             None
             if self._calls.busy
@@ -209,8 +214,22 @@ class FrameListener:
     def _leave_function(self, opened: Open, result: object) -> None:
         if result is _C.MISSING:
             self._recorder.abort(opened)
-        else:
-            self._recorder.finish(result)
+            return
+        if self._calls.unwrapping.takes(result):
+            result = self._unwrapped(opened.node.target, result, opened.inputs)
+        self._recorder.finish(result)
+
+    def _unwrapped(self, cls: Any, tree: object, inputs: Iterable[Value] = ()) -> object:
+        """A Function's arguments or results. If autograd has no use for it, only its forward's
+        calls count, and those are on the inner tensors.
+        """
+        parts: list[Tensor | Value] = [*leaves(tree, Tensor), *inputs]
+        needs_gradient = any(part.requires_grad for part in parts)
+        if needs_gradient and torch.is_grad_enabled():
+            cause = f"autograd records {cls.__name__}, which takes or gives a tensor subclass"
+            self._recorder.observer.unexplained(cause)
+            return tree
+        return map_tree(lambda leaf: None if is_subclass(leaf) else leaf, tree)
 
     def _optimizer(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         optimizer = arguments[0][0] if type(arguments[0]) is tuple else arguments[0]

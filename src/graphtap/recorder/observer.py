@@ -3,9 +3,10 @@
 import types
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from graphtap.graph import Node, Value
+from graphtap.graph.op_facts import Op
 
 
 class Observer:
@@ -16,6 +17,7 @@ class Observer:
 
     follows = False  # whether it can tell what the program does with a number
     follows_arrays = False  # and with a numpy array
+    guards_python = False  # whether it sees to all that the program's Python reads
 
     def arguments(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """A call is about to be recorded."""
@@ -50,6 +52,19 @@ class Observer:
 
     def transforming(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         """A call under a torch.func transform is about to fix these arguments in its ops."""
+
+    def fixes(self, *things: object) -> None:
+        """The graph holds only for these very values."""
+
+    def shape_of_subclass(self, tensor: Tensor) -> Size:
+        """The program depends on the metadata of a tensor subclass. Return its shape."""
+        return tensor.shape
+
+    def enters_kernel(self, op: Op) -> None:
+        """The next Python function to run is this custom op's kernel."""
+
+    def left_kernel(self, op: Op) -> None:
+        """It has returned, or raised."""
 
     def differentiating(
         self, target: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]

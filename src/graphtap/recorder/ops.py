@@ -1,11 +1,14 @@
 """What we know about torch's callables and ATen's ops."""
 
+from __future__ import annotations
+
 import re
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from graphtap.graph import op_facts
 from graphtap.graph.op_facts import facts_of
 
 aten = torch.ops.aten
@@ -72,6 +75,8 @@ _SCRIPT_EFFECTS = (
 _LAYOUT_QUESTIONS = ("is_same_size", "_has_same_storage_numel")
 # These hand a tensor that is known to be zero, and has no memory, on to another op.
 _PASS_ON_ZEROS = (aten.mul.Scalar, aten.add.Scalar)
+_NAMESPACES = ("aten", "prims", "prim", "c10d", "_c10d_functional", "profiler")
+_COMPOSITE_KEYS = ("CompositeImplicitAutograd", "")  # as torch.library names them
 SIZED_BY_FLOATS = ("range", "interpolate", "upsample", "fractional")  # in the names of calls
 
 
@@ -86,6 +91,7 @@ class Op(NamedTuple):
     reads_data: bool = False  # what it returns, or how large, depends on the contents of its inputs
     is_silent: bool = False  # does nothing to tensors
     passes_on_zeros: bool = False
+    takes_packed_weights: bool = False
     is_simple: bool = False  # none of the above
 
 
@@ -110,7 +116,7 @@ def _describe(op: Any) -> Op:
     return Op(
         name.strip("_") if name.startswith("__") else name,
         may_write=op._schema.is_mutable or facts.hides_writes,
-        is_foreign=op.namespace not in ("aten", "prims", "prim"),
+        is_foreign=op.namespace not in ("aten", "prims", "prim") and not _takes_packed_weights(op),
         is_composite=has_kernel
         and op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
         and not any(map(op.has_kernel_for_dispatch_key, kernels)),
@@ -118,7 +124,19 @@ def _describe(op: Any) -> Op:
         reads_data=facts.reads_data,
         is_silent=op.namespace in ("profiler", "prim") or name in _LAYOUT_QUESTIONS,
         passes_on_zeros=op in _PASS_ON_ZEROS,
+        takes_packed_weights=_takes_packed_weights(op),
     )
+
+
+def _takes_packed_weights(op: Any) -> bool:
+    """Whether it is one of torch's quantised layers, whose weights are in an object of torch's own
+    that never changes.
+    """
+    if not str(op).startswith(("quantized.", "aten.quantized_")):
+        return False
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return any(_takes_packed_weights(getattr(op, name)) for name in op.overloads())
+    return any("torch.classes." in str(argument.type) for argument in op._schema.arguments)
 
 
 def reads_data(op: object, args: tuple[Any, ...]) -> bool:
@@ -135,14 +153,26 @@ def reads_metadata_only(name: str) -> bool:
 
 def is_extension(op: object) -> bool:
     """Whether a `torch.ops` callable was registered by someone other than torch."""
-    return str(op).partition(".")[0] not in (
-        "aten",
-        "prims",
-        "prim",
-        "c10d",
-        "_c10d_functional",
-        "profiler",
-    )
+    is_torchs = str(op).partition(".")[0] in _NAMESPACES
+    return not is_torchs and not (isinstance(op, OPERATORS) and _takes_packed_weights(op))
+
+
+def python_composite(func: Any) -> op_facts.Op | None:
+    """The op that a `torch.ops` callable stands for, if it is a custom one that returns tensors,
+    and has a single kernel: a Python function that composes it of other ops.
+    """
+    if not is_extension(func):
+        return None
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        if len(overloads := func.overloads()) != 1:
+            return None
+        func = getattr(func, overloads[0])
+    stem = func.name().replace("::", "/")
+    is_python = any(f"{stem}/{key}" in torch.library._impls for key in _COMPOSITE_KEYS)
+    if not is_python or torch._C._dispatch_dump(func.name()).count(" :: ") != 1:
+        return None
+    results = {str(result.type) for result in func._schema.returns}
+    return func if results <= {"Tensor", "List[Tensor]"} else None
 
 
 def is_silent(op: object) -> bool:

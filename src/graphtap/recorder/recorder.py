@@ -21,6 +21,7 @@ from graphtap.graph.ir import Kind, Mark
 from graphtap.graph.modes import current_mode
 from graphtap.graph.op_facts import facts_of
 from graphtap.graph.signatures import short_name
+from graphtap.graph.subclasses import is_subclass, unflatten
 from graphtap.graph.targets import expect, set_data
 from graphtap.graph.trees import leaves, map_tree
 from graphtap.recorder import ops
@@ -63,6 +64,7 @@ class Recorder:
         self.stopped = False
         self.has_escaped = False
         self.has_transformed = False  # so a tensor may be one of torch.func's wrappers
+        self.is_beneath_autograd = False  # in a subclass's `__torch_dispatch__`
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes
         self._writers: list[Node | None] = []  # of the memory that the latest operands are on
         self._inputs: dict[tuple[object, ...], Value] = {}  # by their place in memory
@@ -108,6 +110,8 @@ class Recorder:
 
     def _adopt(self, tensor: Tensor) -> Entry:
         name = self.scopes.state_name(tensor)
+        if is_subclass(tensor) and not name:
+            return self._adopt_subclass(tensor)
         kind: Kind = "parameter" if name or isinstance(tensor, nn.Parameter) else "constant"
         value = self.declare(tensor, kind, name or self.scopes.prefix + kind)
         node = value.node
@@ -124,6 +128,18 @@ class Recorder:
             self.graph.tensors[value] = tensor
             if self.has_escaped and kind == "constant":
                 node.marks = frozenset(["escape"])
+        return self.entry(tensor)
+
+    def _adopt_subclass(self, tensor: Any) -> Entry:
+        """The graph has only its inner tensors, and now needs it whole."""
+        names, context = tensor.__tensor_flatten__()
+        parts = {name: getattr(tensor, name) for name in names}
+        self.fix_layouts(parts.values())
+        inner = self.operands(parts)
+        node = self.declare(tensor, "op", self.scopes.prefix + "unflatten").node
+        node.scope, node.source = self.scopes.current, self.scopes.source()
+        node.target, node.marks = unflatten, frozenset(["opaque"])
+        node.args = type(tensor), inner, context, tuple(tensor.shape), tensor.stride()
         return self.entry(tensor)
 
     def literal(self, tensor: Tensor) -> Tensor:
@@ -253,6 +269,8 @@ class Recorder:
             scopes.phase,
             current_mode(),
         )
+        if self.is_beneath_autograd:
+            node.mode = node.mode._replace(grad=False)
         if node.phase == "backward" and (step := torch._C._current_autograd_node()):
             node.forward = self.forwards.get(step._sequence_nr())
             if node.forward:
@@ -444,6 +462,16 @@ class Recorder:
         self.open.pop()
         self.attach(opened)
         self.observer.recorded(opened.node, None)
+
+    def fix_layouts(self, tensors: Iterable[Tensor]) -> None:
+        """The rest of the graph holds only for the sizes and strides that these have."""
+        for tensor in tensors:
+            if is_subclass(tensor):
+                self.observer.fixes(self.observer.shape_of_subclass(tensor))
+            elif self.entry(tensor).value.varies:
+                for size in self.compute(Tensor.size, (tensor,), tensor.shape):
+                    self.check(size)
+                self.check(self.compute(Tensor.stride, (tensor,), tensor.stride()))
 
 
 def _is_literal(result: object) -> bool:

@@ -15,6 +15,7 @@ from graphtap import _C
 from graphtap.frames import cpython
 from graphtap.graph import Scope, Source
 from graphtap.graph.ir import Phase
+from graphtap.graph.subclasses import inner_tensors, is_subclass
 
 
 class Scopes:
@@ -52,6 +53,9 @@ class Scopes:
 
     def add_state(self, tensor: Tensor, name: str) -> None:
         self._state.setdefault(id(tensor), (tensor, name))
+        if is_subclass(tensor):
+            for path, inner in inner_tensors(tensor, name):
+                self._state.setdefault(id(inner), (inner, path))
 
     @staticmethod
     def is_whole(module: nn.Module) -> bool:

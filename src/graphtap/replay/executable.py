@@ -27,6 +27,7 @@ from graphtap.replay.replayable import calls_to_make, early_calls
 from graphtap.replay.routine import Registers, apply_anyway, assemble, in_order
 from graphtap.replay.stage_backends import StageBackends
 from graphtap.replay.stages import BackendStage
+from graphtap.replay.subclass_versions import SubclassVersions
 from graphtap.runtime import spares
 from graphtap.runtime.memory import release_free_heap
 
@@ -135,6 +136,8 @@ class _StepWriter:
     def write(self, stages: list[PlannedStage], *, is_branch: bool) -> None:
         emit = self.emit
         emit.run(early_calls(self._recording))
+        if self._options.freeze and self._recording.subclasses:
+            emit.add(SubclassVersions().pass_on, *self._recording.subclasses)
         if risk := branch_after_change(node for stage in stages for node in stage.nodes):
             emit.add(require_lone_thread, *risk)
         discarded = _discarded_at_once(self._recording)
@@ -273,6 +276,7 @@ def loaded_by_guards(recording: Recording) -> list[Step]:
     found: dict[Step, None] = {}
     seen: set[Step] = set()
     pending = [recording.result, *recording.sources.values(), *recording.generators]
+    pending += recording.subclasses
     pending += [effect.step for effect in recording.effects]
     while pending:
         step = pending.pop()

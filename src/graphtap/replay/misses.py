@@ -116,7 +116,8 @@ def _survey(recording: Recording, call: tuple[object, ...]) -> list[_Change]:
     changes: list[_Change] = []
     for step in recording.guards:
         if step.path == "tensors":
-            changes += _tensor_changes(recording, held)
+            with torch._C.DisableTorchFunction():
+                changes += _tensor_changes(recording, held)
         if not all(arg in held for arg in step.args if type(arg) is Step):
             continue
         # Going on would fill the cache.
@@ -178,7 +179,8 @@ def _can_generalise(change: _Change) -> bool:
     if type(before) is not type(now):
         return False
     if isinstance(before, TensorType):
-        return len(before.shape) == len(now.shape) and before.shape != now.shape
+        is_resized = len(before.shape) == len(now.shape) and before.shape != now.shape
+        return is_resized and not hasattr(before.cls, "__tensor_flatten__")
     if type(before) in (tuple, torch.Size):
         is_nested = any(type(item) is tuple for item in before)
         return len(before) == len(now) and (change.step.function is array_state or not is_nested)

@@ -105,7 +105,7 @@ class Attributes:
         kind = type(thing)
         descriptor = self.lookup(kind, name)
         if type(descriptor) in _NATIVE_FIELDS:
-            self._load_field(thing, name, descriptor)
+            self.load_field(thing, name, descriptor)
         elif self._takes_precedence(descriptor):
             return
         elif issubclass(kind, type):
@@ -163,7 +163,7 @@ class Attributes:
             )
         return space
 
-    def _load_field(self, thing: object, name: str, descriptor: object) -> None:
+    def load_field(self, thing: object, name: str, descriptor: object) -> None:
         """An attribute that C code serves: a slot, or a getter."""
         builder = self._builder
         if name == "__dict__" and isinstance(thing, _CONTEXT):
@@ -257,7 +257,7 @@ class Attributes:
             )
             self._takes_precedence(found)
         if cls is not None and type(found := attribute_after(cls, start, name)) in _NATIVE_FIELDS:
-            self._load_field(proxy.__self__, name, found)
+            self.load_field(proxy.__self__, name, found)
 
     def store(self, thing: Any, name: str, item: Any) -> None:
         """`item` is MISSING for a deletion."""

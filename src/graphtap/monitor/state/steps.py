@@ -95,6 +95,8 @@ class Recording:
     effects: list[Effect]
     result: object
     generators: list[object] = field(default_factory=list)  # Python's and numpy's, as operands
+    # The tensor subclasses that it reads, but for those without a version counter.
+    subclasses: list[Step] = field(default_factory=list)
     # Builds what each Function's forward set on ctx.
     contexts: dict[Node, Step] = field(default_factory=dict)
     # Caught errors: the type, perhaps the message.

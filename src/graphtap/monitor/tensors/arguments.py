@@ -51,10 +51,8 @@ class Arguments:
             )
             builder.sources[value] = tracked.operand
             self.generators.append(tracked.operand)
-        elif extensions.methods_of(thing) and builder.guard_identity(
-            thing
-        ):  # the extension gets this very object again
-            return
+        elif _is_native(thing) and builder.guard_identity(thing):
+            return  # the call gets this very object again
         elif not (
             kinds.is_plain(thing) or isinstance(thing, kinds.GLOBAL) or self._is_same_number(thing)
         ):
@@ -89,3 +87,8 @@ class Arguments:
     def _is_same_number(self, thing: object) -> bool:
         """Subclasses of numbers and strings are what they are, once they are the same objects."""
         return isinstance(thing, int | float | str) and self._builder.guard_identity(thing)
+
+
+def _is_native(thing: object) -> bool:
+    """An object of an extension's, or of a class that is registered with torch."""
+    return isinstance(thing, torch.ScriptObject) or bool(extensions.methods_of(thing))

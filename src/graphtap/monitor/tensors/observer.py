@@ -12,6 +12,7 @@ from torch import Tensor
 from graphtap import _C
 from graphtap.frames import watch
 from graphtap.graph import Node, Value, Varies
+from graphtap.graph.op_facts import Op
 from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import leaves
 from graphtap.monitor.state import settings
@@ -31,6 +32,7 @@ from graphtap.monitor.tensors.hooks import Hooks
 from graphtap.monitor.tensors.outside import OutsideTensors
 from graphtap.monitor.tensors.random_state import RandomState
 from graphtap.monitor.tensors.shared_arrays import SharedArrays
+from graphtap.monitor.tensors.subclasses import NewSubclasses, PythonKernels
 from graphtap.recorder import Observer, extensions, ops
 from graphtap.runtime.memory import make_room, new_bytes
 
@@ -41,11 +43,14 @@ class TensorObserver(Observer):
     ) -> None:
         self._builder, self._containers, self._recorder = builder, containers, builder.recorder
         self.follows, self.follows_arrays = True, builder.strict
+        self.guards_python = builder.strict
         self.on_stop: Callable[[], None] | None = None
 
         self.settings = settings.Settings(builder)
         self.call_arguments = Arguments(builder, containers)
         self.outside_tensors = OutsideTensors(builder, self.settings)
+        self.new_subclasses = NewSubclasses()
+        self.kernels = PythonKernels(builder)
         self.shared_arrays = SharedArrays(builder, containers, self.call_arguments)
         self.commit_point = CommitPoint(builder, builder.root)
         self.backward = Backward(builder, attributes)
@@ -124,6 +129,22 @@ class TensorObserver(Observer):
         if leaves((args, kwargs), torch.Generator):
             self._builder.refuse("the program draws from a generator under a torch.func transform")
         self._containers.use((args, tuple(kwargs.values())))
+
+    def fixes(self, *things: object) -> None:
+        self._containers.use(things)
+
+    def shape_of_subclass(self, tensor: Tensor) -> torch.Size:
+        if made := self.new_subclasses.construction_of(tensor):
+            return made.shape
+        self.outside_tensors.use_subclass(tensor)
+        return tensor.shape
+
+    def enters_kernel(self, op: Op) -> None:
+        self.kernels.enters(op)
+
+    def left_kernel(self, op: Op) -> None:
+        self.kernels.left(op)
+        self.answers += 1
 
     def follow(self, value: Value, target: object) -> object:
         if target not in ops.CONVERSIONS:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from graphtap import _C
 from graphtap.graph import Node, Value, Varies
-from graphtap.monitor.state.builder import RecordingBuilder
+from graphtap.graph.subclasses import is_subclass
+from graphtap.monitor.state.builder import RecordingBuilder, TrackedObject
 from graphtap.monitor.state.hints import dotted
 from graphtap.monitor.state.settings import DEVICES, Settings
 from graphtap.monitor.state.steps import Step, TensorType
@@ -35,6 +36,8 @@ class OutsideTensors:
 
     def use(self, tensor: Tensor) -> None:
         builder = self._builder
+        if is_subclass(tensor):
+            builder.refuse(f"a {type(tensor).__name__} is given to code that graphtap cannot watch")
         tracked = builder.tracked.get(id(tensor))
         if tracked is None:
             if any(opened.node.kind == "extension" for opened in self._recorder.open):
@@ -85,10 +88,7 @@ class OutsideTensors:
             if dims or tensor.layout is not torch.strided
             else tensor.stride()
         )
-        self.types[tracked.operand] = TensorType(
-            tracked.path, kind, shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
-        )
-        self.used[tracked.operand] = tensor
+        self._add(tracked, tensor, shape, strides)
         if not tensor.is_inference():
             self._versions[id(tensor)] = tensor._version
         if tensor.requires_grad and tensor.is_leaf and tensor.element_size() < 4:
@@ -104,6 +104,36 @@ class OutsideTensors:
             value = self._recorder.declare(tensor, "input", dotted(tracked.path))
             value.dims, value.varies = dims, Varies.WITH_DATA if is_odd else Varies(bool(dims))
             builder.sources[value] = tracked.operand
+
+    def use_subclass(self, tensor: Tensor) -> None:
+        """Its data is in its inner tensors, which the program reads as it does any attribute."""
+        tracked = self._builder.tracked.get(id(tensor))
+        if tracked is None:
+            name = type(tensor).__name__
+            self._builder.refuse(f"a {name} comes from somewhere that graphtap cannot see")
+        elif tracked.operand not in self.types and self._builder.strict:
+            self._add(tracked, tensor, tuple(tensor.shape), tensor.stride())
+
+    def _add(
+        self,
+        tracked: TrackedObject,
+        tensor: Tensor,
+        shape: tuple[int | None, ...],
+        strides: tuple[int | None, ...],
+    ) -> None:
+        self.used[tracked.operand] = tensor
+        self.types[tracked.operand] = TensorType(
+            tracked.path,
+            type(tensor),
+            shape,
+            strides,
+            tensor.dtype,
+            tensor.device,
+            tensor.requires_grad,
+        )
+
+    def versioned_subclasses(self) -> list[Step]:
+        return [step for step, x in self.used.items() if is_subclass(x) and not x.is_inference()]
 
     def count_bumps(self, node: Node) -> None:
         """How far the call moved the version counters of outside tensors.
@@ -127,9 +157,11 @@ class OutsideTensors:
 
     def guard_all(self, backward: Backward, arrays: list[NDArray[np.generic]]) -> None:
         builder = self._builder
-        # An extension may have used one before the program read it.
         for tracked in list(builder.tracked.values()):
-            if (
+            if is_subclass(tracked.thing) and _is_programs_state(tracked.operand):
+                self.use_subclass(tracked.thing)
+            # An extension may have used one before the program read it.
+            elif (
                 isinstance(tracked.thing, Tensor)
                 and tracked.operand not in self.types
                 and self._recorder.tracker.entry(tracked.thing)
