@@ -27,6 +27,7 @@ nav:
       - guides/export.md
       - guides/extensions.md
       - guides/functions.md
+      - guides/subclasses.md
       - guides/backends.md
       - guides/frames.md
       - guides/migrating.md

@@ -269,7 +269,7 @@ class Recorder:
             scopes.phase,
             current_mode(),
         )
-        if self.is_beneath_autograd:
+        if self.is_beneath_autograd and any(value.requires_grad for value in node.inputs):
             node.mode = node.mode._replace(grad=False)
         if node.phase == "backward" and (step := torch._C._current_autograd_node()):
             node.forward = self.forwards.get(step._sequence_nr())

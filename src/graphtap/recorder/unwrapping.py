@@ -121,9 +121,9 @@ class Unwrapping:
         change.
         """
         self._calls.account_for(func)
-        name = short_name(func)
+        name = _name_of(func)
         if not _is_explained(descent, name, given, result):
-            cause = f"graphtap cannot follow what {name}() does with a tensor subclass"
+            cause = f"graphtap cannot follow what {name} does with a tensor subclass"
             self._recorder.observer.unexplained(cause)
         is_one_op = [op.overloadpacket.__name__ for op, _ in descent] == [name]
         if not is_one_op:
@@ -232,11 +232,17 @@ def _overriding(kinds: tuple[type, ...], arguments: object) -> list[Tensor]:
     ]
 
 
+def _name_of(func: Any) -> str:
+    is_property = getattr(func, "__name__", "") in ("__get__", "__set__")
+    return (
+        str(getattr(func.__self__, "__name__", "a property")) if is_property else short_name(func)
+    )
+
+
 def _is_explained(descent: _Descent, name: str, given: list[Tensor], result: object) -> bool:
     """Whether the call did nothing but run its ops, or hand an argument back."""
     if not descent:
-        is_setter = name.endswith("_") and name != "__get__"
-        return not is_setter and any(result is tensor for tensor in given)
+        return not name.endswith("_") and any(result is tensor for tensor in given)
     if any(facts_of(op).reads_data and len(descent) > 1 for op, _ in descent):
         return False
     used = {id(tensor) for _, tensors in descent for tensor in tensors}
