@@ -127,6 +127,7 @@ NATIVE = {
     (
         "torch._C._dynamo.guards: _empty_strided_cpu _reinterpret_tensor"
     ): "making outputs without the dispatcher",
+    "torch.cpu: _is_vnni_supported _is_avx512_bf16_supported": "choosing instructions",
     "torch._C: _increment_version _WeakTensorRef": (
         "telling of writes, and noticing those to frozen weights"
     ),
