@@ -25,7 +25,7 @@ from graphtap.monitor.callees import Wrapper
 from graphtap.monitor.state.length import TooManyCallsError
 from graphtap.replay.options import Options
 from graphtap.replay.replayer import Args, Kwargs, OnRefusal, Program, Replayer, is_serving
-from graphtap.replay.resume import SplitFunctions, leave_to_driver
+from graphtap.replay.resume import LoopFinder, SplitFunctions, leave_to_driver
 from graphtap.runtime.timesheet import Activity
 
 MAX_FRAMES = 1024  # that get a replayer
@@ -59,6 +59,7 @@ class InnerFrames:
         dynamic = options.dynamic  # its names are those of the program's own arguments
         inner = replace(options, dynamic=dynamic if isinstance(dynamic, bool) else None)
         self._make_replayer = partial(Replayer, inner, on_refusal=self.refused, is_inner=True)
+        self._options_of_pieces = replace(inner, fullgraph=False)
         # By the id of the owner, and `is_forward`.
         self.frames: dict[tuple[int, bool], InnerFrame] = {}
         self.own_forward: Replayer | None = None  # serves `compiled.forward`
@@ -74,7 +75,7 @@ class InnerFrames:
         self._hits_counted = 0
         self._modules_seen = 0
         self.methods: dict[str, MethodUse] = {}  # by name
-        self._threads_in_methods: set[int] = set()
+        self._threads_in_methods: dict[int, LoopFinder] = {}
 
     # A program
 
@@ -145,7 +146,10 @@ class InnerFrames:
     def run_method(
         self, method: Program, args: Args, kwargs: Kwargs, *, known_as: Program | None = None
     ) -> object:
-        """Only modules are replayed. The rest of such a method is seldom the same twice."""
+        """Only modules are replayed, and the loops around them.
+
+        The rest of such a method is seldom the same twice.
+        """
         name, thread = getattr(known_as or method, "__name__", ""), threading.get_ident()
         use = self.methods.get(name) or self.methods.setdefault(name, MethodUse())
         idle_calls, seen = use.calls_without_modules, self._modules_seen
@@ -156,12 +160,12 @@ class InnerFrames:
         hooked = partial(under_hook, self._decide_in_method, self._ignored_in_methods)
         was_serving = is_serving.get()
         try:
-            self._threads_in_methods.add(thread)
+            self._threads_in_methods[thread] = LoopFinder(sys._getframe())
             is_serving.set(True)
             call = _C.call_with_headroom, hooked, method, args, kwargs
             return self.timesheet(Activity.PYTHON, use.timesheet, Activity.PYTHON, *call)
         finally:
-            self._threads_in_methods.discard(thread)
+            self._threads_in_methods.pop(thread, None)
             is_serving.set(was_serving)
             if self._modules_seen != seen:
                 use.calls_without_modules = 0
@@ -177,17 +181,25 @@ class InnerFrames:
         if _C.is_watching():
             return None
         if code is _MODULE_CALL:
+            self._split_loops_around(arguments[0])
             return self._module_call(function, arguments)
         if module := _entered_by_forward(function, arguments):
             whole = self._forward(function, arguments, *module)
             return whole or self._split.stand_in(function, arguments)
         if code.co_name == "__call__" and arguments and isinstance(arguments[0], Wrapper):
             self._modules_seen += 1
+            self._split_loops_around(arguments[0])
             args, kwargs = as_call(code, arguments)  # it has its own replayer
             return partial(_without_hook, partial(function, *args, **kwargs))
         if not _may_be_forward(function) and code not in self._split:
             self._ignored_in_methods[id(code)] = code
         return self._split.stand_in(function, arguments)
+
+    def _split_loops_around(self, module: object) -> None:
+        """A user's backend is left to the modules."""
+        finder = self._threads_in_methods.get(threading.get_ident())
+        if finder and isinstance(self.options.backend, str):
+            self._split.cut(tuple(finder.lines_repeating(module)), only_loops=True)
 
     # The frames under either
 
@@ -228,8 +240,8 @@ class InnerFrames:
 
         if len(self.frames) >= MAX_FRAMES:
             return None
-        replayer = self._make_replayer(
-            run_as_python=leave_to_driver, on_refusal=refused, by_identity=False
+        replayer = Replayer(
+            self._options_of_pieces, run_as_python=leave_to_driver, on_refusal=refused, is_inner=True, by_identity=False
         )
         self.frames[id(replayer), False] = InnerFrame(
             code, False, replayer, f"some lines of {code.co_name}"

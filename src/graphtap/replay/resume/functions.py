@@ -39,13 +39,13 @@ class SplitFunctions:
     def __contains__(self, code: CodeType) -> bool:
         return id(code) in self._functions and self._functions[id(code)].is_possible
 
-    def cut(self, stack: Stack) -> None:
-        """Leave these lines to Python, and replay the rest of their functions."""
+    def cut(self, stack: Stack, *, only_loops: bool = False) -> None:
+        """Leave these lines to Python, and replay the rest of their functions, or of their loops."""
         for code, line in stack:
             if code.co_flags & _SUSPENDS or code.co_name.startswith("<") or is_piece(code):
                 continue
             if id(code) not in self._functions and len(self._functions) < _MOST_FUNCTIONS:
-                self._functions[id(code)] = _SplitFunction(code, self._make_replayer)
+                self._functions[id(code)] = _SplitFunction(code, self._make_replayer, only_loops)
             if code in self:
                 self._functions[id(code)].cut(line)
                 for ignored in self._ignored:
@@ -67,11 +67,11 @@ class SplitFunctions:
 
 
 class _SplitFunction:
-    def __init__(self, code: CodeType, make_replayer: MakeReplayer) -> None:
+    def __init__(self, code: CodeType, make_replayer: MakeReplayer, only_loops: bool) -> None:
         self.is_possible = True  # as far as is known
         self._code, self._make_replayer = code, make_replayer
         self._definition: Definition | None = None
-        self._cuts = Cuts()
+        self._cuts = Cuts(only_loops=only_loops)
         self._driver: _Driver | None = None
         self._pieces: dict[_Statements, Piece] = {}
         self._splits = 0

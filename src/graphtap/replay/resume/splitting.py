@@ -24,6 +24,7 @@ _WORK = (ast.Call, ast.BinOp, ast.UnaryOp, ast.AugAssign, ast.Subscript)
 class Cuts:
     lines: set[int] = field(default_factory=set)  # that stay in Python
     seams: set[ast.stmt] = field(default_factory=set)  # that begin a new run
+    only_loops: bool = False  # what is outside the loops around those lines stays in Python too
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Surroundings:
     assigned_before: set[str]
     read_after: set[str] = field(default_factory=set)
     sees_errors: bool = False  # a `try` or `with` block is open
+    repeats: bool = False  # they are inside a loop
 
 
 @dataclass(frozen=True)
@@ -75,19 +77,24 @@ class _Splitter:
         start = 0
         for is_movable, group in self._groups(block):
             end = start + len(group)
-            around = Surroundings(
-                outer.assigned_before | assigned(*block[:start]),
-                outer.read_after | live_in(block[end:]),
-                outer.sees_errors,
+            around = replace(
+                outer,
+                assigned_before=outer.assigned_before | assigned(*block[:start]),
+                read_after=outer.read_after | live_in(block[end:]),
             )
             if not is_movable:
                 body.append(self._opened(group[0], around))
-            elif any(isinstance(node, _WORK) for part in group for node in ast.walk(part)):
+            elif self._is_worth_a_piece(group, around):
                 body += self.rewrite(Run(tuple(group), around))
             else:
                 body += group
             start = end
         return body
+
+    def _is_worth_a_piece(self, run: list[ast.stmt], around: Surroundings) -> bool:
+        if self.cuts.only_loops and not around.repeats:
+            return False
+        return any(isinstance(node, _WORK) for part in run for node in ast.walk(part))
 
     def _groups(self, block: Sequence[ast.stmt]) -> Iterator[tuple[bool, list[ast.stmt]]]:
         """Each run, and each statement that stays."""
@@ -136,6 +143,7 @@ def _inside(statement: ast.stmt, block: list[ast.stmt], around: Surroundings) ->
         assigned_before=around.assigned_before | assigned(*([statement] if repeats else others)),
         read_after=around.read_after | read(*others) | (live_in(block) if repeats else set()),
         sees_errors=around.sees_errors or isinstance(statement, ast.With | ast.Try),
+        repeats=around.repeats or repeats,
     )
 
 
