@@ -8,7 +8,9 @@ import torch
 def _with_one(x, value):
     """Away from the first element, which a kernel may treat specially."""
     places = torch.arange(x.numel()).view(x.shape)
-    return x.masked_fill(places == x.numel() // 2, value)
+    return x.masked_fill(
+        places == x.numel() // 2, torch.tensor(value, dtype=torch.double).to(x.dtype)
+    )
 
 
 HARD_VALUES = {
@@ -21,7 +23,12 @@ HARD_VALUES = {
     "one NaN": lambda x: _with_one(x, torch.nan),
     "one outlier": lambda x: _with_one(x, 1e15),
 }
-RELATIVE_ERROR = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 0.03}
+RELATIVE_ERROR = {
+    torch.float64: 1e-9,
+    torch.float32: 1e-4,
+    torch.bfloat16: 0.03,
+    torch.float16: 0.004,
+}
 
 
 def hardened(x, kind):

@@ -207,6 +207,21 @@ def test_type_promotion():
     check(plan, function, *inputs, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_float_is_converted_as_in_eager(instruction_set, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    ties = (every.double() + every.double().roll(1)).div(2).float()
+    near = torch.cat([ties, ties * (1 + 2**-22), ties * (1 - 2**-22), torch.tensor([65520.0, 1e9])])
+    functions = [
+        lambda x, _: x.float(),
+        lambda _, y: y.to(dtype),
+        lambda _, y: (y[1:].double() * 1).to(dtype),  # which halves the lanes
+    ]
+    for found, expected in results(functions, every, near):
+        assert_same(found, expected, rtol=0, atol=0)
+        assert_same_zeros(found, expected)
+
+
 def test_a_product_is_rounded_before_it_is_added():
     x, y = torch.randn(100), torch.randn(100)
     assert torch.equal(

@@ -1,6 +1,7 @@
 """Matrix products whose weights are 16-bit floats, or integers of 8 or 4 bits."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from compiler.plans import aten_calls, run_on_kernels, steps
 from torch.nn import functional
 
 from graphtap.backends.cpu import extensions
-from graphtap.backends.cpu.ops import narrow
+from graphtap.backends.cpu.ops import convolution, narrow
 from graphtap.compiler import sharing
 
 # Rows, depth and columns: around the sizes of a tile, a cell, a panel and a block.
@@ -28,7 +29,8 @@ live_and_frozen = pytest.mark.parametrize("freeze", [False, True])
 
 @pytest.fixture(autouse=True)
 def no_matrix_unit(monkeypatch):
-    monkeypatch.setattr(narrow, "has_matrix_unit", lambda: False)
+    for module in (narrow, convolution):
+        monkeypatch.setattr(module, "has_matrix_unit", lambda: False)
 
 
 def integers(*shape, low=-128, high=127, dtype=torch.int8):
@@ -236,6 +238,33 @@ def test_scales_and_bias_are_the_epilogue_of_an_integer_product():
 
     case = (layer, integers(9, 50), integers(45, 50), random(9, 1), random(45), random(45))
     assert len(steps(check({"layer": case}, freeze=True))) == 1
+
+
+def convolution_case(image, weight, dtype=torch.bfloat16, **options):
+    """Both are channels-last. Sums of so few ones and zeros are exact in 16 bits."""
+    x, w = (
+        integers(*shape, low=-1, high=1, dtype=dtype).movedim(-1, 1) for shape in (image, weight)
+    )
+    return (partial(functional.conv2d if len(image) == 4 else functional.conv1d, **options), x, w)
+
+
+@live_and_frozen
+def test_convolution(freeze):
+    cases = {
+        "padded": convolution_case((2, 9, 11, 17), (40, 3, 3, 17), padding=1),
+        "two blocks": convolution_case((1, 7, 7, 131), (9, 3, 3, 131), padding=(2, 0), stride=2),
+        "dilated": convolution_case((1, 9, 8, 24), (33, 2, 3, 24), padding=3, dilation=2),
+        "one tap": convolution_case((3, 5, 5, 130), (8, 1, 1, 130), torch.float16, stride=2),
+        "one pixel": convolution_case((1, 3, 3, 20), (45, 3, 3, 20)),
+        "signal": convolution_case((2, 50, 33), (20, 5, 33), torch.float16, padding=2),
+    }
+    assert "gt::conv(" not in check(cases, freeze=freeze).source
+
+
+def test_convolution_gives_up_if_padding_meets_an_infinite_weight():
+    case = convolution_case((1, 5, 5, 17), (40, 3, 3, 17), padding=1)
+    case[2][35, 0, 0, 0] = torch.inf
+    assert "conv_narrow" in check({"padded": case}, gives_up=True).source
 
 
 def test_sizes_vary():

@@ -30,6 +30,9 @@ _GEMM = "{" + _FACTORS + ", $out, $m, $n, $k, $batches, $a_batch, $b_batch}"
 _NARROW_FACTOR = "{$#, $#_batch, $#_line, $#_k, $#_scales, $#_zeros}"
 _NARROW_FACTORS = ", ".join(_NARROW_FACTOR.replace("#", side) for side in "xw")
 _NARROW = "{" + _NARROW_FACTORS + ", $packed, $group, $out, $batches, $m, $n, $k}"
+_PATCHES = (
+    "{$channels, $height, $width, $image_stride, $row_stride, $pixel_stride, {$down, $across}}"
+)
 _SEARCH = "$boundaries, $length, $values, $count, $per_row"
 _ATTENTION_SIZES = "$batches, $heads, $kv_heads, $queries, $keys, $size"
 _ATTENTION = "{$q, $k, $v, $mask, $out, $lse, " + _ATTENTION_SIZES + ", float($scale), $causal}"
@@ -45,8 +48,8 @@ def _stencil(header: str, function: str) -> LibraryKernel:
     return _row(header, function, _CONV, _EPILOGUE)._replace(in_chain=in_chain)
 
 
-def _narrow(name: str) -> LibraryKernel:
-    return _row(f"{name}.h", f"gt::{name}", _NARROW, _EPILOGUE)._replace(buffers_result=True)
+def _narrow(header: str, function: str, *arguments: str) -> LibraryKernel:
+    return _row(header, function, _NARROW, *arguments, _EPILOGUE)._replace(buffers_result=True)
 
 
 def _failing(kernel: LibraryKernel) -> LibraryKernel:
@@ -56,8 +59,9 @@ def _failing(kernel: LibraryKernel) -> LibraryKernel:
 
 LIBRARY = {
     "gemm": _row("gemm.h", "gt::gemm", _GEMM, _EPILOGUE),
-    "gemm_narrow": _narrow("gemm_narrow"),
-    "gemm_integer": _failing(_narrow("gemm_integer")),
+    "gemm_narrow": _narrow("gemm_narrow.h", "gt::gemm_narrow"),
+    "gemm_integer": _failing(_narrow("gemm_integer.h", "gt::gemm_integer")),
+    "conv_narrow": _failing(_narrow("gemm_narrow.h", "gt::conv_narrow", _PATCHES)),
     "conv": _stencil("conv.h", "gt::conv"),
     "winograd_conv": _row("winograd.h", "gt::winograd_conv", _CONV, _EPILOGUE),
     "depthwise_conv": _stencil("depthwise.h", "gt::depthwise_conv"),

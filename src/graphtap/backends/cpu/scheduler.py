@@ -22,7 +22,7 @@ from graphtap.backends.cpu.schedule import (
     Sweep,
     VectorValue,
 )
-from graphtap.compiler.ir.expressions import POSITIONS, ROUNDINGS, Expr
+from graphtap.compiler.ir.expressions import POSITIONS, ROUNDINGS, Expr, needs_rounding
 from graphtap.compiler.ir.operations import Loop, Statement
 from graphtap.compiler.ir.sizes import Polynomial, hint, is_static, memory_order, product
 from graphtap.compiler.ir.values import Buffer, Object, View
@@ -189,8 +189,9 @@ class _Scheduler:
             if statement in self._spills.homes or self._recompute_cost(statement) > RECOMPUTE_LIMIT:
                 return self._read_back(statement, value, sweep)
         value = self._evaluate(statement.expr, statement, {})
-        if rounding := ROUNDINGS.get(statement.output.dtype):
-            rounded = Apply(rounding, (value,))
+        dtype = statement.output.dtype
+        if dtype in ROUNDINGS and needs_rounding(statement.expr, dtype):
+            rounded = Apply(ROUNDINGS[dtype], (value,))
             value = self.emitter.define(torch.float32, rounded, varies=value.varies)
         self.provide(statement, value)
         return value

@@ -130,6 +130,16 @@ def literal(expr: Expr) -> float | None:
     return expr.number if isinstance(expr.number, int | float) else None
 
 
+def needs_rounding(expr: Expr, dtype: torch.dtype) -> bool:
+    """Whether a float32 may lie between two values of that 16-bit dtype."""
+    if expr.op in ("load", "gather"):
+        return expr.views[0].dtype is not dtype
+    if expr.op in ("neg", "abs", "max", "min", "at_least", "at_most", "where"):
+        return any(needs_rounding(x, dtype) for x in expr.args if x.dtype is not torch.bool)
+    # Every 16-bit float holds small integers.
+    return expr.op != ROUNDINGS[dtype] and literal(expr) not in range(-256, 257)
+
+
 def _fits(value: float, dtype: torch.dtype) -> bool:
     if dtype.is_floating_point:
         return not torch.finfo(dtype).max < abs(value) < torch.inf

@@ -53,7 +53,7 @@ Windows windows_of(const Image& image, const Window& window, int64_t channels, R
   const Axis &y = window.y, &x = window.x;
   Position at(pixels.begin, y.outputs, x.outputs);
   const Position last(pixels.end - 1, y.outputs, x.outputs);
-  const bool padded = y.padding || x.padding || y.span() > image.height || x.span() > image.width;
+  const bool padded = window.pads(image.height, image.width);
   const Range rows = {at.image * y.span() + at.y * y.stride,
                       last.image * y.span() + last.y * y.stride + (y.taps - 1) * y.dilation + 1};
   const Image in = padded ? stage(image, window, rows) : image;

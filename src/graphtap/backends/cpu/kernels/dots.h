@@ -22,6 +22,12 @@ GT_INLINE Cells load_cells(const char* p, int64_t bytes) {
   return bytes > 0 ? (Cells)read_some<Vector<char, sizeof(Cells)>>(p, bytes) : Cells{};
 }
 
+// Copies `bytes`, and then zeros up to `padded`, in whole vectors.
+GT_INLINE void copy_cells(char* to, const char* from, int64_t bytes, int64_t padded) {
+  for (int64_t i = 0; i < padded; i += sizeof(Cells))
+    store_cells(to + i, load_cells(from + i, bytes - i));
+}
+
 #if GT_AVX512 && GT_BF16
 // As in oneDNN's kernels, which eager runs on such a processor, subnormal numbers count as zero.
 GT_INLINE Vec add_pairs(Vec sum, Cells a, Cells b) {

@@ -150,6 +150,14 @@ void widen(float* to, const char* from, int64_t count, int64_t padded) {
   }
 }
 
+// Of 16-bit floats, with zeros after the row's end.
+void copy_row(char* to, const NarrowProduct& p, int64_t row, Range ks) {
+  const int64_t count = least(ks.end, p.k) - ks.begin;
+  if (!p.patches) return copy_cells(to, p.x.at(row, ks.begin), 2 * count, 2 * ks.size());
+  p.patches->copy(to, p.x.data, row, ks.piece(ks.begin, count));
+  store_cells(to + 2 * count, Cells{});
+}
+
 struct Floats {
   static constexpr int64_t kRowBytes = kFloatRowBytes, leading_rows = 0;
   const NarrowProduct& p;
@@ -163,7 +171,10 @@ struct Floats {
     const auto convert = p.x.kind == Kind::kFloat32    ? widen<float>
                          : p.x.kind == Kind::kBFloat16 ? widen<BFloat16>
                                                        : widen<Float16>;
-    convert(reinterpret_cast<float*>(to), p.x.at(row, ks.begin), p.k - ks.begin, ks.size());
+    alignas(64) char patch[2 * kBlockDepth + sizeof(Cells)];
+    if (p.patches) copy_row(patch, p, row, ks);
+    const char* const from = p.patches ? patch : p.x.at(row, ks.begin);
+    convert(reinterpret_cast<float*>(to), from, least(ks.end, p.k) - ks.begin, ks.size());
   }
 
   void multiply(Tile& t, int64_t rows) const {
@@ -180,11 +191,7 @@ struct Pairs : Floats {
   using Floats::Floats;
   int tile_rows() const { return kTallTile; }
 
-  void prepare(char* to, int64_t row, Range ks) const {
-    const char* const from = p.x.at(row, ks.begin);
-    for (int64_t i = 0; i < 2 * ks.size(); i += sizeof(Cells))
-      store_cells(to + i, load_cells(from + i, 2 * (p.k - ks.begin) - i));
-  }
+  void prepare(char* to, int64_t row, Range ks) const { copy_row(to, p, row, ks); }
 
   void multiply(Tile& t, int64_t rows) const {
     if (panels.encoding.kind != Kind::kBFloat16) dispatch<Expansion<true>::From>(panels, t);
@@ -216,6 +223,14 @@ void gemm_narrow(const NarrowProduct& p, const Epilogue& epilogue, int thread, i
   }
 #endif
   multiply_panels<Floats>(p, epilogue, thread, threads);
+}
+
+bool conv_narrow(NarrowProduct p, const Patches& patches, const Epilogue& epilogue, int thread,
+                 int threads) {
+  bool is_suspect = false;
+  p.patches = &patches;
+  gemm_narrow(p, epilogue.watching(&is_suspect), thread, threads);
+  return !is_suspect || !patches.window.pads(patches.height, patches.width);
 }
 
 }  // namespace gt

@@ -33,6 +33,9 @@ struct Window {
   Axis y, x;
   int64_t taps() const { return y.taps * x.taps; }
   int64_t outputs() const { return y.outputs * x.outputs; }
+  bool pads(int64_t height, int64_t width) const {
+    return y.padding || x.padding || y.span() > height || x.span() > width;
+  }
 };
 
 // The output is dense and channels-last. Weights are dense [filter][channel][y][x], or, if
@@ -48,10 +51,7 @@ struct Conv {
   // make NaN of it.
   bool* bad = nullptr;
 
-  bool is_padded() const {
-    return window.y.padding || window.x.padding || window.y.span() > in.height ||
-           window.x.span() > in.width;
-  }
+  bool is_padded() const { return window.pads(in.height, in.width); }
   int64_t depth() const { return in.channels / groups * window.taps(); }
   int64_t pixels() const { return in.batch * window.outputs(); }
   // Rows are counted through the whole batch.

@@ -50,6 +50,8 @@ struct Factor {
   Matrix scales, zeros;  // with null data where there are none
 };
 
+struct Patches;
+
 // C[batch] = X[batch] W[batch]. X is adjacent along k, and W along k or along its columns.
 struct NarrowProduct {
   Factor x, w;
@@ -57,6 +59,7 @@ struct NarrowProduct {
   int64_t group;  // of W's scales: a power of two from 8 to 128, or 0 if it has none
   void* c;        // dense; null if the epilogue stores all that is needed
   int64_t batches, m, n, k;
+  const Patches* patches = nullptr;  // if X is the windows of the image at x.data
 };
 
 struct Encoding {

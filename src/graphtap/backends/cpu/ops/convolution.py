@@ -9,8 +9,14 @@ from torch.fx import Node
 
 from graphtap.backends.cpu.ops import taps
 from graphtap.backends.cpu.ops.matmul import STRIP, packed, require_floats
+from graphtap.backends.cpu.ops.narrow import narrow_convolution
 from graphtap.backends.cpu.ops.table import lowers_on_cpu
-from graphtap.backends.cpu.ops.widening import has_matrix_unit, narrowed, widener
+from graphtap.backends.cpu.ops.widening import (
+    has_matrix_unit,
+    multiplies_bfloat16,
+    narrowed,
+    widener,
+)
 from graphtap.backends.cpu.ops.windows import (
     Axis,
     Ints,
@@ -20,7 +26,7 @@ from graphtap.backends.cpu.ops.windows import (
     slide,
 )
 from graphtap.compiler.frontend.builder import Builder
-from graphtap.compiler.ir.expressions import load
+from graphtap.compiler.ir.expressions import ROUNDINGS, load
 from graphtap.compiler.ir.operations import Arguments, LibraryCall
 from graphtap.compiler.ir.sizes import Size, hint, is_static, product
 from graphtap.compiler.ir.values import Unsupported, View
@@ -32,6 +38,7 @@ aten = torch.ops.aten
 FEW_CHANNELS = 8
 SMALL_IMAGE = 1 << 12  # for which calling ATen costs more than that
 WINOGRAD_MIN_FILTERS = 16
+NARROW_MIN_DEPTH = 128  # with shorter sums, the float32 kernels gain more from their chains
 
 
 def _as_image(x: View) -> View:
@@ -139,6 +146,21 @@ def _forward(b: Builder, x: View, weight: View, axes: Sequence[Axis], groups: in
     return _convolve(b, _as_image(x), weight, groups, _window(axes)).squeeze(*range(x.ndim, 4))
 
 
+def _stays_narrow(x: View, weight: View, axes: Sequence[Axis]) -> bool:
+    """Whether 16-bit floats are multiplied as they are. If not, both sides are widened."""
+    if x.dtype not in ROUNDINGS or x.ndim > 4:
+        return False
+    filters, channels = weight.shape[:2]
+    is_small = min(hint(filters), hint(channels)) < FEW_CHANNELS
+    if is_small or hint(product(weight.shape[1:])) < NARROW_MIN_DEPTH:
+        return False
+    has_bfloat16_products = x.dtype is torch.bfloat16 and multiplies_bfloat16()
+    if _suits_winograd(channels, filters, _window(axes)) and not has_bfloat16_products:
+        return False
+    # Reordering the weights on every call would cost more than widening them.
+    return weight.is_constant or weight.strides[1] == 1
+
+
 @lowers_on_cpu(aten.convolution.default)
 def convolution(
     b: Builder,
@@ -160,14 +182,19 @@ def convolution(
         axes = list(window[: len(axes)])
     elif not taps.is_faster(x, weight, b.meta(), axes, groups, transposed=transposed):
         raise Unsupported
-    if not has_matrix_unit():
-        widen = widener(b, x, weight, bias)
-        x, weight, bias = widen(x), widen(weight), bias and widen(bias)
-    require_floats(x, weight, bias)
-    if transposed:
-        out = taps.convolve(b, x, weight, axes, groups, transposed=True)
+    is_mixed = any(other.dtype is not x.dtype for other in (weight, bias) if other)
+    if is_mixed or (x.dtype in ROUNDINGS and has_matrix_unit()):
+        raise Unsupported
+    if not transposed and groups == 1 and _stays_narrow(x, weight, axes):
+        image = narrow_convolution(b, _as_image(x), _as_image(weight), _window(axes))
+        out = image.squeeze(*range(x.ndim, 4))
     else:
-        out = _forward(b, x, weight, axes, groups)
+        x, weight = map(widener(b, x, weight), (x, weight))
+        require_floats(x, weight)
+        if transposed:
+            out = taps.convolve(b, x, weight, axes, groups, transposed=True)
+        else:
+            out = _forward(b, x, weight, axes, groups)
     if bias is not None:
         out = b.pointwise(load(out) + b.reshape(bias, (*bias.shape, *[1] * len(axes))))
     return narrowed(b, out, b.meta().dtype)

@@ -1,4 +1,4 @@
-"""Matrix products whose weights are 16-bit floats or 8-bit integers, and stay so."""
+"""Matrix products and convolutions whose weights are 16-bit floats or 8-bit integers, and stay so."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import torch
 from graphtap.backends.cpu.ops.panels import packed_panels, padded_depth
 from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import has_matrix_unit
+from graphtap.backends.cpu.ops.windows import Window, adjacent_channels, as_matrix, new_image
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.quantized import Quantized, find_quantized
 from graphtap.compiler.ir.expressions import BYTES, ROUNDINGS, cast, load
 from graphtap.compiler.ir.operations import Argument, Arguments, LibraryCall
-from graphtap.compiler.ir.sizes import hint
-from graphtap.compiler.ir.values import Unsupported, View
+from graphtap.compiler.ir.sizes import hint, product
+from graphtap.compiler.ir.values import CHANNELS_LAST, Unsupported, View
 
 aten = torch.ops.aten
 
@@ -59,6 +60,21 @@ def scaled_product(b: Builder, x: View, weight: View, scales: View) -> View:
     rows, columns = Quantized(x.unsqueeze(0)), Quantized(weight.unsqueeze(0))
     product = _multiply(b, "gemm_narrow", rows, columns, torch.float32).squeeze(0)
     return b.pointwise(load(product) * scales, x.dtype)
+
+
+def narrow_convolution(b: Builder, image: View, weight: View, window: Window) -> View:
+    """Of 16-bit floats, with one group. The result is in float32."""
+    image = adjacent_channels(b, image)
+    (batch, channels, height, width), filters = image.shape, weight.shape[0]
+    out = new_image(b, (batch, filters, window.y.outputs, window.x.outputs))
+    columns = b.reshape(weight.permute(CHANNELS_LAST), (1, filters, product(weight.shape[1:])))
+    rows = _factor(b, "x", Quantized(image))
+    rows |= {"channels": channels, "height": height, "width": width}
+    rows |= {"image_stride": image.strides[0], "row_stride": image.strides[2]}
+    rows |= {"pixel_stride": image.strides[3], "down": tuple(window.y), "across": tuple(window.x)}
+    pixels = as_matrix(b, out).unsqueeze(0)
+    _call(b, "conv_narrow", rows, Quantized(columns), pixels, can_fail=True)
+    return out
 
 
 def _require_faster(x: View, weight: View) -> None:
@@ -113,30 +129,40 @@ def _factor(b: Builder, name: str, matrix: Quantized) -> Arguments:
     }
 
 
-def _multiply(b: Builder, op: str, x: Quantized, weight: Quantized, dtype: torch.dtype) -> View:
-    """The values are [batches, m, k] and [batches, n, k]."""
-    (batches, m, k), n = x.values.shape, weight.values.shape[1]
+def _weights(b: Builder, weight: Quantized) -> tuple[Arguments, bool]:
+    """The arguments for [batches, n, k], and whether that is packed."""
     values, group = weight.values, _group(weight)
-    scales, zeros = (_repeated(numbers, hint(k), group) for numbers in weight[1:])
-    is_packed = batches == 1 and all(part.is_constant for part in weight if part)
+    scales, zeros = (_repeated(numbers, hint(values.shape[2]), group) for numbers in weight[1:])
+    is_packed = values.shape[0] == 1 and all(part.is_constant for part in weight if part)
     if is_packed:
         panels = packed_panels(b, values.squeeze(0), scales, zeros, group)
         weight = Quantized(panels.unsqueeze(0).unsqueeze(0))
     else:
         weight = Quantized(values if 1 in values.strides[1:] else b.dense(values), scales, zeros)
+    return _factor(b, "w", weight) | {"group": group}, is_packed
+
+
+def _multiply(b: Builder, op: str, x: Quantized, weight: Quantized, dtype: torch.dtype) -> View:
+    """The values are [batches, m, k] and [batches, n, k]."""
     if x.values.strides[2] != 1:
         x = x._replace(values=b.dense(x.values))
-    out = b.empty((batches, m, n), dtype)
-    arguments = _factor(b, "x", x) | _factor(b, "w", weight)
-    arguments |= {"group": group, "out": out, "batches": batches, "m": m, "n": n, "k": k}
+    out = b.empty((*x.values.shape[:2], weight.values.shape[1]), dtype)
+    _call(b, op, _factor(b, "x", x), weight, out, can_fail=x.scales is not None)
+    return out
+
+
+def _call(
+    b: Builder, op: str, rows: Arguments, weight: Quantized, out: View, *, can_fail: bool
+) -> None:
+    (batches, m, n), k = out.shape, weight.values.shape[2]
+    columns, is_packed = _weights(b, weight)
     call = LibraryCall(
         op,
-        arguments,
+        rows | columns | {"out": out, "batches": batches, "m": m, "n": n, "k": k},
         attributes={"packed": is_packed},
         work=batches * (m + 4) * n * k,
         flops=2 * batches * m * n * k,
         result=b.reshape(out, (batches * m, n)),
-        can_fail=op == "gemm_integer" and group > 0,
+        can_fail=can_fail,
     )
     b.library(call)
-    return out

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from graphtap.backends.cpu import extensions, toolchain
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.ir.expressions import ROUNDINGS, load
 from graphtap.compiler.ir.values import View
@@ -20,6 +21,11 @@ def has_matrix_unit() -> bool:
     """Whether ATen may multiply bfloat16 far faster than float32, as with AMX. If unsure, yes."""
     has_amx = getattr(torch.cpu, "_is_amx_tile_supported", lambda: True)()
     return has_amx or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512")
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether our own kernels do so twice as fast as float32."""
+    return "-DGT_BF16" in extensions.flags(toolchain.instruction_set())
 
 
 def widener(b: Builder, *tensors: object) -> Callable[[View], View]:
