@@ -57,7 +57,7 @@ struct ExactTiles {
       add_products<8>(sums, t.x, t.depth, w);
       c.each([&](int r, int v) GT_LAMBDA { c.of[r][v] = (Vec)sums[r][v]; });
       c.save(t, first);
-      if (first + kVectors == kPanelVectors) t.ahead = w.ahead;
+      if (first + kVectors == kPanelVectors) t.w.ahead = w.ahead;
     }
   }
 };
@@ -96,7 +96,7 @@ struct ScaledTiles {
         }
       }
       c.save(t, first);
-      if (first + kVectors == kPanelVectors) t.ahead = w.ahead;
+      if (first + kVectors == kPanelVectors) t.w.ahead = w.ahead;
     }
   }
 };

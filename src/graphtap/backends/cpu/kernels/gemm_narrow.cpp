@@ -105,7 +105,7 @@ struct FloatTiles {
       });
       if (kSplit) sums.each([&](int r, int v) GT_LAMBDA { sums.of[r][v] += odd[r][v]; });
       sums.save(t, first);
-      if (first + kVectors == kPanelVectors) t.ahead = w.ahead;
+      if (first + kVectors == kPanelVectors) t.w.ahead = w.ahead;
     }
   }
 };
@@ -120,7 +120,7 @@ struct Expansion {
       char* const copy = scratch<char>(kWeightSlot, t.depth * kPanelCols * kSize);
       Decoder<kKind, kScaled, kPanelVectors> decode(panels);
       Tile source = t;
-      source.pace = 0;
+      source.w.pace = 0;
       Cursor<kTallTile> w(source, 0);
       decode.each_step(w, t.depth, [&](int64_t k) GT_LAMBDA {
         GT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -136,8 +136,8 @@ struct Expansion {
           }
         }
       });
-      t.w = copy;
-      t.pace = ceil_div(t.pace * panels.bytes(t.depth), t.depth * kPanelCols * kSize);
+      t.w.data = copy;
+      t.w.pace = ceil_div(t.w.pace * panels.bytes(t.depth), t.depth * kPanelCols * kSize);
     }
   };
 };
@@ -208,7 +208,7 @@ struct Pairs : Floats {
       });
     }
     sums.save(t, 0);
-    t.ahead = w.ahead;
+    t.w.ahead = w.ahead;
   }
 };
 #endif

@@ -13,18 +13,13 @@
 
 namespace gt {
 
-// How far ahead weights are fetched that are read only once.
-constexpr int64_t kStreamLead = 4096;
-
 // Some prepared rows of X, a block of a panel, and their part of C, whose rows are kPanelCols long.
 struct Tile {
-  const char *x, *w;
+  const char* x;
+  PanelBlock w;
   float* c;
   int64_t depth;
   bool accumulate;
-  // Memory that will be needed soon. It moves on by `pace` bytes for each step that is read.
-  const char* ahead;
-  int64_t pace;
 };
 
 // The vectors across a tile that has this many rows and registers for its sums.
@@ -63,7 +58,7 @@ struct Cursor {
   int64_t pace;
 
   GT_INLINE Cursor(const Tile& t, int first)
-      : at(t.w + first * sizeof(Vec)), ahead(t.ahead), pace(t.pace) {}
+      : at(t.w.data + first * sizeof(Vec)), ahead(t.w.ahead), pace(t.w.pace) {}
   GT_INLINE Cells operator[](int v) const { return load_cells(at + v * sizeof(Vec)); }
   GT_INLINE void next() {
     __builtin_prefetch(ahead, 0, Rows > 4 ? 2 : 3);
@@ -107,16 +102,12 @@ bool multiply_rows(const NarrowProduct& p, const Panels& panels, const Arithmeti
       arithmetic.prepare(to, source, all.piece(k, kBlockDepth));
   }
 
-  // With several tiles, each fetches a part of the next block.
   const int64_t tiles = most(height / arithmetic.tile_rows(), 1);
-  const int64_t pace = ceil_div(kStepBytes, tiles);
   bool good = true;
   for (int64_t col = cols.begin; col < cols.end; col += kPanelCols) {
     for (int64_t k = 0; k < all.end; k += kBlockDepth) {
-      const int64_t depth = all.piece(k, kBlockDepth).size();
-      const char* const w = panels.block(col, {k, k + depth});
-      const char* const ahead = w + (tiles == 1 ? kStreamLead : panels.bytes(depth));
-      Tile tile = {x + k / kBlockDepth * block_bytes, w, c, depth, k > 0, ahead, p.packed * pace};
+      const Range ks = all.piece(k, kBlockDepth);
+      Tile tile = {x + k / kBlockDepth * block_bytes, panels.block(col, ks, tiles), c, ks.size(), k > 0};
       arithmetic.multiply(tile, height);
     }
     const Range panel = cols.piece(col, kPanelCols);

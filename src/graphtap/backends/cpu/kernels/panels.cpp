@@ -26,7 +26,8 @@ struct Steps {
 // Cells already lie together, so squares of them are transposed. Up to a square is written too
 // many.
 GT_NOINLINE void pack_columns(Steps to, const char* from, int64_t stride, int64_t cols,
-                              int64_t bytes) {
+                              int64_t bytes, const char*& ahead, int64_t pace) {
+  const char* next = ahead;
   for (int col = 0; col < kPanelCols; col += kLanes) {
     for (int64_t step = 0; step < to.count; step += kLanes) {
       const char* source = from + col * stride + 4 * step;
@@ -35,7 +36,8 @@ GT_NOINLINE void pack_columns(Steps to, const char* from, int64_t stride, int64_
       if (col + kLanes <= cols && left >= int64_t(sizeof(Vec))) {
         GT_UNROLL for (int i = 0; i < kLanes; ++i, source += stride) {
           v[i] = (Vec)load_cells(source);
-          __builtin_prefetch(source + kLanes * stride, 0, 2);
+          if (i % (16 / kLanes) == 0) __builtin_prefetch(next, 0, 2);
+ next += pace;
         }
       } else {
         Vec edge[kLanes];
@@ -47,6 +49,7 @@ GT_NOINLINE void pack_columns(Steps to, const char* from, int64_t stride, int64_
       GT_UNROLL for (int i = 0; i < kLanes; ++i) to.put(step + i, col, (Cells)v[i]);
     }
   }
+  ahead = next;
 }
 
 // The rows that share a cell are interleaved.
@@ -76,7 +79,7 @@ Panels::Panels(const NarrowProduct& p)
   panel_bytes_ = bytes(depth);
 }
 
-const char* Panels::pack(int64_t col, Range ks) const {
+PanelBlock Panels::pack(int64_t col, Range ks, int64_t tiles) const {
   const Factor& w = p_.w;
   const int size = bits_of(encoding.kind) / 8;
   const int64_t cols = least(kPanelCols, p_.n - col), rows = least(ks.end, p_.k) - ks.begin;
@@ -84,21 +87,26 @@ const char* Panels::pack(int64_t col, Range ks) const {
   const Steps steps = {start, ks.size() * size / 4, group ? trailer_bytes() : 0,
                        group ? __builtin_ctz(group * size / 4) : 0, encoding.bias * 0x01010101u};
   const char* const from = w.at(col, ks.begin);
+  PanelBlock block = {start, start, 0};
   if (w.k_bytes == size) {
-    pack_columns(steps, from, w.line_bytes, cols, rows * size);
+    // The next panel is fetched in the order of its memory: by this loop and one tile, or by many.
+    const int64_t own = tiles == 1 ? kStepBytes * 3 / 4 : 0;
+    block.ahead = w.at(col + kPanelCols, ks.begin * kPanelCols);
+    block.pace = ceil_div(kStepBytes - own, tiles);
+    pack_columns(steps, from, w.line_bytes, cols, rows * size, block.ahead, own / kPanelVectors);
   } else if (size == 2) {
     pack_rows<uint16_t>(steps, from, w.k_bytes, cols, rows);
   } else {
     pack_rows<uint8_t>(steps, from, w.k_bytes, cols, rows);
   }
-  if (!group) return start;
+  if (!group) return block;
 
   float* trailer = reinterpret_cast<float*>(start + bytes(group) - trailer_bytes());
   for (int which = 0; which <= encoding.has_zeros; ++which, trailer += kPanelCols) {
     const Matrix numbers = (which ? w.zeros : w.scales).from(col, ks.begin / group).transposed();
     copy_matrix(trailer, bytes(group) / 4, numbers, ks.size() / group, cols, true);
   }
-  return start;
+  return block;
 }
 
 }  // namespace gt

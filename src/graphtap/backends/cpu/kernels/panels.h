@@ -68,6 +68,16 @@ struct Encoding {
 };
 constexpr int kEncodingBytes = 64;
 
+struct PanelBlock {
+  const char* data;
+  // Weights that will be needed soon. Tiles fetch `pace` more bytes for each step that they read.
+  const char* ahead;
+  int64_t pace;
+};
+
+// How far ahead weights are fetched that only one tile reads.
+constexpr int64_t kStreamLead = 4096;
+
 class Panels {
  public:
   explicit Panels(const NarrowProduct& p);
@@ -79,17 +89,20 @@ class Panels {
   }
   int64_t trailer_bytes() const { return kStepBytes * (1 + encoding.has_zeros); }
 
-  // A part of the panel that starts at `col`. It lasts until the next call.
-  const char* block(int64_t col, Range ks) const {
-    if (!p_.packed) return pack(col, ks);
-    return p_.w.data + kEncodingBytes + col / kPanelCols * panel_bytes_ + bytes(ks.begin);
+  // A part of the panel that starts at `col`, which this many tiles will read. It lasts until the
+  // next call.
+  PanelBlock block(int64_t col, Range ks, int64_t tiles) const {
+    if (!p_.packed) return pack(col, ks, tiles);
+    const char* const data =
+        p_.w.data + kEncodingBytes + col / kPanelCols * panel_bytes_ + bytes(ks.begin);
+    return {data, data + (tiles == 1 ? kStreamLead : bytes(ks.size())), ceil_div(kStepBytes, tiles)};
   }
 
   Encoding encoding;
   int64_t group, depth;  // which is padded to whole cells and groups
 
  private:
-  const char* pack(int64_t col, Range ks) const;
+  PanelBlock pack(int64_t col, Range ks, int64_t tiles) const;
 
   const NarrowProduct& p_;
   int64_t panel_bytes_;

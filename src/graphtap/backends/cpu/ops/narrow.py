@@ -1,4 +1,4 @@
-"""Matrix products and convolutions whose weights are 16-bit floats or 8-bit integers, and stay so."""
+"""Matrix products and convolutions whose weights stay 16-bit floats or small integers."""
 
 from __future__ import annotations
 
