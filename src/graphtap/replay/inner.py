@@ -241,7 +241,11 @@ class InnerFrames:
         if len(self.frames) >= MAX_FRAMES:
             return None
         replayer = Replayer(
-            self._options_of_pieces, run_as_python=leave_to_driver, on_refusal=refused, is_inner=True, by_identity=False
+            self._options_of_pieces,
+            run_as_python=leave_to_driver,
+            on_refusal=refused,
+            is_inner=True,
+            by_identity=False,
         )
         self.frames[id(replayer), False] = InnerFrame(
             code, False, replayer, f"some lines of {code.co_name}"

@@ -2,7 +2,15 @@ from functools import partial
 
 import pytest
 import torch
-from backends.cpu.kernel_checks import check, check_sizes, every_isa, random, seeded  # noqa: F401
+from backends.cpu.kernel_checks import (  # noqa: F401
+    build,
+    check,
+    check_sizes,
+    every_isa,
+    random,
+    seeded,
+)
+from compiler.plans import aten_calls, run_on_kernels
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -73,6 +81,31 @@ def test_results_and_gradients(isa):
         for label, (function, *inputs) in cases.items()
     }
     check(cases, isa=isa)
+
+
+DECODING = [(1, 9, 3, 1, 70, 64), (2, 20, 1, 1, 33, 80), (2, 6, 2, 3, 2, 7), (1, 2, 2, 4, 5, 128)]
+
+
+@every_isa
+def test_few_queries_with_grouped_heads(isa):
+    cases = {}
+    for shape in DECODING:
+        cases[shape] = (lambda *inputs: attend(*inputs, is_causal=True)[0], *tensors(*shape))
+        for name, mask in masks(*shape).items():
+            cases[shape, name] = (lambda *inputs: attend(*inputs)[0], *tensors(*shape), mask)
+    check(cases, isa=isa)
+
+
+def test_few_queries_read_a_bfloat16_cache_in_place():
+    inputs = [x.bfloat16() for shape in DECODING for x in tensors(*shape)]
+
+    def results(*flat):
+        return tuple(attend(*flat[i : i + 3])[0] for i in range(0, len(flat), 3))
+
+    plan = build(results, inputs)
+    assert not aten_calls(plan) and "attend_few" in plan.source
+    for ours, exact in zip(run_on_kernels(plan, *inputs), results(*(x.float() for x in inputs))):
+        torch.testing.assert_close(ours.float(), exact, rtol=2**-8, atol=1e-3)
 
 
 def test_extreme_values():

@@ -73,3 +73,17 @@ def test_a_compiled_program_runs_the_kernel():
             assert torch.equal(fast(x.clone(), boundaries), torch.bucketize(x, boundaries))
     assert graphtap.explain(fast).hits == 3 and not restarted
     assert plans and all("search_sorted" in plan.source and not aten_calls(plan) for plan in plans)
+
+
+def test_isin_with_few_members():
+    def found(x, members):
+        return torch.isin(x, members).float(), torch.isin(x, members, invert=True).float()
+
+    cases = {
+        "one": (found, torch.arange(100), torch.tensor([7])),
+        "several": (found, torch.randint(9, (5, 7)).t(), torch.tensor([[1, 1], [8, -3]])),
+        "a scalar": (found, torch.tensor(3), torch.tensor(3)),
+        "NaNs and zeros": (found, HARD.clone(), torch.tensor([0.0, torch.nan, torch.inf])),
+    }
+    check(cases)
+    check({"many": (found, torch.arange(9), torch.arange(40))}, on_aten=["isin", "isin"])

@@ -75,6 +75,9 @@ LIBRARY = {
     ),
     # Which results a NaN or an infinity reaches depends on how ATen cuts its blocks.
     "attend": _failing(_row("attention.h", "gt::attend", _ATTENTION)),
+    "attend_few": _failing(
+        _row("attention_few.h", "gt::attend_few", _ATTENTION, "$k_data, $v_data")
+    ),
     "attend_backward": _failing(
         _row("attention.h", "gt::attend_backward", _ATTENTION, "{$dout, $dq, $dk, $dv}")
     ),

@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include "attention_few.h"
 #include "gemm.h"
 
 namespace gt {
@@ -17,26 +18,6 @@ struct Head {
         out(a.out.of(batch, head)),
         lse(a.lse.of(batch, head)) {}
 };
-
-GT_INLINE float* writable(const Matrix& m, int64_t row) {
-  return const_cast<float*>(m.from(row, 0).data);
-}
-
-// exp(x) for x that is not much above 0. As in ATen, results too small to be normal become 0.
-GT_INLINE Vec weight_of(Vec x) {
-  const Vec rounder = splat(12582912 + 127), power = x * 1.44269504f;
-  const Vec shifted = power + rounder, f = power - (shifted - rounder);
-  Vec p = fma(splat(1.32647272e-3f), f, splat(9.67151281e-3f));
-  p = fma(p, f, splat(5.55073374e-2f));
-  p = fma(p, f, splat(2.40222421e-1f));
-  p = fma(p, f, splat(6.93146978e-1f));
-  p = fma(p, f, splat(1));
-  return power < -126 ? Vec{} : p * (Vec)((IVec)shifted << 23);
-}
-
-// As in eager, a row whose every key is masked gives zeros, and a logsumexp of 0.
-GT_INLINE Vec peak_or_zero(Vec peak) { return peak == -kInfinity ? Vec{} : peak; }
-GT_INLINE Vec total_or_one(Vec total) { return total == 0 ? splat(1) : total; }
 
 void store_lse(const Head& head, int64_t query, int count, Vec peak, Vec total) {
   for (int i = 0; i < count; ++i) {
@@ -138,6 +119,7 @@ bool attend_block(const Attention& a, const Head& head, Range queries) {
   load_transposed(q, head.q, queries, a.size, a.scale);
 
   const Range all = keys_seen(a, queries);
+  if (all.empty()) fill(sums, 0, a.size * kQueries);
   const int64_t step = even_block(a.keys, kKeys);
   for (int64_t key = 0; key < all.end; key += step) {
     const Range keys = all.piece(key, step);
@@ -157,58 +139,6 @@ bool attend_block(const Attention& a, const Head& head, Range queries) {
   copy_transposed(writable(head.out, queries.begin), head.out.row_stride, sums, kQueries, a.size,
                   queries.size(), false);
   return is_finite(sums, kQueries, a.size, queries.size());
-}
-
-// Softmax of one query's scores, in place, with the keys along the vectors.
-void weigh_row(const Attention& a, const Head& head, int64_t query, float* scores) {
-  const int64_t seen = a.causal ? least(a.keys, query + 1) : a.keys;
-  Vec peak = splat(-kInfinity), total = {};
-  for (int64_t key = 0; key < a.keys; key += kLanes) {
-    const int lanes = lanes_for(seen - key);
-    Vec x = load(scores + key, lanes) * a.scale;
-    if (a.mask.data) x += gather(head.mask.from(query, key).data, head.mask.col_stride, lanes);
-    x = iota() < lanes ? x : splat(-kInfinity);
-    store(scores + key, x);
-    peak = higher(x, peak);
-  }
-  peak = splat(reduce_max(peak));
-  for (int64_t key = 0; key < a.keys; key += kLanes) {
-    const Vec weight = weight_of(load(scores + key) - peak_or_zero(peak));
-    store(scores + key, weight);
-    total += weight;
-  }
-  total = splat(reduce_sum(total));
-  const Vec factor = 1 / total_or_one(total);
-  for (int64_t key = 0; key < a.keys; key += kLanes)
-    store(scores + key, load(scores + key) * factor);
-  if (a.lse.data) store_lse(head, query, 1, peak, total);
-}
-
-// Too few queries to fill a vector, as when decoding.
-bool attend_few(const Attention& a, const Head& head) {
-  const int64_t stride = round_up(a.keys, kLanes);
-  float* const scores = scratch(kOutputSlot, a.queries * stride);
-  const Range queries = {0, a.queries};
-  const Matrix &q = head.q, &k = head.k, &v = head.v;
-  compute({{q.data, q.row_stride, q.col_stride},
-           {k.data, k.col_stride, k.row_stride},
-           scores,
-           stride,
-           a.queries,
-           a.keys,
-           a.size},
-          queries, {0, a.keys}, Epilogue());
-  for (int64_t query = 0; query < a.queries; ++query)
-    weigh_row(a, head, query, scores + query * stride);
-  compute({{scores, stride, 1},
-           {v.data, v.row_stride, v.col_stride},
-           writable(head.out, 0),
-           head.out.row_stride,
-           a.queries,
-           a.size,
-           a.keys},
-          queries, {0, a.size}, Epilogue());
-  return is_finite(head.out.data, head.out.row_stride, a.queries, a.size);
 }
 
 // to[key] += weights[key][query] from[query]
@@ -279,21 +209,20 @@ bool differentiate_block(const Attention& a, const Head& head, const HeadGradien
 
 bool attend(const Attention& a, int thread, int threads) {
   if (a.size == 0) return true;
-  bool finite = true;
   // The gradient subtracts the logsumexp from scores that it computes in blocks. Large ones must
   // round alike in both.
-  const bool few = (a.queries <= kFewQueries && !a.lse.data) || a.keys == 0;
-  const int64_t vectors = ceil_div(a.queries, few ? most(a.queries, 1) : kLanes);
+  if (a.queries <= kFewQueries && !a.lse.data && a.k.col_stride == 1 && a.v.col_stride == 1)
+    return attend_few(a, a.k.data, a.v.data, thread, threads);
+  bool finite = true;
+  const int64_t vectors = ceil_div(a.queries, kLanes);
   const Range own = share(a.batches * a.heads * vectors, thread, threads);
   for (int64_t unit = own.begin; unit < own.end;) {
     const int64_t index = unit / vectors, first = unit - index * vectors,
                   left = least(own.end - unit, vectors - first);
     const int64_t count = even_block(left, kQueries / kLanes);
     const Head head(a, index / a.heads, index % a.heads);
-    finite &=
-        few ? attend_few(a, head)
-            : attend_block(a, head, Range{0, a.queries}.piece(first * kLanes, count * kLanes));
-    if (first == 0 && !few) finite &= unseen_are_finite(a, head.v);
+    finite &= attend_block(a, head, Range{0, a.queries}.piece(first * kLanes, count * kLanes));
+    if (first == 0) finite &= unseen_are_finite(a, head.v);
     unit += count;
   }
   return finite;

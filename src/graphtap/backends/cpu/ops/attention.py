@@ -52,7 +52,7 @@ def _attention(
     scale: Number | None,
 ) -> tuple[Arguments, dict[str, bool]]:
     """The arguments and the attributes that make a gt::Attention."""
-    require_floats(q, k, v, mask)
+    require_floats(q, mask)
     (batch, heads, queries, size), (_, kv_heads, keys, _) = q.shape, k.shape
     if scale is None and is_static(size):
         scale = hint(size) ** -0.5
@@ -77,6 +77,17 @@ def _work(q: View, k: View) -> Size:
     return 4 * batch * heads * (queries + 16) * (k.shape[2] + 16) * size
 
 
+def _reads_narrow_cache(b: Builder, q: View, k: View, v: View) -> bool:
+    """A wide copy of the keys and values would cost more than a few queries' use of them.
+
+    The kernel for those is slow with many, so their number must not be open.
+    """
+    queries = q.shape[2]
+    is_few = is_static(queries) and hint(queries) < MANY_QUERIES and not b.uses(1)
+    is_narrow = k.dtype.itemsize == 2 and k.dtype is v.dtype
+    return is_few and is_narrow and k.strides[3] == v.strides[3] == 1
+
+
 @lowers_on_cpu(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def attention(
     b: Builder,
@@ -89,12 +100,13 @@ def attention(
     attn_mask: View | None = None,
     scale: float | None = None,
 ) -> list[View | None]:
-    # A copy of the keys and values costs more than a few queries' use of them, unless there are
-    # few of those too.
-    if not has_matrix_unit() and hint(q.shape[2]) >= min(hint(k.shape[2]), MANY_QUERIES):
-        q, k, v = map(widener(b, q, k, v), (q, k, v))
-        attn_mask = attn_mask and widener(b, attn_mask)(attn_mask)
-    require_floats(q)
+    widened = widener(b, q, k, v)
+    if not _reads_narrow_cache(b, q, k, v):
+        if has_matrix_unit():
+            require_floats(q)
+        k, v = widened(k), widened(v)
+        require_floats(k, v)
+    q, attn_mask = widened(q), attn_mask and widener(b, attn_mask)(attn_mask)
     out, lse = _new(b, q.shape), _new(b, (*q.shape[:3], 1)) if b.uses(1) else None
     arguments, attributes = _attention(
         b,
@@ -108,8 +120,10 @@ def attention(
         causal=is_causal,
         scale=scale,
     )
+    if is_narrow := k.dtype is not torch.float32:
+        arguments |= {"k": (None, *k.strides), "v": (None, *v.strides), "k_data": k, "v_data": v}
     call = LibraryCall(
-        "attend",
+        "attend_few" if is_narrow else "attend",
         arguments,
         attributes=attributes,
         outputs=("out", "lse"),
@@ -136,7 +150,7 @@ def attention_backward(
     attn_mask: View | None = None,
     scale: float | None = None,
 ) -> list[View]:
-    require_floats(gradient, out, lse)
+    require_floats(gradient, k, v, out, lse)
     arguments, attributes = _attention(
         b,
         q,

@@ -13,12 +13,13 @@ from graphtap.compiler.frontend.ops.pointwise import sqrt
 from graphtap.compiler.frontend.ops.table import lowers
 from graphtap.compiler.frontend.ops.views import axis
 from graphtap.compiler.ir.expressions import Expr, apply, cast, load, narrow_position, where
-from graphtap.compiler.ir.sizes import Size, product
+from graphtap.compiler.ir.sizes import Size, hint, product
 from graphtap.compiler.ir.values import Number, Unsupported, View
 
 aten = torch.ops.aten
 
 Dims = Sequence[int] | int | None
+MOST_MEMBERS = 16  # that `isin` looks among
 
 
 def axes(x: View, dim: Dims) -> list[int]:
@@ -75,6 +76,20 @@ for _op, _targets in {
 def mean(b: Builder, x: View, dim: Dims = None, keepdim: bool = False, **_: object) -> View:
     dims, result = axes(x, dim), b.meta()
     return finished(b, total(b, cast(x, result.dtype), x, dims) / count(x, dims), x, dims, result)
+
+
+@lowers(aten.isin.Tensor_Tensor)
+def isin(
+    b: Builder, x: View, members: View, *, assume_unique: bool = False, invert: bool = False
+) -> View:
+    """It compares with each member, so ATen's sort is faster if there are many."""
+    is_comparable = x.dtype is members.dtype and x.dtype is not torch.bool
+    if assume_unique or not is_comparable or hint(members.numel) > MOST_MEMBERS:
+        raise Unsupported
+    column = b.reshape(members, (members.numel, *(1,) * x.ndim))
+    shape = (members.numel, *x.shape)
+    found = load(b.reduce("or", load(x).eq(column), [0], shape).squeeze(0))
+    return b.pointwise(~found if invert else found, torch.bool, x.shape)
 
 
 def _norm(b: Builder, x: View, order: Number, dims: Sequence[int], result: View) -> View:
