@@ -18,6 +18,7 @@ CORE = {
         "torch._C: _get_function_stack_at _get_dispatch_stack_at _set_grad_enabled"
     ): "tidying up after Ctrl-C",
     "torch.utils._python_dispatch: TorchDispatchMode": "seeing ATen ops",
+    "torch._C._distributed_c10d: Reducer": "noticing a new DistributedDataParallel",
     (
         "torch._C: DisableTorchFunction _DisableTorchDispatch _DisableFuncTorch _DisableAutocast"
     ): "working unseen",
@@ -127,7 +128,7 @@ NATIVE = {
     (
         "torch._C._dynamo.guards: _empty_strided_cpu _reinterpret_tensor"
     ): "making outputs without the dispatcher",
-    "torch.cpu: _is_vnni_supported _is_avx512_bf16_supported": "choosing instructions",
+    "torch.cpu: _is_avx512_bf16_supported": "choosing a convolution",
     "torch._C: _increment_version _WeakTensorRef": (
         "telling of writes, and noticing those to frozen weights"
     ),
@@ -140,6 +141,7 @@ THREADS = {
 }
 SYMBOLIC = {
     "torch.fx.experimental.symbolic_shapes: ShapeEnv DimDynamic SYMPY_INTERP": "symbolic sizes",
+    "torch.fx.experimental.symbolic_shapes.ShapeEnv: _get_user_frame": "sparing an import",
     "torch._dynamo.source: ConstantSource": "naming a symbol",
     (
         "torch.utils._sympy.functions: FloorDiv CleanDiv Mod PythonMod PowByNatural Max Min"

@@ -127,7 +127,7 @@ class Replayer:
                     _C.hold_interrupts(False)
                     journal.leave_mode()
             except BaseException as error:
-                journal.discard_gradients()
+                journal.end_in_error()
                 if is_interrupt(error):
                     journal.leave_mode()
                     RestoreOnInterrupt(trace.recording.graph.mode).after(error)
@@ -228,9 +228,9 @@ class Replayer:
         self.budget.spend()
         self.statistics.recordings += 1
         with RestoreOnInterrupt(), collecting_less():  # until the monitor has let go of its objects
+            self.options.load_backend()
             seen = observe(*call, hints, self._by_identity, self._turn)
             if seen.recording:
-                self.options.load_backend()
                 age_without_collecting()
         was_passed = self._turn.was_passed
         self._hints.keeps_autograd |= hints.keeps_autograd

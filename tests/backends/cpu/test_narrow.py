@@ -17,7 +17,6 @@ from backends.cpu.kernel_checks import (  # noqa: F401
 from compiler.plans import aten_calls, run_on_kernels, steps
 from torch.nn import functional
 
-from graphtap.backends.cpu import extensions
 from graphtap.backends.cpu.ops import convolution, narrow
 from graphtap.compiler import sharing
 
@@ -135,7 +134,7 @@ def test_every_kind_of_weight(isa, freeze):
 @every_isa
 @live_and_frozen
 def test_without_extensions(isa, freeze, monkeypatch):
-    monkeypatch.setattr(extensions, "capabilities", dict)
+    monkeypatch.setenv("GRAPHTAP_CXXFLAGS", "-DGT_NO_EXTENSIONS")
     check_every_kind(isa, freeze)
 
 

@@ -1,7 +1,7 @@
 // Short dot products within each 32-bit lane, which is a *cell* of four bytes or two bfloat16s.
 //
-// extensions.py defines GT_VNNI and GT_BF16 if the processor has them. They are written in
-// assembly, so that a compiler needs no flag for them, and other kernels are built as without them.
+// Their instructions are extensions of the instruction set. They are written in assembly and chosen
+// at run time, so that one build serves processors with and without them.
 #pragma once
 
 #include "vector.h"
@@ -28,7 +28,34 @@ GT_INLINE void copy_cells(char* to, const char* from, int64_t bytes, int64_t pad
     store_cells(to + i, load_cells(from + i, bytes - i));
 }
 
-#if GT_AVX512 && GT_BF16
+struct Extensions {
+  bool vnni, bf16;
+};
+
+// Defining GT_NO_EXTENSIONS hides them.
+inline Extensions extensions() {
+#if (GT_AVX512 || GT_AVX2) && !defined(GT_NO_EXTENSIONS)
+  static const Extensions found = [] {
+    struct Registers {
+      uint32_t a, b, c, d;
+    };
+    const auto features = [](int subleaf) {
+      Registers r;
+      asm("cpuid" : "=a"(r.a), "=b"(r.b), "=c"(r.c), "=d"(r.d) : "a"(7), "c"(subleaf));
+      return r;
+    };
+    const Registers first = features(0);
+    const uint32_t second = first.a > 0 ? features(1).a : 0;
+    const bool avx512_vnni = first.c >> 11 & 1, avx_vnni = second >> 4 & 1;
+    return Extensions{kLanes == 16 ? avx512_vnni : avx_vnni, bool(second >> 5 & 1)};
+  }();
+  return found;
+#else
+  return {};
+#endif
+}
+
+#if GT_AVX512
 // As in oneDNN's kernels, which eager runs on such a processor, subnormal numbers count as zero.
 GT_INLINE Vec add_pairs(Vec sum, Cells a, Cells b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -38,15 +65,16 @@ GT_INLINE Vec add_pairs(Vec sum, Cells a, Cells b) {
 
 // Adds the four products of unsigned and signed bytes. The unsigned ones have at most `Bits` bits.
 // Nothing saturates.
-template <int Bits = 8>
+template <bool kVnni, int Bits>
 GT_INLINE IVec add_quads(IVec sum, Cells unsigned_bytes, Cells signed_bytes) {
-#if GT_AVX512 && GT_VNNI
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
-  return sum;
-#elif GT_AVX2 && GT_VNNI
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
-  return sum;
-#else
+  if constexpr (kVnni) {
+#if GT_AVX512
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+#elif GT_AVX2
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+#endif
+    return sum;
+  }
   using Words = Vector<int16_t, 2 * kLanes>;
   const Words even = (Words)(unsigned_bytes & 0x00ff00ff),
               odd = (Words)(unsigned_bytes >> 8 & 0x00ff00ff);
@@ -69,7 +97,6 @@ GT_INLINE IVec add_quads(IVec sum, Cells unsigned_bytes, Cells signed_bytes) {
   };
 #endif
   return sum + (paired(even, signed_even) + paired(odd, signed_odd));
-#endif
 }
 
 }  // namespace gt

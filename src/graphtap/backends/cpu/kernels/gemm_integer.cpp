@@ -17,7 +17,7 @@ GT_INLINE const GroupSum& group_sum(const char* x, int row, int64_t group) {
 }
 
 // Adds the products of `count` bytes of each row.
-template <int Bits, int Rows, int Vectors>
+template <bool kVnni, int Bits, int Rows, int Vectors>
 GT_INLINE void add_products(IVec (&sums)[Rows][Vectors], const char* x, int64_t count,
                             Cursor<Rows>& w) {
   const char* const end = x + count;
@@ -27,34 +27,30 @@ GT_INLINE void add_products(IVec (&sums)[Rows][Vectors], const char* x, int64_t 
       GT_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] =
           Bits == 8 ? w[v] : w[v] >> 4 * half & 0x0f0f0f0f;
       Sums<Rows, Vectors>::each([&](int r, int v) GT_LAMBDA {
-        sums[r][v] = add_quads<Bits>(sums[r][v], weights[v], splat_cell(x + r * kByteRowBytes));
+        sums[r][v] =
+            add_quads<kVnni, Bits>(sums[r][v], weights[v], splat_cell(x + r * kByteRowBytes));
       });
     }
     w.next();
   } while (x < end);
 }
 
-// Without VNNI, the products need registers too.
-#if GT_VNNI
-constexpr int kIntegerSums = kTileSums;
-#else
-constexpr int kIntegerSums = kRegisters / 2;
-#endif
-
+template <bool kVnni>
 struct ExactTiles {
   static constexpr int64_t kRowBytes = kByteRowBytes;
-  static constexpr int kTall = kIntegerSums / 2;
+  // Without VNNI, the products need registers too.
+  static constexpr int kTall = kVnni ? kTileSums / 2 : kRegisters / 4;
 
   template <int Rows>
   static GT_NOINLINE void run(Tile& t) {
-    constexpr int kVectors = tile_vectors(Rows, kIntegerSums);
+    constexpr int kVectors = tile_vectors(Rows, 2 * kTall);
     for (int first = 0; first < kPanelVectors; first += kVectors) {
       Sums<Rows, kVectors> c(t, first);
       IVec sums[Rows][kVectors];
       c.each([&](int r, int v)
                  GT_LAMBDA { sums[r][v] = (IVec)c.of[r][v] + group_sum(t.x, r, 0).start; });
       Cursor<Rows> w(t, first);
-      add_products<8>(sums, t.x, t.depth, w);
+      add_products<kVnni, 8>(sums, t.x, t.depth, w);
       c.each([&](int r, int v) GT_LAMBDA { c.of[r][v] = (Vec)sums[r][v]; });
       c.save(t, first);
       if (first + kVectors == kPanelVectors) t.w.ahead = w.ahead;
@@ -62,7 +58,7 @@ struct ExactTiles {
   }
 };
 
-template <int Bits>
+template <bool kVnni, int Bits>
 struct ScaledTiles {
   static constexpr int64_t kRowBytes = kByteRowBytes;
   static constexpr int kTall = kRegisters == 32 ? 6 : 4;
@@ -79,7 +75,7 @@ struct ScaledTiles {
       for (int64_t group = 0; group < groups; ++group) {
         IVec sums[Rows][kVectors];
         c.each([&](int r, int v) GT_LAMBDA { sums[r][v] = group_sum(x, r, group).start - IVec{}; });
-        add_products<Bits>(sums, x + group * size, size, w);
+        add_products<kVnni, Bits>(sums, x + group * size, size, w);
         const Cursor<Rows> scales = w;
         w.next();
         if (has_zeros) {
@@ -103,7 +99,11 @@ struct ScaledTiles {
 
 // If X has zero points, or is unsigned and so must be shifted, a leading row of ones gives the sums
 // of the weights, from which their effect follows.
+template <bool kVnni>
 struct Bytes {
+  using Exact = ExactTiles<kVnni>;
+  template <int Bits>
+  using Scaled = ScaledTiles<kVnni, Bits>;
   static constexpr int64_t kRowBytes = kByteRowBytes;
   const NarrowProduct& p;
   const Panels& panels;
@@ -116,7 +116,7 @@ struct Bytes {
         shift(p.x.kind == Kind::kUInt8 ? 128 : 0),
         leading_rows(shift || p.x.zeros.data) {}
 
-  int tile_rows() const { return p.group ? ScaledTiles<8>::kTall : ExactTiles::kTall; }
+  int tile_rows() const { return p.group ? Scaled<8>::kTall : Exact::kTall; }
 
   void prepare(char* to, int64_t row, Range ks) const {
     const int64_t count = least(ks.end, p.k) - ks.begin;
@@ -131,20 +131,22 @@ struct Bytes {
     sum_groups(to, ks.size());
   }
 
+  void begin(Tile&) const {}
+
   void multiply(Tile& t, int64_t rows) const {
-    if (!p.group) return in_tiles<ExactTiles, ExactTiles::kTall>(t, rows);
+    if (!p.group) return in_tiles<Exact, Exact::kTall>(t, rows);
     if (panels.encoding.kind == Kind::kInt4)
-      return in_tiles<ScaledTiles<4>, ScaledTiles<4>::kTall>(t, rows, panels);
-    in_tiles<ScaledTiles<8>, ScaledTiles<8>::kTall>(t, rows, panels);
+      return in_tiles<Scaled<4>, Scaled<4>::kTall>(t, rows, panels);
+    in_tiles<Scaled<8>, Scaled<8>::kTall>(t, rows, panels);
   }
 
-  bool finish(float* c, Range rows, int64_t cols) const {
+  bool finish(float* c, const float* leading, Range rows, int64_t cols) const {
     if (!p.group && !shift) return true;
     Vec check = {};
     for (int col = 0; col < cols; col += kLanes) {
-      const Vec weights = load(c + col);
+      const Vec weights = load(leading + col);
       Vec seen = {};
-      float* at = c + leading_rows * kPanelCols + col;
+      float* at = c + col;
       for (int64_t row = rows.begin; row < rows.end; ++row, at += kPanelCols) {
         if (!p.group) {
           store(at, (Vec)((Cells)load(at) + (Cells)weights * 128));
@@ -167,7 +169,7 @@ struct Bytes {
     for (const char* group = row; group < row + count; group += size) {
       IVec sums = {};
       for (int64_t i = 0; i < size; i += sizeof(Cells))
-        sums = add_quads<1>(sums, Cells{} + 0x01010101, load_cells(group + i, size - i));
+        sums = add_quads<kVnni, 1>(sums, Cells{} + 0x01010101, load_cells(group + i, size - i));
       const float total = reduce_sum(each_as<float>(sums));
       *to++ = {-panels.encoding.bias * int32_t(total), total};
     }
@@ -177,7 +179,10 @@ struct Bytes {
 }  // namespace
 
 bool gemm_integer(const NarrowProduct& p, const Epilogue& epilogue, int thread, int threads) {
-  return multiply_panels<Bytes>(p, epilogue, thread, threads);
+#if GT_AVX512 || GT_AVX2
+  if (extensions().vnni) return multiply_panels<Bytes<true>>(p, epilogue, thread, threads);
+#endif
+  return multiply_panels<Bytes<false>>(p, epilogue, thread, threads);
 }
 
 }  // namespace gt

@@ -165,7 +165,7 @@ struct Floats {
 
   Floats(const NarrowProduct& p, const Panels& panels) : p(p), panels(panels) {}
   int tile_rows() const { return p.m <= kFewRows ? kFewRows : kTallTile; }
-  bool finish(float*, Range, int64_t) const { return true; }
+  bool finish(float*, const float*, Range, int64_t) const { return true; }
 
   void prepare(char* to, int64_t row, Range ks) const {
     const auto convert = p.x.kind == Kind::kFloat32    ? widen<float>
@@ -177,14 +177,17 @@ struct Floats {
     convert(reinterpret_cast<float*>(to), from, least(ks.end, p.k) - ks.begin, ks.size());
   }
 
+  void begin(Tile& t) const {
+    if (p.m > kFewRows) dispatch<Expansion<false>::From>(panels, t);
+  }
+
   void multiply(Tile& t, int64_t rows) const {
     if (p.m <= kFewRows) return dispatch<FloatTiles>(panels, t, rows);
-    dispatch<Expansion<false>::From>(panels, t);
     FloatTiles<Kind::kFloat32, false>::start(panels, t, rows);
   }
 };
 
-#if GT_AVX512 && GT_BF16
+#if GT_AVX512
 struct Pairs : Floats {
   static constexpr int64_t kRowBytes = 2 * kBlockDepth + 64;
 
@@ -193,10 +196,11 @@ struct Pairs : Floats {
 
   void prepare(char* to, int64_t row, Range ks) const { copy_row(to, p, row, ks); }
 
-  void multiply(Tile& t, int64_t rows) const {
+  void begin(Tile& t) const {
     if (panels.encoding.kind != Kind::kBFloat16) dispatch<Expansion<true>::From>(panels, t);
-    in_tiles<Pairs, kTallTile>(t, rows);
   }
+
+  void multiply(Tile& t, int64_t rows) const { in_tiles<Pairs, kTallTile>(t, rows); }
 
   template <int Rows>
   static GT_NOINLINE void run(Tile& t) {
@@ -216,8 +220,8 @@ struct Pairs : Floats {
 }  // namespace
 
 void gemm_narrow(const NarrowProduct& p, const Epilogue& epilogue, int thread, int threads) {
-#if GT_AVX512 && GT_BF16
-  if (p.x.kind == Kind::kBFloat16 && p.m > kFewRows) {
+#if GT_AVX512
+  if (p.x.kind == Kind::kBFloat16 && p.m > kFewRows && extensions().bf16) {
     multiply_panels<Pairs>(p, epilogue, thread, threads);
     return;
   }

@@ -4,14 +4,18 @@
 //   kRowBytes      how far apart the prepared rows of a block lie
 //   leading_rows   how many rows of its own come before those of X
 //   prepare        (to, row, ks): converts a row of X, or one of its own if the number is negative
+//   begin          (tile): does what all the tiles of a block share
 //   multiply       (tile, rows): adds the product of that many prepared rows and the tile's block
 //   tile_rows      (): the height of its tallest tile
-//   finish         (c, rows, cols): completes the sums of a panel, and says if they are good
+//   finish         (c, leading, rows, cols): completes those sums, and says if they are good
 #pragma once
 
 #include "panels.h"
 
 namespace gt {
+
+// So few results are stored at a time that the next tile need not wait for them.
+constexpr int64_t kFinishedRows = 12;
 
 // Some prepared rows of X, a block of a panel, and their part of C, whose rows are kPanelCols long.
 struct Tile {
@@ -105,14 +109,21 @@ bool multiply_rows(const NarrowProduct& p, const Panels& panels, const Arithmeti
   const int64_t tiles = most(height / arithmetic.tile_rows(), 1);
   bool good = true;
   for (int64_t col = cols.begin; col < cols.end; col += kPanelCols) {
+    const Range panel = cols.piece(col, kPanelCols);
     for (int64_t k = 0; k < all.end; k += kBlockDepth) {
       const Range ks = all.piece(k, kBlockDepth);
-      Tile tile = {x + k / kBlockDepth * block_bytes, panels.block(col, ks, tiles), c, ks.size(), k > 0};
-      arithmetic.multiply(tile, height);
+      Tile tile = {x + k / kBlockDepth * block_bytes, panels.block(col, ks, tiles), c, ks.size(),
+                   k > 0};
+      arithmetic.begin(tile);
+      for (int64_t top = 0; top < height; top += kFinishedRows) {
+        const int64_t first = most(top, leading), end = least(top + kFinishedRows, height);
+        arithmetic.multiply(tile, end - top);
+        if (ks.end < all.end) continue;
+        const Range done = rows.piece(rows.begin + first - leading, end - first);
+        good &= arithmetic.finish(c + first * kPanelCols, c, done, panel.size());
+        deliver(p, c + first * kPanelCols, done, panel, epilogue);
+      }
     }
-    const Range panel = cols.piece(col, kPanelCols);
-    good &= arithmetic.finish(c, rows, panel.size());
-    deliver(p, c + leading * kPanelCols, rows, panel, epilogue);
   }
   return good;
 }

@@ -37,7 +37,7 @@ GT_NOINLINE void pack_columns(Steps to, const char* from, int64_t stride, int64_
         GT_UNROLL for (int i = 0; i < kLanes; ++i, source += stride) {
           v[i] = (Vec)load_cells(source);
           if (i % (16 / kLanes) == 0) __builtin_prefetch(next, 0, 2);
- next += pace;
+          next += pace;
         }
       } else {
         Vec edge[kLanes];

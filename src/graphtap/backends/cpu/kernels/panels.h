@@ -95,7 +95,8 @@ class Panels {
     if (!p_.packed) return pack(col, ks, tiles);
     const char* const data =
         p_.w.data + kEncodingBytes + col / kPanelCols * panel_bytes_ + bytes(ks.begin);
-    return {data, data + (tiles == 1 ? kStreamLead : bytes(ks.size())), ceil_div(kStepBytes, tiles)};
+    return {data, data + (tiles == 1 ? kStreamLead : bytes(ks.size())),
+            ceil_div(kStepBytes, tiles)};
   }
 
   Encoding encoding;

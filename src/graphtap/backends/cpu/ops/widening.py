@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from graphtap.backends.cpu import extensions, toolchain
+from graphtap.backends.cpu import toolchain
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.ir.expressions import ROUNDINGS, load
 from graphtap.compiler.ir.values import View
@@ -25,7 +25,7 @@ def has_matrix_unit() -> bool:
 
 def multiplies_bfloat16() -> bool:
     """Whether our own kernels do so twice as fast as float32."""
-    return "-DGT_BF16" in extensions.flags(toolchain.instruction_set())
+    return toolchain.instruction_set() == "avx512" and torch.cpu._is_avx512_bf16_supported()
 
 
 def widener(b: Builder, *tensors: object) -> Callable[[View], View]:
