@@ -33,6 +33,9 @@ CORE = {
         "torch._C: _has_torch_function _has_torch_function_unary _has_torch_function_variadic"
     ): "keeping fast paths",
     "torch._C: _disabled_torch_function_impl DisableTorchFunctionSubclass": "tensor subclasses",
+    "torch.Tensor: _make_wrapper_subclass _is_view": "making a subclass's instance again",
+    "torch._C: _dispatch_dump DispatchKeySet": "custom ops that are composed in Python",
+    "op: _handle _handle.redispatch_boxed": "calling the kernel of one",
     (
         "torch._C: TensorBase _VariableFunctions _nn _linalg _fft _special _sparse _nested"
     ): "naming torch's functions",
@@ -132,6 +135,7 @@ NATIVE = {
     (
         "torch._C._dynamo.guards: _empty_strided_cpu _reinterpret_tensor"
     ): "making outputs without the dispatcher",
+    "torch.cpu: _is_avx512_bf16_supported": "choosing a convolution",
     "torch._C: _increment_version _WeakTensorRef": (
         "telling of writes, and noticing those to frozen weights"
     ),
@@ -209,6 +213,7 @@ OPTIONAL = {
     ): "the same",
     "torch._C._dynamo.compiled_autograd: set_autograd_compiler": "the same",
     "torch: _refs _meta_registrations": "the same",
+    "torch: _functionalize_unsafe_set": "a known builtin",
     "torch._C._nn: _parse_to": "a known builtin",
     (
         "torch._C._functorch: unwrap_if_dead is_functorch_wrapped_tensor is_batchedtensor"
