@@ -57,6 +57,7 @@ gpu: install
 
 ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
+	$(BIN)/python benchmarks/op_times.py
 
 fuzz: install
 	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py

@@ -42,6 +42,7 @@ class ReductionLimits:
     large: int  # a reduction of fewer elements is never split
     shares: int  # this many results are enough to keep all threads busy
     block: int  # the rows of a column reduction that stay cached until all their columns are done
+    wide_row: int  # elements, from which a block has a quarter of those rows
 
 
 @dataclass(frozen=True)

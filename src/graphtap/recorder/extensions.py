@@ -21,7 +21,8 @@ from graphtap.runtime.interrupts import interrupts
 
 _TORCH = Path(torch.__file__).resolve().parent
 _TORCH_SYMBOL = "_ZN3c1013IsNUMAEnabledEv"  # of libc10, on which all of libtorch depends
-_SCRIPT_CALLS = [vars(cls)["__call__"].__func__ for cls in SCRIPTS]
+# torch's test utilities replace these with Python functions, which cannot be tapped.
+_SCRIPT_CALLS = [cls.__call__.__func__ for cls in SCRIPTS if hasattr(cls.__call__, "__func__")]
 
 
 def is_extension(function: object) -> bool:

@@ -36,7 +36,7 @@ class CpuTarget(Target):
         chain_weights=128 * 1024,  # they are read for every band, so they must stay in the L2 cache
         handover_cost=64,
     )
-    reductions = ReductionLimits(large=1 << 15, shares=8, block=64)
+    reductions = ReductionLimits(large=1 << 15, shares=8, block=64, wide_row=1024)
 
     def threads(self) -> int:
         return cores.thread_count()

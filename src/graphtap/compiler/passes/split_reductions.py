@@ -16,7 +16,7 @@ def split_reduction(loop: Loop, limits: ReductionLimits) -> list[Loop]:
     outer, last = loop.reduced.index(True), len(loop.shape) - 1
     length = loop.shape[outer]
     if not loop.reduced[last]:
-        return _in_parts(loop, outer, _blocks(length, limits.block))
+        return _in_parts(loop, outer, _blocks(length, loop.shape[last], limits))
     if (
         hint(product(n for n, reduced in zip(loop.shape, loop.reduced) if not reduced))
         >= limits.shares
@@ -26,13 +26,15 @@ def split_reduction(loop: Loop, limits: ReductionLimits) -> list[Loop]:
     return _in_parts(loop, outer, length if outer != last else parts)
 
 
-def _blocks(length: Size, block: int) -> Size:
-    divisions = (quotient(length, rows) for rows in range(block, block // 8, -1))
-    return (
-        next((parts for parts in divisions if parts is not None), 1)
-        if hint(length) > 2 * block
-        else 1
-    )
+def _blocks(length: Size, row: Size, limits: ReductionLimits) -> Size:
+    """A wide row has a page to itself, and a processor fetches ahead in only so many pages."""
+    if hint(length) <= 2 * limits.block:
+        return 1
+    heights = list(range(limits.block, limits.block // 8, -1))
+    if hint(row) >= limits.wide_row:
+        heights.sort(key=lambda rows: rows > limits.block // 4)
+    divisions = (quotient(length, rows) for rows in heights)
+    return next((parts for parts in divisions if parts is not None), 1)
 
 
 def _in_parts(loop: Loop, dim: int, parts: Size) -> list[Loop]:

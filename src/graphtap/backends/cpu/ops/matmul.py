@@ -18,8 +18,9 @@ aten = torch.ops.aten
 
 STRIP = 16  # kStrip in kernels/gemm_tile.h
 FEW_COLUMNS = 4  # kDotCols in kernels/gemm_dot.h: a strip would be mostly padding
-# ATen is quicker to get through very many tiny products.
-MANY_BATCHES, TINY_PRODUCT = 64, 100
+# ATen is quicker to get through very many tiny products, or very many tiny rows.
+MANY_BATCHES, TINY_PRODUCT = 64, 512
+MANY_ROWS = 2048
 
 
 def require_floats(*tensors: object) -> None:
@@ -55,7 +56,9 @@ def _worth_packing(weight: View) -> bool:
 def _product(b: Builder, x: View, weight: View) -> View:
     """Of [batches, m, k] and [batches, k, n], in float32."""
     (batches, m, k), n = x.shape, weight.shape[2]
-    if hint(batches) > MANY_BATCHES and hint(m * n * k) < TINY_PRODUCT:
+    if hint(batches) > MANY_BATCHES and hint(m * n * k) <= TINY_PRODUCT:
+        raise Unsupported
+    if hint(m) >= MANY_ROWS and max(hint(n), hint(k)) <= FEW_COLUMNS:
         raise Unsupported
     if weight.strides[0] == 0 and (rows := x.reshape((1, batches * m, k))):
         x, weight = rows, weight.narrow(0, 0, 1)
