@@ -176,7 +176,8 @@ PyObject* connect(PyObject*, PyObject* args) {
   if (!torch.requires_grad_name || !torch.version_name || !torch.dtype_name) return nullptr;
   void* library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
   if (library) connect_thread_pool(library);
-  return PyBool_FromLong(library && torch.connect(library, sample, implementation));
+  torch.is_connected = library && torch.connect(library, sample, implementation);
+  return PyBool_FromLong(torch.is_connected);
 }
 
 PyMethodDef functions[] = {{"connect_executor", connect, METH_VARARGS, nullptr},

@@ -7,6 +7,7 @@
 
 #include "executor_sharing.h"
 #include "executor_torch.h"
+#include "footprint.h"
 #include "timesheet.h"
 
 namespace graphtap::executor {
@@ -21,7 +22,8 @@ struct Code {
   // By run, and by the logarithm of its work.
   std::map<std::pair<const Instruction*, int>, GrainTrials> trials;
   std::vector<Stamp> stamps;
-  Ref constants;  // a tuple; null until the first call
+  Footprint footprint;  // of the stamped tensors and the constants
+  Ref constants;        // a tuple; null until the first call
 };
 
 class Invocation {
@@ -190,6 +192,7 @@ class Invocation {
   }
 
   Outcome fold(PyObject* function, Operands watched) {
+    code_.footprint.prefetch(0, code_.footprint.size());
     bool current = static_cast<bool>(code_.constants);
     for (size_t i = 0; current && i < watched.size(); ++i)
       current = code_.stamps[i].matches(object(watched[i]));
@@ -205,9 +208,17 @@ class Invocation {
       if (!constants_) return kRaised;
       code_.stamps.swap(stamps);
       code_.constants = constants_;
+      note_footprint(watched);
     }
     tables_[kConstants] = &PyTuple_GET_ITEM(constants_.get(), 0);
     return kNext;
+  }
+
+  void note_footprint(Operands watched) {
+    Footprint& footprint = code_.footprint = {};
+    for (int32_t operand : watched) footprint.add(object(operand));
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(constants_.get()); ++i)
+      footprint.add(PyTuple_GET_ITEM(constants_.get(), i));
   }
 
   bool overlap(Operands triples) const {

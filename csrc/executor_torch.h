@@ -23,11 +23,16 @@ struct Torch {
   PyObject *tensor_type, *autocast_enabled, *without_autocast, *weak_reference, *version_name,
       *requires_grad_name, *dtype_name;
   size_t handle_offset;
+  bool is_connected;
 
   // Null if the object is no tensor.
   Handle handle(PyObject* object) const {
     const bool is_tensor = PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
     return is_tensor ? reinterpret_cast<char*>(object) + handle_offset : nullptr;
+  }
+
+  Handle handle_if_connected(PyObject* object) const {
+    return is_connected ? handle(object) : nullptr;
   }
 
   // False for what has no memory to read, such as a tensor that stands for zeros.

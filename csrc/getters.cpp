@@ -42,6 +42,12 @@ PyObject* instance_dict(PyObject*, PyObject* object) {
   return has_one ? PyObject_GenericGetDict(object, nullptr) : Py_NewRef(missing());
 }
 
+// Whether its __dict__ holds anything. This does not make one, as reading it would.
+PyObject* has_attributes(PyObject*, PyObject* object) {
+  PyObject** field = cpython::dict_field(object);
+  return PyBool_FromLong(field && *field && PyDict_GET_SIZE(*field));
+}
+
 PyObject* cell_contents(PyObject*, PyObject* cell) {
   return or_missing(PyCell_Check(cell) ? PyCell_GET(cell) : nullptr);
 }
@@ -66,6 +72,7 @@ PyObject* distinct(PyObject*, PyObject* const* args, Py_ssize_t count) {
   std::vector<PyObject*> objects(args + 1, args + count);
   std::sort(objects.begin(), objects.end());
   if (std::adjacent_find(objects.begin(), objects.end()) != objects.end()) Py_RETURN_FALSE;
+  if (PySet_GET_SIZE(args[0]) == 0) Py_RETURN_TRUE;
   for (PyObject* object : objects) {
     Ref id = Ref::steal(PyLong_FromVoidPtr(object));
     int found = id ? PySet_Contains(args[0], id.get()) : -1;
@@ -115,6 +122,7 @@ int add_getters(PyObject* module) {
       {"type_attribute", as_method(type_attribute), METH_FASTCALL, nullptr},
       {"type_attributes", as_method(type_attributes), METH_FASTCALL, nullptr},
       {"instance_dict", instance_dict, METH_O, nullptr},
+      {"has_attributes", has_attributes, METH_O, nullptr},
       {"cell_contents", cell_contents, METH_O, nullptr},
       {"function_code", function_field<PyFunction_GetCode>, METH_O, nullptr},
       {"function_defaults", function_field<PyFunction_GetDefaults>, METH_O, nullptr},

@@ -86,6 +86,7 @@ Field field_behind(PyObject* getter, PyObject* object, PyObject* result);
 int add_executor(PyObject* module);
 int add_frames(PyObject* module);
 int add_getters(PyObject* module);
+int add_lifetimes(PyObject* module);
 int add_noise(PyObject* module);
 int add_recursion(PyObject* module);
 int add_routine(PyObject* module);

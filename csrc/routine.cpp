@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpython.h"
+#include "footprint.h"
 
 namespace graphtap {
 namespace {
@@ -79,7 +80,14 @@ struct Group {
   uint64_t known = kUnknown;
   PyObject* watched = nullptr;  // whose version the word is
   int first = 0, end = 0;       // in Routine::steps
+  uint32_t footprint_end = 0;   // how much of Routine::footprint the steps up to its last read
 };
+
+// A routine of this many steps, which has not run for this many seconds, prefetches what it read in
+// an earlier run. It notes that afresh once in so many such runs.
+constexpr size_t kLongRoutine = 256, kGroupsAhead = 48;
+constexpr double kColdAfter = 1e-3;
+constexpr int kRunsPerFootprint = 64;
 
 // An operand is a register, or the complement of a constant's index.
 struct Routine {
@@ -91,6 +99,9 @@ struct Routine {
   std::vector<Group> groups;
   std::vector<int> operands;
   int inputs, registers, widest, result;
+  Footprint footprint;
+  double last_run;
+  unsigned cold_runs;
 };
 
 class Run {
@@ -108,21 +119,54 @@ class Run {
 
   PyObject* operator()(PyObject* const* inputs) {
     for (int i = 0; i < routine_.inputs; ++i) registers_[i] = Py_NewRef(inputs[i]);
-    for (Group& group : routine_.groups) {
-      const uint64_t now = word_at(group.word);
-      if (now == group.known) continue;
-      const bool is_version = group.watched && cpython::version_of(group.watched);
-      for (int index = group.first; index < group.end; ++index) {
-        if (!call(routine_.steps[index])) return fail(index);
+    const bool is_cold = has_gone_cold();
+    is_noting_ = is_cold && routine_.cold_runs % kRunsPerFootprint == 0;
+    for (size_t position = 0; position < routine_.groups.size(); ++position) {
+      if (is_cold) prefetch_for(position + kGroupsAhead);
+      Group& group = routine_.groups[position];
+      if (const uint64_t now = word_at(group.word); now != group.known) {
+        const bool is_version = group.watched && cpython::version_of(group.watched);
+        for (int index = group.first; index < group.end; ++index) {
+          if (!call(routine_.steps[index])) return fail(index);
+        }
+        if (is_version) group.known = now;
       }
-      if (is_version) group.known = now;
+      if (is_noting_) group.footprint_end = noted_.size();
     }
+    if (is_noting_) std::swap(routine_.footprint, noted_);
+    routine_.cold_runs += is_cold;
     return Py_NewRef(operand(routine_.result));
   }
 
  private:
+  bool has_gone_cold() {
+    if (routine_.steps.size() < kLongRoutine) return false;
+    const double before = std::exchange(routine_.last_run, executor::now());
+    return routine_.last_run - before > kColdAfter;
+  }
+
+  void prefetch_for(size_t position) {
+    if (position >= routine_.groups.size()) return;
+    const Group& group = routine_.groups[position];
+    __builtin_prefetch(group.word);
+    routine_.footprint.prefetch(std::exchange(prefetched_, group.footprint_end),
+                                group.footprint_end);
+  }
+
   PyObject* operand(int index) const {
     return index >= 0 ? registers_[index] : PyTuple_GET_ITEM(routine_.constants, ~index);
+  }
+
+  void note(const Step& step, PyObject* result) {
+    noted_.add_bytes(&step, sizeof step);
+    const int* operands = routine_.operands.data() + step.first;
+    noted_.add_bytes(operands, step.count * sizeof *operands);
+    for (int i = 0; i < step.count; ++i) {
+      if (operands[i] >= 0) continue;
+      noted_.add_bytes(&PyTuple_GET_ITEM(routine_.constants, ~operands[i]), 1);
+      if (PyDict_Check(operand(operands[i]))) noted_.add(operand(operands[i]));
+    }
+    if (step.result >= 0) noted_.add(result);
   }
 
   bool call(const Step& step) {
@@ -132,6 +176,7 @@ class Run {
     Ref result = Ref::steal(PyObject_Vectorcall(
         step.function, arguments_, positional | PY_VECTORCALL_ARGUMENTS_OFFSET, step.keywords));
     if (!result || (step.expected && same(result.get(), step.expected) != 1)) return false;
+    if (is_noting_) note(step, result.get());
     if (step.result >= 0) Py_XSETREF(registers_[step.result], result.release());
     for (int i = 0; i < step.released; ++i) Py_CLEAR(registers_[operands[step.count + i]]);
     return true;
@@ -153,6 +198,9 @@ class Run {
   PyObject* small_[128];
   std::vector<PyObject*> large_;
   PyObject **registers_, **arguments_;
+  bool is_noting_ = false;
+  Footprint noted_;
+  size_t prefetched_ = 0;
 };
 
 PyObject* call_routine(PyObject* self, PyObject* const* args, size_t flags, PyObject* keywords) {
@@ -227,6 +275,7 @@ PyObject* new_routine(PyTypeObject* type, PyObject* args, PyObject*) {
   new (&routine.steps) std::vector<Step>;
   new (&routine.groups) std::vector<Group>;
   new (&routine.operands) std::vector<int>;
+  new (&routine.footprint) Footprint;
   routine.vectorcall = call_routine;
   routine.source = Py_NewRef(args);
   PyObject* groups;
@@ -251,6 +300,7 @@ void delete_routine(PyObject* self) {
   routine.steps.~vector();
   routine.groups.~vector();
   routine.operands.~vector();
+  routine.footprint.~Footprint();
   Py_CLEAR(routine.source);
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);

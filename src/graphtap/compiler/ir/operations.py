@@ -16,7 +16,7 @@ Place: TypeAlias = Buffer | Object
 # What a kernel is given at run time: the address of a view's first element, or a number.
 Argument: TypeAlias = View | Number
 # By name. A tuple is a record of several, and None is an argument that is left out.
-Arguments: TypeAlias = dict[str, Argument | tuple[Argument, ...] | None]
+Arguments: TypeAlias = dict[str, Argument | tuple[Argument | None, ...] | None]
 
 
 def places(tree: object) -> list[Place]:

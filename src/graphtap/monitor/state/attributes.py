@@ -113,6 +113,8 @@ class Attributes:
             self._takes_precedence(self.lookup(thing, name))
         elif kind is types.MethodType:
             self.load(thing.__func__, name)
+        elif issubclass(kind, Tensor) and self._guard_bare(thing):
+            return
         elif (space := self._namespace(thing)) is not MISSING:
             tracked = self._builder.tracked.get(id(thing))
             if tracked is None and (
@@ -129,6 +131,16 @@ class Attributes:
                 self._containers.item(space, "__getattr__")
         elif descriptor is MISSING and _has_own_lookup(kind):
             self._builder.refuse(f"the program reads {name} through a {kind.__name__}")
+
+    def _guard_bare(self, tensor: Tensor) -> bool:
+        """Most tensors have no attributes of their own, and then one guard covers every name."""
+        tracked = self._builder.tracked.get(id(tensor))
+        if tracked is None or self._containers.has_namespace(tracked) or _C.has_attributes(tensor):
+            return False
+        if self._builder.first_time(("bare", id(tensor))):
+            path = f"whether {tracked.path} has attributes"
+            self._builder.guard(_C.has_attributes, (tracked.operand,), False, path)
+        return True
 
     def load_partial(self, function: functools.partial[object]) -> None:
         """C code is about to call it, or take it apart."""

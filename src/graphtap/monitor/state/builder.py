@@ -26,6 +26,7 @@ from graphtap._C import MISSING
 from graphtap.errors import NotReplayableError
 from graphtap.frames import probe, watch
 from graphtap.graph import Node, Value
+from graphtap.graph.subclasses import is_subclass
 from graphtap.monitor.state import kinds
 from graphtap.monitor.state.hints import Hints
 from graphtap.monitor.state.keywords import KeywordOrder
@@ -248,7 +249,8 @@ class RecordingBuilder:
         tracked = self.tracked[id(thing)] = TrackedObject(thing, step, path, by_identity)
         self.guard_class(kind)
         if issubclass(kind, Tensor):  # its type is guarded at the end, with its metadata
-            tracked.parts_by_identity = False
+            # A subclass's attributes are many, and seldom change.
+            tracked.parts_by_identity = by_identity and is_subclass(thing)
             if (
                 entry := self.recorder.tracker.entry(thing)
             ) and entry.value.node.target is not None:

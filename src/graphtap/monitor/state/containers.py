@@ -401,6 +401,10 @@ class Containers:
             self._builder.track_by_identity(mapping, self._builder.tracked[id(proxy)].path)
         return mapping
 
+    def has_namespace(self, tracked: TrackedObject) -> bool:
+        """Whether its `__dict__` is tracked too."""
+        return _CONTENTS in tracked.known
+
     def namespace(self, thing: object) -> object:
         """The thing's `__dict__`, or MISSING."""
         builder = self._builder

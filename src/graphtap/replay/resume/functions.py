@@ -40,7 +40,7 @@ class SplitFunctions:
         return id(code) in self._functions and self._functions[id(code)].is_possible
 
     def cut(self, stack: Stack, *, only_loops: bool = False) -> None:
-        """Leave these lines to Python, and replay the rest of their functions, or of their loops."""
+        """Leave these lines to Python, and replay the rest of their functions or loops."""
         for code, line in stack:
             if code.co_flags & _SUSPENDS or code.co_name.startswith("<") or is_piece(code):
                 continue

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-import gc
 import sys
-import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import cast
 
 from torch import Tensor, nn
@@ -21,8 +19,8 @@ from graphtap.runtime.timesheet import Activity
 
 Variables = dict[str, object]
 _MOST_TEXTS = 4  # that an input may have held, with no hit, before it is taken to be new each time
-_MOST_PARTS = 32  # of one object, that are searched for finalisers
-_LASTING = (type(None), int, float, str, type, ModuleType, FunctionType, nn.Module)
+_LASTING = (FunctionType, nn.Module)
+_CLOSED = (*_LASTING, Tensor)  # their parts are not searched for finalisers
 
 
 class Piece:
@@ -130,13 +128,9 @@ def _call(
         _C.set_interceptor(ours)
 
 
-def _has_finaliser(thing: object, depth: int = 3) -> bool:
+def _has_finaliser(thing: object) -> bool:
     """Whether the moment at which it is freed may show: in itself, or in what it holds."""
-    kind = type(thing)
-    if issubclass(kind, _LASTING):
-        return False
-    if hasattr(kind, "__del__") or weakref.getweakrefcount(thing) or lifetimes.has_finaliser(thing):
-        return True
-    if not depth or issubclass(kind, Tensor):
-        return False
-    return any(_has_finaliser(part, depth - 1) for part in gc.get_referents(thing)[:_MOST_PARTS])
+    for part in _C.watched_within(thing, _CLOSED):
+        if not issubclass(type(part), _LASTING) or lifetimes.has_finaliser(part):
+            return True
+    return False
