@@ -1,14 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/cpu/kernels/*) $(wildcard examples/*/*.cpp)
+KERNELS := src/graphtap/backends/cpu/kernels
+CXX_SOURCES := $(wildcard csrc/* $(KERNELS)/* tests/backends/cpu/*.cpp examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
 # Python compiles the few modules that are imported, once. pip would compile them all.
 PIP_INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint docs browser bench zoo ops fuzz soak sanitize exports packages
+.PHONY: demo install test lint docs browser bench zoo ops narrow arm64 fuzz soak sanitize exports packages
 .PHONY: pythons matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
@@ -40,6 +41,8 @@ bench: $(VENV)/.bench
 	for mode in pretrained one_thread avx2 bfloat16 autocast; do python benchmarks/general.py $$mode || exit; done
 	for mode in peak warmup memory scaling; do python benchmarks/costs.py $$mode || exit; done
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
+	PATH="$$(benchmarks/build_llama_cpp.sh $(abspath build/llama)):$$PATH" python benchmarks/llm.py
+	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/stacks.py
 	$(BIN)/python benchmarks/traces.py
@@ -53,6 +56,18 @@ zoo: install
 
 ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
+
+# The kernels for narrow weights, on each instruction set that this processor has or can imitate.
+narrow: install
+	$(BIN)/pytest -m slow tests/backends/cpu/test_narrow.py
+
+# Builds the whole library for arm64, and runs some of it. It needs g++-aarch64-linux-gnu and qemu-user.
+ARM64_CXX ?= aarch64-linux-gnu-g++
+arm64:
+	mkdir -p build
+	$(ARM64_CXX) -std=c++17 -O2 -static -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi \
+		-I$(KERNELS) $(KERNELS)/*.cpp tests/backends/cpu/portable.cpp -o build/portable-arm64
+	qemu-aarch64 build/portable-arm64
 
 fuzz: install
 	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py

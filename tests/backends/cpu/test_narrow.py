@@ -7,6 +7,7 @@ import pytest
 import torch
 from backends.cpu.kernel_checks import (  # noqa: F401
     BEST_ISA,
+    assert_close,
     build,
     check,
     check_sizes,
@@ -14,9 +15,10 @@ from backends.cpu.kernel_checks import (  # noqa: F401
     random,
     seeded,
 )
-from compiler.plans import aten_calls, run_on_kernels, steps
+from compiler.plans import aten_calls, plans_built, run_on_kernels, steps
 from torch.nn import functional
 
+import graphtap
 from graphtap.backends.cpu.ops import convolution, narrow
 from graphtap.compiler import sharing
 
@@ -124,17 +126,17 @@ def check_every_kind(isa, freeze):
     assert kernels(plan) == ["gemm_narrow", "gemm_integer"]
 
 
-@every_isa
 @live_and_frozen
-def test_every_kind_of_weight(isa, freeze):
-    check_every_kind(isa, freeze)
+def test_every_kind_of_weight(freeze):
+    check_every_kind(BEST_ISA, freeze)
 
 
 @pytest.mark.slow
 @every_isa
 @live_and_frozen
-def test_without_extensions(isa, freeze, monkeypatch):
-    monkeypatch.setenv("GRAPHTAP_CXXFLAGS", "-DGT_NO_EXTENSIONS")
+@pytest.mark.parametrize("flags", ["", "-DGT_NO_EXTENSIONS"])
+def test_every_instruction_set(isa, freeze, flags, monkeypatch):
+    monkeypatch.setenv("GRAPHTAP_CXXFLAGS", flags)
     check_every_kind(isa, freeze)
 
 
@@ -168,6 +170,7 @@ def test_values_that_are_not_finite(freeze):
     check(cases, freeze=freeze)
 
 
+@pytest.mark.skipif(BEST_ISA == "portable", reason="it sums in float32")
 @pytest.mark.parametrize("side", [1, 4])
 def test_integer_sums_give_up_on_an_infinite_scale(side):
     inputs = [*quantized(3, 64, 64), *quantized(45, 64, 32, bits=4)]
@@ -217,6 +220,15 @@ def test_what_only_resembles_dequantisation():
     check(cases)
 
 
+def test_a_long_formula_for_a_weight_is_not_searched_whole():
+    def layer(x, weight):
+        for _ in range(40):
+            weight = weight * weight
+        return x @ weight
+
+    check({"squares": (layer, random(3, 8), integers(8, 8, low=-1, high=1, dtype=torch.float32))})
+
+
 def test_quantised_weights_of_a_bfloat16_model():
     values, scales, zeros = quantized(45, 64, 32, bits=4)
     inputs = [random(2, 64), random(20, 64), scales]
@@ -264,6 +276,33 @@ def test_convolution_gives_up_if_padding_meets_an_infinite_weight():
     case = convolution_case((1, 5, 5, 17), (40, 3, 3, 17), padding=1)
     case[2][35, 0, 0, 0] = torch.inf
     assert "conv_narrow" in check({"padded": case}, gives_up=True).source
+
+
+@pytest.mark.parametrize(
+    ("config", "kernel"),
+    [
+        (lambda q: q.Int8WeightOnlyConfig(), "gemm_narrow"),
+        (lambda q: q.IntxWeightOnlyConfig(torch.int4, q.PerGroup(32)), "gemm_narrow"),
+        (lambda q: q.Int8DynamicActivationInt8WeightConfig(), "gemm_integer"),
+        pytest.param(
+            lambda q: q.Int8DynamicActivationIntxWeightConfig(torch.int4, q.PerGroup(32)),
+            "gemm_integer",
+            marks=pytest.mark.skipif(BEST_ISA == "portable", reason="it sums in float32"),
+        ),
+    ],
+)
+@torch.no_grad()
+def test_torchao(config, kernel):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = torch.nn.Sequential(torch.nn.Linear(64, 45))
+    quantization.quantize_(model, config(quantization))
+    fast, x = graphtap.compile(model, freeze=True), torch.randn(5, 64)
+    x[1], x[2] = 0, x[2].abs() * 1e6
+    with plans_built() as plans:
+        results = [fast(x) for _ in range(3)]
+    assert [(kernels(plan), aten_calls(plan)) for plan in plans] == [([kernel], [])]
+    for found, expected in zip(results[-1], model(x)):
+        assert_close(found, expected)
 
 
 def test_sizes_vary():

@@ -14,6 +14,8 @@ from graphtap.compiler.ir.expressions import BYTES, ROUNDINGS, Expr, literal
 from graphtap.compiler.ir.sizes import hint, is_static, memory_order
 from graphtap.compiler.ir.values import View
 
+MOST_STEPS = 16  # pointwise ops that are looked into, which bounds the search
+
 
 class Quantized(NamedTuple):
     """A matrix [lines, depth]. Scales and zeros are [lines, groups], for equal runs of depth."""
@@ -58,19 +60,23 @@ class _Parser:
     """Its results have one element for each of a buffer's, in the order of that buffer's memory."""
 
     def __init__(self, b: Builder, dtype: torch.dtype) -> None:
-        self._b = b
+        self._b, self._steps_left = b, MOST_STEPS
         # A rounding to any other dtype would show in the product, so it cannot be left out.
         self._roundings = {ROUNDINGS.get(dtype)}
         self._dtypes = {dtype, torch.float32, torch.int16, torch.int32, torch.int64}
 
     def of_view(self, view: View) -> Quantized | None:
-        whole, formula = view.buffer.view, self._b.formulas.get(view.buffer)
+        whole, formula = view.buffer.view, self._formula(view)
         is_whole = view.is_dense and view.numel == whole.numel
         if formula is None or not is_whole or view.dtype not in self._dtypes:
             return None
         if formula.dtype.is_floating_point and not view.dtype.is_floating_point:
             return None
         return self._of_expr(formula, whole)
+
+    def _formula(self, view: View) -> Expr | None:
+        self._steps_left -= 1
+        return self._b.formulas.get(view.buffer) if self._steps_left >= 0 else None
 
     def _of_expr(self, expr: Expr, result: View) -> Quantized | None:
         expr = self._unconverted(expr)
@@ -111,7 +117,7 @@ class _Parser:
         view = expr.views[0]
         if view.dtype in BYTES:
             return view
-        formula = self._b.formulas.get(view.buffer)
+        formula = self._formula(view)
         if formula is None or view != view.buffer.view or view.dtype not in self._dtypes:
             return None
         return self._zeros(formula)

@@ -6,13 +6,14 @@ import math
 
 import torch
 
+from graphtap.backends.cpu import toolchain
 from graphtap.backends.cpu.ops.panels import packed_panels, padded_depth
 from graphtap.backends.cpu.ops.table import lowers_on_cpu
-from graphtap.backends.cpu.ops.widening import has_matrix_unit
+from graphtap.backends.cpu.ops.widening import has_matrix_unit, widened
 from graphtap.backends.cpu.ops.windows import Window, adjacent_channels, as_matrix, new_image
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.quantized import Quantized, find_quantized
-from graphtap.compiler.ir.expressions import BYTES, ROUNDINGS, cast, load
+from graphtap.compiler.ir.expressions import BYTES, ROUNDINGS, load
 from graphtap.compiler.ir.operations import Argument, Arguments, LibraryCall
 from graphtap.compiler.ir.sizes import hint, product
 from graphtap.compiler.ir.values import CHANNELS_LAST, Unsupported, View
@@ -32,7 +33,8 @@ def narrow_product(b: Builder, x: View, weight: View) -> View | None:
     if x.dtype not in (torch.float32, *ROUNDINGS) or weight.dtype is not x.dtype:
         raise Unsupported
     quantized = _as_quantized(b, columns)
-    if quantized and quantized.scales:
+    # The portable kernels multiply floats faster than bytes.
+    if quantized and quantized.scales and toolchain.instruction_set() != "portable":
         rows = _as_quantized(b, x)
         if rows and rows.scales and rows.scales.shape[1] == 1:
             return _multiply(b, "gemm_integer", rows, quantized, torch.float32)
@@ -114,7 +116,7 @@ def _float_matrix(b: Builder, numbers: View | None) -> tuple[Argument, ...]:
     if numbers is None:
         return ()
     if numbers.dtype is not torch.float32:
-        numbers = b.pointwise(cast(numbers.distinct, torch.float32)).expand(numbers.shape)
+        numbers = widened(b, numbers)
     matrix = b.reshape(numbers, (numbers.shape[0], math.prod(map(hint, numbers.shape[1:]))))
     return (matrix, *matrix.strides)
 

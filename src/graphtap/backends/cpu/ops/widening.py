@@ -12,7 +12,7 @@ import torch
 
 from graphtap.backends.cpu import toolchain
 from graphtap.compiler.frontend.builder import Builder
-from graphtap.compiler.ir.expressions import ROUNDINGS, load
+from graphtap.compiler.ir.expressions import ROUNDINGS, cast, load
 from graphtap.compiler.ir.values import View
 
 
@@ -28,17 +28,18 @@ def multiplies_bfloat16() -> bool:
     return toolchain.instruction_set() == "avx512" and torch.cpu._is_avx512_bf16_supported()
 
 
+def widened(b: Builder, x: View) -> View:
+    def convert() -> View:
+        return b.pointwise(cast(x.distinct, torch.float32), shape=x.distinct.shape).expand(x.shape)
+
+    return b.once(("widened", x), convert)
+
+
 def widener(b: Builder, *tensors: object) -> Callable[[View], View]:
     """Converts an op's operands to float32 if all are 16-bit floats, and otherwise leaves them."""
 
-    def widened(x: View) -> View:
-        def convert() -> View:
-            return b.pointwise(load(x.distinct), torch.float32, x.distinct.shape).expand(x.shape)
-
-        return b.once(("widened", x), convert)
-
     if all(x is None or (isinstance(x, View) and x.dtype in ROUNDINGS) for x in tensors):
-        return widened
+        return functools.partial(widened, b)
     return lambda x: x
 
 
