@@ -1,15 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-KERNELS := src/graphtap/backends/cpu/kernels
-CXX_SOURCES := $(wildcard csrc/* $(KERNELS)/* tests/backends/cpu/*.cpp examples/*/*.cpp)
+CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/cpu/kernels/*) $(wildcard examples/*/*.cpp)
 export PATH := $(BIN):$(PATH)
 
 # Python compiles the few modules that are imported, once. pip would compile them all.
 PIP_INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint docs browser bench zoo ops narrow arm64 fuzz soak sanitize exports packages
+.PHONY: demo install test lint docs browser bench zoo ops fuzz soak sanitize exports packages
 .PHONY: pythons matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
@@ -57,12 +56,14 @@ zoo: install
 ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
 
+.PHONY: narrow arm64
 # The kernels for narrow weights, on each instruction set that this processor has or can imitate.
 narrow: install
 	$(BIN)/pytest -m slow tests/backends/cpu/test_narrow.py
 
 # Builds the whole library for arm64, and runs some of it. It needs g++-aarch64-linux-gnu and qemu-user.
 ARM64_CXX ?= aarch64-linux-gnu-g++
+KERNELS := src/graphtap/backends/cpu/kernels
 arm64:
 	mkdir -p build
 	$(ARM64_CXX) -std=c++17 -O2 -static -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi \

@@ -28,6 +28,7 @@ nav:
       - guides/extensions.md
       - guides/functions.md
       - guides/subclasses.md
+      - guides/quantized.md
       - guides/backends.md
       - guides/frames.md
       - guides/migrating.md

@@ -251,6 +251,14 @@ def test_scales_and_bias_are_the_epilogue_of_an_integer_product():
     assert len(steps(check({"layer": case}, freeze=True))) == 1
 
 
+def test_integer_ops_after_a_product():
+    def after(x, weight):
+        product = torch._int_mm(x, weight)
+        return product // 7, (product - 5).clamp(min=0), (product > 0).int(), product.to(torch.int8)
+
+    check({"integers": (after, integers(9, 50), integers(50, 45))})
+
+
 def convolution_case(image, weight, dtype=torch.bfloat16, **options):
     """Both are channels-last. Sums of so few ones and zeros are exact in 16 bits."""
     x, w = (
@@ -313,7 +321,7 @@ def test_sizes_vary():
     def make(rows, depth):
         return small(rows, depth, dtype=torch.bfloat16), small(depth, 9, dtype=torch.bfloat16)
 
-    check_sizes(torch.mm, make, [(5, 7), (2, 30), (40, 3)])
+    check_sizes(torch.mm, make, [(5, 7), (2, 30), (40, 3), (3, 0)])
 
 
 def test_large_products_are_left_to_a_matrix_unit(monkeypatch):

@@ -1,4 +1,4 @@
-"""bfloat16 on the float32 kernels."""
+"""16-bit floats on the float32 kernels."""
 
 from functools import partial
 
@@ -39,9 +39,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-def test_results_are_float32s_rounded_once(freeze):
-    tensors = [[random(*shape).bfloat16() for shape in shapes] for _, *shapes in CASES.values()]
+@pytest.mark.parametrize(
+    ("dtype", "freeze"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, True)]
+)
+def test_results_are_float32s_rounded_once(dtype, freeze):
+    tensors = [[random(*shape).to(dtype) for shape in shapes] for _, *shapes in CASES.values()]
     inputs, firsts = [x for some in tensors for x in some], {id(some[0]) for some in tensors}
 
     def results(*flat):

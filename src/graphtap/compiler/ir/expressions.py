@@ -109,9 +109,13 @@ class Expr:
         return PRIMITIVES[self.op].cost if self.op in PRIMITIVES else int(self.op != "number")
 
     @property
+    def divides_integers(self) -> bool:
+        return self.op in ("floor_divide", "trunc_divide")
+
+    @property
     def can_fail(self) -> bool:
-        divides = self.op in ("floor_divide", "trunc_divide")
-        return self.op in ("gather", "checked") or (divides and not literal(self.args[1]))
+        may_divide_by_zero = self.divides_integers and not literal(self.args[1])
+        return self.op in ("gather", "checked") or may_divide_by_zero
 
 
 Operand: TypeAlias = Expr | View | Number

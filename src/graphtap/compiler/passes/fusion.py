@@ -215,9 +215,8 @@ def _join_epilogue(producer: Operation, consumer: Loop, limits: FusionLimits) ->
 def _suits_epilogue(loop: Loop, limits: FusionLimits) -> bool:
     if any(loop.reduced) or loop.can_fail or loop.writes_input:
         return False
-    return all(
-        node.dtype in limits.epilogue_dtypes for s in loop.statements for node in s.expr.walk()
-    )
+    nodes = (node for statement in loop.statements for node in statement.expr.walk())
+    return all(node.dtype in limits.epilogue_dtypes and not node.divides_integers for node in nodes)
 
 
 def _computing(matrix: View) -> Loop:

@@ -75,7 +75,10 @@ GT_NOINLINE void pack_rows(Steps to, const char* from, int64_t stride, int64_t c
 }  // namespace
 
 Panels::Panels(const NarrowProduct& p)
-    : encoding(encoding_of(p)), group(p.group), depth(round_up(p.k, most(group, 8))), p_(p) {
+    : encoding(encoding_of(p)),
+      group(p.group),
+      depth(round_up(most(p.k, 1), most(group, 8))),
+      p_(p) {
   panel_bytes_ = bytes(depth);
 }
 
