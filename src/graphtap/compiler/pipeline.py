@@ -47,7 +47,7 @@ def optimised(module: GraphModule, target: Target, frozen: Collection[int] = ())
     procedure = translate(module, target, frozen)
     procedure = hoist_scalar_calls(procedure)
     procedure = eliminate_dead_code(procedure)
-    procedure = expand_concatenations(procedure)
+    procedure = expand_concatenations(procedure, target)
     procedure = fuse(procedure, target.fusion)
     return form_chains(procedure, target.fusion, target.threads())
 

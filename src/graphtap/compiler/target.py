@@ -85,6 +85,10 @@ class Target(ABC):
         """A hand-written kernel for this copy, if one is faster than a generated loop."""
         return None
 
+    def bulk_copy(self, source: View, output: View) -> LibraryCall | None:
+        """The same, for a copy that may be too large for the caches, and has no loop to join."""
+        return None
+
     @abstractmethod
     def render(self, operation: Loop | LibraryCall | Chain, stored: Collection[Buffer]) -> Launch:
         """The operation as a kernel. Of the buffers that it computes, it must write `stored`."""

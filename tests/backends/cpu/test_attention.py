@@ -151,6 +151,17 @@ def test_a_tiny_weight_of_a_huge_value_counts(queries):
     check({"tiny": (lambda *inputs: attend(*inputs, scale=1.0)[0], q, k, v)})
 
 
+def test_a_cache_that_grows():
+    def make(batch, length):
+        return random(batch, 3, length, 32), random(batch, 3, 1, 32)
+
+    def grown(past, new):
+        return torch.cat([past, new * 2, past[:, :, 1:], past.flip(3)], 2)
+
+    plan = check_sizes(grown, make, [(2, 5), (4, 2), (2, 700)])
+    assert str(plan).count("= copy(") == 2
+
+
 def test_sizes_vary():
     def make(batch, queries, keys):
         return (

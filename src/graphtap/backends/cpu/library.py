@@ -86,6 +86,9 @@ LIBRARY = {
     ),
     "running_sums": _row("scatter.h", "running_sums", "$out, $x, $rows, $length"),
     "search_sorted": _row("search.h", "gt::search_sorted<$right>", "$out", _SEARCH),
+    "copy_runs": _row(
+        "runs.h", "gt::copy_runs", "$out, $out_stride, $x, $x_stride, $runs, $length"
+    ),
     "transpose_matrices": _row(
         "transpose.h",
         "gt::transpose_matrices",

@@ -10,6 +10,7 @@ import torch
 from graphtap.backends.cpu import launches, toolchain
 from graphtap.backends.cpu.memory import HUGE_PAGE, huge_pages
 from graphtap.backends.cpu.ops import LOWERINGS
+from graphtap.backends.cpu.ops.runs import copy_of_runs
 from graphtap.backends.cpu.ops.transposes import transposition
 from graphtap.backends.cpu.render import TYPE_NAMES
 from graphtap.compiler.ir.operations import Chain, LibraryCall, Loop
@@ -43,6 +44,9 @@ class CpuTarget(Target):
 
     def library_copy(self, source: View, output: View) -> LibraryCall | None:
         return transposition(source, output)
+
+    def bulk_copy(self, source: View, output: View) -> LibraryCall | None:
+        return copy_of_runs(source, output)
 
     def render(self, operation: Loop | LibraryCall | Chain, stored: Collection[Buffer]) -> Launch:
         if isinstance(operation, Loop):
