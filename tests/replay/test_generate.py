@@ -67,7 +67,7 @@ CASES = {
     "experts": (experts, 2, {}),
     "encoder and decoder": (encoder_decoder, 2, {}),
 }
-QUICK = [(case, "reference") for case in CASES]
+QUICK = [(case, "reference") for case in ("padded batch", "sampling", "beam search", "streaming")]
 
 
 @pytest.mark.parametrize(("case", "backend"), [*QUICK, *(slow(case, "native") for case in CASES)])

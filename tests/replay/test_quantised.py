@@ -15,6 +15,10 @@ CONFIGS = {
 }
 
 
+def all_slow_but(quick):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name != quick)) for name in CONFIGS]
+
+
 def by_torchao(model, config):
     quantization = pytest.importorskip("torchao.quantization")
     quantization.quantize_(model, CONFIGS[config](quantization))
@@ -25,7 +29,7 @@ def perceptron():
     return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8))
 
 
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize("config", all_slow_but("int8 with activations"))
 @torch.no_grad()
 def test_torchao_at_open_sizes_and_with_new_weights(config):
     def scenario(wrap):
@@ -37,7 +41,7 @@ def test_torchao_at_open_sizes_and_with_new_weights(config):
     as_in_eager(scenario, hits=3, freeze=True)
 
 
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize("config", all_slow_but("int4 with activations"))
 def test_torchao_through_generate(config):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64}

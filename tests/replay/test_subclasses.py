@@ -59,6 +59,10 @@ class Quantised(Scaled):
             rows = quantised(x)
             product = rows.dense().reshape(-1, rows.shape[-1]) @ weight.dense().t()
             return product.view(*rows.shape[:-1], weight.size(0)) + bias[0]
+        if func is torch.Tensor.__float__:
+            return float(args[0].scale) * 2
+        if func is torch.trace:
+            return memoryview(args[0].ints.numpy()).nbytes
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
@@ -154,6 +158,28 @@ def test_a_subclass_as_argument_and_as_result(mode):
     as_in_eager(scenario, hits=3, backend="reference")
 
 
+def test_a_number_that_a_subclass_computes():
+    def scenario(wrap):
+        weight, seen = quantised(torch.randn(4)), []
+        fast = wrap(lambda x: x * float(weight))
+        for scale in (1, 1, 1, 3, 3):
+            weight.scale.fill_(scale)
+            seen.append(fast(torch.randn(4)))
+        return seen
+
+    as_in_eager(scenario, hits=3, backend="reference")
+
+
+def test_a_pure_function_may_use_a_subclass():
+    def scenario(wrap):
+        weight = quantised(torch.randn(4, 4))
+        product = graphtap.pure(lambda x: x @ weight)
+        fast = wrap(lambda x: product(x.sin()))
+        return [fast(torch.randn(2, 4)) for _ in range(3)]
+
+    as_in_eager(scenario, hits=2, backend="reference")
+
+
 def test_subclasses_nest():
     def scenario(wrap):
         weight = Scaled(torch.ones(4, 4, dtype=torch.int8), quantised(torch.randn(4, 4)))
@@ -199,11 +225,14 @@ def test_a_function_that_takes_a_subclass():
     as_in_eager(scenario, hits=3, backend="reference")
 
 
+pure_product = graphtap.pure(torch.mm)
 REFUSED = {
     "autograd records aten.mm": lambda x, weight: torch.mm(x.requires_grad_(), weight),
     "autograd records Product": lambda x, weight: Product.apply(x.requires_grad_(), weight),
     "writes in place": lambda x, weight: weight.copy_(quantised(x, Scaled)).dense(),
     "cannot follow what _version does": lambda x, weight: x + weight._version,
+    "cannot watch": lambda x, weight: pure_product(x, weight),
+    "graphtap cannot see": lambda x, weight: x + torch.trace(quantised(x)),
     "cannot make again": lambda x, weight: weight.t(),
 }
 

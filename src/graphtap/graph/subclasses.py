@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphtap.graph.trees import leaves
+from graphtap.graph.trees import attributes_of, leaves, named_leaves, take_apart
 
 _ORDINARY = (Tensor, nn.Parameter)
 
@@ -27,15 +27,18 @@ def subclasses_in(tree: object) -> list[Tensor]:
     return [tensor for tensor in leaves(tree, Tensor) if is_subclass(tensor)]
 
 
-def inner_tensors(tensor: Tensor, path: str = "") -> Iterator[tuple[str, Tensor]]:
+def inner_tensors(
+    tensor: Tensor, path: str = "", within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Tensor]]:
     """The tensors among its attributes, to any depth, with their paths. It runs none of the class's
     code.
     """
-    for name, inner in vars(tensor).items():
-        if isinstance(inner, Tensor) and inner is not tensor:
-            yield f"{path}.{name}", inner
+    within += (id(tensor),)
+    for name, inner in named_leaves(take_apart(attributes_of(tensor)), Tensor, path):
+        if id(inner) not in within:
+            yield name, inner
             if is_subclass(inner):
-                yield from inner_tensors(inner, f"{path}.{name}")
+                yield from inner_tensors(inner, name, within)
 
 
 def unflatten(

@@ -99,7 +99,7 @@ def take_apart(thing: Any, within: tuple[int, ...] = ()) -> object:
             if _is_finite(thing, ())
             else _Whole(thing)
         )
-    attributes = _attributes(thing)
+    attributes = attributes_of(thing)
     entries = (
         dict((OrderedDict if issubclass(kind, OrderedDict) else dict).items(thing))
         if issubclass(kind, dict)
@@ -133,7 +133,7 @@ def _is_finite(tree: object, within: tuple[int, ...]) -> bool:
     )
 
 
-def _attributes(thing: object) -> dict[str, object]:
+def attributes_of(thing: object) -> dict[str, object]:
     try:
         found = dict(object.__getattribute__(thing, "__dict__"))
     except AttributeError:

@@ -27,6 +27,7 @@ from graphtap.recorder.marks import marks_of, parts_of
 from graphtap.recorder.patched import is_torchs, original_of
 from graphtap.recorder.recorder import Open, Recorder
 from graphtap.recorder.unwrapping import Unwrapping
+from graphtap.runtime.stacks import without_modes
 
 _Arguments = tuple[object, ...]
 _Keywords = dict[str, object]
@@ -149,7 +150,7 @@ class Calls(TorchFunctionMode):
         """Record a call as one node, to be made again whatever is inside."""
         opened = self.safely(self.recorder.begin_call, "op", function, args, kwargs)
         try:
-            with _unobserved(), torch._C._DisableTorchDispatch():
+            with without_modes():
                 result = (
                     function(*args, **kwargs) if trusted else _C.call_muted(function, args, kwargs)
                 )

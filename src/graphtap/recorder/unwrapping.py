@@ -66,6 +66,8 @@ class Unwrapping:
                 result = self._watch(watch.relay_override, (tensor, "__torch_function__", *given))
                 if result is not NotImplemented:
                     observer.answered(func)
+                    if func in ops.CONVERSIONS:
+                        calls.safely(observer.fixes, result)
                     return result
             calls.safely(observer.unexplained, f"no tensor subclass takes {short_name(func)}()")
             return NotImplemented

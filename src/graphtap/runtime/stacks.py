@@ -2,7 +2,8 @@
 program could see.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -40,3 +41,16 @@ DISPATCH_MODES = Stack(
     lambda: torch._C._pop_torch_dispatch_stack(None),
     torch._C._push_on_torch_dispatch_stack,
 )
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Unlike torch's own ways of switching them off, this leaves tensor subclasses working."""
+    before = [(stack, stack.modes()) for stack in (FUNCTION_MODES, DISPATCH_MODES)]
+    try:
+        for stack, _ in before:
+            stack.become([])
+        yield
+    finally:
+        for stack, modes in before:
+            stack.become(modes)

@@ -24,6 +24,7 @@ from torch import Tensor
 from graphtap import _C
 from graphtap._C import MISSING
 from graphtap.frames import watch
+from graphtap.graph.subclasses import is_subclass
 from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known.arrays import compute
 from graphtap.monitor.known.callbacks import allow_callback
@@ -151,6 +152,8 @@ _FOLDS: dict[object, Callable[..., object]] = {
 
 
 def _converts_tensor(context: Context, tensor: Tensor) -> Pending:
+    if is_subclass(tensor):  # its own Python gives the number
+        return None
     tensors = context.tensors
     tensors.claimed, tensors.converted = tensor, None
 
