@@ -40,6 +40,8 @@ bench: $(VENV)/.bench
 	for mode in pretrained one_thread avx2 bfloat16 autocast; do python benchmarks/general.py $$mode || exit; done
 	for mode in peak warmup memory scaling; do python benchmarks/costs.py $$mode || exit; done
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
+	PATH="$$(benchmarks/build_llama_cpp.sh $(abspath build/llama)):$$PATH" python benchmarks/llm.py
+	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/stacks.py
 	$(BIN)/python benchmarks/traces.py
@@ -47,6 +49,7 @@ bench: $(VENV)/.bench
 
 zoo: install
 	$(BIN)/pytest -m slow tests/replay/test_dynamic.py tests/test_cases.py tests/devices
+	$(BIN)/pytest -m slow tests/replay/test_generate.py tests/replay/test_quantised.py
 	$(BIN)/python benchmarks/zoo.py nn --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize
@@ -58,6 +61,20 @@ gpu: install
 ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
 	$(BIN)/python benchmarks/op_times.py
+
+.PHONY: narrow arm64
+# The kernels for narrow weights, on each instruction set that this processor has or can imitate.
+narrow: install
+	$(BIN)/pytest -m slow tests/backends/cpu/test_narrow.py
+
+# Builds the whole library for arm64, and runs some of it. It needs g++-aarch64-linux-gnu and qemu-user.
+ARM64_CXX ?= aarch64-linux-gnu-g++
+KERNELS := src/graphtap/backends/cpu/kernels
+arm64:
+	mkdir -p build
+	$(ARM64_CXX) -std=c++17 -O2 -static -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi \
+		-I$(KERNELS) $(KERNELS)/*.cpp tests/backends/cpu/portable.cpp -o build/portable-arm64
+	qemu-aarch64 build/portable-arm64
 
 fuzz: install
 	$(BIN)/pytest -n 2 -rP -m slow tests/faults/test_fuzz.py
