@@ -35,7 +35,7 @@ PEERS = {
     "pretrained": "eager,jit,inductor,onnxruntime",
     "one_thread": "eager,inductor",
     "avx2": "eager,inductor",
-    "bfloat16": "eager",
+    "bfloat16": "eager,inductor,openvino",
     "autocast": "eager",
 }
 AVX2 = {
