@@ -266,10 +266,7 @@ class FrameListener:
 
     def _device_event(self, function: FunctionType, arguments: tuple[object, ...]) -> Leave:
         """The monitor makes a node of its own, which a replay can call."""
-        if (
-            function.__module__.startswith(_DEVICE_MODULES)
-            and not self._recorder.observer.guards_python
-        ):
+        if function.__module__.startswith(_DEVICE_MODULES) and not self._recorder.observer.replays:
             self._calls.safely(self._note, function, "irreversible")
         return None
 
