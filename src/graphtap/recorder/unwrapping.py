@@ -49,7 +49,7 @@ class Unwrapping:
     def takes(self, arguments: object) -> bool:
         """A capture keeps a subclass whole once it is a value of the graph, as an input is."""
         recorder, found = self._recorder, subclasses_in(arguments)
-        if recorder.observer.guards_python or not found:
+        if recorder.observer.replays or not found:
             return bool(found)
         return not any(map(recorder.tracker.entry, found))
 
@@ -175,7 +175,7 @@ class Unwrapping:
 
     def composite_behind(self, func: object) -> Op | None:
         """A capture shows such an op whole, unless a subclass calls it."""
-        if not (self._depth or self._recorder.observer.guards_python):
+        if not (self._depth or self._recorder.observer.replays):
             return None
         return ops.python_composite(func)
 
