@@ -49,7 +49,7 @@ bench: $(VENV)/.bench
 
 zoo: install
 	$(BIN)/pytest -m slow tests/replay/test_dynamic.py tests/test_cases.py tests/devices
-	$(BIN)/pytest -m slow tests/replay/test_generate.py tests/replay/test_quantised.py
+	$(BIN)/pytest -m slow tests/replay/test_generate.py tests/replay/test_quantised.py tests/test_story_examples.py
 	$(BIN)/python benchmarks/zoo.py nn --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2
 	$(BIN)/python benchmarks/zoo.py transformers --jobs 2 --resize

@@ -60,7 +60,7 @@ def check():
 def runs():
     """CI runs every case on the native backend, and a part of them on the other."""
     for number, case in enumerate(CASES):
-        is_quick = case.startswith("bytecode") or number % 4 == 0
+        is_quick = case.startswith("bytecode") or number % 8 == 0
         yield pytest.param("reference", case, marks=() if is_quick else pytest.mark.slow)
     yield from (("native", case) for case in CASES)
 

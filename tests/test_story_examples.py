@@ -19,7 +19,9 @@ PRINTS = {
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit", "error::graphtap.GraphtapWarning")
-@pytest.mark.parametrize("name", PRINTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if "cpp" in name else ()) for name in PRINTS]
+)
 def test_example(name, capsys):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert PRINTS[name] in capsys.readouterr().out

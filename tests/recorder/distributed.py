@@ -3,6 +3,7 @@ graphs.
 """
 
 import contextlib
+import os
 import sys
 
 import torch
@@ -45,4 +46,6 @@ for name, wrap in [("ddp", nn.parallel.DistributedDataParallel), ("fsdp", sharde
     graph, recorded = train(wrap, graphtap.record())
     torch.testing.assert_close(recorded, train(wrap, contextlib.nullcontext())[1], rtol=0, atol=0)
     graph.save(f"{sys.argv[1]}/{name}{distributed.get_rank()}.json")
+distributed.barrier()
 distributed.destroy_process_group()
+os._exit(0)  # gloo aborts or hangs if its thread frees a tensor while the interpreter exits

@@ -2,6 +2,7 @@
 guards and fail their checks at different times.
 """
 
+import os
 from unittest import mock
 
 import pytest
@@ -153,6 +154,6 @@ fast = graphtap.compile(summed)
 for n in range(6):
     x = torch.ones(6)[::2] if n == 3 and distributed.get_rank() == 1 else torch.ones(3)
     torch.testing.assert_close(fast(x), torch.full((3,), 5.0))
-# On Python 3.14, gloo hangs if its thread frees a tensor while the interpreter exits.
 distributed.barrier()
 distributed.destroy_process_group()
+os._exit(0)  # gloo aborts or hangs if its thread frees a tensor while the interpreter exits

@@ -21,7 +21,7 @@ def cases(draw):
     return make_case(lambda options: draw(st.sampled_from(options)))
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_programs_agree_with_eager(count):
     @settings(QUICK, max_examples=count)
     @given(cases())
@@ -34,7 +34,7 @@ def test_programs_agree_with_eager(count):
 @pytest.mark.parametrize(
     ("backend", "count"),
     [
-        ("reference", 150),
+        ("reference", 80),
         ("native", 15),
         pytest.param("native", 300, marks=pytest.mark.slow),
         pytest.param(
