@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,9 +12,6 @@ from graphtap.backends.claims import Claim, Compiler
 from graphtap.backends.plans import CompiledSegment, as_calls, foreign
 from graphtap.graph import Node, Value, evaluator
 from graphtap.lowering import LoweringError, Segment
-
-if TYPE_CHECKING:
-    pass
 
 # Compiles what a backend does not claim.
 Rest = Callable[[Segment, Sequence[object], Collection[int]], CompiledSegment]

@@ -77,6 +77,7 @@ class Target(ABC):
     lowerings: Mapping[object, OpLowering]  # by ATen op
     fusion: FusionLimits
     reductions: ReductionLimits
+    has_aten = True  # where its plans run. If not, a slow kernel is better than none
 
     @abstractmethod
     def threads(self) -> int:

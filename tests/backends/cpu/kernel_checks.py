@@ -59,8 +59,9 @@ def build(function, inputs, *, isa=BEST_ISA, frozen=(), dynamic=False):
 
 
 def assert_close(result, expected, label=""):
-    scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-    tolerance = 2e-5 * max(scale, 1) if expected.is_floating_point() else 0
+    tolerance = 0
+    if expected.is_floating_point() and expected.numel():
+        tolerance = 2e-5 * max(expected.nan_to_num(0, 0, 0).abs().max().item(), 1)
     torch.testing.assert_close(
         result,
         expected,

@@ -77,7 +77,7 @@ def test_other_stages():
 
     cases = {
         "stem": (stem, random(2, 3, 150, 131), random(40, 3, 7, 7)),
-        "longer than a chain": (signal, random(2, 12, 3000), random(12, 6, 3)),
+        "longer than a chain": (signal, random(2, 18, 2000), random(18, 9, 3)),
     }
     assert chains(check(cases, freeze=True)) == 3
 

@@ -167,7 +167,9 @@ def test_values_that_are_not_finite(freeze):
         x, (values, scales, zeros) = random(rows, 64), quantized(45, 64, 32, bits=4)
         x[1, 5], scales[2, 0], scales[3, 1] = torch.inf, torch.nan, torch.inf
         cases["scaled", rows] = (weight_only, x, values, scales, zeros)
-    check(cases, freeze=freeze)
+    # Without AVX-512 BF16, oneDNN multiplies the last of an odd row by a zero as well.
+    with torch.backends.mkldnn.flags(enabled=False):
+        check(cases, freeze=freeze)
 
 
 @pytest.mark.skipif(BEST_ISA == "portable", reason="it sums in float32")
@@ -344,7 +346,9 @@ def test_plans_share_one_copy_of_two_values_to_a_byte():
 
     before, weight = packed_bytes(), quantized(128, 256, 32, bits=4, is_symmetric=True)
     plans = [run(1), run(20)]
-    assert packed_bytes() - before == 64 + weight[0].numel() // 2 + weight[1].nbytes
+    header, column_sums = 64, 128 * 4
+    expected = header + weight[0].numel() // 2 + weight[1].nbytes + column_sums
+    assert packed_bytes() - before == expected
     weight[0].data[5, 77] ^= 1  # which no version counter shows
     plans.append(run(2))
     plans.clear()

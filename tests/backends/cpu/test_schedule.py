@@ -5,7 +5,7 @@ import torch
 from compiler.plans import trace
 
 from graphtap.backends.cpu import render
-from graphtap.backends.cpu.schedule import Accumulate, Signature, Store
+from graphtap.backends.cpu.schedule import Accumulate, Lanes, Signature, Store
 from graphtap.backends.cpu.scheduler import schedule_loop
 from graphtap.backends.cpu.target import CPU
 from graphtap.compiler.ir.expressions import PRIMITIVES
@@ -42,3 +42,17 @@ def test_a_sweep_with_few_transcendentals_is_interleaved(function, expected):
 def test_a_long_sum_is_a_cascade(length, expected):
     last = schedule_of(torch.sum, torch.randn(length)).sweeps[0].body[-1]
     assert isinstance(last, Accumulate) and last.accumulator.is_cascade == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (lambda x: x.flip(1), torch.randn(64, 3), Lanes.ONE),
+        (lambda x: x.flip(1), torch.randn(3, 64), Lanes.OF_FLOAT32),
+        (lambda x: x + 1, torch.arange(512), Lanes.OF_INT64),
+        (torch.logical_not, torch.ones(512, dtype=torch.bool), Lanes.OF_BYTES),
+        (torch.logical_not, torch.ones(32, dtype=torch.bool), Lanes.OF_FLOAT32),
+    ],
+)
+def test_a_loop_has_the_lanes_that_suit_it(function, x, expected):
+    assert schedule_of(function, x).lanes is expected

@@ -48,8 +48,9 @@ class SweepEmitter:
         self._registers: dict[tuple[int | None, torch.dtype, Computation], Register] = {}
 
     @property
-    def has_wide_types(self) -> bool:
-        return any(register.dtype.itemsize == 8 for register in self._registers.values())
+    def widest_type(self) -> int:
+        """In bytes."""
+        return max((register.dtype.itemsize for register in self._registers.values()), default=4)
 
     def varies(self, view: View) -> bool:
         return any(view.strides[axis] != 0 for axis in self.inner_axes)

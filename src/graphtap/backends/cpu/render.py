@@ -63,6 +63,12 @@ SPELLINGS = {
     "round_bfloat16": "round_bfloat16({})",
     "round_float16": "round_float16({})",
 }
+LANES = {
+    s.Lanes.ONE: "1",
+    s.Lanes.OF_INT64: "kLanes / 2",
+    s.Lanes.OF_FLOAT32: "kLanes",
+    s.Lanes.OF_BYTES: "4 * kLanes",
+}
 REDUCERS = {
     "add": "ReduceAdd",
     "mul": "ReduceMul",
@@ -94,9 +100,8 @@ def loop(schedule: s.LoopSchedule) -> list[str]:
     rows = ", ".join(name(schedule.sizes[axis]) for axis in schedule.row_axes)
     length = "1" if schedule.reduces_vector_axis else name(schedule.sizes[schedule.vector_axis])
     share = f"Share<{len(schedule.row_axes)}> at({{{rows}}}, {length}, thread, threads)"
-    width = "kLanes / 2" if schedule.has_wide_types else "kLanes"
     return [
-        f"constexpr int W = {width}, lanes = W;",
+        f"constexpr int W = {LANES[schedule.lanes]}, lanes = W;",
         *_nested([_Scope(f"for ({share}; at.more(); at.next()) {{")], indices + lines),
     ]
 

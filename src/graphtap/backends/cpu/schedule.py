@@ -6,6 +6,7 @@ consecutive positions along one axis of the loop.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -218,16 +219,25 @@ class Sweep:
     is_interleaved: bool = False  # several vectors are computed at once, to hide latency
 
 
+class Lanes(enum.Enum):
+    """How many elements a loop's vectors have: one, or what a register holds of some type."""
+
+    ONE = enum.auto()
+    OF_INT64 = enum.auto()
+    OF_FLOAT32 = enum.auto()
+    OF_BYTES = enum.auto()
+
+
 @dataclass
 class LoopSchedule:
     """Threads share the outer axes. The last axis is the vector's, and may be outer or inner."""
 
     sizes: list[Parameter]
     row_axes: list[int]  # the outer axes other than the vector's
-    inner_axes: list[int]  # those that are reduced, or else the vector's alone
+    inner_axes: list[int]  # those that are reduced, or else the vector's or a short one
     reduces_vector_axis: bool
     has_whole_vectors: bool  # so that no vector needs a mask
-    has_wide_types: bool  # 64-bit elements, which halve the lanes
+    lanes: Lanes
     sweeps: list[Sweep]
     work: Size
 

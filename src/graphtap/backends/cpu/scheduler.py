@@ -1,12 +1,12 @@
-"""Schedules a loop: orders its axes, splits it into sweeps, and decides what to spill."""
+"""Schedules a loop: splits it into sweeps, and decides what to spill."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection
 
 import torch
 
+from graphtap.backends.cpu.axes import order_axes
 from graphtap.backends.cpu.emitter import SweepEmitter
 from graphtap.backends.cpu.schedule import (
     Accumulator,
@@ -15,6 +15,7 @@ from graphtap.backends.cpu.schedule import (
     Convert,
     Define,
     EpilogueSchedule,
+    Lanes,
     Literal,
     LoopSchedule,
     RawResult,
@@ -24,10 +25,11 @@ from graphtap.backends.cpu.schedule import (
 )
 from graphtap.compiler.ir.expressions import POSITIONS, ROUNDINGS, Expr, needs_rounding
 from graphtap.compiler.ir.operations import Loop, Statement
-from graphtap.compiler.ir.sizes import Polynomial, hint, is_static, memory_order, product
+from graphtap.compiler.ir.sizes import Polynomial, Size, hint, is_static, product
 from graphtap.compiler.ir.values import Buffer, Number, Object, View
 
 WIDEST_VECTOR = 16  # lanes, in any instruction set
+LONG_ROW_OF_BYTES = 256  # in a shorter one, the elements after the last whole vector cost too much
 # A later sweep computes a value again if that costs no more than this, and otherwise reads it back.
 RECOMPUTE_LIMIT = 6
 # A sum of more elements than this is a cascade. Along a row they are spread over a vector's lanes,
@@ -40,25 +42,40 @@ FEW_TRANSCENDENTALS, SHORT_SWEEP = 2, 40
 
 
 def schedule_loop(loop: Loop, stored: Collection[Buffer], signature: Signature) -> LoopSchedule:
-    loop = _with_axes_in_order(loop, stored)
+    loop, inner_axes, is_scalar = order_axes(loop, stored)
     vector_axis = len(loop.shape) - 1
-    inner_axes = [axis for axis, reduced in enumerate(loop.reduced) if reduced] or [vector_axis]
     scheduler = _Scheduler(loop, stored, signature, vector_axis, inner_axes)
     scheduler.schedule_all()
     emitter = scheduler.emitter
     for sweep in emitter.sweeps:
         sweep.is_interleaved = vector_axis in inner_axes and _is_latency_bound(sweep)
     work = product(loop.shape) * emitter.work
+    lanes = Lanes.ONE if is_scalar else _lanes(loop, emitter.widest_type)
     return LoopSchedule(
         sizes=[signature.number(size, ("size", axis)) for axis, size in enumerate(loop.shape)],
         row_axes=[axis for axis in range(vector_axis) if axis not in inner_axes],
         inner_axes=inner_axes,
         reduces_vector_axis=loop.reduced[vector_axis],
-        has_whole_vectors=loop.shape[vector_axis] % WIDEST_VECTOR == 0,
-        has_wide_types=emitter.has_wide_types,
+        has_whole_vectors=_has_whole_vectors(lanes, loop.shape[vector_axis]),
+        lanes=lanes,
         sweeps=emitter.sweeps,
-        work=2 * work if emitter.has_wide_types else work,
+        work=2 * work if lanes is Lanes.OF_INT64 else work,
     )
+
+
+def _lanes(loop: Loop, widest_type: int) -> Lanes:
+    if widest_type == 8:
+        return Lanes.OF_INT64
+    nodes = (node for statement in loop.statements for node in statement.expr.walk())
+    is_plain = not any(node.can_fail or node.divides_integers for node in nodes)
+    if widest_type == 1 and is_plain and hint(loop.shape[-1]) >= LONG_ROW_OF_BYTES:
+        return Lanes.OF_BYTES
+    return Lanes.OF_FLOAT32
+
+
+def _has_whole_vectors(lanes: Lanes, length: Size) -> bool:
+    """Threads split a row between vectors of floats, and so within those of bytes."""
+    return lanes is Lanes.ONE or (lanes is not Lanes.OF_BYTES and length % WIDEST_VECTOR == 0)
 
 
 def schedule_epilogue(
@@ -88,32 +105,6 @@ def _is_latency_bound(sweep: Sweep) -> bool:
     computations = (action.computation for action in sweep.body if isinstance(action, Define))
     slow = [x for x in computations if isinstance(x, Apply) and x.op in TRANSCENDENTALS]
     return 0 < len(slow) <= FEW_TRANSCENDENTALS and len(sweep.body) <= SHORT_SWEEP
-
-
-def _with_axes_in_order(loop: Loop, stored: Collection[Buffer]) -> Loop:
-    """In the order that suits the memory which it really touches. The last axis is the vector's."""
-    written = {statement.output for statement in loop.statements}
-    stores = [s.output for s in loop.statements if s.output.buffer in stored]
-    loads = [view for s in loop.statements for view in s.sources.values() if view not in written]
-    leader = min(stores + loads + list(loop.views()), key=lambda view: view.strides.count(0))
-    order = memory_order(leader.strides)
-    # Later sweeps may spill a value to its own buffer, so in a reduction those views count too.
-    loop = loop.simplified(order, None if any(loop.reduced) else stores + loads)
-    if not loop.shape:
-        return loop.reindexed((1,), (False,), lambda _: (1,))
-    written = {statement.output for statement in loop.statements}
-    views = [view for view in loop.views() if view.buffer in stored or view not in written]
-    votes = Counter(
-        axis for view in views for axis, stride in enumerate(view.strides) if stride == 1
-    )
-    axes = range(len(loop.shape))
-    vector_axis = max(axes, key=lambda axis: (hint(loop.shape[axis]) > 3, votes[axis], axis))
-    order = [axis for axis in axes if axis != vector_axis] + [vector_axis]
-    shape, reduced = (
-        tuple(loop.shape[axis] for axis in order),
-        [loop.reduced[axis] for axis in order],
-    )
-    return loop.reindexed(shape, reduced, lambda strides: (strides[axis] for axis in order))
 
 
 class _Spills:

@@ -56,6 +56,11 @@ class Builder:
             raise Unsupported
         return buffer.view
 
+    def aten_is_faster(self) -> None:
+        """Leaves the node to ATen, if the plan will run where there is one."""
+        if self.target.has_aten:
+            raise Unsupported
+
     def uses(self, index: int) -> bool:
         """Whether anything needs that one of the node's results."""
         return any(

@@ -96,6 +96,13 @@ GT_INLINE V round_even(V x) {
 
 template <class V>
 GT_INLINE V trunc_divide(V a, V b, int lanes, bool& bad) {
+  // Below 2^51, a quotient of doubles never rounds up to the next integer.
+  if constexpr (kSame<V, Vector<int64_t, kLanes / 2>>) {
+    constexpr int64_t kLimit = int64_t(1) << 51;
+    const V beyond = ((a + kLimit) | (b + kLimit)) & -(2 * kLimit);
+    if (!any((IVec)((beyond != 0) | (b == 0))))
+      return each_as<int64_t>(each_as<double>(a) / each_as<double>(b));
+  }
   for (int lane = 0; lane < lanes; ++lane) {
     bad |= b[lane] == 0;
     a[lane] = b[lane] == 0 ? 0 : b[lane] == -1 ? -a[lane] : a[lane] / b[lane];

@@ -97,8 +97,8 @@ struct ScaledTiles {
   }
 };
 
-// If X has zero points, or is unsigned and so must be shifted, a leading row of ones gives the sums
-// of the weights, from which their effect follows.
+// If X has zero points, or is unsigned and so must be shifted, their effect follows from the sums
+// of the weights' columns. Unless the panels hold those, a leading row of ones gives them.
 template <bool kVnni>
 struct Bytes {
   using Exact = ExactTiles<kVnni>;
@@ -114,7 +114,7 @@ struct Bytes {
       : p(p),
         panels(panels),
         shift(p.x.kind == Kind::kUInt8 ? 128 : 0),
-        leading_rows(shift || p.x.zeros.data) {}
+        leading_rows((shift || p.x.zeros.data) && !panels.has_column_sums()) {}
 
   int tile_rows() const { return p.group ? Scaled<8>::kTall : Exact::kTall; }
 
@@ -140,11 +140,11 @@ struct Bytes {
     in_tiles<Scaled<8>, Scaled<8>::kTall>(t, rows, panels);
   }
 
-  bool finish(float* c, const float* leading, Range rows, int64_t cols) const {
+  bool finish(float* c, const float* column_sums, Range rows, int64_t cols) const {
     if (!p.group && !shift) return true;
     Vec check = {};
     for (int col = 0; col < cols; col += kLanes) {
-      const Vec weights = load(leading + col);
+      const Vec weights = load(column_sums + col);
       Vec seen = {};
       float* at = c + col;
       for (int64_t row = rows.begin; row < rows.end; ++row, at += kPanelCols) {

@@ -145,8 +145,8 @@ template <class Op, class V>
 struct Accumulator {
   V total = Op::template start<V>();
   GT_INLINE void take(V v, int lanes) {
-    if (lanes != kWidth<V>)
-      v = select(lane_numbers<kWidth<V>>() < lanes, v, Op::template start<V>());
+    constexpr int W = kWidth<V>;
+    if (lanes != W) v = select(lane_numbers<W>() < MaskLane<W>(lanes), v, Op::template start<V>());
     total = Op::combine(total, v);
   }
   GT_INLINE V by_lane() const { return total; }

@@ -7,7 +7,8 @@
 //   begin          (tile): does what all the tiles of a block share
 //   multiply       (tile, rows): adds the product of that many prepared rows and the tile's block
 //   tile_rows      (): the height of its tallest tile
-//   finish         (c, leading, rows, cols): completes those sums, and says if they are good
+//   finish         (c, column_sums, rows, cols): completes those sums, and says if they are good.
+//                  The column sums are the panel's, or else the results of the leading row
 #pragma once
 
 #include "panels.h"
@@ -110,6 +111,7 @@ bool multiply_rows(const NarrowProduct& p, const Panels& panels, const Arithmeti
   bool good = true;
   for (int64_t col = cols.begin; col < cols.end; col += kPanelCols) {
     const Range panel = cols.piece(col, kPanelCols);
+    const float* const column_sums = panels.has_column_sums() ? panels.column_sums(col) : c;
     for (int64_t k = 0; k < all.end; k += kBlockDepth) {
       const Range ks = all.piece(k, kBlockDepth);
       Tile tile = {x + k / kBlockDepth * block_bytes, panels.block(col, ks, tiles), c, ks.size(),
@@ -120,7 +122,7 @@ bool multiply_rows(const NarrowProduct& p, const Panels& panels, const Arithmeti
         arithmetic.multiply(tile, end - top);
         if (ks.end < all.end) continue;
         const Range done = rows.piece(rows.begin + first - leading, end - first);
-        good &= arithmetic.finish(c + first * kPanelCols, c, done, panel.size());
+        good &= arithmetic.finish(c + first * kPanelCols, column_sums, done, panel.size());
         deliver(p, c + first * kPanelCols, done, panel, epilogue);
       }
     }

@@ -79,7 +79,7 @@ Panels::Panels(const NarrowProduct& p)
       group(p.group),
       depth(round_up(most(p.k, 1), most(group, 8))),
       p_(p) {
-  panel_bytes_ = bytes(depth);
+  panel_bytes_ = bytes(depth) + (has_column_sums() ? kStepBytes : 0);
 }
 
 PanelBlock Panels::pack(int64_t col, Range ks, int64_t tiles) const {

@@ -3,7 +3,8 @@
 // A panel is a sequence of steps. A step has a 32-bit cell for each column, which holds the next
 // few elements along k. Integers are stored unsigned, with a bias added. If they have scales, the
 // steps of each group are followed by its scales, and then by its zero points if it has any, as
-// floats. Frozen weights are packed so by ops/panels.py, and others here, a block at a time.
+// floats. Frozen weights are packed so by ops/panels.py, and others here, a block at a time. A
+// frozen panel with scales ends with the sum of each column's dequantised weights.
 #pragma once
 
 #include "dots.h"
@@ -93,10 +94,14 @@ class Panels {
   // next call.
   PanelBlock block(int64_t col, Range ks, int64_t tiles) const {
     if (!p_.packed) return pack(col, ks, tiles);
-    const char* const data =
-        p_.w.data + kEncodingBytes + col / kPanelCols * panel_bytes_ + bytes(ks.begin);
+    const char* const data = start(col) + bytes(ks.begin);
     return {data, data + (tiles == 1 ? kStreamLead : bytes(ks.size())),
             ceil_div(kStepBytes, tiles)};
+  }
+
+  bool has_column_sums() const { return p_.packed && group; }
+  const float* column_sums(int64_t col) const {
+    return reinterpret_cast<const float*>(start(col + kPanelCols) - kStepBytes);
   }
 
   Encoding encoding;
@@ -104,6 +109,9 @@ class Panels {
 
  private:
   PanelBlock pack(int64_t col, Range ks, int64_t tiles) const;
+  const char* start(int64_t col) const {
+    return p_.w.data + kEncodingBytes + col / kPanelCols * panel_bytes_;
+  }
 
   const NarrowProduct& p_;
   int64_t panel_bytes_;

@@ -14,8 +14,19 @@ struct VectorOf {
 };
 template <class T, int W>
 using Vector = typename VectorOf<T, W>::type;
+// Only a loop over bytes has more lanes than a vector of floats.
+template <bool kOverBytes>
+struct MaskLaneOf {
+  using type = int32_t;
+};
+template <>
+struct MaskLaneOf<true> {
+  using type = int8_t;
+};
 template <int W>
-using Mask = Vector<int32_t, W>;
+using MaskLane = typename MaskLaneOf<(W > kLanes)>::type;
+template <int W>
+using Mask = Vector<MaskLane<W>, W>;
 
 template <class T>
 T plain(T);
@@ -62,7 +73,7 @@ GT_INLINE Vector<T, kWidth<V>> each_as(V v) {
 
 template <class V>
 GT_INLINE Mask<kWidth<V>> to_mask(V comparison) {
-  return each_as<int32_t>(comparison);
+  return each_as<MaskLane<kWidth<V>>>(comparison);
 }
 
 template <class M, class V>
@@ -72,7 +83,13 @@ GT_INLINE V select(M mask, V a, V b) {
 
 template <int W>
 GT_INLINE Mask<W> lane_numbers() {
-  return bits_as<Mask<W>>(iota());
+  if constexpr (W > kLanes) {
+    Mask<W> numbers;
+    GT_UNROLL for (int lane = 0; lane < W; ++lane) numbers[lane] = lane;
+    return numbers;
+  } else {
+    return bits_as<Mask<W>>(iota());
+  }
 }
 
 template <int W, class T>
@@ -112,7 +129,7 @@ struct Format<bool> {
   using Stored = uint8_t;
   template <class V>
   static GT_INLINE auto decode(V v) {
-    return each_as<int32_t>(v) != 0;
+    return (Mask<kWidth<V>>)(each_as<MaskLane<kWidth<V>>>(v) != 0);
   }
   template <class V>
   static GT_INLINE auto encode(V v) {
@@ -120,7 +137,10 @@ struct Format<bool> {
     if constexpr (kSame<V, IVec>)
       return (Vector<uint8_t, 16>)__builtin_ia32_pmovdb512_mask(v & 1, Vector<char, 16>{}, -1);
 #endif
-    return each_as<uint8_t>(each_as<uint16_t>(v & 1));
+    if constexpr (kWidth<V> > kLanes)
+      return each_as<uint8_t>(v & 1);
+    else
+      return each_as<uint8_t>(each_as<uint16_t>(v & 1));
   }
 };
 template <>
@@ -185,7 +205,7 @@ using Stored = typename Format<T>::Stored;
 template <int W, class T>
 GT_INLINE auto broadcast(T value) {
   if constexpr (kSame<T, bool>) {
-    return Mask<W>{} - int32_t(value);
+    return Mask<W>{} - MaskLane<W>(value);
   } else {
     return Format<T>::decode(bits_as<Stored<T>>(value) - Vector<Stored<T>, W>{});
   }
@@ -240,9 +260,17 @@ GT_INLINE void write_some(T* p, V v, int lanes) {
   }
 }
 
+template <int W, class T>
+GT_INLINE auto read_whole(const T* p) {
+  Vector<Stored<T>, W> v;
+  __builtin_memcpy(&v, p, sizeof(v));
+  return Format<T>::decode(v);
+}
+
 // Lane i is p[i * stride + place(i)].
 template <int W, class T, class Place>
 GT_INLINE auto read_each(const T* p, int64_t stride, int lanes, Place place) {
+  if constexpr (W == 1) return read_whole<W>(p + place(0));
   const auto* stored = reinterpret_cast<const Stored<T>*>(p);
   Vector<Stored<T>, W> v{};
   if (__builtin_constant_p(lanes) && lanes == W) {
@@ -254,20 +282,14 @@ GT_INLINE auto read_each(const T* p, int64_t stride, int lanes, Place place) {
 }
 
 template <int W, class T>
-GT_INLINE auto read_whole(const T* p) {
-  Vector<Stored<T>, W> v;
-  __builtin_memcpy(&v, p, sizeof(v));
-  return Format<T>::decode(v);
-}
-
-template <int W, class T>
 GT_INLINE auto read(const T* p, int64_t stride, int lanes) {
   using V = Vector<Stored<T>, W>;
+  if constexpr (W == 1) return read_whole<W>(p);
 #if !defined(__clang__)
   if (__builtin_constant_p(stride) && stride == -1 && lanes == W) {
     const auto v = read_whole<W>(p - (W - 1));
-    return __builtin_shuffle(v,
-                             __builtin_convertvector(W - 1 - lane_numbers<W>(), decltype(v == v)));
+    const auto backwards = MaskLane<W>(W - 1) - lane_numbers<W>();
+    return __builtin_shuffle(v, __builtin_convertvector(backwards, decltype(v == v)));
   }
 #endif
   if (stride != 1) return read_each<W>(p, stride, lanes, [](int) { return 0; });
@@ -286,7 +308,7 @@ template <int W, class T, class V>
 GT_INLINE void write(T* p, int64_t stride, V value, int lanes) {
   auto* stored = reinterpret_cast<Stored<T>*>(p);
   const auto v = Format<T>::encode(value);
-  if (stride != 1) {
+  if (W > 1 && stride != 1) {
     for (int lane = 0; lane < lanes; ++lane) stored[lane * stride] = v[lane];
   } else if (lanes != W) {
     write_some(stored, v, lanes);

@@ -102,8 +102,8 @@ def attention(
 ) -> list[View | None]:
     widened = widener(b, q, k, v)
     if not _reads_narrow_cache(b, q, k, v):
-        if has_matrix_unit():
-            require_floats(q)
+        if has_matrix_unit() and q.dtype is not torch.float32:
+            b.aten_is_faster()
         k, v = widened(k), widened(v)
         require_floats(k, v)
     q, attn_mask = widened(q), attn_mask and widener(b, attn_mask)(attn_mask)

@@ -121,10 +121,12 @@ def _dense(
 def _convolve(b: Builder, x: View, weight: View, groups: int, window: Window) -> View:
     filters = weight.shape[0]
     if max(hint(filters), hint(x.shape[1])) < FEW_CHANNELS and hint(x.numel) > SMALL_IMAGE:
-        raise Unsupported
+        b.aten_is_faster()
     if groups > 1 and x.shape[1] == groups == filters:
         x, weight = adjacent_channels(b, x), b.dense(weight)
         return slide(b, "depthwise_conv", x, window, filters, cost=4, flops=2, weights=weight)
+    if groups > 1 and hint(filters) <= groups * FEW_CHANNELS and hint(x.numel) > SMALL_IMAGE:
+        b.aten_is_faster()
     by_group = b.reshape(b.dense(weight), (groups, filters // groups, product(weight.shape[1:])))
     weights = packed(b, by_group.permute((0, 2, 1))) if by_group.is_constant else by_group
     return _dense(b, x, weights, by_group.is_constant, filters, groups, window)
@@ -181,10 +183,11 @@ def convolution(
         x, window = _without_pad(b, x, _window(axes))
         axes = list(window[: len(axes)])
     elif not taps.is_faster(x, weight, b.meta(), axes, groups, transposed=transposed):
+        b.aten_is_faster()
+    if any(other.dtype is not x.dtype for other in (weight, bias) if other):
         raise Unsupported
-    is_mixed = any(other.dtype is not x.dtype for other in (weight, bias) if other)
-    if is_mixed or (x.dtype in ROUNDINGS and has_matrix_unit()):
-        raise Unsupported
+    if x.dtype in ROUNDINGS and has_matrix_unit():
+        b.aten_is_faster()
     if not transposed and groups == 1 and _stays_narrow(x, weight, axes):
         image = narrow_convolution(b, _as_image(x), _as_image(weight), _window(axes))
         out = image.squeeze(*range(x.ndim, 4))

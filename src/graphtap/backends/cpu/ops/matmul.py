@@ -57,9 +57,12 @@ def _product(b: Builder, x: View, weight: View) -> View:
     """Of [batches, m, k] and [batches, k, n], in float32."""
     (batches, m, k), n = x.shape, weight.shape[2]
     if hint(batches) > MANY_BATCHES and hint(m * n * k) <= TINY_PRODUCT:
-        raise Unsupported
+        b.aten_is_faster()
     if hint(m) >= MANY_ROWS and max(hint(n), hint(k)) <= FEW_COLUMNS:
-        raise Unsupported
+        b.aten_is_faster()
+    is_by_rows = weight.strides[1] != 1 and not weight.is_constant
+    if hint(k) >= MANY_ROWS and max(hint(m), hint(n)) <= FEW_COLUMNS and is_by_rows:
+        b.aten_is_faster()
     if weight.strides[0] == 0 and (rows := x.reshape((1, batches * m, k))):
         x, weight = rows, weight.narrow(0, 0, 1)
     product = narrow_product(b, x, weight) or _float_product(b, x, weight)

@@ -41,7 +41,7 @@ def narrow_product(b: Builder, x: View, weight: View) -> View | None:
     if not quantized and (x.dtype is torch.float32 or hint(weight.shape[2]) <= FEW_COLUMNS):
         return None
     if x.dtype in ROUNDINGS:
-        _require_faster(x, weight)
+        _require_faster(b, x, weight)
     return _multiply(b, "gemm_narrow", Quantized(x), quantized or Quantized(columns), torch.float32)
 
 
@@ -50,7 +50,7 @@ def integer_product(b: Builder, x: View, weight: View) -> View:
     if x.dtype not in BYTES or weight.dtype is not torch.int8:
         raise Unsupported
     x, weight = x.unsqueeze(0), weight.unsqueeze(0)
-    _require_faster(x, weight)
+    _require_faster(b, x, weight)
     rows, columns = Quantized(x), Quantized(weight.permute((0, 2, 1)))
     return _multiply(b, "gemm_integer", rows, columns, torch.int32).squeeze(0)
 
@@ -79,11 +79,11 @@ def narrow_convolution(b: Builder, image: View, weight: View, window: Window) ->
     return out
 
 
-def _require_faster(x: View, weight: View) -> None:
+def _require_faster(b: Builder, x: View, weight: View) -> None:
     """A large product is ATen's if that has a matrix unit, or if we would transpose the rows."""
     is_large = hint(x.numel * weight.shape[2]) > SMALL_PRODUCT and hint(x.shape[1]) > FEW_ROWS
     if is_large and (has_matrix_unit() or x.strides[2] != 1):
-        raise Unsupported
+        b.aten_is_faster()
 
 
 def _as_quantized(b: Builder, lines: View) -> Quantized | None:

@@ -31,6 +31,7 @@ def packed_panels(
     """`values` is [columns, depth]. For each column, the others have an element for each group."""
     columns, depth = hint(values.shape[0]), padded_depth(hint(values.shape[1]), group)
     trailers = sum(4 * depth // group for numbers in (scales, zeros) if numbers)
+    trailers += CELL_BYTES if scales else 0  # for the column's sum
     most = (columns + -columns % PANEL) * (depth * values.dtype.itemsize + trailers)
     recipe = Recipe(pack_panels, (values, scales, zeros, group), fills=True)
     return b.once(
@@ -62,11 +63,30 @@ def pack_panels(
             if numbers is not None
         ]
         cells = torch.cat([part.reshape(len(part), groups, -1) for part in parts], 2).flatten(1)
+        if scales is not None:
+            shifts = None if zeros is None else zeros[columns]
+            sums = _column_sums(values[columns], scales[columns], shifts, group)
+            cells = torch.cat([cells, sums.view(torch.int32)], 1)
         cells = torch.nn.functional.pad(cells, (0, 0, 0, -len(cells) % PANEL))
         panels = cells.unflatten(0, (-1, PANEL)).transpose(1, 2)
         start, end = end, end + CELL_BYTES * panels.numel()
         out[start:end].view(torch.int32).view(panels.shape).copy_(panels)
     return out[:end]
+
+
+def _column_sums(
+    values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, group: int
+) -> torch.Tensor:
+    """Of the dequantised weights, as [columns, 1]."""
+
+    def by_group(rows: torch.Tensor) -> torch.Tensor:
+        padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % group))
+        return padded.unflatten(1, (-1, group)).sum(2, dtype=torch.int32).double()
+
+    sums = by_group(values)
+    if zeros is not None:
+        sums -= zeros.flatten(1) * by_group(torch.ones_like(values[:1]))
+    return (sums * scales.flatten(1)).sum(1, keepdim=True).float()
 
 
 def _encoding(values: torch.Tensor, *, is_scaled: bool, has_zeros: bool) -> Encoding:

@@ -10,10 +10,12 @@ from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.table import lowers
 from graphtap.compiler.frontend.ops.views import axis
 from graphtap.compiler.ir.expressions import Index, cast, gather, load, position, where
-from graphtap.compiler.ir.sizes import Size, quotient
+from graphtap.compiler.ir.sizes import Size, hint, quotient
 from graphtap.compiler.ir.values import Number, Object, Unsupported, View
 
 aten = torch.ops.aten
+
+SHORT_ROW, MANY_ELEMENTS = 3, 1 << 15
 
 
 def _indexed(b: Builder, x: View, indices: dict[int, View], first: int, wraps: bool) -> View:
@@ -110,6 +112,9 @@ def triangle(b: Builder, x: View, diagonal: Size = 0) -> View:
 
 @lowers(aten.flip.default)
 def flip(b: Builder, x: View, dims: Sequence[int]) -> View:
+    keeps_rows = x.ndim > 1 and x.ndim - 1 not in [axis(dim, x.ndim) for dim in dims]
+    if keeps_rows and hint(x.shape[-1]) <= SHORT_ROW and hint(x.numel) >= MANY_ELEMENTS:
+        b.aten_is_faster()
     out = b.empty(x.shape, x.dtype)
     for dim in dims if x.ndim else ():
         x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
