@@ -41,6 +41,15 @@ class Graph(ir.Graph):
         """
         return saving.save(self, path, **options)
 
+    def explore(self, *, check_inputs: list[object] | None = None) -> Graph:
+        """A graph with both arms of each branch, and with loops in place of their passes.
+
+        It runs the program again. What cannot be explored stays a check.
+        """
+        from graphtap.export.pipeline import explore
+
+        return Graph(**vars(explore(self, check_inputs)))
+
     def to_fx(self, level: str = "call") -> GraphModule:
         """A module that makes the recorded calls.
 

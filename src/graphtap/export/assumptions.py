@@ -18,7 +18,7 @@ from graphtap.export.interface import Interface
 from graphtap.export.naming import place_of
 from graphtap.export.tracing import Tracer
 from graphtap.graph import Node
-from graphtap.graph.ir import values_made
+from graphtap.graph.ir import all_nodes, values_made
 from graphtap.graph.signatures import full_name
 
 _TO_ARRAYS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
@@ -26,7 +26,7 @@ _TO_ARRAYS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 def _inlined_calls(nodes: Iterable[Node], format: Format) -> Iterator[Node]:
     """The calls that reach the file as they were recorded."""
-    for node in nodes:
+    for node in all_nodes(nodes):
         if not hook_of(node, format.name):
             yield node
             yield from _inlined_calls(node.inner if node.kind == "function" else (), format)
@@ -106,11 +106,17 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
         condition = holds.node.expr
         if not dimensions.is_told_by_bounds(condition):
             checks.append((node, f"this path is taken only where {dimensions.show(condition)}"))
+    raised = [node for node, _ in checks if node.kind == "check" and node.args[2:]]
+    checks = [(node, what) for node, what in checks if node not in raised]
+    unexplored = {
+        node: f". The other path is not in the file, since {reason}"
+        for node, reason in tracer.interface.unexplored.items()
+    }
     if checks and not tracer.format.can_fail:
         node, what = checks[0]
         cause = (
             f"{what}, and a {tracer.format.title} model cannot fail a run on "
-            "which the program takes another path"
+            f"which the program takes another path{unexplored.get(node, '')}"
         )
         remedy = (
             "Compute both sides and choose with torch.where, or export to "
@@ -119,7 +125,13 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
         raise ExportError(cause, place=node.source, remedy=remedy)
     found = [
         f"{place_of(node)}: {what}. The file fails where the program takes another path"
+        + unexplored.get(node, "")
         for node, what in checks
+    ]
+    found += [
+        f"{place_of(node)}: the file goes on where the program raises {node.args[2]}"
+        for node in raised
+        if not tracer.format.can_fail
     ]
     for name, size in dimensions.fixed().items():
         remedy = ". An example in which it is 2 or more may leave it open" if size == 1 else ""

@@ -6,7 +6,7 @@ They are the examples, the user's own, and the examples with other values and si
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from graphtap.errors import CheckFailedError, ExportError
 from graphtap.export import dataflow
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.interface import Interface
-from graphtap.export.reference import Case, run_graph
+from graphtap.export.reference import MOST_PASSES, Case, run_graph
 from graphtap.graph import Value
+from graphtap.graph.ir import all_nodes
 from graphtap.graph.signatures import name_arguments, short_name
 from graphtap.graph.trees import map_tree, named_leaves, take_apart
 
@@ -27,6 +28,7 @@ _OTHER_SIZES: list[Callable[[int], int]] = [
     lambda n: n - 1,
     lambda n: n // 2,
 ]
+_LARGEST_TRIED = 1 << 14
 # Which of several equal elements these choose is not specified, and eager's choice is not the
 # file's to follow.
 _FREE_ON_TIES = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
@@ -70,9 +72,33 @@ def example_case(interface: Interface) -> Case:
     return case_of(interface, "the example inputs", interface.examples())
 
 
+def other_values(interface: Interface, case: Case) -> Iterator[Case]:
+    """The case with values that may suit an arm which its own do not."""
+    for vary in (_negated, _scaled, torch.ones_like, torch.zeros_like, _rising):
+        yield case_of(interface, case.name, [vary(x) for x in case.tensors])
+
+
+def _rising(x: Tensor) -> Tensor:
+    steps = torch.linspace(-1, 1, x.numel(), device=x.device).view(x.shape)
+    return steps.to(x.dtype) if x.is_floating_point() else x
+
+
+def other_sizes(interface: Interface, case: Case, numbers: Iterable[int]) -> Iterator[Case]:
+    """The case with one dimension at a time near its own size, or near one of these numbers."""
+    inputs = list(zip(interface.inputs.values(), case.tensors))
+    sizes = {name: size for value, x in inputs for name, size in zip(value.dims, x.shape) if name}
+    for name, own in sizes.items():
+        near = [n + step for n in (own, *numbers) for step in (1, -1, 0)]
+        near += [own - own % n + n for n in numbers if n > 1] + [2 * own]
+        for size in dict.fromkeys(n for n in near if 0 < n <= _LARGEST_TRIED and n != own):
+            wanted: dict[str | None, int] = {name: size}
+            tensors = [_repeated_to(x, [*map(wanted.get, value.dims)]) for value, x in inputs]
+            yield case_of(interface, f"inputs with {name} = {size}", tensors)
+
+
 def varied_cases(interface: Interface) -> Iterator[Case]:
     """The examples with values that they may not cover. The program may well refuse some."""
-    calls = [call for node in interface.graph.nodes for call in (node, *node.walk()) if call.target]
+    calls = [call for node in all_nodes(interface.graph.nodes) for call in (node, *node.walk()) if call.target]
     is_free_on_ties = any(
         short_name(call.target) in _FREE_ON_TIES and not call.kwargs.get("stable") for call in calls
     )
@@ -86,6 +112,8 @@ def varied_cases(interface: Interface) -> Iterator[Case]:
             for x, example in zip(tensors, examples)
         ):
             yield case_of(interface, f"the example inputs {name}", tensors)
+    for tensors in interface.other_cases:
+        yield case_of(interface, "the example inputs changed to take another arm", tensors)
 
 
 def nudged_cases(interface: Interface, case: Case) -> Iterator[Case]:
@@ -163,7 +191,7 @@ def case_at(
             for example, shape in zip(interface.examples(), dimensions.shapes)
         ]
         case = case_of(interface, f"inputs with {', '.join(changed[:4])}", tensors)
-        run_graph(interface, case)
+        run_graph(interface, case, most_passes=MOST_PASSES)
     except CheckFailedError:
         return case if on_any_path else None
     except (RuntimeError, IndexError, ValueError, TypeError):
@@ -207,9 +235,14 @@ def tested_for_zero(interface: Interface) -> set[str]:
 
 
 def _resized(tensor: Tensor, shape: Sequence[Any], sizes: dict[Any, int]) -> Tensor:
-    for dim, size in enumerate(shape[: tensor.dim()]):
-        if type(size) is not int:
-            tensor = tensor.index_select(
-                dim, torch.arange(int(size.xreplace(sizes))) % tensor.shape[dim]
-            )
+    wanted = [None if type(size) is int else int(size.xreplace(sizes)) for size in shape]
+    return _repeated_to(tensor, wanted[: tensor.dim()])
+
+
+def _repeated_to(tensor: Tensor, shape: Sequence[int | None]) -> Tensor:
+    for dim, size in enumerate(shape):
+        if size is not None and tensor.shape[dim]:
+            tensor = tensor.index_select(dim, torch.arange(size) % tensor.shape[dim])
+        elif size is not None:
+            tensor = tensor.new_ones(*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
     return tensor

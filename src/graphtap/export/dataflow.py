@@ -6,13 +6,14 @@ from collections.abc import Iterable
 
 from graphtap.export.interface import Interface
 from graphtap.graph import Graph, Node, Value, Varies
-from graphtap.graph.ir import values_made
+from graphtap.graph.ir import all_nodes, values_made
+from graphtap.graph.trees import leaves
 
 
 def calls_of(nodes: Iterable[Node]) -> list[Node]:
-    """In order, with the calls inside each Function after the Function itself."""
+    """In order, with the calls inside each Function or region after its own node."""
     found = []
-    for node in nodes:
+    for node in all_nodes(nodes):
         found.append(node)
         if node.kind == "function":
             found += calls_of(node.inner)
@@ -24,6 +25,9 @@ def varying_calls(interface: Interface) -> set[Node]:
     memory = {value.root for value in (*interface.inputs.values(), *interface.written)}
     found = set()
     for node in calls_of(interface.graph.nodes):
+        for region in node.regions:  # whether a call in it is made at all may vary
+            written = (value for call in all_nodes(region.nodes) for value in call.writes)
+            memory.update(value.root for value in (*region.parameters, *node.outputs, *written))
         if "random" in node.marks or any(value.root in memory for value in node.inputs):
             found.add(node)
             made = node.outputs if node.kind == "function" else values_made(node)
@@ -34,6 +38,9 @@ def varying_calls(interface: Interface) -> set[Node]:
 def needed_calls(graph: Graph, outputs: Iterable[Value]) -> set[Node]:
     """Those that an output or a check depends on."""
     memory = {value.root for value in outputs}
+    for node in all_nodes(graph.nodes):
+        for region in node.regions:
+            memory.update(value.root for value in leaves((node.args[:-1], region.results), Value))
     found = set()
     for node in reversed(calls_of(graph.nodes)):
         if node.kind == "check" or any(

@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from graphtap.export.blocks import Block, by_block
 from graphtap.export.interface import Interface
 from graphtap.graph import Value
 
@@ -18,10 +19,17 @@ _LARGEST = 2**31 - 1
 
 
 class Dimensions:
-    def __init__(self, interface: Interface, exported: ExportedProgram) -> None:
+    def __init__(
+        self, interface: Interface, exported: ExportedProgram, block: Block | None = None
+    ) -> None:
+        """Those of the file's inputs, or of a block's."""
         vals = {op.name: op.meta["val"] for op in exported.graph.find_nodes(op="placeholder")}
         inputs = [vals[str(name)] for name in exported.graph_signature.user_inputs]
         self._values = list(interface.inputs.values())
+        if interface.body:
+            dealt = by_block(interface.body, inputs, "inputs")
+            inputs = dealt[block] if block else next(iter(dealt.values()))
+            self._values = [each.example for each in block.inputs] if block else self._values
         self._ranges = exported.range_constraints
         # Each size is an int or a sympy expression.
         self.shapes = [[_expression(size) for size in val.shape] for val in inputs]
@@ -42,6 +50,11 @@ class Dimensions:
     def _named(self) -> Iterator[tuple[Value, int, object]]:
         for value, shape in zip(self._values, self.shapes):
             yield from ((value, dim, shape[dim]) for dim, name in enumerate(value.dims) if name)
+
+    def open_places(self) -> Iterator[tuple[int, int, Any]]:
+        """For each dimension that has a name: its input's position, its own, and its size."""
+        for value, dim, size in self._named():
+            yield self._values.index(value), dim, size
 
     def allows(self, sizes: dict[object, int]) -> bool:
         """The sizes that are not given are the examples'."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphtap.errors import ExportError
-from graphtap.graph import Graph, Value
+from graphtap.export.blocks import Body
+from graphtap.graph import Graph, Node, Value
+from graphtap.graph.ir import all_nodes
 from graphtap.graph.restoring import written_memory
 from graphtap.graph.trees import named_leaves
 
@@ -27,6 +29,12 @@ class Interface:
             )
             raise ExportError("the graph has no result", remedy=remedy)
         self.graph = graph
+        self.is_told_of_export = False  # whether `is_exporting()` was true when it was recorded
+        self.unexplored: dict[Node, str] = {}  # for a check, why its other arm is not in the graph
+        # From exploring: inputs that take other arms, and how to read and write what arms change.
+        self.other_cases: list[list[Tensor]] = []
+        self.python_state: list[tuple[Callable[[], object], Callable[[Any], object]]] = []
+        self.body: Body | None = None  # the blocks of a graph with regions, once it is traced
         self.inputs = {value.name: value for value in graph.inputs if value.is_tensor}
         state = [node.outputs[0] for node in graph.nodes if node.kind in ("parameter", "constant")]
         self.state = [value for value in state if value.is_tensor]
@@ -61,6 +69,26 @@ class Interface:
 
     def carried_state(self) -> list[Tensor]:
         return [self.graph.tensors[value].detach().clone() for value in self.carried.values()]
+
+    def literals(self) -> dict[Value, Tensor]:
+        """The tensors that calls made of Python's data."""
+        ops = (op for node in all_nodes(self.graph.nodes) for op in node.walk())
+        return {op.result: self.graph.tensors[op.result] for op in ops if op.kind == "constant"}
+
+    def fixed_values(self) -> dict[Value, Any]:
+        """All that the graph starts with, and that is the same on every run."""
+        given = [node.result for node in self.graph.nodes[:-1] if node.target is None]
+        numbers = {value: value.sample for value in given if not value.is_tensor}
+        weights = {v: self.graph.tensors[v].detach() for v in self.state if v not in self.written}
+        return numbers | weights | self.literals()
+
+    def as_returned(self, results: Iterable[object]) -> object:
+        """The results as a .pt2 file returns them: one, a tuple, or a dict by their names."""
+        output, named = self.graph.output, dict(zip(self.results, results))
+        if type(output) is Value:
+            return next(iter(named.values()))
+        is_flat = type(output) in (tuple, list) and all(type(item) is Value for item in output)
+        return tuple(named.values()) if is_flat else named
 
     def fresh_state(self) -> dict[Value, Tensor]:
         """The weights, with copies of those that the program changes."""

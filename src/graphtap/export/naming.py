@@ -15,9 +15,11 @@ from torch.export import ExportedProgram
 from graphtap.export.interface import Interface
 from graphtap.files.paths import portable_path
 from graphtap.graph import Node, outward
+from graphtap.graph.ir import all_nodes
 from graphtap.graph.signatures import full_name, short_name
 
 KEY = "graphtap"
+BLOCK = "graphtap.block"  # the number of the block that an op is in
 _SCALARS = (bool, int, float, str)
 
 
@@ -48,7 +50,7 @@ def attribute(exported: ExportedProgram, calls: Sequence[tuple[Node, ...]]) -> N
             about |= {"function": full_name(owner.target), "parameters": json.dumps(parameters)}
             listed = ", ".join(f"{name}={scalar!r}" for name, scalar in parameters.items())
             stack.append((f"{owner.name}({listed})", short_name(owner.target)))
-        op.meta["custom"] = {KEY: about}
+        op.meta["custom"] = op.meta["custom"] | {KEY: about}
         op.meta["nn_module_stack"] = {f"L__self__{path}": (path, cls) for path, cls in stack}
         if call.source:
             file = portable_path(call.source.file)
@@ -77,7 +79,7 @@ def scalars(arguments: dict[str, object]) -> dict[str, Any]:
 
 def metadata(interface: Interface, assumptions: list[str]) -> dict[str, str]:
     """What every format keeps about the whole file."""
-    owners = [node for node in interface.graph.nodes if node.kind in ("function", "extension")]
+    owners = [n for n in all_nodes(interface.graph.nodes) if n.kind in ("function", "extension")]
     entries = {
         "functions": [
             {"call": n.name, "class": full_name(n.target), "parameters": scalars(n.arguments)}

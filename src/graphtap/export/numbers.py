@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,7 @@ ON_SYMBOLS: dict[object, Callable[..., object]] = {
     np.prod: math.prod,
     round: _round,
     operator.index: lambda number: number,
+    operator.contains: lambda items, x: reduce(operator.or_, [x == item for item in items]),
     operator.not_: lambda number: torch.sym_not(_bool(number)),
     operator.truth: _bool,
     bool: _bool,
@@ -149,6 +151,28 @@ def needs_tensors(node: Node, args: Any) -> bool:
         return False
     is_beyond_symbols = node.target in _BEYOND_SYMBOLS or (node.target is round and len(args) > 1)
     return bool(leaves(args, Read)) or (has_symbols(args) and is_beyond_symbols)
+
+
+def differs_at_zero(node: Node, args: Any) -> bool:
+    """Whether it tests a size for being 0, which torch takes an open size never to be."""
+    sizes = leaves(args, torch.SymInt)
+    is_test = len(node.outputs) == 1 and type(node.outputs[0].sample) is bool
+    if not (sizes and is_test and node.target in _ON_TENSORS):
+        return False
+    answer: Any = ON_SYMBOLS.get(node.target, node.target)(*args)
+    if isinstance(answer, torch.SymBool) and answer.node.expr.free_symbols:
+        return False
+    symbols = {symbol for size in sizes for symbol in size.node.expr.free_symbols}
+
+    def at(values: dict[object, int], leaf: Any) -> object:
+        return int(leaf.node.expr.subs(values)) if isinstance(leaf, torch.SymInt) else leaf
+
+    for zeros in (*({symbol} for symbol in symbols), symbols):
+        values = {symbol: 0 if symbol in zeros else 2 for symbol in symbols}
+        with suppress(ArithmeticError, TypeError):
+            if node.target(*map_tree(partial(at, values), args)) != bool(answer):
+                return True
+    return False
 
 
 def compute(node: Node, args: tuple[Any, ...]) -> Any:

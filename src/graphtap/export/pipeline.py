@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
+import os
 
 import torch
 from torch.export import ExportedProgram
 
 from graphtap.errors import ExportError, GraphtapWarning
-from graphtap.export import assumptions, recapture
+from graphtap.export import assumptions, choosing, pt2_nesting, recapture, reference
+from graphtap.export.block_tracing import BlockTracer
 from graphtap.export.cases import case_at, example_case, resized_case, user_case
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.format import Format, NotRunnableError, Runner
@@ -26,6 +29,10 @@ from graphtap.export.report import ExportReport, first_line
 from graphtap.export.tracing import Tracer
 from graphtap.export.verification import Verifier
 from graphtap.graph import Graph, Value
+from graphtap.graph.ir import all_nodes
+from graphtap.signals import reraise_interrupt
+
+T = TypeVar("T")
 
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 5e-2
@@ -44,34 +51,80 @@ def export(
     if missing := [name for name in format.packages if not importlib.util.find_spec(name)]:
         remedy = f"In graphtap's folder, run: pip install '.[{format.name}]'"
         raise ExportError(f"exporting to {format.title} needs {', '.join(missing)}", remedy=remedy)
-    if not isinstance(check_inputs, list | None):
-        raise TypeError("check_inputs takes a list, with a tuple of arguments for each check")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise ExportError(f"tolerance is {tolerance!r}", remedy="Give a number, 0 or more.")
     tolerance = _tolerance(graph, format) if tolerance is None else tolerance
     interface = Interface(graph)
-    checks = [
-        user_case(interface, f"check_inputs[{i}]", given)
-        for i, given in enumerate(check_inputs or [])
-    ]
+    checks = _user_cases(interface, check_inputs)
     tell("Tracing")
     interface = _recapture(interface, format)
-    cases = [example_case(interface), *checks]
-    exported, report = _trace(interface, format)
-    tell(f"Converting to {format.title}")
-    _write(format, exported, interface, report, path)
-    if report.dimensions:
-        cases += _other_sizes(format, interface, Dimensions(interface, exported), report)
-    tell(f"Verifying with {format.runtime}")
-    _verify(format, interface, report, path, cases, tolerance)
+
+    def attempt(interface: Interface) -> ExportReport:
+        cases = [example_case(interface), *checks]
+        exported, report = _trace(interface, format)
+        tell(f"Converting to {format.title}")
+        dimensions = Dimensions(interface, exported)
+        _write(format, exported, interface, report, path)
+        if report.dimensions:
+            dimensions = Dimensions(interface, exported) if format.is_pure else dimensions
+            cases += _other_sizes(format, interface, dimensions, report)
+        tell(f"Verifying with {format.runtime}")
+        _verify(format, interface, report, path, cases, tolerance)
+        return report
+
+    report = _most_complete(interface, checks, attempt)
     _warn([*report.assumptions, *(f"not compared: {reason}" for reason in report.not_compared)])
     return report
 
 
 def to_exported_program(graph: Graph) -> ExportedProgram:
-    exported, report = _trace(_recapture(Interface(graph), Format()), Format())
+    def attempt(interface: Interface) -> tuple[ExportedProgram, ExportReport]:
+        exported, report = _trace(interface, Format())
+        pt2_nesting.nest(exported, interface)
+        return exported, report
+
+    exported, report = _most_complete(_recapture(Interface(graph), Format()), [], attempt)
     _warn(report.assumptions, depth=4)
     return exported
+
+
+def explore(graph: Graph, check_inputs: list[object] | None) -> Graph:
+    interface = Interface(graph)
+    checks = _user_cases(interface, check_inputs)
+    if not reference.can_run_program(interface):
+        cause = "the program cannot be run again, so its other paths cannot be found"
+        raise ExportError(cause, remedy="Explore what graphtap.capture gives for a forward pass.")
+    interface = _recapture(interface, Format())
+    with _quietly():
+        return next(choosing.whole_programs(interface, checks), interface).graph
+
+
+def _user_cases(interface: Interface, check_inputs: object) -> list[Case]:
+    if not isinstance(check_inputs, list | None):
+        raise TypeError("check_inputs takes a list, with a tuple of arguments for each check")
+    listed = enumerate(check_inputs or [])
+    return [user_case(interface, f"check_inputs[{i}]", given) for i, given in listed]
+
+
+def _most_complete(interface: Interface, given: list[Case], attempt: Callable[[Interface], T]) -> T:
+    """Where both arms of its branches cannot be exported, a graph keeps its checks."""
+    candidates, failures = choosing.whole_programs(interface, given), []
+    while True:
+        try:
+            with _quietly():
+                candidate = next(candidates, None)
+            if candidate is None:
+                break
+            return attempt(candidate)
+        except OSError:
+            raise
+        except Exception as error:
+            reraise_interrupt(error)
+            if os.environ.get("FLOWDEBUG"): raise
+            failures.append(error)
+    if failures:
+        choosing.note_failure(interface, failures[0])
+    return attempt(interface)
 
 
 def _recapture(interface: Interface, format: Format) -> Interface:
@@ -99,8 +152,8 @@ def _other_sizes(
 def _trace(interface: Interface, format: Format) -> tuple[ExportedProgram, ExportReport]:
     with _quietly():
         assumed = assumptions.of_graph(interface, format)
-        tracer = Tracer(interface, format)
         try:
+            tracer = (BlockTracer if interface.graph.has_regions else Tracer)(interface, format)
             exported = tracer.export()
         except ExportError:
             raise
@@ -125,7 +178,7 @@ def _write(
 ) -> None:
     try:
         tracing = format.tracing(
-            is_dynamic=any(any(value.dims) for value in interface.inputs.values())
+            is_dynamic=bool(interface.body) or any(any(value.dims) for value in interface.inputs.values())
         )
         with _quietly(), torch.random.fork_rng(), torch.inference_mode(False), tracing:
             format.write(exported, interface, report, path)
@@ -182,7 +235,7 @@ def _watching(format: Format, interface: Interface, values: Sequence[Value]) -> 
 
 
 def _tolerance(graph: Graph, format: Format) -> float:
-    dtypes = {value.dtype for node in graph.nodes for value in node.outputs}
+    dtypes = {value.dtype for node in all_nodes(graph.nodes) for value in node.outputs}
     return (
         HALF_TOLERANCE if format.is_half or dtypes & {torch.float16, torch.bfloat16} else TOLERANCE
     )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from graphtap.export import naming
+from graphtap.export import naming, pt2_nesting
 from graphtap.export.format import Format, Runner
 from graphtap.export.interface import Interface, identifiers
 from graphtap.export.pipeline import export
@@ -37,10 +37,11 @@ class Pt2(Format):
     def write(
         self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path
     ) -> None:
+        _replace_floor_and_ceil(exported)
+        pt2_nesting.nest(exported, interface)
         # The examples are the user's data. Without any, the loaded module would not test the sizes
         # of its inputs.
         exported.example_inputs = tuple(map(torch.zeros_like, interface.examples())), {}
-        _replace_floor_and_ceil(exported)
         torch.export.save(
             exported, path, extra_files=naming.metadata(interface, report.assumptions)
         )

@@ -26,12 +26,13 @@ class Change(NamedTuple):
     before: object
 
 
-def changed(builder: RecordingBuilder) -> list[Change]:
-    """What the call has read and then replaced.
+def changed(builder: RecordingBuilder, writer: RecordingBuilder | None = None) -> list[Change]:
+    """What the call has read and then replaced, or what another call, `writer`, has replaced.
 
     Each guard is tried again, as the next call would try it.
     """
-    written = {id(effect.step.args[0]) for effect in builder.effects if effect.step.args}
+    writer = writer or builder
+    written = {id(effect.step.args[0]) for effect in writer.effects if effect.step.args}
     loaded = {
         tracked.operand: tracked.thing
         for tracked in builder.tracked.values()
@@ -56,7 +57,7 @@ def changed(builder: RecordingBuilder) -> list[Change]:
             found += [Change(step, loaded[step])] if isinstance(now, Tensor) else []
         elif step.expected is ANYTHING:
             written.add(id(now))
-        elif id(now) in builder.numbers.followed or not _is_same(now, step.expected):
+        elif id(now) in writer.numbers.followed or not _is_same(now, step.expected):
             # A number that came of the inputs is the same only by chance.
             found.append(Change(step, step.expected))
     return found
@@ -78,14 +79,14 @@ def refuse_what_matters(interface: Interface, builder: RecordingBuilder) -> None
     }
     for value, step in builder.sources.items():
         if not value.is_tensor and value in readers and step.path in builder.hints.varying:
-            raise _refusal(step, readers[value])
+            raise refusal(step, readers[value])
     tensors = {id(tensor): value.root for value, tensor in graph.tensors.items()}
     for step, before in changed(builder):
         if not isinstance(before, Tensor):
-            raise _refusal(step, None)
+            raise refusal(step, None)
         state = tensors.get(id(before))
         if state and (state in readers or state in interface.outputs.values()):
-            raise _refusal(step, readers.get(state))
+            raise refusal(step, readers.get(state))
     for node in dataflow.calls_of(graph.nodes):
         if node in needed and _is_drawn_in_python(node):
             cause = "the result depends on this number, which Python draws anew on each call"
@@ -103,7 +104,7 @@ def _is_drawn_in_python(node: Node) -> bool:
     )
 
 
-def _refusal(step: Step, reader: Node | None) -> ExportError:
+def refusal(step: Step, reader: Node | None) -> ExportError:
     path = re.sub(r"vars\((.*)\)\['_buffers'\]\['(\w+)'\]", r"\1.\2", step.path)
     cause = f"the program depends on {path}, which is state in Python that each call changes"
     return ExportError(cause, place=(reader and reader.source) or step.source, remedy=_REMEDY)

@@ -25,7 +25,7 @@ from graphtap.runtime.interrupts import RestoreOnInterrupt
 _QUESTIONS = (torch.compiler.is_exporting, torch.compiler.is_compiling)
 
 
-class _Exporting(Monitor):
+class Exporting(Monitor):
     """Tells a program that asks that it is being exported.
 
     Libraries then leave out the shortcuts that test data.
@@ -34,12 +34,15 @@ class _Exporting(Monitor):
     padding, for one.
     """
 
+    is_exporting = True
+
     def on_call(
         self, function: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Pending:
         is_question = any(function is question for question in _QUESTIONS)
         if (
             is_question
+            and self.is_exporting
             and watch.origin(watch.running_frame().f_code.co_filename) is watch.Origin.USER
         ):
             _C.replace_callee(lambda: True)
@@ -71,7 +74,7 @@ def for_export(interface: Interface, tolerance: float) -> Interface:
         best = followed
     if any(checks := dataflow.count_checks(best)):
         with reference.undisturbed(interface):
-            told = _capture(interface, example, _Exporting)
+            told = _capture(interface, example, Exporting)
         varied = cases.varied_cases(interface)
         assumes_less = told is not None and dataflow.count_checks(told.interface) < checks
         if (
@@ -80,6 +83,7 @@ def for_export(interface: Interface, tolerance: float) -> Interface:
             and _agrees(told.interface, interface, [example, *varied], tolerance)
         ):
             best = told.interface
+            best.is_told_of_export = True
     return best
 
 
@@ -97,16 +101,21 @@ def _capture(
     try:
         with RestoreOnInterrupt(), reference.in_mode_of(interface):
             monitor = monitor_for(Recorder(graph), program, Hints(dims, set(varying)), cls=kind)
-            monitor.builder.track_by_identity(
-                program, "self" if isinstance(program, torch.nn.Module) else graph.name
-            )
-            for name, argument in interface.graph.arguments.items():
-                for leaf in reference.fixed_objects(argument):
-                    monitor.builder.track_by_identity(leaf, name)
+            track_roots(monitor.builder, interface)
             capture_under(monitor, program, args, kwargs)
         return _Capture(Interface(graph), monitor.builder)
     except Exception:
         return None
+
+
+def track_roots(builder: RecordingBuilder, interface: Interface) -> None:
+    """The program, and those of its arguments that every run shares."""
+    graph = interface.graph
+    name = "self" if isinstance(graph.program, torch.nn.Module) else graph.name
+    builder.track_by_identity(graph.program, name)
+    for name, argument in graph.arguments.items():
+        for leaf in reference.fixed_objects(argument):
+            builder.track_by_identity(leaf, name)
 
 
 def _capture_stateless(interface: Interface, example: Case) -> Interface | None:
@@ -149,6 +158,8 @@ def _agrees(candidate: Interface, original: Interface, given: list[Case], tolera
     ):
         return False
     for case in given:
+        if case is not given[0] and not reference.stays_on_known_paths(candidate, case):
+            continue
         try:
             expected = reference.run_program(original, case)
         except Exception:

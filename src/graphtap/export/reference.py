@@ -29,6 +29,7 @@ from graphtap.graph.trees import (
 )
 
 SEED = 0
+MOST_PASSES = 2000  # of a loop, on inputs that nobody chose
 
 
 @dataclass
@@ -58,6 +59,7 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
 
     if isinstance(owner := getattr(graph.program, "__self__", graph.program), nn.Module):
         remember(owner)
+    in_arms = [(write, read()) for read, write in interface.python_state]
     try:
         with (
             restoring(graph),
@@ -67,6 +69,8 @@ def undisturbed(interface: Interface, seed: int = SEED) -> Iterator[None]:
             torch.manual_seed(seed)
             yield
     finally:
+        for write, before in in_arms:
+            write(before)
         for container, before in contents.values():
             if type(container).__module__ in ("builtins", "collections"):
                 container.clear()
@@ -141,11 +145,15 @@ def run_program(interface: Interface, case: Case, seed: int = SEED) -> list[Tens
 
 
 def run_graph(
-    interface: Interface, case: Case, seed: int = SEED, wanted: Sequence[Value] = ()
+    interface: Interface,
+    case: Case,
+    seed: int = SEED,
+    wanted: Sequence[Value] = (),
+    most_passes: int | None = None,
 ) -> list[Tensor]:
     """What the recorded calls give for the outputs, or for `wanted` as each of them is made."""
     kept = dict.fromkeys(wanted)
-    for node, env in _steps(interface, case.tensors, seed):
+    for node, env in _steps(interface, case.tensors, seed, most_passes=most_passes):
         kept |= {
             value: env[value].detach().clone()
             for value in (node.outputs if node else ())
@@ -155,6 +163,20 @@ def run_graph(
         kept.values() if wanted else evaluator.substitute(list(interface.outputs.values()), env)
     )
     return [as_tensor(output).detach() for output in outputs]
+
+
+def stays_on_known_paths(interface: Interface, case: Case) -> bool:
+    """Whether the program is safe to run on inputs that nobody chose.
+
+    On another path it might do anything, and a loop might never end.
+    """
+    if not any(node.kind == "check" or node.regions for node in interface.graph.nodes):
+        return True
+    try:
+        run_graph(interface, case, most_passes=MOST_PASSES)
+    except Exception:
+        return False
+    return True
 
 
 def arguments_of(interface: Interface, calls: Sequence[Node]) -> dict[Node, Any]:
@@ -173,7 +195,7 @@ def _detached(leaf: object) -> Any:
 
 
 def _steps(
-    interface: Interface, inputs: list[Tensor], seed: int, inside: Sequence[Node] = ()
+    interface: Interface, inputs: list[Tensor], seed: int, inside: Sequence[Node] = (), most_passes: int | None = None
 ) -> Iterator[tuple[Node | None, dict[Value, Any]]]:
     """Make the calls one by one, and enter the Functions that hold one of `inside`."""
     graph = interface.graph
@@ -193,5 +215,5 @@ def _steps(
     with undisturbed(interface, seed), warnings.catch_warnings(action="ignore"):
         yield None, env
         for node in calls(graph.nodes):
-            evaluator.run([node], env, current_mode())
+            evaluator.run([node], env, current_mode(), most_passes=most_passes)
             yield node, env

@@ -38,6 +38,7 @@ class Remaker(evaluator.Evaluator):
         self.pinned: dict[str, Node] = {}  # for a dimension's name, the call that fixed its size
         self.made: list[tuple[Node, ...]] = []  # each call, after the Functions that it is in
         self.watched: dict[Value, Any] = dict.fromkeys(watched)  # each as it was when it was made
+        self.allows_empty = False  # whether a size that is compared may be 0
         self._within: tuple[Node, ...] = ()
         needed = dataflow.needed_calls(interface.graph, [*interface.outputs.values(), *watched])
         self._depend_on_inputs = dataflow.varying_calls(interface)
@@ -78,7 +79,7 @@ class Remaker(evaluator.Evaluator):
         if "failed" in node.marks:
             self._require_failure(node)
         elif node.kind == "check":
-            self.requirements.equal(node, self.env[node.args[0]], node.args[1])
+            self.requirements.equal(node, self.substitute(node.args[0]), *node.args[1:])
         elif hook := hook_of(node, self.format.name):
             self._hooked(node, *hook)
         elif node.kind == "function" or (node.kind == "extension" and self._is_as_recorded(node)):
@@ -89,6 +90,8 @@ class Remaker(evaluator.Evaluator):
             args, kwargs = numbers.as_symbols(self.substitute((node.args, node.kwargs)))
             self.env[node.outputs[0]] = Read(numbers.READS[node.target](*args, **kwargs).detach())
         elif numbers.needs_tensors(node, args := self.substitute(node.args)):
+            self._compute(node, args)
+        elif self.allows_empty and numbers.differs_at_zero(node, args):
             self._compute(node, args)
         elif node.target not in self.format.calls and _is_about_python(node):
             _refuse_unseen_read(node)

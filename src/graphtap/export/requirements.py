@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import linecache
 
+import numpy as np
+import sympy
 import torch
 from torch import Tensor
 
@@ -22,21 +24,29 @@ class Requirements:
         self.on_sizes: list[tuple[Node, torch.SymBool]] = []  # each call, and its condition
         self.on_data: list[tuple[Node, object]] = []  # each call, and the value that it expects
 
-    def equal(self, node: Node, value: object, expected: object) -> None:
-        message = (
-            f"the program takes another path than the one that was exported, at {place_of(node)}"
-        )
+    @property
+    def count(self) -> int:
+        return len(self.on_sizes) + len(self.on_data)
+
+    def equal(self, node: Node, value: object, expected: object, error: str = "") -> None:
+        """`error` is what the program itself raises where the value is another."""
+        what = f"raises {error}" if error else "takes another path than the one that was exported"
+        message = f"the program {what}, at {place_of(node)}"
+        if isinstance(value, SYMBOLIC) and not value.node.expr.free_symbols:
+            value = value.node.pytype(value.node.expr)
         if isinstance(value, Read):
             self.on_data.append((node, expected))
             torch._assert_async(_is_equal(value.tensor, expected), message)
         elif not isinstance(value, SYMBOLIC):
-            expect(value, expected)
+            expect(value, expected.item() if type(value) is bool and isinstance(expected, np.bool_) else expected)
         elif type(expected) is bool:
             self._holds(node, value if expected else torch.sym_not(value), expected, message)
         else:
             self._holds(node, value == expected, expected, message)
 
     def _holds(self, node: Node, condition: object, expected: object, message: str) -> None:
+        if isinstance(condition, torch.SymBool) and condition.node.expr == sympy.true:
+            return
         if isinstance(condition, torch.SymBool) and condition.node.has_hint():
             self.on_sizes.append((node, condition))
         elif isinstance(condition, torch.SymBool):  # on a size that depends on data

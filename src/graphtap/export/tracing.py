@@ -27,11 +27,11 @@ class Tracer:
         self._watched = watched  # if there are any, they are the only outputs
         self.remaker = Remaker(interface, format, watched)  # of the latest attempt
         self._inputs = format.inputs(interface)
-        self._never_empty = cases.tested_for_zero(interface) if format.can_fail else set()
 
     def export(self) -> ExportedProgram:
         """A dimension that is 1 in the example is left open if the calls allow."""
         inputs = self.interface.inputs.values()
+        self._never_empty = cases.tested_for_zero(self.interface) if self.format.can_fail else set()
         named = {(value, dim) for value in inputs for dim, name in enumerate(value.dims) if name}
         ones = {(value, dim) for value, dim in named if value.shape[dim] == 1}
         try:
@@ -47,8 +47,11 @@ class Tracer:
         self.remaker.pinned = pinned
         return self._export(named - stuck)
 
+    def _examples(self) -> list[Tensor]:
+        return self.format.feeds(self.interface, self.interface.examples())
+
     def _export(self, free: set[tuple[Value, int]]) -> ExportedProgram:
-        examples = tuple(self.format.feeds(self.interface, self.interface.examples()))
+        examples = tuple(self._examples())
         dims = [
             {dim: Dim.AUTO for owner, dim in free if owner is value}
             for value in self._inputs.values()
@@ -66,16 +69,9 @@ class Tracer:
 
     def _module(self) -> nn.Module:
         module, weights = nn.Module(), self.interface.fresh_state()
-        weights = {
-            value: tensor for value, tensor in weights.items() if value not in self._inputs.values()
-        }
-        literals = [
-            op.result
-            for node in self.interface.graph.nodes
-            for op in node.walk()
-            if op.kind == "constant"
-        ]
-        weights |= {value: self.interface.graph.tensors[value] for value in literals}
+        given = self.format.inputs(self.interface).values()
+        weights = {value: tensor for value, tensor in weights.items() if value not in given}
+        weights |= self.interface.literals()
         keys = self.interface.keys
         for value, tensor in weights.items():
             is_learnt = isinstance(self.interface.graph.tensors[value], nn.Parameter)
@@ -114,7 +110,7 @@ class Tracer:
         env |= {value: value.sample for value in given} | weights
         for value, tensor in zip(self._inputs.values(), inputs):
             env[value] = self.format.entering(tensor, value)
-        sizes = _tie_dimensions({value: env[value] for value in interface.inputs.values()})
+        sizes = tie_dimensions({value: env[value] for value in interface.inputs.values()})
         self.remaker.open_sizes = sizes
         for name in sorted(self._never_empty & sizes.keys()):
             # On a tensor, since torch takes a symbolic size to be positive and would drop the test.
@@ -124,15 +120,10 @@ class Tracer:
             env |= {value: env[value].clone() for value in interface.written}
 
     def _results(self) -> object:
-        interface, output = self.interface, self.interface.graph.output
-        results = {name: self._result(value) for name, value in interface.outputs.items()}
+        results = list(map(self._result, self.interface.outputs.values()))
         if self.format.is_pure:
-            return tuple(map(self.format.leaving, results.values()))
-        if type(output) is Value:
-            return results[next(iter(interface.results))]
-        if type(output) in (tuple, list) and all(type(item) is Value for item in output):
-            return tuple(results[name] for name in interface.results)
-        return {name: results[name] for name in interface.results}
+            return tuple(map(self.format.leaving, results))
+        return self.interface.as_returned(results)
 
     def _result(self, value: Value) -> Tensor:
         result = self.remaker.substitute(value)
@@ -160,7 +151,7 @@ def _hold(module: nn.Module, name: str, tensor: Tensor, is_parameter: bool) -> s
     return prefix + last
 
 
-def _tie_dimensions(inputs: dict[Value, Tensor]) -> dict[str, torch.SymInt]:
+def tie_dimensions(inputs: dict[Value, Tensor]) -> dict[str, torch.SymInt]:
     sizes: dict[tuple[str, int], object] = {}
     for value, tensor in inputs.items():
         for name, recorded, size in zip(value.dims, value.shape, tensor.shape):

@@ -19,6 +19,7 @@ from graphtap.export.reference import Case
 from graphtap.export.report import ExportReport, first_line
 from graphtap.graph import Node, Value
 from graphtap.graph.interpreter import successful_calls
+from graphtap.graph.ir import all_nodes
 from graphtap.graph.restoring import generators_of
 from graphtap.graph.signatures import full_name
 
@@ -31,7 +32,7 @@ class Verifier:
     ) -> None:
         self.interface, self.report, self.tolerance = interface, report, tolerance
         graph = interface.graph
-        draws = [node for node in graph.nodes if "random" in node.marks]
+        draws = [node for node in all_nodes(graph.nodes) if "random" in node.marks]
         is_seeded = shares_rng and not any(map(generators_of, draws))
         self.random = {} if is_seeded else dataflow.random_outputs(interface)
         self._reference = (
@@ -70,6 +71,8 @@ class Verifier:
         self, run: Runner, case: Case, watch: Callable[[Sequence[Value]], Runner]
     ) -> None:
         """Nobody chose these inputs, so the program may refuse them or be ill-conditioned."""
+        if not reference.stays_on_known_paths(self.interface, case):
+            return
         try:
             expected = self._reference(self.interface, case)
         except Exception:
@@ -86,7 +89,8 @@ class Verifier:
             for name in suspects:
                 if errors[name] > noise[name] * _LENIENCE and noise[name] < math.inf:
                     raise self._mismatch(case, name, errors[name], watch)
-        self.report.variations.append(case.name.removeprefix("the example inputs "))
+        if (name := case.name.removeprefix("the example inputs ")) not in self.report.variations:
+            self.report.variations.append(name)
 
     def _noise(self, case: Case, expected: list[Tensor]) -> dict[str, float]:
         """How far the program's own outputs move when its inputs do in their last bits."""

@@ -2,11 +2,14 @@
 half.
 """
 
+import ctypes
 import dis
+import re
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, zip_longest
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -216,3 +219,89 @@ def runs_when_closed(frame: FrameType) -> bool:
 
 def _manager(frame: FrameType, depth: int) -> Any:
     return getattr(_C.peek(frame, depth), "__self__", None)
+
+
+def instruction_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.Instruction | None]:
+    """The instruction that covers this offset, and the one after it."""
+    found = _instructions(code)
+    index = bisect_right(found, offset, key=lambda instruction: instruction.offset)
+    return found[max(index - 1, 0)], found[index] if index < len(found) else None
+
+
+@lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+# While one of these waits for Python, the C code behind it has nothing left to do.
+_HANDS_ON = re.compile(
+    "CALL|.*JUMP|FOR_ITER|SEND|YIELD_VALUE|UNARY_NOT|TO_BOOL|COMPARE_OP|CONTAINS_OP"
+    "|BINARY_(OP|SUBSCR)|LOAD_(ATTR|METHOD)"
+)
+
+
+def keeps_state_in_c(frame: FrameType) -> bool:
+    """Whether the instruction that it has stopped at may, as one that unpacks a generator does."""
+    name = instruction_at(frame.f_code, frame.f_lasti)[0].opname
+    return name != "RETURN_GENERATOR" and not _HANDS_ON.match(name)
+
+
+def pending_operands(frame: FrameType) -> list[object]:
+    """What is on a frame's stack, and will still be after the instruction that it has stopped at."""
+    code = frame.f_code
+    current, following = instruction_at(code, frame.f_lasti)
+    if current.opname == "RETURN_GENERATOR" or following is None:
+        return []
+    before, after = (depths(code)[each.offset // 2] for each in (current, following))
+    if current.opname == "FOR_ITER" or current.opname.endswith("_OR_POP"):
+        count = before
+    elif current.opcode in _JUMPS:
+        count = before - 1
+    else:
+        count = min(before, after) - 1
+    return [_C.peek(frame, depth) for depth in range(count)]
+
+
+def live_variables(frame: FrameType) -> frozenset[str]:
+    """The variables that the frame may yet read before it assigns them."""
+    code = frame.f_code
+    if {"locals", "vars", "eval", "exec"} & set(code.co_names):
+        return frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+    return _liveness(code)[instruction_at(code, frame.f_lasti)[0].offset]
+
+
+@lru_cache(maxsize=1024)
+def _liveness(code: CodeType) -> dict[int, frozenset[str]]:
+    """What is live after each instruction, or if it raises."""
+    listed = _instructions(code)
+    before = dict.fromkeys((each.offset for each in listed), frozenset[str]())
+    after, has_changed = dict(before), True
+    while has_changed:
+        has_changed = False
+        for each, following in reversed(list(zip_longest(listed, listed[1:]))):
+            caught = [e.target for e in _handlers(code) if e.start <= each.offset < e.end]
+            targets = [each.argval] if each.opcode in _JUMPS else []
+            targets += [following.offset] if following and each.opcode not in _NO_NEXT else []
+            on_error = frozenset[str]().union(*map(before.__getitem__, caught))
+            after[each.offset] = on_error.union(*map(before.__getitem__, targets))
+            live = _live_before(each, after[each.offset]) | on_error
+            has_changed |= live != before[each.offset]
+            before[each.offset] = live
+    return after
+
+
+def _live_before(instruction: dis.Instruction, live: frozenset[str]) -> frozenset[str]:
+    if instruction.opcode not in (*dis.haslocal, *dis.hasfree):
+        return live
+    # From 3.13, one instruction may be a pair, such as STORE_FAST_LOAD_FAST.
+    names = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+    actions = re.findall("LOAD|STORE|DELETE|MAKE", instruction.opname)
+    for action, name in reversed(list(zip(actions, names))):
+        live = live | {name} if action == "LOAD" else live if action == "MAKE" else live - {name}
+    return live
+
+
+def set_variable(frame: FrameType, name: str, item: object) -> None:
+    frame.f_locals[name] = item
+    if _MINOR < 13:  # until then, f_locals is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)

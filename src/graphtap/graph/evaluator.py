@@ -9,7 +9,7 @@ import torch
 
 from graphtap.errors import CheckFailedError, GraphtapError, GraphtapWarning
 from graphtap.graph.interpreter import Interpreter, mode_to_call_in, successful_calls
-from graphtap.graph.ir import Graph, Node, Value
+from graphtap.graph.ir import Graph, Node, Region, Value, all_nodes
 from graphtap.graph.modes import Mode, switched
 from graphtap.graph.targets import Unbound, expect
 from graphtap.graph.trees import leaves, map_tree, put_together
@@ -35,7 +35,7 @@ def require_runnable(graph: Graph) -> None:
     if not graph.complete:
         raise GraphtapError("recording stopped early, so the graph is not the whole program")
     # A loaded graph has none.
-    for node in successful_calls(graph.nodes) if graph.program is None else ():
+    for node in successful_calls(all_nodes(graph.nodes)) if graph.program is None else ():
         for unbound in leaves((node.target, node.args, node.kwargs), Unbound):
             remedy = f"Supply it with graphtap.load(path, bind={{{unbound.key!r}: ...}})."
             raise GraphtapError(
@@ -44,7 +44,8 @@ def require_runnable(graph: Graph) -> None:
 
 
 def warn_of_escapes(graph: Graph) -> None:
-    if places := dict.fromkeys(str(node.source) for node in graph.nodes if "escape" in node.marks):
+    escapes = (node for node in all_nodes(graph.nodes) if "escape" in node.marks)
+    if places := dict.fromkeys(str(node.source) for node in escapes):
         cause = f"memory left graphtap's sight at {', '.join(list(places)[:5])}"
         warnings.warn(
             f"{cause}: what was done to it there is not in the graph", GraphtapWarning, stacklevel=3
@@ -52,15 +53,21 @@ def warn_of_escapes(graph: Graph) -> None:
 
 
 def run(
-    nodes: Sequence[Node], env: Environment, mode: Mode, keep: Iterable[Value] | None = None
+    nodes: Sequence[Node],
+    env: Environment,
+    mode: Mode,
+    keep: Iterable[Value] | None = None,
+    most_passes: int | None = None,
 ) -> None:
     """Add the nodes' values to `env`.
 
-    Given `keep`, every other value is dropped after its last use.
+    Given `keep`, every other value is dropped after its last use. A loop that goes round more than
+    `most_passes` times fails as a check does.
     """
     calls = list(successful_calls(nodes))
     dead = last_uses(calls, keep) if keep is not None else {}
     evaluator = Evaluator(env)
+    evaluator.most_passes = most_passes
     for node in calls:
         if (wanted := mode_to_call_in(node)) == mode:
             evaluator.call(node)
@@ -74,7 +81,12 @@ def run(
 class Evaluator(Interpreter[Any]):
     """Makes the calls on real objects, in whatever mode is in force."""
 
+    most_passes: int | None = None
+
     def call(self, node: Node) -> None:
+        if node.regions:
+            self.bind(node.result, self._cond(node) if node.kind == "cond" else self._loop(node))
+            return
         args, kwargs = substitute((node.args, node.kwargs), self.env)
         shares_memory = node.target in (torch.as_tensor, torch.asarray)
         if shares_memory and node.args and type(node.args[0]) is np.ndarray:
@@ -85,6 +97,25 @@ class Evaluator(Interpreter[Any]):
             place = error.place or node.source
             raise CheckFailedError(error.cause, place=place, remedy=error.remedy) from None
         self.bind(node.result, result)
+
+    def _cond(self, node: Node) -> Any:
+        then, otherwise = node.regions
+        return self._region(node, then if substitute(node.args[0], self.env) else otherwise, ())
+
+    def _loop(self, node: Node) -> Any:
+        goes_on, carried = substitute(node.args[:2], self.env)
+        passes = 0
+        while goes_on:
+            if passes == self.most_passes:
+                raise CheckFailedError(f"the loop went round {passes} times", place=node.source)
+            passes += 1
+            goes_on, *carried = self._region(node, node.regions[0], carried)
+        return carried
+
+    def _region(self, owner: Node, region: Region, arguments: Sequence[object]) -> Any:
+        env = self.env | dict(zip(region.parameters, arguments))
+        run(region.nodes, env, owner.mode, leaves(region.results, Value), self.most_passes)
+        return substitute(region.results, env)
 
     def item(self, result: Any, key: object) -> object:
         return result[key]

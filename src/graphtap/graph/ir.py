@@ -15,7 +15,9 @@ from graphtap.errors import GraphtapError, UnknownNameError
 from graphtap.graph import printer, signatures, trees
 from graphtap.graph.modes import Mode
 
-Kind = Literal["input", "parameter", "constant", "op", "extension", "function", "check", "output"]
+Kind = Literal[
+    "input", "parameter", "constant", "op", "extension", "function", "check", "cond", "loop", "output"
+]
 Phase = Literal["forward", "backward", "optimizer"]
 Mark = Literal[
     "opaque",  # `inner` does not explain the call, so it has to be made again
@@ -95,6 +97,12 @@ class Value:
         return self.same or self
 
     @property
+    def written_as(self) -> Value:
+        """The value that was changed in place to give this one, at any remove; or this one."""
+        written = (value for value in self.node.writes if value.first is self.first)
+        return next((value.written_as for value in written if value is not self), self)
+
+    @property
     def root(self) -> Value:
         """The first value on this memory, which may be this one."""
         return self.base or self
@@ -106,6 +114,9 @@ class Value:
             return (
                 self.node.name if len(outputs) == 1 else f"{self.node.name}[{outputs.index(self)}]"
             )
+        for region in self.node.regions:
+            if self in region.parameters:
+                return f"{self.node.name}:{region.parameters.index(self)}"
         return f"{self.node.name}/{[v for op in self.node.walk() for v in op.outputs].index(self)}"
 
     def __repr__(self) -> str:
@@ -164,6 +175,7 @@ class Node:
     forward: Node | None = None  # of a backward node: the node that it differentiates
     # The names of the positional arguments, where the target does not tell.
     names: tuple[str, ...] | None = None
+    regions: tuple[Region, ...] = ()  # the two arms of a cond, or the body of a loop
 
     @property
     def module(self) -> str:
@@ -185,6 +197,35 @@ class Node:
 
     def __repr__(self) -> str:
         return printer.show_node(self)
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """Nodes that run under a condition, or again and again.
+
+    They may use any value from before their owner, which lists those in its last argument. What
+    they make is seen outside only through `results`. A result is a Value, a number, or None where
+    nothing will read it.
+
+    `cond(predicate, captured)` gives the results of its first region if the predicate is true, and
+    those of its second if not. `loop(predicate, initial, captured)` runs its region for as long as
+    the predicate is true. The region's parameters start as `initial`, and its results are the next
+    predicate and then the next parameters. The loop gives the last parameters.
+    """
+
+    nodes: list[Node] = field(default_factory=list)
+    parameters: tuple[Value, ...] = ()
+    results: tuple[Any, ...] = ()
+    # The shapes that tensors from outside had when it was recorded, where they had others.
+    shapes: dict[Value, tuple[int, ...]] = field(default_factory=dict)
+
+
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each followed by those in its regions."""
+    for node in nodes:
+        yield node
+        for region in node.regions:
+            yield from all_nodes(region.nodes)
 
 
 def values_made(node: Node) -> list[Value]:
@@ -216,6 +257,10 @@ class Graph:
         return [node.outputs[0] for node in self.nodes if node.kind == "input"]
 
     @property
+    def has_regions(self) -> bool:
+        return any(node.regions for node in self.nodes)
+
+    @property
     def output(self) -> Any:
         """The program's result, with Values in place of tensors."""
         return self.nodes[-1].args[0] if self.nodes and self.nodes[-1].kind == "output" else None
@@ -239,7 +284,7 @@ class Graph:
                 )
         return [
             node
-            for node in self.nodes
+            for node in all_nodes(self.nodes)
             if kind in (None, node.kind)
             and phase in (None, node.phase)
             and (target is None or signatures.is_target(node.target, target))
@@ -249,10 +294,10 @@ class Graph:
     __iter__ = None  # or Python would ask for the nodes named 0, 1, 2
 
     def __getitem__(self, name: str) -> Node:
-        for node in self.nodes:
+        for node in all_nodes(self.nodes):
             if node.name == name:
                 return node
-        raise unknown_name(name, (node.name for node in self.nodes))
+        raise unknown_name(name, (node.name for node in all_nodes(self.nodes)))
 
     def __str__(self) -> str:
         return printer.show_graph(self)

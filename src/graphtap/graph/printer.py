@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -12,16 +13,27 @@ if TYPE_CHECKING:
     from graphtap.graph.ir import Graph, Node, Value
 
 _LONGEST_LITERAL = 60
+_TITLES = {"cond": ("then", "else"), "loop": ("body",)}
 
 
 def show_graph(graph: Graph) -> str:
     lines = [
         f"graph {printable(graph.name)}".rstrip() + ":",
-        *(f"  {show_node(node)}" for node in graph.nodes),
+        *_lines(graph.nodes, "  "),
     ]
     return "\n".join(
         lines if graph.complete else [*lines, "  ... (recording stopped at its limit)"]
     )
+
+
+def _lines(nodes: Iterable[Node], indent: str) -> Iterator[str]:
+    for node in nodes:
+        yield indent + show_node(node)
+        for title, region in zip(_TITLES.get(node.kind, ()), node.regions):
+            parameters = ", ".join(f"{value!r}: {show_type(value)}" for value in region.parameters)
+            yield printable(f"{indent}  {title}({parameters}):" if parameters else f"{indent}  {title}:")
+            yield from _lines(region.nodes, f"{indent}    ")
+            yield printable(f"{indent}    yield {', '.join(map(show_tree, region.results))}".rstrip())
 
 
 def show_node(node: Node) -> str:
@@ -29,7 +41,9 @@ def show_node(node: Node) -> str:
         return printable(f"return {show_tree(node.args[0])}")
     made = f": {', '.join(map(show_type, node.outputs))}" if node.outputs else ""
     call = ""
-    if node.target is not None:
+    if node.regions:  # what it captures shows in its regions
+        call = ", ".join(map(show_tree, node.args[:-1]))
+    elif node.target is not None:
         arguments = [
             *map(show_tree, node.args),
             *(f"{key}={show_tree(item)}" for key, item in node.kwargs.items()),

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import torch
 
 from graphtap.graph.devices import is_accelerator
-from graphtap.graph.ir import Graph, Node, Value
+from graphtap.graph.ir import Graph, Node, Value, all_nodes
 from graphtap.graph.targets import set_data
 
 
 def written_memory(graph: Graph) -> set[Value]:
     """The first value on each memory that the graph changes."""
-    replaced = [node.args[0] for node in graph.nodes if node.target is set_data]
+    replaced = [node.args[0] for node in all_nodes(graph.nodes) if node.target is set_data]
     return {
         value.root
         for value in (*replaced, *(value for node in graph.nodes for value in node.writes))
@@ -42,7 +42,7 @@ def restoring(graph: Graph) -> Iterator[None]:
     ]
     generators = {
         generator: generator.get_state()
-        for node in graph.nodes
+        for node in all_nodes(graph.nodes)
         for generator in generators_of(node)
     }
     try:

@@ -31,6 +31,10 @@ class Answers:
         self._recorder = recorder
         self._sizes: dict[Value, torch.Size] = {}
 
+    def forget_sizes(self) -> None:
+        """The next question about a tensor's sizes gets a node of its own."""
+        self._sizes.clear()
+
     def to_call(self, value: Value, target: object, result: object) -> object:
         """What the program gets for a call that returned plain values, such as `item()`."""
         value.varies = max(value.varies, Varies.WITH_DATA)

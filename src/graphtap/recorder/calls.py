@@ -42,7 +42,7 @@ class Calls(TorchFunctionMode):
         self.recorder = recorder
         self.busy = False  # inside a call, whose own calls are not the user's
         self._thread = get_ident()
-        self._answers = Answers(recorder)
+        self.answers = Answers(recorder)
         self.unwrapping = Unwrapping(self)
 
     def is_listening(self) -> bool:
@@ -203,7 +203,7 @@ class Calls(TorchFunctionMode):
             and target in ops.ESCAPES
             and recorder.observer.follows_arrays
         ):
-            return self._answers.to_array(opened, result)
+            return self.answers.to_array(opened, result)
         if recorder.followed and (
             arrays := [value for value in opened.inputs if type(value.sample) is np.ndarray]
         ):
@@ -211,7 +211,7 @@ class Calls(TorchFunctionMode):
             opened.reads_data = opened.inputs != arrays or any(array.varies for array in arrays)
         recorder.finish(args[0] if node.target is set_data else result, marks)
         if node.outputs and not node.outputs[0].is_tensor:
-            return self._answers.to_call(node.outputs[0], target, result)
+            return self.answers.to_call(node.outputs[0], target, result)
         if type(node.result) is not Value:
             self._vet_objects(node, result)
         if recorder.followed and node.outputs and node.outputs[0].same and not node.writes:
@@ -220,7 +220,7 @@ class Calls(TorchFunctionMode):
                 if not value.is_tensor and value.sample is not None:
                     recorder.check(value)
         if node.outputs and node.outputs[0].varies:
-            self._answers.check_structure(node, result)
+            self.answers.check_structure(node, result)
         return result
 
     def _vet_objects(self, node: Node, result: object) -> None:
@@ -238,7 +238,7 @@ class Calls(TorchFunctionMode):
     def _query(self, func: object, args: _Arguments, kwargs: _Keywords, result: object) -> object:
         self.account_for(func)
         return (
-            result if func in ops.UNRECORDED else self._answers.to_query(func, args, kwargs, result)
+            result if func in ops.UNRECORDED else self.answers.to_query(func, args, kwargs, result)
         )
 
     def account_for(self, target: object) -> None:

@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 from onnxscript import ir, opset18
 from torch import fx
@@ -20,6 +21,7 @@ from graphtap.export.dimensions import Dimensions
 aten = torch.ops.aten
 op: Any = opset18
 _MESSAGE, _HOLDER = "graphtap.check", "graphtap.holder"
+Check = tuple[Any, str]  # a value that has to be true, and the message if it is not
 BOOL, DOUBLE, INT64 = ir.DataType.BOOL, ir.DataType.DOUBLE, ir.DataType.INT64
 
 
@@ -65,10 +67,12 @@ def keep_assertions(module: fx.GraphModule) -> fx.GraphModule:
 
 def enforce(graph: ir.Graph, dimensions: Dimensions) -> None:
     """Every output waits for every check, so that no runtime can prune one."""
-    # torch.onnx leaves open a size that became fixed.
-    for value, shape in zip(graph.inputs, dimensions.shapes):
-        value.shape = ir.Shape([size if type(size) is int else str(size) for size in shape])
-    tape = ir.tape.Tape(graph)
+    checks = take_assertions(graph) + size_checks(graph, list(graph.inputs), dimensions)
+    if checks:
+        wait_for(graph, all_pass(graph, checks))
+
+
+def take_assertions(graph: ir.Graph) -> list[Check]:
     checks = [
         (node.outputs[0], node.metadata_props.pop(_MESSAGE))
         for node in graph
@@ -79,13 +83,38 @@ def enforce(graph: ir.Graph, dimensions: Dimensions) -> None:
         assert output is not None
         holder.outputs[0].replace_all_uses_with(output, replace_graph_outputs=True)
         graph.remove(holder, safe=True)
-    checks += _Sizes(tape, graph, dimensions).checks()
-    if not checks:
-        return
+    return checks
+
+
+def size_checks(
+    graph: ir.Graph, inputs: list[ir.Value], dimensions: Dimensions, are_wires: bool = False
+) -> list[Check]:
+    """A runtime checks the fixed sizes of the file's inputs, but not those of wires."""
+    # torch.onnx leaves open a size that became fixed.
+    for value, shape in zip(inputs, () if are_wires else dimensions.shapes):
+        value.shape = ir.Shape([size if type(size) is int else str(size) for size in shape])
+    places = [(size, inputs[index], dim) for index, dim, size in dimensions.open_places()]
+    for size, value, dim in places:
+        if are_wires and type(size) is int and value.shape is not None:
+            value.shape = ir.Shape([None if i == dim else n for i, n in enumerate(value.shape)])
+    kept = [(sympy.sympify(size), *rest) for size, *rest in places if are_wires or type(size) is not int]
+    return list(_Sizes(ir.tape.Tape(graph), kept, dimensions).checks())
+
+
+def all_pass(graph: ir.Graph, checks: list[Check], first: int = 0) -> ir.Value:
+    """A value that is true, or that cannot be computed."""
+    tape = ir.tape.Tape(graph)
     gates = [
-        _gate(tape, holds, f"check {i}: {message}") for i, (holds, message) in enumerate(checks)
+        _gate(tape, holds, f"check {i}: {message}")
+        for i, (holds, message) in enumerate(checks, first)
     ]
-    passed = reduce(lambda a, b: tape.op("And", [a, b]), gates)
+    passed: ir.Value = reduce(lambda a, b: tape.op("And", [a, b]), gates)
+    passed.type, passed.shape = ir.TensorType(BOOL), ir.Shape([])
+    return passed
+
+
+def wait_for(graph: ir.Graph, passed: ir.Value) -> None:
+    tape = ir.tape.Tape(graph)
     for i, output in enumerate(graph.outputs):
         if output.dtype == BOOL:
             gated = tape.op("And", [output, passed])
@@ -129,14 +158,9 @@ class _Sizes:
     Doubles hold every size exactly.
     """
 
-    def __init__(self, tape: Any, graph: ir.Graph, dimensions: Dimensions) -> None:
-        self._tape, self._dimensions = tape, dimensions
-        self._places = [
-            (size, value, dim)
-            for value, shape in zip(graph.inputs, dimensions.shapes)
-            for dim, size in enumerate(shape)
-            if type(size) is not int
-        ]
+    def __init__(self, tape: Any, places: list[Any], dimensions: Dimensions) -> None:
+        """Each place is a size, an input, and the dimension that has it."""
+        self._tape, self._places, self._dimensions = tape, places, dimensions
         self._owners = {
             size: (value, dim) for size, value, dim in reversed(self._places) if size.is_Symbol
         }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -62,6 +62,7 @@ class Onnx(Format):
         self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path
     ) -> None:
         from graphtap.export.onnx import checks as onnx_checks
+        from graphtap.export.onnx import nesting
         from graphtap.export.onnx import numbers as onnx_numbers
 
         translations = (
@@ -79,8 +80,11 @@ class Onnx(Format):
         )
         dimensions = Dimensions(interface, exported)  # taking ops apart may have added conditions
         report.dimensions = dimensions.all_bounds()
-        onnx_checks.enforce(program.model.graph, dimensions)
-        _optimize(program)
+        if interface.body:
+            nesting.nest(program, interface.body, partial(Dimensions, interface, exported), _optimize)
+        else:
+            onnx_checks.enforce(program.model.graph, dimensions)
+            _optimize(program)
         model = program.model
         _name_values(model.graph, report.inputs, report.outputs)
         _name_dimensions(model.graph, {str(size): name for size, name in dimensions.names.items()})
@@ -174,11 +178,9 @@ def _default_unread_state(graph: Any, interface: Interface) -> None:
     """
     from onnxscript import ir
 
-    read, pending = set(), list(graph.outputs[: len(interface.results)])
-    while pending:
-        if (value := pending.pop()) is not None and value not in read:
-            read.add(value)
-            pending += value.producer().inputs if value.producer() else ()
+    from graphtap.export.onnx.nesting import sources_of
+
+    read = sources_of(graph.outputs[: len(interface.results)])
     slots = graph.inputs[len(interface.inputs) :]
     for slot, tensor in zip(slots, interface.carried_state()):
         if slot not in read:

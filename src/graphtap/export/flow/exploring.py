@@ -1,0 +1,318 @@
+"""Runs a program again and again, until both arms of each branch are known."""
+
+from __future__ import annotations
+
+import itertools
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from graphtap.errors import ExportError
+from graphtap.export import cases, python_state
+from graphtap.export.flow.forcing import DATA, STATE, Halt, Line, Run, line_of
+from graphtap.export.flow.paths import PREDICATE, Branch, DeadEnd, Point, Segment, Variable
+from graphtap.export.flow.snapshots import Name, Snapshot
+from graphtap.export.interface import Interface
+from graphtap.export.reference import Case
+from graphtap.export.report import first_line
+from graphtap.frames import cpython
+from graphtap.graph import Value, Varies
+from graphtap.graph.printer import show_tree
+from graphtap.graph.trees import all_leaves, map_tree
+
+MOST_BRANCHES = 400
+# How often a path may be forced past one place, in a loop whose state never takes the same form.
+MOST_PASSES = 32
+_PASSES_BEFORE_WIDENING = 3
+_MOST_RESTARTS = 40
+
+
+@dataclass
+class Lessons:
+    """What earlier attempts showed about the program."""
+
+    open_lines: set[Line | None] = field(default_factory=set)  # whose checks can go either way
+    fixed_lines: set[Line | None] = field(default_factory=set)  # whose checks never fail
+    widened: set[object] = field(default_factory=set)  # numbers and shapes that a loop changes
+    kept: set[object] = field(default_factory=set)  # those of them whose very values are needed
+    counters: set[str] = field(default_factory=set)
+    unrolls_ranges: bool = False
+
+
+class _Restart(Halt):
+    """A lesson was learnt, which makes all that was recorded out of date."""
+
+
+class _Route(NamedTuple):
+    """How to get to a branch."""
+
+    case: Case
+    outcomes: tuple[bool, ...] = ()
+
+
+def explore(interface: Interface, lessons: Lessons, given: list[Case]) -> Explorer:
+    for _ in range(_MOST_RESTARTS):
+        explorer = Explorer(interface, lessons, given)
+        try:
+            explorer.explore()
+        except _Restart:
+            continue
+        return explorer
+    raise ExportError("the program's state takes no steady form")
+
+
+class Explorer:
+    """The guide of each run. It leads the run to an arm that is new, and records from there."""
+
+    def __init__(self, interface: Interface, lessons: Lessons, given: list[Case]) -> None:
+        self._interface, self._lessons, self._given = interface, lessons, given
+        self.held: dict[int, object] = {}
+        self.varying = lessons.counters
+        self.entry, self.end = Branch(), Point()  # the program is the entry's true arm
+        self.runs: list[Run] = []
+        self.other_cases: list[Any] = []  # the inputs that took a new arm without force
+        self.output: Any = None  # the example's result
+        self._branches: dict[Hashable, Branch] = {}
+        self._routes: dict[Branch, _Route] = {}
+        self._details: dict[Hashable, list[dict[Name, Hashable]]] = defaultdict(list)
+        self._allowed: set[Line | None] = set()
+
+    def explore(self) -> None:
+        self._routes[self.entry] = _Route(cases.example_case(self._interface))
+        self._run(self.entry, True, self._routes[self.entry].case, may_force=True)
+        if self.output is None:
+            ends = (arm for each in self._routes for arm in each.arms.values())
+            raise ExportError(next(arm.reason for arm in ends if isinstance(arm, DeadEnd)))
+        done = {self.entry}
+        while branch := next((each for each in self._routes if each not in done), None):
+            done.add(branch)
+            for outcome in (True, False):
+                for case, may_force in self._attempts(branch):
+                    arm = branch.arms.get(outcome)
+                    if isinstance(arm, Segment) or (arm and arm.is_raised):
+                        break
+                    self._run(branch, outcome, case, may_force)
+        self._require_no_state()
+
+    def _attempts(self, branch: Branch) -> Iterator[tuple[Case, bool]]:
+        """Inputs that may take an arm, and whether to force it if they do not."""
+        case, predicate = self._routes[branch].case, branch.examples[PREDICATE]
+        # An arm's calls may hold only for the sizes that lead to it.
+        if numbers := _sizes_compared(predicate):
+            others = cases.other_sizes(self._interface, case, numbers)
+            yield from ((other, False) for other in itertools.chain(self._given, others))
+        yield case, True
+        others = cases.other_values(self._interface, case)
+        yield from ((other, True) for other in itertools.chain(self._given, others))
+
+    # One run
+
+    def _run(self, branch: Branch, outcome: bool, case: Case, may_force: bool) -> None:
+        run = Run(self._interface, self)
+        self._case, self._may_force = case, may_force
+        # The entry is no branch of the program's, so it is in no route.
+        self._route = (*self._routes[branch].outcomes, outcome) if branch is not self.entry else ()
+        self._target, self._outcomes = branch, list[bool]()
+        self._at, self._arm, self._first_node = self.entry, True, 0
+        self._examples: dict[Variable, Value] = {}
+        self._passes, self._is_forced = Counter[Hashable](), False
+        self._is_example = branch is self.entry
+        try:
+            run.start(case)
+            self._finish(run)
+        except _Restart:
+            raise
+        except Halt as halt:
+            if halt.args:
+                self._give_up(DeadEnd(halt.args[0]))
+        except (Exception, SystemExit) as error:
+            self._give_up(self._dead_end(run, error))
+        if self._is_recording:
+            self.runs.append(run)
+            if not (self._is_forced or self._is_example):
+                self.other_cases.append(case.tensors)
+
+    @property
+    def _is_recording(self) -> bool:
+        return len(self._outcomes) >= len(self._route)
+
+    def _give_up(self, end: DeadEnd) -> None:
+        if self._is_recording:
+            self._at.arms[self._arm] = end
+
+    def _dead_end(self, run: Run, error: BaseException) -> DeadEnd:
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        nodes = run.graph.nodes[self._first_node :]
+        instruction, _ = cpython.instruction_at(frame.f_code, _last_offset(error))
+        is_raised = isinstance(error, SystemExit) or instruction.opname == "RAISE_VARARGS"
+        if not is_raised or run.has_failed or any("failed" in node.marks for node in nodes):
+            return DeadEnd(f"it ended with {first_line(error)}")
+        # It may raise only because of what these checks found.
+        lines = {line_of(node.source) for node in nodes if node.kind == "check"}
+        if self._is_recording and (lines := lines - {(frame.f_code.co_filename, line)}):
+            if lines <= self._lessons.open_lines:
+                return DeadEnd(f"it ended with {first_line(error)}")
+            self._lessons.open_lines |= lines
+            raise _Restart
+        return DeadEnd(first_line(error).rstrip(": "), is_raised=True)
+
+    def _record(self, run: Run, assigns: dict[Variable, Any], point: Point) -> None:
+        """The segment that the run has just been through."""
+        nodes = [node for node in run.graph.nodes[self._first_node :] if node.target is not None]
+        for node in nodes:
+            if node.kind == "check" and node.args[0].node.target is not type:
+                self.fixes(run.origins(node.args[0]))
+            if "failed" in node.marks and self._is_forced:
+                raise Halt(f"the program catches an error at {node.source}")
+        if not isinstance(self._at.arms.get(self._arm), Segment):
+            self._at.arms[self._arm] = Segment(self._examples, nodes, assigns, point)
+
+    def _finish(self, run: Run) -> None:
+        if not self._is_recording:
+            return
+        output = run.graph.output
+        self.output = output if self.output is None else self.output
+        if _form_of(output) != _form_of(self.output):
+            forms = [_form_of(each) for each in (output, self.output)]
+            raise Halt("it returns {:.80}, and the example {:.80}".format(*forms))
+        assigns = result_variables(output)
+        for variable, result in assigns.items():
+            example = result if type(result) is Value else Value(run.graph.nodes[-1], sample=result)
+            self.end.examples.setdefault(variable, example)
+        self._record(run, assigns, self.end)
+
+    # What a run asks
+
+    def opens(self, line: Line | None, origins: frozenset[object]) -> bool:
+        if STATE in origins:
+            return False
+        is_fixed = line in self._lessons.fixed_lines and origins <= {DATA}
+        return line in self._lessons.open_lines or (bool(origins) and not is_fixed)
+
+    def is_widened(self, name: Name) -> bool:
+        is_endless = name[0] is itertools.count
+        return (is_endless or name in self._lessons.widened) and name not in self._lessons.kept
+
+    def fixes(self, origins: frozenset[object]) -> None:
+        if widened := origins - {DATA, STATE}:
+            self._lessons.kept |= widened
+            raise _Restart
+
+    def allows(self, line: Line | None) -> bool:
+        """What the example does was done when it was captured, and is done again to verify."""
+        if self._is_example:
+            self._allowed.add(line)
+        return line in self._allowed
+
+    def choose(self, run: Run, snapshot: Snapshot, predicate: Value) -> bool:
+        outcome, step = bool(predicate.sample), len(self._outcomes)
+        key = snapshot.key if snapshot.is_whole else (snapshot.key, self._at, self._arm)
+        branch = self._branches.get(key)
+        self._passes[snapshot.form[0]] += 1
+        if self._is_recording:
+            branch = self._arrive(run, snapshot, predicate, key)
+            outcome = self._way_on(branch, outcome)
+        elif branch is None or (step == len(self._route) - 1 and branch is not self._target):
+            raise Halt  # a check on the way came out otherwise
+        elif outcome != self._route[step]:
+            is_on_sizes = not run.origins(predicate)
+            if not self._may_force and (is_on_sizes or branch is self._target):
+                raise Halt
+            outcome, self._is_forced = self._route[step], True
+        self._outcomes.append(outcome)
+        self._examples = run.begin_segment(snapshot)
+        self._at, self._arm, self._first_node = branch, outcome, len(run.graph.nodes)
+        return outcome
+
+    def _arrive(self, run: Run, snapshot: Snapshot, predicate: Value, key: Hashable) -> Branch:
+        values = run.values_in(snapshot) | {PREDICATE: predicate}
+        branch = self._branches.get(key)
+        if branch is None:
+            self._widen(snapshot)
+            if len(self._branches) >= MOST_BRANCHES:
+                raise Halt(f"the program has over {MOST_BRANCHES} branches that cannot be joined")
+            if not self._is_example and self._passes[snapshot.form[0]] > MOST_PASSES:
+                raise Halt(f"the loop's state has taken another form on each of {MOST_PASSES} passes")
+        self._record(run, values, branch := branch or Branch(values))
+        self._branches[key] = branch
+        self._routes.setdefault(branch, _Route(self._case, tuple(self._outcomes)))
+        return branch
+
+    def _way_on(self, branch: Branch, outcome: bool) -> bool:
+        """A run ends where it meets what is known, except that the example's must give a result."""
+        if outcome in branch.arms and not self._is_example:
+            raise Halt
+        return outcome
+
+    def _widen(self, snapshot: Snapshot) -> None:
+        """Numbers and shapes that keep changing, where all else is the same, are taken to vary."""
+        if not snapshot.is_whole:
+            return
+        lessons, place = self._lessons, snapshot.form[0]
+        details = {
+            name[:4] if name[0] is range else (place, name): detail
+            for name, detail in snapshot.details.items()
+        }
+        kept = {
+            name: detail
+            for name, detail in details.items()
+            if name in lessons.kept | lessons.widened or (name[0] is range and lessons.unrolls_ranges)
+        }
+        seen = self._details[tuple(snapshot.form), tuple(kept.items())]
+        seen.append(details)
+        changing = {name for name in details if len({each[name] for each in seen}) > 1}
+        if len(seen) >= _PASSES_BEFORE_WIDENING and changing:
+            lessons.widened |= changing
+            raise _Restart
+
+    # State in Python
+
+    def _require_no_state(self) -> None:
+        """What one arm writes, any arm of a later call may read."""
+        changes = []
+        for writer in (run for run in self.runs if run.journal.places):
+            with writer.journal.redone():
+                for reader in self.runs:
+                    changes += python_state.changed(reader.builder, writer.builder)
+        counters = {step.path for step, before in changes if type(before) in (int, float)}
+        if counters - self._lessons.counters:
+            self._lessons.counters |= counters
+            raise _Restart
+        for step, _ in changes:
+            raise python_state.refusal(step, None)
+
+
+def result_variables(output: object) -> dict[Variable, Any]:
+    """The tensors and numbers among the leaves of a result."""
+    found = enumerate(all_leaves(output))
+    return {Variable("result", i): leaf for i, leaf in found if _kind_of(leaf)}
+
+
+def _kind_of(leaf: object) -> str | None:
+    if type(leaf) is Value and leaf.is_tensor:
+        return f"{leaf.dtype}[{', '.join('_' * len(leaf.shape))}]".removeprefix("torch.")
+    kind = type(leaf.sample if type(leaf) is Value else leaf)
+    return kind.__name__ if type(leaf) is Value or kind in (bool, int, float) else None
+
+
+def _form_of(output: object) -> str:
+    return show_tree(map_tree(lambda leaf: _kind_of(leaf) or leaf, output)).replace("'", "")
+
+
+def _last_offset(error: BaseException) -> int:
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last.tb_lasti if last else 0
+
+
+def _sizes_compared(predicate: Value) -> list[int]:
+    """The ints that a predicate was computed from, if all of it comes from the inputs' sizes."""
+    if predicate.varies != Varies.WITH_INPUTS:
+        return []
+    nodes = [predicate.node]
+    for node in nodes:
+        nodes += [value.node for value in node.inputs if not value.is_tensor]
+    return [1, *(leaf for node in nodes for leaf in all_leaves(node.args) if type(leaf) is int)]

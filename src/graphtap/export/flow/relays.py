@@ -1,0 +1,41 @@
+"""Python that takes the place of C code which would fix a number, so that it compares it instead.
+
+The monitor watches these functions, and each comparison in them is a branch like the program's own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def counted(start: int, stop: int | None, step: int, /) -> Iterator[int]:
+    """`range`, or without a stop `itertools.count`."""
+    while stop is None or (start < stop if step > 0 else start > stop):
+        yield start
+        start = start + step
+
+
+class Picker:
+    """Stands for a sequence, or a dict with ints for keys, that is about to be indexed."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+
+    def __getitem__(self, key: Any) -> object:
+        items, index = self.items, int(key)
+        if isinstance(items, dict):
+            for candidate in items:
+                if index == candidate:
+                    return items[candidate]
+            raise KeyError("an int that the dict lacks")
+        count = len(items)
+        if abs(2 * index + 1) > 2 * count:
+            raise IndexError(f"the index is out of range for {count} items")
+        for candidate in range(count - 1):
+            if index % count == candidate:
+                return items[candidate]
+        return items[count - 1]
+
+
+CODE = frozenset([counted.__code__, Picker.__getitem__.__code__])

@@ -1,0 +1,283 @@
+"""Programs whose path depends on their input.
+
+Each function returns a program, its example, `dynamic`, and later inputs that take other paths.
+"""
+
+import itertools
+
+import torch
+from torch import full, nn, ones, randn, tensor
+
+SCALES = [-30.0, -2.0, -0.3, 0.0, 0.4, 3.0, 50.0]
+
+
+def _scaled(program, example=None):
+    later = [randn(3).abs() * scale for scale in SCALES] + [randn(3) * 2 for _ in range(6)]
+    return program, ones(3) if example is None else example, None, later
+
+
+def _resized(program, rows=6):
+    return program, randn(rows, 2), {"x": ["n", None]}, [randn(n, 2) for n in (1, 2, 3, 4, 7, 12)]
+
+
+def _layers(count):
+    return nn.ModuleList(nn.Linear(3, 3) for _ in range(count)).eval()
+
+
+def chain_of_elifs():
+    head = nn.Linear(3, 2)
+
+    def program(x):
+        total = x.sum()
+        if total > 10:
+            y = x.sqrt()
+        elif total > 0:
+            y = x * 2
+        elif total > -10:
+            y = -x
+        else:
+            y = x.exp()
+        return head(y).tanh()
+
+    return _scaled(program)
+
+
+def twenty_ifs():
+    layers = _layers(20)
+
+    def program(x):
+        for layer in layers:
+            if x[0] > x[1]:
+                change = layer(x)
+                x = x + change
+        return x
+
+    return _scaled(program)
+
+
+def ifs_that_are_counted():
+    def program(x):
+        count = 0
+        for i in range(12):
+            if x[i % 3] > i / 6:
+                count += 1
+        return x * count
+
+    return _scaled(program)
+
+
+def nested_ifs_and_early_returns():
+    def program(x):
+        if x[0] > 0:
+            if x[1] > 1:
+                return x + 1
+            x = x * 3
+        elif not (x < -1).any() and x[2] < 0:
+            return x * 0
+        return x.flip(0) if x.mean().item() > 0.5 else x - 1
+
+    return _scaled(program)
+
+
+def flag_that_matters_later():
+    """After the first `if` both arms make the same calls, until the flag is read."""
+
+    def program(x):
+        is_large = False
+        if x.sum() > 2:
+            is_large = True
+        x = x + 1
+        if x[0] > 3:  # noqa: SIM102
+            if is_large:
+                x = x * 5
+        return x
+
+    return *_scaled(program)[:3], [tensor([9.0, -20, 0]), tensor([9.0, 9, 9]), -ones(3)]
+
+
+def arms_of_different_sizes():
+    return _scaled(lambda x: (torch.cat([x, x]) if x.sum() > 0 else x[:2]).cumsum(0))
+
+
+def newton():
+    def program(x):
+        x = x.abs() + 1
+        root, steps = x.clone(), 0
+        while True:
+            better = (root + x / root) / 2
+            steps += 1
+            if (better - root).abs().max() < 1e-2 or steps >= 50:
+                break
+            root = better
+        return root + steps
+
+    return _scaled(program)
+
+
+def loop_that_the_example_skips():
+    def program(x):
+        while x.norm() > 4:
+            x = x / 2 if x[0] > 0 else x / 3
+        return x
+
+    return _scaled(program)
+
+
+def long_range_with_a_break():
+    def program(x):
+        for step in range(200):
+            if x.abs().max() < 0.1:
+                break
+            x = x * 0.8 + (0.01 if step == 7 else 0)
+        return x + step
+
+    return _scaled(program)
+
+
+def nested_loops():
+    def program(x):
+        total = torch.zeros(3)
+        for rounds in itertools.count():
+            y = x
+            while y.abs().sum() > 1:
+                y = y / 2
+                total = total + y
+            if x.abs().sum() < 2:
+                return total + rounds
+            x = x / 3
+
+    return _scaled(program)
+
+
+def loop_that_grows_a_tensor():
+    def program(x):
+        while x.abs().sum() < 40:
+            x = torch.cat([x, x[-1:].abs() * 2 + 1])
+        return x
+
+    return _scaled(program)
+
+
+def loop_that_fills_a_list():
+    def program(x):
+        seen = [x]
+        for _ in range(5):
+            if x.abs().max() < 0.5:
+                break
+            seen.append(x := x / 3)
+        return torch.stack(seen).mean(0)
+
+    return _scaled(program)
+
+
+def writes_in_place():
+    def program(x):
+        y, total = x.clone(), torch.zeros(3)
+        while y.abs().max() > 1:
+            y.mul_(0.5)
+            if y[0] > y[1]:
+                total[1:] += y[:2]
+        total += 1
+        return total + y
+
+    return _scaled(program)
+
+
+def exit_from_deep_in_a_stack():
+    layers = _layers(14)
+
+    def program(x):
+        for layer in layers:
+            x = x + layer(x)
+            if x.abs().max() > 8:
+                return x
+        return -x
+
+    return _scaled(program)
+
+
+def expert_by_argmax():
+    experts = _layers(3)
+    return _scaled(lambda x: experts[x.argmax()](x).relu() + experts[int(x[0] > 0) - 2](x))
+
+
+def function_from_a_dict():
+    table = {0: torch.sin, 1: torch.cos, 2: torch.neg}
+    return _scaled(lambda x: table[x.argmin().item()](x))
+
+
+def range_of_a_value():
+    def program(x):
+        for i in range(int(x[0].clamp(0, 9))):
+            x = x + i
+        return x
+
+    return _scaled(program)
+
+
+def truth_of_a_number():
+    return _scaled(lambda x: x / (int((x > 0).sum()) or 0.5))
+
+
+def any_of_a_generator():
+    return _scaled(lambda x: x * 2 if any(item > 1 for item in x) else max(x[0], x[1]) + x)
+
+
+def arm_that_fails_on_the_example():
+    def program(x):
+        largest = x.max().item()
+        return x if largest == 0 else x * (1 / largest)
+
+    return _scaled(program, full((3,), 0.0))
+
+
+def arm_with_a_mask():
+    def program(x):
+        kept = x[x > 0]
+        if x[0] > 100:
+            kept = kept * 2
+        return kept.mean() if len(kept) else x.sum()
+
+    return _scaled(program)
+
+
+def padded_if_odd():
+    def program(x):
+        if len(x) % 2:
+            x = torch.cat([x, x[-1:]])
+        return x.view(-1, 4).sum(0)
+
+    return _resized(program)
+
+
+def elifs_on_a_size():
+    def program(x):
+        rows = x.shape[0]
+        if rows == 1:
+            return x[0]
+        elif rows < 4:
+            return x[1] * rows
+        elif rows > 10:
+            return x[10]
+        return x.mean(0)
+
+    return _resized(program)
+
+
+def halved_until_short():
+    def program(x):
+        while len(x) > 2:
+            x = x[::2] * 2
+        return x
+
+    return _resized(program)
+
+
+def range_of_a_size():
+    def program(x):
+        state = torch.zeros(2)
+        for i in range(len(x)):
+            state = (state + x[i]).tanh()
+        return state
+
+    return _resized(program)
