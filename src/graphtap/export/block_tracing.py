@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ class BlockTracer(Tracer):
         super().__init__(interface, format)
         self._body = interface.body = Planner(interface, format).plan()
         self.remaker.allows_empty = True
+        self._fixed = interface.fixed_values()
         _, *later = blocks_of(self._body)
         self._wires = [each.example for block in later for each in block.inputs]
         wires = {f"wire{i}": value for i, value in enumerate(self._wires)}
@@ -42,7 +42,7 @@ class BlockTracer(Tracer):
         weights = {v: t for v, t in weights.items() if v not in self.interface.written}
         outputs = []
         for i, (block, tensors) in enumerate(by_block(self._body, inputs, "inputs").items()):
-            self.remaker.env = self.interface.fixed_values() | weights
+            self.remaker.env = self._fixed | weights
             with traceback.preserve_node_meta(), traceback.annotate({naming.BLOCK: i}):
                 outputs += self._block(block, tensors, is_first=i == 0)
         return tuple(outputs)

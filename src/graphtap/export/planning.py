@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -178,7 +179,7 @@ class Planner:
         open.need(_reads(node))
         remaker, requirements = self._remaker, self._remaker.requirements
         remaker.env, count = open.env, requirements.count
-        with open.mode, enable_python_dispatcher():
+        with open.mode, enable_python_dispatcher(), _NonStrictTorchFunctionHandler():
             remaker.run([node])
         if node.kind == "check" or requirements.count > count:
             self._is_open[node] = self._is_open.get(node) or requirements.count > count

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -100,6 +101,9 @@ class _Nesting:
             code for code in exported._guards_code if not (wires and re.search(f"'({wires})'", code))
         ]
         exported.graph_module.graph = graph
+        used = free_symbols([op.meta["val"] for op in graph.find_nodes(op="placeholder")])
+        for symbol in exported.range_constraints.keys() - used:
+            del exported.range_constraints[symbol]
         del signature.input_specs[len(self._weights) + count :]
         signature.output_specs[:] = [
             OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(op.name), None) for op in results
@@ -149,16 +153,11 @@ class _Nesting:
             holds = sympy_interp(PythonReferenceAnalysis, sizes, condition)
             message = f"the file holds only where {dimensions.show(condition)}"
             into.call(aten._assert_scalar.default, holds.node, message)
-        self._give_vals(list(into.graph.nodes)[start:], block)
-
-    def _give_vals(self, ops: list[fx.Node], block: Block) -> None:
-        """The format wants to know the type of each number."""
-        for op in ops:
-            if op.target is aten.sym_size.int:
-                val = self._inputs[block][0].meta["val"]
-                op.meta["val"] = val.fake_mode.shape_env.create_unbacked_symint()
-            elif op.target is not aten._assert_scalar.default:
-                op.meta["val"] = op.target(*fx.node.map_arg(op.args, lambda arg: arg.meta["val"]))
+        vals = {op: own.meta["val"] for op, own in zip(given, self._inputs[block])}
+        for op in list(into.graph.nodes)[start:]:  # the format wants the type of each number
+            if op.target is not aten._assert_scalar.default:
+                args = fx.node.map_arg(op.args, lambda arg: vals.get(arg, arg.meta["val"]))
+                op.meta["val"] = op.target(*args)
 
     def _captured(self, step: Cond | Loop, into: _Graph) -> list[object]:
         """The wires and the weights from outside that its blocks use."""

@@ -38,20 +38,34 @@ class Program:
                     f"the model does not take an array of shape {list(shape)} for {name}"
                 )
         env = {var: _typed(inputs[name], var) for name, var in self._function.inputs.items()}
-        for op in self._function.operations:
+        results = self._run(self._function, env)
+        return {var.name: result for var, result in zip(self._function.outputs, results)}
+
+    def _run(self, block: Any, env: dict[Any, Any]) -> list[Any]:
+        for op in block.operations:
             if op.op_type == "const":
                 env[op.outputs[0]] = op.outputs[0].val
                 continue
-            given = {name: var for name, var in op.inputs.items() if var is not None}
-            operands = {
-                k: [env[v] for v in var] if isinstance(var, (tuple, list)) else env[var]
-                for k, var in given.items()
-            }
-            results = _compute(op.op_type, operands, self._function.opset_version)
+            results = self._results_of(op, env)
             env.update(
                 {var: _typed(result, var) for var, result in zip(op.outputs, results, strict=True)}
             )
-        return {var.name: env[var] for var in self._function.outputs}
+        return [env[var] for var in block.outputs]
+
+    def _results_of(self, op: Any, env: dict[Any, Any]) -> list[Any]:
+        if op.op_type == "cond":
+            return self._run(op.blocks[0 if env[op.pred] else 1], env)
+        if op.op_type == "while_loop":
+            (test, body), carried = op.blocks, [env[var] for var in op.loop_vars]
+            while self._run(test, env | dict(zip(test.inputs, carried)))[0]:
+                carried = self._run(body, env | dict(zip(body.inputs, carried)))
+            return carried
+        given = {name: var for name, var in op.inputs.items() if var is not None}
+        operands = {
+            k: [env[v] for v in var] if isinstance(var, (tuple, list)) else env[var]
+            for k, var in given.items()
+        }
+        return _compute(op.op_type, operands, self._function.opset_version)
 
 
 def _ranges(array: Any) -> list[range]:

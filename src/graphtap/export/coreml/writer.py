@@ -15,13 +15,14 @@ from torch.export import ExportedProgram
 
 from graphtap.errors import ExportError
 from graphtap.export import decompositions, naming
+from graphtap.export.blocks import Body, blocks_of
 from graphtap.export.coreml import ops as coreml_ops
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.format import Format, NotRunnableError, Runner
 from graphtap.export.interface import Interface, identifiers
 from graphtap.export.pipeline import export
 from graphtap.export.report import ExportReport
-from graphtap.graph import Graph, Value
+from graphtap.graph import Graph, Node, Value
 
 _HAS_RUNTIME = sys.platform == "darwin"
 # Core ML wants a greatest size for each dynamic dimension. Where the program sets none, it is the
@@ -60,7 +61,7 @@ class CoreML(Format):
         return (tensor if tensor.dim() else tensor[None]).contiguous().to(dtype)
 
     def entering(self, tensor: Tensor, value: Value) -> Tensor:
-        tensor = tensor if value.shape else tensor.reshape(())
+        tensor = tensor if value.shape else tensor[0]
         return tensor != 0 if value.dtype is torch.bool else tensor.to(value.dtype)
 
     def leaving(self, tensor: Tensor) -> Tensor:
@@ -105,17 +106,22 @@ class CoreML(Format):
         def convert(decomposed: ExportedProgram) -> Any:
             # Taking ops apart may have narrowed the bounds.
             inputs = _input_types(exported, interface, report)
-            coreml_ops.tidy(decomposed, report.inputs, report.outputs)
             passes = ct.PassPipeline.DEFAULT
             # It masks by adding -inf, which an inf turns to NaN.
             passes.remove_passes(["common::select_optimization"])
+            if interface.body:
+                source = _nested(decomposed, interface.body, inputs, report.outputs)
+            else:
+                coreml_ops.tidy(source := decomposed, report.inputs, report.outputs)
             return ct.convert(
-                decomposed, inputs=inputs, pass_pipeline=passes, skip_model_load=True, **options
+                source, inputs=inputs, pass_pipeline=passes, skip_model_load=True, **options
             )
 
         model = decompositions.converted(
             exported, coreml_ops.table(), convert, coreml_ops.culprit, "coremltools"
         )
+        if interface.body:
+            _refuse_conditions_on_wires(exported, interface, interface.body)
         model.user_defined_metadata.update(naming.metadata(interface, report.assumptions))
         model.save(str(path))
 
@@ -140,6 +146,45 @@ class CoreML(Format):
             return [torch.from_numpy(np.array(results[name])) for name in report.outputs]
 
         return run
+
+
+def _nested(decomposed: ExportedProgram, body: Body, inputs: list[Any], outputs: list[str]) -> Any:
+    import coremltools as ct
+
+    from graphtap.export.coreml import nesting
+
+    signature, vals = decomposed.graph_signature, {op.name: op for op in decomposed.graph.nodes}
+    wires = [vals[str(name)].meta["val"] for name in signature.user_inputs[len(inputs) :]]
+    types = [
+        ct.TensorType(
+            f"graphtap_wire{i}",
+            shape=[n if type(n) is int else ct.RangeDim(1, GREATEST_SIZE) for n in val.shape],
+            dtype=np.float32 if val.is_floating_point() else np.int32,
+        )
+        for i, val in enumerate(wires)
+    ]
+    results = [f"graphtap_result{i}" for i in range(len(signature.user_outputs))]
+    coreml_ops.tidy(decomposed, [each.name for each in (*inputs, *types)], results)
+    flat = ct.convert(
+        decomposed,
+        inputs=[*inputs, *types],
+        convert_to="milinternal",
+        minimum_deployment_target=ct.target.iOS18,
+        compute_precision=ct.precision.FLOAT32,
+        pass_pipeline=ct.PassPipeline.EMPTY,
+    )
+    return nesting.nested(flat, body, outputs)
+
+
+def _refuse_conditions_on_wires(exported: ExportedProgram, interface: Interface, body: Body) -> None:
+    """The bounds of the model's inputs say nothing of the sizes inside an arm."""
+    for block in list(blocks_of(body))[1:]:
+        dimensions = Dimensions(interface, exported, block)
+        conditions = [f"{name} == {size}" for name, size in dimensions.fixed().items()]
+        if conditions := conditions + list(map(dimensions.show, dimensions.conditions())):
+            first = next((step.source for step in block.steps if isinstance(step, Node)), None)
+            cause = f"the calls from here on hold only where {conditions[0]}, which Core ML cannot check"
+            raise ExportError(cause, place=first, remedy="Fix that size, or export to ONNX or .pt2.")
 
 
 def _input_types(

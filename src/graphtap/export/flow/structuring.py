@@ -112,7 +112,8 @@ class _Builder:
             Region(arm.nodes, (), tuple(values[i] for _, values in outputs.values()), shapes[i])
             for i, arm in enumerate(arms)
         )
-        scope.nodes.append(_closed(node, predicate))
+        if outputs or any(arm.nodes for arm in arms):
+            scope.nodes.append(_closed(node, predicate))
 
     def _owned(self, scope: _Scope, starts: list[Point], others: list[Point]) -> list[_Unit]:
         """The units that the program can get to only through the arm that has these starts."""
