@@ -36,7 +36,9 @@ class Aliasing:
         """A file has a copy for each value that crosses a branch, so a write changes only one."""
         memory = self._find(written)
         others = (value for value in (*live, *self._outside) if value is not written)
-        is_dense = written.strides is not None and sorted(written.strides)[::-1] == [*written.strides]
+        is_dense = written.strides is not None and sorted(written.strides)[::-1] == [
+            *written.strides
+        ]
         if not is_dense or any(self._find(value) is memory for value in others if value.is_tensor):
             cause = "this changes a tensor in place, and a view of it is kept across a branch"
             raise ExportError(cause, place=writer.source, remedy="Change a clone instead.")

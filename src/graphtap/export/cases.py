@@ -98,7 +98,12 @@ def other_sizes(interface: Interface, case: Case, numbers: Iterable[int]) -> Ite
 
 def varied_cases(interface: Interface) -> Iterator[Case]:
     """The examples with values that they may not cover. The program may well refuse some."""
-    calls = [call for node in all_nodes(interface.graph.nodes) for call in (node, *node.walk()) if call.target]
+    calls = [
+        call
+        for node in all_nodes(interface.graph.nodes)
+        for call in (node, *node.walk())
+        if call.target
+    ]
     is_free_on_ties = any(
         short_name(call.target) in _FREE_ON_TIES and not call.kwargs.get("stable") for call in calls
     )

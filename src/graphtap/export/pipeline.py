@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import io
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,6 @@ from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-import os
 
 import torch
 from torch.export import ExportedProgram
@@ -120,7 +120,8 @@ def _most_complete(interface: Interface, given: list[Case], attempt: Callable[[I
             raise
         except Exception as error:
             reraise_interrupt(error)
-            if os.environ.get("FLOWDEBUG"): raise
+            if os.environ.get("FLOWDEBUG"):
+                raise
             failures.append(error)
     if failures:
         choosing.note_failure(interface, failures[0])
@@ -178,7 +179,8 @@ def _write(
 ) -> None:
     try:
         tracing = format.tracing(
-            is_dynamic=bool(interface.body) or any(any(value.dims) for value in interface.inputs.values())
+            is_dynamic=bool(interface.body)
+            or any(any(value.dims) for value in interface.inputs.values())
         )
         with _quietly(), torch.random.fork_rng(), torch.inference_mode(False), tracing:
             format.write(exported, interface, report, path)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,14 +16,25 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from graphtap.export import wiring
 from graphtap.export.aliasing import Aliasing
-from graphtap.export.blocks import Block, Body, Cond, Copy, Input, Loop, Output, Size, Type, Wire
-from graphtap.export.blocks import blocks_of, unpacked
+from graphtap.export.blocks import (
+    Block,
+    Body,
+    Cond,
+    Copy,
+    Input,
+    Loop,
+    Output,
+    Size,
+    Type,
+    Wire,
+    unpacked,
+)
 from graphtap.export.format import Format
 from graphtap.export.interface import Interface
 from graphtap.export.remaking import Remaker
 from graphtap.export.wiring import PREDICATE, Known
 from graphtap.graph import Node, Region, Value
-from graphtap.graph.ir import all_nodes, values_made, values_used
+from graphtap.graph.ir import values_made, values_used
 from graphtap.graph.targets import expect
 from graphtap.graph.trees import leaves
 
@@ -196,7 +207,9 @@ class Planner:
         block.written = {value for _, value in open.writes}
         earlier = {value for value in live if value in held and value not in open.changed}
         for node, value in open.writes:
-            self._aliasing.require_only_name(node, value, earlier | {each.value for each in block.inputs})
+            self._aliasing.require_only_name(
+                node, value, earlier | {each.value for each in block.inputs}
+            )
         for value in [value for value in open.env if value in live] if hands_on else ():
             if value in open.changed or value in block.written:
                 known = open.known(value)
@@ -214,10 +227,14 @@ class Planner:
         """The wires on which a cond or a loop gives these values."""
         for value, known in zip(values, knowns):
             scope.held[value] = Wire(known) if isinstance(known, Type) else known
-            for size, n in zip(known.shape, _recorded_shape(value)) if isinstance(known, Type) else ():
+            for size, n in (
+                zip(known.shape, _recorded_shape(value)) if isinstance(known, Type) else ()
+            ):
                 if isinstance(size, Size):
                     scope.examples.setdefault(size, n)
-        return [scope.held[value] for value, known in zip(values, knowns) if isinstance(known, Type)]
+        return [
+            scope.held[value] for value, known in zip(values, knowns) if isinstance(known, Type)
+        ]
 
     def _cond(self, open: _OpenBlock, node: Node, live: set[Value]) -> _OpenBlock:
         scope, written = open.scope, _written(node)
@@ -232,7 +249,9 @@ class Planner:
             self._close(last, needed, hands_on=False)
         sizes: dict[object, Size] = {}
         knowns = [wiring.joined(*pair, sizes) for pair in zip(arms[0][2], arms[1][2])]
-        then, otherwise = (Body(last.scope.steps, _given(last, results, knowns)) for last, results, _ in arms)
+        then, otherwise = (
+            Body(last.scope.steps, _given(last, results, knowns)) for last, results, _ in arms
+        )
         outputs = self._after(scope, [*node.outputs, *written], knowns)
         if not outputs:  # no format has a cond without any, and this one may hold a check
             outputs = [Wire(PREDICATE)]
@@ -255,7 +274,9 @@ class Planner:
             last = self._fill(first, region.nodes, needed)
             pairs = enumerate(zip(knowns, map(last.known, results)))
             before, knowns = knowns, [wiring.joined(*pair, sizes, place=i) for i, pair in pairs]
-            if repr(before) == repr(knowns) and all(a == b or a != a for a, b in zip(before, knowns)):
+            if repr(before) == repr(knowns) and all(
+                a == b or a != a for a, b in zip(before, knowns)
+            ):
                 break
         last.known(region.results[0])
         self._close(last, needed, hands_on=False)

@@ -54,7 +54,9 @@ class _Nesting:
         given = [ops[str(name)] for name in exported.graph_signature.user_inputs]
         self._inputs = by_block(body, given, "inputs")
         self._outputs = by_block(body, exported.graph.output_node().args[0], "outputs")
-        self._weights = [op for op in exported.graph.find_nodes(op="placeholder") if op not in given]
+        self._weights = [
+            op for op in exported.graph.find_nodes(op="placeholder") if op not in given
+        ]
         self._ops = self._ops_by_block()
         self._vals: dict[object, Any] = {weight: weight.meta["val"] for weight in self._weights}
         self._count = 0
@@ -98,7 +100,9 @@ class _Nesting:
         assert call is not None and call.forward_arg_names is not None
         wires = "|".join(call.forward_arg_names[count:])
         exported._guards_code[:] = [
-            code for code in exported._guards_code if not (wires and re.search(f"'({wires})'", code))
+            code
+            for code in exported._guards_code
+            if not (wires and re.search(f"'({wires})'", code))
         ]
         exported.graph_module.graph = graph
         used = free_symbols([op.meta["val"] for op in graph.find_nodes(op="placeholder")])
@@ -175,7 +179,9 @@ class _Nesting:
     def _cond(self, into: _Graph, cond: Cond) -> None:
         captured, arms = self._captured(cond, into), []
         self._count += 1
-        for name, body in zip((f"true_graph_{self._count}", f"false_graph_{self._count}"), cond.bodies):
+        for name, body in zip(
+            (f"true_graph_{self._count}", f"false_graph_{self._count}"), cond.bodies
+        ):
             inner = self._subgraph(captured)
             arms.append(into.attribute(name, inner, tuple(self._fill(inner, body))))
         operands = tuple(into.nodes[key] for key in captured)

@@ -195,7 +195,11 @@ def _detached(leaf: object) -> Any:
 
 
 def _steps(
-    interface: Interface, inputs: list[Tensor], seed: int, inside: Sequence[Node] = (), most_passes: int | None = None
+    interface: Interface,
+    inputs: list[Tensor],
+    seed: int,
+    inside: Sequence[Node] = (),
+    most_passes: int | None = None,
 ) -> Iterator[tuple[Node | None, dict[Value, Any]]]:
     """Make the calls one by one, and enter the Functions that hold one of `inside`."""
     graph = interface.graph

@@ -89,9 +89,7 @@ class Remaker(evaluator.Evaluator):
         elif node.target in numbers.READS:
             args, kwargs = numbers.as_symbols(self.substitute((node.args, node.kwargs)))
             self.env[node.outputs[0]] = Read(numbers.READS[node.target](*args, **kwargs).detach())
-        elif numbers.needs_tensors(node, args := self.substitute(node.args)):
-            self._compute(node, args)
-        elif self.allows_empty and numbers.differs_at_zero(node, args):
+        elif numbers.needs_tensors(node, args := self.substitute(node.args)) or (self.allows_empty and numbers.differs_at_zero(node, args)):
             self._compute(node, args)
         elif node.target not in self.format.calls and _is_about_python(node):
             _refuse_unseen_read(node)

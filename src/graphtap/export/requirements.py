@@ -38,7 +38,12 @@ class Requirements:
             self.on_data.append((node, expected))
             torch._assert_async(_is_equal(value.tensor, expected), message)
         elif not isinstance(value, SYMBOLIC):
-            expect(value, expected.item() if type(value) is bool and isinstance(expected, np.bool_) else expected)
+            expect(
+                value,
+                expected.item()
+                if type(value) is bool and isinstance(expected, np.bool_)
+                else expected,
+            )
         elif type(expected) is bool:
             self._holds(node, value if expected else torch.sym_not(value), expected, message)
         else:

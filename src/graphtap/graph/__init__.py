@@ -3,4 +3,15 @@
 from graphtap.graph.ir import Graph, Node, Region, Scope, Source, Stats, Value, Varies, outward
 from graphtap.graph.modes import Mode
 
-__all__ = ["Graph", "Mode", "Node", "Region", "Scope", "Source", "Stats", "Value", "Varies", "outward"]
+__all__ = [
+    "Graph",
+    "Mode",
+    "Node",
+    "Region",
+    "Scope",
+    "Source",
+    "Stats",
+    "Value",
+    "Varies",
+    "outward",
+]

@@ -16,7 +16,16 @@ from graphtap.graph import printer, signatures, trees
 from graphtap.graph.modes import Mode
 
 Kind = Literal[
-    "input", "parameter", "constant", "op", "extension", "function", "check", "cond", "loop", "output"
+    "input",
+    "parameter",
+    "constant",
+    "op",
+    "extension",
+    "function",
+    "check",
+    "cond",
+    "loop",
+    "output",
 ]
 Phase = Literal["forward", "backward", "optimizer"]
 Mark = Literal[

@@ -31,9 +31,13 @@ def _lines(nodes: Iterable[Node], indent: str) -> Iterator[str]:
         yield indent + show_node(node)
         for title, region in zip(_TITLES.get(node.kind, ()), node.regions):
             parameters = ", ".join(f"{value!r}: {show_type(value)}" for value in region.parameters)
-            yield printable(f"{indent}  {title}({parameters}):" if parameters else f"{indent}  {title}:")
+            yield printable(
+                f"{indent}  {title}({parameters}):" if parameters else f"{indent}  {title}:"
+            )
             yield from _lines(region.nodes, f"{indent}    ")
-            yield printable(f"{indent}    yield {', '.join(map(show_tree, region.results))}".rstrip())
+            yield printable(
+                f"{indent}    yield {', '.join(map(show_tree, region.results))}".rstrip()
+            )
 
 
 def show_node(node: Node) -> str:

@@ -18,7 +18,9 @@ def nested(flat: Any, body: Body, output_names: list[str]) -> Any:
     slots = {var.name: Builder.placeholder(var.shape, var.dtype) for var in inputs[first]}
     with Function(slots, opset_version=main.opset_version) as function:
         nesting = _Nesting(main, body)
-        nesting.wires |= {each.wire: var for each, var in zip(first.inputs, function.inputs.values())}
+        nesting.wires |= {
+            each.wire: var for each, var in zip(first.inputs, function.inputs.values())
+        }
         results = zip(nesting.fill(body), output_names)
         function.set_outputs([Builder.identity(x=var, name=name) for var, name in results])
     program = Program()
@@ -54,7 +56,9 @@ class _Nesting:
         for op in self._ops:
             if op.op_type != "const" and not needed.isdisjoint(op.outputs):
                 operands = {
-                    name: [made[each] for each in var] if isinstance(var, tuple | list) else made[var]
+                    name: [made[each] for each in var]
+                    if isinstance(var, tuple | list)
+                    else made[var]
                     for name, var in op.inputs.items()
                     if var is not None
                 }

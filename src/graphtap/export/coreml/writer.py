@@ -176,7 +176,9 @@ def _nested(decomposed: ExportedProgram, body: Body, inputs: list[Any], outputs:
     return nesting.nested(flat, body, outputs)
 
 
-def _refuse_conditions_on_wires(exported: ExportedProgram, interface: Interface, body: Body) -> None:
+def _refuse_conditions_on_wires(
+    exported: ExportedProgram, interface: Interface, body: Body
+) -> None:
     """The bounds of the model's inputs say nothing of the sizes inside an arm."""
     for block in list(blocks_of(body))[1:]:
         dimensions = Dimensions(interface, exported, block)
@@ -184,7 +186,9 @@ def _refuse_conditions_on_wires(exported: ExportedProgram, interface: Interface,
         if conditions := conditions + list(map(dimensions.show, dimensions.conditions())):
             first = next((step.source for step in block.steps if isinstance(step, Node)), None)
             cause = f"the calls from here on hold only where {conditions[0]}, which Core ML cannot check"
-            raise ExportError(cause, place=first, remedy="Fix that size, or export to ONNX or .pt2.")
+            raise ExportError(
+                cause, place=first, remedy="Fix that size, or export to ONNX or .pt2."
+            )
 
 
 def _input_types(

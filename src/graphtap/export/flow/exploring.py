@@ -234,7 +234,9 @@ class Explorer:
             if len(self._branches) >= MOST_BRANCHES:
                 raise Halt(f"the program has over {MOST_BRANCHES} branches that cannot be joined")
             if not self._is_example and self._passes[snapshot.form[0]] > MOST_PASSES:
-                raise Halt(f"the loop's state has taken another form on each of {MOST_PASSES} passes")
+                raise Halt(
+                    f"the loop's state has taken another form on each of {MOST_PASSES} passes"
+                )
         self._record(run, values, branch := branch or Branch(values))
         self._branches[key] = branch
         self._routes.setdefault(branch, _Route(self._case, tuple(self._outcomes)))
@@ -258,7 +260,8 @@ class Explorer:
         kept = {
             name: detail
             for name, detail in details.items()
-            if name in lessons.kept | lessons.widened or (name[0] is range and lessons.unrolls_ranges)
+            if name in lessons.kept | lessons.widened
+            or (name[0] is range and lessons.unrolls_ranges)
         }
         seen = self._details[tuple(snapshot.form), tuple(kept.items())]
         seen.append(details)

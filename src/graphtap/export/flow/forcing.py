@@ -110,7 +110,9 @@ class _Builder(RecordingBuilder):
 
     def effect(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
         tracked = self.tracked.get(id(args[0])) if args else None
-        if not (is_silenced(function, args, kwargs) or self._run.journal.note(function, args, tracked)):
+        if not (
+            is_silenced(function, args, kwargs) or self._run.journal.note(function, args, tracked)
+        ):
             name = getattr(function, "__name__", "a function").strip("_")
             self.refuse(f"the program calls {name}, which cannot be undone")
         super().effect(function, *args, **kwargs)
@@ -190,7 +192,9 @@ class _Monitor(recapture.Exporting):
         return None
 
     def on_contains(self, _: int, key: object, container: object) -> Pending:
-        self._note_operands(isinstance(key, Tensor) and type(container) in _INDEXED, (key, container))
+        self._note_operands(
+            isinstance(key, Tensor) and type(container) in _INDEXED, (key, container)
+        )
         return super().on_contains(_, key, container)
 
     def on_compare(self, index: int, left: object, right: object) -> Pending:
@@ -255,7 +259,11 @@ class Run:
                 before_write(given[0])
             calling(target)
 
-        observer.writes, observer.arguments, observer.calling = before_write, with_arguments, before_call
+        observer.writes, observer.arguments, observer.calling = (
+            before_write,
+            with_arguments,
+            before_call,
+        )
 
     @property
     def numbers(self) -> _Numbers:
@@ -364,7 +372,9 @@ class Run:
         for tensor in snapshot.tensors.values():
             entry, node = self._recorder.entry(tensor), Node("variable", "op", torch.detach)
             old = entry.value
-            entry.value = node.result = replace(old, node=node, same=old.first, base=old.root, dims=())
+            entry.value = node.result = replace(
+                old, node=node, same=old.first, base=old.root, dims=()
+            )
             node.outputs = (node.result,)
         return self.values_in(snapshot)
 
@@ -376,9 +386,7 @@ def _watched_frames(root: FrameType, limit: int | None = None) -> list[FrameType
     while frame and frame is not root and len(found) != limit:
         code = frame.f_code
         is_ours = watch.origin(code.co_filename) is watch.Origin.GRAPHTAP
-        if code in relays.CODE or code in watch.RELAYS:
-            found.append(frame)
-        elif not is_ours and (found or not callees.is_sealed(code)):
+        if code in relays.CODE or code in watch.RELAYS or (not is_ours and (found or not callees.is_sealed(code))):
             found.append(frame)
         frame = frame.f_back
     return found

@@ -182,7 +182,8 @@ def _are_alike(nodes: tuple[Node, ...]) -> bool:
     """Whether they are the same call, whatever values it is made on."""
     first = _signature(nodes[0])
     has_literals = any(op.kind == "constant" for op in nodes[0].walk()) and not all(
-        type(leaf) in (Value, int, float, bool, slice, type(None), type(...)) for leaf in all_leaves(nodes[0].args)
+        type(leaf) in (Value, int, float, bool, slice, type(None), type(...))
+        for leaf in all_leaves(nodes[0].args)
     )
     return not has_literals and all(_signature(node) == first for node in nodes[1:])
 
@@ -215,7 +216,9 @@ class _Tail:
             {value: (i, j) for i, node in enumerate(tail) for j, value in enumerate(node.outputs)}
             for tail in self._tails
         ]
-        self._variables: dict[Value, tuple[Any, ...]] = {}  # what each arm has for the first's value
+        self._variables: dict[
+            Value, tuple[Any, ...]
+        ] = {}  # what each arm has for the first's value
 
     def share(self) -> bool:
         """False if the tails do not use their values alike."""
@@ -264,4 +267,6 @@ def _looked_up_in(
     aliases: dict[Value, Value], copies: dict[Value, Value], nodes: list[Node], outside: Outside
 ) -> Callable[[Value], Value]:
     used = {value for node in nodes for value in node.inputs if value in outside.values}
-    return lambda value: copies.get(value) or (value if value in used else aliases.get(value, value))
+    return lambda value: (
+        copies.get(value) or (value if value in used else aliases.get(value, value))
+    )

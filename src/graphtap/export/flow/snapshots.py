@@ -138,9 +138,7 @@ class Walker:
             self._note(kind)
             self._object(thing, name)
 
-    def _items(
-        self, pairs: Iterable[tuple[Any, object]], name: Name, store: Any = None
-    ) -> None:
+    def _items(self, pairs: Iterable[tuple[Any, object]], name: Name, store: Any = None) -> None:
         for index, (key, item) in enumerate(list(pairs)):
             if type(key) in (str, int) and id(key) not in self._builder.numbers.followed:
                 self._note(part := key)

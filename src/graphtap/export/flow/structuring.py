@@ -62,7 +62,9 @@ class _Builder:
                 self._loop(scope, unit)
             elif isinstance(point := unit[0], Branch):
                 then, otherwise = ([point.arms[outcome]] for outcome in (True, False))
-                self._cond(scope, scope.variables[PREDICATE], then, otherwise, self._place_of(point))
+                self._cond(
+                    scope, scope.variables[PREDICATE], then, otherwise, self._place_of(point)
+                )
             else:
                 assert isinstance(point, Segment)
                 self._segment(scope, point)
@@ -87,8 +89,12 @@ class _Builder:
     ) -> None:
         arms = []
         for starts, others in ((then, otherwise), (otherwise, then)):
-            variables = scope.variables | ({NEXT: self.numbers[starts[0]]} if len(starts) == 1 else {})
-            arms.append(_Scope(starts, self._owned(scope, starts, others), variables, scope.depth + 1))
+            variables = scope.variables | (
+                {NEXT: self.numbers[starts[0]]} if len(starts) == 1 else {}
+            )
+            arms.append(
+                _Scope(starts, self._owned(scope, starts, others), variables, scope.depth + 1)
+            )
         taken = {point for arm in arms for unit in arm.units for point in unit}
         scope.units = [unit for unit in scope.units if unit[0] not in taken]
         shapes = [self._shapes(arm) for arm in arms]
@@ -125,7 +131,11 @@ class _Builder:
             is_start = not set(starts).isdisjoint(unit)
             is_reached = is_start or (bool(before) and scope.depth < _DEEPEST)
             is_first = unit is scope.units[0]  # only the edge back from a loop's end leads there
-            if is_reached and (before <= inside or (is_first and is_start)) and set(others).isdisjoint(unit):
+            if (
+                is_reached
+                and (before <= inside or (is_first and is_start))
+                and set(others).isdisjoint(unit)
+            ):
                 owned.append(unit)
                 inside.update(unit)
         return owned
@@ -146,7 +156,9 @@ class _Builder:
             assert isinstance(heads[0], Branch)
             predicate = where.variables[PREDICATE]
             is_negated = heads[0].arms[False] in unit
-            return self._test(where, operator.not_, (predicate,), place) if is_negated else predicate
+            return (
+                self._test(where, operator.not_, (predicate,), place) if is_negated else predicate
+            )
 
         node = self._node("loop", targets.loop, place)
         initial = tuple(self._result(scope, variable, True) for variable in carried)
@@ -158,7 +170,9 @@ class _Builder:
         shapes = self._shapes(body)
         self.fill(body)
         results = goes_on(body), *(self._result(body, variable, True) for variable in carried)
-        node.result = node.outputs = tuple(self._value(node, key, [*exits, *starts]) for key in carried)
+        node.result = node.outputs = tuple(
+            self._value(node, key, [*exits, *starts]) for key in carried
+        )
         node.regions = (Region(body.nodes, parameters, results, shapes),)
         scope.nodes.append(_closed(node, predicate, initial))
         scope.variables |= dict(zip(carried, node.outputs))
@@ -176,7 +190,9 @@ class _Builder:
 
     def _result(self, scope: _Scope, variable: Variable, needs_next: bool) -> Any:
         is_live = any(variable in self._live[point] for point in scope.pending)
-        return scope.variables.get(variable) if is_live or (variable is NEXT and needs_next) else None
+        return (
+            scope.variables.get(variable) if is_live or (variable is NEXT and needs_next) else None
+        )
 
     def _value(
         self, node: Node, variable: Variable, points: list[Point], sources: Any = ()
@@ -255,7 +271,10 @@ def _closed(node: Node, *arguments: object) -> Node:
     """Says on the node what its regions use from outside, and what they do to it."""
     nodes = [inner for region in node.regions for inner in region.nodes]
     results = leaves([region.results for region in node.regions], Value)
-    own = {*paths.made_by(nodes), *(value for region in node.regions for value in region.parameters)}
+    own = {
+        *paths.made_by(nodes),
+        *(value for region in node.regions for value in region.parameters),
+    }
     used = dict.fromkeys([*paths.used_by(nodes), *results])
     captured = tuple(value for value in used if value not in own)
     written = {value.root for inner in all_nodes(nodes) for value in inner.writes}
@@ -263,8 +282,12 @@ def _closed(node: Node, *arguments: object) -> Node:
     node.writes = tuple(value for value in captured if value.root in written)
     if node.kind == "loop":
         pairs = zip(node.args[1], node.regions[0].parameters)
-        node.writes += tuple(v for v, parameter in pairs if parameter in written and type(v) is Value)
+        node.writes += tuple(
+            v for v, parameter in pairs if parameter in written and type(v) is Value
+        )
     node.marks = frozenset(["random"] if any("random" in inner.marks for inner in nodes) else [])
     for region in node.regions:
-        region.shapes = {value: shape for value, shape in region.shapes.items() if value in captured}
+        region.shapes = {
+            value: shape for value, shape in region.shapes.items() if value in captured
+        }
     return node

@@ -55,7 +55,9 @@ def _joined(original: Interface, explorer: Explorer) -> Interface:
     nodes.append(Node("output", "output", None, (result,), mode=example.mode))
     used = set(paths.used_by(nodes))
     used |= {value.root for value in used}
-    given = [v for v in dict.fromkeys(outside.values.values()) if v in used or v.node.kind == "input"]
+    given = [
+        v for v in dict.fromkeys(outside.values.values()) if v in used or v.node.kind == "input"
+    ]
     graph = Graph(
         nodes=[*(value.node for value in given), *nodes],
         name=example.name,

@@ -97,7 +97,9 @@ def size_checks(
     for size, value, dim in places:
         if are_wires and type(size) is int and value.shape is not None:
             value.shape = ir.Shape([None if i == dim else n for i, n in enumerate(value.shape)])
-    kept = [(sympy.sympify(size), *rest) for size, *rest in places if are_wires or type(size) is not int]
+    kept = [
+        (sympy.sympify(size), *rest) for size, *rest in places if are_wires or type(size) is not int
+    ]
     return list(_Sizes(ir.tape.Tape(graph), kept, dimensions).checks())
 
 

@@ -37,7 +37,9 @@ def sources_of(values: Iterable[ir.Value]) -> set[ir.Value]:
     return found
 
 
-def nest(program: Any, body: Body, dimensions: Callable[[Block], Dimensions], optimize: Any) -> None:
+def nest(
+    program: Any, body: Body, dimensions: Callable[[Block], Dimensions], optimize: Any
+) -> None:
     graph = program.model.graph
     inputs, found = by_block(body, graph.inputs, "inputs"), checks.take_assertions(graph)
     owners = {value: block for block, values in inputs.items() for value in values}
@@ -102,12 +104,16 @@ class _Nesting:
             if isinstance(step, Block):
                 gates += self._block(step, nodes)
             else:
-                gates += self._cond(step, nodes) if isinstance(step, Cond) else self._loop(step, nodes)
+                gates += (
+                    self._cond(step, nodes) if isinstance(step, Cond) else self._loop(step, nodes)
+                )
         results = [_copy(self._wires[wire], nodes) for wire in body.results]
         return results, reduce(lambda a, b: _add(nodes, "And", a, b), gates) if gates else None
 
     def _block(self, block: Block, nodes: list[ir.Node]) -> list[ir.Value]:
-        given = {value: self._wires[each.wire] for each, value in zip(block.inputs, self._inputs[block])}
+        given = {
+            value: self._wires[each.wire] for each, value in zip(block.inputs, self._inputs[block])
+        }
         for value, outer in given.items():
             if value is not outer:
                 value.replace_all_uses_with(outer)
@@ -144,7 +150,9 @@ class _Nesting:
         parameters = [_typed(ir.Value(), type) for type in types]
         self._wires |= dict(zip(loop.parameters, parameters[2:]))
         inputs = [None, *(self._wires[wire] for wire in (loop.predicate, *loop.initial)), *extra]
-        return self._control(loop, "Loop", inputs, {"body": self._subgraph(loop, 0, parameters)}, nodes)
+        return self._control(
+            loop, "Loop", inputs, {"body": self._subgraph(loop, 0, parameters)}, nodes
+        )
 
     def _control(
         self, step: Cond | Loop, kind: str, inputs: list[Any], graphs: Any, nodes: list[ir.Node]
@@ -154,7 +162,9 @@ class _Nesting:
         node.metadata_props[f"{naming.KEY}.source"] = naming.place_of(step.node)
         for wire, value in zip(step.outputs, node.outputs):
             self._wires[wire] = _typed(value, wire.type)
-        return [_typed(value, Type("number", torch.bool)) for value in node.outputs[len(step.outputs) :]]
+        return [
+            _typed(value, Type("number", torch.bool)) for value in node.outputs[len(step.outputs) :]
+        ]
 
 
 def _add(nodes: list[ir.Node], kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:

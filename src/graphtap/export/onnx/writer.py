@@ -81,7 +81,9 @@ class Onnx(Format):
         dimensions = Dimensions(interface, exported)  # taking ops apart may have added conditions
         report.dimensions = dimensions.all_bounds()
         if interface.body:
-            nesting.nest(program, interface.body, partial(Dimensions, interface, exported), _optimize)
+            nesting.nest(
+                program, interface.body, partial(Dimensions, interface, exported), _optimize
+            )
         else:
             onnx_checks.enforce(program.model.graph, dimensions)
             _optimize(program)
