@@ -156,6 +156,10 @@ SYMBOLIC = {
     "torch.utils._sympy.printers: PythonPrinter": "conditions on sizes, as code",
 }
 EXPORT = {
+    "torch._export.non_strict_utils: _NonStrictTorchFunctionHandler": "calls as export makes them",
+    "torch.utils: _pytree": "the form of a .pt2 file's arguments and results",
+    "torch.utils._sympy.interp: sympy_interp": "a condition on sizes as ops",
+    "torch.utils._sympy.reference: PythonReferenceAnalysis": "the same",
     "torch: _check _assert_async": "the conditions that a file holds under",
     (
         "torch: _native_multi_head_attention _transformer_encoder_layer_fwd"

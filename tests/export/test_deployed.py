@@ -22,18 +22,10 @@ PROGRAMS = {
     for name, build in vars(module).items()
     if inspect.isfunction(build) and not name.startswith("_")
 }
-# For some later input these take another path than the example's.
-BRANCHING = {
-    *("branch_on_a_value", "loop_until_small", "early_exit", "branch_on_a_size"),
-    *(
-        "number_picks_from_a_list",
-        "number_counts_a_loop",
-        "branch_on_a_count",
-        "number_goes_through_text",
-    ),
-}
+# For some later input these take a path that cannot be explored.
+CHECKED = {"number_goes_through_text", "number_counts_a_loop"}
 # These too, but they need no warning, and Core ML keeps to the bounds of its dimensions.
-OUT_OF_BOUNDS = {"branch_on_a_size", "branch_on_an_empty_batch", "table_that_grows"}
+OUT_OF_BOUNDS = {"table_that_grows"}
 REFUSED = {
     "counter_in_a_closure": "state in Python",
     "counter_that_matters_later": "self.calls, which is state in Python",
@@ -44,7 +36,8 @@ REFUSED = {
     "error_that_the_example_raises": "catches an error",
 }
 REFUSED_BY_CORE_ML = {"division_that_may_raise": "cannot raise", "least_integer_as_a_mask": "int32"}
-FAILS_THE_RUN = BRANCHING | OUT_OF_BOUNDS | {"division_that_may_raise"}
+FAILS_THE_RUN = OUT_OF_BOUNDS | {"number_goes_through_text", "division_that_may_raise"}
+FAILS_IN_CORE_ML = {"branch_on_an_empty_batch"}
 
 
 def cases():
@@ -57,7 +50,7 @@ def cases():
 
 
 def refusal_of(name, suffix):
-    if suffix == ".mlpackage" and name in BRANCHING - OUT_OF_BOUNDS:
+    if suffix == ".mlpackage" and name in CHECKED:
         return "cannot fail a run.*torch.where"
     return REFUSED.get(name) or (REFUSED_BY_CORE_ML.get(name) if suffix == ".mlpackage" else None)
 
@@ -72,9 +65,10 @@ def test_a_file_is_never_silently_wrong(name, suffix, tmp_path):
             graph.save(path)
         assert not path.exists()
         return
-    with warns_if(
-        name in BRANCHING - OUT_OF_BOUNDS, "The file fails where the program takes another path"
-    ):
+    is_core_ml = suffix == ".mlpackage"
+    may_fail = name in FAILS_THE_RUN or (is_core_ml and name in FAILS_IN_CORE_ML)
+    is_told = name in CHECKED or (is_core_ml and name == "number_picks_from_a_list")
+    with warns_if(is_told, "where the program (takes another path|raises IndexError)"):
         graph.save(path)
     run, failures = load(path), []
     for x in [example, *later]:
@@ -83,12 +77,12 @@ def test_a_file_is_never_silently_wrong(name, suffix, tmp_path):
             got = run(x)[0]
         except Exception as error:
             failures.append(str(error))
-            assert x is not example and name in FAILS_THE_RUN, error
+            assert x is not example and may_fail, error
             continue
-        got = got.reshape(()) if suffix == ".mlpackage" and not wanted.dim() else got
+        got = got.reshape(()) if is_core_ml and not wanted.dim() else got
         tolerances = {"rtol": 1e-3, "atol": 1e-4} if wanted.is_floating_point() else {}
         torch.testing.assert_close(got.to(wanted.dtype), wanted, equal_nan=True, **tolerances)
-    assert bool(failures) == (name in FAILS_THE_RUN)
+    assert bool(failures) == may_fail
 
 
 def tiny_bert():

@@ -237,8 +237,8 @@ def test_dynamic_dimensions_keep_their_names(path):
 @pytest.mark.parametrize(
     ("program", "rows", "told"),
     [
-        (lambda x: x * 2 if x.shape[0] % 2 == 0 else x, 4, r"only where Mod\(rows, 2\) == 0"),
-        (lambda x: x * 2 if x.shape[0] == 1 else x, 1, "rows is fixed at 1"),
+        (lambda x: x * 2 if x.shape[0] % 2 == 0 else x[0], 4, r"only where Mod\(rows, 2\) == 0"),
+        (lambda x: x * 2 if x.shape[0] == 1 else x[0], 1, "rows is fixed at 1"),
         (lambda x: sum(x), 3, r"test_formats.py:\d+: rows is fixed at 3"),
     ],
 )
@@ -315,7 +315,7 @@ def test_a_file_holds_no_absolute_path(path):
             with torch.autocast("cpu"):
                 x = x @ x
         y = model(x.float())
-        return y if path.suffix == ".mlpackage" or y.isfinite().all() else x
+        return y if path.suffix == ".mlpackage" or y.isfinite().all() else None
 
     with warns_if(path.suffix != ".mlpackage", "a value was True"):
         graphtap.capture(program, torch.randn(1, 3, 8, 8)).save(path)

@@ -58,8 +58,8 @@ def test_a_lowering_that_is_right_only_on_the_example_is_caught(
         graph.save(tmp_path / "m.pt2")
 
 
-def test_check_inputs_that_take_another_branch_are_caught(tmp_path):
-    graph = graphtap.capture(lambda x: x * 2 if x.sum() > 0 else -x, torch.ones(3))
+def test_check_inputs_that_take_an_unexplored_branch_are_caught(tmp_path):
+    graph = graphtap.capture(lambda x: x * 2 if x.sum() > 0 else x.sum(), torch.ones(3))
     with pytest.warns(GraphtapWarning):
         assert (
             graph.save(tmp_path / "a.onnx", check_inputs=[torch.rand(3), {"x": torch.rand(3)}]).runs

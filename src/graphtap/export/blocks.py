@@ -92,7 +92,7 @@ class Loop:
 
 
 def blocks_of(body: Body) -> Iterator[Block]:
-    """In the order of the traced program's inputs and outputs. The first takes the file's inputs."""
+    """In the order of the traced program's inputs. The first block takes those of the file."""
     for step in body.steps:
         if isinstance(step, Block):
             yield step

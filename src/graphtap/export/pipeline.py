@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import io
 import logging
-import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -120,8 +119,6 @@ def _most_complete(interface: Interface, given: list[Case], attempt: Callable[[I
             raise
         except Exception as error:
             reraise_interrupt(error)
-            if os.environ.get("FLOWDEBUG"):
-                raise
             failures.append(error)
     if failures:
         choosing.note_failure(interface, failures[0])

@@ -57,7 +57,7 @@ class _OpenBlock:
         self.mode = FakeTensorMode(shape_env=self.shapes, allow_non_fake_inputs=True)
         self.changed: set[Value] = set()  # what it makes or writes
         self.writes: list[tuple[Node, Value]] = []  # to its inputs
-        self._symbols: dict[Size, torch.SymInt] = {}
+        self._symbols: dict[Size, int | torch.SymInt] = {}
         self._sizes: dict[object, Size] = {}
         scope.steps.append(self.block)
 
@@ -97,7 +97,7 @@ class _OpenBlock:
         )
         self.block.inputs.append(Input(value, wire, example))
 
-    def _symbol(self, size: Size) -> torch.SymInt:
+    def _symbol(self, size: Size) -> int | torch.SymInt:
         if size not in self._symbols:
             example, source = self.scope.examples[size], ConstantSource(f"size{len(self._symbols)}")
             symbol = self.shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
@@ -107,9 +107,9 @@ class _OpenBlock:
     def known(self, source: Any) -> Known:
         """Of a Value or a number. An open size that is new gets an example."""
         thing = self.look_up(source)
-        for size, symbol in reversed(self._symbols.items()):
+        for own, symbol in reversed(self._symbols.items()):
             if isinstance(symbol, torch.SymInt):
-                self._sizes[symbol.node.expr] = size
+                self._sizes[symbol.node.expr] = own
         known = wiring.known_of(thing, self._sizes)
         if isinstance(known, Type) and known.kind != "number":
             numbers = thing.shape if known.kind == "tensor" else [thing]
@@ -198,7 +198,7 @@ class Planner:
         open.changed.update(values_made(node))
         for written in (open.env[value] for value in node.writes if value in open.env):
             for value, wire, _ in open.block.inputs:
-                if wire.type.kind == "tensor" and torch._C._is_alias_of(written, open.env[value]):
+                if wire.type.kind == "tensor" and _share_memory(written, open.env[value]):
                     open.writes.append((node, value))
 
     def _close(self, open: _OpenBlock, live: set[Value], hands_on: bool = True) -> None:
@@ -291,6 +291,10 @@ class Planner:
 def _given(open: _OpenBlock, sources: list[Any], knowns: list[Known]) -> list[Wire]:
     pairs = zip(sources, knowns)
     return [open.give(source, known) for source, known in pairs if isinstance(known, Type)]
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
 
 
 def _reads(node: Node) -> list[Value]:

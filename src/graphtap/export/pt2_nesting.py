@@ -12,7 +12,6 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -26,7 +25,7 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 
 class _Graph:
-    """An fx graph while it is filled. What it uses from outside is known by its wire or its node."""
+    """An fx graph while it is filled. It knows what is outside by its wire or its node."""
 
     def __init__(self, module: torch.nn.Module | None = None) -> None:
         self.graph, self.module = fx.Graph(), module or torch.nn.Module()
@@ -105,9 +104,6 @@ class _Nesting:
             if not (wires and re.search(f"'({wires})'", code))
         ]
         exported.graph_module.graph = graph
-        used = free_symbols([op.meta["val"] for op in graph.find_nodes(op="placeholder")])
-        for symbol in exported.range_constraints.keys() - used:
-            del exported.range_constraints[symbol]
         del signature.input_specs[len(self._weights) + count :]
         signature.output_specs[:] = [
             OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(op.name), None) for op in results
@@ -142,7 +138,8 @@ class _Nesting:
     def _require_sizes(self, into: _Graph, block: Block, given: list[fx.Node]) -> None:
         """What tracing assumed of a block's inputs, which the module checks only of its own."""
         dimensions = Dimensions(self._interface, self._exported, block)
-        tracer, symbols = fx.proxy.GraphAppendingTracer(into.graph), {}
+        tracer = fx.proxy.GraphAppendingTracer(into.graph)
+        symbols: dict[sympy.Symbol, tuple[fx.Node, int]] = {}
         start, conditions = len(into.graph.nodes), dimensions.conditions()
         for index, dim, size in dimensions.open_places():
             is_first = isinstance(size, sympy.Symbol) and size not in symbols

@@ -89,7 +89,7 @@ class Remaker(evaluator.Evaluator):
         elif node.target in numbers.READS:
             args, kwargs = numbers.as_symbols(self.substitute((node.args, node.kwargs)))
             self.env[node.outputs[0]] = Read(numbers.READS[node.target](*args, **kwargs).detach())
-        elif numbers.needs_tensors(node, args := self.substitute(node.args)) or (self.allows_empty and numbers.differs_at_zero(node, args)):
+        elif self._needs_tensors(node, args := self.substitute(node.args)):
             self._compute(node, args)
         elif node.target not in self.format.calls and _is_about_python(node):
             _refuse_unseen_read(node)
@@ -98,6 +98,11 @@ class Remaker(evaluator.Evaluator):
             # Autocast has had its say on the ops that an extension ran.
             with switched(Mode(), Mode(autocast=() if is_in_extension else node.mode.autocast)):
                 self._make(node)
+
+    def _needs_tensors(self, node: Node, args: tuple[object, ...]) -> bool:
+        if numbers.needs_tensors(node, args):
+            return True
+        return self.allows_empty and numbers.differs_at_zero(node, args)
 
     def _inline(self, node: Node) -> None:
         self._within += (node,)

@@ -247,7 +247,7 @@ def keeps_state_in_c(frame: FrameType) -> bool:
 
 
 def pending_operands(frame: FrameType) -> list[object]:
-    """What is on a frame's stack, and will still be after the instruction that it has stopped at."""
+    """What is on a frame's stack, and will still be after its current instruction."""
     code = frame.f_code
     current, following = instruction_at(code, frame.f_lasti)
     if current.opname == "RETURN_GENERATOR" or following is None:

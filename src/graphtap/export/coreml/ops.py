@@ -27,6 +27,7 @@ aten = torch.ops.aten
 _LIBRARY = torch.library.Library("graphtap", "FRAGMENT")
 _LIBRARY.define("output(Tensor x) -> Tensor")
 OUTPUT = torch.ops.graphtap.output.default
+_LIBRARY.impl("output", torch.clone, "CPU")  # torch computes with constants while it traces
 torch.library.register_fake(OUTPUT, torch.empty_like, lib=_LIBRARY)
 
 # coremltools would rename an input or output that has one of these names.

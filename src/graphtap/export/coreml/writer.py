@@ -185,7 +185,10 @@ def _refuse_conditions_on_wires(
         conditions = [f"{name} == {size}" for name, size in dimensions.fixed().items()]
         if conditions := conditions + list(map(dimensions.show, dimensions.conditions())):
             first = next((step.source for step in block.steps if isinstance(step, Node)), None)
-            cause = f"the calls from here on hold only where {conditions[0]}, which Core ML cannot check"
+            cause = (
+                f"the calls from here on hold only where {conditions[0]}, "
+                "which Core ML cannot check"
+            )
             raise ExportError(
                 cause, place=first, remedy="Fix that size, or export to ONNX or .pt2."
             )

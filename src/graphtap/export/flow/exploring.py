@@ -35,8 +35,8 @@ class Lessons:
 
     open_lines: set[Line | None] = field(default_factory=set)  # whose checks can go either way
     fixed_lines: set[Line | None] = field(default_factory=set)  # whose checks never fail
-    widened: set[object] = field(default_factory=set)  # numbers and shapes that a loop changes
-    kept: set[object] = field(default_factory=set)  # those of them whose very values are needed
+    widened: set[Any] = field(default_factory=set)  # numbers and shapes that a loop changes
+    kept: set[Any] = field(default_factory=set)  # those of them whose very values are needed
     counters: set[str] = field(default_factory=set)
     unrolls_ranges: bool = False
 
@@ -210,7 +210,7 @@ class Explorer:
         outcome, step = bool(predicate.sample), len(self._outcomes)
         key = snapshot.key if snapshot.is_whole else (snapshot.key, self._at, self._arm)
         branch = self._branches.get(key)
-        self._passes[snapshot.form[0]] += 1
+        self._passes[snapshot.site] += 1
         if self._is_recording:
             branch = self._arrive(run, snapshot, predicate, key)
             outcome = self._way_on(branch, outcome)
@@ -233,7 +233,7 @@ class Explorer:
             self._widen(snapshot)
             if len(self._branches) >= MOST_BRANCHES:
                 raise Halt(f"the program has over {MOST_BRANCHES} branches that cannot be joined")
-            if not self._is_example and self._passes[snapshot.form[0]] > MOST_PASSES:
+            if not self._is_example and self._passes[snapshot.site] > MOST_PASSES:
                 raise Halt(
                     f"the loop's state has taken another form on each of {MOST_PASSES} passes"
                 )
@@ -252,7 +252,7 @@ class Explorer:
         """Numbers and shapes that keep changing, where all else is the same, are taken to vary."""
         if not snapshot.is_whole:
             return
-        lessons, place = self._lessons, snapshot.form[0]
+        lessons, place = self._lessons, snapshot.place
         details = {
             name[:4] if name[0] is range else (place, name): detail
             for name, detail in snapshot.details.items()

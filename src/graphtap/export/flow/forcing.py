@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
-from types import BuiltinMethodType, CodeType, FrameType
+from types import BuiltinMethodType, CodeType, FrameType, GeneratorType
 from typing import Any, Protocol
 
 import numpy as np
@@ -142,6 +142,10 @@ class _Monitor(recapture.Exporting):
             self._note_operands(not _hands_on(call.function), call.values)
         if _is_drawn_in_python(call.function):
             self.builder.refuse("the program draws a random number in Python")
+        if call.is_direct and call.function is sum and GeneratorType in map(type, call.args[:1]):
+            self._note_operands(False, None)
+            _C.replace_callee(relays.summed)
+            return None
         if call.is_direct and not call.kwargs and (counter := self._counter(call)):
             _C.replace_callee(lambda *_: counter)
             return None
@@ -156,7 +160,8 @@ class _Monitor(recapture.Exporting):
         if not following or following.opname != "GET_ITER":
             return None
         if call.function is range and 1 <= len(call.args) <= 3:
-            start, stop, step = (*((0, *call.args) if len(call.args) == 1 else call.args), 1)[:3]
+            ends: Any = (0, *call.args) if len(call.args) == 1 else call.args
+            start, stop, step = (*ends, 1)[:3]
             is_open = any(map(self._run.opens, (start, stop)))
             name = range_name(frame.f_code, range(start, stop, step or 1))
         elif call.function is itertools.count and len(call.args) <= 2:
@@ -386,7 +391,8 @@ def _watched_frames(root: FrameType, limit: int | None = None) -> list[FrameType
     while frame and frame is not root and len(found) != limit:
         code = frame.f_code
         is_ours = watch.origin(code.co_filename) is watch.Origin.GRAPHTAP
-        if code in relays.CODE or code in watch.RELAYS or (not is_ours and (found or not callees.is_sealed(code))):
+        is_relay = code in relays.CODE or code in watch.RELAYS
+        if is_relay or (not is_ours and (found or not callees.is_sealed(code))):
             found.append(frame)
         frame = frame.f_back
     return found

@@ -16,6 +16,13 @@ def counted(start: int, stop: int | None, step: int, /) -> Iterator[int]:
         start = start + step
 
 
+def summed(items: Iterator[Any], /, start: Any = 0) -> Any:
+    """`sum`, whose total so far would be out of sight in C."""
+    for item in items:
+        start = start + item
+    return start
+
+
 class Picker:
     """Stands for a sequence, or a dict with ints for keys, that is about to be indexed."""
 
@@ -38,4 +45,4 @@ class Picker:
         return items[count - 1]
 
 
-CODE = frozenset([counted.__code__, Picker.__getitem__.__code__])
+CODE = frozenset([counted.__code__, summed.__code__, Picker.__getitem__.__code__])

@@ -1,4 +1,4 @@
-"""Makes one control-flow graph of what several runs recorded, with nothing in it twice or unused."""
+"""Makes one control-flow graph of what several runs recorded, with nothing twice or unused."""
 
 from __future__ import annotations
 

@@ -55,6 +55,16 @@ class Snapshot:
     is_whole: bool = True  # False if C code holds some of the state
 
     @property
+    def place(self) -> Any:
+        """The code and the offset of each frame."""
+        return self.form[0]
+
+    @property
+    def site(self) -> Hashable:
+        """The place, whatever the depth of a recursion."""
+        return frozenset(self.place)
+
+    @property
     def key(self) -> Hashable:
         return tuple(self.form), tuple(self.details.items())
 
@@ -95,6 +105,7 @@ class Walker:
     def written(self, key: Name, place: Place, is_ignored: Callable[[object], bool]) -> None:
         """Of the state from before the call, what differs from then."""
         now, before = place.read(), place.before
+        pairs: list[tuple[object, object]]
         if len(key) > 1:
             pairs = [] if now is before else [(None, now)]
         elif all(type(item) is tuple and len(item) == 2 for item in (*now, *before)):
@@ -109,7 +120,7 @@ class Walker:
             self._items(pairs, key)
 
     def visit(self, thing: Any, name: Name, setter: Setter | None = None) -> None:
-        kind = type(thing)
+        kind: Any = type(thing)
         if kind in (int, float) and setter and id(thing) not in self._builder.numbers.followed:
             if (followed := self._widen(name, thing)) is None:
                 self._note(kind)

@@ -49,7 +49,8 @@ class Journal:
         elif function in (type.__setattr__, type.__delattr__):
             self._note_attribute(thing, args[1], partial(vars(thing).get, args[1], MISSING))
         elif str(getattr(function, "__module__", "")) == "torch._C" and getter_for(function):
-            read = partial(getter_for(function), *args[:-1])
+            getter: Any = getter_for(function)
+            read = partial(getter, *args[:-1])
             place = Place(read, partial(function, *args[:-1]), read())
             self.places.setdefault((function, *args[:-1]), place)
         else:
