@@ -27,7 +27,7 @@ class BuildWithKernels(build_ext):
 extension = Extension(
     "graphtap._C",
     sources=sorted(glob("csrc/*.cpp")),
-    depends=sorted(glob("csrc/*.h")),
+    depends=[*sorted(glob("csrc/*.h")), "src/graphtap/backends/cpu/kernels/team.h"],
     extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-Wall", "-Wextra"],
     language="c++",
 )

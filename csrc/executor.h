@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "../src/graphtap/backends/cpu/kernels/team.h"
 #include "module.h"
 
 namespace graphtap::executor {
@@ -74,7 +75,7 @@ PyObject* release_arenas(PyObject*, PyObject*);
 // False for a while after threads have had to wait for a core.
 bool threads_are_worthwhile();
 
-double now();
+using team::now;
 
 // Memory for one call's temporaries, from a pool that all plans share. Needs the GIL.
 class Arena {

@@ -5,7 +5,6 @@
 #include <bit>
 #include <map>
 
-#include "executor_sharing.h"
 #include "executor_torch.h"
 #include "footprint.h"
 #include "timesheet.h"
@@ -19,8 +18,8 @@ struct Code {
   std::vector<int64_t> words;
   Py_ssize_t inputs = 0, temporaries = 0;
   bool calls_aten = false;
-  // By run, and by the logarithm of its work.
-  std::map<std::pair<const Instruction*, int>, GrainTrials> trials;
+  // By run, and by the logarithm of its work. They need the GIL.
+  std::map<std::pair<const Instruction*, int>, team::GrainTrials> trials;
   std::vector<Stamp> stamps;
   Footprint footprint;  // of the stamped tensors and the constants
   Ref constants;        // a tuple; null until the first call
@@ -176,12 +175,12 @@ class Invocation {
     int64_t work = 0;
     for (const Instruction& kernel : kernels) work += words_[kernel.operands[1]];
     uint32_t threads = 1;
-    if (work >= kLeastSharedRun && threads_are_worthwhile()) torch.thread_count(&threads);
-    GrainTrials* trials = nullptr;
-    if (threads > 1 && work <= kLargestTimedRun) {
+    if (work >= team::kLeastSharedRun && threads_are_worthwhile()) torch.thread_count(&threads);
+    team::GrainTrials* trials = nullptr;
+    if (threads > 1 && work <= team::kLargestTimedRun) {
       trials = &code_.trials[{kernels.data(), std::bit_width(static_cast<uint64_t>(work))}];
     }
-    const int64_t grain = trials ? trials->grain() : kGrains[0];
+    const int64_t grain = trials ? trials->grain() : team::kGrains[0];
     PyThreadState* state = PyEval_SaveThread();
     const double start = trials ? now() : 0;
     const bool good = run_kernels(kernels, words_.data(), threads, grain, seconds);

@@ -27,6 +27,7 @@ _WRITERS = {
     ".onnx": _Writer("export.onnx.writer", _VERIFYING),
     ".pt2": _Writer("export.pt2", _VERIFYING),
     ".mlpackage": _Writer("export.coreml.writer", ("precision", *_VERIFYING)),
+    ".bundle": _Writer("export.bundle.writer", ("name", *_VERIFYING)),
 }
 
 

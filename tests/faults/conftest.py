@@ -9,7 +9,7 @@ class Compiler:
     """A script that stands for the compiler and counts its runs."""
 
     def __init__(self, path):
-        self.path, self._real = path, shutil.which(toolchain._compiler()[0])
+        self.path, self._real = path, shutil.which(toolchain.compiler()[0])
         self.does()
 
     def does(self, first=""):

@@ -59,6 +59,12 @@ def link(
     )
 
 
+def constants_of(plan: Plan, target: Target, inputs: Sequence[object]) -> Sequence[torch.Tensor]:
+    """Only the frozen inputs are read."""
+    resolve = functools.partial(_resolve, target, plan.blobs)
+    return Folder(plan.constants, target, resolve)(*inputs)
+
+
 def _resolve(target: Target, blobs: Sequence[torch.Tensor], static: object) -> object:
     """The tree with what each reference in it stands for."""
     match static:

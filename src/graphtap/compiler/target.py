@@ -77,7 +77,9 @@ class Target(ABC):
     lowerings: Mapping[object, OpLowering]  # by ATen op
     fusion: FusionLimits
     reductions: ReductionLimits
-    has_aten = True  # where its plans run. If not, a slow kernel is better than none
+    # Where its plans run. If not, a slow kernel is better than none, and nothing has eager's
+    # strides: inputs and outputs are contiguous.
+    has_aten = True
 
     @abstractmethod
     def threads(self) -> int:

@@ -20,7 +20,8 @@ def schedule_of(function, x):
 
 
 def test_every_primitive_has_a_spelling():
-    assert PRIMITIVES.keys() <= render.SPELLINGS.keys()
+    own = {name for name, primitive in PRIMITIVES.items() if primitive.kinds != primitive.by_libm}
+    assert own <= render.SPELLINGS.keys()
 
 
 def test_softmax_keeps_its_exponentials_in_its_output():

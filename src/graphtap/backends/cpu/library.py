@@ -57,6 +57,12 @@ def _failing(kernel: LibraryKernel) -> LibraryKernel:
     return kernel._replace(code=f"bad = !{kernel.code}")
 
 
+def _scatter(combination: str) -> LibraryKernel:
+    """Of `a`, which is in the place already, and the new value `b`."""
+    combine = f"[](auto a, auto b) {{ return {combination}; }}"
+    return _row("scatter.h", "gt::scatter", "$out, $x, $size, $places, $values, $count", combine)
+
+
 LIBRARY = {
     "gemm": _row("gemm.h", "gt::gemm", _GEMM, _EPILOGUE),
     "gemm_narrow": _narrow("gemm_narrow.h", "gt::gemm_narrow"),
@@ -99,6 +105,14 @@ LIBRARY = {
         "scatter.h", "add_rows", "$out, $rows, $width, $grad, $indices, $count, $skipped"
     ),
     "running_sums": _row("scatter.h", "running_sums", "$out, $x, $rows, $length"),
+    "scatter_replace": _scatter("b"),
+    "scatter_sum": _scatter("a + b"),
+    "scatter_prod": _scatter("a * b"),
+    "scatter_amax": _scatter("b > a || b != b ? b : a"),
+    "scatter_amin": _scatter("b < a || b != b ? b : a"),
+    "sort_rows": _row(
+        "sort.h", "gt::sort_rows<$descending>", "$out, $places, $x, $rows, $length, $kept"
+    ),
     "search_sorted": _row("search.h", "gt::search_sorted<$right>", "$out", _SEARCH),
     "copy_runs": _row(
         "runs.h", "gt::copy_runs", "$out, $out_stride, $x, $x_stride, $runs, $length"

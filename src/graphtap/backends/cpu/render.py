@@ -9,7 +9,7 @@ from typing import NamedTuple, assert_never
 import torch
 
 from graphtap.backends.cpu import schedule as s
-from graphtap.compiler.ir.expressions import computed_as
+from graphtap.compiler.ir.expressions import calls_libm, computed_as
 from graphtap.compiler.ir.values import View
 
 # The dtypes that kernels handle, by their names in kernels/vector.h.
@@ -189,7 +189,7 @@ def _actions(actions: Iterable[s.Action]) -> list[str]:
 def _action(action: s.Action) -> str:
     match action:
         case s.Define(register, computation):
-            value = _computation(computation, TYPE_NAMES[register.dtype])
+            value = _computation(computation, register.dtype)
             return f"const {_vector_type(register.dtype)} {name(register)} = {value};"
         case s.Store(address, stored):
             lanes = "1" if address.lane_stride == 0 else "lanes"
@@ -204,9 +204,13 @@ def _action(action: s.Action) -> str:
     assert_never(action)
 
 
-def _computation(computation: s.Computation, scalar: str) -> str:
-    """`scalar` is the type of the result's elements."""
+def _computation(computation: s.Computation, dtype: torch.dtype) -> str:
+    """`dtype` is that of the result's elements."""
+    scalar = TYPE_NAMES[dtype]
     match computation:
+        case s.Apply(op, operands) if calls_libm(op, dtype):
+            function = f"[](auto... x) {{ return __builtin_{op}(x...); }}"
+            return f"by_lane({function}, {', '.join(map(name, operands))})"
         case s.Apply(op, operands):
             return SPELLINGS[op].format(*map(name, operands))
         case s.Load(address):

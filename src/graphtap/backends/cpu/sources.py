@@ -25,10 +25,14 @@ INSTRUCTION_SETS = {
     "avx2": ("-mavx2", "-mfma"),
     "portable": (),
 }
-FLAGS = (
-    *("-std=c++17", "-O2", "-fPIC", "-shared", "-pipe", "-w", "-fno-rtti"),
+COMPILE_FLAGS = (
+    *("-std=c++17", "-O2", "-fPIC", "-pipe", "-w", "-fno-rtti"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math"),
     "-fno-semantic-interposition",
+)
+FLAGS = (
+    *COMPILE_FLAGS,
+    "-shared",
     *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
 )
 # Eager rounds after every op, so generated code must not contract a product and a sum.
@@ -45,9 +49,13 @@ def _texts() -> dict[str, str]:
     return {path.name: path.read_text() for path in paths}
 
 
-@functools.cache
 def units_behind(*headers: str) -> tuple[str, ...]:
-    """The .cpp files beside the headers and what those include, each after the ones it calls."""
+    return tuple(name for name in files_behind(*headers) if name.endswith(".cpp"))
+
+
+@functools.cache
+def files_behind(*headers: str) -> tuple[str, ...]:
+    """The headers, the .cpp files beside them and what those include, each after what it needs."""
     seen: set[str] = set()
 
     def visit(name: str) -> Iterable[str]:
@@ -58,7 +66,7 @@ def units_behind(*headers: str) -> tuple[str, ...]:
                 yield from visit(other)
             yield name
 
-    return tuple(name for header in headers for name in visit(header) if name.endswith(".cpp"))
+    return tuple(name for header in headers for name in visit(header))
 
 
 @functools.cache

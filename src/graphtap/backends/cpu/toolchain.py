@@ -74,7 +74,7 @@ def instruction_set() -> str:
     )
 
 
-def _compiler() -> tuple[str, ...]:
+def compiler() -> tuple[str, ...]:
     chosen = os.environ.get("CXX") or next(filter(shutil.which, ("g++", "clang++")), "c++")
     return _words(chosen)
 
@@ -87,11 +87,11 @@ def _words(text: str) -> tuple[str, ...]:
 
 
 def is_available() -> bool:
-    return _compiler() not in _failed
+    return compiler() not in _failed
 
 
 def has_compiler() -> bool:
-    return is_available() and bool(_compiler()) and shutil.which(_compiler()[0]) is not None
+    return is_available() and bool(compiler()) and shutil.which(compiler()[0]) is not None
 
 
 def require_compiler() -> None:
@@ -103,7 +103,7 @@ def require_compiler() -> None:
 def give_up(error: CompilerError) -> None:
     if not is_available():  # another thread has said so
         return
-    _failed.add(_compiler())
+    _failed.add(compiler())
     remedy = "Install g++ or clang++, or name one in CXX"
     message = f"Graphs run on ATen, without native kernels: {error}. {remedy}"
     warn_of_fallback(message)
@@ -124,9 +124,9 @@ def _salt(flags: tuple[str, ...]) -> str:
 
 
 def _command() -> tuple[str, ...]:
-    program, *arguments = _compiler() or ("",)
+    program, *arguments = compiler() or ("",)
     if (path := shutil.which(program)) is None:
-        raise CompilerError(f"no C++ compiler was found as {shlex.join(_compiler())!r}")
+        raise CompilerError(f"no C++ compiler was found as {shlex.join(compiler())!r}")
     flags = _flags()
     arguments += [flag for flag in flags if flag not in arguments]
     return (path, *arguments, f"-Dgt={sources.namespace(flags)}")
@@ -141,8 +141,8 @@ def _processor() -> object:
     )
 
 
-def function_source(name: str, body: str) -> str:
-    signature = f'extern "C" int {name}(const int64_t* args, int thread, int threads)'
+def function_source(name: str, body: str, linkage: str = 'extern "C"') -> str:
+    signature = f"{linkage} int {name}(const int64_t* args, int thread, int threads)"
     return f"{signature} {{\n  bool bad = false;\n{body}\n  return bad;\n}}"
 
 

@@ -38,6 +38,8 @@ class Builder:
         self.node: Node  # the one being lowered
 
     def add(self, operation: Operation) -> None:
+        if isinstance(operation, Loop) and any(s.calls_libm for s in operation.statements):
+            self.aten_is_faster()
         self.operations.append(operation)
         if not (isinstance(operation, HostCall) and operation.is_scalar):
             self.clock += 1

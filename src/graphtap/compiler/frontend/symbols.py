@@ -54,7 +54,7 @@ class Symbols:
         found += [
             (n, SymbolSource("stride", i, dim))
             for i, x in tensors
-            for dim, n in enumerate(x.stride())
+            for dim, n in enumerate(x.stride() if target.has_aten else ())
         ]
         found += [(x, SymbolSource("int", i)) for i, x in enumerate(examples)]
         symbolic = [(n.node, source) for n, source in found if isinstance(n, torch.SymInt)]
@@ -75,10 +75,12 @@ class Symbols:
         if not self._is_addressable(example):
             return None
         shape = _all_known([self.size(n) for n in example.shape])
-        strides = _all_known([self.size(n) for n in example.stride()])
-        if shape is None or strides is None:
+        if shape is None:
             return None
-        return Buffer(name, example.dtype, shape, strides)
+        if not self._target.has_aten:
+            return Buffer(name, example.dtype, shape, sizes.dense_strides(shape))
+        strides = _all_known([self.size(n) for n in example.stride()])
+        return None if strides is None else Buffer(name, example.dtype, shape, strides)
 
     def _is_addressable(self, example: object) -> TypeGuard[torch.Tensor]:
         return (

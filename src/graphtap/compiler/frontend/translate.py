@@ -27,11 +27,19 @@ from graphtap.compiler.ir.operations import Procedure
 from graphtap.compiler.ir.sizes import hint
 from graphtap.compiler.ir.values import Object, Recipe, Unsupported, View
 from graphtap.compiler.target import Target
-from graphtap.graph.trees import all_leaves
+from graphtap.graph.trees import all_leaves, leaves
 
 aten = torch.ops.aten
 
 SIZE_QUERIES = {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default}
+
+
+class NoKernelError(Exception):
+    """A node needs ATen, which the target does not have."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(f"no kernel for {node.target}")
+        self.node = node
 
 
 def translate(module: GraphModule, target: Target, frozen: Collection[int]) -> Procedure:
@@ -137,6 +145,8 @@ class _Translator:
             if folding.is_foldable(self.b, (args, kwargs), expected):
                 return expected if folding.fold(self.b, node, expected) else self._call(node)
             is_empty = any(isinstance(x, View) and 0 in x.shape for x in (*args, expected))
+            if not self.b.target.has_aten and all(0 in x.shape for x in leaves(expected, View)):
+                return expected
             if lowering is None or is_empty:
                 return self._call(node)
         try:
@@ -149,6 +159,8 @@ class _Translator:
         return self._call(node)
 
     def _call(self, node: Node) -> object:
+        if not self.b.target.has_aten:
+            raise NoKernelError(node)
         return call_on_host(self.b, node, self.aliasing, self.written_inputs)
 
 

@@ -31,7 +31,11 @@ class Primitive(NamedTuple):
     kinds: str  # what its operands may be: f float32, d float64, i integer, b bool
     cost: int = 1  # in FLOPs, roughly
     compares: bool = False
+    by_libm: str = ""  # the kinds for which it is the C library's function, an element at a time
 
+
+# ATen and the C library have the same names for these.
+LIBM_UNARY = "tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc".split()
 
 PRIMITIVES = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "fma", "abs"), Primitive("fdi")),
@@ -45,8 +49,12 @@ PRIMITIVES = {
     **dict.fromkeys(("floor_divide", "trunc_divide"), Primitive("i", 100)),
     "sqrt": Primitive("fd", 8),
     "round": Primitive("fd", 4),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), Primitive("f", 20)),
-    **dict.fromkeys(("erf", "sin", "cos"), Primitive("f", 30)),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), Primitive("fd", 20, by_libm="d")),
+    **dict.fromkeys(("erf", "sin", "cos"), Primitive("fd", 30, by_libm="d")),
+    **dict.fromkeys(
+        (*LIBM_UNARY, "pow", "atan2", "hypot", "fmod", "copysign"),
+        Primitive("fd", 200, by_libm="fd"),
+    ),
 }
 
 
@@ -58,6 +66,10 @@ def computed_as(dtype: torch.dtype) -> torch.dtype:
 
 def _kind(dtype: torch.dtype) -> str:
     return {torch.float32: "f", torch.float64: "d", torch.bool: "b"}.get(dtype, "i")
+
+
+def calls_libm(op: str, dtype: torch.dtype) -> bool:
+    return op in PRIMITIVES and _kind(dtype) in PRIMITIVES[op].by_libm
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Operand], Expr]:
@@ -107,6 +119,10 @@ class Expr:
     @property
     def cost(self) -> int:
         return PRIMITIVES[self.op].cost if self.op in PRIMITIVES else int(self.op != "number")
+
+    @property
+    def calls_libm(self) -> bool:
+        return calls_libm(self.op, self.dtype)
 
     @property
     def divides_integers(self) -> bool:

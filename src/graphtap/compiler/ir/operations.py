@@ -37,6 +37,7 @@ class Statement:
     numbers: tuple[Object, ...]
     scattered: frozenset[Buffer]  # read by a gather, so they must be complete and in memory
     can_fail: bool
+    calls_libm: bool
 
     @classmethod
     def of(cls, output: View, expr: Expr, shape: Shape, reduction: str | None = None) -> Statement:
@@ -52,6 +53,7 @@ class Statement:
                 view.buffer for node in nodes if node.op == "gather" for view in node.views
             ),
             can_fail=any(node.can_fail for node in nodes),
+            calls_libm=any(node.calls_libm for node in nodes),
         )
 
 

@@ -23,7 +23,7 @@ def formula(*ops: object, only: str = "") -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for table in [_FORMULAS[only]] if only else _FORMULAS.values():
-            table.update({op: _not_reentered(function) for op in ops})
+            table.update({op: not_reentered(function) for op in ops})
         return function
 
     return register
@@ -35,7 +35,7 @@ def by_parts(*ops: object, only: str = "") -> None:
         table.update(dict.fromkeys(ops))
 
 
-def _not_reentered(function: Formula) -> Formula:
+def not_reentered(function: Formula) -> Formula:
     is_running = False
 
     def run(*args: object, **kwargs: object) -> object:

@@ -24,6 +24,14 @@ GT_INLINE V on_floats(V v) {
     return bits_as<V>(function(doubled(v, AllLanes{})));
 }
 
+// Applies a function of doubles to each lane.
+template <class Function, class V, class... More>
+GT_INLINE V by_lane(Function function, V v, More... more) {
+  for (int lane = 0; lane < kWidth<V>; ++lane)
+    v[lane] = function(double(v[lane]), double(more[lane])...);
+  return v;
+}
+
 template <class V>
 GT_INLINE V multiply_add(V a, V b, V c) {
   if constexpr (kSame<V, Vec>)

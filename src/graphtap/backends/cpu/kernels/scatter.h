@@ -31,4 +31,14 @@ void running_sums(T* out, const T* terms, int64_t rows, int64_t length, int thre
   }
 }
 
+// out = x, then out[places[i]] = combine(out[places[i]], values[i]) for each i in order. One thread
+// does it all, since places may repeat.
+template <class T, class Combine>
+void scatter(T* out, const T* x, int64_t size, const int64_t* places, const T* values,
+             int64_t count, Combine combine, int thread, int) {
+  if (thread != 0) return;
+  __builtin_memcpy(out, x, size * sizeof(T));
+  for (int64_t i = 0; i < count; ++i) out[places[i]] = combine(out[places[i]], values[i]);
+}
+
 }  // namespace gt

@@ -9,7 +9,7 @@ from graphtap.backends.cpu.ops.table import lowers_on_cpu
 from graphtap.backends.cpu.ops.widening import narrowed, widener
 from graphtap.compiler.frontend.builder import Builder
 from graphtap.compiler.frontend.ops.sequences import Multiply, product_of_step
-from graphtap.compiler.ir.expressions import cast, load
+from graphtap.compiler.ir.expressions import cast, computed_as, load
 from graphtap.compiler.ir.operations import Arguments, LibraryCall
 from graphtap.compiler.ir.sizes import hint
 from graphtap.compiler.ir.values import Number, Recipe, Unsupported, View
@@ -54,7 +54,7 @@ def _worth_packing(weight: View) -> bool:
 
 
 def _product(b: Builder, x: View, weight: View) -> View:
-    """Of [batches, m, k] and [batches, k, n], in float32."""
+    """Of [batches, m, k] and [batches, k, n]. 16-bit floats give float32."""
     (batches, m, k), n = x.shape, weight.shape[2]
     if hint(batches) > MANY_BATCHES and hint(m * n * k) <= TINY_PRODUCT:
         b.aten_is_faster()
@@ -63,6 +63,9 @@ def _product(b: Builder, x: View, weight: View) -> View:
     is_by_rows = weight.strides[1] != 1 and not weight.is_constant
     if hint(k) >= MANY_ROWS and max(hint(m), hint(n)) <= FEW_COLUMNS and is_by_rows:
         b.aten_is_faster()
+    if x.dtype is weight.dtype and computed_as(x.dtype) is not torch.float32:
+        b.aten_is_faster()
+        return b.reduce("add", load(x.unsqueeze(3)) * weight.unsqueeze(1), [2]).squeeze(2)
     if weight.strides[0] == 0 and (rows := x.reshape((1, batches * m, k))):
         x, weight = rows, weight.narrow(0, 0, 1)
     product = narrow_product(b, x, weight) or _float_product(b, x, weight)
@@ -133,9 +136,10 @@ def add_product(
     if not isinstance(alpha, int | float) or not isinstance(beta, int | float) or alpha == 0:
         raise Unsupported
     # The factors are rounded as ATen rounds them.
-    factor_dtype = b.meta().dtype if b.node.target is aten.addmv.default else torch.float32
+    dtype = b.meta().dtype
+    factor_dtype = dtype if b.node.target is aten.addmv.default else computed_as(dtype)
     product = load(ADDED[b.node.target](b, x, weight))
     total = product if alpha == 1 else product * cast(alpha, factor_dtype)
     if beta != 0:
         total = total + (load(bias) if beta == 1 else load(bias) * cast(beta, factor_dtype))
-    return b.pointwise(total, b.meta().dtype)
+    return b.pointwise(total, dtype)

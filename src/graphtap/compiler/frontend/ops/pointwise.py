@@ -102,9 +102,13 @@ def _pow(x: Expr, exponent: Operand) -> Expr:
     return POWERS[exponent](x)
 
 
-def _floor(x: Expr) -> Expr:
+def floor(x: Expr) -> Expr:
     nearest = apply("round", x)
     return where(nearest > x, nearest - 1, nearest)
+
+
+def truncated(x: Expr) -> Expr:
+    return where(x < 0, -floor(-x), floor(x))
 
 
 def _sign(x: Expr) -> Expr:
@@ -193,9 +197,9 @@ ARITHMETIC = {
     "reciprocal": Rule(POWERS[-1], 1),
     "rsqrt": Rule(POWERS[-0.5], 1),
     "sign sgn": Rule(_sign, 1),
-    "floor": Rule(_floor, 1),
-    "ceil": Rule(lambda x: -_floor(-x), 1),
-    "trunc": Rule(lambda x: where(x < 0, -_floor(-x), _floor(x)), 1),
+    "floor": Rule(floor, 1),
+    "ceil": Rule(lambda x: -floor(-x), 1),
+    "trunc": Rule(truncated, 1),
     "sigmoid": Rule(sigmoid, 1),
     **{
         op: Rule(unary(op), 1)
@@ -320,12 +324,14 @@ def _lower_each(
     return [_elementwise(b, rule, b.meta(index), row, kwargs) for index, row in enumerate(rows)]
 
 
+def op_named(name: str) -> object:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
 def _register() -> None:
     for name, rule in RULES.items():
-        packet, _, overload = name.partition(".")
-        lowers(getattr(getattr(aten, packet), overload or "default"))(
-            functools.partial(lower_rule, rule)
-        )
+        lowers(op_named(name))(functools.partial(lower_rule, rule))
     for name, rule in FOREACH_RULES.items():
         each = getattr(aten, f"_foreach_{name}", None)
         overloads = [getattr(each, overload) for overload in each.overloads()] if each else []

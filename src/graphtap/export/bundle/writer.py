@@ -1,0 +1,152 @@
+"""The bundle as a format: what is written, and how it is run to verify it."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from graphtap.compiler.frontend.translate import NoKernelError
+from graphtap.errors import ExportError
+from graphtap.export import decompositions
+from graphtap.export.blocks import blocks_of, by_block
+from graphtap.export.bundle import building, cpp, ops
+from graphtap.export.bundle.program import ProgramWriter
+from graphtap.export.bundle.signature import RESERVED, Signature, Slot
+from graphtap.export.dimensions import Dimensions
+from graphtap.export.format import Format, Runner
+from graphtap.export.interface import Interface, identifiers
+from graphtap.export.pipeline import export
+from graphtap.export.report import ExportReport
+from graphtap.graph import Graph
+
+
+def write(graph: Graph, path: Path, *, name: str = "model", **options: Any) -> ExportReport:
+    is_identifier = isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)
+    if not is_identifier or name in (*RESERVED, *_TAKEN):
+        remedy = "Give a word in lower case that C can use as a name, such as 'encoder'."
+        raise ExportError(f"a bundle cannot be named {name!r}", remedy=remedy)
+    building.require_compiler()
+    return export(Bundle(name), graph, path, **options)
+
+
+# By the runtime, or by a library that it links.
+_TAKEN = "c m gomp graphtap team std example main opened inputs outputs call count".split()
+
+
+class Bundle(Format):
+    name, title, suffix, runtime = "bundle", "a bundle", ".bundle", "its own library"
+    is_pure = True
+    has_recurrent_ops = False
+    calls = ops.CALLS
+
+    def __init__(self, library_name: str) -> None:
+        super().__init__()
+        self._library_name = library_name
+
+    def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
+        return identifiers(inputs, RESERVED), identifiers(outputs, RESERVED)
+
+    def example(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous()
+
+    def leaving(self, tensor: Tensor) -> Tensor:
+        """So that each output is an op of its own."""
+        return tensor.clone()
+
+    def write(
+        self, exported: ExportedProgram, interface: Interface, report: ExportReport, path: Path
+    ) -> None:
+        def convert(decomposed: ExportedProgram) -> tuple[ProgramWriter, Signature, Any]:
+            signature = self._signature(decomposed, interface, report)
+            writer = ProgramWriter(decomposed, interface, signature)
+            return writer, signature, writer.functions()
+
+        writer, signature, functions = decompositions.converted(
+            exported, ops.decompositions(), convert, _culprit, "a bundle"
+        )
+        report.dimensions = Dimensions(interface, exported).all_bounds()
+        path.mkdir()
+        weights = writer.compiled.weights.write(path / "weights.safetensors")
+        building.write_sources(path, signature, functions, writer.compiled.kernels, weights)
+        building.build(path, signature.library)
+
+    def _signature(
+        self, exported: ExportedProgram, interface: Interface, report: ExportReport
+    ) -> Signature:
+        by_name = {op.name: op for op in exported.graph.nodes}
+        inputs = [by_name[str(name)] for name in exported.graph_signature.user_inputs]
+        outputs = [by_name[str(name)] for name in exported.graph_signature.user_outputs]
+        if body := interface.body:
+            dealt = by_block(body, outputs, "outputs")
+            wires = {x.wire: op for b in blocks_of(body) for x, op in zip(b.outputs, dealt[b])}
+            outputs = [wires[wire] for wire in body.results]
+        dimensions = Dimensions(interface, exported)
+        signature = Signature(
+            self._library_name,
+            _slots(report.inputs, inputs, dimensions),
+            _slots(report.outputs, outputs, dimensions),
+        )
+        for slot, value in zip(signature.inputs, self.inputs(interface).values()):
+            slot.example_shape = value.shape
+        return signature
+
+    def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
+        """Each run is a process of its own, which has no torch, and so tests what is deployed."""
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            feeds = [
+                x.float() if x.dtype is torch.bfloat16 else x for x in self.feeds(interface, inputs)
+            ]
+            with tempfile.TemporaryDirectory() as folder:
+                given, results = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
+                np.savez(
+                    given, **{name: x.numpy(force=True) for name, x in zip(report.inputs, feeds)}
+                )
+                command = [sys.executable, "-B", "-P", path / "model.py", given, results]
+                done = subprocess.run(command, capture_output=True, errors="replace")
+                if done.returncode:
+                    said = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
+                    raise RuntimeError(said[-1])
+                with np.load(results) as file:
+                    arrays = [torch.from_numpy(file[name]) for name in report.outputs]
+            types = json.loads((path / "model.json").read_bytes())["outputs"]
+            return [x.to(getattr(torch, slot["dtype"])) for x, slot in zip(arrays, types)]
+
+        return run
+
+
+def _slots(names: Sequence[str], nodes: Sequence[fx.Node], dimensions: Dimensions) -> list[Slot]:
+    slots = []
+    for name, value in zip(names, (node.meta["val"] for node in nodes)):
+        if value.dtype not in cpp.C_TYPES or value.device.type != "cpu":
+            cause = f"{name} is {value.dtype} on {value.device}, which a bundle does not have"
+            remedy = (
+                "Capture the program on the CPU, with real, integer or bool inputs and outputs."
+            )
+            raise ExportError(cause, remedy=remedy)
+        slots.append(Slot(name, value.dtype, [_size(size, dimensions) for size in value.shape]))
+    return slots
+
+
+def _size(size: int | torch.SymInt, dimensions: Dimensions) -> int | str:
+    if not isinstance(size, torch.SymInt) or size.node.expr.is_Integer:
+        return int(size)
+    expr = size.node.expr
+    return dimensions.show(expr) if expr.free_symbols <= dimensions.names.keys() else "?"
+
+
+def _culprit(exported: ExportedProgram, error: Exception) -> fx.Node | None:
+    if not isinstance(error, NoKernelError):
+        raise error
+    return error.node
