@@ -159,6 +159,15 @@ def onnx_decompositions() -> dict[Any, Callable[..., object]]:
     return _decomp.create_onnx_friendly_decomposition_table(set(translated))
 
 
+def onnx_library_ops() -> set[object]:
+    """The ops of other libraries that torch.onnx translates, each with its packet."""
+    from torch.onnx._internal.exporter import _registration
+
+    known = _registration.ONNXRegistry.from_torchlib().functions
+    ops = [op for op in known if getattr(op, "namespace", "aten") not in ("aten", "prims")]
+    return {*ops, *(getattr(op, "overloadpacket", op) for op in ops)}
+
+
 def recurrent_loops() -> list[AbstractContextManager[object]]:
     """Patches under which torch.export leaves the length of an LSTM's or a GRU's input open."""
     try:

@@ -16,6 +16,7 @@ from graphtap.cli.output import Output
 from graphtap.errors import GraphtapError
 from graphtap.files.atomic import staged
 from graphtap.graph import Node
+from graphtap.graph.flattening import flattened
 from graphtap.viewer import views
 from graphtap.viewer.outline import Item, outline
 
@@ -55,7 +56,7 @@ def show(options: Namespace, output: Output) -> int:
     models.refuse_unused_flags(options, options.model)
     with output.progress(f"Capturing {options.model}"):
         graph = models.graph_of(options.model, options, values=options.values)
-        root = outline(graph)
+        root = outline(flattened(graph))
     opened = views.open_groups(root, options.depth)
     totals = (
         f"{units.count(root.parameters)} parameters, "

@@ -20,6 +20,7 @@ from graphtap.lowering.scalars import Log
 
 def probe(interface: Interface, calls: list[Node], format: Format) -> Iterator[str]:
     """An assumption for each of these calls. Raises for one that cannot be inlined."""
+    calls = [node for node in calls if not format.converts(node.target)]
     if not calls:
         return
     arguments = reference.arguments_of(interface, calls)

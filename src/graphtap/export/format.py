@@ -71,6 +71,10 @@ class Format:
         """As the file can spell them."""
         return inputs, outputs
 
+    def converts(self, target: object) -> bool:
+        """Whether its converter has a translation of this op from another library."""
+        return False
+
     # Tracing
 
     @contextmanager

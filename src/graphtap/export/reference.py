@@ -181,13 +181,20 @@ def stays_on_known_paths(interface: Interface, case: Case) -> bool:
 
 def arguments_of(interface: Interface, calls: Sequence[Node]) -> dict[Node, Any]:
     """What each of these calls is given for the example inputs, as far as sizes and types go."""
-    found = {}
+    found: dict[Value, Any] = {}
     for _, env in _steps(interface, interface.examples(), SEED, inside=calls):
         found = env
+    for value in (value for call in calls for value in call.inputs):
+        if value not in found and value.same not in found:  # it is made in a region
+            found[value] = _zeros_like(value) if value.is_tensor else value.sample
     return {
         call: map_tree(_detached, evaluator.substitute((call.args, call.kwargs), found))
         for call in calls
     }
+
+
+def _zeros_like(value: Value) -> Tensor:
+    return torch.zeros(value.shape, dtype=value.dtype, device=value.device)
 
 
 def _detached(leaf: object) -> Any:

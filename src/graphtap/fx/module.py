@@ -17,6 +17,11 @@ def to_fx(graph: Graph, level: str) -> fx.GraphModule:
         raise GraphtapError(
             f"there is no level {level!r}", remedy=f"Use one of {', '.join(map(repr, LEVELS))}."
         )
+    if graph.has_regions and level != "call":
+        cause = f"a graph with a cond or a loop has no level {level!r}"
+        raise GraphtapError(
+            cause, remedy="Use level='call', or to_exported_program() for ATen ops."
+        )
     evaluator.require_runnable(graph)
     evaluator.warn_of_escapes(graph)
     needed = trees.leaves(graph.output, Value)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from graphtap.graph import Mode, Node, Value, evaluator, modes, trees
-from graphtap.graph.interpreter import Interpreter
+from graphtap.graph import Mode, Node, Region, Value, evaluator, modes, trees
+from graphtap.graph.interpreter import Interpreter, successful_calls
 from graphtap.graph.signatures import SCRIPTS, short_name
 from graphtap.graph.targets import expect, set_data
 
@@ -64,7 +64,16 @@ class FxWriter(Interpreter[fx.Node]):
 
     def call(self, node: Node) -> None:
         self.switch(node.mode)
-        written = self._write_call(node, *self.argument((node.args, node.kwargs)))
+        args, kwargs = self.argument((node.args, node.kwargs))
+        if node.regions:
+            modules = [
+                self.attribute(_as_module(node, region, self._tensors), node.name)
+                for region in node.regions
+            ]
+            run = run_cond if node.kind == "cond" else run_loop
+            written = self.graph.call_function(run, (*modules, *args))
+        else:
+            written = self._write_call(node, args, kwargs)
         written.meta["graphtap"] = node
         self.bind(node.result, written)
 
@@ -155,6 +164,14 @@ class FxWriter(Interpreter[fx.Node]):
         return self._paths[id(thing)]
 
 
+def _as_module(owner: Node, region: Region, tensors: Mapping[Value, object]) -> fx.GraphModule:
+    """It takes the region's parameters, and then what its owner captures."""
+    writer = FxWriter(owner.mode, tensors)
+    writer.take([*region.parameters, *owner.args[-1]])
+    writer.add(list(successful_calls(region.nodes)))
+    return writer.finish(region.results, owner.kind)
+
+
 def _identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
     return (
@@ -224,6 +241,17 @@ def call_with(
     return function(*args, **kwargs)
 
 
-_EFFECTS: tuple[Callable[..., object], ...] = (expect, set_data, switch, call_with)
+def run_cond(then: nn.Module, otherwise: nn.Module, predicate: object, captured: Any) -> Any:
+    return then(*captured) if predicate else otherwise(*captured)
+
+
+def run_loop(body: nn.Module, goes_on: object, carried: Any, captured: Any) -> Any:
+    while goes_on:
+        goes_on, *carried = body(*carried, *captured)
+    return tuple(carried)
+
+
+_EFFECTS: tuple[Callable[..., object], ...]
+_EFFECTS = (expect, set_data, switch, call_with, run_cond, run_loop)
 for _effect in _EFFECTS:  # or eliminate_dead_code() would drop them
     fx.node.has_side_effect(_effect)

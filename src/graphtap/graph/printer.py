@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from graphtap.graph.ir import Graph, Node, Value
 
 _LONGEST_LITERAL = 60
-_TITLES = {"cond": ("then", "else"), "loop": ("body",)}
+REGION_TITLES = {"cond": ("then", "else"), "loop": ("body",)}
 
 
 def show_graph(graph: Graph) -> str:
@@ -29,7 +29,7 @@ def show_graph(graph: Graph) -> str:
 def _lines(nodes: Iterable[Node], indent: str) -> Iterator[str]:
     for node in nodes:
         yield indent + show_node(node)
-        for title, region in zip(_TITLES.get(node.kind, ()), node.regions):
+        for title, region in zip(REGION_TITLES.get(node.kind, ()), node.regions):
             parameters = ", ".join(f"{value!r}: {show_type(value)}" for value in region.parameters)
             yield printable(
                 f"{indent}  {title}({parameters}):" if parameters else f"{indent}  {title}:"

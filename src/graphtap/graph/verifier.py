@@ -75,6 +75,8 @@ def _faults(
         yield "it refers to a node that does not come before it"
     if any(value.node is not node for value in node.outputs):
         yield "an output belongs to another node"
+    if any(inner.regions or inner.kind in _FORMS for inner in node.walk()):
+        yield "a cond or a loop is among its inner nodes"
     yield from _dataflow_faults([node], defined)
 
 

@@ -113,7 +113,7 @@ def _functions() -> dict[str, object]:
         ("operator", operator, _OPERATORS.split()),
         ("math", math, _compiled_in(math)),
         ("builtins", builtins, _BUILTINS.split()),
-        ("graphtap", targets, ["expect", "set_data", "unseen"]),
+        ("graphtap", targets, ["cond", "expect", "loop", "set_data", "unseen"]),
     ]
     found = [
         (prefix, name, getattr(space, name, None))

@@ -18,7 +18,7 @@ import torch
 from graphtap.errors import GraphtapError, GraphtapWarning
 from graphtap.files.atomic import named_after
 from graphtap.files.paths import find_again
-from graphtap.graph import Graph, Mode, Node, Scope, Source, Stats, Value, Varies, ir
+from graphtap.graph import Graph, Mode, Node, Region, Scope, Source, Stats, Value, Varies, ir
 from graphtap.graph.targets import Unbound
 from graphtap.graph.trees import leaves
 from graphtap.graph.verifier import verify
@@ -85,6 +85,7 @@ class _Reader:
         self._parameters: list[tuple[Unbound, list[object]]] = []
         self._modes, self._sources = list[Mode](), list[Source]()
         self._scopes, self._values = list[Scope](), list[Value]()
+        self._nodes: list[Node] = []  # with those in regions
 
     def read(self, document: dict[str, object]) -> None:
         graph, top = self._graph, Row(document)
@@ -92,7 +93,7 @@ class _Reader:
         top.take("format", str), top.take("torch", str, "")
         graph.name, graph.complete = top.take("name", str), top.take("complete", bool)
         rows = top.take("nodes", list)
-        graph.nodes = [Node("", "op") for _ in rows]
+        self._nodes = [Node("", "op") for _ in rows]
         for key, item in top.take("symbols", dict).items():
             with self._row(f"symbols[{key!r:.40}]", item) as row:
                 self._add_symbol(key, row)
@@ -118,9 +119,11 @@ class _Reader:
             function.parameters = [
                 self._parameter(*checked(item, list, "a parameter")) for item in parameters
             ]
-        for position, (node, item) in enumerate(zip(graph.nodes, rows)):
+        for position, (node, item) in enumerate(zip(self._nodes, rows)):
             with self._row(f"nodes[{position}]", item) as row:
+                node.regions = row.each("regions", self._region) if version > 1 else ()
                 self._fill(node, row, Node("", "op", mode=graph.mode), 0)
+        graph.nodes = _outermost(self._nodes)
         verify(graph)
         self._verify_owners()
 
@@ -178,7 +181,7 @@ class _Reader:
         return at(self._values, position, "value")  # type: ignore[no-any-return]
 
     def _new_value(self, row: Row) -> Value:
-        value = Value(at(self._graph.nodes, row.take("node", int), "node"))
+        value = Value(at(self._nodes, row.take("node", int), "node"))
         if "dtype" in row.left:
             _describe_tensor(value, row)
         else:
@@ -197,7 +200,7 @@ class _Reader:
     def _fill(self, node: Node, row: Row, outer: Node, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise MalformedError(f"nodes nest more than {MAX_DEPTH} deep")
-        nodes = self._graph.nodes
+        nodes = self._nodes
         node.name, node.kind = row.take("name", str), row.choose("kind", get_args(ir.Kind))
         self._fill_call(node, row)
         node.result = self._literal(row.take("result", None, None))
@@ -226,6 +229,19 @@ class _Reader:
             with self._row(f"{self.where}.inner[{position}]", item) as part:
                 self._fill(node.inner[position], part, node, depth + 1)
 
+    def _region(self, item: object) -> Region:
+        with self._row(f"{self.where}.regions", item) as row:
+            return Region(
+                list(row.each("nodes", lambda position: at(self._nodes, position, "node"))),
+                row.each("parameters", self._value),
+                row.each("results", self._literal),
+                dict(row.each("shapes", self._shape)),
+            )
+
+    def _shape(self, item: object) -> tuple[Value, tuple[int, ...]]:
+        position, shape = checked(item, list, "a value and its shape")
+        return self._value(position), tuple(map(count, checked(shape, list, "a shape")))
+
     def _fill_call(self, node: Node, row: Row) -> None:
         node.args, node.names = row.each("args", self._literal), row.each("names", string)
         node.kwargs = {
@@ -242,10 +258,28 @@ class _Reader:
 
     def _verify_owners(self) -> None:
         """A value's name comes from its place in the node that made it."""
-        owners = {value: node for node in self._graph.nodes for value in ir.values_made(node)}
+        owners = {value: node for node in self._nodes for value in ir.values_made(node)}
+        for node in self._nodes:
+            owners |= {value: node for region in node.regions for value in region.parameters}
         for position, value in enumerate(self._values):
             if owners.get(value) is not value.node:
                 raise MalformedError(f"values[{position}] is not made by the node that it names")
+
+
+def _outermost(table: list[Node]) -> list[Node]:
+    """In the table, each node is followed by those in its regions."""
+    rest = iter(table)
+
+    def pass_regions(owner: Node, depth: int) -> Node:
+        if depth > MAX_DEPTH:
+            raise MalformedError(f"regions nest more than {MAX_DEPTH} deep")
+        for node in (node for region in owner.regions for node in region.nodes):
+            if next(rest, None) is not node:
+                raise MalformedError(f"the regions of {owner.name} are not the rows that follow it")
+            pass_regions(node, depth + 1)
+        return owner
+
+    return [pass_regions(node, 0) for node in rest]
 
 
 def _device_type(name: str) -> str:

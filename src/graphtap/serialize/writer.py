@@ -13,7 +13,8 @@ import torch
 
 from graphtap.errors import GraphtapError
 from graphtap.files.paths import make_portable, without_folders
-from graphtap.graph import Graph, Mode, Node, Scope, Source, Value, signatures
+from graphtap.graph import Graph, Mode, Node, Region, Scope, Source, Value, signatures
+from graphtap.graph.ir import all_nodes
 from graphtap.graph.printer import show_leaf
 from graphtap.graph.verifier import verify
 from graphtap.serialize import (
@@ -78,7 +79,7 @@ def _without_defaults(**row: object) -> Row:
 class _Writer:
     def __init__(self, graph: Graph, weights: Weights | None) -> None:
         self._graph, self._weights = graph, weights
-        self._nodes = {node: position for position, node in enumerate(graph.nodes)}
+        self._nodes = {node: position for position, node in enumerate(all_nodes(graph.nodes))}
         self._mode = _Table(_mode_row)
         self._sources: dict[Source, int] = {}  # their rows are made together, at the end
         self._scope, self._value = _Table(self._scope_row), _Table(self._value_row)
@@ -101,7 +102,7 @@ class _Writer:
             "mode": self._mode(graph.mode),
             "arguments": {name: self._literal(tree) for name, tree in graph.arguments.items()},
         }
-        nodes = [_dumps(self._node_row(node, None, 0)) for node in graph.nodes]
+        nodes = [_dumps(self._node_row(node, None, 0)) for node in self._nodes]
         return {
             **{key: _dumps(item) for key, item in head.items()},
             "symbols": _block(
@@ -129,6 +130,7 @@ class _Writer:
             forward=node.forward and self._nodes[node.forward],
             marks=sorted(node.marks),
             inner=[self._node_row(part, node, depth + 1) for part in node.inner],
+            regions=list(map(self._region_row, node.regions)),
         )
         if node.result is not None:
             row["result"] = self._literal(node.result)
@@ -142,6 +144,14 @@ class _Writer:
             if getattr(node, key) != getattr(around, key):
                 row[key] = encode(getattr(node, key))
         return row
+
+    def _region_row(self, region: Region) -> Row:
+        return _without_defaults(
+            parameters=list(map(self._value, region.parameters)),
+            nodes=[self._nodes[node] for node in region.nodes],
+            results=self._literal(list(region.results)),
+            shapes=[[self._value(value), shape] for value, shape in region.shapes.items()],
+        )
 
     def _source(self, source: Source | None) -> int | None:
         return None if source is None else self._sources.setdefault(source, len(self._sources))

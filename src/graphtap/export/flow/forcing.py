@@ -31,6 +31,7 @@ from graphtap.export.reference import Case
 from graphtap.frames import cpython, watch
 from graphtap.graph import Graph, Node, Source, Value, Varies
 from graphtap.graph.modes import current_mode
+from graphtap.graph.signatures import short_name
 from graphtap.graph.targets import set_data
 from graphtap.monitor import Hints, callees
 from graphtap.monitor.context import Call, Context
@@ -39,7 +40,7 @@ from graphtap.monitor.state import kinds
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.numbers import Numbers, Pending
 from graphtap.monitor.state.updates import Updates
-from graphtap.recorder import Recorder
+from graphtap.recorder import Recorder, extensions
 from graphtap.recorder.session import declare_program
 from graphtap.runtime.interrupts import RestoreOnInterrupt
 
@@ -262,6 +263,8 @@ class Run:
         def before_call(target: Any) -> None:
             if target is set_data or target == Tensor.data.__set__:  # type: ignore[attr-defined]
                 before_write(given[0])
+            if extensions.is_extension(target):  # its code may crash on what a check kept from it
+                self.require_allowed(f"the program calls the extension {short_name(target)}")
             calling(target)
 
         observer.writes, observer.arguments, observer.calling = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -43,6 +43,13 @@ class Onnx(Format):
     def leaving(self, tensor: Tensor) -> Tensor:
         """Each output needs an op of its own, to which checks can be tied."""
         return tensor.clone()
+
+    def converts(self, target: object) -> bool:
+        return target in self._library_ops
+
+    @cached_property
+    def _library_ops(self) -> set[object]:
+        return torch_details.onnx_library_ops()
 
     def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, object]) -> list[Tensor]:
         if callable(lowering):

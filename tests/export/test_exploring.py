@@ -1,0 +1,115 @@
+"""Exploring an arm leaves no trace, and an arm that cannot be explored stays a check."""
+
+import logging
+import random
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import graphtap
+from graphtap import CheckFailedError
+
+TAKEN, OTHER = torch.ones(3), -torch.ones(3)
+LAST = None
+
+
+def with_other_arm(arm):
+    def program(x):
+        if x.sum() < 0:
+            arm(x)
+            return x - 1
+        return x * 2
+
+    return program, graphtap.capture(program, TAKEN).explore()
+
+
+class Notes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.table, self.array = [], {}, np.zeros(2)
+        self.register_buffer("total", torch.zeros(3))
+
+
+def test_what_an_arm_changes_is_undone(capfd):
+    notes, state = Notes(), torch.get_rng_state()
+
+    def arm(x):
+        global LAST
+        LAST = notes.last = notes.table["x"] = x
+        notes.seen.append(1)
+        notes.total.add_(x)
+        torch.rand(2)
+        print("negative")
+        print("negative", file=sys.stderr)
+        warnings.warn("negative", stacklevel=1)
+
+    _, graph = with_other_arm(arm)
+    assert graph.find(kind="cond")
+    assert (LAST, notes.seen, notes.table, notes.total.tolist()) == (None, [], {}, [0, 0, 0])
+    assert not hasattr(notes, "last") and torch.equal(state, torch.get_rng_state())
+    assert capfd.readouterr() == ("", "")
+
+
+def lasting_effects(folder, notes, generator):
+    return {
+        "open": lambda x: open(folder / "log", "w").close(),
+        "path": lambda x: (folder / "log").write_text("negative"),
+        "mkdir": lambda x: (folder / "log").mkdir(),
+        "save": lambda x: torch.save(x, folder / "log"),
+        "numpy file": lambda x: np.save(folder / "log", notes.array),
+        "array": lambda x: notes.array.fill(1),
+        "array item": lambda x: notes.array.__setitem__(0, 1),
+        "random": lambda x: random.random(),
+        "generator": lambda x: torch.rand(2, generator=generator),
+        "seed": lambda x: generator.manual_seed(5),
+        "iterator": lambda x: next(notes.items),
+        "python generator": lambda x: next(notes.lazy),
+        "logging": lambda x: logging.getLogger(__name__).critical("negative"),
+    }
+
+
+@pytest.mark.parametrize("name", lasting_effects(None, None, None))
+def test_an_arm_does_nothing_that_would_last(name, tmp_path, caplog):
+    notes, generator = Notes(), torch.Generator()
+    notes.items, notes.lazy = iter([1, 2]), (i for i in [1, 2])
+    states = random.getstate(), generator.get_state().tolist()
+    program, graph = with_other_arm(lasting_effects(tmp_path, notes, generator)[name])
+    assert not list(tmp_path.iterdir()) and not notes.array.any() and "negative" not in caplog.text
+    assert (random.getstate(), generator.get_state().tolist()) == states
+    assert next(notes.items) == next(notes.lazy) == 1
+    torch.testing.assert_close(graph(TAKEN), program(TAKEN))
+
+
+def test_an_arm_that_cannot_be_explored_is_a_check(tmp_path):
+    _, graph = with_other_arm(lambda x: (tmp_path / "log").touch())
+    with pytest.raises(CheckFailedError, match=r"test_exploring\.py:\d+"):
+        graph(OTHER)
+
+
+def test_an_arm_that_only_raises_is_an_assertion(tmp_path):
+    def program(x):
+        if (x < 0).any():
+            raise ValueError("x is negative")
+        return x.sqrt()
+
+    assert not graphtap.capture(program, TAKEN).save(tmp_path / "m.pt2").assumptions
+    with pytest.raises(RuntimeError, match="raises ValueError: x is negative"):
+        torch.export.load(tmp_path / "m.pt2").module()(OTHER)
+
+
+def test_a_result_that_depends_on_what_an_arm_stored_is_not_joined():
+    notes = Notes()
+    notes.scale = 1.0
+
+    def program(x):
+        if x.sum() < 0:
+            notes.scale = 2.0
+        return x * notes.scale
+
+    with pytest.raises(graphtap.ExportError, match="scale, which is state in Python"):
+        graphtap.capture(program, TAKEN).explore()
+    assert notes.scale == 1
