@@ -1,5 +1,7 @@
 """Runs exported files as their users would."""
 
+import runpy
+import types
 from contextlib import nullcontext
 
 import pytest
@@ -13,9 +15,18 @@ def warns_if(condition, match):
     return pytest.warns(GraphtapWarning, match=match) if condition else nullcontext()
 
 
+def loader_of(bundle):
+    return types.SimpleNamespace(**runpy.run_path(str(bundle / "model.py")))
+
+
+def load_bundle(path):
+    run = loader_of(path).run
+    return lambda inputs: run(*(tensor.numpy(force=True) for tensor in inputs))
+
+
 def load(path):
     """A function from arguments, in any containers, to the list of the file's outputs."""
-    run = LOADERS[path.suffix](path)
+    run = load_bundle(path) if path.suffix == ".bundle" else LOADERS[path.suffix](path)
     return lambda *args: [torch.as_tensor(result) for result in run(tensors(args))]
 
 

@@ -10,7 +10,7 @@ from export.files import load, warns_if
 import graphtap
 from graphtap.errors import ExportError
 
-SUFFIXES = [".pt2", ".onnx", ".mlpackage"]
+SUFFIXES = [".pt2", ".onnx", ".mlpackage", ".bundle"]
 PROGRAMS = {
     name: build
     for name, build in vars(branching).items()

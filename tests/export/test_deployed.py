@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import graphtap
 from graphtap.errors import ExportError
 
-SUFFIXES = [".pt2", ".onnx", ".mlpackage"]
+SUFFIXES = [".pt2", ".onnx", ".mlpackage", ".bundle"]
 PROGRAMS = {
     name: build
     for module in (deployed, deployed_more)

@@ -107,12 +107,26 @@ def _prepare(part: Path, main: Path, scratch: Scratch, stack: ExitStack) -> tupl
             "this is a folder" if path.is_dir() else "this is a file, and the package is a folder"
         )
         raise GraphtapError(cause, place=path, remedy="Choose another name.")
+    if path.is_dir():
+        _keep_strangers(path, part)
     if _real(path).parent != _real(main).parent:
         scratch = stack.enter_context(_scratch_for(path))
         part = Path(shutil.move(part, scratch.new))
     with suppress(PermissionError):  # some file systems have no permissions
         _give_permissions(part, [path, main], scratch)
     return part, _real(path), scratch.old
+
+
+def _keep_strangers(old: Path, new: Path) -> None:
+    """What the user has put in a package's folder stays there."""
+    ours = set(os.listdir(new))
+    shutil.copytree(
+        old,
+        new,
+        symlinks=True,
+        ignore=lambda folder, _: ours if folder == os.fspath(old) else (),
+        dirs_exist_ok=True,
+    )
 
 
 def _give_permissions(part: Path, models: list[Path], scratch: Scratch) -> None:

@@ -38,7 +38,7 @@ class NoKernelError(Exception):
     """A node needs ATen, which the target does not have."""
 
     def __init__(self, node: Node) -> None:
-        super().__init__(f"no kernel for {node.target}")
+        super().__init__("graphtap has no kernel for it, or none for these dtypes and options")
         self.node = node
 
 

@@ -92,7 +92,7 @@ class BlockWriter:
             self._require(self._spell(_expr(holds)), f"{options[0]}, in {described(op)}")
             return
         assert isinstance(operand, fx.Node)
-        tensor, dtype = self._tensors[operand], operand.meta["val"].dtype
+        tensor, dtype = self._tensor(operand), operand.meta["val"].dtype
         item = f"{tensor}.item<{cpp.C_TYPES[dtype]}>()"
         if op.target in parts.TENSOR_ASSERTIONS:
             self._require(item, str(options[0]) if options else f"{described(op)} failed")
@@ -125,6 +125,13 @@ class BlockWriter:
         self._lines.append(
             f"const {'int64_t' if new[0].is_integer else 'double'} {variable} = {value};"
         )
+
+    def _tensor(self, op: fx.Node) -> str:
+        if op not in self._compiled.frozen:
+            return self._tensors[op]
+        name, weight = self._compiled.frozen[op]
+        address = f"call.weights({self._compiled.weights.add(name, weight.contiguous())})"
+        return f"Tensor::at({address}, Shape{{{', '.join(map(str, weight.shape))}}})"
 
     def _new_tensor(self, op: fx.Node) -> str:
         return self._tensors.setdefault(op, f"t{len(self._tensors)}")

@@ -20,7 +20,8 @@ aten = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 READS = (aten._local_scalar_dense.default, aten.item.default, aten.is_nonzero.default)
 TENSOR_ASSERTIONS = (aten._assert_async.msg, aten._assert_async.default)
-ASSERTIONS = (*TENSOR_ASSERTIONS, aten._assert_scalar.default)
+# These matter though nothing uses their results.
+EFFECTS = (*TENSOR_ASSERTIONS, aten._assert_scalar.default, torch.ops.higher_order.with_effects)
 
 
 @dataclass(eq=False)

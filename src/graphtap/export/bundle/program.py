@@ -25,17 +25,16 @@ class ProgramWriter:
         self, exported: ExportedProgram, interface: Interface, signature: Signature
     ) -> None:
         self._exported, self._interface, self._signature = exported, interface, signature
-        graph = exported.graph
-        placeholders = {op.name: op for op in graph.find_nodes(op="placeholder")}
+        ops = {op.name: op for op in exported.graph.nodes}
         tensors = {**exported.state_dict, **exported.constants}
         frozen: dict[fx.Node, tuple[str, Tensor]] = {}
         self._inputs: list[fx.Node] = []
         for spec in exported.graph_signature.input_specs:
             if spec.kind is InputKind.USER_INPUT:
-                self._inputs.append(placeholders[spec.arg.name])
-            else:
-                frozen[placeholders[spec.arg.name]] = str(spec.target), tensors[str(spec.target)]
-        self._outputs: list[fx.Node] = list(graph.output_node().args[0])  # type: ignore[arg-type]
+                self._inputs.append(ops[spec.arg.name])
+            elif spec.kind is not InputKind.TOKEN:
+                frozen[ops[spec.arg.name]] = str(spec.target), tensors[str(spec.target)]
+        self._outputs = [ops[str(name)] for name in exported.graph_signature.user_outputs]
         self.compiled = Compiled(frozen)
         self._wires: dict[Wire, str] = {}
         self._functions: dict[Block, str] = {}
@@ -56,8 +55,8 @@ class ProgramWriter:
             lines += self._body(body)
             results = [self._wires[wire] for wire in body.results]
         else:
-            assertions = [op for op in self._exported.graph.nodes if op.target in parts.ASSERTIONS]
-            blocks = [self._block("block0", None, self._inputs, self._outputs, assertions)]
+            effects = [op for op in self._exported.graph.nodes if op.target in parts.EFFECTS]
+            blocks = [self._block("block0", None, self._inputs, self._outputs, effects)]
             results = [f"out{i}" for i in range(len(self._outputs))]
             lines += _call("block0", given, results)
         for result, slot in zip(results, signature.outputs, strict=True):
@@ -74,7 +73,7 @@ class ProgramWriter:
         functions = []
         for number, block in enumerate(inputs):
             name = self._functions[block] = f"block{number}"
-            own = [op for op in owners if op.target in parts.ASSERTIONS and owners[op] is block]
+            own = [op for op in owners if op.target in parts.EFFECTS and owners[op] is block]
             inner = block if number else None
             functions.append(self._block(name, inner, inputs[block], outputs[block], own))
         return functions
@@ -85,7 +84,7 @@ class ProgramWriter:
         inner: Block | None,
         inputs: Sequence[fx.Node],
         outputs: Sequence[fx.Node],
-        assertions: Sequence[fx.Node],
+        effects: Sequence[fx.Node],
     ) -> list[str]:
         """`inner` is None for the block that takes the bundle's inputs."""
         writer = BlockWriter(self.compiled, Dimensions(self._interface, self._exported, inner))
@@ -95,7 +94,7 @@ class ProgramWriter:
             writer.take(inputs, [slot.name for slot in self._signature.inputs])
             writer.require_bounds()
         writer.require_conditions()
-        needed = parts.needed_by([*outputs, *assertions])
+        needed = parts.needed_by([*outputs, *effects])
         ops = [op for op in self._exported.graph.nodes if op in needed and op.op != "placeholder"]
         return writer.function(name, ops, outputs)
 

@@ -23,6 +23,11 @@ class Tensor {
   Tensor(Shape shape, int64_t element_bytes);
   // The caller's memory. `name` is for errors.
   Tensor(const char* name, const void* data, const int64_t* shape, int rank, int64_t element_bytes);
+  static Tensor at(int64_t address, Shape shape) {
+    Tensor weight;
+    weight.shape_ = std::move(shape), weight.data_ = reinterpret_cast<void*>(address);
+    return weight;
+  }
 
   int64_t size(int dim) const { return shape_[dim]; }
   int64_t address() const { return reinterpret_cast<int64_t>(data_); }

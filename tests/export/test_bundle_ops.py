@@ -1,0 +1,121 @@
+"""The kernels that only a bundle has, and whole models. Many ops share one export."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from export.files import assert_runs_like, load
+from torch import nn
+
+import graphtap
+
+
+def save(program, example, dynamic, tmp_path):
+    with torch.no_grad():
+        graphtap.capture(program, example, dynamic=dynamic).save(path := tmp_path / "x.bundle")
+    return path
+
+
+def elementwise(x, y):
+    z = x.double()
+    return (
+        x.atan() + x.sinh() + x.log2() + x.erfc(),
+        x.abs() ** y + 2**x + x.abs() ** 1.7 + torch.atan2(x, y),
+        torch.stack([x % y, x // y, x.fmod(y), torch.div(x, y, rounding_mode="trunc")]),
+        z.exp().softmax(1) @ y.double().T,
+        x.long() ** 3 + x.cumsum(1) + x.prod(0),
+        x * len(x) ** -0.5,
+    )
+
+
+def scattering(x, y):
+    rows, columns = y.abs().long().flatten() % len(x), (y * 9).long() % 4
+    put, masked = x.clone(), x.clone()
+    put[rows[:1] - len(x), 1:] = 7
+    masked[y > 0] = x[y > 0] * 2
+    return (
+        put,
+        masked,
+        x.index_add(0, rows, y.flatten()[:, None].expand(-1, 4), alpha=2),
+        x.scatter_add(1, columns, y) + x.scatter(1, columns[:, :1], 3.0),
+        x.scatter_reduce(1, columns, y, "amax", include_self=False),
+        x.scatter_reduce(1, columns, y, "mean"),
+        x.T.index_put((columns[:, 0],), y[:, 0], accumulate=True),
+    )
+
+
+def ordering(x, y):
+    return (
+        *x.sort(0, descending=True),
+        *y.topk(2),
+        y.round().argsort(stable=True),
+        x.unfold(1, 2, 2).sum(-1) + x.diagonal(1).sum(),
+        (x > 1).nonzero(),
+        x[y[:, 0] > 0].sum(0),
+    )
+
+
+@pytest.mark.parametrize(
+    "program",
+    [scattering, *(pytest.param(x, marks=pytest.mark.slow) for x in (elementwise, ordering))],
+)
+def test_ops_that_a_replay_leaves_to_aten(program, tmp_path):
+    dynamic = {"x": {0: "rows"}, "y": {0: "rows"}}
+    path = save(program, tuple(torch.randn(2, 6, 4)), dynamic, tmp_path)
+    for rows in (3, 37):
+        assert_runs_like(path, program, *(torch.randn(2, rows, 4) * 3))
+
+
+class Segmenter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU())
+        self.grouped = nn.Conv2d(16, 16, 3, padding=1, groups=4, padding_mode="reflect")
+        self.up = nn.ConvTranspose2d(16, 2, 2, 2)
+
+    def forward(self, image):
+        x = F.group_norm(self.grouped(F.max_pool2d(self.stem(image), 2)), 4)
+        x = F.interpolate(x, scale_factor=2, mode="bilinear") + F.adaptive_avg_pool2d(x, 1)
+        return self.up(x)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_images_of_any_size(tmp_path):
+    model, dynamic = Segmenter().eval(), {"image": ("batch", None, "height", "width")}
+    path = save(model, torch.randn(2, 3, 32, 40), dynamic, tmp_path)
+    for shape in [(1, 3, 17, 23), (3, 3, 64, 8)]:
+        assert_runs_like(path, model, torch.randn(shape))
+    with pytest.raises(RuntimeError, match="height"):
+        load(path)(torch.randn(1, 3, 2, 23))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_recurrent_network(tmp_path):
+    model = nn.LSTM(5, 8, num_layers=2, batch_first=True).eval()
+    path = save(model, torch.randn(2, 6, 5), {"input": {0: "batch"}}, tmp_path)
+    assert_runs_like(path, model, torch.randn(5, 6, 5))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bits", "share"), [(16, 0.55), (8, 0.35), (4, 0.25)])
+@torch.no_grad()
+def test_narrow_weights_stay_narrow(bits, share, tmp_path):
+    from torchao import quantization as q
+
+    sizes = {"vocab_size": 99, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
+    model = hf.LlamaModel(config).eval()
+    in_float32 = sum(weight.nbytes for weight in model.parameters())
+    if bits == 16:
+        model.bfloat16()
+    elif bits == 8:
+        q.quantize_(model, q.Int8WeightOnlyConfig())
+    else:
+        q.quantize_(model, q.IntxWeightOnlyConfig(torch.int4, q.PerGroup(32)))
+    path = save(model, torch.randint(99, (2, 7)), {"input_ids": ("batch", "length")}, tmp_path)
+    assert (path / "weights.safetensors").stat().st_size < share * in_float32
+    ids = torch.randint(99, (3, 20))
+    expected = model(ids).last_hidden_state.float()
+    assert (load(path)(ids)[0] - expected).norm() < expected.norm() * (0.02 if bits == 16 else 1e-5)
