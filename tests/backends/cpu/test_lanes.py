@@ -1,7 +1,6 @@
 """Loops over bytes, loops of one element at a time, and loops in strips."""
 
 import torch
-
 from backends.cpu.kernel_checks import check, every_isa, random, seeded  # noqa: F401
 
 
@@ -45,5 +44,8 @@ def test_integer_division_is_exact_on_both_sides_of_what_doubles_hold(isa):
     divisors = torch.randint(1, 1 << 20, (3, 64)) * torch.tensor([1, -1]).repeat(32)
     sizes = torch.tensor([[1 << 20], [(1 << 51) - 1], [1 << 62]])
     almost_multiples = sizes // divisors * divisors - torch.randint(2, (3, 64))
-    both = lambda a, b: (a // b, a % b, torch.div(-a, b, rounding_mode="trunc"))
+
+    def both(a, b):
+        return (a // b, a % b, torch.div(-a, b, rounding_mode="trunc"))
+
     check({"division": (both, almost_multiples, divisors)}, isa=isa)

@@ -183,7 +183,9 @@ def cast(value: Operand, dtype: torch.dtype) -> Expr:
         isinstance(value, Object) and value.kind in NUMBER_TYPES
     ):
         is_float = isinstance(value, Object) and value.kind is float
-        if not dtype.is_floating_point and (is_float or dtype is not torch.int64):
+        is_bool = isinstance(value, Object) and value.kind is bool
+        always_fits = is_bool or dtype.is_floating_point or (dtype is torch.int64 and not is_float)
+        if not always_fits:
             # Whether it fits, and so whether eager raises, is known only at run time.
             raise Unsupported
         expr = Expr("number", target, number=value)

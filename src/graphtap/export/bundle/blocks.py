@@ -40,13 +40,10 @@ class BlockWriter:
             if size.is_Symbol and size not in first_seen:
                 first_seen[size] = f", as {name} has in dimension {dim}"
                 continue
-            reason = "" if size.is_Integer else f", which is {self._dimensions.show(size)}"
-            arguments = [cpp.string(name), dim, self._spell(size), first_seen.get(size, reason)]
-            self._lines.append(
-                "{}.require_size({}, {}, {}, {});".format(
-                    variable, *arguments[:3], cpp.string(arguments[3])
-                )
-            )
+            formula = "" if size.is_Integer else f", which is {self._dimensions.show(size)}"
+            reason = cpp.string(first_seen.get(size, formula))
+            arguments = f"{cpp.string(name)}, {dim}, {self._spell(size)}, {reason}"
+            self._lines.append(f"{variable}.require_size({arguments});")
 
     def require_bounds(self) -> None:
         for size, name in self._dimensions.names.items():
@@ -88,8 +85,10 @@ class BlockWriter:
     def _between_parts(self, op: fx.Node) -> None:
         operand, *options = op.args
         if op.target is aten._assert_scalar.default:
-            holds = operand.meta["val"] if isinstance(operand, fx.Node) else operand
-            self._require(self._spell(_expr(holds)), f"{options[0]}, in {described(op)}")
+            self._require(self._spell(_expr(operand)), f"{options[0]}, in {described(op)}")
+            return
+        if op.target is aten.slice.Tensor:
+            self._measure_slice(op, *op.args)
             return
         assert isinstance(operand, fx.Node)
         tensor, dtype = self._tensor(operand), operand.meta["val"].dtype
@@ -102,6 +101,14 @@ class BlockWriter:
             self._learn(_expr(op.meta["val"].shape[0]), f"{found}.size(0)", op)
         else:
             self._learn(_expr(op.meta["val"]), item, op)
+
+    def _measure_slice(
+        self, op: fx.Node, x: Any, dim: Any = 0, start: Any = None, end: Any = None, step: Any = 1
+    ) -> None:
+        size = x.meta["val"].shape[dim]
+        numbers = (size, 0 if start is None else start, size if end is None else end, step)
+        length = f"slice_length({', '.join(self._spell(_expr(n)) for n in numbers)})"
+        self._learn(_expr(op.meta["val"].shape[dim]), length, op)
 
     def _learn(self, expr: Any, value: str, op: fx.Node) -> None:
         """Tracing may have found that the result must equal another number."""
@@ -144,4 +151,5 @@ class BlockWriter:
 
 
 def _expr(number: object) -> Any:
+    number = number.meta["val"] if isinstance(number, fx.Node) else number
     return number.node.expr if isinstance(number, parts.SYMBOLIC) else sympy.sympify(number)

@@ -30,7 +30,8 @@ class Part:
     outputs: list[fx.Node] = field(default_factory=list)  # those of its ops that are used later
 
 
-Step = Part | fx.Node  # a node is a read, a `nonzero` or an assertion
+# A node is a read, a `nonzero`, an assertion, or a slice whose length is to be computed.
+Step = Part | fx.Node
 
 
 def is_number(op: fx.Node) -> bool:
@@ -60,14 +61,19 @@ def steps_of(ops: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> list[Step]:
         elif op.target in TENSOR_ASSERTIONS:
             after_part.append(op)
         elif not is_number(op):
+            if op.target is aten.slice.Tensor and op.meta.get("unbacked_bindings"):
+                steps.append(op)
             part.ops.append(op)
             owners[op] = part
     steps += [part, *after_part]
 
     used_outside = set(outputs)
     for step in steps:
-        for op in step.ops if isinstance(step, Part) else [step]:
-            used_outside.update(x for x in op.all_input_nodes if owners.get(x) is not step)
+        if isinstance(step, Part):
+            operands = (x for op in step.ops for x in op.all_input_nodes)
+            used_outside.update(x for x in operands if owners.get(x) is not step)
+        elif step not in owners:
+            used_outside.update(step.all_input_nodes)
     for op, owner in owners.items():
         if op in used_outside:
             owner.outputs.append(op)
@@ -88,7 +94,7 @@ def extract(part: Part) -> Extracted:
     operands = dict.fromkeys(x for op in part.ops for x in op.all_input_nodes if x not in own)
     tensors = [x for x in operands if not is_number(x)]
     values = leaves([op.meta["val"] for op in (*tensors, *part.ops)], Tensor)
-    numbers = [size for value in values for size in value.shape]
+    numbers: list[Any] = [size for value in values for size in value.shape]
     numbers += [x.meta["val"] for x in operands if is_number(x)]
     varying = {x.node.expr: x for x in numbers if isinstance(x, SYMBOLIC) and _constant(x) is None}
 

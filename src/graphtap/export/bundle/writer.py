@@ -104,26 +104,31 @@ class Bundle(Format):
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
         """Each run is a process of its own, which has no torch, and so tests what is deployed."""
 
+        outputs = json.loads((path / "model.json").read_bytes())["outputs"]
+
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            feeds = [
-                x.float() if x.dtype is torch.bfloat16 else x for x in self.feeds(interface, inputs)
-            ]
-            with tempfile.TemporaryDirectory() as folder:
-                given, results = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
-                np.savez(
-                    given, **{name: x.numpy(force=True) for name, x in zip(report.inputs, feeds)}
-                )
-                command = [sys.executable, "-B", "-P", path / "model.py", given, results]
-                done = subprocess.run(command, capture_output=True, errors="replace")
-                if done.returncode:
-                    said = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
-                    raise RuntimeError(said[-1])
-                with np.load(results) as file:
-                    arrays = [torch.from_numpy(file[name]) for name in report.outputs]
-            types = json.loads((path / "model.json").read_bytes())["outputs"]
-            return [x.to(getattr(torch, slot["dtype"])) for x, slot in zip(arrays, types)]
+            feeds = dict(zip(report.inputs, map(_as_array, self.feeds(interface, inputs))))
+            results = _run_in_a_process(path, feeds)
+            return [results[x["name"]].to(getattr(torch, x["dtype"])) for x in outputs]
 
         return run
+
+
+def _as_array(tensor: Tensor) -> Any:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _run_in_a_process(bundle: Path, inputs: dict[str, Any]) -> dict[str, Tensor]:
+    with tempfile.TemporaryDirectory() as folder:
+        given, results = Path(folder, "inputs.npz"), Path(folder, "outputs.npz")
+        np.savez(given, **inputs)
+        command: list[str | Path] = [sys.executable, "-BP", bundle / "model.py", given, results]
+        done = subprocess.run(command, capture_output=True, errors="replace")
+        if done.returncode:
+            said = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
+            raise RuntimeError(said[-1])
+        with np.load(results) as file:
+            return {name: torch.from_numpy(array) for name, array in file.items()}
 
 
 def _slots(names: Sequence[str], nodes: Sequence[fx.Node], dimensions: Dimensions) -> list[Slot]:

@@ -86,7 +86,7 @@ def _column_sums(
     sums = by_group(values)
     if zeros is not None:
         sums -= zeros.flatten(1) * by_group(torch.ones_like(values[:1]))
-    return (sums * scales.flatten(1)).sum(1, keepdim=True).float()
+    return torch.sum(sums * scales.flatten(1), 1, keepdim=True).float()
 
 
 def _encoding(values: torch.Tensor, *, is_scaled: bool, has_zeros: bool) -> Encoding:

@@ -1,15 +1,18 @@
-"""Sorting, on kernels/sort.h, and views whose elements overlap or skip."""
+"""Sorting, on kernels/sort.h, views whose elements overlap or skip, and cropping."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 
 from graphtap.backends.cpu.standalone.table import lowers_without_aten
 from graphtap.compiler.frontend.builder import Builder
+from graphtap.compiler.frontend.ops.pieces import pad
 from graphtap.compiler.frontend.ops.views import axis
-from graphtap.compiler.ir.expressions import cast, computed_as
+from graphtap.compiler.ir.expressions import Operand, cast, computed_as
 from graphtap.compiler.ir.operations import Arguments, LibraryCall
-from graphtap.compiler.ir.sizes import Size, product
+from graphtap.compiler.ir.sizes import Size, maximum, product
 from graphtap.compiler.ir.values import Unsupported, View
 
 aten = torch.ops.aten
@@ -68,3 +71,12 @@ def diagonal(b: Builder, x: View, offset: int = 0, dim1: int = 0, dim2: int = 1)
     rest = x.squeeze(axis(dim1, x.ndim), axis(dim2, x.ndim))
     start = x.offset + (offset * across if offset >= 0 else -offset * down)
     return View(x.buffer, b.meta().shape, (*rest.strides, down + across), start)
+
+
+@lowers_without_aten(aten.constant_pad_nd.default)
+def pad_or_crop(b: Builder, x: View, widths: Sequence[Size], value: Operand = 0) -> View:
+    """A negative width crops."""
+    for dim, before, after in zip(reversed(range(x.ndim)), widths[::2], widths[1::2]):
+        start = maximum(-before, 0)
+        x = x.narrow(dim, start, x.shape[dim] - start - maximum(-after, 0))
+    return pad(b, x, [maximum(width, 0) for width in widths], value)

@@ -39,6 +39,13 @@ inline int64_t power(int64_t base, int64_t exponent) {
   return multiply(multiply(root, root), exponent % 2 ? base : 1);
 }
 
+inline int64_t slice_length(int64_t size, int64_t start, int64_t end, int64_t step) {
+  const auto clamped = [&](int64_t i) {
+    return std::clamp<int64_t>(i < 0 ? i + size : i, 0, size);
+  };
+  return -floor_divide(std::min<int64_t>(clamped(start) - clamped(end), 0), step);
+}
+
 inline double divide(double a, double b) {
   require(b != 0, "a number is divided by zero");
   return a / b;
