@@ -159,13 +159,12 @@ def onnx_decompositions() -> dict[Any, Callable[..., object]]:
     return _decomp.create_onnx_friendly_decomposition_table(set(translated))
 
 
-def onnx_library_ops() -> set[object]:
-    """The ops of other libraries that torch.onnx translates, each with its packet."""
+def onnx_translated_names() -> set[str]:
+    """Of the ops that torch.onnx translates, such as `torchvision::nms`."""
     from torch.onnx._internal.exporter import _registration
 
     known = _registration.ONNXRegistry.from_torchlib().functions
-    ops = [op for op in known if getattr(op, "namespace", "aten") not in ("aten", "prims")]
-    return {*ops, *(getattr(op, "overloadpacket", op) for op in ops)}
+    return {op.name() if isinstance(op, torch._ops.OpOverload) else str(op) for op in known}
 
 
 def recurrent_loops() -> list[AbstractContextManager[object]]:

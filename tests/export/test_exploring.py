@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import graphtap
-from graphtap import CheckFailedError
+from graphtap import CheckFailedError, GraphtapWarning
 
 TAKEN, OTHER = torch.ones(3), -torch.ones(3)
 LAST = None
@@ -77,15 +77,12 @@ def test_an_arm_does_nothing_that_would_last(name, tmp_path, caplog):
     notes, generator = Notes(), torch.Generator()
     notes.items, notes.lazy = iter([1, 2]), (i for i in [1, 2])
     states = random.getstate(), generator.get_state().tolist()
-    program, graph = with_other_arm(lasting_effects(tmp_path, notes, generator)[name])
+    with pytest.warns(GraphtapWarning, match="the other path is not in the graph"):
+        program, graph = with_other_arm(lasting_effects(tmp_path, notes, generator)[name])
     assert not list(tmp_path.iterdir()) and not notes.array.any() and "negative" not in caplog.text
     assert (random.getstate(), generator.get_state().tolist()) == states
     assert next(notes.items) == next(notes.lazy) == 1
     torch.testing.assert_close(graph(TAKEN), program(TAKEN))
-
-
-def test_an_arm_that_cannot_be_explored_is_a_check(tmp_path):
-    _, graph = with_other_arm(lambda x: (tmp_path / "log").touch())
     with pytest.raises(CheckFailedError, match=r"test_exploring\.py:\d+"):
         graph(OTHER)
 
@@ -110,6 +107,8 @@ def test_a_result_that_depends_on_what_an_arm_stored_is_not_joined():
             notes.scale = 2.0
         return x * notes.scale
 
-    with pytest.raises(graphtap.ExportError, match="scale, which is state in Python"):
-        graphtap.capture(program, TAKEN).explore()
-    assert notes.scale == 1
+    with pytest.warns(GraphtapWarning, match="state in Python"):
+        graph = graphtap.capture(program, TAKEN).explore()
+    assert notes.scale == 1 and torch.equal(graph(TAKEN), TAKEN)
+    with pytest.raises(CheckFailedError):
+        graph(OTHER)

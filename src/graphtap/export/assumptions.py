@@ -95,6 +95,16 @@ def _refuse_first_step(calls: list[Node]) -> None:
                 )
 
 
+def of_unexplored(interface: Interface) -> list[str]:
+    """The checks that stand for arms which give a result, and why those are not in the graph."""
+    found = (
+        f"{place_of(node)}: the other path is not in the graph, since {reason}"
+        for node, reason in interface.unexplored.items()
+        if node.kind == "check" and not node.args[2:]
+    )
+    return list(dict.fromkeys(found))
+
+
 def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
     """What the file checks, besides the bounds of its dimensions.
 

@@ -28,7 +28,7 @@ _OTHER_SIZES: list[Callable[[int], int]] = [
     lambda n: n - 1,
     lambda n: n // 2,
 ]
-_LARGEST_TRIED = 1 << 14
+LARGEST_TRIED, _MOST_GROWTH = 256, 4  # a size that is tried is within one of these
 # Which of several equal elements these choose is not specified, and eager's choice is not the
 # file's to follow.
 _FREE_ON_TIES = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
@@ -89,8 +89,9 @@ def other_sizes(interface: Interface, case: Case, numbers: Iterable[int]) -> Ite
     sizes = {name: size for value, x in inputs for name, size in zip(value.dims, x.shape) if name}
     for name, own in sizes.items():
         near = [n + step for n in (own, *numbers) for step in (1, -1, 0)]
-        near += [own - own % n + n for n in numbers if n > 1] + [2 * own]
-        for size in dict.fromkeys(n for n in near if 0 < n <= _LARGEST_TRIED and n != own):
+        near += [own - own % n + n for n in numbers if n > 1] + [2 * own, *sizes.values()]
+        largest = max(LARGEST_TRIED, _MOST_GROWTH * own)
+        for size in dict.fromkeys([*(n for n in near if 0 < n <= largest and n != own), 0]):
             wanted: dict[str | None, int] = {name: size}
             tensors = [_repeated_to(x, [*map(wanted.get, value.dims)]) for value, x in inputs]
             yield case_of(interface, f"inputs with {name} = {size}", tensors)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphtap.errors import GraphtapError
 from graphtap.export import dataflow, reference
 from graphtap.export.flow import whole
 from graphtap.export.flow.exploring import Lessons
@@ -12,7 +11,7 @@ from graphtap.export.format import Format
 from graphtap.export.interface import Interface
 from graphtap.export.planning import Planner
 from graphtap.export.reference import Case
-from graphtap.export.report import first_line
+from graphtap.export.report import reason_of
 from graphtap.graph.ir import Node, all_nodes
 
 
@@ -35,7 +34,4 @@ def _checks_of(interface: Interface) -> dict[Node, bool]:
 
 def note_failure(interface: Interface, error: Exception) -> None:
     """Has each of the graph's checks say why it is no branch."""
-    reason = first_line(error)
-    if isinstance(error, GraphtapError):
-        reason = f"{error.cause} (at {error.place})" if error.place else error.cause
-    interface.unexplored = dict.fromkeys(all_nodes(interface.graph.nodes), reason)
+    interface.unexplored = dict.fromkeys(all_nodes(interface.graph.nodes), reason_of(error))

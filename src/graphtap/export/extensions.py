@@ -20,13 +20,13 @@ from graphtap.lowering.scalars import Log
 
 def probe(interface: Interface, calls: list[Node], format: Format) -> Iterator[str]:
     """An assumption for each of these calls. Raises for one that cannot be inlined."""
-    calls = [node for node in calls if not format.converts(node.target)]
+    calls = [node for node in calls if not _is_converted(node, format)]
     if not calls:
         return
     arguments = reference.arguments_of(interface, calls)
     for node in calls:
         name = full_name(node.target)
-        if any(getattr(op.target, "namespace", "aten") != "aten" for op in node.inner):
+        if foreign_ops(node):
             fault = "is an op that only its own library can run" if format.is_pure else None
             assumption = "stays an op of its own, so import its library before loading the file"
         else:
@@ -37,6 +37,15 @@ def probe(interface: Interface, calls: list[Node], format: Format) -> Iterator[s
             remedy = f"Give it a lowering with graphtap.register_export({name}, torch=...)."
             raise ExportError(f"{name} {fault}", place=node.source, remedy=remedy)
         yield f"{place_of(node)}: {name} {assumption}"
+
+
+def foreign_ops(node: Node) -> list[Node]:
+    return [op for op in node.inner if getattr(op.target, "namespace", "aten") != "aten"]
+
+
+def _is_converted(node: Node, format: Format) -> bool:
+    ops = foreign_ops(node)
+    return bool(ops) and all(format.converts(op.target.name()) for op in ops)
 
 
 def _fault(node: Node, args: object, kwargs: object) -> str | None:

@@ -71,8 +71,8 @@ class Format:
         """As the file can spell them."""
         return inputs, outputs
 
-    def converts(self, target: object) -> bool:
-        """Whether its converter has a translation of this op from another library."""
+    def converts(self, op: str) -> bool:
+        """Whether its converter knows another library's op, such as `torchvision::nms`."""
         return False
 
     # Tracing

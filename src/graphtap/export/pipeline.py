@@ -93,9 +93,9 @@ def explore(graph: Graph, check_inputs: list[object] | None) -> Graph:
     if not reference.can_run_program(interface):
         cause = "the program cannot be run again, so its other paths cannot be found"
         raise ExportError(cause, remedy="Explore what graphtap.capture gives for a forward pass.")
-    interface = _recapture(interface, Format())
-    with _quietly():
-        return next(choosing.whole_programs(interface, checks), interface).graph
+    found = _most_complete(_recapture(interface, Format()), checks, lambda candidate: candidate)
+    _warn(assumptions.of_unexplored(found), depth=4)
+    return found.graph
 
 
 def _user_cases(interface: Interface, check_inputs: object) -> list[Case]:

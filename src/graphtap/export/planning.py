@@ -14,6 +14,7 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from graphtap.errors import ExportError
 from graphtap.export import wiring
 from graphtap.export.aliasing import Aliasing
 from graphtap.export.blocks import (
@@ -32,6 +33,7 @@ from graphtap.export.blocks import (
 from graphtap.export.format import Format
 from graphtap.export.interface import Interface
 from graphtap.export.remaking import Remaker
+from graphtap.export.report import reason_of
 from graphtap.export.wiring import PREDICATE, Known
 from graphtap.graph import Node, Region, Value
 from graphtap.graph.ir import values_made, values_used
@@ -240,13 +242,18 @@ class Planner:
         scope, written = open.scope, _written(node)
         predicate = open.give(node.args[0], PREDICATE)
         self._close(open, live | _keys(node.args[-1]))
-        arms = []
-        for region in node.regions:
-            results = [*region.results, *written]
-            needed = live | _keys(leaves(results, Value))
-            last = self._fill(self._enter(scope, region), region.nodes, needed)
-            arms.append((last, results, list(map(last.known, results))))
-            self._close(last, needed, hands_on=False)
+        arms, failures = [], []
+        for outcome, region in zip((True, False), node.regions):
+            try:
+                arms.append(self._arm(self._enter(scope, region), region, written, live))
+            except ExportError as error:
+                if failures:
+                    raise failures[0] from None
+                failures.append(error)
+                stub = self._stub(node, outcome, error)
+                first = self._enter(scope, stub)
+                first.scope.held[node.args[0]] = predicate
+                arms.append(self._arm(first, stub, written, live))
         sizes: dict[object, Size] = {}
         knowns = [wiring.joined(*pair, sizes) for pair in zip(arms[0][2], arms[1][2])]
         then, otherwise = (
@@ -259,6 +266,23 @@ class Planner:
                 body.results.append(last.give(True, PREDICATE))
         scope.steps.append(Cond(node, predicate, (then, otherwise), outputs))
         return _OpenBlock(scope, self._outside)
+
+    def _arm(
+        self, first: _OpenBlock, region: Region, written: list[Value], live: set[Value]
+    ) -> tuple[_OpenBlock, list[Any], list[Known]]:
+        """Its last block, its results, and what is known of them."""
+        results = [*region.results, *written]
+        needed = live | _keys(leaves(results, Value))
+        last = self._fill(first, region.nodes, needed)
+        knowns = list(map(last.known, results))
+        self._close(last, needed, hands_on=False)
+        return last, results, knowns
+
+    def _stub(self, cond: Node, outcome: bool, error: ExportError) -> Region:
+        """In place of an arm that cannot be exported, a check that fails."""
+        check = Node("check", "check", expect, (cond.args[0], not outcome), source=cond.source)
+        self._interface.unexplored[check] = reason_of(error)
+        return Region([check], results=(None,) * len(cond.outputs))
 
     def _loop(self, open: _OpenBlock, node: Node, live: set[Value]) -> _OpenBlock:
         scope, (region,), written = open.scope, node.regions, _written(node)

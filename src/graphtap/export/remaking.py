@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from graphtap import torch_details
 from graphtap.errors import ExportError
 from graphtap.export import dataflow, naming, numbers
+from graphtap.export.extensions import foreign_ops
 from graphtap.export.format import Format
 from graphtap.export.hooks import hook_of
 from graphtap.export.interface import Interface
@@ -158,8 +159,7 @@ class Remaker(evaluator.Evaluator):
         """Whether the ops that an extension ran are those that it would run now."""
         given = evaluator.substitute(node.inputs, self.env)
         sizes = [n for each in given for n in (each.shape if isinstance(each, Tensor) else [each])]
-        is_own_op = any(getattr(op.target, "namespace", "aten") != "aten" for op in node.inner)
-        return not is_own_op and not any(isinstance(n, (Read, *SYMBOLIC)) for n in sizes)
+        return not foreign_ops(node) and not any(isinstance(n, (Read, *SYMBOLIC)) for n in sizes)
 
     def _hooked(self, node: Node, language: str, lowering: Any) -> None:
         arguments = numbers.as_symbols(self.substitute(node.arguments))

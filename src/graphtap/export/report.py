@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from graphtap.errors import GraphtapError
+from graphtap.files.paths import portable_path
+from graphtap.graph import Source
+
 
 @dataclass(repr=False)
 class ExportReport:
@@ -50,3 +54,13 @@ def first_line(error: BaseException) -> str:
         f"{type(error).__name__}: "
         f"{next(iter(str(error).strip().splitlines()), '')[:400].rstrip('.')}"
     )
+
+
+def reason_of(error: Exception) -> str:
+    """For a file's metadata, so without a remedy, and with no absolute path."""
+    if not isinstance(error, GraphtapError):
+        return first_line(error)
+    place = error.place
+    if isinstance(place, Source):
+        place = f"{portable_path(place.file)}:{place.line}"
+    return f"{error.cause} (at {place})" if place else error.cause

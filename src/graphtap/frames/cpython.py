@@ -265,8 +265,6 @@ def pending_operands(frame: FrameType) -> list[object]:
 def live_variables(frame: FrameType) -> frozenset[str]:
     """The variables that the frame may yet read before it assigns them."""
     code = frame.f_code
-    if {"locals", "vars", "eval", "exec"} & set(code.co_names):
-        return frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
     return _liveness(code)[instruction_at(code, frame.f_lasti)[0].offset]
 
 
@@ -285,6 +283,8 @@ def _liveness(code: CodeType) -> dict[int, frozenset[str]]:
             on_error = frozenset[str]().union(*map(before.__getitem__, caught))
             after[each.offset] = on_error.union(*map(before.__getitem__, targets))
             live = _live_before(each, after[each.offset]) | on_error
+            if each.opname == "LOAD_GLOBAL" and each.argval in ("locals", "vars", "eval", "exec"):
+                live = frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
             has_changed |= live != before[each.offset]
             before[each.offset] = live
     return after

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
@@ -27,6 +28,7 @@ MOST_BRANCHES = 400
 MOST_PASSES = 32
 _PASSES_BEFORE_WIDENING = 3
 _MOST_RESTARTS = 40
+_EQUALITIES = (operator.eq, operator.ne, operator.not_, operator.truth, bool)
 
 
 @dataclass
@@ -78,6 +80,9 @@ class Explorer:
         self._routes: dict[Branch, _Route] = {}
         self._details: dict[Hashable, list[dict[Name, Hashable]]] = defaultdict(list)
         self._allowed: set[Line | None] = set()
+        self._sites: dict[Branch, Hashable] = {}
+        # For a site and an outcome, the names of the cases that did not lead there.
+        self._in_vain: dict[tuple[Hashable, bool], set[str]] = defaultdict(set)
 
     def explore(self) -> None:
         self._routes[self.entry] = _Route(cases.example_case(self._interface))
@@ -89,20 +94,26 @@ class Explorer:
         while branch := next((each for each in self._routes if each not in done), None):
             done.add(branch)
             for outcome in (True, False):
-                for case, may_force in self._attempts(branch):
-                    arm = branch.arms.get(outcome)
-                    if isinstance(arm, Segment) or (arm and arm.is_raised):
-                        break
-                    self._run(branch, outcome, case, may_force)
+                attempts = self._attempts(branch, outcome)
+                while not _is_settled(branch, outcome) and (attempt := next(attempts, None)):
+                    self._run(branch, outcome, *attempt)
         self._require_no_state()
 
-    def _attempts(self, branch: Branch) -> Iterator[tuple[Case, bool]]:
+    def _attempts(self, branch: Branch, outcome: bool) -> Iterator[tuple[Case, bool]]:
         """Inputs that may take an arm, and whether to force it if they do not."""
         case, predicate = self._routes[branch].case, branch.examples[PREDICATE]
         # An arm's calls may hold only for the sizes that lead to it.
         if numbers := _sizes_compared(predicate):
             others = cases.other_sizes(self._interface, case, numbers)
-            yield from ((other, False) for other in itertools.chain(self._given, others))
+            in_vain = self._in_vain[self._sites[branch], outcome]
+            for other in itertools.chain(self._given, others):
+                if other.name not in in_vain:
+                    yield other, False
+                    in_vain.add(other.name)
+            # Most such tests never come out otherwise, and forcing them multiplies the paths.
+            if predicate.node.target in _EQUALITIES and max(numbers) <= cases.LARGEST_TRIED:
+                branch.arms.setdefault(outcome, DeadEnd("no sizes were found that lead there"))
+                return
         yield case, True
         others = cases.other_values(self._interface, case)
         yield from ((other, True) for other in itertools.chain(self._given, others))
@@ -238,7 +249,7 @@ class Explorer:
                     f"the loop's state has taken another form on each of {MOST_PASSES} passes"
                 )
         self._record(run, values, branch := branch or Branch(values))
-        self._branches[key] = branch
+        self._branches[key], self._sites[branch] = branch, snapshot.site
         self._routes.setdefault(branch, _Route(self._case, tuple(self._outcomes)))
         return branch
 
@@ -285,6 +296,11 @@ class Explorer:
             raise _Restart
         for step, _ in changes:
             raise python_state.refusal(step, None)
+
+
+def _is_settled(branch: Branch, outcome: bool) -> bool:
+    arm = branch.arms.get(outcome)
+    return isinstance(arm, Segment) or (arm is not None and arm.is_raised)
 
 
 def result_variables(output: object) -> dict[Variable, Any]:

@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -39,6 +39,7 @@ from graphtap.monitor.session import capture_under
 from graphtap.monitor.state import kinds
 from graphtap.monitor.state.builder import RecordingBuilder
 from graphtap.monitor.state.numbers import Numbers, Pending
+from graphtap.monitor.state.steps import Step
 from graphtap.monitor.state.updates import Updates
 from graphtap.recorder import Recorder, extensions
 from graphtap.recorder.session import declare_program
@@ -47,6 +48,7 @@ from graphtap.runtime.interrupts import RestoreOnInterrupt
 Line = tuple[str, int]
 DATA, STATE = "data", "state"  # among a number's origins: a tensor's contents, and a counter
 
+_OWN_GENERATOR = "the program uses a random generator of its own"
 _INDEXED = (list, tuple, nn.ModuleList, nn.Sequential, nn.ParameterList)
 _STATELESS = (bool, next, getattr, len, math.isnan, math.isinf, math.isfinite, *READS)
 _STATELESS += tuple(getattr(operator, name) for name in "lt le gt ge eq ne not_ truth".split())
@@ -109,6 +111,14 @@ class _Builder(RecordingBuilder):
     def refuse(self, cause: str, remedy: str = "") -> None:
         self._run.require_allowed(cause)
 
+    def track_by_identity(self, thing: object, path: str) -> None:
+        self._run.journal.note_array(thing)
+        super().track_by_identity(thing, path)
+
+    def track_by_source(self, thing: Any, step: Step, path: str, by_identity: bool) -> None:
+        self._run.journal.note_array(thing)
+        super().track_by_source(thing, step, path, by_identity)
+
     def effect(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
         tracked = self.tracked.get(id(args[0])) if args else None
         if not (
@@ -143,6 +153,8 @@ class _Monitor(recapture.Exporting):
             self._note_operands(not _hands_on(call.function), call.values)
         if _is_drawn_in_python(call.function):
             self.builder.refuse("the program draws a random number in Python")
+        if _has_own_generator(call.values):
+            self.builder.refuse(_OWN_GENERATOR)
         if call.is_direct and call.function is sum and GeneratorType in map(type, call.args[:1]):
             self._note_operands(False, None)
             _C.replace_callee(relays.summed)
@@ -187,6 +199,12 @@ class _Monitor(recapture.Exporting):
             _C.replace_operand(1, relays.Picker(container))
             return None
         return super().on_load_item(_, container, key)
+
+    def on_iterate(self, _: int, thing: Any) -> None:
+        if self._run.has_open_length(thing):
+            _C.replace_operand(0, relays.rows(thing))
+        else:
+            super().on_iterate(_, thing)
 
     def on_truth(self, _: int, thing: Any) -> bool | None:
         value = self.numbers.followed.get(id(thing))
@@ -239,6 +257,7 @@ class Run:
             ):
                 torch.manual_seed(reference.SEED)
                 contextvars.copy_context().run(capture_under, self._monitor, program, args, kwargs)
+            self._require_same_arrays()
         finally:
             self.journal.undo()
         if self._halt:  # the program has caught it
@@ -256,8 +275,8 @@ class Run:
 
         def with_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> None:
             given[:] = args[:1]
-            if any(isinstance(each, torch.Generator) for each in kwargs.values()):
-                self.require_allowed("the program draws from a generator of its own")
+            if _has_own_generator(kwargs.values()):
+                self.require_allowed(_OWN_GENERATOR)
             arguments(args, kwargs)
 
         def before_call(target: Any) -> None:
@@ -290,6 +309,11 @@ class Run:
         if not self._halt and not self.guide.allows(self._line()):
             self._halt = Halt(cause)
             raise self._halt
+
+    def _require_same_arrays(self) -> None:
+        """A snapshot knows an array from before the call only by its identity."""
+        if self.journal.changed_arrays():
+            raise Halt("the program writes to a numpy array that outlives the call")
 
     # Numbers
 
@@ -324,6 +348,13 @@ class Run:
             self.guide.fixes(self.origins(value))
         return self.guide.opens(self._line(), self.origins(value))
 
+    def has_open_length(self, thing: object) -> bool:
+        """Whether this is a tensor whose rows are to be gone through in a loop."""
+        entry = self._recorder.tracker.entry(thing) if type(thing) is Tensor else None
+        if self._halt or self._recorder.open or entry is None or not entry.value.shape:
+            return False
+        return bool(entry.value.varies) and self.guide.opens(self._line(), frozenset())
+
     # Branches
 
     def decide(self, predicate: Value) -> object:
@@ -335,6 +366,7 @@ class Run:
         if frames[-1].f_code not in relays.CODE and not self.guide.opens(self._line(), origins):
             return None
         try:
+            self._require_same_arrays()
             outcome = self.guide.choose(self, self._snapshot(frames), predicate)
         except Halt as halt:
             self._halt = halt
@@ -410,6 +442,11 @@ def _hands_on(function: Any) -> bool:
         return True
     method = _C.type_attribute(type(function), "__call__")
     return kinds.is_python(getattr(function, "__func__", function)) or kinds.is_python(method)
+
+
+def _has_own_generator(arguments: Iterable[object]) -> bool:
+    generators = (each for each in arguments if isinstance(each, torch.Generator))
+    return any(each is not torch.default_generator for each in generators)
 
 
 def _is_drawn_in_python(function: Any) -> bool:

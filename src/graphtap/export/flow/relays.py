@@ -16,6 +16,15 @@ def counted(start: int, stop: int | None, step: int, /) -> Iterator[int]:
         start = start + step
 
 
+def rows(tensor: Any) -> Iterator[Any]:
+    """Going through a tensor whose length varies."""
+    count = len(tensor)
+    index = count - count  # a plain 0 would make each pass look unlike the last
+    while index < count:
+        yield tensor[index]
+        index = index + 1
+
+
 def summed(items: Iterator[Any], /, start: Any = 0) -> Any:
     """`sum`, whose total so far would be out of sight in C."""
     for item in items:
@@ -45,4 +54,4 @@ class Picker:
         return items[count - 1]
 
 
-CODE = frozenset([counted.__code__, summed.__code__, Picker.__getitem__.__code__])
+CODE = frozenset(each.__code__ for each in (counted, rows, summed, Picker.__getitem__))

@@ -9,6 +9,7 @@ from functools import partial
 from types import CellType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,7 @@ class Journal:
     def __init__(self) -> None:
         self.places: dict[tuple[object, ...], Place] = {}
         self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._arrays: dict[int, tuple[Any, Any]] = {}
         self._after: list[tuple[Place, object]] = []
 
     def note(self, function: Any, args: tuple[Any, ...], tracked: TrackedObject | None) -> bool:
@@ -75,7 +77,18 @@ class Journal:
                 memory = tensor.detach()
                 self._tensors[id(tensor)] = tensor, memory, memory.clone()
 
+    def note_array(self, thing: object) -> None:
+        """The monitor hears of a write to an array only afterwards, so each one is copied."""
+        if type(thing) is np.ndarray and thing.flags.writeable and id(thing) not in self._arrays:
+            self._arrays[id(thing)] = thing, thing.copy()
+
+    def changed_arrays(self) -> list[tuple[Any, Any]]:
+        """Each with what it held."""
+        return [pair for pair in self._arrays.values() if pair[0].tobytes() != pair[1].tobytes()]
+
     def undo(self) -> None:
+        for array, before in self.changed_arrays():
+            array[...] = before
         self._after = [(place, place.read()) for place in self.places.values()]
         for place in self.places.values():
             place.write(place.before)

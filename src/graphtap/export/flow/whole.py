@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
+from graphtap.errors import CheckFailedError, ExportError
+from graphtap.export import cases, reference
 from graphtap.export.flow import exploring, paths, simplifying, structuring
 from graphtap.export.flow.exploring import Explorer, Lessons
 from graphtap.export.flow.forcing import line_of
@@ -76,4 +78,14 @@ def _joined(original: Interface, explorer: Explorer) -> Interface:
     interface.unexplored, interface.other_cases = reasons, explorer.other_cases
     places = {key: place for run in explorer.runs for key, place in run.journal.places.items()}
     interface.python_state = [(place.read, place.write) for place in places.values()]
+    _require_example(interface)
     return interface
+
+
+def _require_example(interface: Interface) -> None:
+    """The example's own arm may be the one that cannot be kept."""
+    try:
+        reference.run_graph(interface, cases.example_case(interface))
+    except CheckFailedError as error:
+        reasons = (why for check, why in interface.unexplored.items() if check.source == error.place)
+        raise ExportError(next(reasons, error.cause), place=error.place) from None

@@ -44,12 +44,12 @@ class Onnx(Format):
         """Each output needs an op of its own, to which checks can be tied."""
         return tensor.clone()
 
-    def converts(self, target: object) -> bool:
-        return target in self._library_ops
+    def converts(self, op: str) -> bool:
+        return op in self._translated
 
     @cached_property
-    def _library_ops(self) -> set[object]:
-        return torch_details.onnx_library_ops()
+    def _translated(self) -> set[str]:
+        return torch_details.onnx_translated_names()
 
     def hooked(self, node: Node, lowering: Lowering, arguments: dict[str, object]) -> list[Tensor]:
         if callable(lowering):
