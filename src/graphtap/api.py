@@ -106,7 +106,7 @@ def capture(
 
     `values=True` keeps statistics of each tensor.
     """
-    graph = Graph()
+    graph = Graph(keywords=tuple(_as_keywords(kwargs)))
     call = (
         Recorder(graph, values=values),
         program,

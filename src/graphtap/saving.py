@@ -21,13 +21,14 @@ class _Writer(NamedTuple):
 
 
 _VERIFYING = ("check_inputs", "tolerance", "progress")
+_NAMING = ("input_names", "output_names")
 _WRITERS = {
     ".html": _Writer("viewer.page", ("depth", "profile", "diff")),
     **dict.fromkeys([".svg", ".png", ".dot"], _Writer("viewer.drawing", ("depth",))),
     ".json": _Writer("serialize.writer", ("weights",)),
-    ".onnx": _Writer("export.onnx.writer", _VERIFYING),
+    ".onnx": _Writer("export.onnx.writer", ("opset_version", *_NAMING, *_VERIFYING)),
     ".pt2": _Writer("export.pt2", _VERIFYING),
-    ".mlpackage": _Writer("export.coreml.writer", ("precision", *_VERIFYING)),
+    ".mlpackage": _Writer("export.coreml.writer", ("precision", *_NAMING, *_VERIFYING)),
 }
 
 

@@ -11,7 +11,7 @@ from graphtap import saving
 from graphtap.analysis import nans, units
 from graphtap.analysis.profile import COLUMNS
 from graphtap.api import Graph
-from graphtap.cli import models
+from graphtap.cli import inputs, models
 from graphtap.cli.output import Output
 from graphtap.errors import GraphtapError
 from graphtap.files.atomic import staged
@@ -171,10 +171,16 @@ def diff(options: Namespace, output: Output) -> int:
 
 def export(options: Namespace, output: Output) -> int:
     check_output(options.output, saving.suffixes("export"))
+    if options.opset and options.output.suffix.lower() != ".onnx":
+        raise GraphtapError("only ONNX has opsets", place=options.output, remedy="Drop --opset.")
+    if options.static and options.dynamic:
+        raise GraphtapError("--static and --dynamic contradict each other", remedy="Give one.")
+    extra = {"opset_version": options.opset} if options.opset else {}
+    dynamic = dict(map(inputs.parse_dimensions, options.dynamic))
     models.refuse_unused_flags(options, options.model)
     with output.progress(f"Capturing {options.model}") as advance:
-        graph = models.graph_of(options.model, options)
-        report = graph.save(options.output, progress=advance)
+        graph = models.graph_to_export(options.model, options, dynamic)
+        report = graph.save(options.output, progress=advance, **extra)
     output.line(f"Wrote {options.output}", "bold")
     output.line(str(report))
     output.data({"file": options.output, **asdict(report)})

@@ -83,6 +83,59 @@ def infer_inputs(model: Any, given: set[str], device: str) -> dict[str, object]:
     return inputs
 
 
+def inputs_to_ship(
+    model: Any, inferred: dict[str, Any], given: dict[str, Any], is_static: bool
+) -> dict[str, object]:
+    """The inferred inputs as a batch, and the rest of what the model's preprocessor makes."""
+    tensors = [each for each in given.values() if isinstance(each, torch.Tensor) and each.dim()]
+    # Models take other paths for a batch of one.
+    batch = len(tensors[0]) if tensors else 1 if is_static else 2
+    inputs = {name: torch.cat([tensor] * batch) for name, tensor in inferred.items()}
+    accepted, known = inspect.signature(model.forward).parameters, inputs | given
+    made = _preprocessor_outputs(model.name_or_path)
+    for name in made or (["attention_mask"] if "input_ids" in known else []):
+        if name in accepted and name not in known and name in _COMPANIONS:
+            owners, make = _COMPANIONS[name]
+            if owner := next((each for each in owners if each in known), None):
+                inputs[name] = make(known[owner])
+    return {name: inputs[name] for name in accepted if name in inputs}
+
+
+def _preprocessor_outputs(name: str) -> list[str]:
+    """The keys of what its tokenizer or processor gives. There are none if it cannot be loaded."""
+    transformers = importlib.import_module("transformers")
+    for loader in ("AutoProcessor", "AutoTokenizer") if name else ():
+        try:
+            loaded = getattr(transformers, loader).from_pretrained(name, trust_remote_code=False)
+            names = list(loaded.model_input_names)
+        except Exception:
+            continue
+        extractor = getattr(loaded, "feature_extractor", loaded)
+        if not getattr(extractor, "return_attention_mask", True):  # as for Whisper
+            return [name for name in names if name != "attention_mask"]
+        return names
+    return []
+
+
+def open_dimensions(arguments: dict[str, object]) -> dict[str, list[str | None]]:
+    """Names for the sizes of a model's inputs that a tokenizer or a processor does not fix."""
+    tensors = {n: x for n, x in arguments.items() if isinstance(x, torch.Tensor) and x.dim()}
+    length = "samples" if "input_values" in tensors and "input_ids" not in tensors else "length"
+    # A model with two towers compares any number of images with any number of texts.
+    images = "images" if "input_ids" in tensors else "batch"
+    found: dict[str, list[str | None]] = {}
+    for name, tensor in tensors.items():
+        if name in ("pixel_values", "pixel_mask"):
+            found[name] = [images]
+        elif tensor.dim() == 2 and name.startswith("decoder_"):
+            found[name] = ["batch", "decoder_length"]
+        elif tensor.dim() == 2 or name == "inputs_embeds":
+            found[name] = ["batch", length]
+        else:
+            found[name] = ["batch"]
+    return found
+
+
 def _part(config: object, *names: str) -> object:
     return next((part for name in names if (part := getattr(config, name, None))), config)
 
@@ -126,4 +179,16 @@ _MAKERS: dict[str, Any] = {
     "pixel_values": _pixels,
     "input_features": _features,
     "input_values": _samples,
+}
+# What a preprocessor makes beside a main input: the inputs that it may go with, and its maker.
+_COMPANIONS: dict[str, tuple[tuple[str, ...], Any]] = {
+    "attention_mask": (
+        ("input_ids", "inputs_embeds", "input_values"),
+        lambda x: torch.ones(x.shape[:2], dtype=torch.int64),
+    ),
+    "token_type_ids": (
+        ("input_ids", "inputs_embeds"),
+        lambda x: torch.zeros(x.shape[:2], dtype=torch.int64),
+    ),
+    "pixel_mask": (("pixel_values",), lambda x: torch.ones_like(x[:, 0], dtype=torch.int64)),
 }

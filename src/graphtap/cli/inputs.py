@@ -82,6 +82,19 @@ def parse(
     return tuple(args), kwargs
 
 
+def parse_dimensions(spec: str) -> tuple[str, list[str | None]]:
+    """`x=batch,_,width` as an entry of `dynamic=`."""
+    path, _, listed = (part.strip() for part in spec.strip().strip(_QUOTES).partition("="))
+    names = [name.strip() for name in listed.split(",")]
+    if not (path and all(names)):
+        raise GraphtapError(
+            "that is not an input and the names of its dimensions",
+            place=f"--dynamic {spec!r:.{_LONGEST}}",
+            remedy="Write it like x=batch, or x=batch,_,height,width with _ for a fixed size.",
+        )
+    return path, [None if name == "_" else name for name in names]
+
+
 def settle(
     function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]]:

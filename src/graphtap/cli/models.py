@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -104,7 +105,8 @@ def is_saved_graph(text: str) -> bool:
 
 def refuse_unused_flags(options: Namespace, *texts: str) -> None:
     """These say how to run a model, so at least one MODEL has to be code."""
-    flags = [flag for flag in ("input", "train", "meta") if getattr(options, flag)]
+    known = ("input", "train", "meta", "dynamic", "static")
+    flags = [flag for flag in known if getattr(options, flag, None)]
     if flags and all(map(is_saved_graph, texts)):
         raise GraphtapError(
             "a saved graph is not run again", place=texts[0], remedy=f"Leave out --{flags[0]}."
@@ -115,7 +117,22 @@ def graph_of(text: str, options: Namespace, **capturing: object) -> Graph:
     return graphtap.load(text) if is_saved_graph(text) else load(text, options).capture(**capturing)
 
 
-def load(text: str, options: Namespace) -> Model:
+def graph_to_export(text: str, options: Namespace, dynamic: dict[str, list[str | None]]) -> Graph:
+    """A Hugging Face model has its batch and length open, unless the options say otherwise."""
+    if is_saved_graph(text):
+        return graphtap.load(text)
+    model = load(text, options, is_to_ship=True)
+    if hub.is_from_hub(model.program) and not options.static:
+        arguments = name_arguments(model.program, model.args, model.kwargs)
+        dynamic = dynamic | {
+            name: names
+            for name, names in hub.open_dimensions(arguments).items()
+            if not any(fnmatchcase(name, pattern) for pattern in dynamic)
+        }
+    return model.capture(dynamic=dynamic or None)
+
+
+def load(text: str, options: Namespace, is_to_ship: bool = False) -> Model:
     """Everything is seeded, so that two commands see the same weights and inputs."""
     device = "meta" if options.meta else "cpu"
     torch.manual_seed(0)
@@ -127,8 +144,11 @@ def load(text: str, options: Namespace) -> Model:
     if not (args or kwargs) and own is not None:
         args, kwargs = ((), own) if isinstance(own, dict) else (as_arguments(program, own), {})
     elif hub.is_from_hub(program):
-        given = [*list(inspect.signature(program.forward).parameters)[: len(args)], *kwargs]
-        kwargs = hub.infer_inputs(program, set(given), device) | kwargs
+        given = dict(zip(inspect.signature(program.forward).parameters, args)) | kwargs
+        inferred = hub.infer_inputs(program, set(given), device)
+        if is_to_ship:
+            inferred = hub.inputs_to_ship(program, inferred, given, is_static=options.static)
+        kwargs = inferred | kwargs
     if isinstance(program, nn.Module):
         program.train(options.train)
     references.check_arguments(text, program, args, kwargs)

@@ -66,6 +66,10 @@ _INPUT = (
     "once for each input: 1x3x224x224, '(1, 16):int64', "
     "mask=1x16:bool, scale=0.5, use_cache=False, x.npy"
 )
+_DYNAMIC = (
+    "once for each input whose sizes vary, with _ for a fixed one: x=batch,_,height,width. "
+    "A Hugging Face model's batch and length vary already"
+)
 _OPTIONS: dict[str, _Option] = {
     "model": ("model", {"metavar": "MODEL", "help": "see below"}),
     "other": (
@@ -98,6 +102,12 @@ _OPTIONS: dict[str, _Option] = {
     ),
     "file": _output(f"write it as one of {' '.join(suffixes('pictures', 'json'))}"),
     "page": _output("also write a .html page, coloured by the result"),
+    "dynamic": (
+        "--dynamic",
+        {"metavar": "INPUT=NAMES", "action": "append", "default": [], "help": _DYNAMIC},
+    ),
+    "static": _switch("--static", "fix every size, even those of a Hugging Face model"),
+    "opset": _number("--opset", 1, None, "ONNX's opset version"),
     "export": _output(f"one of {' '.join(suffixes('export'))}", required=True),
     "train": _switch(
         "--train", "training mode, with gradients; a module is otherwise in eval mode"
@@ -174,8 +184,11 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
     "export": (
         commands.export,
         "write ONNX, Core ML or .pt2, checked against the model",
-        "model input export json",
-        ["model.py:Net --input 1x3x224x224 -o net.onnx", "microsoft/resnet-50 -o resnet.mlpackage"],
+        "model input export dynamic static opset json",
+        [
+            "model.py:Net --input 2x3x224x224 --dynamic x=batch -o net.onnx",
+            "microsoft/resnet-50 -o resnet.mlpackage",
+        ],
     ),
 }
 

@@ -17,7 +17,7 @@ from graphtap.export import dataflow
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.interface import Interface
 from graphtap.export.reference import MOST_PASSES, Case, run_graph
-from graphtap.graph import Value
+from graphtap.graph import Value, relations
 from graphtap.graph.ir import all_nodes
 from graphtap.graph.signatures import name_arguments, short_name
 from graphtap.graph.trees import map_tree, named_leaves, take_apart
@@ -83,18 +83,36 @@ def _rising(x: Tensor) -> Tensor:
     return steps.to(x.dtype) if x.is_floating_point() else x
 
 
+def sizes_of(interface: Interface, case: Case) -> dict[str, int]:
+    """Those of the dimensions that have names."""
+    inputs = zip(interface.inputs.values(), case.tensors)
+    return {name: size for value, x in inputs for name, size in zip(value.dims, x.shape) if name}
+
+
+def with_sizes(interface: Interface, case: Case, changed: dict[str, int]) -> Case | None:
+    """The case, repeated or cut. There is none if a relation would make a size negative."""
+    before = sizes_of(interface, case)
+    sizes = relations.completed(before | changed)
+    if min(sizes.values()) < 0:
+        return None
+    new: dict[str | None, int] = {name: n for name, n in sizes.items() if n != before[name]}
+    inputs = zip(interface.inputs.values(), case.tensors)
+    tensors = [_repeated_to(x, [*map(new.get, value.dims)]) for value, x in inputs]
+    listed = ", ".join(f"{name} = {size}" for name, size in changed.items())
+    return case_of(interface, f"inputs with {listed}", tensors)
+
+
 def other_sizes(interface: Interface, case: Case, numbers: Iterable[int]) -> Iterator[Case]:
     """The case with one dimension at a time near its own size, or near one of these numbers."""
-    inputs = list(zip(interface.inputs.values(), case.tensors))
-    sizes = {name: size for value, x in inputs for name, size in zip(value.dims, x.shape) if name}
-    for name, own in sizes.items():
+    sizes = sizes_of(interface, case)
+    free = {name: size for name, size in sizes.items() if not relations.is_relation(name)}
+    for name, own in free.items():
         near = [n + step for n in (own, *numbers) for step in (1, -1, 0)]
         near += [own - own % n + n for n in numbers if n > 1] + [2 * own, *sizes.values()]
         largest = max(LARGEST_TRIED, _MOST_GROWTH * own)
-        for size in dict.fromkeys([*(n for n in near if 0 < n <= largest and n != own), 0]):
-            wanted: dict[str | None, int] = {name: size}
-            tensors = [_repeated_to(x, [*map(wanted.get, value.dims)]) for value, x in inputs]
-            yield case_of(interface, f"inputs with {name} = {size}", tensors)
+        for size in dict.fromkeys([*(n for n in near if 0 < n <= largest), 0]):
+            if size != own and (other := with_sizes(interface, case, {name: size})):
+                yield other
 
 
 def varied_cases(interface: Interface) -> Iterator[Case]:
@@ -225,14 +243,11 @@ def tested_for_zero(interface: Interface) -> set[str]:
     """The names of the dimensions that send the program down another path when they are 0."""
     if not any(node.kind == "check" for node in dataflow.calls_of(interface.graph.nodes)):
         return set()
-    inputs, found = list(interface.inputs.values()), set()
-    for name in {name for value in inputs for name in value.dims if name}:
-        cuts = [
-            tuple(slice(0 if each == name else None) for each in value.dims) for value in inputs
-        ]
-        tensors = [example[cut] for example, cut in zip(interface.examples(), cuts)]
+    example, found = example_case(interface), set()
+    for name in sizes_of(interface, example):
         try:
-            run_graph(interface, case_of(interface, "empty inputs", tensors))
+            if case := with_sizes(interface, example, {name: 0}):
+                run_graph(interface, case)
         except CheckFailedError:
             found.add(name)
         except Exception:  # then the program has no answer that the file could differ from

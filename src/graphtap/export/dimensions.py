@@ -13,6 +13,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from graphtap.export.blocks import Block, by_block
 from graphtap.export.interface import Interface
 from graphtap.graph import Value
+from graphtap.graph.relations import is_relation
 
 _SMALL = 64  # sizes below this are tried one by one, to find the least
 _LARGEST = 2**31 - 1
@@ -75,7 +76,8 @@ class Dimensions:
         return least, int(span.upper) if span.upper.is_Integer and span.upper < 2**31 else None
 
     def all_bounds(self) -> dict[str, tuple[int, int | None]]:
-        return {name: self.bounds(size) for size, name in self.names.items()}
+        named = self.names.items()
+        return {name: self.bounds(size) for size, name in named if not is_relation(name)}
 
     def stuck_at_one(self) -> set[tuple[Value, int]]:
         """torch leaves a dimension open even when it has required it to be 1."""

@@ -8,7 +8,8 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -17,13 +18,14 @@ import torch
 from torch.export import ExportedProgram
 
 from graphtap.errors import ExportError, GraphtapWarning
-from graphtap.export import assumptions, choosing, pt2_nesting, recapture, reference
+from graphtap.export import assumptions, choosing, pt2_keywords, pt2_nesting, recapture, reference
 from graphtap.export.block_tracing import BlockTracer
 from graphtap.export.cases import case_at, example_case, resized_case, user_case
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.format import Format, NotRunnableError, Runner
 from graphtap.export.interface import Interface
 from graphtap.export.reference import Case
+from graphtap.export.renaming import Names, renamed
 from graphtap.export.report import ExportReport, first_line
 from graphtap.export.tracing import Tracer
 from graphtap.export.verification import Verifier
@@ -32,6 +34,7 @@ from graphtap.graph.ir import all_nodes
 from graphtap.signals import reraise_interrupt
 
 T = TypeVar("T")
+Attempt = Callable[[Interface, list[Case]], T]
 
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 5e-2
@@ -45,6 +48,8 @@ def export(
     check_inputs: list[object] | None = None,
     tolerance: float | None = None,
     progress: Callable[[str], object] | None = None,
+    input_names: Names = None,
+    output_names: Names = None,
 ) -> ExportReport:
     tell = progress or (lambda step: None)
     if missing := [name for name in format.packages if not importlib.util.find_spec(name)]:
@@ -55,12 +60,13 @@ def export(
     tolerance = _tolerance(graph, format) if tolerance is None else tolerance
     interface = Interface(graph)
     checks = _user_cases(interface, check_inputs)
+    _names(format, interface, input_names, output_names)  # to refuse bad ones at once
     tell("Tracing")
-    interface = _recapture(interface, format)
 
-    def attempt(interface: Interface) -> ExportReport:
-        cases = [example_case(interface), *checks]
+    def attempt(interface: Interface, given: list[Case]) -> ExportReport:
+        cases = [example_case(interface), *given]
         exported, report = _trace(interface, format)
+        report.inputs, report.outputs = _names(format, interface, input_names, output_names)
         tell(f"Converting to {format.title}")
         dimensions = Dimensions(interface, exported)
         _write(format, exported, interface, report, path)
@@ -71,15 +77,16 @@ def export(
         _verify(format, interface, report, path, cases, tolerance)
         return report
 
-    report = _most_complete(interface, checks, attempt)
+    report = _most_general(format, interface, checks, attempt)
     _warn([*report.assumptions, *(f"not compared: {reason}" for reason in report.not_compared)])
     return report
 
 
 def to_exported_program(graph: Graph) -> ExportedProgram:
-    def attempt(interface: Interface) -> tuple[ExportedProgram, ExportReport]:
+    def attempt(interface: Interface, given: list[Case]) -> tuple[ExportedProgram, ExportReport]:
         exported, report = _trace(interface, Format())
         pt2_nesting.nest(exported, interface)
+        pt2_keywords.take(exported, interface, graph.keywords)
         return exported, report
 
     exported, report = _most_complete(_recapture(Interface(graph), Format()), [], attempt)
@@ -93,9 +100,9 @@ def explore(graph: Graph, check_inputs: list[object] | None) -> Graph:
     if not reference.can_run_program(interface):
         cause = "the program cannot be run again, so its other paths cannot be found"
         raise ExportError(cause, remedy="Explore what graphtap.capture gives for a forward pass.")
-    found = _most_complete(_recapture(interface, Format()), checks, lambda candidate: candidate)
+    found = _most_complete(_recapture(interface, Format()), checks, lambda candidate, _: candidate)
     _warn(assumptions.of_unexplored(found), depth=4)
-    return found.graph
+    return replace(found.graph, keywords=graph.keywords)
 
 
 def _user_cases(interface: Interface, check_inputs: object) -> list[Case]:
@@ -105,7 +112,28 @@ def _user_cases(interface: Interface, check_inputs: object) -> list[Case]:
     return [user_case(interface, f"check_inputs[{i}]", given) for i, given in listed]
 
 
-def _most_complete(interface: Interface, given: list[Case], attempt: Callable[[Interface], T]) -> T:
+def _names(
+    format: Format, interface: Interface, inputs: Names, outputs: Names
+) -> tuple[list[str], list[str]]:
+    return format.names(
+        *renamed([*format.inputs(interface)], [*interface.outputs], inputs, outputs)
+    )
+
+
+def _most_general(
+    format: Format, interface: Interface, given: list[Case], attempt: Attempt[T]
+) -> T:
+    """A larger example is tried first, for a file that has to take the user's as well."""
+    with _quietly():
+        larger = recapture.at_larger_sizes(interface)
+    if larger:
+        with suppress(ExportError):
+            cases = [example_case(interface), *given]
+            return _most_complete(_recapture(larger, format), cases, attempt)
+    return _most_complete(_recapture(interface, format), given, attempt)
+
+
+def _most_complete(interface: Interface, given: list[Case], attempt: Attempt[T]) -> T:
     """Where both arms of its branches cannot be exported, a graph keeps its checks."""
     candidates, failures = choosing.whole_programs(interface, given), []
     while True:
@@ -114,7 +142,7 @@ def _most_complete(interface: Interface, given: list[Case], attempt: Callable[[I
                 candidate = next(candidates, None)
             if candidate is None:
                 break
-            return attempt(candidate)
+            return attempt(candidate, given)
         except OSError:
             raise
         except Exception as error:
@@ -122,7 +150,7 @@ def _most_complete(interface: Interface, given: list[Case], attempt: Callable[[I
             failures.append(error)
     if failures:
         choosing.note_failure(interface, failures[0])
-    return attempt(interface)
+    return attempt(interface, given)
 
 
 def _recapture(interface: Interface, format: Format) -> Interface:

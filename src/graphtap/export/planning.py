@@ -34,6 +34,7 @@ from graphtap.export.format import Format
 from graphtap.export.interface import Interface
 from graphtap.export.remaking import Remaker
 from graphtap.export.report import reason_of
+from graphtap.export.tracing import tie_dimensions
 from graphtap.export.wiring import PREDICATE, Known
 from graphtap.graph import Node, Region, Value
 from graphtap.graph.ir import values_made, values_used
@@ -151,6 +152,7 @@ class Planner:
         with torch.inference_mode(False), torch.no_grad(), self._format.tracing(is_dynamic=True):
             first = _OpenBlock(scope, self._outside)
             first.need(self._given)
+            tie_dimensions({each.example: first.env[each.value] for each in first.block.inputs})
             last = self._fill(first, nodes, _keys(outputs))
             types = [_as_result(last.known(value)) for value in outputs]
             self._close(last, _keys(outputs), hands_on=False)

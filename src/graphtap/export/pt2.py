@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from graphtap.export import naming, pt2_nesting
+from graphtap.export import naming, pt2_keywords, pt2_nesting
 from graphtap.export.format import Format, Runner
 from graphtap.export.interface import Interface, identifiers
 from graphtap.export.pipeline import export
@@ -22,12 +22,16 @@ from graphtap.graph.trees import leaves
 
 
 def write(graph: Graph, path: Path, **options: Any) -> ExportReport:
-    return export(Pt2(), graph, path, **options)
+    return export(Pt2(graph.keywords), graph, path, **options)
 
 
 class Pt2(Format):
     title = suffix = ".pt2"
     runtime = "torch.export.load"
+
+    def __init__(self, keywords: tuple[str, ...]) -> None:
+        super().__init__()
+        self._keywords = keywords
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
         return identifiers(inputs, ["self"]), [
@@ -42,6 +46,7 @@ class Pt2(Format):
         # The examples are the user's data. Without any, the loaded module would not test the sizes
         # of its inputs.
         exported.example_inputs = tuple(map(torch.zeros_like, interface.examples())), {}
+        pt2_keywords.take(exported, interface, self._keywords)
         torch.export.save(
             exported, path, extra_files=naming.metadata(interface, report.assumptions)
         )
@@ -57,7 +62,8 @@ class Pt2(Format):
         def run(inputs: list[Tensor]) -> list[Tensor]:
             for value, tensor in saved.items():
                 state[value].copy_(tensor)
-            results = leaves(module(*inputs), Tensor)
+            args, kwargs = pt2_keywords.split(inputs, interface, self._keywords)
+            results = leaves(module(*args, **kwargs), Tensor)
             tensors = state | dict(zip(interface.inputs.values(), inputs))
             return [
                 tensor.clone()

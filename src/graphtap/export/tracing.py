@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import attrgetter
 
 import torch
@@ -18,7 +19,7 @@ from graphtap.export.format import Format
 from graphtap.export.interface import Interface, as_tensor, identifiers
 from graphtap.export.numbers import Read
 from graphtap.export.remaking import Remaker
-from graphtap.graph import Value
+from graphtap.graph import Value, relations
 
 
 class Tracer:
@@ -157,4 +158,8 @@ def tie_dimensions(inputs: dict[Value, Tensor]) -> dict[str, torch.SymInt]:
         for name, recorded, size in zip(value.dims, value.shape, tensor.shape):
             if name:
                 torch._check(size == sizes.setdefault((name, recorded), size))
-    return {name: size for (name, _), size in sizes.items() if isinstance(size, torch.SymInt)}
+    named = {name: size for (name, _), size in sizes.items()}
+    for name in filter(relations.is_relation, named):
+        with suppress(KeyError):  # a block may get only some of the inputs
+            torch._check(named[name] == relations.size_of(name, named))
+    return {name: size for name, size in named.items() if isinstance(size, torch.SymInt)}

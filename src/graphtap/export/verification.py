@@ -55,6 +55,8 @@ class Verifier:
         if self.report.runs:
             for case in variants.varied_cases(self.interface):
                 self._compare_variation(run, case, watch)
+            for name in self.report.dimensions:
+                self._compare_at_zero(run, name)
         if self.random:
             self._require_randomness(run, cases[0])
             self.report.not_compared += [
@@ -91,6 +93,20 @@ class Verifier:
                     raise self._mismatch(case, name, errors[name], watch)
         if (name := case.name.removeprefix("the example inputs ")) not in self.report.variations:
             self.report.variations.append(name)
+
+    def _compare_at_zero(self, run: Runner, name: str) -> None:
+        """Tracing takes each open size to be 1 or more, so only a run shows that it may be 0."""
+        least, greatest = self.report.dimensions[name]
+        case = variants.with_sizes(self.interface, variants.example_case(self.interface), {name: 0})
+        if least != 1 or not case or not reference.stays_on_known_paths(self.interface, case):
+            return
+        try:
+            expected = self._reference(self.interface, case)
+            errors = self._errors(self._run(run, case), expected)
+        except Exception:  # the program has no answer there, or the file says that it has none
+            return
+        if max(errors.values()) <= self.tolerance:
+            self.report.dimensions[name] = 0, greatest
 
     def _noise(self, case: Case, expected: list[Tensor]) -> dict[str, float]:
         """How far the program's own outputs move when its inputs do in their last bits."""

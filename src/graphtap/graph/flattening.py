@@ -9,7 +9,6 @@ from graphtap.graph.ir import Graph, Node, Scope, Value, all_nodes, outward, val
 from graphtap.graph.printer import REGION_TITLES
 from graphtap.graph.trees import map_tree
 
-
 G = TypeVar("G", bound=Graph)
 
 

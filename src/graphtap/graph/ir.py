@@ -257,6 +257,7 @@ class Graph:
     tensors: dict[Value, Any] = field(default_factory=dict)
     # The program's, with Values in place of tensors.
     arguments: dict[str, Any] = field(default_factory=dict)
+    keywords: tuple[str, ...] = ()  # those of the arguments that were passed by name
     program: Callable[..., Any] | None = None
     result: object = None  # what the program returned
     complete: bool = True  # False if recording stopped at the limit

@@ -106,6 +106,7 @@ class _Reader:
         graph.arguments = {
             name: self._literal(item) for name, item in top.take("arguments", dict).items()
         }
+        graph.keywords = top.each("keywords", string) if version > 1 else ()
         weights = top.take("weights", bool if version == 1 else None)
         if weights is False:
             self.weights = {}

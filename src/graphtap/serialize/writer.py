@@ -102,6 +102,7 @@ class _Writer:
             "mode": self._mode(graph.mode),
             "arguments": {name: self._literal(tree) for name, tree in graph.arguments.items()},
         }
+        head |= _without_defaults(keywords=graph.keywords)
         nodes = [_dumps(self._node_row(node, None, 0)) for node in self._nodes]
         return {
             **{key: _dumps(item) for key, item in head.items()},

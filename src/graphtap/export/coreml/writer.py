@@ -23,6 +23,7 @@ from graphtap.export.interface import Interface, identifiers
 from graphtap.export.pipeline import export
 from graphtap.export.report import ExportReport
 from graphtap.graph import Graph, Node, Value
+from graphtap.graph.relations import is_relation
 
 _HAS_RUNTIME = sys.platform == "darwin"
 # Core ML wants a greatest size for each dynamic dimension. Where the program sets none, it is the
@@ -208,7 +209,8 @@ def _input_types(
             if size in names and size not in ranges:
                 least, greatest = dimensions.bounds(size)
                 greatest = greatest or max(GREATEST_SIZE, GREATEST_GROWTH * example)
-                report.dimensions[names[size]] = least, greatest
+                if not is_relation(names[size]):
+                    report.dimensions[names[size]] = least, greatest
                 ranges[size] = ct.RangeDim(least, greatest, default=example)
         dtype = np.float32 if value.dtype and value.dtype.is_floating_point else np.int32
         types.append(

@@ -8,12 +8,13 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphtap.errors import ExportError
-from graphtap.export import cases, python_state
+from graphtap.export import cases, python_state, reference
 from graphtap.export.flow.forcing import DATA, STATE, Halt, Line, Run, line_of
 from graphtap.export.flow.paths import PREDICATE, Branch, DeadEnd, Point, Segment, Variable
+from graphtap.export.flow.routes import Route
 from graphtap.export.flow.snapshots import Name, Snapshot
 from graphtap.export.interface import Interface
 from graphtap.export.reference import Case
@@ -47,18 +48,12 @@ class _Restart(Halt):
     """A lesson was learnt, which makes all that was recorded out of date."""
 
 
-class _Route(NamedTuple):
-    """How to get to a branch."""
-
-    case: Case
-    outcomes: tuple[bool, ...] = ()
-
-
 def explore(interface: Interface, lessons: Lessons, given: list[Case]) -> Explorer:
     for _ in range(_MOST_RESTARTS):
         explorer = Explorer(interface, lessons, given)
         try:
-            explorer.explore()
+            with reference.undisturbed(interface):  # for what the example's own path may do
+                explorer.explore()
         except _Restart:
             continue
         return explorer
@@ -77,7 +72,7 @@ class Explorer:
         self.other_cases: list[Any] = []  # the inputs that took a new arm without force
         self.output: Any = None  # the example's result
         self._branches: dict[Hashable, Branch] = {}
-        self._routes: dict[Branch, _Route] = {}
+        self._routes: dict[Branch, Route] = {}
         self._details: dict[Hashable, list[dict[Name, Hashable]]] = defaultdict(list)
         self._allowed: set[Line | None] = set()
         self._sites: dict[Branch, Hashable] = {}
@@ -85,7 +80,7 @@ class Explorer:
         self._in_vain: dict[tuple[Hashable, bool], set[str]] = defaultdict(set)
 
     def explore(self) -> None:
-        self._routes[self.entry] = _Route(cases.example_case(self._interface))
+        self._routes[self.entry] = Route(cases.example_case(self._interface))
         self._run(self.entry, True, self._routes[self.entry].case, may_force=True)
         if self.output is None:
             ends = (arm for each in self._routes for arm in each.arms.values())
@@ -101,14 +96,16 @@ class Explorer:
 
     def _attempts(self, branch: Branch, outcome: bool) -> Iterator[tuple[Case, bool]]:
         """Inputs that may take an arm, and whether to force it if they do not."""
-        case, predicate = self._routes[branch].case, branch.examples[PREDICATE]
+        route, predicate = self._routes[branch], branch.examples[PREDICATE]
+        case = route.case
         # An arm's calls may hold only for the sizes that lead to it.
         if numbers := _sizes_compared(predicate):
             others = cases.other_sizes(self._interface, case, numbers)
             in_vain = self._in_vain[self._sites[branch], outcome]
             for other in itertools.chain(self._given, others):
-                if other.name not in in_vain:
+                if other.name not in in_vain and route.takes(other, predicate, outcome):
                     yield other, False
+                else:
                     in_vain.add(other.name)
             # Most such tests never come out otherwise, and forcing them multiplies the paths.
             if predicate.node.target in _EQUALITIES and max(numbers) <= cases.LARGEST_TRIED:
@@ -128,6 +125,7 @@ class Explorer:
         self._target, self._outcomes = branch, list[bool]()
         self._at, self._arm, self._first_node = self.entry, True, 0
         self._examples: dict[Variable, Value] = {}
+        self._tests: list[tuple[Value, bool]] = []
         self._passes, self._is_forced = Counter[Hashable](), False
         self._is_example = branch is self.entry
         try:
@@ -233,6 +231,8 @@ class Explorer:
                 raise Halt
             outcome, self._is_forced = self._route[step], True
         self._outcomes.append(outcome)
+        if not run.origins(predicate):
+            self._tests.append((predicate, outcome))
         self._examples = run.begin_segment(snapshot)
         self._at, self._arm, self._first_node = branch, outcome, len(run.graph.nodes)
         return outcome
@@ -250,7 +250,9 @@ class Explorer:
                 )
         self._record(run, values, branch := branch or Branch(values))
         self._branches[key], self._sites[branch] = branch, snapshot.site
-        self._routes.setdefault(branch, _Route(self._case, tuple(self._outcomes)))
+        self._routes.setdefault(
+            branch, Route(self._case, tuple(self._outcomes), run.graph, tuple(self._tests))
+        )
         return branch
 
     def _way_on(self, branch: Branch, outcome: bool) -> bool:

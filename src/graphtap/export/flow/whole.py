@@ -87,5 +87,7 @@ def _require_example(interface: Interface) -> None:
     try:
         reference.run_graph(interface, cases.example_case(interface))
     except CheckFailedError as error:
-        reasons = (why for check, why in interface.unexplored.items() if check.source == error.place)
+        reasons = (
+            why for check, why in interface.unexplored.items() if check.source == error.place
+        )
         raise ExportError(next(reasons, error.cause), place=error.place) from None

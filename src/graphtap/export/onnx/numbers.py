@@ -13,6 +13,7 @@ from onnxscript import ir, opset18
 
 op: Any = opset18  # its annotations do not allow for the values that tracing passes
 FLOAT, DOUBLE, INT64 = ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.INT64
+INT32, UINT8 = ir.DataType.INT32, ir.DataType.UINT8
 
 
 def _is_float(number: object) -> bool:
@@ -98,6 +99,14 @@ def _divide(a: object, b: object, rounding_mode: str | None = None) -> object:
     return op.Mul(op.Floor(op.Abs(quotient)), op.Sign(quotient))
 
 
+def _integer_product(a: object, b: object) -> object:
+    """Of int8 matrices, moved to uint8. On x86 without VNNI, a signed product may saturate."""
+    offset = op.Constant(value=ir.tensor(np.uint8(128)))
+    shift = op.Constant(value=ir.tensor(np.int32(128)))
+    a, b = (op.Cast(op.Add(op.Cast(x, to=INT32), shift), to=UINT8) for x in (a, b))
+    return op.MatMulInteger(a, b, offset, offset)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     operator.add: _arithmetic(op.Add),
     operator.sub: _arithmetic(op.Sub),
@@ -125,6 +134,7 @@ TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     torch.sym_float: lambda a: _float(_double(a)),
     torch.sym_sqrt: lambda a: _float(op.Sqrt(_double(a))),
     torch.ops.aten._local_scalar_dense.default: _item,
+    torch.ops.aten._int_mm.default: _integer_product,
     torch.ops.aten.div.Tensor_mode: _divide,
     torch.ops.aten.item.default: _item,
     torch.ops.aten.scalar_tensor.default: _scalar_tensor,

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from graphtap import torch_details
+from graphtap.errors import ExportError
 from graphtap.export import decompositions, naming, standins
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.format import Format, NotRunnableError, Runner
@@ -28,17 +29,27 @@ from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import leaves
 
 DOMAIN = "graphtap"
+OLDEST, OLDEST_WRITTEN = 13, 18  # opsets. torch.onnx writes none before the second.
 LARGEST_SINGLE_FILE = 1536 << 20  # bytes of weights; protobuf stops at 2 GiB
 
 
-def write(graph: Graph, path: Path, **options: Any) -> ExportReport:
-    return export(Onnx(), graph, path, **options)
+def write(
+    graph: Graph, path: Path, *, opset_version: int | None = None, **options: Any
+) -> ExportReport:
+    if opset_version is not None and (type(opset_version) is not int or opset_version < OLDEST):
+        remedy = f"Give a whole number, {OLDEST} or more."
+        raise ExportError(f"opset_version is {opset_version!r}", remedy=remedy)
+    return export(Onnx(opset_version), graph, path, **options)
 
 
 class Onnx(Format):
     name, title, suffix, runtime = "onnx", "ONNX", ".onnx", "onnxruntime"
     packages = ("onnx", "onnxscript", "onnxruntime")
     is_pure = True
+
+    def __init__(self, opset: int | None = None) -> None:
+        super().__init__()
+        self._opset = opset
 
     def leaving(self, tensor: Tensor) -> Tensor:
         """Each output needs an op of its own, to which checks can be tied."""
@@ -79,7 +90,11 @@ class Onnx(Format):
         def convert(decomposed: ExportedProgram) -> Any:
             with torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions):
                 return torch.onnx.export(
-                    decomposed, custom_translation_table=translations, optimize=False, verbose=False
+                    decomposed,
+                    custom_translation_table=translations,
+                    opset_version=self._opset and max(self._opset, OLDEST_WRITTEN),
+                    optimize=False,
+                    verbose=False,
                 )
 
         program = decompositions.converted(
@@ -95,6 +110,8 @@ class Onnx(Format):
             onnx_checks.enforce(program.model.graph, dimensions)
             _optimize(program)
         model = program.model
+        if self._opset:
+            _convert_to_opset(model, self._opset)
         _name_values(model.graph, report.inputs, report.outputs)
         _name_dimensions(model.graph, {str(size): name for size, name in dimensions.names.items()})
         _default_unread_state(model.graph, interface)
@@ -160,6 +177,17 @@ def _optimize(program: Any) -> None:
     exact = tuple(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact)
     with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", exact):
         program.optimize()
+
+
+def _convert_to_opset(model: Any, opset: int) -> None:
+    """Going down comes last, since it may lose the marks by which assertions are found."""
+    from onnxscript import version_converter
+
+    if opset < OLDEST_WRITTEN:
+        version_converter.convert_version(model, opset, fallback=True)
+    if (written := model.opset_imports[""]) != opset:  # a converter that fails only logs it
+        cause = f"ONNX's converter cannot bring this model's ops to opset {opset}"
+        raise ExportError(cause, remedy=f"Use opset_version={written}.")
 
 
 def _name_values(graph: Any, inputs: list[str], outputs: list[str]) -> None:

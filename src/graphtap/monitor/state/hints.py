@@ -3,6 +3,7 @@ showed.
 """
 
 import difflib
+import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from graphtap.errors import GraphtapError
+from graphtap.graph import relations
 from graphtap.graph.trees import named_leaves, take_apart
 
 Dims = tuple[str | None, ...]
@@ -47,7 +49,7 @@ class Hints:
 
     def check_names(self, arguments: Sequence[str]) -> None:
         for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
-            if str(path).partition(".")[0] not in arguments:
+            if not fnmatch.filter(arguments, str(path).partition(".")[0]):
                 cause = (
                     f"dynamic= names {path!r}, but the arguments are "
                     f"{', '.join(arguments) or 'none'}"
@@ -59,9 +61,9 @@ class Hints:
         is there now.
         """
         self.check_names(list(arguments))
-        paths = [path for path, _ in named_leaves(take_apart(dict(arguments)), Tensor)]
+        paths = dict(named_leaves(take_apart(dict(arguments)), Tensor))
         for path in self.dynamic if isinstance(self.dynamic, Mapping) else ():
-            if path not in paths:
+            if not fnmatch.filter(paths, path):
                 nearest = difflib.get_close_matches(path, paths, n=4, cutoff=0)
                 remedy = (
                     f"Did you mean {', '.join(map(repr, nearest))}?" if nearest else "Leave it out."
@@ -70,6 +72,26 @@ class Hints:
                     f"dynamic= names {path!r}, which is no tensor among the arguments",
                     remedy=remedy,
                 )
+        if isinstance(self.dynamic, Mapping):
+            self._check_relations(paths)
+
+    def _check_relations(self, tensors: Mapping[str, Tensor]) -> None:
+        named = [
+            (path, name, tensor.shape[dim])
+            for path, tensor in tensors.items()
+            for dim, name in enumerate(self.dims(path, tensor.dim(), is_argument=True))
+            if name
+        ]
+        sizes = {name: size for _, name, size in named}
+        for path, name, size in named:
+            if relations.is_relation(name):
+                _check_relation(path, name, size, sizes)
+
+    def _names_for(self, path: str) -> Any:
+        """A path's own entry comes before any pattern, and an earlier pattern before a later."""
+        given = self.dynamic if isinstance(self.dynamic, Mapping) else {}
+        patterns = (key for key in given if fnmatch.fnmatchcase(path, key))
+        return given.get(path if path in given else next(patterns, None))
 
     def follows(self, path: str, is_argument: bool) -> bool:
         """Whether the number at `path` is an input rather than a constant."""
@@ -99,7 +121,7 @@ class Hints:
         name = dotted(path)
         free = range(rank) if is_argument and self.dynamic is True else self.sizes.get(path, ())
         names = {dim: f"{name.replace('.', '_')}_{dim}" for dim in free}
-        if isinstance(self.dynamic, Mapping) and (given := self.dynamic.get(name)) is not None:
+        if (given := self._names_for(name)) is not None:
             for dim, label in given.items() if isinstance(given, Mapping) else enumerate(given):
                 if not -rank <= dim < rank:
                     raise GraphtapError(
@@ -108,6 +130,20 @@ class Hints:
                 if label:
                     names[dim % rank] = label
         return tuple(map(names.get, range(rank))) if any(dim < rank for dim in names) else ()
+
+
+def _check_relation(path: str, relation: str, size: int, sizes: Mapping[str, int]) -> None:
+    said = f"dynamic= gives {path} the size {relation!r}"
+    try:
+        computed = relations.size_of(relation, sizes)
+    except KeyError as error:
+        remedy = "Give that name to a dimension of another input."
+        raise GraphtapError(f"{said}, but none is named {error}", remedy=remedy) from None
+    except ValueError:
+        remedy = "Write it with names, whole numbers, +, -, * and //."
+        raise GraphtapError(f"{said}, which is not understood", remedy=remedy) from None
+    if computed != size:
+        raise GraphtapError(f"{said}, which is {computed}, but the example has {size}")
 
 
 def dotted(path: str) -> str:

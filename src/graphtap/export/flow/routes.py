@@ -1,0 +1,39 @@
+"""How to get to a branch again, and whether other inputs would get there."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from graphtap.export.reference import Case
+from graphtap.graph import Graph, Value, evaluator
+from graphtap.graph.modes import current_mode
+from graphtap.graph.restoring import restoring
+
+
+class Route(NamedTuple):
+    case: Case
+    outcomes: tuple[bool, ...] = ()  # of the branches on the way
+    graph: Graph = Graph()  # of a run that got there
+    tests: tuple[tuple[Value, bool], ...] = ()  # the predicates on sizes among them, and outcomes
+
+    def takes(self, case: Case, predicate: Value, outcome: bool) -> bool:
+        """Whether the case has the sizes for the way there, and for that outcome at its end.
+
+        Making the recorded calls again is far quicker than running the program under the monitor.
+        """
+        graph, wanted = self.graph, dict(self.tests) | {predicate: outcome}
+        given = [node.result for node in graph.nodes if node.target is None and node.outputs]
+        inputs = [value for value in graph.inputs if value.is_tensor]
+        env = {value: value.sample for value in given} | graph.tensors
+        env |= {value: tensor.clone() for value, tensor in zip(inputs, case.tensors)}
+        try:
+            with restoring(graph), torch.random.fork_rng():
+                for node in graph.nodes[: graph.nodes.index(predicate.node) + 1]:
+                    evaluator.run([node], env, current_mode())
+                    if any(bool(env[v]) != wanted[v] for v in node.outputs if v in wanted):
+                        return False
+        except Exception:
+            return False
+        return True
