@@ -28,7 +28,7 @@ _WRITERS = {
     ".json": _Writer("serialize.writer", ("weights",)),
     ".onnx": _Writer("export.onnx.writer", ("opset_version", *_NAMING, *_VERIFYING)),
     ".pt2": _Writer("export.pt2", _VERIFYING),
-    ".mlpackage": _Writer("export.coreml.writer", ("precision", *_NAMING, *_VERIFYING)),
+    ".mlpackage": _Writer("export.coreml.writer", ("precision", "state", *_NAMING, *_VERIFYING)),
 }
 
 

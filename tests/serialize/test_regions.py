@@ -52,5 +52,5 @@ def test_both_arms_are_drawn(tmp_path):
     graph.save(tmp_path / "g.html")
     graph.save(tmp_path / "g.dot", depth=9)
     drawn = (tmp_path / "g.dot").read_text()
-    assert all(title in drawn for title in ("while", "body", "then", "else"))
+    assert all(title in drawn for title in ("while", "body", "then", "x / 2", "x / 3"))
     assert str(graph) == before

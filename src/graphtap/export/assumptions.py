@@ -45,7 +45,8 @@ def of_graph(interface: Interface, format: Format) -> list[str]:
         for node in calls
         if "escape" in node.marks
     ]
-    if state := list(interface.carried) if format.is_pure else []:
+    kept = format.kept(interface)
+    if state := [name for name, value in interface.carried.items() if value not in kept]:
         listed = ", ".join(state[:5]) + (f" and {len(state) - 5} more" if len(state) > 5 else "")
         found.append(
             f"the program changes {listed}. Pass each in, and take its next value from the outputs"

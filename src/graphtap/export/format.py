@@ -67,6 +67,14 @@ class Format:
             map(self.example, inputs + interface.carried_state() if self.is_pure else inputs)
         )
 
+    def kept(self, interface: Interface) -> list[Value]:
+        """Of the tensors that the program writes, those that the file holds between runs."""
+        return [] if self.is_pure else list(interface.carried.values())
+
+    def keeping_nothing(self) -> Format:
+        """For a file whose outputs are not the program's."""
+        return self
+
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
         """As the file can spell them."""
         return inputs, outputs

@@ -247,6 +247,7 @@ def _load(format: Format, path: Path, interface: Interface, report: ExportReport
 
 def _watching(format: Format, interface: Interface, values: Sequence[Value]) -> Runner:
     """Runs a file like the real one, whose outputs are these values."""
+    format = format.keeping_nothing()
     exported = Tracer(interface, format, values).export()
     report = ExportReport(
         *format.names(list(format.inputs(interface)), [f"watched{i}" for i in range(len(values))])

@@ -27,5 +27,6 @@ def take(exported: ExportedProgram, interface: Interface, keywords: tuple[str, .
     """Changes a program that takes all its inputs by position."""
     call = exported.module_call_graph[0].signature
     assert call is not None
-    exported.example_inputs = split(exported.example_inputs[0], interface, keywords)
-    call.in_spec = pytree.tree_structure(exported.example_inputs)
+    examples = split(exported.example_inputs[0], interface, keywords)
+    call.in_spec = pytree.tree_structure(examples)
+    exported.example_inputs = examples

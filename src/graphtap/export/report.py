@@ -15,6 +15,7 @@ class ExportReport:
 
     inputs: list[str]
     outputs: list[str]
+    state: list[str] = field(default_factory=list)  # what a Core ML model keeps between runs
     # Least and greatest size, by name.
     dimensions: dict[str, tuple[int, int | None]] = field(default_factory=dict)
     runtime: str = ""  # what ran the file; empty if it was only loaded
@@ -30,6 +31,7 @@ class ExportReport:
             f"inputs: {', '.join(self.inputs) or 'none'}",
             f"outputs: {', '.join(self.outputs)}",
         ]
+        lines += [f"state: {', '.join(self.state)}"] if self.state else []
         for name, (least, greatest) in self.dimensions.items():
             lines.append(
                 f"dimension {name}: {least} "

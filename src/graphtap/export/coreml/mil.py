@@ -20,6 +20,19 @@ from torch import Tensor
 from graphtap.export.format import NotRunnableError
 
 
+class State:
+    """Like the one that coremltools gives on macOS."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._arrays = {name: np.zeros(shape, np.float16) for name, shape in shapes.items()}
+
+    def read_state(self, name: str) -> Any:
+        return self._arrays[name].astype(np.float32)
+
+    def write_state(self, name: str, value: Any) -> None:
+        self._arrays[name][...] = value
+
+
 class Program:
     def __init__(self, model: Any) -> None:
         spec = model.get_spec()
@@ -28,7 +41,11 @@ class Program:
             slot.name: _ranges(slot.type.multiArrayType) for slot in spec.description.input
         }
 
-    def predict(self, inputs: dict[str, Any]) -> dict[str, object]:
+    def make_state(self) -> State:
+        slots = self._function.inputs.items()
+        return State({name: var.shape for name, var in slots if name not in self._shapes})
+
+    def predict(self, inputs: dict[str, Any], state: State | None = None) -> dict[str, object]:
         for name, ranges in self._shapes.items():  # as Apple's runtime does
             shape = np.shape(inputs[name])
             if len(shape) != len(ranges) or not all(
@@ -37,7 +54,10 @@ class Program:
                 raise ValueError(
                     f"the model does not take an array of shape {list(shape)} for {name}"
                 )
-        env = {var: _typed(inputs[name], var) for name, var in self._function.inputs.items()}
+        env = {
+            var: _typed(inputs[name], var) if name in self._shapes else state
+            for name, var in self._function.inputs.items()
+        }
         results = self._run(self._function, env)
         return {var.name: result for var, result in zip(self._function.outputs, results)}
 
@@ -53,6 +73,11 @@ class Program:
         return [env[var] for var in block.outputs]
 
     def _results_of(self, op: Any, env: dict[Any, Any]) -> list[Any]:
+        if op.op_type == "read_state":
+            return [env[op.input].read_state(op.input.name)]
+        if op.op_type == "coreml_update_state":
+            env[op.state].write_state(op.state.name, env[op.value])
+            return [env[op.value]]
         if op.op_type == "cond":
             return self._run(op.blocks[0 if env[op.pred] else 1], env)
         if op.op_type == "while_loop":

@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from coremltools.converters.mil.mil import Builder, Function, Program, get_new_symbol, types
+from coremltools.converters.mil.mil import Builder, get_new_symbol, types
 
-from graphtap.export.blocks import Block, Body, Cond, Loop, Size, Wire, by_block
+from graphtap.export.blocks import Block, Body, Cond, Loop, Size, Wire, blocks_of, by_block
+from graphtap.export.coreml.copying import Copier, listed
 
 
-def nested(flat: Any, body: Body, output_names: list[str]) -> Any:
-    main = flat.functions["main"]
-    inputs = by_block(body, main.inputs.values(), "inputs")
-    first = next(iter(inputs))
-    slots = {var.name: Builder.placeholder(var.shape, var.dtype) for var in inputs[first]}
-    with Function(slots, opset_version=main.opset_version) as function:
-        nesting = _Nesting(main, body)
-        nesting.wires |= {
-            each.wire: var for each, var in zip(first.inputs, function.inputs.values())
-        }
-        results = zip(nesting.fill(body), output_names)
-        function.set_outputs([Builder.identity(x=var, name=name) for var, name in results])
-    program = Program()
-    program.add_function("main", function)
-    return program
+def nested(main: Any, body: Body, inputs: list[Any]) -> list[Any]:
+    """Builds in the function that is open, from these inputs, and gives its results."""
+    nesting = _Nesting(main, body)
+    nesting.wires |= {each.wire: var for each, var in zip(next(blocks_of(body)).inputs, inputs)}
+    return nesting.fill(body)
 
 
 class _Nesting:
     def __init__(self, main: Any, body: Body) -> None:
-        self._ops = list(main.operations)
+        self._copier = Copier(main)
         self._inputs = by_block(body, main.inputs.values(), "inputs")
         self._outputs = by_block(body, main.outputs, "outputs")
         self.wires: dict[Wire, Any] = {}
-        constants = (op.outputs[0] for op in self._ops if op.op_type == "const")
-        self._constants = {var: Builder.const(val=var.val, name=var.name) for var in constants}
 
     def fill(self, body: Body) -> list[Any]:
         for step in body.steps:
@@ -47,26 +35,10 @@ class _Nesting:
         return [self.wires[wire] for wire in body.results]
 
     def _block(self, block: Block) -> None:
-        made = dict(self._constants)
-        made |= {var: self.wires[each.wire] for each, var in zip(block.inputs, self._inputs[block])}
-        needed = set(self._outputs[block])
-        for op in reversed(self._ops):
-            if not needed.isdisjoint(op.outputs):
-                needed.update(op.get_flattened_inputs())
-        for op in self._ops:
-            if op.op_type != "const" and not needed.isdisjoint(op.outputs):
-                operands = {
-                    name: [made[each] for each in var]
-                    if isinstance(var, tuple | list)
-                    else made[var]
-                    for name, var in op.inputs.items()
-                    if var is not None
-                }
-                results = getattr(Builder, op.op_type)(**operands, name=op.name)
-                made |= dict(zip(op.outputs, _listed(results)))
-        for (_, wire), var in zip(block.outputs, self._outputs[block]):
+        given = {var: self.wires[each.wire] for each, var in zip(block.inputs, self._inputs[block])}
+        for (_, wire), var in zip(block.outputs, self._copier.copy(given, self._outputs[block])):
             is_scalar = not wire.type.shape  # coremltools does not keep to their rank
-            self.wires[wire] = Builder.reshape(x=made[var], shape=[1]) if is_scalar else made[var]
+            self.wires[wire] = Builder.reshape(x=var, shape=[1]) if is_scalar else var
 
     def _results(self, body: Body, flag: Any) -> list[Any]:
         return [_opaque(var, wire, flag) for var, wire in zip(self.fill(body), body.results)]
@@ -74,7 +46,7 @@ class _Nesting:
     def _cond(self, cond: Cond) -> list[Any]:
         flag = self.wires[cond.predicate]
         then, otherwise = (partial(self._results, body, flag) for body in cond.bodies)
-        return _listed(Builder.cond(pred=_truth(flag), _true_fn=then, _false_fn=otherwise))
+        return listed(Builder.cond(pred=_truth(flag), _true_fn=then, _false_fn=otherwise))
 
     def _loop(self, loop: Loop) -> list[Any]:
         """The predicate is the first of what the loop carries."""
@@ -92,11 +64,7 @@ class _Nesting:
             return self._results(loop.bodies[0], parameters[0])
 
         initial = [Builder.identity(x=self.wires[wire]) for wire in (loop.predicate, *loop.initial)]
-        return _listed(Builder.while_loop(_cond=goes_on, _body=body, loop_vars=initial))[1:]
-
-
-def _listed(results: Any) -> list[Any]:
-    return list(results) if isinstance(results, Sequence) else [results]
+        return listed(Builder.while_loop(_cond=goes_on, _body=body, loop_vars=initial))[1:]
 
 
 def _truth(flag: Any) -> Any:

@@ -17,6 +17,8 @@ from graphtap.errors import ExportError
 from graphtap.export import decompositions, naming
 from graphtap.export.blocks import Body, blocks_of
 from graphtap.export.coreml import ops as coreml_ops
+from graphtap.export.coreml import states
+from graphtap.export.coreml.states import State
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.format import Format, NotRunnableError, Runner
 from graphtap.export.interface import Interface, identifiers
@@ -31,12 +33,21 @@ _HAS_RUNTIME = sys.platform == "darwin"
 GREATEST_SIZE, GREATEST_GROWTH = 4096, 4
 
 
-def write(graph: Graph, path: Path, *, precision: str = "float32", **options: Any) -> ExportReport:
+def write(
+    graph: Graph,
+    path: Path,
+    *,
+    precision: str = "float32",
+    state: bool | list[str] = False,
+    **options: Any,
+) -> ExportReport:
+    if not isinstance(state, bool | list) or (type(state) is list and {*map(type, state)} - {str}):
+        raise TypeError("state takes True, False or a list of names")
     if precision not in ("float32", "float16"):
         raise ExportError(
             f"Core ML has no precision {precision!r}", remedy='Pass "float32" or "float16".'
         )
-    return export(CoreML(is_half=precision == "float16"), graph, path, **options)
+    return export(CoreML(precision, state), graph, path, **options)
 
 
 class CoreML(Format):
@@ -52,9 +63,17 @@ class CoreML(Format):
     has_recurrent_ops = False
     calls = coreml_ops.CALLS
 
-    def __init__(self, *, is_half: bool) -> None:
+    def __init__(self, precision: str, state: bool | list[str]) -> None:
         super().__init__()
-        self.is_half = is_half
+        self._precision, self._state = precision, state
+        self.is_half = precision == "float16" or bool(state)  # Core ML has no other kind of state
+        self._states: list[State] = []
+
+    def kept(self, interface: Interface) -> list[Value]:
+        return states.chosen(interface, self._state)
+
+    def keeping_nothing(self) -> Format:
+        return CoreML(self._precision, False) if self._state else self
 
     def example(self, tensor: Tensor) -> Tensor:
         """Core ML's inputs are contiguous arrays of float32 or int32, with a dimension at least."""
@@ -83,6 +102,7 @@ class CoreML(Format):
         import coremltools as ct
 
         from graphtap.export.coreml import translations as coreml_translations
+        from graphtap.export.coreml.rebuilding import rebuilt
 
         if not find_spec("coremltools.libmilstoragepython"):
             cause = (
@@ -94,14 +114,18 @@ class CoreML(Format):
             )
         coreml_ops.refuse_wide_integers(exported)
         coreml_translations.register()
+        self._states = states.states_of(interface, self._state, report.inputs)
         # The only kind in which Apple runs custom layers.
         options: dict[str, object] = {"convert_to": "neuralnetwork"}
         if not self.custom_calls():
-            precision = ct.precision.FLOAT16 if self.is_half else ct.precision.FLOAT32
+            precision = (
+                ct.precision.FLOAT16 if self._precision == "float16" else ct.precision.FLOAT32
+            )
             options = {"minimum_deployment_target": ct.target.iOS18, "compute_precision": precision}
         elif self.is_half:
             raise ExportError(
-                "a model with a custom layer cannot be float16", remedy="Leave precision= out."
+                "a model with a custom layer cannot be float16, or have state",
+                remedy="Leave precision= and state= out.",
             )
 
         def convert(decomposed: ExportedProgram) -> Any:
@@ -110,8 +134,9 @@ class CoreML(Format):
             passes = ct.PassPipeline.DEFAULT
             # It masks by adding -inf, which an inf turns to NaN.
             passes.remove_passes(["common::select_optimization"])
-            if interface.body:
-                source = _nested(decomposed, interface.body, inputs, report.outputs)
+            if interface.body or self._states:
+                source = rebuilt(decomposed, inputs, report.outputs, interface.body, self._states)
+                inputs = _without(inputs, [state.input for state in self._states])
             else:
                 coreml_ops.tidy(source := decomposed, report.inputs, report.outputs)
             return ct.convert(
@@ -125,6 +150,9 @@ class CoreML(Format):
             _refuse_conditions_on_wires(exported, interface, interface.body)
         model.user_defined_metadata.update(naming.metadata(interface, report.assumptions))
         model.save(str(path))
+        report.state = [state.name for state in self._states]
+        report.inputs = _without(report.inputs, [state.input for state in self._states])
+        report.outputs = _without(report.outputs, [state.output for state in self._states])
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
         import coremltools as ct
@@ -139,42 +167,25 @@ class CoreML(Format):
         )
         if custom:
             raise NotRunnableError(f"only your app has the custom layer {custom[0]}")
-        predict = model.predict if _HAS_RUNTIME else mil.Program(model).predict
+        program, held = model if _HAS_RUNTIME else mil.Program(model), self._states
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            feeds = zip(report.inputs, self.feeds(interface, inputs))
-            results = predict({name: tensor.numpy(force=True) for name, tensor in feeds})
-            return [torch.from_numpy(np.array(results[name])) for name in report.outputs]
+            arrays = [tensor.numpy(force=True) for tensor in self.feeds(interface, inputs)]
+            memory: Any = program.make_state() if held else None
+            for state in (state for state in held if state.input < len(inputs)):
+                memory.write_state(state.name, arrays[state.input])
+            feeds = zip(report.inputs, _without(arrays, [state.input for state in held]))
+            given = program.predict(dict(feeds), state=memory)
+            results = [given[name] for name in report.outputs]
+            for state in held:
+                results.insert(state.output, memory.read_state(state.name))
+            return [torch.from_numpy(np.array(result)) for result in results]
 
         return run
 
 
-def _nested(decomposed: ExportedProgram, body: Body, inputs: list[Any], outputs: list[str]) -> Any:
-    import coremltools as ct
-
-    from graphtap.export.coreml import nesting
-
-    signature, vals = decomposed.graph_signature, {op.name: op for op in decomposed.graph.nodes}
-    wires = [vals[str(name)].meta["val"] for name in signature.user_inputs[len(inputs) :]]
-    types = [
-        ct.TensorType(
-            f"graphtap_wire{i}",
-            shape=[n if type(n) is int else ct.RangeDim(1, GREATEST_SIZE) for n in val.shape],
-            dtype=np.float32 if val.is_floating_point() else np.int32,
-        )
-        for i, val in enumerate(wires)
-    ]
-    results = [f"graphtap_result{i}" for i in range(len(signature.user_outputs))]
-    coreml_ops.tidy(decomposed, [each.name for each in (*inputs, *types)], results)
-    flat = ct.convert(
-        decomposed,
-        inputs=[*inputs, *types],
-        convert_to="milinternal",
-        minimum_deployment_target=ct.target.iOS18,
-        compute_precision=ct.precision.FLOAT32,
-        pass_pipeline=ct.PassPipeline.EMPTY,
-    )
-    return nesting.nested(flat, body, outputs)
+def _without(items: list[Any], positions: list[int]) -> list[Any]:
+    return [item for position, item in enumerate(items) if position not in positions]
 
 
 def _refuse_conditions_on_wires(

@@ -74,6 +74,7 @@ class Explorer:
         self._branches: dict[Hashable, Branch] = {}
         self._routes: dict[Branch, Route] = {}
         self._details: dict[Hashable, list[dict[Name, Hashable]]] = defaultdict(list)
+        self._dead: set[Run] = set()  # that came to a dead end, where a file fails
         self._allowed: set[Line | None] = set()
         self._sites: dict[Branch, Hashable] = {}
         # For a site and an outcome, the names of the cases that did not lead there.
@@ -135,9 +136,9 @@ class Explorer:
             raise
         except Halt as halt:
             if halt.args:
-                self._give_up(DeadEnd(halt.args[0]))
+                self._give_up(run, DeadEnd(halt.args[0]))
         except (Exception, SystemExit) as error:
-            self._give_up(self._dead_end(run, error))
+            self._give_up(run, self._dead_end(run, error))
         if self._is_recording:
             self.runs.append(run)
             if not (self._is_forced or self._is_example):
@@ -147,7 +148,8 @@ class Explorer:
     def _is_recording(self) -> bool:
         return len(self._outcomes) >= len(self._route)
 
-    def _give_up(self, end: DeadEnd) -> None:
+    def _give_up(self, run: Run, end: DeadEnd) -> None:
+        self._dead.add(run)
         if self._is_recording:
             self._at.arms[self._arm] = end
 
@@ -288,7 +290,7 @@ class Explorer:
     def _require_no_state(self) -> None:
         """What one arm writes, any arm of a later call may read."""
         changes = []
-        for writer in (run for run in self.runs if run.journal.places):
+        for writer in (run for run in self.runs if run.journal.places and run not in self._dead):
             with writer.journal.redone():
                 for reader in self.runs:
                     changes += python_state.changed(reader.builder, writer.builder)

@@ -101,10 +101,17 @@ def _divide(a: object, b: object, rounding_mode: str | None = None) -> object:
 
 def _integer_product(a: object, b: object) -> object:
     """Of int8 matrices, moved to uint8. On x86 without VNNI, a signed product may saturate."""
-    offset = op.Constant(value=ir.tensor(np.uint8(128)))
-    shift = op.Constant(value=ir.tensor(np.int32(128)))
-    a, b = (op.Cast(op.Add(op.Cast(x, to=INT32), shift), to=UINT8) for x in (a, b))
-    return op.MatMulInteger(a, b, offset, offset)
+    (a, a_zero), (b, b_zero) = _unsigned(a), _unsigned(b)
+    return op.MatMulInteger(a, b, a_zero, b_zero)
+
+
+def _unsigned(x: Any) -> tuple[object, object]:
+    """With the number that now stands for zero."""
+    zero = 0 if x.dtype == UINT8 else 128
+    if zero:
+        shift = op.Constant(value=ir.tensor(np.int32(zero)))
+        x = op.Cast(op.Add(op.Cast(x, to=INT32), shift), to=UINT8)
+    return x, op.Constant(value=ir.tensor(np.uint8(zero)))
 
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {

@@ -1,0 +1,218 @@
+"""What a deployer asks of a file: its names, its opset, and the sizes that it takes."""
+
+import copy
+
+import onnx
+import pytest
+import torch
+import transformers as hf
+from export.files import assert_runs_like, load
+from torch import nn
+
+import graphtap
+from graphtap import ExportError, GraphtapError
+
+slow = pytest.mark.slow
+
+
+def attend(x, cache, mask):
+    keys = [torch.cat([layer["keys"], x]) for layer in cache["layers"]]
+    return x @ (sum(keys) * mask[:, None]).T
+
+
+def attend_inputs(past, new):
+    layers = [{"keys": torch.randn(past, 2)} for _ in range(2)]
+    return torch.randn(new, 2), {"layers": layers}, torch.rand(past + new)
+
+
+@pytest.mark.parametrize(
+    "cache",
+    [{"cache.layers.*.keys": ["past"]}, {"cache": {"layers": {"*": {"keys": {0: "past"}}}}}],
+)
+def test_a_pattern_names_many_tensors(cache):
+    graph = graphtap.capture(attend, attend_inputs(3, 2), dynamic=cache)
+    assert [value.dims for value in graph.inputs] == [(), ("past", None), ("past", None), ()]
+
+
+@pytest.mark.parametrize("suffix", [".pt2", pytest.param(".onnx", marks=slow)])
+@pytest.mark.parametrize("example", [(0, 1), pytest.param((3, 2), marks=slow)])
+def test_a_relation_ties_sizes_and_a_cache_may_be_empty(example, suffix, tmp_path):
+    dynamic = {"x": ["new"], "cache.*": ["past"], "mask": ["past + new"]}
+    path = tmp_path / f"m{suffix}"
+    report = graphtap.capture(attend, attend_inputs(*example), dynamic=dynamic).save(path)
+    assert report.dimensions["past"] == (0, None) and set(report.dimensions) == {"past", "new"}
+    for sizes in [(0, 4), (5, 1)]:
+        assert_runs_like(path, attend, *attend_inputs(*sizes))
+    with pytest.raises(Exception, match="past . new|Guard failed|Expected input"):
+        load(path)(*attend_inputs(3, 2)[:2], torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "message"),
+    [
+        ({"cache.layers.*.key": ["past"]}, r"no tensor among.*'cache\.layers\.\d\.keys'"),
+        ({"x": ["new"], "mask": ["past + new"]}, "none is named 'past'"),
+        ({"x": ["new"], "mask": ["2 * new"]}, "which is 4, but the example has 5"),
+        ({"x": ["new"], "mask": ["new + len(x)"]}, "not understood"),
+    ],
+)
+def test_a_bad_pattern_or_relation_is_refused_at_capture(dynamic, message):
+    with pytest.raises(GraphtapError, match=message):
+        graphtap.capture(attend, attend_inputs(3, 2), dynamic=dynamic)
+
+
+def scaled(x, scale):
+    assert (scale > 0).all(), "the scale is negative"
+    return {"sum": x.sum() * scale, "scaled": x.relu() * scale}
+
+
+@pytest.mark.parametrize("opset", [17, pytest.param(18, marks=slow), pytest.param(23, marks=slow)])
+def test_names_and_opset(opset, tmp_path):
+    path, args = tmp_path / "m.onnx", (torch.randn(3), torch.ones(3))
+    report = graphtap.capture(scaled, args).save(
+        path, opset_version=opset, input_names=["image"], output_names={"scaled": "y"}
+    )
+    model = onnx.load(path)
+    assert [slot.name for slot in model.graph.input] == report.inputs == ["image", "scale"]
+    assert [slot.name for slot in model.graph.output] == report.outputs == ["sum", "y"]
+    assert {each.domain: each.version for each in model.opset_import}[""] == opset
+    assert_runs_like(path, scaled, torch.randn(3), torch.rand(3))
+    with pytest.raises(Exception, match="the scale is negative"):
+        load(path)(torch.ones(3), -torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"opset_version": 9}, "13 or more"),
+        ({"input_names": ["a", "b", "c"]}, "too many.*x, scale"),
+        ({"output_names": {"total": "y"}}, "'total', which is not there.*sum, scaled"),
+        ({"output_names": ["scale"]}, "two of .* 'scale'"),
+    ],
+)
+def test_bad_names_and_opsets(options, message, tmp_path):
+    with pytest.raises(ExportError, match=message):
+        graphtap.capture(scaled, (torch.ones(3), torch.ones(3))).save(
+            tmp_path / "m.onnx", **options
+        )
+
+
+def test_a_pt2_file_takes_the_keywords_that_were_captured(tmp_path):
+    def program(x, y, z, scale=1):
+        return (x - y if x.sum() > 0 else x) / z * scale
+
+    x, y, z = torch.rand(3, 2)
+    graphtap.capture(program, x, {"z": z, "y": y, "scale": 2}).save(tmp_path / "m.pt2")
+    module = torch.export.load(tmp_path / "m.pt2").module()
+    torch.testing.assert_close(module(z, y=x, z=y), program(z, x, y, 2))
+
+
+def test_a_product_of_int8_matrices_in_onnx(tmp_path):
+    def matrices():
+        return (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(20, 16), (16, 8)])
+
+    graphtap.capture(lambda a, b: torch._int_mm(a, b), tuple(matrices())).save(tmp_path / "m.onnx")
+    for a, b in (matrices(), [x.fill_(-128) for x in matrices()]):
+        assert torch.equal(load(tmp_path / "m.onnx")(a, b)[0], a.int() @ b.int())
+
+
+@slow
+@torch.no_grad()
+def test_a_model_with_dynamic_int8_in_onnx(tmp_path):
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    quantize_(model := nn.Sequential(nn.Linear(32, 16)), Int8DynamicActivationInt8WeightConfig())
+    graphtap.capture(model, torch.randn(20, 32)).save(tmp_path / "m.onnx")
+    assert_runs_like(tmp_path / "m.onnx", model, torch.randn(20, 32))
+
+
+def tiny_llama():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.LlamaConfig(vocab_size=30, eos_token_id=7, initializer_range=0.5, **sizes, **heads)
+    return hf.LlamaForCausalLM(config).eval()
+
+
+def tiny_gpt2():
+    config = hf.GPT2Config(
+        vocab_size=30, n_embd=16, n_layer=1, n_head=2, eos_token_id=7, initializer_range=0.5
+    )
+    return hf.GPT2LMHeadModel(config).eval()
+
+
+def step_inputs(model, batch, past, new):
+    cache = model(torch.randint(30, (batch, max(past, 1)))).past_key_values
+    for layer in cache.layers:
+        layer.keys, layer.values = layer.keys[:, :, :past], layer.values[:, :, :past]
+    mask = torch.ones(batch, past + new, dtype=torch.long)
+    mask[1:, : past // 2] = 0
+    return {
+        "input_ids": torch.randint(30, (batch, new)),
+        "attention_mask": mask,
+        "past_key_values": cache,
+    }
+
+
+@slow
+@pytest.mark.parametrize(
+    ("build", "example", "suffix"),
+    [
+        (tiny_llama, (1, 5, 1), ".onnx"),
+        (tiny_llama, (2, 0, 3), ".pt2"),
+        (tiny_gpt2, (2, 3, 2), ".onnx"),
+    ],
+)
+@torch.no_grad()
+def test_one_decoder_step_serves_the_prompt_and_each_token(build, example, suffix, tmp_path):
+    model, path = build(), tmp_path / f"m{suffix}"
+
+    def step(input_ids, attention_mask, past_key_values):
+        return model(input_ids, attention_mask=attention_mask, past_key_values=past_key_values)
+
+    dynamic = {
+        "input_ids": ["batch", "new"],
+        "attention_mask": ["batch", "past + new"],
+        "past_key_values.layers.*": ["batch", None, "past"],
+    }
+    args = tuple(step_inputs(model, *example).values())
+    report = graphtap.capture(step, args, dynamic=dynamic).save(path)
+    assert not report.assumptions
+    assert report.dimensions["past"] == (0, None) and report.dimensions["new"] == (1, None)
+    for sizes in [(1, 0, 6), (1, 0, 1), (3, 7, 1), (2, 4, 5)]:
+        assert_runs_like(path, step, *copy.deepcopy(step_inputs(model, *sizes)).values())
+
+
+class Running(nn.Module):
+    def __init__(self, is_branching):
+        super().__init__()
+        self.is_branching = is_branching
+        self.register_buffer("mean", torch.ones(3))
+
+    def forward(self, x, cache):
+        cache += x
+        if not self.is_branching or x.sum() > 0:
+            self.mean.lerp_(x, 0.5)
+        return x - self.mean + cache
+
+
+@pytest.mark.parametrize("is_branching", [False, pytest.param(True, marks=slow)])
+def test_what_is_written_can_be_state_in_core_ml(is_branching, tmp_path):
+    import coremltools as ct
+
+    from graphtap.export.coreml.mil import Program
+
+    model, path = Running(is_branching), tmp_path / "m.mlpackage"
+    graph = graphtap.capture(model, (torch.ones(3), torch.randn(3)))
+    with pytest.raises(
+        ExportError, match=r"'x', which is no tensor that can be state.*cache, mean"
+    ):
+        graph.save(path, state=["x"])
+    report = graph.save(path, state=["mean", "cache"])
+    assert (report.inputs, report.outputs, report.state) == (["x"], ["output"], ["cache", "mean"])
+    saved = ct.models.MLModel(str(path), skip_model_load=True)
+    assert {"cache", "mean"} <= {slot.name for slot in saved.get_spec().description.state}
+    program, cache = Program(saved), torch.zeros(3)
+    state = program.make_state()
+    for x in (torch.rand(3), -torch.rand(3), torch.rand(3)):
+        got = program.predict({"x": x.numpy()}, state)["output"]
+        torch.testing.assert_close(torch.tensor(got), model(x, cache), rtol=0, atol=3e-3)
