@@ -43,7 +43,7 @@ def test_a_relation_ties_sizes_and_a_cache_may_be_empty(example, suffix, tmp_pat
     assert report.dimensions["past"] == (0, None) and set(report.dimensions) == {"past", "new"}
     for sizes in [(0, 4), (5, 1)]:
         assert_runs_like(path, attend, *attend_inputs(*sizes))
-    with pytest.raises(Exception, match="past . new|Guard failed|Expected input"):
+    with pytest.raises(Exception, match=r"past . new|Guard failed|Expected input"):
         load(path)(*attend_inputs(3, 2)[:2], torch.ones(1))
 
 
@@ -62,7 +62,8 @@ def test_a_bad_pattern_or_relation_is_refused_at_capture(dynamic, message):
 
 
 def scaled(x, scale):
-    assert (scale > 0).all(), "the scale is negative"
+    if (scale < 0).any():
+        raise ValueError("the scale is negative")
     return {"sum": x.sum() * scale, "scaled": x.relu() * scale}
 
 

@@ -18,7 +18,8 @@ from graphtap.graph.ir import Node, all_nodes
 def whole_programs(interface: Interface, given: list[Case]) -> Iterator[Interface]:
     """Graphs with both arms of each branch, the best first. Raises if none can be made."""
     can_explore = reference.can_run_program(interface) and not interface.graph.has_regions
-    if not (can_explore and any(dataflow.count_checks(interface))):
+    has_loops = any(map(dataflow.splits_into_rows, interface.graph.nodes))
+    if not (can_explore and (has_loops or any(dataflow.count_checks(interface)))):
         return
     found = whole.explored(interface, given, _checks_of, lessons := Lessons())
     if found is not interface:

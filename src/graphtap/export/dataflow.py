@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from graphtap.export.interface import Interface
 from graphtap.graph import Graph, Node, Value, Varies
 from graphtap.graph.ir import all_nodes, values_made
@@ -56,6 +58,12 @@ def count_checks(interface: Interface) -> tuple[int, int]:
     checked = [node.args[0] for node in varying_calls(interface) if node.kind == "check"]
     on_data = sum(value.varies >= Varies.WITH_DATA for value in checked)
     return on_data, len(checked) - on_data
+
+
+def splits_into_rows(node: Node) -> bool:
+    """Whether it may be a `for` over a tensor whose length varies."""
+    is_by_rows = node.target is Tensor.unbind and node.args[1:] == (0,)
+    return is_by_rows and bool(node.args[0].varies)
 
 
 def random_memory(graph: Graph) -> dict[Value, Node]:

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from graphtap.errors import ExportError
-from graphtap.export import wiring
+from graphtap.export import dataflow, wiring
 from graphtap.export.aliasing import Aliasing
 from graphtap.export.blocks import (
     Block,
@@ -194,6 +194,8 @@ class Planner:
         open.need(_reads(node))
         remaker, requirements = self._remaker, self._remaker.requirements
         remaker.env, count = open.env, requirements.count
+        if dataflow.splits_into_rows(node):
+            self._is_open[node] = isinstance(open.env[node.args[0]].shape[0], torch.SymInt)
         with open.mode, enable_python_dispatcher(), _NonStrictTorchFunctionHandler():
             remaker.run([node])
         if node.kind == "check" or requirements.count > count:

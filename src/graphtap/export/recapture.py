@@ -26,7 +26,20 @@ from graphtap.runtime.interrupts import RestoreOnInterrupt
 _QUESTIONS = (torch.compiler.is_exporting, torch.compiler.is_compiling)
 
 
-class Exporting(Monitor):
+class Following(Monitor):
+    """Does not fix the sizes that are put in a text, which is mostly a message for an error."""
+
+    def on_format(self, flags: int, thing: object, *spec: str) -> Pending:
+        if type(thing) is torch.Size and not any(spec) and self.numbers.among(thing):
+            return self.numbers.compute(_show_size, tuple(thing))
+        return super().on_format(flags, thing, *spec)
+
+
+def _show_size(*sizes: int) -> str:
+    return str(torch.Size(sizes))
+
+
+class Exporting(Following):
     """Tells a program that asks that it is being exported.
 
     Libraries then leave out the shortcuts that test data.
@@ -102,7 +115,7 @@ def at_larger_sizes(interface: Interface) -> Interface | None:
     if not (case := cases.with_sizes(interface, example, small)):
         return None
     with reference.undisturbed(interface):
-        found = _capture(interface, case, Monitor)
+        found = _capture(interface, case, Following)
     is_alike = found and list(found.interface.outputs) == list(interface.outputs)
     return found.interface if found and is_alike else None
 
@@ -141,10 +154,10 @@ def track_roots(builder: RecordingBuilder, interface: Interface) -> None:
 def _capture_stateless(interface: Interface, example: Case) -> Interface | None:
     """Follows state that one call changes through the next, to see if results depend on it."""
     with reference.undisturbed(interface):
-        found = _capture(interface, example, Monitor)
+        found = _capture(interface, example, Following)
         if found and (changed := python_state.changed(found.builder)):
             found = _capture(
-                interface, example, Monitor, frozenset(change.step.path for change in changed)
+                interface, example, Following, frozenset(change.step.path for change in changed)
             )
         if found:
             python_state.refuse_what_matters(found.interface, found.builder)

@@ -12,8 +12,10 @@ from typing import Any
 
 from graphtap.errors import ExportError
 from graphtap.export import cases, python_state, reference
+from graphtap.export.flow import relays
 from graphtap.export.flow.forcing import DATA, STATE, Halt, Line, Run, line_of
 from graphtap.export.flow.paths import PREDICATE, Branch, DeadEnd, Point, Segment, Variable
+from graphtap.export.flow.piles import Join
 from graphtap.export.flow.routes import Route
 from graphtap.export.flow.snapshots import Name, Snapshot
 from graphtap.export.interface import Interface
@@ -27,6 +29,10 @@ from graphtap.graph.trees import all_leaves, map_tree
 MOST_BRANCHES = 400
 # How often a path may be forced past one place, in a loop whose state never takes the same form.
 MOST_PASSES = 32
+_MOST_PASSES_IN = {
+    **dict.fromkeys([relays.counted.__code__, relays.rows.__code__], 8),  # these have no last pass
+    relays.Picker.__getitem__.__code__: MOST_BRANCHES,
+}
 _PASSES_BEFORE_WIDENING = 3
 _MOST_RESTARTS = 40
 _EQUALITIES = (operator.eq, operator.ne, operator.not_, operator.truth, bool)
@@ -41,6 +47,8 @@ class Lessons:
     widened: set[Any] = field(default_factory=set)  # numbers and shapes that a loop changes
     kept: set[Any] = field(default_factory=set)  # those of them whose very values are needed
     counters: set[str] = field(default_factory=set)
+    piled: dict[object, Join] = field(default_factory=dict)  # by the line that appends
+    may_pile: bool = True
     unrolls_ranges: bool = False
 
 
@@ -66,7 +74,7 @@ class Explorer:
     def __init__(self, interface: Interface, lessons: Lessons, given: list[Case]) -> None:
         self._interface, self._lessons, self._given = interface, lessons, given
         self.held: dict[int, object] = {}
-        self.varying = lessons.counters
+        self.varying, self.piled = lessons.counters, lessons.piled
         self.entry, self.end = Branch(), Point()  # the program is the entry's true arm
         self.runs: list[Run] = []
         self.other_cases: list[Any] = []  # the inputs that took a new arm without force
@@ -184,6 +192,8 @@ class Explorer:
         if not self._is_recording:
             return
         output = run.graph.output
+        if self.piled and relays.Pile.__name__ in _form_of(output):
+            self.needs_lists()
         self.output = output if self.output is None else self.output
         if _form_of(output) != _form_of(self.output):
             forms = [_form_of(each) for each in (output, self.output)]
@@ -210,6 +220,17 @@ class Explorer:
         if widened := origins - {DATA, STATE}:
             self._lessons.kept |= widened
             raise _Restart
+
+    def joins(self, lines: list[object], join: Join) -> None:
+        if self._lessons.may_pile and set(lines) - self.piled.keys():
+            self.piled |= dict.fromkeys(lines, join)
+            raise _Restart
+
+    def needs_lists(self) -> None:
+        self.piled.clear()
+        self._lessons.widened.clear()  # a loop may have looked steady only for its pile
+        self._lessons.may_pile = False
+        raise _Restart
 
     def allows(self, line: Line | None) -> bool:
         """What the example does was done when it was captured, and is done again to verify."""
@@ -246,10 +267,9 @@ class Explorer:
             self._widen(snapshot)
             if len(self._branches) >= MOST_BRANCHES:
                 raise Halt(f"the program has over {MOST_BRANCHES} branches that cannot be joined")
-            if not self._is_example and self._passes[snapshot.site] > MOST_PASSES:
-                raise Halt(
-                    f"the loop's state has taken another form on each of {MOST_PASSES} passes"
-                )
+            most = _MOST_PASSES_IN.get(snapshot.place[-1][0], MOST_PASSES)
+            if not self._is_example and self._passes[snapshot.site] > most:
+                raise Halt(f"the loop's state has taken another form on each of {most} passes")
         self._record(run, values, branch := branch or Branch(values))
         self._branches[key], self._sites[branch] = branch, snapshot.site
         self._routes.setdefault(

@@ -21,8 +21,9 @@ from torch import Tensor, nn
 
 from graphtap import _C
 from graphtap.export import recapture, reference
-from graphtap.export.flow import relays
+from graphtap.export.flow import piles, relays
 from graphtap.export.flow.paths import Variable
+from graphtap.export.flow.piles import Join
 from graphtap.export.flow.snapshots import Name, Snapshot, Walker, range_name
 from graphtap.export.flow.undoing import Journal, is_silenced
 from graphtap.export.interface import Interface
@@ -60,6 +61,7 @@ class Halt(BaseException):
 
 class Guide(Protocol):
     held: dict[int, object]
+    piled: dict[object, Join]  # for a line whose list is piled, how
     varying: set[str]  # the paths of counters, and of other numbers that each call changes
 
     def opens(self, line: Line | None, origins: frozenset[object]) -> bool:
@@ -70,6 +72,12 @@ class Guide(Protocol):
 
     def fixes(self, origins: frozenset[object]) -> None:
         """The program needs the very value of a number."""
+
+    def joins(self, lines: list[object], join: Join) -> None:
+        """The program joins a list that a loop has filled on these lines."""
+
+    def needs_lists(self) -> None:
+        """The program does something with a list that it cannot do with a pile."""
 
     def choose(self, run: Run, snapshot: Snapshot, predicate: Value) -> bool:
         """The outcome of a branch."""
@@ -135,6 +143,7 @@ class _Monitor(recapture.Exporting):
         self._run, self.is_exporting = run, is_exporting
         # By the id of a frame, the operands of its latest call, if C code may keep state for it.
         self.in_c: dict[int, tuple[int, object]] = {}
+        self._appends = piles.Appends()
 
     def classify(self, code: CodeType) -> int:
         if code in relays.CODE:
@@ -155,14 +164,46 @@ class _Monitor(recapture.Exporting):
             self.builder.refuse("the program draws a random number in Python")
         if _has_own_generator(call.values):
             self.builder.refuse(_OWN_GENERATOR)
-        if call.is_direct and call.function is sum and GeneratorType in map(type, call.args[:1]):
+        if call.is_direct and (relay := self._relay(call)):
             self._note_operands(False, None)
-            _C.replace_callee(relays.summed)
+            _C.replace_callee(relay)
             return None
+        if self._run.guide.piled and not callees.is_watched_python(call.function):
+            self._require_lists(*call.values)
         if call.is_direct and not call.kwargs and (counter := self._counter(call)):
             _C.replace_callee(lambda *_: counter)
             return None
         return super().call(call)
+
+    def _relay(self, call: Call) -> Callable[..., object] | None:
+        guide, first = self._run.guide, call.args[0] if call.args else None
+        if call.function is sum and type(first) is GeneratorType:
+            return relays.summed
+        if piles.appends_tensor(call) and id(first) not in self.builder.tracked:
+            if self._is_in_relay():
+                return None
+            join = guide.piled.get(self._run.line())
+            if join and all(pile.join == join for pile in piles.piles_in(first)):
+                return partial(relays.piled, join)
+            self._appends.note(first, self._run.line(), self._run.segments)
+        elif join := piles.join_of(call):
+            if {pile.join for pile in piles.piles_in(first)} == {join}:
+                return lambda *_, **__: relays.joined(join, first)
+            self._run.halt_by(partial(guide.joins, self._appends.lines_in_loops(first), join))
+        return None
+
+    def _is_in_for(self) -> bool:
+        """As opposed to unpacking, which fixes a length anyway."""
+        frame = _watched_frames(self.builder.root, 1)[0]
+        return cpython.instruction_at(frame.f_code, frame.f_lasti)[0].opname == "GET_ITER"
+
+    def _is_in_relay(self) -> bool:
+        return _watched_frames(self.builder.root, 1)[0].f_code in relays.CODE
+
+    def _require_lists(self, *things: object) -> None:
+        """The program is about to count or to read their items."""
+        if self._run.guide.piled and any(map(piles.piles_in, things)) and not self._is_in_relay():
+            self._run.halt_by(self._run.guide.needs_lists)
 
     def _counter(self, call: Call) -> object:
         """What a `for` goes through in place of a range whose ends or steps are followed."""
@@ -191,6 +232,8 @@ class _Monitor(recapture.Exporting):
         return relays.counted(start, stop, step)
 
     def on_load_item(self, _: int, container: Any, key: object) -> Pending:
+        if type(key) is not int or key != -1:
+            self._require_lists(container)
         if type(container) is dict:
             is_indexed = bool(container) and all(type(each) is int for each in container)
         else:
@@ -200,8 +243,21 @@ class _Monitor(recapture.Exporting):
             return None
         return super().on_load_item(_, container, key)
 
+    def on_load_slice(self, _: int, container: object, start: object, stop: object) -> Pending:
+        self._require_lists(container)
+        return super().on_load_slice(_, container, start, stop)
+
+    def on_store_item(self, _: int, item: object, container: object, key: object) -> Pending:
+        self._require_lists(container)
+        return super().on_store_item(_, item, container, key)
+
+    def on_delete_item(self, _: int, container: object, key: object) -> Pending:
+        self._require_lists(container)
+        return super().on_delete_item(_, container, key)
+
     def on_iterate(self, _: int, thing: Any) -> None:
-        if self._run.has_open_length(thing):
+        self._require_lists(thing)
+        if self._run.has_open_length(thing) and self._is_in_for():
             _C.replace_operand(0, relays.rows(thing))
         else:
             super().on_iterate(_, thing)
@@ -233,6 +289,7 @@ class Run:
         self._interface, self._recorder = interface, Recorder(self.graph)
         self._origins: dict[Value, frozenset[object]] = {}
         self._halt: Halt | None = None
+        self.segments = 0  # how many have begun
 
     def start(self, case: Case) -> None:
         """Raises what the program does, or `Halt`. Either way the user's state is as before."""
@@ -302,13 +359,21 @@ class Run:
         """Whether the recorder has."""
         return self._recorder.stopped
 
-    def _line(self) -> Line | None:
+    def line(self) -> Line | None:
         return line_of(self._recorder.scopes.source())
 
     def require_allowed(self, cause: str) -> None:
-        if not self._halt and not self.guide.allows(self._line()):
+        if not self._halt and not self.guide.allows(self.line()):
             self._halt = Halt(cause)
             raise self._halt
+
+    def halt_by(self, step: Callable[[], None]) -> None:
+        """Takes a step that may raise `Halt`, which the program could catch."""
+        try:
+            step()
+        except Halt as halt:
+            self._halt = self._halt or halt
+            raise
 
     def _require_same_arrays(self) -> None:
         """A snapshot knows an array from before the call only by its identity."""
@@ -340,20 +405,20 @@ class Run:
         if isinstance(thing, Tensor):
             with torch._C.DisableTorchFunction():
                 is_int = thing.numel() == 1 and not thing.is_floating_point()
-            return is_int and self.guide.opens(self._line(), frozenset([DATA]))
+            return is_int and self.guide.opens(self.line(), frozenset([DATA]))
         value = self.numbers.followed.get(id(thing))
         if value is None or type(thing) is not int:
             return False
         if is_index:
             self.guide.fixes(self.origins(value))
-        return self.guide.opens(self._line(), self.origins(value))
+        return self.guide.opens(self.line(), self.origins(value))
 
     def has_open_length(self, thing: object) -> bool:
         """Whether this is a tensor whose rows are to be gone through in a loop."""
         entry = self._recorder.tracker.entry(thing) if type(thing) is Tensor else None
         if self._halt or self._recorder.open or entry is None or not entry.value.shape:
             return False
-        return bool(entry.value.varies) and self.guide.opens(self._line(), frozenset())
+        return bool(entry.value.varies) and self.guide.opens(self.line(), frozenset())
 
     # Branches
 
@@ -363,7 +428,7 @@ class Run:
             return None
         frames = _watched_frames(self.builder.root)[::-1]
         origins = self.origins(predicate)
-        if frames[-1].f_code not in relays.CODE and not self.guide.opens(self._line(), origins):
+        if frames[-1].f_code not in relays.CODE and not self.guide.opens(self.line(), origins):
             return None
         try:
             self._require_same_arrays()
@@ -408,6 +473,7 @@ class Run:
 
     def begin_segment(self, snapshot: Snapshot) -> dict[Variable, Value]:
         """Gives each tensor a new value, by which alone the calls that follow can know it."""
+        self.segments += 1
         self._context.calls.answers.forget_sizes()
         for tensor in snapshot.tensors.values():
             entry, node = self._recorder.entry(tensor), Node("variable", "op", torch.detach)

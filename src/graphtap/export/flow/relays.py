@@ -6,7 +6,10 @@ The monitor watches these functions, and each comparison in them is a branch lik
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 
 def counted(start: int, stop: int | None, step: int, /) -> Iterator[int]:
@@ -32,6 +35,29 @@ def summed(items: Iterator[Any], /, start: Any = 0) -> Any:
     return start
 
 
+class Pile(SimpleNamespace):
+    """Stands in a list for several tensors. Its `tensor` is what its `join` makes of them."""
+
+
+def piled(join: Any, items: list[Any], item: object) -> None:
+    """`items.append(item)`"""
+    if items:
+        items[:] = [Pile(tensor=joined(join, items), join=join)]
+    items.append(item)
+
+
+def joined(join: Any, items: Any) -> Any:
+    """`torch.stack(items, dim)` or `torch.cat(items, dim)`"""
+    function, dim = join
+    parts = []
+    for item in items:
+        if type(item) is Pile:
+            parts.append(item.tensor)
+        else:
+            parts.append(item.unsqueeze(dim) if function is torch.stack else item)
+    return torch.cat(parts, dim)
+
+
 class Picker:
     """Stands for a sequence, or a dict with ints for keys, that is about to be indexed."""
 
@@ -54,4 +80,5 @@ class Picker:
         return items[count - 1]
 
 
-CODE = frozenset(each.__code__ for each in (counted, rows, summed, Picker.__getitem__))
+_RELAYS: Any = (counted, rows, summed, piled, joined, Picker.__getitem__)
+CODE = frozenset(relay.__code__ for relay in _RELAYS)
