@@ -21,14 +21,15 @@ class _Writer(NamedTuple):
 
 
 _VERIFYING = ("check_inputs", "tolerance", "progress")
+_NAMING = ("input_names", "output_names")
 _WRITERS = {
     ".html": _Writer("viewer.page", ("depth", "profile", "diff")),
     **dict.fromkeys([".svg", ".png", ".dot"], _Writer("viewer.drawing", ("depth",))),
     ".json": _Writer("serialize.writer", ("weights",)),
-    ".onnx": _Writer("export.onnx.writer", _VERIFYING),
+    ".onnx": _Writer("export.onnx.writer", ("opset_version", *_NAMING, *_VERIFYING)),
     ".pt2": _Writer("export.pt2", _VERIFYING),
-    ".mlpackage": _Writer("export.coreml.writer", ("precision", *_VERIFYING)),
-    ".bundle": _Writer("export.bundle.writer", ("name", *_VERIFYING)),
+    ".mlpackage": _Writer("export.coreml.writer", ("precision", "state", *_NAMING, *_VERIFYING)),
+    ".bundle": _Writer("export.bundle.writer", ("name", *_NAMING, *_VERIFYING)),
 }
 
 

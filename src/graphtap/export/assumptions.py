@@ -45,7 +45,8 @@ def of_graph(interface: Interface, format: Format) -> list[str]:
         for node in calls
         if "escape" in node.marks
     ]
-    if state := list(interface.carried) if format.is_pure else []:
+    kept = format.kept(interface)
+    if state := [name for name, value in interface.carried.items() if value not in kept]:
         listed = ", ".join(state[:5]) + (f" and {len(state) - 5} more" if len(state) > 5 else "")
         found.append(
             f"the program changes {listed}. Pass each in, and take its next value from the outputs"
@@ -93,6 +94,16 @@ def _refuse_first_step(calls: list[Node]) -> None:
                 raise ExportError(
                     cause, place=node.source, remedy="Take one step before capturing."
                 )
+
+
+def of_unexplored(interface: Interface) -> list[str]:
+    """The checks that stand for arms which give a result, and why those are not in the graph."""
+    found = (
+        f"{place_of(node)}: the other path is not in the graph, since {reason}"
+        for node, reason in interface.unexplored.items()
+        if node.kind == "check" and not node.args[2:]
+    )
+    return list(dict.fromkeys(found))
 
 
 def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:

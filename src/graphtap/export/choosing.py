@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphtap.errors import GraphtapError
 from graphtap.export import dataflow, reference
 from graphtap.export.flow import whole
 from graphtap.export.flow.exploring import Lessons
@@ -12,14 +11,15 @@ from graphtap.export.format import Format
 from graphtap.export.interface import Interface
 from graphtap.export.planning import Planner
 from graphtap.export.reference import Case
-from graphtap.export.report import first_line
+from graphtap.export.report import reason_of
 from graphtap.graph.ir import Node, all_nodes
 
 
 def whole_programs(interface: Interface, given: list[Case]) -> Iterator[Interface]:
     """Graphs with both arms of each branch, the best first. Raises if none can be made."""
     can_explore = reference.can_run_program(interface) and not interface.graph.has_regions
-    if not (can_explore and any(dataflow.count_checks(interface))):
+    has_loops = any(map(dataflow.splits_into_rows, interface.graph.nodes))
+    if not (can_explore and (has_loops or any(dataflow.count_checks(interface)))):
         return
     found = whole.explored(interface, given, _checks_of, lessons := Lessons())
     if found is not interface:
@@ -35,7 +35,4 @@ def _checks_of(interface: Interface) -> dict[Node, bool]:
 
 def note_failure(interface: Interface, error: Exception) -> None:
     """Has each of the graph's checks say why it is no branch."""
-    reason = first_line(error)
-    if isinstance(error, GraphtapError):
-        reason = f"{error.cause} (at {error.place})" if error.place else error.cause
-    interface.unexplored = dict.fromkeys(all_nodes(interface.graph.nodes), reason)
+    interface.unexplored = dict.fromkeys(all_nodes(interface.graph.nodes), reason_of(error))

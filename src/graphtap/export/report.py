@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from graphtap.errors import GraphtapError
+from graphtap.files.paths import portable_path
+from graphtap.graph import Source
+
 
 @dataclass(repr=False)
 class ExportReport:
@@ -11,6 +15,7 @@ class ExportReport:
 
     inputs: list[str]
     outputs: list[str]
+    state: list[str] = field(default_factory=list)  # what a Core ML model keeps between runs
     # Least and greatest size, by name.
     dimensions: dict[str, tuple[int, int | None]] = field(default_factory=dict)
     runtime: str = ""  # what ran the file; empty if it was only loaded
@@ -26,6 +31,7 @@ class ExportReport:
             f"inputs: {', '.join(self.inputs) or 'none'}",
             f"outputs: {', '.join(self.outputs)}",
         ]
+        lines += [f"state: {', '.join(self.state)}"] if self.state else []
         for name, (least, greatest) in self.dimensions.items():
             lines.append(
                 f"dimension {name}: {least} "
@@ -50,3 +56,13 @@ def first_line(error: BaseException) -> str:
         f"{type(error).__name__}: "
         f"{next(iter(str(error).strip().splitlines()), '')[:400].rstrip('.')}"
     )
+
+
+def reason_of(error: Exception) -> str:
+    """For a file's metadata, so without a remedy, and with no absolute path."""
+    if not isinstance(error, GraphtapError):
+        return first_line(error)
+    place = error.place
+    if isinstance(place, Source):
+        place = f"{portable_path(place.file)}:{place.line}"
+    return f"{error.cause} (at {place})" if place else error.cause

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphtap.errors import ExportError
-from graphtap.export import cases, python_state
+from graphtap.export import cases, python_state, reference
+from graphtap.export.flow import relays
 from graphtap.export.flow.forcing import DATA, STATE, Halt, Line, Run, line_of
 from graphtap.export.flow.paths import PREDICATE, Branch, DeadEnd, Point, Segment, Variable
+from graphtap.export.flow.piles import Join
+from graphtap.export.flow.routes import Route
 from graphtap.export.flow.snapshots import Name, Snapshot
 from graphtap.export.interface import Interface
 from graphtap.export.reference import Case
@@ -25,8 +29,13 @@ from graphtap.graph.trees import all_leaves, map_tree
 MOST_BRANCHES = 400
 # How often a path may be forced past one place, in a loop whose state never takes the same form.
 MOST_PASSES = 32
+_MOST_PASSES_IN = {
+    **dict.fromkeys([relays.counted.__code__, relays.rows.__code__], 8),  # these have no last pass
+    relays.Picker.__getitem__.__code__: MOST_BRANCHES,
+}
 _PASSES_BEFORE_WIDENING = 3
 _MOST_RESTARTS = 40
+_EQUALITIES = (operator.eq, operator.ne, operator.not_, operator.truth, bool)
 
 
 @dataclass
@@ -38,6 +47,8 @@ class Lessons:
     widened: set[Any] = field(default_factory=set)  # numbers and shapes that a loop changes
     kept: set[Any] = field(default_factory=set)  # those of them whose very values are needed
     counters: set[str] = field(default_factory=set)
+    piled: dict[object, Join] = field(default_factory=dict)  # by the line that appends
+    may_pile: bool = True
     unrolls_ranges: bool = False
 
 
@@ -45,18 +56,12 @@ class _Restart(Halt):
     """A lesson was learnt, which makes all that was recorded out of date."""
 
 
-class _Route(NamedTuple):
-    """How to get to a branch."""
-
-    case: Case
-    outcomes: tuple[bool, ...] = ()
-
-
 def explore(interface: Interface, lessons: Lessons, given: list[Case]) -> Explorer:
     for _ in range(_MOST_RESTARTS):
         explorer = Explorer(interface, lessons, given)
         try:
-            explorer.explore()
+            with reference.undisturbed(interface):  # for what the example's own path may do
+                explorer.explore()
         except _Restart:
             continue
         return explorer
@@ -69,18 +74,22 @@ class Explorer:
     def __init__(self, interface: Interface, lessons: Lessons, given: list[Case]) -> None:
         self._interface, self._lessons, self._given = interface, lessons, given
         self.held: dict[int, object] = {}
-        self.varying = lessons.counters
+        self.varying, self.piled = lessons.counters, lessons.piled
         self.entry, self.end = Branch(), Point()  # the program is the entry's true arm
         self.runs: list[Run] = []
         self.other_cases: list[Any] = []  # the inputs that took a new arm without force
         self.output: Any = None  # the example's result
         self._branches: dict[Hashable, Branch] = {}
-        self._routes: dict[Branch, _Route] = {}
+        self._routes: dict[Branch, Route] = {}
         self._details: dict[Hashable, list[dict[Name, Hashable]]] = defaultdict(list)
+        self._dead: set[Run] = set()  # that came to a dead end, where a file fails
         self._allowed: set[Line | None] = set()
+        self._sites: dict[Branch, Hashable] = {}
+        # For a site and an outcome, the names of the cases that did not lead there.
+        self._in_vain: dict[tuple[Hashable, bool], set[str]] = defaultdict(set)
 
     def explore(self) -> None:
-        self._routes[self.entry] = _Route(cases.example_case(self._interface))
+        self._routes[self.entry] = Route(cases.example_case(self._interface))
         self._run(self.entry, True, self._routes[self.entry].case, may_force=True)
         if self.output is None:
             ends = (arm for each in self._routes for arm in each.arms.values())
@@ -89,20 +98,28 @@ class Explorer:
         while branch := next((each for each in self._routes if each not in done), None):
             done.add(branch)
             for outcome in (True, False):
-                for case, may_force in self._attempts(branch):
-                    arm = branch.arms.get(outcome)
-                    if isinstance(arm, Segment) or (arm and arm.is_raised):
-                        break
-                    self._run(branch, outcome, case, may_force)
+                attempts = self._attempts(branch, outcome)
+                while not _is_settled(branch, outcome) and (attempt := next(attempts, None)):
+                    self._run(branch, outcome, *attempt)
         self._require_no_state()
 
-    def _attempts(self, branch: Branch) -> Iterator[tuple[Case, bool]]:
+    def _attempts(self, branch: Branch, outcome: bool) -> Iterator[tuple[Case, bool]]:
         """Inputs that may take an arm, and whether to force it if they do not."""
-        case, predicate = self._routes[branch].case, branch.examples[PREDICATE]
+        route, predicate = self._routes[branch], branch.examples[PREDICATE]
+        case = route.case
         # An arm's calls may hold only for the sizes that lead to it.
         if numbers := _sizes_compared(predicate):
             others = cases.other_sizes(self._interface, case, numbers)
-            yield from ((other, False) for other in itertools.chain(self._given, others))
+            in_vain = self._in_vain[self._sites[branch], outcome]
+            for other in itertools.chain(self._given, others):
+                if other.name not in in_vain and route.takes(other, predicate, outcome):
+                    yield other, False
+                else:
+                    in_vain.add(other.name)
+            # Most such tests never come out otherwise, and forcing them multiplies the paths.
+            if predicate.node.target in _EQUALITIES and max(numbers) <= cases.LARGEST_TRIED:
+                branch.arms.setdefault(outcome, DeadEnd("no sizes were found that lead there"))
+                return
         yield case, True
         others = cases.other_values(self._interface, case)
         yield from ((other, True) for other in itertools.chain(self._given, others))
@@ -117,6 +134,7 @@ class Explorer:
         self._target, self._outcomes = branch, list[bool]()
         self._at, self._arm, self._first_node = self.entry, True, 0
         self._examples: dict[Variable, Value] = {}
+        self._tests: list[tuple[Value, bool]] = []
         self._passes, self._is_forced = Counter[Hashable](), False
         self._is_example = branch is self.entry
         try:
@@ -126,9 +144,9 @@ class Explorer:
             raise
         except Halt as halt:
             if halt.args:
-                self._give_up(DeadEnd(halt.args[0]))
+                self._give_up(run, DeadEnd(halt.args[0]))
         except (Exception, SystemExit) as error:
-            self._give_up(self._dead_end(run, error))
+            self._give_up(run, self._dead_end(run, error))
         if self._is_recording:
             self.runs.append(run)
             if not (self._is_forced or self._is_example):
@@ -138,7 +156,8 @@ class Explorer:
     def _is_recording(self) -> bool:
         return len(self._outcomes) >= len(self._route)
 
-    def _give_up(self, end: DeadEnd) -> None:
+    def _give_up(self, run: Run, end: DeadEnd) -> None:
+        self._dead.add(run)
         if self._is_recording:
             self._at.arms[self._arm] = end
 
@@ -173,6 +192,8 @@ class Explorer:
         if not self._is_recording:
             return
         output = run.graph.output
+        if self.piled and relays.Pile.__name__ in _form_of(output):
+            self.needs_lists()
         self.output = output if self.output is None else self.output
         if _form_of(output) != _form_of(self.output):
             forms = [_form_of(each) for each in (output, self.output)]
@@ -200,6 +221,17 @@ class Explorer:
             self._lessons.kept |= widened
             raise _Restart
 
+    def joins(self, lines: list[object], join: Join) -> None:
+        if self._lessons.may_pile and set(lines) - self.piled.keys():
+            self.piled |= dict.fromkeys(lines, join)
+            raise _Restart
+
+    def needs_lists(self) -> None:
+        self.piled.clear()
+        self._lessons.widened.clear()  # a loop may have looked steady only for its pile
+        self._lessons.may_pile = False
+        raise _Restart
+
     def allows(self, line: Line | None) -> bool:
         """What the example does was done when it was captured, and is done again to verify."""
         if self._is_example:
@@ -222,6 +254,8 @@ class Explorer:
                 raise Halt
             outcome, self._is_forced = self._route[step], True
         self._outcomes.append(outcome)
+        if not run.origins(predicate):
+            self._tests.append((predicate, outcome))
         self._examples = run.begin_segment(snapshot)
         self._at, self._arm, self._first_node = branch, outcome, len(run.graph.nodes)
         return outcome
@@ -233,13 +267,14 @@ class Explorer:
             self._widen(snapshot)
             if len(self._branches) >= MOST_BRANCHES:
                 raise Halt(f"the program has over {MOST_BRANCHES} branches that cannot be joined")
-            if not self._is_example and self._passes[snapshot.site] > MOST_PASSES:
-                raise Halt(
-                    f"the loop's state has taken another form on each of {MOST_PASSES} passes"
-                )
+            most = _MOST_PASSES_IN.get(snapshot.place[-1][0], MOST_PASSES)
+            if not self._is_example and self._passes[snapshot.site] > most:
+                raise Halt(f"the loop's state has taken another form on each of {most} passes")
         self._record(run, values, branch := branch or Branch(values))
-        self._branches[key] = branch
-        self._routes.setdefault(branch, _Route(self._case, tuple(self._outcomes)))
+        self._branches[key], self._sites[branch] = branch, snapshot.site
+        self._routes.setdefault(
+            branch, Route(self._case, tuple(self._outcomes), run.graph, tuple(self._tests))
+        )
         return branch
 
     def _way_on(self, branch: Branch, outcome: bool) -> bool:
@@ -275,7 +310,7 @@ class Explorer:
     def _require_no_state(self) -> None:
         """What one arm writes, any arm of a later call may read."""
         changes = []
-        for writer in (run for run in self.runs if run.journal.places):
+        for writer in (run for run in self.runs if run.journal.places and run not in self._dead):
             with writer.journal.redone():
                 for reader in self.runs:
                     changes += python_state.changed(reader.builder, writer.builder)
@@ -285,6 +320,11 @@ class Explorer:
             raise _Restart
         for step, _ in changes:
             raise python_state.refusal(step, None)
+
+
+def _is_settled(branch: Branch, outcome: bool) -> bool:
+    arm = branch.arms.get(outcome)
+    return isinstance(arm, Segment) or (arm is not None and arm.is_raised)
 
 
 def result_variables(output: object) -> dict[Variable, Any]:

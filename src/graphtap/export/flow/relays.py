@@ -6,7 +6,10 @@ The monitor watches these functions, and each comparison in them is a branch lik
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
+
+import torch
 
 
 def counted(start: int, stop: int | None, step: int, /) -> Iterator[int]:
@@ -16,11 +19,43 @@ def counted(start: int, stop: int | None, step: int, /) -> Iterator[int]:
         start = start + step
 
 
+def rows(tensor: Any) -> Iterator[Any]:
+    """Going through a tensor whose length varies."""
+    count = len(tensor)
+    index = count - count  # a plain 0 would make each pass look unlike the last
+    while index < count:
+        yield tensor[index]
+        index = index + 1
+
+
 def summed(items: Iterator[Any], /, start: Any = 0) -> Any:
     """`sum`, whose total so far would be out of sight in C."""
     for item in items:
         start = start + item
     return start
+
+
+class Pile(SimpleNamespace):
+    """Stands in a list for several tensors. Its `tensor` is what its `join` makes of them."""
+
+
+def piled(join: Any, items: list[Any], item: object) -> None:
+    """`items.append(item)`"""
+    if items:
+        items[:] = [Pile(tensor=joined(join, items), join=join)]
+    items.append(item)
+
+
+def joined(join: Any, items: Any) -> Any:
+    """`torch.stack(items, dim)` or `torch.cat(items, dim)`"""
+    function, dim = join
+    parts = []
+    for item in items:
+        if type(item) is Pile:
+            parts.append(item.tensor)
+        else:
+            parts.append(item.unsqueeze(dim) if function is torch.stack else item)
+    return torch.cat(parts, dim)
 
 
 class Picker:
@@ -45,4 +80,5 @@ class Picker:
         return items[count - 1]
 
 
-CODE = frozenset([counted.__code__, summed.__code__, Picker.__getitem__.__code__])
+_RELAYS: Any = (counted, rows, summed, piled, joined, Picker.__getitem__)
+CODE = frozenset(relay.__code__ for relay in _RELAYS)
