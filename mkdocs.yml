@@ -26,6 +26,7 @@ nav:
       - guides/training.md
       - guides/accelerators.md
       - guides/export.md
+      - guides/bundles.md
       - guides/extensions.md
       - guides/functions.md
       - guides/subclasses.md
@@ -47,3 +48,5 @@ nav:
       - internals/native.md
       - internals/kernels.md
       - internals/plan-cache.md
+      - internals/bundles.md
+      - internals/cuda.md

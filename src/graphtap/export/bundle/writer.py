@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -76,6 +77,7 @@ class Bundle(Format):
             exported, ops.decompositions(), convert, _culprit, "a bundle"
         )
         report.dimensions = Dimensions(interface, exported).all_bounds()
+        shutil.rmtree(path, ignore_errors=True)  # what an earlier attempt has written
         path.mkdir()
         weights = writer.compiled.weights.write(path / "weights.safetensors")
         building.write_sources(path, signature, functions, writer.compiled.kernels, weights)
