@@ -65,12 +65,12 @@ class Graph(ir.Graph):
         """
         from graphtap.viewer import page
 
-        page.show(self, depth=depth, profile=profile, diff=diff)
+        page.show(page.render(self, depth=depth, profile=profile, diff=diff), repr(self))
 
     def _repr_html_(self) -> str:
         from graphtap.viewer import page
 
-        return page.embed(self)
+        return page.embed(page.render(self))
 
     def first_nan(self) -> ir.Node | None:
         """The node where a NaN or an infinity is first born, masks aside.

@@ -44,6 +44,11 @@ def trail(graph: Graph) -> Iterator[tuple[Node, str]]:
                 yield node, "holds " + " and ".join(kinds)
 
 
+def not_finite(node: Node) -> list[tuple[Value, list[str]]]:
+    """Those of its results and writes that hold a NaN or an infinity, and which they hold."""
+    return [(value, kinds) for value in _made(node) if (kinds := _kinds([value]))]
+
+
 def _births(graph: Graph) -> Iterator[Node]:
     readers: dict[object, list[Node]] = {}
     for node in graph.nodes:

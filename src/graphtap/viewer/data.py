@@ -1,87 +1,146 @@
-"""The page's data: the outline in columns, a layout for each distinct group, and overlays."""
+"""The page's data: the outline in columns, and a layout for each distinct group."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
 
-from graphtap.analysis import nans
-from graphtap.analysis.diff import Diff
-from graphtap.analysis.profile import Profile
-from graphtap.errors import GraphtapError
 from graphtap.files.paths import portable_path
-from graphtap.graph import Graph, Node, Source
+from graphtap.graph import Node, Scope, Source
 from graphtap.graph.printer import printable
-from graphtap.viewer import views
-from graphtap.viewer.facts import Facts
+from graphtap.viewer.facts import Call, Facts
 from graphtap.viewer.layout import Layout, caption, lay_out
-from graphtap.viewer.outline import FRAME, Item, headlines, outline
+from graphtap.viewer.outline import FRAME, Flows, Item, headlines
+from graphtap.viewer.pool import Pool
+from graphtap.viewer.tensors import Tensors
 
 
-class _Pool(dict[Hashable, int]):
-    """Numbers what it is given. Most of a large graph repeats, and is stored once."""
+class Numbering:
+    """The page knows an item by its number."""
 
-    def __missing__(self, thing: Hashable) -> int:
-        self[thing] = len(self)
-        return self[thing]
+    def __init__(self, root: Item) -> None:
+        items = [root]
+        for item in items:  # breadth first, so that each item's children are numbered in a row
+            items += item.children
+        self.items = {item: number for number, item in enumerate(items)}
+        self.calls = {
+            item.node: number
+            for item, number in self.items.items()
+            if item.node and item.look != "aten"
+        }
 
 
-def describe(
-    graph: Graph, depth: int | None, profile: Profile | None, diff: Diff | None
-) -> dict[str, object]:
-    """The `Data` of model.js."""
-    root = outline(graph)
-    items = [root]
-    for item in items:  # breadth first, so that each item's children are numbered in a row
-        items += item.children
-    numbers = {item: number for number, item in enumerate(items)}
-    calls = {
-        item.node: number for item, number in numbers.items() if item.node and item.look != "aten"
-    }
-    layouts = dict(_layouts(root, [], []))
-    pool, facts = _Pool(), Facts()
-    pooled: dict[str, list[Any]] = {
-        "look": [item.look for item in items],
-        "phase": [item.phase for item in items],
-        "headline": [printable(item.headline) for item in items],
-        "caption": [printable(caption(item)) for item in items],
-        "name": [printable(item.name) for item in items],
-        "label": [printable(item.label) for item in items],
-        "tags": [tuple(map(printable, item.tags)) for item in items],
-        "odd": [item.odd for item in items],
-        "source": [item.source and item.source[:2] for item in items],
-        "facts": [facts.of(item) for item in items],
-        "view": [_view(item, layouts[item]) if item in layouts else None for item in items],
-    }
-    columns = {key: [pool[cell] for cell in cells] for key, cells in pooled.items()}
-    places = [Source(*place) for place in set(pooled["source"]) if place]
-    paths = {file: portable_path(file) for file in {place.file for place in places}}
-    sources = {pool[place[:2]]: _excerpt(place, paths[place.file]) for place in places}
-    columns |= {
-        "children": [len(item.children) for item in items],
-        "calls": [item.calls for item in items],
-        "flops": [item.flops for item in items],
-        "memory": [item.memory for item in items],
-        "forward": [
-            calls.get(item.node.forward, 0) if item.node and item.node.forward else 0
-            for item in items
-        ],
-    }
-    opened = views.open_groups(root, depth)
+class _Form(NamedTuple):
+    """The `Form` of model.js: all that an item can share with its twin in another instance."""
+
+    look: str
+    phase: str
+    headline: str
+    caption: str
+    label: str
+    tags: tuple[str, ...]
+    odd: tuple[int, ...]
+    source: Source | None
+    type: str
+    parameter: str
+    call: Call | None
+    view: Hashable
+    children: int
+    reads: int
+    calls: int
+    flops: int
+    memory: int
+
+
+def describe(numbering: Numbering, graphs: Sequence[Flows], opened: set[Item]) -> dict[str, object]:
+    """The `Data` of model.js, without the overlays."""
+    items = list(numbering.items)
+    layouts = dict(_layouts(items[0], [], []))
+    tensors, facts = Tensors(graphs, numbering.calls), Facts()
+    forms, form_of, reads = Pool[_Form](), [], []
+    for number, item in enumerate(items):
+        tensors.add_results(item, number)
+        reads += (own_reads := tensors.read_by(item))
+        form = _Form(
+            item.look,
+            item.phase,
+            item.headline,
+            caption(item),
+            item.label,
+            tuple(item.tags),
+            item.odd,
+            item.source,
+            item.scope.type if item.scope else "",
+            item.parameter,
+            facts.of(item.node) if item.node and item.node.target is not None else None,
+            _view(item, layouts[item]) if item in layouts else None,
+            len(item.children),
+            len(own_reads),
+            item.calls,
+            item.flops,
+            item.memory,
+        )
+        form_of.append(forms[form])
+    pool = Pool[Hashable]()
     return {
-        "pool": [sources.get(number, thing) for thing, number in pool.items()],
-        "columns": columns,
-        "open": sorted(numbers[item] for item in opened),
-        "parameters": root.parameters,
-        "complete": graph.complete,
-        **_overlays(graph, calls, profile, diff),
+        "forms": _columns(list(forms), pool),
+        "form": form_of,
+        "names": [printable(item.name) for item in items],
+        "nodeNames": _node_names(numbering),
+        "forward": _forward_items(numbering),
+        "reads": reads,
+        "bundles": [tensors.bundles(item) for item in items],
+        "tensors": tensors.columns(pool),
+        "pool": list(pool),
+        "open": sorted(numbering.items[item] for item in opened),
+        "parameters": items[0].parameters,
+        "complete": all(flows.graph.complete for flows in graphs),
     }
 
 
-def _excerpt(source: Source, path: str) -> tuple[str, int, str]:
-    return (
-        printable(path),
-        source.line,
-        printable(headlines.shorten(headlines.line_of(source).strip(), 300)),
-    )
+def _node_names(numbering: Numbering) -> dict[int, str]:
+    """A module that makes one call is named by its path. Its node may have another name."""
+    return {
+        number: printable(item.node.name)
+        for item, number in numbering.items.items()
+        if item.scope and item.node and item.node.name != item.name
+    }
+
+
+def _columns(forms: list[_Form], pool: Pool[Hashable]) -> dict[str, list[int]]:
+    path_of = cache(portable_path)
+
+    @cache
+    def excerpt(source: Source) -> tuple[str, int, str]:
+        text = headlines.shorten(headlines.line_of(source).strip(), 300)
+        return printable(path_of(source.file)), source.line, printable(text)
+
+    def shown(cell: Hashable) -> Hashable:
+        if isinstance(cell, Source):
+            return excerpt(cell)
+        return printable(cell) if isinstance(cell, str) else cell
+
+    forms = [form._replace(tags=tuple(map(printable, form.tags))) for form in forms]
+    return {
+        field: [pool[shown(cell)] for cell in cells]
+        for field, cells in zip(_Form._fields, zip(*forms))
+    }
+
+
+def _forward_items(numbering: Numbering) -> list[int]:
+    """For each item of a backward pass, the item that it differentiates. Otherwise 0."""
+    boxes: dict[Node | Scope | None, int] = dict(numbering.calls.items())
+    repeats: dict[int, int] = {}  # by instance
+    for item, number in numbering.items.items():
+        if item.scope and item.phase == "forward":
+            boxes.setdefault(item.scope, number)
+        if item.look == "repeat":
+            repeats |= {numbering.items[instance]: number for instance in item.children}
+    return [
+        repeats.get(boxes.get(item.children[0].forward, 0), 0)
+        if item.look == "repeat"
+        else boxes.get(item.forward, 0)
+        for item in numbering.items
+    ]
 
 
 def _layouts(
@@ -127,43 +186,3 @@ def _view(group: Item, layout: Layout) -> Hashable:
         for stops in [edge.source_port == FRAME]
     )
     return layout.rows, layout.centres, layout.ways_in, layout.ways_out, edges
-
-
-def _overlays(
-    graph: Graph, calls: dict[Node, int], profile: Profile | None, diff: Diff | None
-) -> dict[str, object]:
-    """Each is a list of (item, what to say of it), with the one to look at first in front."""
-    if not isinstance(profile, Profile | None) or not isinstance(diff, Diff | None):
-        raise TypeError(
-            "profile= takes what graphtap.profile returned, and diff= what graphtap.diff did"
-        )
-    if profile and profile.graph is not graph:
-        raise GraphtapError(
-            "the profile is of another graph", remedy="Save or show `profile.graph`."
-        )
-    if diff is not None and graph not in (diff.a, diff.b):
-        raise GraphtapError(
-            "the diff is of two other graphs",
-            remedy="Save or show one of the two that it compares.",
-        )
-    found: dict[str, list[tuple[Node | None, object]] | None] = dict.fromkeys(
-        ["times", "nans", "differences"]
-    )
-    if profile and profile.runs:
-        found["times"] = [
-            (node, profile.nodes[node.name].seconds)
-            for node in graph.nodes
-            if node.name in profile.nodes
-        ]
-    if nans.has_statistics(graph):
-        found["nans"] = list(nans.trail(graph))
-    if diff is not None:
-        found["differences"] = [
-            (d.b if graph is diff.b else d.a, printable(d.text)) for d in diff.differences
-        ]
-    return {
-        key: None
-        if rows is None
-        else [(calls.get(node, 0) if node else 0, what) for node, what in rows]
-        for key, rows in found.items()
-    }

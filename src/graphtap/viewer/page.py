@@ -17,11 +17,15 @@ from graphtap.analysis.profile import Profile
 from graphtap.graph import Graph
 from graphtap.graph.printer import printable
 from graphtap.recorder.process import collecting_less
-from graphtap.viewer.data import describe
+from graphtap.viewer import views
+from graphtap.viewer.data import Numbering, describe
+from graphtap.viewer.outline import Flows, outline_of
+from graphtap.viewer.overlays import overlays, require_match
 
 # Each after those that it imports. They are modules for the type checker, and one script in the
 # page.
-_SCRIPTS = ("dom", "model", "geometry", "overlays", "drawing", "camera", "panel", "search", "main")
+_SCRIPTS = """dom model names tensors gradients overlays search widgets report geometry drawing
+camera pointer download legend details costs lists address navigation main""".split()
 
 
 def write(graph: Graph, path: Path, **options: Any) -> None:
@@ -35,39 +39,47 @@ def render(
     profile: Profile | None = None,
     diff: Diff | None = None,
 ) -> str:
+    require_match(graph, profile, diff)
+    with collecting_less():
+        flows = Flows(graph)
+        root = outline_of(flows)
+        numbering = Numbering(root)
+        data = describe(numbering, [flows], views.open_groups(root, depth))
+        return page_of(root.headline, data | overlays(flows, numbering, profile, diff))
+
+
+def page_of(title: str, data: dict[str, object]) -> str:
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     script = re.sub(r"^import [^;]*;\n|^export ", "", script, flags=re.MULTILINE)
-    with collecting_less():
-        data = json.dumps(describe(graph, depth, profile, diff), separators=(",", ":"))
     parts = {
-        "title": html.escape(printable(graph.name or "recording")),
+        "title": html.escape(printable(title)),
         "digest": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "styles": _asset("page.css"),
+        "styles": _asset("page.css") + _asset("panel.css"),
         "drawing": _asset("drawing.css"),
-        "data": data.replace("<", "\\u003c"),
+        "data": json.dumps(data, separators=(",", ":"), check_circular=False).replace(
+            "<", "\\u003c"
+        ),
         "script": script,
     }
     return re.sub(r"/\*(\w+)\*/", lambda match: parts[match[1]], _asset("page.html"))
 
 
-def embed(graph: Graph, **options: Any) -> str:
+def embed(page: str) -> str:
     """For a notebook. A frame keeps two graphs, and the notebook's own styles, apart."""
-    page = html.escape(render(graph, **options))
     style = "width:100%;height:720px;border:1px solid #8884;border-radius:8px"
     return (
         '<div><iframe sandbox="allow-scripts allow-downloads" '
-        f'style="{style}" srcdoc="{page}"></iframe></div>'
+        f'style="{style}" srcdoc="{html.escape(page)}"></iframe></div>'
     )
 
 
-def show(graph: Graph, **options: Any) -> None:
+def show(page: str, plain_text: str) -> None:
     """The file stays in the temporary folder, since the browser reads it later."""
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
         display = import_module("IPython.display").display
-        display({"text/html": embed(graph, **options), "text/plain": repr(graph)}, raw=True)
+        display({"text/html": embed(page), "text/plain": plain_text}, raw=True)
         return
-    page = render(graph, **options)
     with tempfile.NamedTemporaryFile(
         "w", encoding="utf-8", prefix="graphtap-", suffix=".html", delete=False
     ) as file:

@@ -7,11 +7,14 @@ export const canvas = byId("canvas");
 export const scene = /** @type {SVGGraphicsElement} */ (canvas.firstElementChild);
 const MARGIN = 14;
 const LEGIBLE = 0.7;
-const camera = { x: 0, y: 0, scale: 1 };
+export const camera = { x: 0, y: 0, scale: 1 };
 let flight = 0;
+/** @type {(() => void) | null} How the picture was fitted, until the reader moves it or picks a box. */
+let refit = null;
 
 /** @param {Partial<typeof camera>} to */
-function jump(to) {
+export function jump(to) {
+  refit = null;
   cancelAnimationFrame(flight);
   Object.assign(camera, to);
   scene.setAttribute("transform", `translate(${camera.x},${camera.y}) scale(${camera.scale})`);
@@ -39,11 +42,46 @@ function scaleToHold({ width, height }) {
   );
 }
 
-export function fit() {
+/** @param {number} least  The smallest scale. @param {Area} [wanted]  What to show if not all fits. By default, the top. */
+function fitAbove(least, wanted) {
   const area = scene.getBBox();
-  const scale = Math.max(0.02, Math.min(1.25, scaleToHold(area)));
-  const x = (canvas.clientWidth - area.width * scale) / 2 - area.x * scale;
-  jump({ x, y: (canvas.clientHeight - area.height * scale) / 2 - area.y * scale, scale });
+  const scale = Math.max(least, Math.min(1.25, scaleToHold(area)));
+  /** @param {number} room @param {number} start @param {number} length @param {number} middle */
+  const offset = (room, start, length, middle) => {
+    if (length * scale <= room - MARGIN) return (room - length * scale) / 2 - start * scale;
+    const [lowest, highest] = [room - MARGIN - (start + length) * scale, MARGIN - start * scale];
+    return Math.max(lowest, Math.min(highest, room / 2 - middle * scale));
+  };
+  const focus = wanted ?? area;
+  const top = wanted
+    ? wanted.y + Math.min(wanted.height, canvas.clientHeight / scale - 60) / 2
+    : area.y;
+  const x = offset(canvas.clientWidth, area.x, area.width, focus.x + focus.width / 2);
+  jump({ x, y: offset(canvas.clientHeight, area.y, area.height, top), scale });
+  refit = () => fitAbove(least, wanted);
+}
+
+export function fit() {
+  fitAbove(0.02);
+}
+
+/** @param {Area} [wanted] */
+export function fitLegibly(wanted) {
+  // On a narrow screen, the whole width of a first view is worth smaller text.
+  const across = (canvas.clientWidth - 2 * MARGIN) / scene.getBBox().width;
+  fitAbove(wanted ? LEGIBLE : Math.max(0.02, Math.min(LEGIBLE, across || 0)), wanted);
+}
+
+/** A resize keeps the middle of the view. In a notebook, the frame may have no size at first. */
+export function followSize() {
+  let [width, height] = [canvas.clientWidth, canvas.clientHeight];
+  new ResizeObserver(() => {
+    const [dx, dy] = [canvas.clientWidth - width, canvas.clientHeight - height];
+    [width, height] = [canvas.clientWidth, canvas.clientHeight];
+    if (!dx && !dy) return;
+    if (refit) refit();
+    else jump({ x: camera.x + dx / 2, y: camera.y + dy / 2 });
+  }).observe(byId("stage"));
 }
 
 /** Move by a distance in the picture's own units. @param {number} dx @param {number} dy */
@@ -67,39 +105,4 @@ export function zoom(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight
   const scale = Math.min(4, Math.max(0.02, camera.scale * factor));
   const ratio = scale / camera.scale;
   jump({ x: x - (x - camera.x) * ratio, y: y - (y - camera.y) * ratio, scale });
-}
-
-/** @param {(event: MouseEvent) => void} onClick  Hears of presses that were not drags. */
-export function followPointer(onClick) {
-  let travelled = 0;
-  /** @type {PointerEvent | null} */
-  let last = null;
-  canvas.addEventListener("pointerdown", (event) => {
-    [travelled, last] = [0, event];
-  });
-  addEventListener("pointermove", (event) => {
-    if (!event.buttons) last = null;
-    if (last?.pointerId !== event.pointerId) return;
-    const [dx, dy] = [event.clientX - last.clientX, event.clientY - last.clientY];
-    [travelled, last] = [travelled + Math.hypot(dx, dy), event];
-    jump({ x: camera.x + dx, y: camera.y + dy });
-  });
-  addEventListener("pointerup", () => {
-    last = null;
-  });
-  canvas.addEventListener("click", (event) => {
-    if (travelled < 5) onClick(event);
-    travelled = 0;
-  });
-  canvas.addEventListener("wheel", onWheel, { passive: false });
-}
-
-/** A pinch arrives as a wheel with Ctrl held. @param {WheelEvent} event */
-function onWheel(event) {
-  event.preventDefault();
-  const [dx, dy] = [event.deltaX, event.deltaY].map((delta) => delta * (event.deltaMode ? 24 : 1));
-  const { left, top } = canvas.getBoundingClientRect();
-  const factor = Math.exp(-Math.max(-25, Math.min(25, dy)) / 100);
-  if (event.ctrlKey || event.metaKey) zoom(factor, event.clientX - left, event.clientY - top);
-  else jump({ x: camera.x - dx, y: camera.y - dy });
 }

@@ -1,8 +1,12 @@
 // Turns boxes into SVG.
 import { svg, textWidth } from "./dom.js";
 import { measure, ROW } from "./geometry.js";
-import { boxOf, data, get, isRepeat, parents, state } from "./model.js";
-import { heatOf, overlay } from "./overlays.js";
+import { forwardOf } from "./gradients.js";
+import { boxOf, get, isRepeat, isWithin, nearest, shownOf, state } from "./model.js";
+import { culprit, currentOverlay, heatOf } from "./overlays.js";
+import { placeClasses } from "./report.js";
+import { isFound } from "./search.js";
+import { bundlesOf, makerOf, originOf, readersOf } from "./tensors.js";
 
 /**
  * @typedef {import("./geometry.js").Box} Box
@@ -10,6 +14,10 @@ import { heatOf, overlay } from "./overlays.js";
  * @typedef {import("./geometry.js").Word} Word
  * @typedef {{ x: number, y: number, width: number, height: number }} Area
  * @typedef {{ frames: Element[], wires: Element[], labels: Element[], boxes: Element[] }} Layers
+ * @typedef {object} Emphasis
+ * @property {number} hottest  The overlay's largest amount on a closed box.
+ * @property {Set<number>} followed  Tensors, by their origins.
+ * @property {number[]} touching  The items that make and read them.
  */
 
 /** @type {Map<number, Area>} Where each drawn item is, in reading order. */
@@ -49,8 +57,13 @@ export function shapeOf(look, width, height) {
   ];
 }
 
-/** @param {Word} word */
-function drawWord({ text, font, x, width }) {
+/** @param {Record<string, unknown>} flags */
+function classesOf(flags) {
+  return Object.keys(flags).filter((name) => flags[name]);
+}
+
+/** @param {Word} word @param {number} item */
+function drawWord({ text, font, x, width }, item) {
   const y = ROW / 2;
   if (font === "pager") {
     const step = text === "next" ? 1 : -1;
@@ -69,38 +82,40 @@ function drawWord({ text, font, x, width }) {
   if (font !== "tag") return svg("text", { class: font, x, y }, text);
   const kind = text.startsWith("writes") ? "" : text.startsWith("reads") ? "port" : "flag";
   const pill = svg("rect", { x, y: y - 9, width, height: 18, rx: 9 });
-  return svg("g", { class: `tag ${kind}` }, pill, svg("text", { x: x + 6, y }, text));
+  // The tag for tensors that have no edge comes last.
+  const tensors = text === get("tags", item).at(-1) ? bundlesOf(item)[0] : [];
+  const link = tensors.length ? { "data-tensors": tensors.join() } : undefined;
+  return svg("g", { class: `tag ${kind}`, ...link }, pill, svg("text", { x: x + 6, y }, text));
 }
 
-/** @param {number} item */
-function holdsCulprit(item) {
-  let inner = overlay.current?.notes?.[0]?.[0] ?? 0;
-  while (inner > item) inner = parents[inner];
-  return inner === item;
-}
-
-/** @param {Box} box @param {number} x @param {number} y */
-function drawBox(box, x, y) {
+/** @param {Box} box @param {number} x @param {number} y @param {Emphasis} emphasis */
+function drawBox(box, x, y, { hottest, touching }) {
   const { item, width, height } = box;
   const [look, isOpen, opens] = [
     get("look", item),
     box.children.length > 0,
-    data.columns.children[item] > 0,
+    get("children", item) > 0,
   ];
-  const heat = isOpen || look === "input" || look === "output" ? 0 : heatOf(item);
+  const heat = isOpen || look === "input" || look === "output" ? 0 : heatOf(item, hottest);
   const flags = {
     open: isOpen,
     selected: item === boxOf(state.selected),
-    found: state.found?.[item] && (!isOpen || state.found[item] > 1),
-    heated: overlay.current,
+    found: isFound(item, isOpen),
+    touching: !isOpen && touching.some((inner) => isWithin(inner, item)),
+    heated: currentOverlay(),
     hot: heat,
-    culprit: !isOpen && holdsCulprit(item),
+    culprit: !isOpen && isWithin(culprit(), item),
   };
-  const classes = Object.entries(flags).flatMap(([name, isOn]) => (isOn ? [name] : []));
   return svg(
     "g",
     {
-      class: ["node item", look, get("phase", item), ...classes].join(" "),
+      class: [
+        "node item",
+        look,
+        get("phase", item),
+        ...classesOf(flags),
+        ...placeClasses(item),
+      ].join(" "),
       transform: `translate(${x},${y})`,
       role: "treeitem",
       "data-item": item,
@@ -108,13 +123,14 @@ function drawBox(box, x, y) {
       ...(opens ? { "aria-expanded": String(isOpen) } : {}),
     },
     ...shapeOf(isOpen && !isRepeat(item) && look !== "part" ? "module" : look, width, height),
+    ...(isOpen ? [svg("rect", { class: "reach title", width, height: ROW })] : []),
     ...(opens ? [svg("path", { class: "sign", d: isOpen ? "M10,14h8" : "M10,14h8M14,10v8" })] : []),
-    ...box.words.map(drawWord),
+    ...box.words.map((word) => drawWord(word, item)),
   );
 }
 
-/** Straight down through each row, and an S-bend in each gap. @param {Wire} wire @param {string} classes @param {number} dx @param {number} dy */
-function drawWire({ edge, points, hasTip }, classes, dx, dy) {
+/** Straight down through each row, and an S-bend in each gap. @param {Wire} wire @param {string} classes @param {number[]} tensors @param {number} dx @param {number} dy */
+function drawWire({ edge, points, hasTip }, classes, tensors, dx, dy) {
   const access = edge[4];
   const pointsDown = hasTip && access !== 1;
   const moved = points.map(([x, y]) => [x + dx, y + dy]);
@@ -124,8 +140,10 @@ function drawWire({ edge, points, hasTip }, classes, dx, dy) {
     const [fromX, fromY] = moved[index];
     return x === fromX ? `V${y}` : `C${fromX},${y - 2} ${x},${fromY + 2} ${x},${y}`;
   });
+  const d = `M${startX},${startY}${steps.join("")}`;
   return [
-    svg("path", { class: `edge ${classes}`, d: `M${startX},${startY}${steps.join("")}` }),
+    ...(access ? [] : [svg("path", { class: "reach", d, "data-tensors": tensors.join() })]),
+    svg("path", { class: `edge ${classes}`, d }),
     ...(pointsDown
       ? [svg("path", { class: `tip ${classes}`, d: `M${endX},${endY}l-3.5,-6.5h7Z` })]
       : []),
@@ -147,51 +165,54 @@ function crossings(wires, left, right, y) {
   ).length;
 }
 
-/** Beside the start of a wire, on the clearer side. @param {string} text @param {Wire} wire @param {Box} box @param {number} dx @param {number} dy */
-function drawLabel(text, wire, box, dx, dy) {
+/** Beside the start of a wire, on the clearer side. @param {string} text @param {number[]} tensors @param {Wire} wire @param {Box} box @param {number} dx @param {number} dy */
+function drawLabel(text, tensors, wire, box, dx, dy) {
   const [[x, y], width] = [wire.points[0], textWidth(text, "label")];
   const [onRight, onLeft] = [x + 7, x - 7 - width].map((left) =>
     crossings(box.wires, left, left + width, y),
   );
   const left = dx + (onLeft < onRight ? x - 7 - width : x + 7);
   const backing = svg("rect", {
-    class: "backing",
+    class: onLeft && onRight ? "backing" : "reach",
     x: left - 2,
     y: dy + y + 5,
     width: width + 4,
     height: 13,
     rx: 3,
   });
-  return [
-    ...(onLeft && onRight ? [backing] : []),
-    svg("text", { class: "label", x: left, y: dy + y + 12 }, text),
-  ];
+  const label = svg("text", { class: "label", x: left, y: dy + y + 12 }, text);
+  return svg("g", { "data-tensors": tensors.join() }, backing, label);
 }
 
-/** @param {Box} box @param {number} x @param {number} y @param {Layers} layers */
-function drawInside(box, x, y, layers) {
+/** @param {Box} box @param {number} x @param {number} y @param {Layers} layers @param {Emphasis} emphasis */
+function drawInside(box, x, y, layers, emphasis) {
   areas.set(box.item, { x, y, width: box.width, height: box.height });
-  if (box.item) (box.children.length ? layers.frames : layers.boxes).push(drawBox(box, x, y));
-  for (const wire of box.wires) {
+  if (box.item)
+    (box.children.length ? layers.frames : layers.boxes).push(drawBox(box, x, y, emphasis));
+  if (!box.children.length) return;
+  const bundles = bundlesOf(shownOf(box.item)).slice(1);
+  const carried = new Map(box.wires.map((wire, index) => [wire, bundles[index]]));
+  for (const [wire, tensors] of carried) {
     const [source, , target, , access] = wire.edge;
-    const isLit = [source, target].some((index) => box.children[index]?.item === state.selected);
-    layers.wires.push(
-      ...drawWire(
-        wire,
-        access ? "access" : isLit && !state.open.has(state.selected) ? "lit" : "",
-        x,
-        y,
-      ),
-    );
+    const isSelected = [source, target].some((end) => box.children[end]?.item === state.selected);
+    const flags = {
+      access,
+      lit: !access && isSelected && !state.open.has(state.selected),
+      followed: tensors.some((tensor) => emphasis.followed.has(originOf(tensor))),
+    };
+    layers.wires.push(...drawWire(wire, classesOf(flags).join(" "), tensors, x, y));
   }
   box.children.forEach((child, index) => {
     const leaving = box.wires.filter(({ edge }) => edge[0] === index && !edge[4]);
-    if (child.children.length) {
-      for (const wire of leaving)
-        if (wire.edge[6]) layers.labels.push(...drawLabel(wire.edge[6], wire, box, x, y));
-    } else if (leaving.length)
-      layers.labels.push(...drawLabel(get("label", child.item), leaving[0], box, x, y));
-    drawInside(child, x + child.x, y + child.y, layers);
+    /** @param {string} text @param {Wire[]} wires */
+    const addLabel = (text, wires) => {
+      const tensors = new Set(wires.flatMap((wire) => carried.get(wire) ?? []));
+      if (text && wires.length)
+        layers.labels.push(drawLabel(text, [...tensors], wires[0], box, x, y));
+    };
+    if (child.children.length) for (const wire of leaving) addLabel(wire.edge[6], [wire]);
+    else addLabel(get("label", child.item), leaving);
+    drawInside(child, x + child.x, y + child.y, layers, emphasis);
   });
 }
 
@@ -199,65 +220,33 @@ function drawInside(box, x, y, layers) {
 function hottestIn(box) {
   return box.children.length
     ? Math.max(...box.children.map(hottestIn))
-    : (overlay.current?.amounts?.[box.item] ?? 0);
+    : (currentOverlay()?.amounts()[box.item] ?? 0);
 }
 
 /** From the selected gradient to whichever box stands for its forward op. @param {number} forward */
 function drawGradientLink(forward) {
-  let item = forward;
-  while (!areas.has(item)) item = parents[item];
-  const ends = [areas.get(state.selected), item ? areas.get(item) : undefined];
+  const item = nearest(forward, (outer) => areas.has(outer));
+  const ends = [areas.get(boxOf(state.selected)), item ? areas.get(item) : undefined];
   const [a, b] = ends.map((area) => area && [area.x, area.y + ROW / 2]);
   if (!a || !b) return [];
   const bow = Math.min(a[0], b[0]) - 90;
   return [svg("path", { class: "edge gradient", d: `M${a}C${bow},${a[1]} ${bow},${b[1]} ${b}` })];
 }
 
-/** @param {Element} scene @param {number} forward  The forward op of the selected item, or 0. */
-export function draw(scene, forward) {
+/** @param {Element} scene */
+export function draw(scene) {
   /** @type {Layers} */
   const layers = { frames: [], wires: [], labels: [], boxes: [] };
+  const [root, [tensor, ...others]] = [measure(0), state.followed];
+  const isOne = tensor !== undefined && !others.length;
   areas.clear();
-  const root = measure(0);
-  overlay.hottest = hottestIn(root);
-  drawInside(root, 0, 0, layers);
-  layers.wires.push(...drawGradientLink(forward));
+  drawInside(root, 0, 0, layers, {
+    hottest: hottestIn(root),
+    followed: new Set(state.followed.map(originOf)),
+    touching: isOne ? [makerOf(tensor), ...readersOf(tensor)] : [],
+  });
+  layers.wires.push(...drawGradientLink(forwardOf(state.selected)));
   const fragment = document.createDocumentFragment();
   for (const element of Object.values(layers).flat()) fragment.append(element);
   scene.replaceChildren(fragment);
-}
-
-const PAINT = ["fill", "stroke", "stroke-width", "stroke-dasharray", "stroke-linecap", "opacity"];
-const TYPE = ["fill", "opacity", "font-family", "font-size", "font-weight", "dominant-baseline"];
-
-/** Other programs read no `color()`. @param {string} value */
-function portable(value) {
-  const channels = value.match(/^color\(srgb (\S+) (\S+) ([^ )]+)/)?.slice(1);
-  return channels ? `rgb(${channels.map((channel) => Math.round(255 * Number(channel)))})` : value;
-}
-
-/** The view as a file that needs no style sheet. @param {SVGGraphicsElement} scene */
-export function asFile(scene) {
-  const copy = /** @type {Element} */ (scene.cloneNode(true));
-  const copies = copy.querySelectorAll("path, rect, text");
-  scene.querySelectorAll("path, rect, text").forEach((element, index) => {
-    const style = getComputedStyle(element);
-    for (const name of element.tagName === "text" ? TYPE : PAINT) {
-      copies[index].setAttribute(
-        name,
-        portable(style.getPropertyValue(name)).replace("rgba(0, 0, 0, 0)", "none"),
-      );
-    }
-  });
-  copy.removeAttribute("transform");
-  const bounds = scene.getBBox();
-  const area = {
-    x: bounds.x - 16,
-    y: bounds.y - 16,
-    width: bounds.width + 32,
-    height: bounds.height + 32,
-  };
-  const paper = svg("rect", { ...area, fill: getComputedStyle(document.body).backgroundColor });
-  const size = { viewBox: Object.values(area).join(" "), width: area.width, height: area.height };
-  return new XMLSerializer().serializeToString(svg("svg", size, paper, copy));
 }

@@ -1,7 +1,9 @@
 // Where everything is. Each group was laid out with its children closed; here it is stretched around those that are open.
 import { textWidth } from "./dom.js";
-import { childrenOf, data, FRAME, get, isRepeat, pageOf, shownOf, state } from "./model.js";
+import { childrenOf, FRAME, get, isRepeat, pageOf, shownOf, state } from "./model.js";
+import { isStep } from "./names.js";
 import { readingOf } from "./overlays.js";
+import { placeReading } from "./report.js";
 
 /**
  * @typedef {import("./model.js").Edge} Edge
@@ -35,7 +37,7 @@ const CODE_LOOKS = ["op", "aten", "check", "extension"];
 function wordsOf(item, isOpen) {
   /** @type {Word[]} */
   const words = [];
-  let x = data.columns.children[item] ? 25 : 13;
+  let x = get("children", item) ? 25 : 13;
   /** @param {string} text @param {Word["font"]} font */
   const add = (text, font) => {
     const width = font === "pager" ? 18 : textWidth(text, font) + (font === "tag" ? 12 : 0);
@@ -43,17 +45,17 @@ function wordsOf(item, isOpen) {
     if (text) x += width + (font === "pager" ? 2 : 7);
   };
   add(get("headline", item), CODE_LOOKS.includes(get("look", item)) ? "code" : "headline");
-  add(readingOf(item) || get("caption", item), "caption");
-  if (isOpen && isRepeat(item)) {
+  const isPaged = isOpen && isRepeat(item);
+  add((!isPaged && (readingOf(item) || placeReading(item))) || get("caption", item), "caption");
+  if (isPaged) {
+    // Whatever varies with the instance comes after the arrows, so that they do not move.
     const [shown, page] = [shownOf(item), pageOf(item)];
     add("previous", "pager");
-    const isNamed = get("name", shown) !== get("name", shown + (page ? -1 : 1));
-    add(
-      isNamed ? get("headline", shown) : `${page + 1} of ${data.columns.children[item]}`,
-      "caption",
-    );
-    x -= 5;
     add("next", "pager");
+    const number = `${page + 1} of ${get("children", item)}`;
+    const name = get("parameter", shown) || (isStep(shown) ? "" : get("headline", shown));
+    const reading = readingOf(shown) || placeReading(shown);
+    add([name || number, reading].filter(Boolean).join(" · "), "caption");
     if (get("odd", item).includes(page)) add("this one differs", "tag");
     else if (get("odd", item).length) add(get("tags", item)[0], "tag");
   } else if (!isOpen) for (const tag of get("tags", item)) add(tag, "tag");
@@ -62,7 +64,7 @@ function wordsOf(item, isOpen) {
 
 /** @param {number} item @returns {Box} */
 export function measure(item) {
-  const isOpen = state.open.has(item) && data.columns.children[item] > 0;
+  const isOpen = state.open.has(item) && get("children", item) > 0;
   const { words, width } = item ? wordsOf(item, isOpen) : { words: [], width: 0 };
   const empty = { children: [], wires: [], waysIn: new Map(), waysOut: new Map() };
   const box = { item, x: 0, y: 0, width, height: ROW, anchor: width / 2, words, ...empty };
@@ -151,7 +153,7 @@ function stretch(slots) {
 function course(box, [source, sourcePort, target, targetPort, access, route], place) {
   const [from, to, between] = [box.children[source], box.children[target], route.map(place)];
   /** @param {Box} child @param {number} toward */
-  const nearest = (child, toward) =>
+  const beside = (child, toward) =>
     Math.min(Math.max(toward, child.x + 18), child.x + child.width - 18);
   const goal = to
     ? to.x + (to.waysIn.get(targetPort) ?? to.anchor)
@@ -160,17 +162,13 @@ function course(box, [source, sourcePort, target, targetPort, access, route], pl
     ? from.x + (from.waysOut.get(sourcePort) ?? from.anchor)
     : (box.waysIn.get(sourcePort) ?? 0);
   if (from && (access || (from.children.length && !from.waysOut.has(sourcePort)))) {
-    start = nearest(from, between[0] ?? goal);
+    start = beside(from, between[0] ?? goal);
     if (access && Math.abs(start - from.x - from.anchor) < 12) start -= 24;
   }
   const last = between.at(-1) ?? start;
   if (!to || to.waysIn.has(targetPort)) return [start, ...between, goal];
   // Edges arrive on the side that they come from, and so do not pile up on one point.
-  return [
-    start,
-    ...between,
-    to.children.length ? nearest(to, last) : nearest(to, (goal + last) / 2),
-  ];
+  return [start, ...between, to.children.length ? beside(to, last) : beside(to, (goal + last) / 2)];
 }
 
 /**

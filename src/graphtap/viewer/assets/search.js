@@ -1,75 +1,125 @@
 // Finds items by name, op, shape or line.
-import { childrenOf, data, get, itemCount, parents, state } from "./model.js";
-import { placeOf } from "./panel.js";
+import { data, eachChild, get, itemCount, parents, state } from "./model.js";
+import { eachRead, tensorCount } from "./tensors.js";
 
-/** `1x16x64`, `1×16×64` and `(1, 16, 64)` all become `1,16,64`. @param {string} text */
-function normalised(text) {
-  return text.toLowerCase().replace(/(?<=\d)\s*[x×,]\s*(?=\d)/g, ",");
+const [HOLDS_MATCH, IS_MATCH] = [1, 2];
+const MOST_WORDS = 16; // each has a bit
+const SHAPE = /^(?:[([]([\d,]*)[)\]]|(\d+(?:[x×,]\d+)+))$/;
+const PLACE = /^(.*):(\d+)$/;
+
+/** @typedef {import("./tensors.js").Tensor} Tensor */
+
+/** A shape is one word, however it is spaced. @param {string} query */
+function wordsIn(query) {
+  const joined = query.replace(/(?<=\d)\s*([x×,])\s*(?=[\d)\]])/g, "$1");
+  return joined.split(/\s+/).filter(Boolean).slice(0, MOST_WORDS);
 }
 
-/** The text of each cell of the pool that is searched, made on first use. @type {Map<number, string>} */
-const texts = new Map();
-/** @type {[keyof typeof data.columns, (item: number) => string][]} */
-const FIELDS = [
-  ["headline", (item) => get("headline", item)],
-  ["name", (item) => get("name", item)],
-  ["caption", (item) => get("caption", item)],
-  ["label", (item) => get("label", item)],
-  ["source", placeOf],
-  ["facts", (item) => searchedFacts(item)],
-];
-
-/** @param {number} item */
-function searchedFacts(item) {
-  const sections = get("facts", item).filter(([title]) =>
-    ["Call", "Result", "Tensor"].includes(title),
-  );
-  return sections.flatMap(([, rows]) => rows.map(([, text]) => text)).join("\n");
-}
-
-/** A number matches whole, so that `model.py:1` does not find line 12. @param {string} word */
+/** A shape matches whole. So does a number, so that `layers.1` does not find `layers.12`. @param {string} word */
 function pattern(word) {
-  const bare = word.replace(/^[([]([\d,]+)[)\]]$/, "$1");
-  const escaped = bare.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
-  return new RegExp(
-    `${/^\d/.test(bare) ? "(?<!\\d)" : ""}${escaped}${/\d$/.test(bare) ? "(?!\\d)" : ""}`,
-  );
+  const shape = word.match(SHAPE);
+  if (shape) return new RegExp(`\\[${((shape[1] ?? shape[2]).match(/\d+/g) ?? []).join(", ")}\\]`);
+  const escaped = word.replace(/[.*+?^${}()|[\]\\]/g, "\\$&").replaceAll(",", ", ?");
+  const [before, after] = [/^\d/.test(word) ? "(?<!\\d)" : "", /\d$/.test(word) ? "(?!\\d)" : ""];
+  return new RegExp(before + escaped + after, "i");
 }
 
-/** @param {RegExp} wanted @returns {(item: number) => boolean} */
-function matcher(wanted) {
-  const verdicts = new Int8Array(data.pool.length);
-  return (item) =>
-    FIELDS.some(([column, textOf]) => {
-      const cell = data.columns[column][item];
-      if (!verdicts[cell]) {
-        if (!texts.has(cell)) texts.set(cell, normalised(textOf(item)));
-        verdicts[cell] = wanted.test(texts.get(cell) ?? "") ? 1 : -1;
-      }
-      return verdicts[cell] > 0;
-    });
+/** The page has relative paths, so either path may be the end of the other. @param {string} word @param {string} file @param {number} line */
+function isAt(word, file, line) {
+  const [, wanted, number] = word.replaceAll("\\", "/").match(PLACE) ?? [];
+  if (wanted === undefined)
+    return file.toLowerCase().includes(word.toLowerCase()) && /\.py/.test(word);
+  return Number(number) === line && (file.endsWith(wanted) || wanted.endsWith(`/${file}`));
 }
 
-/** The outermost items that hold every word, in the order they ran. @param {string} query */
-export function search(query) {
-  const words = normalised(query).split(/\s+/).filter(Boolean);
-  const matchers = words.map((word) => matcher(pattern(word)));
-  const [found, matches] = [new Uint8Array(itemCount), /** @type {number[]} */ ([])];
-  // A shape or a line is also that of each group around an op, so those look further in.
-  const looksInside = words.some((word) => /^[([]?\d|:\d/.test(word));
-  /** @param {number} item @returns {boolean} */
-  const visit = (item) => {
-    const isMatch =
-      item > 0 && get("look", item) !== "repeat" && matchers.every((test) => test(item));
-    const isCall = get("facts", item)[0]?.[0] === "Call";
-    const holdsMatch =
-      !(isMatch && (isCall || !looksInside)) && childrenOf(item).map(visit).includes(true);
-    if (isMatch && !holdsMatch) matches.push(item);
-    found[item] = holdsMatch ? 1 : isMatch ? 2 : 0;
-    return found[item] > 0;
+/** Sets a bit for each item that the word describes. @param {string} word @param {number} bit @param {Uint16Array} own @param {Uint16Array} passed  What its name tells of the items in it. */
+function mark(word, bit, own, passed) {
+  const wanted = pattern(word);
+  const [NAMED, DESCRIBED] = [1, 2];
+  const verdicts = new Int8Array(data.forms.look.length).fill(-1);
+  /** @param {number} item */
+  const judge = (item) => {
+    const [call, source] = [get("call", item), get("source", item)];
+    const isGroup = !call || get("look", item) === "module";
+    if (wanted.test(get("headline", item)) || wanted.test(get("type", item)))
+      return isGroup ? NAMED : DESCRIBED;
+    const texts = [get("caption", item), ...(call ? [call[1], call[2]] : [])];
+    const isDescribed = texts.some((text) => wanted.test(text));
+    return isDescribed || (source && isAt(word, source[0], source[1])) ? DESCRIBED : 0;
   };
-  if (words.length) visit(0);
-  for (const item of matches) if (get("look", parents[item]) === "repeat") found[parents[item]] = 2;
-  state.found = words.length ? found : null;
-  return matches;
+  for (let item = 1; item < itemCount; item++) {
+    const [form, name] = [data.form[item], data.names[item]];
+    if (verdicts[form] < 0) verdicts[form] = judge(item);
+    const verdict = name && wanted.test(name) ? NAMED : verdicts[form];
+    if (verdict) own[item] |= bit;
+    if (verdict === NAMED) passed[item] |= bit;
+  }
+  markTensors(wanted, bit, own);
+}
+
+/** A tensor is found at its maker. Parameters and buffers have none, and are found at their readers. @param {RegExp} wanted @param {number} bit @param {Uint16Array} own */
+function markTensors(wanted, bit, own) {
+  const { about, maker } = data.tensors;
+  const verdicts = new Int8Array(data.pool.length);
+  const held = new Uint8Array(tensorCount);
+  let isAnyHeld = false;
+  for (let tensor = 0; tensor < tensorCount; tensor++) {
+    const cell = about[tensor];
+    if (!verdicts[cell]) {
+      const [name, type] = /** @type {Tensor} */ (data.pool[cell]);
+      verdicts[cell] = wanted.test(name) || wanted.test(type) ? 1 : -1;
+    }
+    if (verdicts[cell] < 0) continue;
+    if (maker[tensor]) own[maker[tensor]] |= bit;
+    else [held[tensor], isAnyHeld] = [1, true];
+  }
+  if (!isAnyHeld) return;
+  eachRead((item, tensor) => {
+    if (held[tensor] && get("look", item) !== "aten") own[item] |= bit;
+  });
+}
+
+/**
+ * The outermost items that every word describes, in the order they ran. A word may instead name a
+ * group around the item.
+ * @param {string} query
+ */
+function search(query) {
+  const words = wordsIn(query);
+  const [found, items] = [new Uint8Array(itemCount), /** @type {number[]} */ ([])];
+  if (!words.length) return { query, found, items, isEmpty: true };
+  const [own, passed] = [new Uint16Array(itemCount), new Uint16Array(itemCount)];
+  for (const [index, word] of words.entries()) mark(word, 1 << index, own, passed);
+  const everyWord = (1 << words.length) - 1;
+  // A line is also that of the groups that it calls, so the search looks further in.
+  const looksInside = words.some((word) => PLACE.test(word));
+  /** @param {number} item @param {number} around */
+  const visit = (item, around) => {
+    const isMatch =
+      own[item] && (own[item] | around) === everyWord && get("look", item) !== "repeat";
+    const before = items.length;
+    if (!isMatch || (looksInside && !get("call", item))) {
+      const inside = around | passed[item];
+      eachChild(item, (child) => visit(child, inside));
+    }
+    if (items.length > before) found[item] = HOLDS_MATCH;
+    else if (isMatch) found[items[items.push(item) - 1]] = IS_MATCH;
+  };
+  visit(0, 0);
+  for (const item of items)
+    if (get("look", parents[item]) === "repeat") found[parents[item]] = IS_MATCH;
+  return { query, found, items, isEmpty: false };
+}
+
+let latest = search("");
+
+/** Those of the query in the search box. */
+export function matches() {
+  if (latest.query !== state.query) latest = search(state.query);
+  return latest;
+}
+
+/** A closed box stands for the matches in it. @param {number} item @param {boolean} isOpen */
+export function isFound(item, isOpen) {
+  return matches().found[item] >= (isOpen ? IS_MATCH : HOLDS_MATCH);
 }

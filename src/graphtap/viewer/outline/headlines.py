@@ -6,15 +6,15 @@ import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import islice
+from typing import Any
 
 from graphtap.analysis import units
+from graphtap.files.paths import without_folders
 from graphtap.graph import Node, Scope, Source, Value
-from graphtap.graph.printer import show_leaf, show_type
+from graphtap.graph.printer import printable, show_leaf, show_type
 from graphtap.graph.signatures import full_name, short_name
 
 LONGEST = 44  # characters
-_ASSIGNED = re.compile(r"\s*(?:\w+\.)*(\w+) = ")
 _COMPOUND = (
     ast.Call,
     ast.BinOp,
@@ -82,22 +82,34 @@ def of_values(values: Iterable[Value]) -> str:
     values = list({value.first: value for value in values}.values())
     if len(values) > 1 and all(value.label.endswith(".grad") for value in values):
         return units.plural(len(values), "gradient")
-    types = list(dict.fromkeys(show_type(value).partition("@")[0] for value in values))
+    types = list(dict.fromkeys(_type(value).partition("@")[0] for value in values))
     if len(types) == 1:
         return types[0] if len(values) == 1 else f"{types[0]}, {len(values)} tensors"
     return f"{types[0]} +{len(values) - 1} more" if types else ""
 
 
-def variables(nodes: Iterable[Node]) -> str:
-    """What the code calls the results of these nodes, as far as there is room."""
-    lines = (
-        line_of(node.source)
-        for node in islice(nodes, 20)
-        if node.source and node.phase == "forward"
-    )
-    names = list(dict.fromkeys(found[1] for line in lines if (found := _ASSIGNED.match(line))))
-    shown = names[:2] if len(", ".join(names[:2])) < LONGEST - 12 else names[:1]
-    return shorten(", ".join(shown + (["…"] if len(names) > len(shown) else [])))
+def of_type(value: Value) -> str:
+    """A tensor's dtype and shape, or a number itself."""
+    if value.is_tensor:
+        return _type(value).removesuffix("@meta")
+    return printable(without_folders(show_leaf(value.sample)))
+
+
+def _type(value: Value) -> str:
+    if not value.is_tensor:
+        return show_type(value)
+    return _tensor_type(value.dtype, value.shape, value.dims, value.device)
+
+
+@lru_cache(maxsize=1 << 14)
+def _tensor_type(dtype: Any, shape: tuple[int, ...], dims: Any, device: Any) -> str:
+    example = Value(Node("", "input"), shape, dtype=dtype, device=device, dims=dims)
+    return printable(show_type(example))
+
+
+def last_words(name: str) -> str:
+    """`q_proj.weight`, of a long path."""
+    return ".".join(name.split(".")[-2:])
 
 
 def shorten(text: str, longest: int = LONGEST) -> str:

@@ -18,6 +18,8 @@ Look = Literal[
     "module", "call", "phase", "part",
     # A repeat's children are its instances; a round is an instance that has no scope of its own.
     "repeat", "round",
+    # On the page of `explain`: code that was not replayed.
+    "python",
 ]  # fmt: skip
 Flow = Value | Node  # what an edge carries; a node stands for the memory that it wrote
 
@@ -31,7 +33,8 @@ class State:
     """Tensors that a call changes and that outlive it, such as a KV cache or a momentum."""
 
     name: str
-    members: dict[Hashable, Value] = field(default_factory=dict)
+    # The tensors that each member has been. There are several if the program replaces it.
+    members: dict[Hashable, list[Value]] = field(default_factory=dict)
     # What its members are called, where they differ.
     fields: dict[str, None] = field(default_factory=dict)
 
@@ -66,10 +69,13 @@ class Item:
     source: Source | None = None
     node: Node | None = None
     scope: Scope | None = None
+    forward: Node | Scope | None = None  # in a backward pass: the call that it differentiates
+    parameter: str = ""  # in an optimizer's step: the name of the one parameter that it is for
     children: list[Item] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
     # What it reads and writes with no edge to show for it.
     tags: list[str] = field(default_factory=list)
+    tagged: tuple[Flow, ...] = ()  # those of its needs that have a tag, and no edge
     label: str = ""  # the shape and dtype of what leaves it
     odd: tuple[int, ...] = ()  # of a repeat: the instances that differ from most
     key: Hashable = None  # equal for items that could be instances of one repeat
@@ -118,11 +124,18 @@ class Item:
             self.calls += child.calls
             self.flops += child.flops
             self.memory += child.memory
+        if self.phase == "optimizer":
+            names = {child.parameter for child in children if child.states or child.parameter}
+            self.parameter = names.pop() if len(names) == 1 else ""
         self.gives = {flow: last for flow, last in made.items() if last > self.end}
         self.weights = frozenset().union(*(child.weights for child in children))
         self.form = hash(tuple(child.form for child in children))
         self.exact = hash(tuple(child.exact for child in children))
         return self
+
+
+def maker_of(flow: Flow) -> Node:
+    return flow.node if isinstance(flow, Value) else flow
 
 
 def value_of(flow: Flow) -> Value | None:

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from math import ceil
 
-from graphtap.analysis import units
+from graphtap.analysis import costs, units
 from graphtap.graph import Value
 from graphtap.graph.signatures import short_name
 from graphtap.viewer.outline import headlines
 from graphtap.viewer.outline.items import Flow, Item, value_of
+from graphtap.viewer.outline.variables import variable_of
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_COLUMNS = 24, 16, 6
 _PARTS = 10  # into which a long list is cut
@@ -18,11 +19,13 @@ _PERIODS = 12  # how many later items of the same key are tried as the start of 
 _ALWAYS_FOLDS = 6
 _BUSY = 100  # calls in a group, from which its minor ones are gathered
 _LARGE = 8  # calls in an instance, from which even two fold
+_DECODE, _PROMPT = "decode", "the prompt's pass"
 
 
 def arrange(items: list[Item]) -> list[Item]:
     while len(folded := _fold(items)) < len(items):
         items = folded
+    _name_prompts(items)
     items = _gather_minor(items)
     return _cut(items) if _is_long(items) else items
 
@@ -96,6 +99,9 @@ def _repeat(instances: list[list[Item]]) -> Item:
             )
             for number, instance in enumerate(instances, 1)
         ]
+    for instance in rounds:
+        if instance.parameter and instance.look == "round":
+            instance.headline = instance.name = instance.parameter
     repeat = Item(
         "repeat",
         f"{headline} \N{MULTIPLICATION SIGN}{len(rounds)}",
@@ -127,11 +133,11 @@ def _name(instances: list[list[Item]]) -> str:
     if len({item.phase for item in body}) > 1:
         return "step"
     if body[0].phase == "optimizer" and any(item.states for item in body):
-        return "update"
+        return "update" if any(item.node and item.node.writes for item in body) else "new state"
     if _weights(body) and _weights(body) == _weights(again):
         made = {flow for item in body for flow in item.gives}
         return (
-            "decode"
+            _DECODE
             if any(flow in made and _is_tokens(flow) for item in again for flow in item.needs)
             else "loop"
         )
@@ -146,6 +152,19 @@ def _is_tokens(flow: Flow) -> bool:
     """A loop that feeds a model's integers back to it is decoding."""
     value = value_of(flow)
     return bool(value and value.shape and str(value.dtype) in ("torch.int64", "torch.int32"))
+
+
+def _name_prompts(items: list[Item]) -> None:
+    """The pass over the prompt is the first of a decoding loop, or comes just before the loop."""
+    for index, loop in enumerate(items):
+        if loop.look != "repeat" or not loop.headline.startswith(f"{_DECODE} "):
+            continue
+        first, second = loop.children[:2]
+        earlier = [item for item in items[:index] if item.weights >= second.weights]
+        if earlier:
+            earlier[-1].detail = _PROMPT
+        elif first.flops > second.flops:
+            first.headline = first.name = _PROMPT
 
 
 def _is_long(items: list[Item]) -> bool:
@@ -214,9 +233,7 @@ def _part(items: list[Item]) -> Item:
         part.headline, part.detail = " … ".join([modules[0], modules[-1]]), part.headline
     elif modules:
         part.detail = f"around {modules[0]}"
-    elif names := headlines.variables(
-        flow.node for flow in reversed(part.gives) if isinstance(flow, Value)
-    ):
+    elif names := _purpose(items, part):
         part.detail = f"for {names}"
     else:
         calls = (
@@ -225,3 +242,23 @@ def _part(items: list[Item]) -> Item:
         usual = Counter(short_name(node.target) for node in calls).most_common(4)
         part.detail = ", ".join([name for name, _ in usual[:3]] + (["…"] if len(usual) > 3 else []))
     return part
+
+
+def _purpose(items: list[Item], part: Item) -> str:
+    """The variables that it computes, beginning with the one that takes most of its calls."""
+    behind: dict[Flow, frozenset[Item]] = {}
+    for item in items:
+        sources = frozenset([item]).union(*(behind.get(flow, ()) for flow in item.needs))
+        behind |= dict.fromkeys(item.gives, sources)
+
+    def weight(value: Value) -> tuple[int, int]:
+        return sum(item.calls for item in behind[value]), costs.nbytes(value)
+
+    results = [flow for flow in part.gives if isinstance(flow, Value) and flow in behind]
+    ranked = sorted(results, key=weight, reverse=True)
+    names = list(dict.fromkeys(takewhile(bool, map(variable_of, ranked[:2]))))
+    if not names:
+        return ""
+    if len(", ".join(names)) >= headlines.LONGEST - 12:
+        names = names[:1]
+    return headlines.shorten(", ".join(names + (["…"] if len(ranked) > len(names) else [])))

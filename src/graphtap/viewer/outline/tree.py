@@ -13,8 +13,8 @@ from graphtap.graph.ir import Phase
 from graphtap.graph.signatures import short_name
 from graphtap.graph.trees import leaves, named_leaves
 from graphtap.viewer.outline import headlines
-from graphtap.viewer.outline.flows import Flows, outermost_module
-from graphtap.viewer.outline.items import Flow, Item, Look
+from graphtap.viewer.outline.flows import Flows
+from graphtap.viewer.outline.items import Flow, Item, Look, maker_of
 from graphtap.viewer.outline.repeats import arrange
 from graphtap.viewer.outline.wiring import place_states, wire
 
@@ -41,13 +41,17 @@ _Path = tuple[Scope | _Stretch | Node, ...]
 
 
 def outline(graph: Graph) -> Item:
-    return _Builder(graph).root()
+    return outline_of(Flows(graph))
+
+
+def outline_of(flows: Flows) -> Item:
+    return _Builder(flows).root()
 
 
 class _Builder:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._flows = Flows(graph)
+    def __init__(self, flows: Flows) -> None:
+        self._flows = flows
+        self._graph = graph = flows.graph
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._chains: dict[Scope | None, tuple[Scope, ...]] = {None: ()}
 
@@ -58,7 +62,7 @@ class _Builder:
         root = Item("call", self._graph.name or "recording")
         if children := [*self._inputs(), *body, *self._outputs()]:
             place_states(root.adopt(children))
-            wire(root)
+            wire(root, self._flows)
         return root
 
     def _chain(self, scope: Scope | None) -> tuple[Scope, ...]:
@@ -124,8 +128,13 @@ class _Builder:
         item.name, item.end, item.calls = node.name, self._positions[node], 1
         item.needs, item.states = self._flows.needs[node], self._flows.states.get(node, {})
         item.gives = self._used([*item.gives, node])
-        if node.phase == "forward" and not _is_setup(node):
+        if node.phase == "forward" and not self._is_setup(node):
             item.weights = frozenset(v.first for v in inputs if costs.is_weight(self._graph, v))
+        item.forward = node.forward
+        if node.phase == "optimizer":
+            item.parameter = self._parameter_for([*inputs, *node.outputs])
+        elif node.phase == "backward" and len(node.outputs) == 1 and node.outputs[0].label:
+            item.detail = headlines.last_words(node.outputs[0].label)
         if node.writes and not item.states:
             item.tags.append("writes in place")
         item.tags += sorted(node.marks & {"failed", "escape"})
@@ -136,6 +145,26 @@ class _Builder:
             (item.form, _literals((node.args, node.kwargs)), tuple(v.shape for v in node.outputs))
         )
         return item
+
+    def _is_setup(self, node: Node) -> bool:
+        """Making, filling and loading a model compute nothing from its parameters.
+
+        They only touch them, and stand-ins for them.
+        """
+        if self._flows.outermost_module(node.scope) or (node.scope is None and not node.writes):
+            return False
+        is_like = short_name(node.target).endswith("_like")
+        return bool(node.writes) or not costs.memory(node) or is_like
+
+    def _parameter_for(self, values: list[Value]) -> str:
+        """The one parameter among these, or whose gradient or optimizer state they are."""
+        names = set()
+        for value in values:
+            if costs.is_weight(self._graph, value):
+                names.add(value.first.node.name)
+            elif value.first in self._flows.labels or costs.is_held(value):
+                names.add(self._flows.name_of(value).rpartition(".")[0])
+        return names.pop() if len(names) == 1 else ""
 
     def _used(self, flows: list[Flow]) -> dict[Flow, int]:
         return {flow: self._flows.last_use[flow] for flow in flows if flow in self._flows.last_use}
@@ -156,7 +185,7 @@ class _Builder:
                     name,
                     ("input" if not name.startswith("input") else ""),
                     name,
-                    gives=self._used([*part]),
+                    gives={value: self._flows.last_use.get(value, 0) for value in part},
                 )
                 item.node = part[0].node if len(part) == 1 else None
                 if not is_input:
@@ -178,12 +207,12 @@ class _Builder:
                 ("output" if not headline.startswith("output") else ""),
                 node.name,
             )
-            written = {value.root for value in values}
+            tensors, memory = {v.first for v in values}, {v.root for v in values}
             item.needs = {
                 flow: None
                 for flow in self._flows.needs[node]
-                if flow in values
-                or (isinstance(flow, Node) and written & {v.root for v in flow.writes})
+                if (isinstance(flow, Value) and flow.first in tensors)
+                or any(written.root in memory for written in maker_of(flow).writes)
             }
             item.end = self._positions[node]
             yield item
@@ -200,16 +229,6 @@ def _bundle(named: list[tuple[str, Value]], everything: str) -> list[tuple[str, 
         (name if len(part) > 1 else part[0][0], [value for _, value in part])
         for name, part in bundles.items()
     ]
-
-
-def _is_setup(node: Node) -> bool:
-    """Making, filling and loading a model compute nothing from its parameters.
-
-    They only touch them, and stand-ins for them.
-    """
-    if outermost_module(node.scope) or (node.scope is None and not node.writes):
-        return False
-    return bool(node.writes) or not costs.memory(node) or short_name(node.target).endswith("_like")
 
 
 def _literals(tree: object) -> Hashable:
@@ -264,12 +283,14 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
             else children
         )
         group.detail = units.plural(group.calls, "op")
+        group.forward = children[-1].forward if is_model else None
         return group
     if isinstance(owner, Node):
         group = Item(
             "call", headlines.of_node(owner), "gradient", phase="backward", source=owner.source
         )
         group.key = (short_name(owner.target), owner.source, "backward")
+        group.forward = owner
         return group.adopt(children)
     if owner.kind == "function":
         if is_alone and (first.look in ("module", "call") or not first.children):
@@ -286,6 +307,7 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
         )
         group.key = (owner.type, re.sub(r"\d+", "", owner.name), owner.source, first.phase)
     group.phase, group.source, group.scope = first.phase, owner.source, owner
+    group.forward = owner if first.phase == "backward" else None
     if (
         is_alone
         and first.look == "call"

@@ -1,12 +1,13 @@
 """The edges inside each group. An edge enters a group through a port, and goes on from there."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from graphtap.analysis import units
 from graphtap.graph import Node, Value
 from graphtap.viewer.outline import headlines
-from graphtap.viewer.outline.items import FRAME, WRITES, Edge, Flow, Item, State, value_of
+from graphtap.viewer.outline.flows import Flows
+from graphtap.viewer.outline.items import FRAME, WRITES, Edge, Flow, Item, State, maker_of, value_of
 
 Ports = Sequence[Sequence[Flow]]
 
@@ -25,14 +26,7 @@ def place_states(root: Item) -> None:
         fields = headlines.shorten(", ".join(state.fields), 48) or units.plural(
             len(state.members), "tensor"
         )
-        box = Item(
-            "state",
-            state.name,
-            fields,
-            states={state: 0},
-            weights=frozenset(state.members.values()),
-        )
-        home.children.append(box)
+        home.children.append(Item("state", state.name, fields, states={state: 0}))
         for user in users:
             for child in user.children:
                 _tag(child, state)
@@ -49,39 +43,62 @@ def _tag(item: Item, state: State) -> None:
             _tag(child, state)
 
 
-def wire(group: Item, ways_in: Ports = (), ways_out: Ports = ()) -> None:
+def wire(group: Item, flows: Flows, ways_in: Ports = (), ways_out: Ports = ()) -> None:
     if group.look == "repeat":
-        made = {flow for instance in group.children for flow in instance.gives}
-        for instance in group.children:
-            carried_in = [flow for flow in instance.needs if flow in made]
-            carried_out = [flow for flow, last in instance.gives.items() if last <= group.end]
-            wire(
-                instance,
-                _lend(ways_in, instance.needs, carried_in),
-                _lend(ways_out, instance.gives, carried_out),
-            )
+        _wire_instances(group, flows, ways_in, ways_out)
         return
     ins: list[list[Sequence[Flow]]] = [[] for _ in group.children]
     outs: list[list[Sequence[Flow]]] = [[] for _ in group.children]
     for (source, source_port, target, target_port), carried in _links(
         group, ways_in, ways_out
     ).items():
-        flows = tuple(carried)
+        bundle = tuple(carried)
         if source != FRAME:
-            source_port = _port(outs[source], flows)
+            source_port = _port(outs[source], bundle)
         if target != FRAME:
-            target_port = _port(ins[target], flows, group.children[target])
-        group.edges.append(Edge(source, source_port, target, target_port, flows))
+            target_port = _port(ins[target], bundle, group.children[target])
+        group.edges.append(Edge(source, source_port, target, target_port, bundle))
     _label(group)
     group.edges += _state_edges(group)
     for child, child_ins, child_outs in zip(group.children, ins, outs):
+        if child.tagged:
+            child.tags.append(_reading(child.tagged, flows))
         if child.children:
-            wire(child, child_ins, child_outs)
+            wire(child, flows, child_ins, child_outs)
+
+
+def _wire_instances(repeat: Item, flows: Flows, ways_in: Ports, ways_out: Ports) -> None:
+    """What one instance hands to the next uses the port that only the first or last needs."""
+    instances = repeat.children
+    made = {flow for instance in instances for flow in instance.gives}
+    readers = Counter(flow for instance in instances for flow in instance.needs if flow in made)
+    first_readers = {flow: _first_reader(flow, instances[0]) for port in ways_in for flow in port}
+    for number, instance in enumerate(instances):
+        before = instances[number - 1].gives if number else {}
+        after = instances[number + 1].needs if number + 1 < len(instances) else {}
+        taken = [flow for flow in instance.needs if flow in before and readers[flow] == 1]
+        given = [flow for flow in instance.gives if flow in after and readers[flow] == 1]
+        first_readers |= {flow: _first_reader(flow, instance) for flow in taken[:_THICKEST]}
+        wire(
+            instance,
+            flows,
+            _lend(ways_in, instance.needs, taken, first_readers.get),
+            _lend(ways_out, instance.gives, given, lambda flow: maker_of(flow).source),
+        )
+
+
+def _first_reader(flow: Flow, item: Item) -> Hashable:
+    while reader := next((child for child in item.children if flow in child.needs), None):
+        item = reader
+        if item.node:
+            return item.node.source, item.node.target
+    return None
 
 
 def _links(
     group: Item, ways_in: Ports, ways_out: Ports
 ) -> dict[tuple[int, int, int, int], list[Flow]]:
+    """What each edge carries. A need that gets no edge goes in its reader's `tagged`."""
     makers = {flow: (FRAME, port) for port, flows in enumerate(ways_in) for flow in flows}
     if group.node:  # its ops read the tensor itself, whoever wrote it last
         tensors = {
@@ -97,12 +114,12 @@ def _links(
     drawn: set[Flow] = set()
     for index, child in enumerate(group.children):
         for flow in child.needs:
-            if flow in drawn and readers[flow] > _MOST_READERS and child.look != "output":
-                tag = f"reads {_short_name(flow)}"
-                child.tags += [tag] if tag not in child.tags and len(child.tags) < 3 else []
-            elif flow in makers:
+            is_common = flow in drawn and readers[flow] > _MOST_READERS and child.look != "output"
+            if flow in makers and not is_common:
                 links.setdefault((*makers[flow], index, 0), []).append(flow)
                 drawn.add(flow)
+            elif flow in makers or _is_from_outside(flow, group):
+                child.tagged += (flow,)
         makers.update(dict.fromkeys(child.gives, (index, 0)))
         if group.node and child.node and child.node.writes:
             makers[group.node] = index, 0
@@ -113,10 +130,24 @@ def _links(
     return links
 
 
-def _short_name(flow: Flow) -> str:
-    return headlines.shorten(
-        (flow.node if isinstance(flow, Value) else flow).name.rpartition(".")[2], 20
+def _is_from_outside(flow: Flow, group: Item) -> bool:
+    """The ops inside a call also take its parameters, which are not drawn."""
+    if flow in group.needs:
+        return True
+    return isinstance(flow, Value) and any(
+        need.first is flow.first for need in map(value_of, group.needs) if need
     )
+
+
+def _reading(tagged: tuple[Flow, ...], flows: Flows) -> str:
+    first, maker = tagged[0], maker_of(tagged[0])
+    name = flows.name_of(first) or flows.name_of(flows.makers.origin(first))
+    if not name:
+        name = "gradient" if maker.phase == "backward" else maker.name
+    if len(tagged) > 1 and name.endswith(".grad"):
+        return f"reads {headlines.of_values(filter(None, map(value_of, tagged)))}"
+    more = f" +{len(tagged) - 1}" if len(tagged) > 1 else ""
+    return f"reads {headlines.shorten(name.rpartition('.')[2], 20)}{more}"
 
 
 def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...], reader: Item | None = None) -> int:
@@ -131,21 +162,23 @@ def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...], reader: Item | N
     return ports.index(flows)
 
 
-def _lend(ports: Ports, own: Iterable[Flow], carried: list[Flow]) -> Ports:
-    """What one instance hands to the next uses the port that only the first or last needs."""
-    used = set(own)
-    lent = [[flow for flow in flows if flow in used] for flows in ports]
-    free = [port for port, flows in enumerate(lent) if not flows]
+def _lend(
+    ports: Ports, own: Container[Flow], carried: list[Flow], role: Callable[[Flow], Hashable]
+) -> Ports:
+    """A carried tensor takes the place of one that has the same role, or else the same type."""
+    lent = [[flow for flow in flows if flow in own] for flows in ports]
+    absent = {flow: port for port, flows in enumerate(ports) for flow in flows if flow not in own}
     for flow in carried[:_THICKEST]:
-        alike = [port for port in free if _kind(flow) in map(_kind, ports[port])]
-        if alike:
-            lent[min(alike, key=lambda port: len(lent[port]))].append(flow)
+        alike = [other for other in absent if _type(other)[:2] == _type(flow)[:2]]
+        same_role = [other for other in alike if role(other) == role(flow)]
+        if matches := same_role or [other for other in alike if _type(other) == _type(flow)]:
+            lent[absent.pop(matches[0])].append(flow)
     return lent
 
 
-def _kind(flow: Flow) -> object:
+def _type(flow: Flow) -> tuple[object, ...]:
     value = value_of(flow)
-    return value and (value.dtype, len(value.shape))
+    return (value.dtype, len(value.shape), value.shape) if value else ()
 
 
 def _label(group: Item) -> None:

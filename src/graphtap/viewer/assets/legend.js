@@ -1,0 +1,75 @@
+// What the side panel says while nothing is selected.
+import { html, svg } from "./dom.js";
+import { shapeOf } from "./drawing.js";
+import { data, get, itemCount } from "./model.js";
+import { reportOverview } from "./report.js";
+import { section, table } from "./widgets.js";
+
+/** @type {Record<string, string>} */
+export const LOOK_NAMES = {
+  module: "Module",
+  call: "Python function",
+  repeat: "Repeat, shown once",
+  round: "One instance of a repeat",
+  part: "Several lines of code",
+  op: "Call to torch",
+  aten: "ATen op",
+  extension: "Compiled extension",
+  function: "autograd.Function",
+  check: "Python read a tensor's value",
+  state: "State that the program changes",
+  python: "Not replayed",
+};
+/** @type {Record<string, string>} */
+const PHASE_NAMES = { forward: "Forward", backward: "Backward", optimizer: "Optimizer" };
+/** @type {[string, string][]} */
+const KEYS = [
+  ["click, Enter", "open or close"],
+  ["click an edge", "follow its tensor"],
+  ["↑ ↓ ← →", "move"],
+  ["[ ]", "other instances"],
+  ["/", "search"],
+  ["drag, scroll", "pan"],
+  ["pinch, + −", "zoom"],
+];
+
+/** @param {string} look @param {string} phase @param {string} text */
+function keyEntry(look, phase, text) {
+  const sample = svg(
+    "svg",
+    { width: 34, height: 16 },
+    svg("g", { class: `item ${look} ${phase}` }, ...shapeOf(look, 30, 16)),
+  );
+  return html("div", { class: "key" }, sample, text);
+}
+
+function legend() {
+  const [looks, phases] = [data.forms.look, data.forms.phase].map((column) =>
+    [...new Set(column)].map((cell) => data.pool[cell]),
+  );
+  const phaseEntries = Object.entries(PHASE_NAMES).filter(
+    ([phase]) => phases.length > 1 && phases.includes(phase) && !data.report,
+  );
+  return [
+    ...phaseEntries.map(([phase, text]) => keyEntry("module", phase, text)),
+    ...Object.entries(LOOK_NAMES).flatMap(([look, text]) =>
+      looks.includes(look) && look !== "round" ? [keyEntry(look, "", text)] : [],
+    ),
+    ...(data.parameters ? [html("p", {}, "The number on a box counts its parameters.")] : []),
+  ];
+}
+
+export function overview() {
+  const hint =
+    itemCount > 1
+      ? "Click a box to open it, or to see its details."
+      : "The program did nothing to tensors.";
+  const warning = "Recording stopped early: this is only the start of the program.";
+  return [
+    html("h2", {}, get("headline", 0)),
+    ...(data.report ? reportOverview(data.report) : [html("p", {}, hint)]),
+    ...(data.complete ? [] : [html("p", { class: "note" }, warning)]),
+    ...section("Key", legend()),
+    ...section("Keyboard and mouse", table(KEYS)),
+  ];
+}

@@ -1,0 +1,108 @@
+// Which box made each tensor, and which boxes read it. A tensor is a number.
+import { byTime, columnOf, data, get, itemCount, parents } from "./model.js";
+import { nodeNameOf, titleOf } from "./names.js";
+
+/**
+ * @typedef {[name: string, type: string, role: "" | "parameter" | "held" | "gradient" | "term", stats: string]} Tensor
+ * @typedef {object} Tensors
+ * @property {number[]} about  Positions in the pool.
+ * @property {number[]} maker  An item, or 0 for a tensor from outside the program.
+ * @property {number[]} origin  If a call only handed it back: the tensor as it was made. Else -1.
+ * @property {number[]} gradientOf  Or -1.
+ */
+
+export const tensorCount = data.tensors.maker.length;
+const readCounts = columnOf("reads");
+const firstReads = new Int32Array(itemCount + 1);
+for (let item = 0; item < itemCount; item++)
+  firstReads[item + 1] = firstReads[item] + readCounts[item];
+
+/** @param {number} tensor */
+export function aboutTensor(tensor) {
+  const [name, type, role, stats] = /** @type {Tensor} */ (data.pool[data.tensors.about[tensor]]);
+  return { name, type, role, stats };
+}
+
+/** @param {number} tensor */
+export function originOf(tensor) {
+  return data.tensors.origin[tensor] < 0 ? tensor : data.tensors.origin[tensor];
+}
+
+/** @param {number} tensor */
+export function makerOf(tensor) {
+  return data.tensors.maker[originOf(tensor)];
+}
+
+/** @param {number} tensor @returns {string} */
+export function tensorName(tensor) {
+  const { name, role } = aboutTensor(tensor);
+  if (role === "gradient" || role === "term") {
+    const of = data.tensors.gradientOf[tensor];
+    const subject = aboutTensor(of).role ? tensorName(of) : makerName(of);
+    return `${role === "term" ? "part of the gradient" : "gradient"} of ${subject}`;
+  }
+  return name || aboutTensor(originOf(tensor)).name || makerName(tensor);
+}
+
+/** @param {number} tensor */
+function makerName(tensor) {
+  const maker = data.tensors.maker[tensor];
+  return maker ? nodeNameOf(maker) || titleOf(maker) : aboutTensor(tensor).name;
+}
+
+/** @param {number} item */
+export function readsOf(item) {
+  return data.reads.slice(firstReads[item], firstReads[item + 1]);
+}
+
+/** @param {(item: number, tensor: number) => void} visit */
+export function eachRead(visit) {
+  for (let item = 0, read = 0; item < itemCount; item++) {
+    for (; read < firstReads[item + 1]; read++) visit(item, data.reads[read]);
+  }
+}
+
+/** The tensors of its tag, and then those of each of its edges. @param {number} item */
+export function bundlesOf(item) {
+  return data.bundles[item].split(";").map((text) => (text ? text.split(",").map(Number) : []));
+}
+
+/** In the order they ran. The ops inside a call are left to the call. @param {number} tensor */
+export function readersOf(tensor) {
+  const [origin, readers] = [originOf(tensor), new Set()];
+  eachRead((item, read) => {
+    if (originOf(read) === origin) readers.add(item);
+  });
+  return [...readers].filter((item) => !readers.has(parents[item])).sort(byTime);
+}
+
+/** The calls that were given it, and returned it as it was. @param {number} tensor */
+export function passersOf(tensor) {
+  const origin = originOf(tensor);
+  return new Set(data.tensors.maker.filter((_, other) => data.tensors.origin[other] === origin));
+}
+
+/** @param {number} item */
+export function resultsOf(item) {
+  const { maker } = data.tensors;
+  const results = [];
+  for (let at = maker.indexOf(item); at >= 0; at = maker.indexOf(item, at + 1)) results.push(at);
+  return results;
+}
+
+/** What crosses a group's border, each way. @param {number} group */
+export function crossing(group) {
+  const inside = new Uint8Array(itemCount);
+  inside[group] = 1;
+  for (let item = group + 1; item < itemCount; item++) inside[item] = inside[parents[item]];
+  /** @type {Map<number, number>[]} By origin. */
+  const [takes, gives] = [new Map(), new Map()];
+  eachRead((item, tensor) => {
+    if (inside[item] === inside[data.tensors.maker[tensor]] || get("look", item) === "aten") return;
+    const side = inside[item] ? takes : gives;
+    if (!side.has(originOf(tensor))) side.set(originOf(tensor), tensor);
+  });
+  /** @param {Map<number, number>} side */
+  const inOrder = (side) => [...side.values()].sort((a, b) => byTime(makerOf(a), makerOf(b)));
+  return { takes: inOrder(takes), gives: inOrder(gives) };
+}
