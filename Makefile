@@ -139,7 +139,7 @@ sanitize: install $(SANITIZED)/c++
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(SANITIZED)/lib OMP_WAIT_POLICY=passive \
 		CXX=$(SANITIZED)/c++ GRAPHTAP_CACHE_DIR=$(SANITIZED) GRAPHTAP_CXXFLAGS="$(SANITIZERS) -O1 -g1" \
-		$(BIN)/pytest --capture=sys -m "not slow" --ignore tests/viewer/test_page.py $(TESTS)
+		$(BIN)/pytest --capture=sys -m "not slow" --ignore-glob 'tests/viewer/test_page*.py' $(TESTS)
 
 # Or the compiler itself would run on AddressSanitizer's allocator.
 $(SANITIZED)/c++:

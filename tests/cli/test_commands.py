@@ -176,7 +176,8 @@ def test_bench_and_explain(cli):
         status == 0 and result["equal"] and result["replayed"] and result["graphtap"]["seconds"] > 0
     )
     assert result["inputs"] == {"x": "float32[3, 4]"} and result["dtypes"] == ["float32"]
-    assert json.loads(cli("explain net.py:Net -i 3x4 --json")[1])["hits"] == 4
+    assert json.loads(cli("explain net.py:Net -i 3x4 --json -o why.html")[1])["hits"] == 4
+    assert "4 of 5 calls replayed" in Path("why.html").read_text(encoding="utf-8")
 
 
 WRITER = """

@@ -36,7 +36,8 @@ def visit(browser, tmp_path):
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda fault: faults.append(str(fault)))
         page.on(
-            "request", lambda request: request.url == path.as_uri() or faults.append(request.url)
+            "request",
+            lambda request: request.url.startswith(path.as_uri()) or faults.append(request.url),
         )
         page.goto(path.as_uri())
         return page

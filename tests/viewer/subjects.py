@@ -49,6 +49,62 @@ def training(steps):
     return graph
 
 
+def adamw(steps=1, poison=None, **options):
+    """`poison` is applied to the model's result."""
+    torch.manual_seed(0)
+    model = Tower([Block(), Block()])
+    optimizer = torch.optim.AdamW(model.parameters())
+    with graphtap.record(**options) as graph:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            result = model(torch.randn(4, 8))
+            (poison(result) if poison else result).square().mean().backward()
+            optimizer.step()
+    return graph
+
+
+class Memory:
+    def __init__(self):
+        self.keys = self.values = torch.zeros(0, 8)
+
+    def extend(self, keys, values):
+        self.keys = torch.cat([self.keys, keys])
+        self.values = torch.cat([self.values, values])
+        return self.keys, self.values
+
+
+class Speaker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.attention = nn.Embedding(20, 8), Attention()
+
+    def forward(self, tokens, memory):
+        return self.attention(self.embed(tokens), memory)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key, self.value = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, memory):
+        keys, values = memory.extend(self.key(x), self.value(x))
+        return (x @ keys.T).softmax(-1) @ values
+
+
+def decoding():
+    """Five tokens of prompt, and then one at a time."""
+
+    def speak(tokens):
+        memory = Memory()
+        for _ in range(7):
+            tokens = model(tokens, memory)[-1:].argmax(-1)
+        return tokens
+
+    model = Speaker()
+    return graphtap.capture(speak, torch.arange(5))
+
+
 class Twice(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, gain):

@@ -9,31 +9,12 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from viewer import subjects
+from viewer.driving import TIMES, box, click, headlines, panel, rows, title, under
 
 import graphtap
 
-TIMES = "\N{MULTIPLICATION SIGN}"
 RECTANGLES = """(selector) => [...document.querySelectorAll(selector)]
     .map((e) => e.getBoundingClientRect().toJSON())"""
-
-
-def box(page, headline):
-    title = page.locator(":scope > text:first-of-type").filter(
-        has_text=re.compile(f"^{re.escape(headline)}$")
-    )
-    return page.locator(".node").filter(has=title)
-
-
-def click(page, headline):
-    box(page, headline).first.locator("text").first.click()
-
-
-def headlines(page):
-    return page.locator(".node > text:first-of-type").all_text_contents()
-
-
-def panel(page):
-    return page.locator("#panel").text_content()
 
 
 def overlapping(page):
@@ -117,15 +98,32 @@ def test_search_by_name_op_shape_and_line(visit):
         "(2, 5, 3)": 1,
         f"subjects.py:{line}": 1,
         "absent(": 0,
+        "blocks.4 aten.addmm": 2,
+        "blocks.1 relu": 1,
+        "head.weight": 1,
+        "[3, 8]": 1,  # that weight's shape
+        "[2, 5]": 0,
+        "5x8": 0,
+        f"viewer/subjects.py:{line}": 1,
+        f"{subjects.__file__}:{line}": 1,
+        f"other/subjects.py:{line}": 0,
     }
     for query, count in queries.items():
         page.fill("#search", query)
-        expect(page.locator("#panel h2")).to_have_text(re.compile(f"^{count} match"))
+        expect(page.locator("#list h2")).to_have_text(re.compile(f"^{count} match"))
         assert (page.locator(".found").count() > 0) == (count > 0)
     page.fill("#search", "blocks.7.down")
     page.keyboard.press("Enter")
     expect(page.locator("#panel h2")).to_have_text("blocks.7.down")
     expect(page.locator(".selected")).to_be_in_viewport()
+
+    page.fill("#search", "relu")
+    for _ in range(3):
+        page.keyboard.press("Enter")
+    assert page.text_content("#list h2") == "3 of 12 matches" and "blocks.2" in panel(page)
+    assert [row[2] for row in rows(page)] == [f"blocks.{number}" for number in range(12)]
+    page.locator("#list .link").nth(9).click()
+    assert page.text_content("#list h2") == "10 of 12 matches" and "relu" in title(page)
 
 
 def test_keyboard_theme_pan_and_zoom(visit):
@@ -167,7 +165,8 @@ def test_phases_are_told_apart_and_a_gradient_links_to_its_forward_op(visit):
     assert page.locator(".edge.gradient").count() == 1
     page.locator("#panel .link", has_text=".relu()").first.click()
     expect(page.locator(".selected.forward")).to_contain_text("relu")
-    assert "Its gradient" in panel(page) and "threshold_backward" in panel(page)
+    page.locator(under("Its gradient")).click()
+    expect(page.locator(".selected.backward")).to_contain_text("relu")
 
 
 def test_extensions_functions_and_checks_look_like_what_they_are(visit):
@@ -182,9 +181,9 @@ def test_time_and_memory_overlays(visit):
     profile = graphtap.profile(subjects.Tower(), torch.randn(2, 5, 8), runs=2)
     page = visit(profile.graph, profile=profile, depth=0)
     expect(box(page, f"Block {TIMES}12")).to_contain_text(re.compile(r"[µm]s · \d+%"))
-    page.get_by_role("button", name="Memory").click()
+    page.click("#memory")
     expect(box(page, "head")).to_contain_text("120 B")
-    page.get_by_role("button", name="Memory").click()
+    page.click("#memory")
     assert page.locator(".hot").count() == 0
     expect(page.get_by_role("button", name="NaN")).to_be_disabled()
 
@@ -193,11 +192,16 @@ def test_nan_and_diff_overlays_open_on_the_culprit(visit):
     good, blocks = subjects.tower(), [subjects.Block(p=0.5 * (i == 9)) for i in range(12)]
     page = visit(changed := subjects.tower(blocks), diff=graphtap.diff(good, changed))
     expect(page.locator(".culprit")).to_contain_text("p: 0.0 -> 0.5")
-    assert "blocks.9.drop" in panel(page)
+    assert "blocks.9.drop" in panel(page) and "second graph" in page.text_content("#totals")
+    page = visit(good, diff=graphtap.diff(good, changed))
+    assert "picture is of the first graph" in page.text_content("#list")
 
     page = visit(graphtap.capture(lambda x: (x - 2).log().exp() + 1, torch.ones(3), values=True))
     expect(page.locator(".culprit")).to_contain_text("(x - 2).log()NaN born here")
     assert page.locator(".hot").count() == 3 and "3 NaN" in panel(page)
+    click(page, "x")
+    page.click("#reset")
+    assert title(page) == "(x - 2).log()"
 
 
 def test_the_view_downloads_as_svg(visit):
@@ -233,7 +237,7 @@ def test_hostile_names_stay_text(visit, tmp_path):
     page.locator(".node.module").dispatch_event("click")
     assert shown in panel(page) and "|*data*|.py:2" in panel(page) and "<img src=x>" in panel(page)
     page.fill("#search", "<img src=x")
-    assert shown in panel(page) and page.locator("img").count() == 0
+    assert shown in page.text_content("#list") and page.locator("img").count() == 0
     embedded = visit('<meta charset="utf-8"><link rel="icon" href="data:,">' + graph._repr_html_())
     expect(embedded.frame_locator("iframe").locator("h1")).to_have_text(shown)
     assert embedded.locator("img").count() == 0

@@ -106,6 +106,8 @@ def _formulas() -> dict[str, Callable[..., Any]]:
     from torch.utils.flop_counter import flop_registry
 
     return {short_name(op): inspect.unwrap(formula) for op, formula in flop_registry.items()} | {
+        # Torch's own row for this one is slow, and every linear layer needs it.
+        "addmm": lambda bias, left, right, *_, **__: 2 * prod(left) * right[1],
         "mv": lambda matrix, *_, **__: 2 * prod(matrix),
         "addmv": lambda bias, matrix, *_, **__: 2 * prod(matrix),
         "dot": lambda vector, *_, **__: 2 * prod(vector),

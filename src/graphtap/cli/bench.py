@@ -15,7 +15,7 @@ import torch
 import graphtap
 from graphtap.analysis import units
 from graphtap.analysis.accuracy import error_of
-from graphtap.cli import models
+from graphtap.cli import commands, models
 from graphtap.cli.output import Output
 from graphtap.graph.trees import named_leaves, take_apart
 
@@ -163,6 +163,7 @@ def _show_profile(profile: dict[str, Any], top: int, output: Output) -> None:
 
 @_waiting_for_plans()
 def explain(options: Namespace, output: Output) -> int:
+    commands.check_output(options.output, (".html",))
     with output.progress(f"Loading {options.model}") as advance:
         model = _load(options)
         advance("Compiling")
@@ -180,6 +181,9 @@ def explain(options: Namespace, output: Output) -> int:
         }
     )
     output.line(str(report))
+    if options.output:
+        report.save(options.output)
+        output.note(f"Wrote {options.output}")
     return 0
 
 

@@ -168,8 +168,8 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
     "explain": (
         bench.explain,
         "say what graphtap.compile replays, what stays in Python, and why",
-        "model input freeze generate calls train json",
-        ["model.py:Net --input 1x3x224x224"],
+        "model input page freeze generate calls train json",
+        ["model.py:Net --input 1x3x224x224 -o explain.html"],
     ),
     "export": (
         commands.export,

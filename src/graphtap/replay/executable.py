@@ -30,6 +30,7 @@ from graphtap.replay.stages import BackendStage
 from graphtap.replay.subclass_versions import SubclassVersions
 from graphtap.runtime import spares
 from graphtap.runtime.memory import release_free_heap
+from graphtap.runtime.timesheet import Activity
 
 Forks = Mapping[Node, Sequence[Value]]
 
@@ -73,6 +74,11 @@ class Executable:
     @property
     def notes(self) -> list[str]:
         return [backend.note for backend in self._steps.backends.values() if backend.note]
+
+    @property
+    def stages(self) -> list[tuple[list[Node], BackendStage | None, Activity | None]]:
+        """Each stage's calls, its backend if it has one, and what its time counts toward."""
+        return self._steps.stages
 
     def is_compiling(self) -> bool:
         return any(backend.is_compiling() for backend in self._steps.backends.values())
@@ -131,6 +137,7 @@ class _StepWriter:
         # How many of the graph's nodes have run when a step does.
         self.positions: dict[Step, int] = {}
         self.backends: dict[Step, BackendStage] = {}
+        self.stages: list[tuple[list[Node], BackendStage | None, Activity | None]] = []
         self.kept_at_forks: dict[Step, Sequence[Value]] = {}
 
     def write(self, stages: list[PlannedStage], *, is_branch: bool) -> None:
@@ -176,6 +183,7 @@ class _StepWriter:
         backend = self._stage_backends.backend_for(stage)
         if (activity := self._stage_backends.activity_of(stage, backend)) is not None:
             self.emit.add(_C.spend_time_on, activity)
+        self.stages.append((stage.nodes, backend, activity))
         if not self._is_committed:
             is_functional = self._options.backend != "reference" and self._options.level == "aten"
             if backend and is_functional and may_commit and self._written_by(stage):

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import re
+import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, MethodType
+from pathlib import Path
+from types import MethodType
 
 from graphtap.analysis.units import plural
-from graphtap.graph import Varies
-from graphtap.graph.printer import printable, show_leaf
-from graphtap.replay import time_report
+from graphtap.errors import GraphtapError
+from graphtap.files.atomic import staged
+from graphtap.graph.printer import printable
 from graphtap.replay.compiled import Compiled
-from graphtap.replay.inner import InnerFrame, InnerFrames
-from graphtap.replay.misses import Miss, named
-from graphtap.replay.names import module_paths, program_name
-from graphtap.replay.replayer import Replayer
-from graphtap.replay.time_report import Seconds, running_time, seconds_on
-from graphtap.replay.trace import Trace
-from graphtap.runtime.timesheet import Activity
+from graphtap.replay.findings import Findings, calls_of, describe_trace, traces_of
+from graphtap.replay.inner import InnerFrames
+from graphtap.replay.misses import Miss
+from graphtap.replay.names import program_name
 
-_MOST_SPECIALISED = 5
 _MOST_ALIKE = 3  # changes of one guard
 _MOST_FRAMES = 12
 
@@ -35,9 +32,35 @@ class Explanation:
     traces: int
     seconds: dict[str, float] = field(compare=False)  # by activity, added up over threads
     _text: str = field(compare=False)
+    _render: Callable[[], str] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return self._text
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a page that draws each trace, with where its calls run and which are fused."""
+        path = Path(path).expanduser()
+        if path.suffix.lower() != ".html":
+            cause = "an explanation can only be saved as a page"
+            raise GraphtapError(cause, place=path, remedy="End the name in .html.")
+        with staged(path) as scratch:
+            scratch.write_text(self._page(), encoding="utf-8")
+
+    def show(self) -> None:
+        """Open that page in a browser, or inline in a notebook."""
+        from graphtap.viewer import page
+
+        page.show(self._page(), self._text)
+
+    def _page(self) -> str:
+        if self._render is None:
+            remedy = "Save it in the process that ran the program."
+            raise GraphtapError("an explanation that was pickled has no page", remedy=remedy)
+        return self._render()
+
+    def __getstate__(self) -> dict[str, object]:
+        """The page is made from the program's own traces."""
+        return vars(self) | {"_render": None}
 
 
 def explain(compiled: object) -> Explanation:
@@ -52,129 +75,49 @@ def explain(compiled: object) -> Explanation:
         )
     state, program = compiled._graphtap, compiled.__wrapped__
     own = [replayer for replayer in (state.replayer, state.inner.own_forward) if replayer]
-    seconds = _seconds(state.inner)
+    findings = Findings(program, state.inner, own)
     if state.is_disabled:
         lines = [f"{program_name(program)}: replay is off, because GRAPHTAP_DISABLE is set."]
     else:
-        lines = _report(program, state.inner, own)
+        lines = _report(findings)
     hits = sum(replayer.statistics.hits for replayer in own)
     return Explanation(
         hits=hits,
-        misses=_calls(own) - hits,
-        traces=len(_traces(own)),
-        seconds={activity.name.lower(): spent for activity, spent in seconds.items()},
+        misses=calls_of(own) - hits,
+        traces=len(traces_of(own)),
+        seconds={activity.name.lower(): spent for activity, spent in findings.seconds.items()},
         _text="\n".join(map(printable, lines)),
+        _render=lambda: _render_page(findings),
     )
 
 
 def explain_frames(frames: InnerFrames) -> str:
     """Of a script, which has no calls of its own."""
-    return "\n".join(map(printable, _report(None, frames, [])))
+    return "\n".join(map(printable, _report(Findings(None, frames, []))))
 
 
-def _seconds(within: InnerFrames) -> Seconds:
-    """Methods that run no model, such as one that saves it, are left out."""
-    seconds = seconds_on(within.timesheet)
-    for use in [*within.methods.values()]:
-        if not use.calls_with_modules:
-            rest = seconds[Activity.PYTHON] - use.timesheet.seconds(Activity.PYTHON)
-            seconds[Activity.PYTHON] = max(rest, 0.0)
-    return seconds
+def _render_page(findings: Findings) -> str:
+    from graphtap.replay.explanation_page import render
+
+    return render(findings)
 
 
-def _report(program: object, within: InnerFrames, own: list[Replayer]) -> list[str]:
-    seconds = _seconds(within)
-    frames = [frame for frame in [*within.frames.values()] if not frame.replayer.is_trivial]
-    inner = [frame.replayer for frame in frames]
-    backend = within.options.backend
-    lines = [*time_report.summary(seconds, has_own_backend=not isinstance(backend, str))]
-    lines += time_report.advice(
-        seconds,
-        is_compiling=any(map(_is_compiling, _traces([*own, *inner]))),
-        is_native=backend == "native",
-    )
-    if own:
+def _report(findings: Findings) -> list[str]:
+    lines = [*findings.time_summary(), *findings.advice()]
+    if findings.own:
         lines += [""] if lines else []
-        lines += _headlines(program_name(program), within, own)
-    # A first call often sets things up, which is no reason to speak of a frame that replays now.
-    refused = [replayer for replayer in inner if 2 * replayer.statistics.hits < _calls([replayer])]
-    refusals = sum((replayer.statistics.refusals for replayer in own), Counter[Miss]())
-    for replayer in refused:
-        refusals |= replayer.statistics.refusals
-    misses = sum((each.statistics.misses for each in (*own, *inner)), Counter[Miss]())
-    described = [
-        line for number, trace in enumerate(_traces(own), 1) for line in _describe(number, trace)
-    ]
-    lines += _section("Replayed inside it:", [*_inside(program, frames, running_time(seconds))])
-    lines += _section("Ran as Python because:", [*_reasons(refusals)])
-    lines += _section("Recorded again because:", [*_reasons(misses)])
+        lines += findings.headlines()
+    described = []
+    for number, trace in enumerate(traces_of(findings.own), 1):
+        first, *notes = describe_trace(trace)
+        described += [f"  {number}: {first}", *(f"     {note}" for note in notes)]
+    inside = [f"  {part.name}: {part.summary}" for part in findings.inner_parts()]
+    if len(inside) > _MOST_FRAMES:
+        inside[_MOST_FRAMES:] = [f"  and {len(inside) - _MOST_FRAMES:,} more"]
+    lines += _section("Replayed inside it:", inside)
+    lines += _section("Ran as Python because:", [*_reasons(findings.refusals)])
+    lines += _section("Recorded again because:", [*_reasons(findings.misses)])
     return lines + _section("Traces:", described)
-
-
-def _headlines(name: str, within: InnerFrames, own: list[Replayer]) -> Iterator[str]:
-    methods = {
-        method: use.calls_with_modules
-        for method, use in [*within.methods.items()]
-        if method and use.calls_with_modules
-    }
-    for method, calls in methods.items():
-        yield f"{name}.{method}: {plural(calls, 'call')}, as Python around the modules it calls."
-    if _calls(own) or not methods:
-        yield f"{name}: {_counts(own)}."
-    for replayer in own:
-        statistics, has_traces = replayer.statistics, bool(replayer.cache.roots)
-        if has_traces and not statistics.hits and statistics.recordings == 1:
-            yield "The first call is recorded; the next one like it will be replayed."
-        if has_traces and replayer.budget.is_spent(statistics.hits):
-            yield "Too many recordings had no hit, so calls that miss now run as Python."
-
-
-def _inside(program: object, frames: list[InnerFrame], total: float) -> Iterator[str]:
-    """Repeated layers share a line. Those that took the most time come first."""
-    paths = module_paths(program)
-    named_frames = [(_name(f, paths), f.replayer) for f in frames if f.replayer.statistics.hits]
-    alike: dict[str, dict[Replayer, str]] = {}
-    for name, replayer in named_frames:
-        alike.setdefault(re.sub(r"(?<![^.])\d+(?=[. ])", "*", name), {})[replayer] = name
-    rows = []
-    for pattern, members in alike.items():
-        spent = sum(running_time(seconds_on(each.statistics.timesheet)) for each in members)
-        name, *other_names = set(members.values())
-        share = f", {min(spent / total, 1):.0%} of the time" if total else ""
-        rows.append((spent, f"  {pattern if other_names else name}: {_counts([*members])}{share}"))
-    rows.sort(reverse=True)
-    yield from (line for _, line in rows[:_MOST_FRAMES])
-    if len(rows) > _MOST_FRAMES:
-        yield f"  and {len(rows) - _MOST_FRAMES:,} more"
-
-
-def _name(frame: InnerFrame, paths: dict[int, str]) -> str:
-    owner = frame.owner
-    if isinstance(owner, CodeType):
-        name = frame.name.rpartition("<locals>.")[2]
-        return f"{name} ({owner.co_filename}:{owner.co_firstlineno})"
-    path, cls = paths.get(id(owner)), type(owner).__name__
-    return f"{path} ({cls})" if path else cls
-
-
-def _calls(replayers: Sequence[Replayer]) -> int:
-    counts = (replayer.statistics for replayer in replayers)
-    return sum(each.hits + each.recordings + each.python_runs for each in counts)
-
-
-def _traces(replayers: Sequence[Replayer]) -> list[Trace]:
-    return [trace for replayer in replayers for trace in replayer.cache.all_traces()]
-
-
-def _counts(replayers: Sequence[Replayer]) -> str:
-    hits = sum(replayer.statistics.hits for replayer in replayers)
-    calls, traces = plural(_calls(replayers), "call"), plural(len(_traces(replayers)), "trace")
-    return f"{hits:,} of {calls} replayed, {traces}"
-
-
-def _is_compiling(trace: Trace) -> bool:
-    executable = trace.wiring.executable
-    return executable is not None and executable.is_compiling()
 
 
 def _section(title: str, lines: list[str]) -> list[str]:
@@ -195,33 +138,3 @@ def _reasons(reasons: Counter[Miss]) -> Iterator[str]:
             yield f"    at {source}"
         if advice:
             yield f"    {advice}"
-
-
-def _describe(number: int, trace: Trace) -> Iterator[str]:
-    recording = trace.recording
-    nodes = recording.graph.nodes
-    checks = [node for node in nodes if node.kind == "check"]
-    counts = [
-        (trace.hits, "hit"),
-        (sum(node.kind in ("op", "extension", "function") for node in nodes), "call"),
-    ]
-    counts += [
-        (len(recording.guards), "guard"),
-        (len(checks), "check"),
-        (len(recording.effects), "effect"),
-    ]
-    branch = f", a branch from {nodes[trace.start].source}" if trace.parent else ""
-    yield f"  {number}: {', '.join(plural(*count) for count in counts)}{branch}"
-    specialised = [
-        node
-        for node in checks
-        if node.args[0].varies is Varies.WITH_INPUTS and type(node.args[1]) in (int, float)
-    ]
-    for node in specialised[:_MOST_SPECIALISED]:
-        yield (
-            f"     {named(node.args[0])} is specialised to "
-            f"{show_leaf(node.args[1])} at {node.source}"
-        )
-    if executable := trace.wiring.executable:
-        for note in executable.notes:
-            yield f"     some calls are made one by one: {note}"

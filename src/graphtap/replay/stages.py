@@ -64,6 +64,15 @@ class BackendStage:
         return bool(self._plans or self._varies or self.note)
 
     @property
+    def has_plan(self) -> bool:
+        return bool(self._plans)
+
+    @property
+    def frozen(self) -> Collection[int]:
+        """The positions of the inputs that its plans may take for constants."""
+        return self._frozen
+
+    @property
     def shortcut(self) -> Callable[..., object]:
         """The quickest way to run it."""
         return self._plans[0] if self._plans and not self._varies else self.run

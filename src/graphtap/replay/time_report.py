@@ -29,12 +29,20 @@ def running_time(seconds: Seconds) -> float:
     return sum(seconds[activity] for activity in _RUNNING)
 
 
+def labels(*, has_own_backend: bool) -> dict[Activity, str]:
+    return _RUNNING | ({Activity.NATIVE: "in your backend"} if has_own_backend else {})
+
+
 def summary(seconds: Seconds, *, has_own_backend: bool) -> Iterator[str]:
-    labels = _RUNNING | ({Activity.NATIVE: "in your backend"} if has_own_backend else {})
+    names = labels(has_own_backend=has_own_backend)
     if total := running_time(seconds):
-        shares = (f"{seconds[activity] / total:.0%} {label}" for activity, label in labels.items())
+        shares = (f"{seconds[activity] / total:.0%} {label}" for activity, label in names.items())
         yield f"Running took {duration(total)}: {', '.join(shares)}."
-    warming = [
+    yield from warming(seconds)
+
+
+def warming(seconds: Seconds) -> Iterator[str]:
+    parts = [
         f"{duration(seconds[activity])} {label}"
         for activity, label in (
             (Activity.RECORDING, "recording"),
@@ -43,8 +51,8 @@ def summary(seconds: Seconds, *, has_own_backend: bool) -> Iterator[str]:
         )
         if seconds[activity]
     ]
-    if warming:
-        yield f"Warming up took {', '.join(warming)}."
+    if parts:
+        yield f"Warming up took {', '.join(parts)}."
 
 
 def advice(seconds: Seconds, *, is_compiling: bool, is_native: bool) -> Iterator[str]:

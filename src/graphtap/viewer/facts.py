@@ -59,7 +59,8 @@ class Facts:
 
 
 def _argument(tree: object) -> str:
-    if tree is None or type(tree) in (int, float, bool):
+    is_sizes = isinstance(tree, list) and all(type(size) is int for size in tree)
+    if tree is None or type(tree) in (int, float, bool) or is_sizes:
         return shorten(repr(tree), 200)
     if leaves(tree, Value):
         tree = map_tree(lambda leaf: _Text(of_type(leaf)) if type(leaf) is Value else leaf, tree)

@@ -57,8 +57,11 @@ def lay_out(group: Item, order_in: Sequence[int] = (), order_out: Sequence[int] 
 def _main_edges(group: Item) -> frozenset[int]:
     """The edge that brings each child its largest tensor is the one to keep straight."""
     best: dict[int, tuple[tuple[int, ...], int]] = {}
+    arriving = Counter([edge.target for edge in group.edges])
     for number, edge in enumerate(group.edges):
-        if edge.target_port != FRAME:
+        if edge.target_port != FRAME and arriving[edge.target] == 1:
+            best[edge.target] = (), number
+        elif edge.target_port != FRAME:
             size = max(costs.nbytes(value) if value else 0 for value in map(value_of, edge.flows))
             # What is fed by something is no mere weight.
             is_fed = edge.source == FRAME or bool(group.children[edge.source].needs)

@@ -13,6 +13,7 @@ MOST_BOXES = 40
 # What a 1440 by 900 screen holds beside the side panel, with the text still above ten pixels.
 _WIDTH, _HEIGHT = 1260, 970
 _LEAST_SHARE = 0.04  # of the work, for a group to be opened unasked
+_LEAST_FILLED = 0.6  # of the screen's height
 
 
 def first_view(root: Item) -> set[Item]:
@@ -42,16 +43,20 @@ def first_view(root: Item) -> set[Item]:
         priority, _, latest = heapq.heappop(queue)
         if any(_repeats(latest, other) for other in opened):
             continue
+        width_before, height_before = size(root)
+        # It is better to scroll than to see the whole model as one box on an empty screen.
+        is_needed = _holds_most(latest, root) and height_before < _HEIGHT * _LEAST_FILLED
         opened.add(latest)
         width, height = size(root)
-        if (
-            boxes + len(latest.shown.children) <= MOST_BOXES
-            and width <= _WIDTH
-            and height <= _HEIGHT
-        ):
+        fits = width <= max(_WIDTH, width_before) and height <= _HEIGHT
+        if boxes + len(latest.shown.children) <= MOST_BOXES and (fits or is_needed):
             boxes += len(latest.shown.children)
         else:
             opened.remove(latest)
+
+
+def _holds_most(item: Item, root: Item) -> bool:
+    return item.look != "repeat" and _share(item, root) > 0.5
 
 
 def _repeats(item: Item, other: Item) -> bool:

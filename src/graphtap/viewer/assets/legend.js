@@ -53,9 +53,13 @@ function legend() {
   return [
     ...phaseEntries.map(([phase, text]) => keyEntry("module", phase, text)),
     ...Object.entries(LOOK_NAMES).flatMap(([look, text]) =>
-      looks.includes(look) && look !== "round" ? [keyEntry(look, "", text)] : [],
+      looks.includes(look) && look !== "round"
+        ? [keyEntry(look, look === "python" ? "on-python" : "", text)]
+        : [],
     ),
-    ...(data.parameters ? [html("p", {}, "The number on a box counts its parameters.")] : []),
+    ...(data.parameters && !data.report
+      ? [html("p", {}, "The number on a box counts its parameters.")]
+      : []),
   ];
 }
 

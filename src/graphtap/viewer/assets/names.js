@@ -21,14 +21,14 @@ export function lineOf(item) {
 /** Its phase, its step of a loop, and its module or the parameter that it updates. @param {number} item */
 export function whereIs(item) {
   const module = isModule(item) ? 0 : nearest(item, isModule);
-  const update = nearest(parents[item], (outer) => get("parameter", outer));
+  const update = nearest(item, (outer) => get("parameter", outer));
   const step = nearest(parents[item], isStep);
   const words = [
     step && `${get("headline", boxOf(step)).replace(/ ×\d+$/, "")} ${positionOf(step) + 1}`,
     get("phase", item) !== "forward" && get("phase", item),
     update ? get("parameter", update) : module && data.names[module],
   ];
-  return words.filter(Boolean).join(" · ");
+  return words.filter((word) => word && word !== titleOf(item)).join(" · ");
 }
 
 /** An instance that runs the same modules as its neighbours, and so has only a number. @param {number} item */

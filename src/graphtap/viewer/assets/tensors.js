@@ -1,5 +1,5 @@
 // Which box made each tensor, and which boxes read it. A tensor is a number.
-import { byTime, columnOf, data, get, itemCount, parents } from "./model.js";
+import { byTime, columnOf, data, get, itemCount, nearest, parents } from "./model.js";
 import { nodeNameOf, titleOf } from "./names.js";
 
 /**
@@ -47,7 +47,9 @@ export function tensorName(tensor) {
 /** @param {number} tensor */
 function makerName(tensor) {
   const maker = data.tensors.maker[tensor];
-  return maker ? nodeNameOf(maker) || titleOf(maker) : aboutTensor(tensor).name;
+  if (!maker) return aboutTensor(tensor).name;
+  const call = nearest(maker, nodeNameOf);
+  return call === maker ? nodeNameOf(call) : `${titleOf(maker)} in ${nodeNameOf(call)}`;
 }
 
 /** @param {number} item */

@@ -42,7 +42,8 @@ def _gradient(
         return None
     candidates = [x for x in call.inputs if x.requires_grad and x.shape == value.shape]
     candidates = list({x.first: x for x in candidates}.values())
-    for total in (found.get(result) for reader in sums for result in reader.outputs):
+    totals = {reader: found.get(reader.outputs[0]) for reader in sums if reader.outputs}
+    for total in totals.values():
         if total and any(total.of.first is x.first for x in candidates):
             return Gradient(total.of, is_term=True)
     if readers and not outside:
@@ -51,7 +52,8 @@ def _gradient(
         candidates = [
             x for x in candidates if all(_goes_to(x, op, differentiated) for op in outside)
         ]
-    is_term = any(reader in sums for reader in outside)
+    # Past a residual connection, it is also a term of another tensor's gradient.
+    is_term = any(total is None and reader in outside for reader, total in totals.items())
     return Gradient(candidates[0], is_term) if len(candidates) == 1 else None
 
 

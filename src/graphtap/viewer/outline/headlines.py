@@ -80,11 +80,14 @@ def of_op(node: Node) -> str:
 def of_values(values: Iterable[Value]) -> str:
     """What an edge says."""
     values = list({value.first: value for value in values}.values())
-    if len(values) > 1 and all(value.label.endswith(".grad") for value in values):
+    if len(values) == 1:
+        return shorten(_type(values[0]).partition("@")[0])
+    if values and all(value.label.endswith(".grad") for value in values):
         return units.plural(len(values), "gradient")
     types = list(dict.fromkeys(_type(value).partition("@")[0] for value in values))
+    types = [shorten(text) for text in types]
     if len(types) == 1:
-        return types[0] if len(values) == 1 else f"{types[0]}, {len(values)} tensors"
+        return f"{types[0]}, {len(values)} tensors"
     return f"{types[0]} +{len(values) - 1} more" if types else ""
 
 
@@ -116,8 +119,7 @@ def shorten(text: str, longest: int = LONGEST) -> str:
     return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
-@lru_cache(maxsize=1 << 14)
-def _expression(source: Source, is_assignment: bool) -> str:
+def text_of(source: Source, is_assignment: bool = False) -> str:
     if source.span is None:
         return ""
     last, start, stop = source.span
@@ -125,7 +127,12 @@ def _expression(source: Source, is_assignment: bool) -> str:
     if not is_assignment:  # the position of `x[mask] = 0` covers only its target
         lines[-1] = lines[-1][:stop]
     lines[0] = lines[0][start:]
-    text = "\n".join(line.decode(errors="replace") for line in lines)
+    return "\n".join(line.decode(errors="replace") for line in lines)
+
+
+@lru_cache(maxsize=1 << 14)
+def _expression(source: Source, is_assignment: bool) -> str:
+    text = text_of(source, is_assignment)
     # The text is of no use when an iterator made the call.
     if not text.strip() or re.match(r"(async +)?(for|with)\b", text):
         return ""

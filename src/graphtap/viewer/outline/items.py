@@ -111,6 +111,12 @@ class Item:
             yield (item := pending.pop())
             pending += reversed(item.children)
 
+    def first_reader(self, flow: Flow) -> Node | None:
+        item: Item | None = self
+        while item and not item.node:
+            item = next((child for child in item.children if flow in child.needs), None)
+        return item.node if item else None
+
     def adopt(self, children: list[Item]) -> Item:
         """Take these children, and their totals."""
         self.children = children

@@ -9,7 +9,7 @@ from graphtap.analysis import costs, units
 from graphtap.graph import Value
 from graphtap.graph.signatures import short_name
 from graphtap.viewer.outline import headlines
-from graphtap.viewer.outline.items import Flow, Item, value_of
+from graphtap.viewer.outline.items import WRITES, Flow, Item, value_of
 from graphtap.viewer.outline.variables import variable_of
 
 _MOST_CHILDREN, _MOST_ROWS, _MOST_COLUMNS = 24, 16, 6
@@ -132,8 +132,10 @@ def _name(instances: list[list[Item]]) -> str:
         return body[0].scope.type if is_in_depth and body[0].scope else body[0].headline
     if len({item.phase for item in body}) > 1:
         return "step"
-    if body[0].phase == "optimizer" and any(item.states for item in body):
-        return "update" if any(item.node and item.node.writes for item in body) else "new state"
+    accesses = [access for item in body for access in item.states.values()]
+    if body[0].phase == "optimizer" and any(access & WRITES for access in accesses):
+        is_new = all(item.node and not item.node.writes for item in body)
+        return "new state" if is_new else "update"
     if _weights(body) and _weights(body) == _weights(again):
         made = {flow for item in body for flow in item.gives}
         return (

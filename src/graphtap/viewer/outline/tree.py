@@ -16,7 +16,8 @@ from graphtap.viewer.outline import headlines
 from graphtap.viewer.outline.flows import Flows
 from graphtap.viewer.outline.items import Flow, Item, Look, maker_of
 from graphtap.viewer.outline.repeats import arrange
-from graphtap.viewer.outline.wiring import place_states, wire
+from graphtap.viewer.outline.tags import place_states
+from graphtap.viewer.outline.wiring import wire
 
 MOST_LEVELS = 48  # scopes nested deeper, as by recursion, are not groups of their own
 _MOST_ENDS = 6  # inputs, or outputs, drawn one by one
@@ -61,7 +62,7 @@ class _Builder:
             body = body[0].children
         root = Item("call", self._graph.name or "recording")
         if children := [*self._inputs(), *body, *self._outputs()]:
-            place_states(root.adopt(children))
+            place_states(root.adopt(children), self._flows)
             wire(root, self._flows)
         return root
 
@@ -239,9 +240,8 @@ def _op(node: Node, headline: str) -> Item:
     """A call, which opens to what it ran unless that is a single op."""
     item = Item(_LOOKS[node.kind], headline, phase=node.phase, source=node.source, node=node)
     item.needs = dict.fromkeys(node.inputs)
-    item.gives = dict.fromkeys(
-        [*(value for op in node.walk() for value in op.outputs), *node.outputs], 1
-    )
+    made = [value for op in node.walk() for value in op.outputs]
+    item.gives = dict.fromkeys([*made, *node.outputs], 1)
     item.memory, item.flops = costs.memory(node), costs.flops(node)
     inner = [op for op in node.inner if op.target is not None]
     if node.kind in ("extension", "function"):

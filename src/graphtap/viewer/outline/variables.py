@@ -1,10 +1,12 @@
-"""What the source code calls the result of a call."""
+"""What the source code calls the results and the operands of a call."""
 
+import ast
 import re
 from functools import lru_cache
 
 from graphtap.graph import Node, Scope, Source, Value
-from graphtap.viewer.outline.headlines import line_of
+from graphtap.graph.signatures import short_name
+from graphtap.viewer.outline.headlines import line_of, text_of
 
 _TARGETS = re.compile(r"\s*((?:[\w.]+, *)*[\w.]+)(?:: [^=]+)? [-+*/]?= ")
 _RETURN = re.compile(r"\s*return ")
@@ -18,6 +20,36 @@ def variable_of(value: Value) -> str:
         return ""
     names = _names_for(node)
     return names[node.outputs.index(value)] if len(names) == len(node.outputs) else ""
+
+
+def of_operand(node: Node, position: int) -> str:
+    """The variable that gave the call this one of its inputs, or an empty string."""
+    inputs = node.inputs
+    is_in_torch = node.scope and node.scope.source == node.source
+    if node.phase != "forward" or node.source is None or is_in_torch or position >= len(inputs):
+        return ""
+    operands = _operands(node.source, short_name(node.target), len(inputs))
+    operands = operands[1:] if len(operands) == len(node.args) + 1 else operands  # `torch.` is none
+    if len(operands) != len(node.args):
+        return ""
+    return next((name for name, arg in zip(operands, node.args) if arg is inputs[position]), "")
+
+
+@lru_cache(maxsize=1 << 12)
+def _operands(source: Source, function: str, tensors: int) -> tuple[str, ...]:
+    """For each positional argument, with any receiver, its variable if it is one."""
+    try:
+        tree = ast.parse(f"({text_of(source)})", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError):
+        return ()
+    operands: list[ast.expr] = []
+    if isinstance(tree, ast.BinOp) and tensors == 2:  # torch takes `2 * x` for `x * 2`
+        operands = [tree.left, tree.right]
+    elif isinstance(tree, ast.Subscript):
+        operands = [tree.value, tree.slice]
+    elif isinstance(tree, ast.Call) and isinstance(tree.func, ast.Attribute):
+        operands = [tree.func.value, *tree.args] if tree.func.attr == function else []
+    return tuple(each.id if isinstance(each, ast.Name) else "" for each in operands)
 
 
 def replaces_its_input(node: Node) -> bool:

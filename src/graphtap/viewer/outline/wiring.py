@@ -3,44 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Sequence
 
-from graphtap.analysis import units
 from graphtap.graph import Node, Value
 from graphtap.viewer.outline import headlines
 from graphtap.viewer.outline.flows import Flows
-from graphtap.viewer.outline.items import FRAME, WRITES, Edge, Flow, Item, State, maker_of, value_of
+from graphtap.viewer.outline.items import FRAME, Edge, Flow, Item, maker_of, value_of
+from graphtap.viewer.outline.tags import reading_tag
 
 Ports = Sequence[Sequence[Flow]]
 
 _THICKEST = 8  # tensors in an edge that is still followed into a group
 _MOST_READERS = 5  # of one tensor; more get a tag in place of an edge
-
-
-def place_states(root: Item) -> None:
-    """Each state is one box, beside the items that use it. Inside those, tags say who does."""
-    for state in list(root.states):
-        home = root
-        while len(
-            users := [c for c in home.children if state in c.states]
-        ) == 1 and _can_hold_state(users[0]):
-            home = users[0]
-        fields = headlines.shorten(", ".join(state.fields), 48) or units.plural(
-            len(state.members), "tensor"
-        )
-        home.children.append(Item("state", state.name, fields, states={state: 0}))
-        for user in users:
-            for child in user.children:
-                _tag(child, state)
-
-
-def _can_hold_state(item: Item) -> bool:
-    return item.look in ("call", "part") and bool(item.weights)
-
-
-def _tag(item: Item, state: State) -> None:
-    if state in item.states:
-        item.tags.append(f"{'writes' if item.states[state] & WRITES else 'reads'} {state.name}")
-        for child in item.children:
-            _tag(child, state)
 
 
 def wire(group: Item, flows: Flows, ways_in: Ports = (), ways_out: Ports = ()) -> None:
@@ -62,7 +34,7 @@ def wire(group: Item, flows: Flows, ways_in: Ports = (), ways_out: Ports = ()) -
     group.edges += _state_edges(group)
     for child, child_ins, child_outs in zip(group.children, ins, outs):
         if child.tagged:
-            child.tags.append(_reading(child.tagged, flows))
+            child.tags.append(reading_tag(child, flows))
         if child.children:
             wire(child, flows, child_ins, child_outs)
 
@@ -72,27 +44,24 @@ def _wire_instances(repeat: Item, flows: Flows, ways_in: Ports, ways_out: Ports)
     instances = repeat.children
     made = {flow for instance in instances for flow in instance.gives}
     readers = Counter(flow for instance in instances for flow in instance.needs if flow in made)
-    first_readers = {flow: _first_reader(flow, instances[0]) for port in ways_in for flow in port}
+    first_uses = {flow: _first_use(flow, instances[0]) for port in ways_in for flow in port}
     for number, instance in enumerate(instances):
         before = instances[number - 1].gives if number else {}
         after = instances[number + 1].needs if number + 1 < len(instances) else {}
         taken = [flow for flow in instance.needs if flow in before and readers[flow] == 1]
         given = [flow for flow in instance.gives if flow in after and readers[flow] == 1]
-        first_readers |= {flow: _first_reader(flow, instance) for flow in taken[:_THICKEST]}
+        first_uses |= {flow: _first_use(flow, instance) for flow in taken[:_THICKEST]}
         wire(
             instance,
             flows,
-            _lend(ways_in, instance.needs, taken, first_readers.get),
+            _lend(ways_in, instance.needs, taken, first_uses.get),
             _lend(ways_out, instance.gives, given, lambda flow: maker_of(flow).source),
         )
 
 
-def _first_reader(flow: Flow, item: Item) -> Hashable:
-    while reader := next((child for child in item.children if flow in child.needs), None):
-        item = reader
-        if item.node:
-            return item.node.source, item.node.target
-    return None
+def _first_use(flow: Flow, instance: Item) -> Hashable:
+    reader = instance.first_reader(flow)
+    return reader and (reader.source, reader.target)
 
 
 def _links(
@@ -139,27 +108,18 @@ def _is_from_outside(flow: Flow, group: Item) -> bool:
     )
 
 
-def _reading(tagged: tuple[Flow, ...], flows: Flows) -> str:
-    first, maker = tagged[0], maker_of(tagged[0])
-    name = flows.name_of(first) or flows.name_of(flows.makers.origin(first))
-    if not name:
-        name = "gradient" if maker.phase == "backward" else maker.name
-    if len(tagged) > 1 and name.endswith(".grad"):
-        return f"reads {headlines.of_values(filter(None, map(value_of, tagged)))}"
-    more = f" +{len(tagged) - 1}" if len(tagged) > 1 else ""
-    return f"reads {headlines.shorten(name.rpartition('.')[2], 20)}{more}"
-
-
 def _port(ports: list[Sequence[Flow]], flows: tuple[Flow, ...], reader: Item | None = None) -> int:
     # A loop takes a slice each time.
     shares = len(reader.children) if reader and reader.look == "repeat" else 1
-    if len(flows) > max(_THICKEST, shares) or all(
-        isinstance(flow, Value) and flow.label.endswith(".grad") for flow in flows
-    ):
+    if len(flows) > max(_THICKEST, shares) or all(map(_is_gradient, flows)):
         return FRAME
     if flows not in ports:
         ports.append(flows)
     return ports.index(flows)
+
+
+def _is_gradient(flow: Flow) -> bool:
+    return type(flow) is Value and flow.label.endswith(".grad")
 
 
 def _lend(

@@ -1,0 +1,84 @@
+"""Checks an outline's edges and tags against the graph itself."""
+
+from graphtap.graph import Value
+from graphtap.viewer.outline import FRAME, Flows, outline_of
+from graphtap.viewer.outline.items import maker_of, value_of
+
+
+def hands_back(node, value):
+    return value.same is not None and not node.writes and value.first.shape == value.shape
+
+
+def true_makers(graph):
+    """For each reader and each of its inputs, the call that last made or wrote that tensor."""
+    latest, found = {}, {}
+    for node in graph.nodes:
+        for position, value in enumerate(node.inputs):
+            found[node, position] = latest.get(value.first, value.first.node)
+        changed = [*node.writes, *(v for v in node.outputs if not hands_back(node, v))]
+        latest |= dict.fromkeys((value.first for value in changed), node)
+    return found
+
+
+def check_wiring(graph):
+    """Every reader is joined to its true maker, by edges or by a tag. Returns how many are."""
+    flows = Flows(graph)
+    root = outline_of(flows)
+    inside = {item: {each.node for each in item.walk()} for item in root.walk()}
+    for group in root.walk():
+        if not group.node and group.look != "repeat":
+            _check_children(group, inside)
+        if group.scope and any(not hands_back(n, v) for n in inside[group] if n for v in n.outputs):
+            passed_on = [
+                flow
+                for flow in group.gives
+                if maker_of(flows.makers.origin(flow)) not in inside[group]
+            ]
+            assert not passed_on, f"{group.name} seems to make {passed_on}"
+    joined, calls = 0, {item.node: item for item in root.walk() if item.look != "aten"}
+    for (reader, position), maker in true_makers(graph).items():
+        if reader in calls and _deserves_an_edge(flows, reader, reader.inputs[position], maker):
+            assert maker in _sources(calls[reader], reader.inputs[position], calls), (reader, maker)
+            joined += 1
+    return joined
+
+
+def _check_children(group, inside):
+    for index, child in enumerate(group.children):
+        arriving = {f: e.source for e in group.edges if e.target == index for f in e.flows}
+        for flow in child.needs:
+            if flow not in arriving:
+                assert flow in child.tagged and child.tags[-1].startswith("reads "), (child, flow)
+            elif arriving[flow] == FRAME:
+                assert maker_of(flow) not in inside[group]
+            elif (source := group.children[arriving[flow]]).look == "input":
+                assert flow in source.gives
+            else:
+                assert maker_of(flow) in inside[source]
+
+
+def _deserves_an_edge(flows, reader, value, maker):
+    """Parameters and what forward saved are not drawn. State has a box of its own."""
+    if reader.phase == "backward" and maker.phase != "backward":
+        return False
+    if value.first in flows.held:
+        is_same_step = flows.graph.nodes.index(maker) > _start_of_phase(flows.graph, reader)
+        return reader.phase == "optimizer" and bool(maker.writes) and is_same_step
+    return flows.is_drawn(value) and not flows.states.get(reader)
+
+
+def _start_of_phase(graph, node):
+    position = graph.nodes.index(node)
+    while position and graph.nodes[position].phase == node.phase:
+        position -= 1
+    return position
+
+
+def _sources(item, value, calls):
+    """The calls that a box hangs on for this tensor, through any that only hand it back."""
+    for flow in item.needs:
+        tensors = [flow] if isinstance(flow, Value) else flow.writes
+        if any(tensor.root is value.root for tensor in tensors):
+            yield (maker := maker_of(flow))
+            if isinstance(flow, Value) and hands_back(maker, value_of(flow)) and maker in calls:
+                yield from _sources(calls[maker], value, calls)
