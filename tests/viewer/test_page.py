@@ -203,6 +203,10 @@ def test_nan_and_diff_overlays_open_on_the_culprit(visit):
     page.click("#reset")
     assert title(page) == "(x - 2).log()"
 
+    blocks[3].up.bias.data[0] = torch.nan
+    page = visit(subjects.tower(blocks, values=True))
+    expect(page.locator(".culprit")).to_contain_text("blocks.3.up.bias: NaN born here")
+
 
 def test_the_view_downloads_as_svg(visit):
     page = visit(subjects.tower())

@@ -96,7 +96,7 @@ def test_state_that_turns_nan_is_coloured_and_each_step_has_its_own_count(visit)
     assert "blocks.0.up.weight gets NaN at optimizer.addcdiv_" in panel(page)
     total = int(re.search(r"\d+", page.text_content("#list h2"))[0])
     assert total == sum(counts) + 30
-    expect(page.locator("#list .more")).to_have_text(f"Show 200 of {total - 30} more")
+    expect(page.locator("#list .more")).to_have_text(f"Show 200 of {total - 20} more")
 
 
 def test_a_cache_is_shown_as_it_is_in_the_step_on_show(visit):

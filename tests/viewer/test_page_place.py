@@ -1,5 +1,6 @@
 """The page keeps the reader's place."""
 
+import re
 from functools import cache
 from urllib.parse import quote
 
@@ -40,6 +41,8 @@ def test_the_address_holds_the_place_for_reload_and_back(visit):
     page.click("#flops")
     opened, seen = headlines(page), camera(page)
     click(page, "up")
+    selected = page.get_attribute(".selected", "data-item")
+    expect(page).to_have_url(re.compile(f"#at={selected}&"))
     page.reload()
     assert title(page) == "blocks.3.blocks.4.up" and "aten.addmm" in headlines(page)
     expect(page.locator("#flops")).to_have_attribute("aria-pressed", "true")

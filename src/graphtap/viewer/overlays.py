@@ -1,6 +1,7 @@
 """The page's data for the overlays that need more than the graph: time, NaNs and differences."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from graphtap.analysis import nans
 from graphtap.analysis.diff import Diff
@@ -10,6 +11,7 @@ from graphtap.graph import Graph, Node, Value
 from graphtap.graph.printer import printable
 from graphtap.viewer.data import Numbering
 from graphtap.viewer.outline import Flows
+from graphtap.viewer.outline.items import maker_of
 
 
 def require_match(graph: Graph, profile: Profile | None, diff: Diff | None) -> None:
@@ -33,6 +35,7 @@ def overlays(
 ) -> dict[str, object]:
     """Each is a list of (item, what to say of it), with the one to look at first in front."""
     graph, calls = flows.graph, numbering.calls
+    places = _Places(flows, calls)
     found: dict[str, object] = {}
     if profile and profile.runs:
         found["times"] = [
@@ -43,18 +46,38 @@ def overlays(
     if nans.has_statistics(graph):
         trail = list(nans.trail(graph))
         found["nans"] = [
-            *((calls.get(node, 0), note) for node, note in trail),
+            *(places.note(node, note) for node, note in trail),
             *_spoiled_state(flows, numbering, [node for node, _ in trail]),
         ]
     if diff is not None:
         is_second = graph is diff.b
         found["drawn"] = "second" if is_second else "first"
         found["differences"] = [
-            (calls.get(node, 0) if node else 0, printable(d.text if node else str(d)))
+            places.note(node, d.text) if node else (0, str(d))
             for d in diff.differences
             for node in [d.b if is_second else d.a]
         ]
     return found
+
+
+class _Places:
+    def __init__(self, flows: Flows, calls: dict[Node, int]) -> None:
+        self._flows, self._calls = flows, calls
+
+    def note(self, node: Node, text: str) -> tuple[int, str]:
+        """A parameter has no box, so a note about one goes on its first reader."""
+        if node in self._calls:
+            return self._calls[node], printable(text)
+        return self._first_readers.get(node, 0), printable(f"{node.name}: {text}")
+
+    @cached_property
+    def _first_readers(self) -> dict[Node, int]:
+        return {
+            maker_of(flow): self._calls[reader]
+            for reader, reads in reversed(self._flows.reads.items())
+            if reader in self._calls
+            for flow in reads
+        }
 
 
 def _spoiled_state(

@@ -7,6 +7,10 @@ import { tensorCount } from "./tensors.js";
 const firstOpen = new Set(data.open);
 // A notebook's frame has no address of its own.
 const hasAddress = location.protocol !== "about:";
+// Writing history is slower than drawing, and browsers limit its rate, so it waits this many milliseconds.
+const HISTORY_DELAY = 250;
+/** @type {{ hash: string, left: typeof camera | null }[]} */
+const unwritten = [];
 
 function address() {
   const fields = {
@@ -23,6 +27,7 @@ function address() {
 
 /** Anything in the address that is not of this graph is ignored. @returns {boolean} Whether it holds a place. */
 export function readAddress() {
+  unwritten.length = 0;
   const fields = new URLSearchParams(location.hash.slice(1));
   if (!fields.has("at")) return false;
   /** @param {string} name */
@@ -50,8 +55,16 @@ export function readAddress() {
 
 /** Back will return to the camera as it was. @param {typeof camera} before @param {boolean} isNewStop  If not, Back skips the place that is left. */
 export function writeAddress(before, isNewStop) {
-  if (!hasAddress || address() === location.hash) return;
-  if (!isNewStop) return history.replaceState(null, "", address());
-  history.replaceState(before, "");
-  history.pushState(null, "", address());
+  const [hash, last] = [address(), unwritten.at(-1)];
+  if (!hasAddress || hash === (last?.hash ?? location.hash)) return;
+  if (last && !isNewStop) last.hash = hash;
+  else unwritten.push({ hash, left: isNewStop ? before : null });
+  if (!last) setTimeout(writeHistory, HISTORY_DELAY);
+}
+
+function writeHistory() {
+  for (const { hash, left } of unwritten.splice(0)) {
+    history.replaceState(left, "", left ? null : hash);
+    if (left) history.pushState(null, "", hash);
+  }
 }

@@ -2,7 +2,7 @@
 import { html } from "./dom.js";
 import { data, eachChild, get } from "./model.js";
 import { isModule } from "./names.js";
-import { longList } from "./widgets.js";
+import { breakable, longList } from "./widgets.js";
 
 /**
  * @typedef {import("./overlays.js").Overlay} Overlay
@@ -81,7 +81,7 @@ export function costTable(shown) {
     const share = `${((100 * amount) / amounts[0]).toFixed(1)}%`;
     const cells = [name, calls.toLocaleString("en"), shown.text(amount), share];
     const attributes = { class: "link row", "data-item": costliest, style: `--share:${share}` };
-    return html("button", attributes, ...cells.map((text) => html("span", {}, text)));
+    return html("button", attributes, ...cells.map((text) => html("span", {}, ...breakable(text))));
   };
   const refill = () => {
     const groupings = /** @type {(keyof typeof GROUPINGS)[]} */ (Object.keys(GROUPINGS));

@@ -2,22 +2,20 @@
 import { asBytes, asFlops, html } from "./dom.js";
 import { backwardOf, forwardOf } from "./gradients.js";
 import { LOOK_NAMES } from "./legend.js";
-import {
-  boxOf,
-  byTime,
-  childrenOf,
-  data,
-  get,
-  isPagedAway,
-  isRepeat,
-  itemCount,
-  parents,
-} from "./model.js";
+import { boxOf, byTime, childrenOf, data, get, isPagedAway, isRepeat, parents } from "./model.js";
 import { isModule, lineOf, nodeNameOf, titleOf, whereIs } from "./names.js";
 import { OVERLAYS } from "./overlays.js";
 import { placementOf } from "./report.js";
-import { aboutTensor, bundlesOf, crossing, readsOf, resultsOf, tensorName } from "./tensors.js";
-import { itemLink, longList, section, table, tensorLink } from "./widgets.js";
+import {
+  aboutTensor,
+  bundlesOf,
+  crossing,
+  makerOf,
+  readsOf,
+  resultsOf,
+  tensorName,
+} from "./tensors.js";
+import { breakable, itemLink, longList, section, table, tensorLink } from "./widgets.js";
 
 const MOST_NAMES = 4;
 
@@ -29,7 +27,7 @@ export function details(item) {
   );
   const border = get("call", item) || !get("children", item) ? null : crossing(item);
   return [
-    html("h2", {}, titleOf(item)),
+    html("h2", {}, ...breakable(titleOf(item))),
     ...[kindOf(item), whereIs(item)].filter(Boolean).map((text) => html("p", {}, text)),
     ...longList(notes, ([, note]) => html("p", { class: "note" }, note), 3),
     ...placementOf(item),
@@ -86,16 +84,16 @@ function namesFor(item, gives) {
 
 /** @param {number} module */
 function isFirstCall(module) {
-  for (let other = 1; other < itemCount; other++) {
-    const isSame = data.names[other] === data.names[module] && isModule(other);
-    if (isSame && byTime(other, module) < 0) return false;
+  const [{ names }, path] = [data, data.names[module]];
+  for (let other = names.indexOf(path); other >= 0; other = names.indexOf(path, other + 1)) {
+    if (isModule(other) && byTime(other, module) < 0) return false;
   }
   return true;
 }
 
 /** @param {string} name */
 function nameRow(name) {
-  const code = html("code", {}, name);
+  const code = html("code", {}, ...breakable(name));
   const button = html("button", { class: "copy", title: "Copy the name (C)" }, "Copy");
   button.addEventListener("click", () => {
     // Unlike the clipboard API, this works in a notebook's frame.
@@ -116,16 +114,25 @@ function tensorList(tensors, item) {
 
 /** @param {number} item @param {{ takes: number[], gives: number[] }} border */
 function groupTensors(item, { takes, gives }) {
-  const parameters = takes.filter((tensor) => aboutTensor(tensor).role === "parameter");
-  const held = takes.filter((tensor) => aboutTensor(tensor).role === "held");
-  const others = takes.filter(
-    (tensor) => !["parameter", "held"].includes(aboutTensor(tensor).role),
-  );
+  /** @param {number} tensor */
+  const kindOfTensor = (tensor) => {
+    const { role } = aboutTensor(tensor);
+    if (role === "parameter" || role === "held") return role;
+    const isFromForward = get("phase", makerOf(tensor)) === "forward";
+    return get("phase", item) === "backward" && isFromForward ? "saved" : "other";
+  };
+  /** @param {string} kind */
+  const taken = (kind) =>
+    tensorList(
+      takes.filter((tensor) => kindOfTensor(tensor) === kind),
+      item,
+    );
   return [
-    ...section("Takes", tensorList(others, item)),
+    ...section("Takes", taken("other")),
     ...section("Gives", tensorList(gives, item)),
-    ...section("Parameters", tensorList(parameters, item)),
-    ...section("Buffers and state", tensorList(held, item)),
+    ...section("From the forward pass", taken("saved")),
+    ...section("Parameters", taken("parameter")),
+    ...section("Buffers and state", taken("held")),
   ];
 }
 

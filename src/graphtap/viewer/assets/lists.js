@@ -8,7 +8,7 @@ import { matches } from "./search.js";
 import { aboutTensor, makerOf, originOf, passersOf, readersOf, tensorName } from "./tensors.js";
 import { counting, itemLink, link, longList, section, tensorLink } from "./widgets.js";
 
-const ROWS = 30;
+const ROWS = 20;
 const list = byId("list");
 let listed = "";
 
@@ -29,7 +29,7 @@ function tensorTrail(tensor) {
   return [
     listHeading(tensorName(tensor)),
     ...[type, stats, !maker && outside].flatMap((text) => (text ? [html("p", {}, text)] : [])),
-    ...section("Gradient of", of < 0 ? [] : [tensorLink(of)]),
+    ...section("Gradient of", of < 0 ? [] : [tensorLink(originOf(of))]),
     ...section("Made by", maker ? [itemLink(maker, lineOf(maker))] : []),
     html("h3", {}, readers.length ? `Read by ${readers.length.toLocaleString("en")}` : "Not read"),
     ...longList(readers, reader, ROWS),
@@ -105,8 +105,8 @@ export function showList() {
     kind === "search" && !currentRow() && matches().items.includes(state.selected);
   if (listed !== `${kind} ${subject}` || isRowMissing) {
     listed = `${kind} ${subject}`;
+    if (!list.hidden) list.scrollTop = 0;
     list.replaceChildren(...listParts());
-    list.scrollTop = 0;
   }
   list.hidden = !kind;
   if (kind === "search") list.querySelector("h2")?.replaceChildren(matchCount());

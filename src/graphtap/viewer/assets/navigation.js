@@ -29,17 +29,16 @@ let latestAction = "";
 
 /** @param {number} pivot  This box stays where it is on the screen. @param {number} across  Which point of its top: 0 is the left end. */
 function show(pivot, across = 0.5) {
-  const before = areas.get(pivot);
+  const [before, panel] = [areas.get(pivot), byId("panel")];
+  if (described !== state.selected) panel.scrollTop = 0; // first, while it needs no new layout
   draw(scene);
   const after = areas.get(pivot);
   if (before && after)
     shift(after.x - before.x + across * (after.width - before.width), after.y - before.y);
   showList();
-  const panel = byId("panel");
   // Only state reads differently from one step to the next.
   if (described !== state.selected || get("look", state.selected) === "state") {
     panel.replaceChildren(...(state.selected ? details(state.selected) : overview()));
-    if (described !== state.selected) panel.scrollTop = 0;
     described = state.selected;
   }
   panel.hidden = !state.selected && Boolean(listOnShow());

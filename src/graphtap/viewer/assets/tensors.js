@@ -37,7 +37,7 @@ export function makerOf(tensor) {
 export function tensorName(tensor) {
   const { name, role } = aboutTensor(tensor);
   if (role === "gradient" || role === "term") {
-    const of = data.tensors.gradientOf[tensor];
+    const of = originOf(data.tensors.gradientOf[tensor]);
     const subject = aboutTensor(of).role ? tensorName(of) : makerName(of);
     return `${role === "term" ? "part of the gradient" : "gradient"} of ${subject}`;
   }

@@ -5,6 +5,11 @@ import { aboutTensor, tensorName } from "./tensors.js";
 
 const [FIRST_ROWS, MORE_ROWS] = [12, 200];
 
+/** A long path wraps at its dots. @param {string} text */
+export function breakable(text) {
+  return text.length < 16 ? [text] : text.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]);
+}
+
 /** @param {string} title @param {Node[]} parts */
 export function section(title, parts) {
   return parts.length ? [html("h3", {}, title), ...parts] : [];
@@ -18,7 +23,7 @@ export function table(rows) {
 
 /** @param {Record<string, string | number>} target @param {string} title @param {string} note @param {string} below */
 export function link(target, title, note = "", below = "") {
-  const parts = [html("span", {}, title), html("span", {}, note)];
+  const parts = [html("span", {}, ...breakable(title)), html("span", {}, note)];
   if (below) parts.push(html("small", {}, below));
   return html("button", { class: "link", ...target }, ...parts);
 }
