@@ -7,6 +7,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 PRINTS = {
     "frame_hook.py": "calling add with {'a': 3, 'b': 4}\n(3, 12)",
     "python_backend.py": "differs from eager at '1' (torch.tanh)",
+    "custom_op_pass.py": "replaced 2 patterns\nswiglu ran\nswiglu ran\nagrees with eager",
     "cpp_backend/main.py": "compile_graph agrees with eager\nlayer_by_layer agrees with eager",
     "extension.py": (
         "{'x': %conv, 'w': %randn, 'b': %randn_1} ['aten.mul.Tensor', 'aten.add.Tensor']"

@@ -6,6 +6,7 @@ from graphtap import _interpreter  # noqa: F401  (first, since it says why the e
 from graphtap import backends, frames
 from graphtap.analysis.diff import diff
 from graphtap.analysis.extract import extract
+from graphtap.analysis.patch import patch
 from graphtap.api import Graph, capture, load, profile, record
 from graphtap.errors import (
     CheckFailedError,
@@ -35,6 +36,7 @@ __all__ = [
     "extract",
     "frames",
     "load",
+    "patch",
     "profile",
     "pure",
     "record",

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from specimens import Reverse, assert_same, build, example
+from scenarios import as_in_eager
+from specimens import Report, Reverse, assert_same, build, example
 from torch import nn
 
 import graphtap
@@ -86,3 +87,42 @@ def test_an_unknown_name_suggests_the_nearest():
         graphtap.extract(Net(), ["haed"])(example())
     with pytest.raises(TypeError, match="names of nodes"):
         graphtap.extract(Net(), [0])
+
+
+@pytest.mark.parametrize("name", ["0", "1.sin"])
+def test_the_model_stops_after_the_last_value(name):
+    class Guarded(nn.Module):
+        def forward(self, x):
+            try:
+                with torch.no_grad():
+                    return x.sin().view(-5)
+            except Exception:
+                pytest.fail("the model ran on")
+
+    model, x = nn.Sequential(nn.Tanh(), Guarded()), example()
+    expected = {"0": x.tanh(), "1.sin": x.tanh().sin()}[name]
+    assert_same(graphtap.extract(model, name)(x), {name: expected})
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("names", [["body.0", "head"], ["x", "body.0", "head.weight", "sum"]])
+def test_it_replays_whole(mode, names):
+    def scenario(wrap):
+        extractor = wrap(graphtap.extract(Net(), names))
+        with mode():
+            return [extractor(example(seed)) for seed in range(4)]
+
+    as_in_eager(scenario, hits=3, backend="reference", fullgraph=True)
+
+
+def test_an_object_from_before_the_call_is_not_copied_unguarded():
+    def program(x, report):
+        return x + report.scores, report
+
+    def scenario(wrap):
+        extractor = wrap(graphtap.extract(program, "output"))
+        reports = [Report(example(), {}, note) for note in "abc"]
+        return [extractor(example(), report)["output"][1].note for report in reports]
+
+    as_in_eager(scenario, says="is extracted", backend="reference")

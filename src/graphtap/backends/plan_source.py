@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from graphtap.backends.cpu import toolchain
+from graphtap.backends.passes import Pass
 from graphtap.backends.plan_cache import background, environment
 from graphtap.backends.plan_cache.codec import NotPortableError
 from graphtap.backends.plan_cache.lookup import PlanLookup
@@ -37,12 +38,13 @@ class PlanSource:
         frozen: Collection[int],
         *,
         waits: bool,
+        passes: Sequence[Pass] = (),
     ) -> None:
         self._segment, self._backend, self._level, self._frozen = segment, backend, level, frozen
-        self._waits = waits
+        self._waits, self._passes = waits, passes
         self._compilations = 0
         self._lookup: PlanLookup | None = None
-        if backend == "native" and level == "aten":
+        if backend == "native" and level == "aten" and not passes:
             with suppress(NotPortableError):
                 self._lookup = PlanLookup(segment, frozen)
 
@@ -68,7 +70,12 @@ class PlanSource:
         if not may_compile or not self._count_compilation():
             return None
         return compile_segment(
-            self._segment, inputs, self._backend, level=self._level, frozen=self._frozen
+            self._segment,
+            inputs,
+            self._backend,
+            level=self._level,
+            frozen=self._frozen,
+            passes=self._passes,
         )
 
     def _from_cache(

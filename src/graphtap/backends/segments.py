@@ -9,6 +9,7 @@ from graphtap.backends.by_layer import compile_layers
 from graphtap.backends.by_op import split_by_op
 from graphtap.backends.claims import Claim, Compiler
 from graphtap.backends.native import compile_graph
+from graphtap.backends.passes import Pass, run_passes
 from graphtap.backends.plans import CompiledSegment, as_calls, foreign
 from graphtap.errors import GraphtapError
 from graphtap.lowering import Lowered, Segment, lower
@@ -52,6 +53,7 @@ def compile_segment(
     *,
     level: str = "aten",
     frozen: Collection[int] = (),
+    passes: Sequence[Pass] = (),
 ) -> CompiledSegment:
     """A function from the segment's inputs to its outputs, or to None if the plan does not hold for
     their sizes.
@@ -63,20 +65,24 @@ def compile_segment(
             return _unclaimed(segment, examples, frozen, backend)
         return compile_layers(segment, examples, backend, frozen, _unclaimed)
     if segment.differentiated is None:
-        return _compile_lowered(lower(segment, examples), backend, frozen)
+        return _compile_lowered(lower(segment, examples), backend, frozen, passes)
     from graphtap.lowering.joint import lower_joint  # it imports sympy and Dynamo
 
     joint = lower_joint(segment, examples)
-    backward = _compile_module(joint.backward, joint.backward_examples(), backend, [])
-    forward = _compile_lowered(joint.forward, backend, frozen)
+    examples_of_backward = joint.backward_examples()
+    backward = _compile_module(
+        run_passes(joint.backward, passes), examples_of_backward, backend, []
+    )
+    forward = _compile_lowered(joint.forward, backend, frozen, passes)
     return CompiledBackward(backward, joint.saved).after(forward)
 
 
 def _compile_lowered(
-    lowered: Lowered, backend: Backend, frozen: Collection[int]
+    lowered: Lowered, backend: Backend, frozen: Collection[int], passes: Sequence[Pass]
 ) -> CompiledSegment:
     fixed = [position for position, source in enumerate(lowered.sources) if source in frozen]
-    return lowered.link(_compile_module(lowered.module, lowered.examples, backend, fixed))
+    module = run_passes(lowered.module, passes)
+    return lowered.link(_compile_module(module, lowered.examples, backend, fixed))
 
 
 def _compile_module(

@@ -149,6 +149,8 @@ class Origin(enum.Enum):
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The modules that `patch` and `extract` return are part of the program, and watched as a library is.
+_WATCHED = os.path.join(_PACKAGE, "analysis", "intervention", "modules.py")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -156,7 +158,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 @cache
 def origin(filename: str) -> Origin:
     if filename.startswith(_PACKAGE):
-        return Origin.GRAPHTAP
+        return Origin.PYTHON if filename == _WATCHED else Origin.GRAPHTAP
     if filename.startswith(_TORCH):
         return Origin.TORCH
     is_standard = (

@@ -59,6 +59,10 @@ def _pure(context: Context, call: Call) -> Pending:
     builder, function, calls = context.builder, call.function.__wrapped__, context.calls
     builder.guard_identity(call.function)
     if leaves(call.values, Tensor):
+        if builder.recorder.interventions:  # which would not see the calls inside
+            builder.refuse(
+                f"{function.__name__} is marked graphtap.pure, under patch or extract", ""
+            )
         # In a graph these would be plain tuples.
         context.containers.use(leaves(call.values, torch.Size))
         context.replace(call, calls.call_sealed, function, call.args, call.kwargs)

@@ -51,6 +51,10 @@ class Calls(TorchFunctionMode):
             get_ident() == self._thread or torch._C._current_graph_task_id() >= 0
         )
 
+    def is_shown(self) -> bool:
+        """Whether `has_torch_function` tells of this mode, so that fused kernels are skipped."""
+        return False
+
     @mutes
     def __torch_function__(
         self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: _Keywords | None = None

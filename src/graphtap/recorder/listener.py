@@ -104,7 +104,8 @@ class FrameListener:
         modes = FUNCTION_MODES.modes()
         try:
             FUNCTION_MODES.become([])
-            return any(not isinstance(mode, Calls) for mode in modes) or question(*things)
+            is_any_shown = any(not isinstance(mode, Calls) or mode.is_shown() for mode in modes)
+            return is_any_shown or question(*things)
         finally:
             FUNCTION_MODES.become(modes)
 

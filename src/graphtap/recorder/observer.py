@@ -1,4 +1,4 @@
-"""What a recorder tells those who record with it: the monitor, `profile` and `extract`."""
+"""What a recorder tells those who record with it: the monitor, `profile` and interventions."""
 
 import types
 from collections.abc import Callable
@@ -55,6 +55,9 @@ class Observer:
 
     def fixes(self, *things: object) -> None:
         """The graph holds only for these very values."""
+
+    def takes_apart(self, thing: object) -> None:
+        """Code that is not watched is about to copy it, and every object that it holds."""
 
     def shape_of_subclass(self, tensor: Tensor) -> Size:
         """The program depends on the metadata of a tensor subclass. Return its shape."""

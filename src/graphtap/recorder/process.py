@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,13 @@ _agings_left = 128
 _lock = threading.RLock()
 _threads: dict[object, int] = {}  # of each recording that needs the stance
 _stance = ExitStack()
+
+
+def can_set_dynamo_aside() -> bool:
+    return (
+        hasattr(sys.modules.get("torch._dynamo"), "set_stance")  # not while it is imported
+        and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None
+    )
 
 
 @contextmanager

@@ -63,6 +63,7 @@ class Recorder:
         self.error: Exception | None = None
         self.stopped = False
         self.has_escaped = False
+        self.interventions = 0  # the calls of `patch`'s and `extract`'s modules that are running
         self.has_transformed = False  # so a tensor may be one of torch.func's wrappers
         self.is_beneath_autograd = False  # in a subclass's `__torch_dispatch__`
         self.forwards: dict[int, Node] = {}  # by the sequence number of their autograd nodes

@@ -4,6 +4,7 @@ called.
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections import Counter
 from types import CodeType
@@ -35,8 +36,13 @@ class Scopes:
     def add_root(self, root: nn.Module) -> None:
         """The first model's paths are its own.
 
-        Any other's begin with its class: `L1Loss`, `Critic.head`.
+        Any other's begin with its class: `L1Loss`, `Critic.head`. A twin of a module, which
+        shares its submodules, has that module's path.
         """
+        for module, path in self._paths.values():
+            if module._modules is root._modules:
+                self._paths[id(root)] = root, path
+                return
         label = type(root).__name__ if self._paths else ""
         self._roots[label] += 1
         label += f"_{self._roots[label] - 1}" if self._roots[label] > 1 else ""
@@ -47,6 +53,19 @@ class Scopes:
                 for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                     if tensor is not None:
                         self.add_state(tensor, f"{path}.{name}" if path else name)
+
+    def fork(self) -> Scopes:
+        """A copy that goes on to give the names that this one would."""
+        other = copy.copy(self)
+        other._taken, other._counts = self._taken.copy(), self._counts.copy()
+        return other
+
+    def modules(self) -> dict[str, nn.Module]:
+        """By their paths."""
+        return {path: module for module, path in self._paths.values()}
+
+    def is_taken(self, name: str) -> bool:
+        return name in self._taken
 
     def named_state(self) -> list[tuple[Tensor, str]]:
         return list(self._state.values())

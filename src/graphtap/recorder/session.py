@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -21,7 +20,7 @@ from graphtap.recorder import extensions
 from graphtap.recorder.calls import Calls
 from graphtap.recorder.dispatch import Ops
 from graphtap.recorder.listener import FrameListener
-from graphtap.recorder.process import collecting_less, dynamo_aside
+from graphtap.recorder.process import can_set_dynamo_aside, collecting_less, dynamo_aside
 from graphtap.recorder.recorder import Recorder
 from graphtap.runtime.interrupts import RestoreOnInterrupt
 from graphtap.runtime.stacks import DISPATCH_MODES, FUNCTION_MODES
@@ -34,10 +33,7 @@ def modes_on(calls: Calls) -> Iterator[None]:
             stack.callback(statistics.fetch)
         # A torch.compile'd function that is first called under a mode would stay uncompiled for
         # good.
-        if (
-            hasattr(sys.modules.get("torch._dynamo"), "set_stance")  # not while it is imported
-            and torch._C._dynamo.eval_frame.get_eval_frame_callback() is None
-        ):
+        if can_set_dynamo_aside():
             stack.enter_context(dynamo_aside())
         stack.enter_context(torch_details.framed_functions())
         for modes, mode in ((DISPATCH_MODES, Ops(calls)), (FUNCTION_MODES, calls)):

@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from types import FunctionType, MethodType
 from typing import Any, SupportsIndex, TypeVar, cast, overload
@@ -16,6 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from graphtap import _C
+from graphtap.backends.passes import Pass, as_passes
 from graphtap.backends.segments import resolve
 from graphtap.frames import watch
 from graphtap.graph.signatures import require_program
@@ -198,6 +199,7 @@ def compile(  # type: ignore[misc]
     dynamic: object = None,
     fullgraph: bool = False,
     level: str = "aten",
+    passes: Iterable[Pass] = (),
 ) -> Any:
     """What behaves as `program` does, and replays it without its Python where it can.
 
@@ -211,9 +213,16 @@ def compile(  # type: ignore[misc]
         arguments; False, none. A dict names dimensions by argument: {"x": ["batch", None]}.
     fullgraph: raise NotReplayableError rather than run anything as Python.
     level: "module" keeps leaf modules whole in the graphs that a backend gets.
+    passes: functions that edit each ATen GraphModule, in turn, before the backend gets it.
     """
     options = Options(
-        resolve(backend, level), freeze, dynamic, fullgraph, level, is_set("GRAPHTAP_VERIFY")
+        resolve(backend, level),
+        freeze,
+        dynamic,
+        fullgraph,
+        level,
+        is_set("GRAPHTAP_VERIFY"),
+        as_passes(passes, backend, level),
     )
     if program is None:
         return cast(Any, functools.partial(_compile, options=options))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from graphtap.backends.passes import Pass
 from graphtap.backends.segments import Backend
 from graphtap.lowering import Segment
 from graphtap.runtime.exclusion import exclusively
@@ -31,6 +32,7 @@ class Options:
     fullgraph: bool = False
     level: str = "aten"
     verify: bool = False
+    passes: tuple[Pass, ...] = ()
 
     def waits(self) -> bool:
         """Whether a call waits for its plans, so that timing has no say in which calls get them."""
@@ -40,12 +42,15 @@ class Options:
     def load_backend(self) -> None:
         """A call that is recorded is slow anyway, so it does what the first hit would wait for."""
         if self.backend == "native":
-            _load_compiler(starts_process=self.level == "aten" and not self.waits())
+            compiles_here = self.level != "aten" or bool(self.passes) or self.waits()
+            _load_compiler(starts_process=not compiles_here)
 
     def plan_source(self, segment: Segment, frozen: Collection[int] = ()) -> PlanSource:
         from graphtap.backends.plan_source import PlanSource  # it imports the whole compiler
 
-        return PlanSource(segment, self.backend, self.level, frozen, waits=self.waits())
+        return PlanSource(
+            segment, self.backend, self.level, frozen, waits=self.waits(), passes=self.passes
+        )
 
 
 @functools.cache

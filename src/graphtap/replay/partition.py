@@ -59,7 +59,7 @@ def partition(
     final = values_in([recording.result, *(effect.step for effect in recording.effects)])
     placer = _Placer(recording, options, final)
     cuts_stages = keeps_autograd(recording, options) and options.backend != "reference"
-    shares_layers = options.backend == "native" and options.level == "aten"
+    shares_layers = options.backend == "native" and options.level == "aten" and not options.passes
     needed = {value.first for value in (*final, *for_branches, *timed_results(recording))}
     planned: list[PlannedStage] = []
     for stage, position in reversed(list(_scheduled(recording, placer, start, forks, needed))):

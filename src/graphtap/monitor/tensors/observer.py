@@ -14,7 +14,7 @@ from graphtap.frames import watch
 from graphtap.graph import Node, Value, Varies
 from graphtap.graph.op_facts import Op
 from graphtap.graph.signatures import short_name
-from graphtap.graph.trees import leaves
+from graphtap.graph.trees import Record, attributes_of, leaves, take_apart
 from graphtap.monitor.state import settings
 from graphtap.monitor.state.attributes import Attributes
 from graphtap.monitor.state.builder import RecordingBuilder
@@ -132,6 +132,19 @@ class TensorObserver(Observer):
 
     def fixes(self, *things: object) -> None:
         self._containers.use(things)
+
+    def takes_apart(self, thing: object) -> None:
+        if isinstance(thing, list | tuple | dict):
+            self._containers.scan(thing)
+            parts = list(dict.values(thing) if isinstance(thing, dict) else thing)
+        elif id(thing) in self._builder.tracked:
+            self._builder.refuse(f"{self._builder.tracked[id(thing)].path} is extracted", "")
+            return
+        else:
+            parts = list(attributes_of(thing).values())
+        for part in parts:
+            if type(take_apart(part)) is Record or type(part) in (list, tuple, dict):
+                self.takes_apart(part)
 
     def shape_of_subclass(self, tensor: Tensor) -> torch.Size:
         if made := self.new_subclasses.construction_of(tensor):
