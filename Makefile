@@ -44,6 +44,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/stacks.py
+	$(BIN)/python benchmarks/patching.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/recording.py
 

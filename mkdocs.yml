@@ -21,6 +21,7 @@ nav:
       - guides/viewer.md
       - guides/analysis.md
       - guides/features.md
+      - guides/patching.md
       - guides/compile.md
       - guides/serving.md
       - guides/training.md

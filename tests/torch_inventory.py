@@ -107,7 +107,8 @@ CORE = {
     "torch._C._autograd: _unsafe_set_version_counter": "leaving version counters as eager does",
     "storage: _cdata": "telling whether tensors share memory",
     (
-        "module: _call_impl _modules _parameters _buffers _replicate_for_data_parallel"
+        "module: _call_impl _modules _parameters _buffers _replicate_for_data_parallel "
+        "_non_persistent_buffers_set"
     ): "modules' calls and names",
     "module: _forward_hooks _forward_pre_hooks": "whether `forward` may replay without its hooks",
     (

@@ -60,7 +60,7 @@ def _run_pass(module: fx.GraphModule, function: Pass) -> fx.GraphModule:
         result = function(module)
     result = getattr(result, "graph_module", result)  # as in a PassResult
     module = result if isinstance(result, fx.GraphModule) else module
-    module.graph.lint()  # type: ignore[no-untyped-call]
+    module.graph.lint()
     module.recompile()
     for node, example in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         node.meta["val"] = example

@@ -149,7 +149,7 @@ class Origin(enum.Enum):
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# The modules that `patch` and `extract` return are part of the program, and watched as a library is.
+# The modules that `patch` and `extract` return are part of the program, like a library's.
 _WATCHED = os.path.join(_PACKAGE, "analysis", "intervention", "modules.py")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

@@ -124,8 +124,8 @@ class _Listener(FrameListener):
 
 
 class _Frames:
-    """Frames come from the interceptor. Unlike a watcher, it can replace their results, and it works
-    while the monitor is watching.
+    """Frames come from the interceptor. Unlike a watcher, it can replace their results, and it
+    works while the monitor is watching.
     """
 
     def __init__(self, hearer: Hearer, calls: Calls) -> None:
@@ -174,10 +174,9 @@ class _Frames:
 
     @mutes
     def _enter(self, function: FunctionType, arguments: Args) -> tuple[Leave, Args, Kwargs]:
-        args: Args
         args, kwargs = as_call(function.__code__, arguments)
         if _is_checkpoint(function.__code__):
-            args = (self._hearer.checkpointed(args[0]), *args[1:])
+            args = (self._hearer.checkpointed(arguments[0]), *args[1:])
         leave = self.listener.enter(function, arguments)
         self._is_passing_on = True
         return leave, args, kwargs

@@ -32,7 +32,7 @@ export function details(item) {
     ...longList(notes, ([, note]) => html("p", { class: "note" }, note), 3),
     ...placementOf(item),
     ...section("Instances that differ", oddInstances(item)),
-    ...section("Name for extract", namesFor(item, border?.gives ?? []).map(nameRow)),
+    ...section("Name for extract and patch", namesFor(item, border?.gives ?? []).map(nameRow)),
     ...section("Source", sourceOf(item)),
     ...section("Gradient of", [forwardOf(item)].filter(Boolean).map(gradientLink)),
     ...section("Its gradient", longList(backwardOf(item), gradientLink)),
