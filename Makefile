@@ -63,7 +63,11 @@ ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
 	$(BIN)/python benchmarks/op_times.py
 
-.PHONY: narrow arm64
+.PHONY: narrow arm64 viewer
+viewer: install browser
+	$(BIN)/pytest tests/viewer
+	$(BIN)/python benchmarks/pages.py
+
 # The kernels for narrow weights, on each instruction set that this processor has or can imitate.
 narrow: install
 	$(BIN)/pytest -m slow tests/backends/cpu/test_narrow.py

@@ -135,6 +135,23 @@ def test_each_box_offers_a_name_that_extract_takes(visit):
     assert page.input_value("#search") == offered[-1]
 
 
+def test_a_tied_weight_is_found_and_open_sizes_offer_no_wrong_name(visit):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.head = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.head.weight = self.first.weight
+
+        def forward(self, x):
+            return self.head(self.first(x)) * (x.shape[0] * 2)
+
+    page = visit(graphtap.capture(Tied(), torch.randn(2, 8), dynamic=True))
+    go_to(page, "head.weight")
+    assert page.locator("#panel .name code").all_text_contents() == ["head"]
+    go_to(page, "aten.mul")
+    assert "Tensor.mul" in panel(page) and not page.locator("#panel .name").count()
+
+
 def test_the_page_of_explain(visit, tmp_path):
     class Head(nn.Module):
         def forward(self, x, flip):

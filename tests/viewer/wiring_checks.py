@@ -25,8 +25,9 @@ def check_wiring(graph):
     flows = Flows(graph)
     root = outline_of(flows)
     inside = {item: {each.node for each in item.walk()} for item in root.walk()}
+    in_calls = {each for item in root.walk() if item.node for each in item.walk()}
     for group in root.walk():
-        if not group.node and group.look != "repeat":
+        if group not in in_calls and group.look != "repeat":
             _check_children(group, inside)
         if group.scope and any(not hands_back(n, v) for n in inside[group] if n for v in n.outputs):
             passed_on = [

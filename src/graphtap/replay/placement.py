@@ -24,7 +24,11 @@ def add_places(part: TracedPart, trace: Trace, options: Options) -> None:
         part.notes.append("It has not been replayed yet.")
         return
     for nodes, stage, activity in executable.stages:
-        if stage and stage.has_plan and options.backend == "native" and toolchain.is_available():
+        is_native = options.backend == "native" and toolchain.is_available()
+        if stage and stage.has_plan and is_native and options.passes:
+            why = "Its kernels cannot be listed, since passes have changed its graph."
+            part.places |= dict.fromkeys(nodes, ("native", why))
+        elif stage and stage.has_plan and is_native:
             _add_plan(part, stage)
         else:
             part.places |= dict.fromkeys(nodes, _place(stage, activity, options))

@@ -94,6 +94,7 @@ def describe(numbering: Numbering, graphs: Sequence[Flows], opened: set[Item]) -
         "open": sorted(numbering.items[item] for item in opened),
         "parameters": items[0].parameters,
         "complete": all(flows.graph.complete for flows in graphs),
+        "isDynamic": any(value.varies for flows in graphs for value in flows.graph.inputs),
     }
 
 

@@ -28,11 +28,16 @@ export function details(item) {
   const border = get("call", item) || !get("children", item) ? null : crossing(item);
   return [
     html("h2", {}, ...breakable(titleOf(item))),
-    ...[kindOf(item), whereIs(item)].filter(Boolean).map((text) => html("p", {}, text)),
+    ...[kindOf(item), whereIs(item)]
+      .filter(Boolean)
+      .map((text) => html("p", {}, ...breakable(text))),
     ...longList(notes, ([, note]) => html("p", { class: "note" }, note), 3),
     ...placementOf(item),
     ...section("Instances that differ", oddInstances(item)),
-    ...section("Name for extract and patch", namesFor(item, border?.gives ?? []).map(nameRow)),
+    ...section(
+      `Name for ${get("phase", item) === "backward" ? "extract" : "extract and patch"}`,
+      namesFor(item, border?.gives ?? []).map(nameRow),
+    ),
     ...section("Source", sourceOf(item)),
     ...section("Gradient of", [forwardOf(item)].filter(Boolean).map(gradientLink)),
     ...section("Its gradient", longList(backwardOf(item), gradientLink)),
@@ -78,6 +83,7 @@ function oddInstances(item) {
 function namesFor(item, gives) {
   if (data.report) return [];
   if (isModule(item) && data.names[item] && isFirstCall(item)) return [data.names[item]];
+  if (data.isDynamic) return []; // arithmetic on sizes has taken some of the calls' names
   const calls = gives.length ? gives.map((tensor) => data.tensors.maker[tensor]) : [item];
   return [...new Set(calls.map(nodeNameOf))].filter(Boolean).slice(-MOST_NAMES);
 }

@@ -3,7 +3,7 @@ import { html, svg } from "./dom.js";
 import { shapeOf } from "./drawing.js";
 import { data, get, itemCount } from "./model.js";
 import { reportOverview } from "./report.js";
-import { section, table } from "./widgets.js";
+import { breakable, section, table } from "./widgets.js";
 
 /** @type {Record<string, string>} */
 export const LOOK_NAMES = {
@@ -70,7 +70,7 @@ export function overview() {
       : "The program did nothing to tensors.";
   const warning = "Recording stopped early: this is only the start of the program.";
   return [
-    html("h2", {}, get("headline", 0)),
+    html("h2", {}, ...breakable(get("headline", 0))),
     ...(data.report ? reportOverview(data.report) : [html("p", {}, hint)]),
     ...(data.complete ? [] : [html("p", { class: "note" }, warning)]),
     ...section("Key", legend()),

@@ -5,6 +5,7 @@ import { eachRead, tensorCount } from "./tensors.js";
 const [HOLDS_MATCH, IS_MATCH] = [1, 2];
 const MOST_WORDS = 16; // each has a bit
 const SHAPE = /^(?:[([]([\d,]*)[)\]]|(\d+(?:[x×,]\d+)+))$/;
+const PARAMETER = /(?<=\w)\.(weight|bias)\b/;
 const PLACE = /^(.*):(\d+)$/;
 
 /** @typedef {import("./tensors.js").Tensor} Tensor */
@@ -115,7 +116,11 @@ let latest = search("");
 
 /** Those of the query in the search box. */
 export function matches() {
-  if (latest.query !== state.query) latest = search(state.query);
+  if (latest.query === state.query) return latest;
+  latest = search(state.query);
+  // A tied parameter has only its first owner's path, so look for one that this module reads.
+  if (!latest.items.length && PARAMETER.test(state.query))
+    latest = { ...search(state.query.replace(PARAMETER, " $&")), query: state.query };
   return latest;
 }
 

@@ -5,9 +5,11 @@ import { aboutTensor, tensorName } from "./tensors.js";
 
 const [FIRST_ROWS, MORE_ROWS] = [12, 200];
 
-/** A long path wraps at its dots. @param {string} text */
+/** A long path wraps at its dots, and a long class name between its words. @param {string} text */
 export function breakable(text) {
-  return text.length < 16 ? [text] : text.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]);
+  if (text.length < 16) return [text];
+  const parts = text.split(text.includes(".") ? /(?<=\.)/ : /(?<=[a-z])(?=[A-Z])/);
+  return parts.flatMap((part) => [part, html("wbr")]);
 }
 
 /** @param {string} title @param {Node[]} parts */
