@@ -159,6 +159,19 @@ def test_methods_are_patched_wherever_they_call_the_model():
         graphtap.patch(net, {"attention.softmx": double}).generate(x)
 
 
+def test_a_method_of_an_object_that_is_no_module_is_patched_whole():
+    class Pipeline:
+        def __call__(self, x):
+            return self.predict(x)
+
+        def predict(self, x):
+            return net(x)
+
+    net, x = Net(), example()
+    patched = graphtap.patch(Pipeline(), {"attention": double})
+    assert_same([patched(x), patched.predict(x)], [hooked(net, "attention", double)(x)] * 2)
+
+
 def test_a_compiled_model_or_submodule_is_patched_too():
     net, x = Net(), example()
     expected = hooked(net, "attention.out", double).generate(x)

@@ -14,6 +14,8 @@ from viewer.driving import TIMES, box, camera, click, go_to, headlines, panel, p
 import graphtap
 from graphtap.viewer.page import render
 
+pytestmark = pytest.mark.slow
+
 
 @cache
 def nested():

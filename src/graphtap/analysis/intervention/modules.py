@@ -50,9 +50,11 @@ class Patched(nn.Module):
         if name.startswith("__") or "_model" not in vars(self):
             raise AttributeError(name)
         found = getattr(self._model, name)
-        if type(found) is MethodType and found.__self__ is self._model:
+        if type(found) is not MethodType or found.__self__ is not self._model:
+            return found
+        if isinstance(self._model, nn.Module):
             return patched_method(found, self._patches, self._part)
-        return found
+        return Patched(found, self._patches)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or not isinstance(self._model, nn.Module):

@@ -8,6 +8,8 @@ export const scene = /** @type {SVGGraphicsElement} */ (canvas.firstElementChild
 const MARGIN = 14;
 const LEGIBLE = 0.7;
 export const camera = { x: 0, y: 0, scale: 1 };
+// The canvas's size. Asking for it after each redraw would lay the page out twice.
+const view = { width: 0, height: 0 };
 let flight = 0;
 /** @type {(() => void) | null} How the picture was fitted, until the reader moves it or picks a box. */
 let refit = null;
@@ -36,10 +38,7 @@ function glide(to) {
 
 /** @param {Area} area */
 function scaleToHold({ width, height }) {
-  return Math.min(
-    (canvas.clientWidth - 2 * MARGIN) / width,
-    (canvas.clientHeight - 2 * MARGIN) / height,
-  );
+  return Math.min((view.width - 2 * MARGIN) / width, (view.height - 2 * MARGIN) / height);
 }
 
 /** @param {number} least  The smallest scale. @param {Area} [wanted]  What to show if not all fits. By default, the top. */
@@ -53,11 +52,9 @@ function fitAbove(least, wanted) {
     return Math.max(lowest, Math.min(highest, room / 2 - middle * scale));
   };
   const focus = wanted ?? area;
-  const top = wanted
-    ? wanted.y + Math.min(wanted.height, canvas.clientHeight / scale - 60) / 2
-    : area.y;
-  const x = offset(canvas.clientWidth, area.x, area.width, focus.x + focus.width / 2);
-  jump({ x, y: offset(canvas.clientHeight, area.y, area.height, top), scale });
+  const top = wanted ? wanted.y + Math.min(wanted.height, view.height / scale - 60) / 2 : area.y;
+  const x = offset(view.width, area.x, area.width, focus.x + focus.width / 2);
+  jump({ x, y: offset(view.height, area.y, area.height, top), scale });
   refit = () => fitAbove(least, wanted);
 }
 
@@ -68,16 +65,18 @@ export function fit() {
 /** @param {Area} [wanted] */
 export function fitLegibly(wanted) {
   // On a narrow screen, the whole width of a first view is worth smaller text.
-  const across = (canvas.clientWidth - 2 * MARGIN) / scene.getBBox().width;
+  const across = (view.width - 2 * MARGIN) / scene.getBBox().width;
   fitAbove(wanted ? LEGIBLE : Math.max(0.02, Math.min(LEGIBLE, across || 0)), wanted);
 }
 
 /** A resize keeps the middle of the view. In a notebook, the frame may have no size at first. */
 export function followSize() {
-  let [width, height] = [canvas.clientWidth, canvas.clientHeight];
+  const measure = () => ({ width: canvas.clientWidth, height: canvas.clientHeight });
+  Object.assign(view, measure());
   new ResizeObserver(() => {
-    const [dx, dy] = [canvas.clientWidth - width, canvas.clientHeight - height];
-    [width, height] = [canvas.clientWidth, canvas.clientHeight];
+    const now = measure();
+    const [dx, dy] = [now.width - view.width, now.height - view.height];
+    Object.assign(view, now);
     if (!dx && !dy) return;
     if (refit) refit();
     else jump({ x: camera.x + dx / 2, y: camera.y + dy / 2 });
@@ -96,12 +95,12 @@ export function bringIntoSight(area) {
   const settle = (offset, start, length, room) =>
     Math.max(MARGIN, Math.min(offset + start * camera.scale, room - MARGIN - length * scale)) -
     start * scale;
-  const x = settle(camera.x, area.x, area.width, canvas.clientWidth);
-  glide({ x, y: settle(camera.y, area.y, area.height, canvas.clientHeight), scale });
+  const x = settle(camera.x, area.x, area.width, view.width);
+  glide({ x, y: settle(camera.y, area.y, area.height, view.height), scale });
 }
 
 /** @param {number} factor */
-export function zoom(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
+export function zoom(factor, x = view.width / 2, y = view.height / 2) {
   const scale = Math.min(4, Math.max(0.02, camera.scale * factor));
   const ratio = scale / camera.scale;
   jump({ x: x - (x - camera.x) * ratio, y: y - (y - camera.y) * ratio, scale });

@@ -154,5 +154,5 @@ searchBox.addEventListener("input", () => find(searchBox.value));
 addEventListener("keydown", onKey);
 addEventListener("popstate", goToAddress);
 followPointers(onCanvasClick);
-goToAddress();
 followSize();
+goToAddress();

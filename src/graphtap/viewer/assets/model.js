@@ -105,6 +105,16 @@ export function isWithin(item, group) {
   return outer === group;
 }
 
+/** 1 for the group and each item in it. At each depth, those are numbered in a row. @param {number} group */
+export function membership(group) {
+  const inside = new Uint8Array(itemCount);
+  for (let [start, end] = [group, group + 1]; start < end; ) {
+    inside.fill(1, start, end);
+    [start, end] = [firstChildren[start], firstChildren[end - 1] + childCounts[end - 1]];
+  }
+  return inside;
+}
+
 /** The innermost item that passes the test, from this one outward, or 0. @param {number} item @param {(item: number) => unknown} test */
 export function nearest(item, test) {
   let outer = item;

@@ -1,5 +1,5 @@
 // Which box made each tensor, and which boxes read it. A tensor is a number.
-import { byTime, columnOf, data, get, itemCount, nearest, parents } from "./model.js";
+import { byTime, columnOf, data, get, itemCount, membership, nearest, parents } from "./model.js";
 import { nodeNameOf, titleOf } from "./names.js";
 
 /**
@@ -92,18 +92,27 @@ export function resultsOf(item) {
   return results;
 }
 
+/** The reads whose reader and maker are on different sides. It runs at each click, so it makes no calls. @param {Uint8Array} inside */
+function readsAcross(inside) {
+  const [{ reads }, { maker }] = [data, data.tensors];
+  const found = [];
+  for (let item = 0, read = 0; item < itemCount; item++) {
+    for (; read < firstReads[item + 1]; read++)
+      if (inside[item] !== inside[maker[reads[read]]]) found.push([item, reads[read]]);
+  }
+  return found;
+}
+
 /** What crosses a group's border, each way. @param {number} group */
 export function crossing(group) {
-  const inside = new Uint8Array(itemCount);
-  inside[group] = 1;
-  for (let item = group + 1; item < itemCount; item++) inside[item] = inside[parents[item]];
+  const inside = membership(group);
   /** @type {Map<number, number>[]} By origin. */
   const [takes, gives] = [new Map(), new Map()];
-  eachRead((item, tensor) => {
-    if (inside[item] === inside[data.tensors.maker[tensor]] || get("look", item) === "aten") return;
+  for (const [item, tensor] of readsAcross(inside)) {
     const side = inside[item] ? takes : gives;
-    if (!side.has(originOf(tensor))) side.set(originOf(tensor), tensor);
-  });
+    if (get("look", item) !== "aten" && !side.has(originOf(tensor)))
+      side.set(originOf(tensor), tensor);
+  }
   /** @param {Map<number, number>} side */
   const inOrder = (side) => [...side.values()].sort((a, b) => byTime(makerOf(a), makerOf(b)));
   return { takes: inOrder(takes), gives: inOrder(gives) };
