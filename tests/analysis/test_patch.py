@@ -172,6 +172,25 @@ def test_a_method_of_an_object_that_is_no_module_is_patched_whole():
     assert_same([patched(x), patched.predict(x)], [hooked(net, "attention", double)(x)] * 2)
 
 
+def test_a_function_that_calls_a_method_has_the_names_of_its_capture():
+    def program(x):
+        return first_half(x) + Attention.forward(other, x)
+
+    def first_half(x):
+        return net.generate(x, 1)
+
+    net, other, x = Net(), Attention(), example()
+    graph = graphtap.capture(program, x)
+    names = [node.name for node in graph.nodes]
+    assert list(graphtap.extract(program, names)(x)) == names
+
+
+def test_a_patched_submodule_is_patched_again_from_outside():
+    inner, x = graphtap.patch(Net(), {"attention": double}), example()
+    outer = graphtap.patch(nn.Sequential(inner), {"0.tanh": torch.neg})
+    assert_same(outer(x), graphtap.patch(inner, {"tanh": torch.neg})(x))
+
+
 def test_a_compiled_model_or_submodule_is_patched_too():
     net, x = Net(), example()
     expected = hooked(net, "attention.out", double).generate(x)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any, Protocol
@@ -31,6 +31,7 @@ _CHECKPOINT_FILE = os.path.join("utils", "checkpoint.py")
 class Hearer(Protocol):
     recorder: Recorder
     onlookers: Onlookers
+    is_in_call: bool  # of torch's or an extension's, which `settle` will follow
 
     def settle(self, result: object) -> object:
         """A call has returned. The program gets the answer in place of its result."""
@@ -42,10 +43,11 @@ class Hearer(Protocol):
         """What a checkpoint is to run, and later run again, in the function's place."""
 
 
-@contextmanager
-def hearing(hearer: Hearer, *, of_calls: bool) -> Iterator[ReplaceableCalls]:
+def call_heard(
+    hearer: Hearer, program: Program, args: Args, kwargs: Kwargs, *, of_calls: bool
+) -> object:
     """Without `of_calls`, only modules are heard of, and ops run at eager's speed."""
-    calls = ReplaceableCalls(hearer)
+    calls = _ReplaceableCalls(hearer)
     frames = _Frames(hearer, calls)
     with ExitStack() as stack:
         stack.enter_context(hearer.onlookers.told_of_intervention())
@@ -59,16 +61,13 @@ def hearing(hearer: Hearer, *, of_calls: bool) -> Iterator[ReplaceableCalls]:
         if not _C.is_watching():
             watch.start(frames.listener, {})
             stack.callback(watch.stop)
-        stack.callback(frames.stop)
-        frames.start()
-        yield calls
+        return frames.run(program, args, kwargs)
 
 
-class ReplaceableCalls(Calls):
+class _ReplaceableCalls(Calls):
     def __init__(self, hearer: Hearer) -> None:
         super().__init__(hearer.recorder)
         self._hearer = hearer
-        self.is_in_call = False
 
     def is_shown(self) -> bool:
         return self._hearer.skips_fused_kernel()
@@ -95,11 +94,11 @@ class ReplaceableCalls(Calls):
         )
 
     def _settled(self, call: Callable[[], object]) -> object:
-        self.is_in_call = True
+        self._hearer.is_in_call = True
         try:
             result = call()
         finally:
-            self.is_in_call = False
+            self._hearer.is_in_call = False
         return self._hearer.settle(result)
 
     def _backward(self, func: Program, kinds: object, args: Args, kwargs: Kwargs) -> object:
@@ -133,25 +132,28 @@ class _Frames:
         self._hearer, self._calls, self._recorder = hearer, calls, hearer.recorder
         self._ignored: dict[int, CodeType] = {}
         self._outer: Any = None  # the interceptor that ours has replaced
-        self._is_passing_on = False  # the next frame is the one that was just intercepted
+        self._starting: CodeType | None = None  # of the frame that `_call` is about to run
 
-    def start(self) -> None:
-        self._outer = _C.set_interceptor((self._decide, self._ignored))
-
-    def stop(self) -> None:
-        _C.set_interceptor(self._outer)
+    def run(self, program: Program, args: Args, kwargs: Kwargs) -> object:
+        try:  # and no context manager, which Ctrl-C could cut short
+            self._outer = _C.set_interceptor((self._decide, self._ignored))
+            return _C.call_watched(watch.relay, (program, *args), kwargs)
+        finally:
+            _C.set_interceptor(self._outer)
 
     def _decide(self, function: FunctionType, arguments: Args) -> Callable[[], object] | None:
         code = function.__code__
-        if not self._is_wanted(code):
-            if not callable(self._outer):  # a user's callback is promised every call
-                self._ignored[id(code)] = code
-                return None
-        elif not self._is_passing_on and self._is_listening():
+        if code is self._starting:
+            stand_in = _ask(self._outer, function, arguments)  # which will call it once more
+            self._starting = code if stand_in else None
+            return stand_in
+        is_wanted = self._is_wanted(code)
+        if is_wanted and self._is_listening():
             return partial(self._call, function, arguments)
-        stand_in = ask(self._outer, function, arguments)
-        self._is_passing_on &= stand_in is not None
-        return stand_in
+        if is_wanted or callable(self._outer):  # a user's callback is promised every call
+            return _ask(self._outer, function, arguments)
+        self._ignored[id(code)] = code
+        return None
 
     def _is_wanted(self, code: CodeType) -> bool:
         is_users = watch.origin(code.co_filename) is Origin.USER
@@ -178,18 +180,18 @@ class _Frames:
         if _is_checkpoint(function.__code__):
             args = (self._hearer.checkpointed(arguments[0]), *args[1:])
         leave = self.listener.enter(function, arguments)
-        self._is_passing_on = True
+        self._starting = function.__code__
         return leave, args, kwargs
 
     @mutes
     def _leave(self, leave: Leave, result: object) -> object:
-        self._is_passing_on = False
+        self._starting = None
         if leave:
             leave(result)
         return result if result is _C.MISSING else self._hearer.settle(result)
 
 
-def ask(interceptor: Any, function: FunctionType, arguments: Args) -> Callable[[], object] | None:
+def _ask(interceptor: Any, function: FunctionType, arguments: Args) -> Callable[[], object] | None:
     """What an interceptor would run in a frame's place."""
     if interceptor is None:
         return None

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -32,8 +31,7 @@ def patched_method(method: MethodType, patches: Patches, patcher: _Patcher) -> M
     @functools.wraps(method.__func__)
     def patched(model: Any, /, *args: object, **kwargs: object) -> object:
         diverter = _Diverter(model, patcher)
-        with RestoreOnInterrupt(), diverter.switched_on():
-            result = method(*args, **kwargs)
+        result = diverter.run(functools.partial(method, *args, **kwargs))
         if inspect.isgenerator(result):
             return _resumed(result, diverter, patches)
         if diverter.has_diverted:
@@ -49,8 +47,7 @@ def _resumed(
     given = None
     try:
         while True:
-            with RestoreOnInterrupt(), diverter.switched_on():
-                item = generator.send(given)
+            item = diverter.run(functools.partial(generator.send, given))
             if diverter.has_diverted:
                 patches.require_reached()
             given = yield item
@@ -70,26 +67,26 @@ class _Diverter:
         self._forward = getattr(type(model), "forward", None)
         self._ignored: dict[int, CodeType] = {}
         self._outer: object = None  # the interceptor that ours has replaced
-        self._has_watcher = False
+        self._needs_watcher = False
 
-    @contextmanager
-    def switched_on(self) -> Iterator[None]:
-        self._start()
-        try:
-            yield
-        finally:
-            self._stop()
+    def run(self, call: Callable[[], object]) -> object:
+        self._needs_watcher = not _C.is_watching()
+        with RestoreOnInterrupt():
+            try:
+                self._start()
+                return call()
+            finally:
+                _C.set_interceptor(self._outer)
+                self._stop_watching()
 
     def _start(self) -> None:
-        # While anything watches, no compiled submodule replays, which would skip its patches.
-        self._has_watcher = not _C.is_watching()
-        if self._has_watcher:
-            watch.start(_Idle(), {})
         self._outer = _C.set_interceptor((self._decide, self._ignored))
+        # While anything watches, no compiled submodule replays, which would skip its patches.
+        if self._needs_watcher and not _C.is_watching():
+            watch.start(_Idle(), {})
 
-    def _stop(self) -> None:
-        _C.set_interceptor(self._outer)
-        if self._has_watcher:
+    def _stop_watching(self) -> None:
+        if self._needs_watcher and _C.is_watching():
             watch.stop()
 
     def _decide(self, function: FunctionType, arguments: Args) -> Callable[[], object] | None:
@@ -105,7 +102,8 @@ class _Diverter:
 
     def _divert(self, program: Program, args: Args, kwargs: dict[str, object]) -> object:
         self.has_diverted = True
-        self._stop()
+        _C.set_interceptor(self._outer)
+        self._stop_watching()
         try:
             return self._patcher(program)(*args, **kwargs)
         finally:

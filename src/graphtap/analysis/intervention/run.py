@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphtap import _C
 from graphtap.analysis.intervention.fused import unfused_paths
-from graphtap.analysis.intervention.hearing import Args, Kwargs, Program, ReplaceableCalls, hearing
+from graphtap.analysis.intervention.hearing import Args, Kwargs, Program, call_heard
 from graphtap.analysis.intervention.kept import Kept
 from graphtap.analysis.intervention.onlookers import Onlookers
 from graphtap.analysis.intervention.patches import Patches, not_called
@@ -68,6 +68,7 @@ class _Run(Observer):
     def __init__(self, patches: Patches, wanted: Collection[str]) -> None:
         self.recorder = Recorder(Graph(), observer=self)
         self.onlookers = Onlookers()
+        self.is_in_call = False
         self.reached: set[str] = set()
         self._patches, self._wanted = patches, wanted
         self._names = {*patches.functions, *wanted}
@@ -76,7 +77,6 @@ class _Run(Observer):
         self._outside: list[Tensor] = []
         self._paths: Collection[str] = ()
         self._unfused: Collection[str] = ()
-        self._calls: ReplaceableCalls | None = None
         self._may_stop = False
 
     def __enter__(self) -> _Run:
@@ -103,7 +103,7 @@ class _Run(Observer):
         self._unfused = unfused_paths(modules, self._names - outside)
         self._may_stop = stops
         try:
-            result = self.call(part, args, kwargs, of_calls=has_nodes or bool(self._unfused))
+            result = call_heard(self, part, args, kwargs, of_calls=has_nodes or bool(self._unfused))
         except _AllFound:
             return None
         with without_modes():
@@ -112,10 +112,6 @@ class _Run(Observer):
             raise GraphtapError("recording stopped at its limit, before the model had finished")
         output = recorder.graph.nodes[-1].name
         return self._reach(output, result) if is_whole and self._is_due(output) else result
-
-    def call(self, program: Program, args: Args, kwargs: Kwargs, *, of_calls: bool) -> object:
-        with hearing(self, of_calls=of_calls) as self._calls:
-            return _C.call_watched(watch.relay, (program, *args), kwargs)
 
     def _declare_inputs(self, model: Program, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         recorder, replaced = self.recorder, {}
@@ -144,7 +140,7 @@ class _Run(Observer):
     def recorded(self, node: Node, result: object) -> None:
         if self.recorder.open or result is _C.MISSING or not self._is_due(node.name):
             return
-        is_from_python = node.kind == "function" or (self._calls and self._calls.is_in_call)
+        is_from_python = node.kind == "function" or self.is_in_call
         if is_from_python and trees.leaves(result, Tensor):
             self._due.append((node.name, node))
         else:
@@ -163,7 +159,7 @@ class _Run(Observer):
     def _is_due(self, name: str) -> bool:
         return name in self._names and name not in self.reached and name not in self._kept
 
-    # What `hearing` asks
+    # What `call_heard` asks
 
     def settle(self, result: object) -> object:
         while self._due:
@@ -245,12 +241,13 @@ class _Run(Observer):
     @contextmanager
     def _apart(self, name: str) -> Iterator[None]:
         """What happens meanwhile is not the model's, and gets none of its names."""
-        was_stopped, self.recorder.stopped = self.recorder.stopped, True
+        recorder = self.recorder
+        was_stopped, recorder.stopped = recorder.stopped, True
         try:
             with self.onlookers.recording_change_of(name):
                 yield
         finally:
-            self.recorder.stopped = was_stopped
+            recorder.stopped = was_stopped
 
     def value_of(self, name: str) -> object:
         if name in self._kept:
@@ -291,4 +288,4 @@ class _Recomputable:
     def _recompute(self, args: Args, kwargs: Kwargs) -> object:
         with RestoreOnInterrupt(), _Run(self._patches, ()) as run:
             run.recorder.scopes = self._scopes.fork()
-            return run.call(self._function, args, kwargs, of_calls=self._has_nodes)
+            return call_heard(run, self._function, args, kwargs, of_calls=self._has_nodes)
