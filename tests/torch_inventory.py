@@ -100,6 +100,7 @@ CORE = {
     (
         "torch._C._functions.SinBackward0: _sequence_nr _raw_saved_self"
     ): "a step's forward, and what it saved",
+    "torch._C._functions.ReluBackward0: _raw_saved_result": "patching a result that is saved",
     (
         "torch.Tensor: _grad _backward_hooks _post_accumulate_grad_hooks _make_subclass"
     ): "guards on leaves",
