@@ -44,6 +44,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/encoders.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/stacks.py
+	$(BIN)/python benchmarks/patching.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/recording.py
 
@@ -62,7 +63,11 @@ ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
 	$(BIN)/python benchmarks/op_times.py
 
-.PHONY: narrow arm64
+.PHONY: narrow arm64 viewer
+viewer: install browser
+	$(BIN)/pytest tests/viewer
+	$(BIN)/python benchmarks/pages.py
+
 # The kernels for narrow weights, on each instruction set that this processor has or can imitate.
 narrow: install
 	$(BIN)/pytest -m slow tests/backends/cpu/test_narrow.py
@@ -139,7 +144,7 @@ sanitize: install $(SANITIZED)/c++
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(SANITIZED)/lib OMP_WAIT_POLICY=passive \
 		CXX=$(SANITIZED)/c++ GRAPHTAP_CACHE_DIR=$(SANITIZED) GRAPHTAP_CXXFLAGS="$(SANITIZERS) -O1 -g1" \
-		$(BIN)/pytest --capture=sys -m "not slow" --ignore tests/viewer/test_page.py $(TESTS)
+		$(BIN)/pytest --capture=sys -m "not slow" --ignore-glob 'tests/viewer/test_page*.py' $(TESTS)
 
 # Or the compiler itself would run on AddressSanitizer's allocator.
 $(SANITIZED)/c++:

@@ -100,6 +100,7 @@ CORE = {
     (
         "torch._C._functions.SinBackward0: _sequence_nr _raw_saved_self"
     ): "a step's forward, and what it saved",
+    "torch._C._functions.ReluBackward0: _raw_saved_result": "patching a result that is saved",
     (
         "torch.Tensor: _grad _backward_hooks _post_accumulate_grad_hooks _make_subclass"
     ): "guards on leaves",
@@ -107,7 +108,8 @@ CORE = {
     "torch._C._autograd: _unsafe_set_version_counter": "leaving version counters as eager does",
     "storage: _cdata": "telling whether tensors share memory",
     (
-        "module: _call_impl _modules _parameters _buffers _replicate_for_data_parallel"
+        "module: _call_impl _modules _parameters _buffers _replicate_for_data_parallel "
+        "_non_persistent_buffers_set"
     ): "modules' calls and names",
     "module: _forward_hooks _forward_pre_hooks": "whether `forward` may replay without its hooks",
     (

@@ -7,11 +7,16 @@ export const canvas = byId("canvas");
 export const scene = /** @type {SVGGraphicsElement} */ (canvas.firstElementChild);
 const MARGIN = 14;
 const LEGIBLE = 0.7;
-const camera = { x: 0, y: 0, scale: 1 };
+export const camera = { x: 0, y: 0, scale: 1 };
+// The canvas's size. Asking for it after each redraw would lay the page out twice.
+const view = { width: 0, height: 0 };
 let flight = 0;
+/** @type {(() => void) | null} How the picture was fitted, until the reader moves it or picks a box. */
+let refit = null;
 
 /** @param {Partial<typeof camera>} to */
-function jump(to) {
+export function jump(to) {
+  refit = null;
   cancelAnimationFrame(flight);
   Object.assign(camera, to);
   scene.setAttribute("transform", `translate(${camera.x},${camera.y}) scale(${camera.scale})`);
@@ -33,17 +38,49 @@ function glide(to) {
 
 /** @param {Area} area */
 function scaleToHold({ width, height }) {
-  return Math.min(
-    (canvas.clientWidth - 2 * MARGIN) / width,
-    (canvas.clientHeight - 2 * MARGIN) / height,
-  );
+  return Math.min((view.width - 2 * MARGIN) / width, (view.height - 2 * MARGIN) / height);
+}
+
+/** @param {number} least  The smallest scale. @param {Area} [wanted]  What to show if not all fits. By default, the top. */
+function fitAbove(least, wanted) {
+  const area = scene.getBBox();
+  const scale = Math.max(least, Math.min(1.25, scaleToHold(area)));
+  /** @param {number} room @param {number} start @param {number} length @param {number} middle */
+  const offset = (room, start, length, middle) => {
+    if (length * scale <= room - MARGIN) return (room - length * scale) / 2 - start * scale;
+    const [lowest, highest] = [room - MARGIN - (start + length) * scale, MARGIN - start * scale];
+    return Math.max(lowest, Math.min(highest, room / 2 - middle * scale));
+  };
+  const focus = wanted ?? area;
+  const top = wanted ? wanted.y + Math.min(wanted.height, view.height / scale - 60) / 2 : area.y;
+  const x = offset(view.width, area.x, area.width, focus.x + focus.width / 2);
+  jump({ x, y: offset(view.height, area.y, area.height, top), scale });
+  refit = () => fitAbove(least, wanted);
 }
 
 export function fit() {
-  const area = scene.getBBox();
-  const scale = Math.max(0.02, Math.min(1.25, scaleToHold(area)));
-  const x = (canvas.clientWidth - area.width * scale) / 2 - area.x * scale;
-  jump({ x, y: (canvas.clientHeight - area.height * scale) / 2 - area.y * scale, scale });
+  fitAbove(0.02);
+}
+
+/** @param {Area} [wanted] */
+export function fitLegibly(wanted) {
+  // On a narrow screen, the whole width of a first view is worth smaller text.
+  const across = (view.width - 2 * MARGIN) / scene.getBBox().width;
+  fitAbove(wanted ? LEGIBLE : Math.max(0.02, Math.min(LEGIBLE, across || 0)), wanted);
+}
+
+/** A resize keeps the middle of the view. In a notebook, the frame may have no size at first. */
+export function followSize() {
+  const measure = () => ({ width: canvas.clientWidth, height: canvas.clientHeight });
+  Object.assign(view, measure());
+  new ResizeObserver(() => {
+    const now = measure();
+    const [dx, dy] = [now.width - view.width, now.height - view.height];
+    Object.assign(view, now);
+    if (!dx && !dy) return;
+    if (refit) refit();
+    else jump({ x: camera.x + dx / 2, y: camera.y + dy / 2 });
+  }).observe(byId("stage"));
 }
 
 /** Move by a distance in the picture's own units. @param {number} dx @param {number} dy */
@@ -58,48 +95,13 @@ export function bringIntoSight(area) {
   const settle = (offset, start, length, room) =>
     Math.max(MARGIN, Math.min(offset + start * camera.scale, room - MARGIN - length * scale)) -
     start * scale;
-  const x = settle(camera.x, area.x, area.width, canvas.clientWidth);
-  glide({ x, y: settle(camera.y, area.y, area.height, canvas.clientHeight), scale });
+  const x = settle(camera.x, area.x, area.width, view.width);
+  glide({ x, y: settle(camera.y, area.y, area.height, view.height), scale });
 }
 
 /** @param {number} factor */
-export function zoom(factor, x = canvas.clientWidth / 2, y = canvas.clientHeight / 2) {
+export function zoom(factor, x = view.width / 2, y = view.height / 2) {
   const scale = Math.min(4, Math.max(0.02, camera.scale * factor));
   const ratio = scale / camera.scale;
   jump({ x: x - (x - camera.x) * ratio, y: y - (y - camera.y) * ratio, scale });
-}
-
-/** @param {(event: MouseEvent) => void} onClick  Hears of presses that were not drags. */
-export function followPointer(onClick) {
-  let travelled = 0;
-  /** @type {PointerEvent | null} */
-  let last = null;
-  canvas.addEventListener("pointerdown", (event) => {
-    [travelled, last] = [0, event];
-  });
-  addEventListener("pointermove", (event) => {
-    if (!event.buttons) last = null;
-    if (last?.pointerId !== event.pointerId) return;
-    const [dx, dy] = [event.clientX - last.clientX, event.clientY - last.clientY];
-    [travelled, last] = [travelled + Math.hypot(dx, dy), event];
-    jump({ x: camera.x + dx, y: camera.y + dy });
-  });
-  addEventListener("pointerup", () => {
-    last = null;
-  });
-  canvas.addEventListener("click", (event) => {
-    if (travelled < 5) onClick(event);
-    travelled = 0;
-  });
-  canvas.addEventListener("wheel", onWheel, { passive: false });
-}
-
-/** A pinch arrives as a wheel with Ctrl held. @param {WheelEvent} event */
-function onWheel(event) {
-  event.preventDefault();
-  const [dx, dy] = [event.deltaX, event.deltaY].map((delta) => delta * (event.deltaMode ? 24 : 1));
-  const { left, top } = canvas.getBoundingClientRect();
-  const factor = Math.exp(-Math.max(-25, Math.min(25, dy)) / 100);
-  if (event.ctrlKey || event.metaKey) zoom(factor, event.clientX - left, event.clientY - top);
-  else jump({ x: camera.x - dx, y: camera.y - dy });
 }
