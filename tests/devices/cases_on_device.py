@@ -1,6 +1,7 @@
 """Runs the cases of tests/cases with their tensors on an accelerator.
 
-usage: python -m devices.cases_on_device DEVICE [STEP], from tests/. It takes every STEP-th case.
+usage: python -m devices.cases_on_device DEVICE BACKEND [STEP], from tests/.
+It takes every STEP-th case.
 
 A default device would keep every program in Python, so torch's factories are replaced instead. A
 case that then fails in eager, as those with numpy do, is passed over.
@@ -16,10 +17,11 @@ from collections import Counter
 import fallbacks
 import torch
 from cases.run import judge, run
-from devices import mock
+from devices import mock_cuda
 from test_cases import CASES
 
 import graphtap
+from graphtap.backends.cuda import stretches
 
 FACTORIES = "arange empty eye full linspace ones rand randint randn randperm tensor zeros".split()
 
@@ -36,7 +38,7 @@ def make_on(device):
         setattr(torch, name, placed(getattr(torch, name)))
 
 
-def verdict_on(name):
+def verdict_on(name, backend):
     module, function = name.split(".")
     case = getattr(importlib.import_module(f"cases.{module}"), function)
     status, expected = run(case, lambda program: program, lambda result: ("ran", result))
@@ -45,7 +47,7 @@ def verdict_on(name):
     compiled = []
 
     def wrap(program):
-        compiled.append(graphtap.compile(program))
+        compiled.append(graphtap.compile(program, backend=backend))
         return compiled[-1]
 
     def report(actual):
@@ -56,17 +58,22 @@ def verdict_on(name):
     return run(fallbacks.forbidden()(case), wrap, report)
 
 
-def main(device, step="1"):
+def prepare(device):
     os.environ["GRAPHTAP_SYNC"] = "1"
     if device == "mock":
-        mock.install()
-    make_on(device)
+        mock_cuda.install()
+    stretches.FEWEST_OPS = 1  # so that small programs get CUDA graphs too
     torch.set_num_threads(1)
+
+
+def main(device, backend, step="1"):
+    prepare(device)
+    make_on(device)
     for module in ("graphtap.backends.plan_source", "graphtap.lowering.joint"):
         importlib.import_module(module)  # once, and not in each case's process
     counts = Counter()
     for name in CASES[:: int(step)]:
-        verdict, detail = verdict_on(name)
+        verdict, detail = verdict_on(name, backend)
         counts[verdict] += 1
         if verdict != "replayed":
             print(f"{verdict:12}{name}: {detail:.150}", flush=True)

@@ -148,6 +148,13 @@ const Tensor& resize_(const Tensor& self, at::IntArrayRef size, Format) {
   return self;
 }
 
+Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, at::IntArrayRef sizes,
+                    at::IntArrayRef strides) {
+  self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+  self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return self;
+}
+
 Tensor on_host(const Tensor& x) {
   if (x.is_cpu()) return x;
   Tensor view = at::from_blob(x.data_ptr(), x.sizes(), x.strides(), x.options().device(at::kCPU));
@@ -242,6 +249,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("unfold", at::native::unfold);
   m.impl("_reshape_alias", at::native::_reshape_alias);
   m.impl("set_.source_Tensor", at::native::set_tensor_);
+  m.impl("set_.source_Storage_storage_offset", set_storage);
 }
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<on_the_cpu>());

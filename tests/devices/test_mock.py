@@ -16,10 +16,19 @@ def python(*arguments):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
-def test_what_only_accelerators_do():
-    python("pytest", "-q", "-p", "no:cacheprovider", "devices/on_device.py")
+@pytest.mark.parametrize("module", ["on_device", "on_cuda_backend"])
+def test_what_only_accelerators_do(module):
+    python("pytest", "-q", "-p", "no:cacheprovider", f"devices/{module}.py")
 
 
-@pytest.mark.parametrize("step", ["6", pytest.param("1", marks=pytest.mark.slow)])
-def test_the_cases(step):
-    python("devices.cases_on_device", "mock", step)
+@pytest.mark.parametrize(
+    ("backend", "step"),
+    [("native", "8"), *(pytest.param(x, "1", marks=pytest.mark.slow) for x in ("native", "cuda"))],
+)
+def test_the_cases(backend, step):
+    python("devices.cases_on_device", "mock", backend, step)
+
+
+@pytest.mark.slow
+def test_a_slice_of_the_ops():
+    python("devices.ops_on_device", "mock", "cuda", "5")

@@ -20,9 +20,16 @@ if TYPE_CHECKING:
 
 Backend = str | Compiler | Claim
 
+
+def _compile_for_cuda(*args: Any, **kwargs: Any) -> Any:
+    from graphtap.backends.cuda import backend  # it imports the whole compiler
+
+    return backend.compile_graph(*args, **kwargs)
+
+
 # By name, functions (GraphModule, example_inputs, *, frozen) -> callable. "reference" takes calls,
 # not ATen ops.
-BUILT_IN: dict[str, Callable[..., Any]] = {"native": compile_graph}
+BUILT_IN: dict[str, Callable[..., Any]] = {"native": compile_graph, "cuda": _compile_for_cuda}
 NAMES = (*BUILT_IN, "reference")
 LEVELS = ("aten", "module")
 

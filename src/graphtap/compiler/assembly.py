@@ -84,6 +84,7 @@ class _Uses:
         views = leaves([outputs, [(call.args, call.kwargs) for call in calls]], View)
         parts = [view for view in views if view != view.buffer.view]
         self.addressed = set(places([parts, [kernel.arguments for kernel in kernels]]))
+        self.addressed.update(place for call in calls if call.is_kernel for place in call.reads)
         written = (
             x
             for task in tasks

@@ -19,7 +19,7 @@ from graphtap.compiler.passes.overwriting import overwritable
 from graphtap.compiler.passes.stores import Stores
 from graphtap.compiler.plan import Plan
 from graphtap.compiler.restarts import resuming
-from graphtap.compiler.target import Target
+from graphtap.compiler.target import Launch, Target
 
 
 def compile_plan(
@@ -58,7 +58,7 @@ def _tasks(procedure: Procedure, target: Target) -> Iterator[Task]:
     for operation in procedure.operations:
         if isinstance(operation, Loop | LibraryCall | Chain):
             launch = target.render(operation, stores.of(operation))
-            if isinstance(operation, Loop):
+            if isinstance(operation, Loop) and isinstance(launch, Launch):
                 launch.overwritable = overwritable(operation)
             yield launch
         elif isinstance(operation, HostCall):

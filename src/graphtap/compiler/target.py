@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from graphtap.compiler.ir.operations import Argument, Chain, LibraryCall, Loop
+from graphtap.compiler.ir.operations import Argument, Chain, HostCall, LibraryCall, Loop
 from graphtap.compiler.ir.sizes import Size
 from graphtap.compiler.ir.values import Buffer, View
 
@@ -80,10 +80,14 @@ class Target(ABC):
     # Where its plans run. If not, a slow kernel is better than none, and nothing has eager's
     # strides: inputs and outputs are contiguous.
     has_aten = True
+    can_give_up = True  # when a kernel meets data that it leaves to ATen
 
     @abstractmethod
     def threads(self) -> int:
         """How many threads share a kernel. This may affect a plan's speed, but not its results."""
+
+    def is_better_on_aten(self, loop: Loop) -> bool:
+        return False
 
     def library_copy(self, source: View, output: View) -> LibraryCall | None:
         """A hand-written kernel for this copy, if one is faster than a generated loop."""
@@ -94,8 +98,13 @@ class Target(ABC):
         return None
 
     @abstractmethod
-    def render(self, operation: Loop | LibraryCall | Chain, stored: Collection[Buffer]) -> Launch:
-        """The operation as a kernel. Of the buffers that it computes, it must write `stored`."""
+    def render(
+        self, operation: Loop | LibraryCall | Chain, stored: Collection[Buffer]
+    ) -> Launch | HostCall:
+        """The operation as a kernel for the executor's threads, or as a call that launches one.
+
+        Of the buffers that it computes, it must write `stored`.
+        """
 
     @abstractmethod
     def load(self, kernels: Mapping[str, KernelSource]) -> Mapping[str, int]:

@@ -73,7 +73,9 @@ class Executable:
 
     @property
     def notes(self) -> list[str]:
-        return [backend.note for backend in self._steps.backends.values() if backend.note]
+        stages = self._steps.backends.values()
+        notes = [f"some calls are made one by one: {stage.note}" for stage in stages if stage.note]
+        return [*notes, *dict.fromkeys(note for stage in stages for note in stage.backend_notes)]
 
     @property
     def stages(self) -> list[tuple[list[Node], BackendStage | None, Activity | None]]:

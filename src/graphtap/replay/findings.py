@@ -138,8 +138,7 @@ def describe_trace(trace: Trace) -> Iterator[str]:
     for node in specialised[:_MOST_SPECIALISED]:
         yield f"{named(node.args[0])} is specialised to {show_leaf(node.args[1])} at {node.source}"
     if executable := trace.wiring.executable:
-        for note in executable.notes:
-            yield f"some calls are made one by one: {note}"
+        yield from executable.notes
 
 
 def _seconds(within: InnerFrames) -> Seconds:

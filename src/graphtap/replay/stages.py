@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from graphtap import _C
+from graphtap.backends.notes import noting_in
 from graphtap.errors import CheckFailedError, warn_of_fallback
 from graphtap.lowering import LoweringError, Segment
 from graphtap.monitor import Recording
@@ -48,6 +49,7 @@ class BackendStage:
     ) -> None:
         self.segment = segment
         self.note = ""  # why its calls are made one by one, if they are
+        self.backend_notes: list[str] = []
         self.is_final = False  # the replay commits with it, and has not saved what it writes
         self._recording, self._options = recording, options
         self._frozen, self._written = frozen, written
@@ -112,7 +114,9 @@ class BackendStage:
             if self._plans is not tried or self.note:  # another thread came first
                 return None if self._plans is tried else self._plans[-1]
             try:
-                if plan := self._get_plan(inputs, may_compile):
+                with noting_in(self.backend_notes):
+                    plan = self._get_plan(inputs, may_compile)
+                if plan:
                     self._plans = [*tried, plan]
                 return plan
             except CheckFailedError:

@@ -42,6 +42,9 @@ class CpuTarget(Target):
     def threads(self) -> int:
         return cores.thread_count()
 
+    def is_better_on_aten(self, loop: Loop) -> bool:
+        return any(statement.calls_libm for statement in loop.statements)
+
     def library_copy(self, source: View, output: View) -> LibraryCall | None:
         return transposition(source, output)
 

@@ -38,7 +38,7 @@ class Builder:
         self.node: Node  # the one being lowered
 
     def add(self, operation: Operation) -> None:
-        if isinstance(operation, Loop) and any(s.calls_libm for s in operation.statements):
+        if isinstance(operation, Loop) and self.target.is_better_on_aten(operation):
             self.aten_is_faster()
         self.operations.append(operation)
         if not (isinstance(operation, HostCall) and operation.is_scalar):

@@ -23,6 +23,8 @@ def check_numbers(
     b: Builder, args: Sequence[object], kwargs: Mapping[str, object], results: object
 ) -> None:
     """Makes the plan give up if a float that varies by call does not fit the op's results."""
+    if not b.target.can_give_up:
+        return
     assert isinstance(b.node.target, OpOverload)
     dtypes = {x.dtype for x in leaves(results, View)}
     dtype = next((dtype for dtype in NARROW_FLOATS if dtype in dtypes), None)

@@ -199,6 +199,7 @@ class HostCall:
     mutates: list[Place] = field(default_factory=list)
     is_view: bool = False  # that may be returned
     is_scalar: bool = False  # it only computes a number, so it may be hoisted
+    is_kernel: bool = False  # it launches one, which relies on its tensors' layouts
     effect: str | None = None  # its node's name, if it must not be made twice: see restarts.py
 
     @cached_property

@@ -1,0 +1,145 @@
+"""All that this backend asks of CUDA. Tests put a driver for a mock accelerator in its place."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+Dim2 = tuple[int, int]
+Function = Callable[[int, Dim2, Sequence[int]], None]  # launches (blocks, their shape, arguments)
+
+# Eager rounds after every op, so a product and a sum must not be contracted.
+NVRTC_FLAGS = ("--std=c++17", "--fmad=false")
+
+
+def _checked(results: Sequence[Any]) -> Any:
+    """cuda.bindings returns a status first."""
+    status, *rest = results
+    if status.value:
+        raise RuntimeError(f"CUDA failed with {status.name}")
+    return rest[0] if rest else None
+
+
+def compile_for(source: str, capability: tuple[int, int]) -> bytes:
+    """A cubin. It needs no GPU."""
+    from cuda.bindings import nvrtc
+
+    flags = [flag.encode() for flag in NVRTC_FLAGS]
+    flags.append(b"--gpu-architecture=sm_%d%d" % capability)
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        if status.value:
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise RuntimeError(f"NVRTC failed: {log.decode(errors='replace')[:1000]}")
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class Driver:
+    """For one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._pool: Any = None
+        self._first_graph: Any = None
+        self._side_stream: Any = None
+        self._last_stream: Any = None
+
+    def load(self, source: str, names: Sequence[str]) -> list[Function]:
+        from cuda.bindings import driver
+
+        cubin = compile_for(source, torch.cuda.get_device_capability(self.device))
+        with torch.cuda.device(self.device):
+            torch.cuda.current_stream().query()  # which makes the device's context current
+            module = _checked(driver.cuModuleLoadData(cubin))
+        found = (_checked(driver.cuModuleGetFunction(module, name.encode())) for name in names)
+        return [functools.partial(self._launch, function) for function in found]
+
+    def _launch(self, function: object, blocks: int, shape: Dim2, words: Sequence[int]) -> None:
+        """A kernel has one parameter, which is an array of words."""
+        from cuda.bindings import driver
+
+        array = (ctypes.c_int64 * len(words))(*words)
+        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(array))
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream().cuda_stream
+            geometry = (blocks, 1, 1, *shape, 1)
+            address = ctypes.addressof(parameters)
+            _checked(driver.cuLaunchKernel(function, *geometry, 0, stream, address, 0))
+
+    def can_capture(self) -> bool:
+        """Not while the user captures a graph of their own."""
+        return not torch.cuda.is_current_stream_capturing()
+
+    def settings(self) -> Hashable:
+        """What a graph keeps as it was, though ATen would read it on each call."""
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        return (
+            matmul.fp32_precision,
+            matmul.allow_fp16_reduced_precision_reduction,
+            matmul.allow_bf16_reduced_precision_reduction,
+            cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+            cudnn.deterministic,
+            torch.are_deterministic_algorithms_enabled(),
+        )
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that repeats the work, which is not done now.
+
+        What the work allocates comes from a pool that all graphs share.
+        """
+        with torch.cuda.device(self.device):
+            if self._side_stream is None:
+                self._side_stream = _stream_for_capturing()
+            self._pool = self._pool or torch.cuda.graph_pool_handle()
+            graph = torch.cuda.CUDAGraph()
+            # `torch.cuda.graph` would wait for the device, and empty the allocator's cache.
+            with torch.cuda.stream(self._side_stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        # The allocator retires a pool with its last graph, and refuses to use it again.
+        self._first_graph = self._first_graph or graph
+        return graph.replay
+
+    def take_turn(self) -> None:
+        """Makes the current stream wait for the one that last used the pool."""
+        stream = torch.cuda.current_stream(self.device)
+        if self._last_stream is not None and self._last_stream != stream:
+            stream.wait_stream(self._last_stream)
+        self._last_stream = stream
+
+    def release_pool(self) -> None:
+        """Once its graphs are dropped."""
+        torch.cuda.synchronize(self.device)
+        self._pool = self._first_graph = None
+        torch.cuda.empty_cache()
+
+
+def _stream_for_capturing() -> torch.cuda.Stream:
+    """cuBLAS makes a workspace for a stream on first use, which must not be in the pool."""
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    with torch.cuda.stream(stream):
+        square = torch.zeros(8, 8, dtype=torch.float32, device="cuda")
+        torch.addmm(square[0], square @ square, square)
+    return stream
+
+
+# By the type of device.
+DRIVERS: dict[str, Callable[[torch.device], Driver]] = {"cuda": Driver}
+
+
+@functools.cache
+def driver_for(device: torch.device) -> Driver:
+    return DRIVERS[device.type](device)

@@ -1,0 +1,78 @@
+"""Runs torch's own samples of its ops on an accelerator, replayed and in eager.
+
+usage: python -m devices.ops_on_device DEVICE BACKEND [STEP], from tests/. It takes every STEP-th op.
+
+An op's samples are one program, so that they are compiled together. One that eager cannot run on
+the device, or that is not repeatable there, is passed over.
+"""
+
+import json
+import sys
+import warnings
+from collections import Counter
+
+import fallbacks
+import torch
+from compiler.test_op_samples import TOLERANCES, cases, op_infos
+from devices.cases_on_device import prepare
+
+import graphtap
+
+DTYPES = (torch.float32, torch.bfloat16, torch.int64)
+CALLS = 4  # one is recorded, one runs plainly, one is captured, and one launches a graph
+
+
+def on_host(results):
+    return [x.detach().cpu() for x in results]
+
+
+def runnable_samples(op, device):
+    for dtype in (each for each in DTYPES if op.supports_dtype(each, "cpu")):
+        for function, tensors, _ in cases(op, dtype):
+            try:
+                tensors = [x.to(device) for x in tensors]
+                expected = on_host(function(*tensors))
+                torch.testing.assert_close(on_host(function(*tensors)), expected, equal_nan=True)
+            except Exception:
+                continue
+            yield function, tensors, expected, dtype
+
+
+def verdict_on(op, device, backend):
+    torch.manual_seed(0)
+    samples = list(runnable_samples(op, device))
+    if not samples:
+        return "passed over", ""
+    functions, inputs, expected, dtypes = zip(*samples)
+    fast = graphtap.compile(
+        lambda inputs: [function(*tensors) for function, tensors in zip(functions, inputs)],
+        backend=backend,
+    )
+    try:
+        for _ in range(CALLS):
+            with fallbacks.forbidden():
+                results = fast(inputs)
+            for found, right, dtype in zip(results, expected, dtypes):
+                tolerances = TOLERANCES.get(dtype, TOLERANCES[torch.float32])
+                torch.testing.assert_close(on_host(found), right, equal_nan=True, **tolerances)
+    except Exception as error:
+        return "wrong", " ".join(repr(error).split())
+    return "replayed" if graphtap.explain(fast).hits else "right", ""
+
+
+def main(device, backend, step="1"):
+    prepare(device)
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("error", graphtap.GraphtapWarning)
+    counts = Counter()
+    for name, op in list(op_infos().items())[:: int(step)]:
+        verdict, detail = verdict_on(op, device, backend)
+        counts[verdict] += 1
+        if verdict == "wrong":
+            print(f"{name}: {detail:.300}", flush=True)
+    print(json.dumps(counts))
+    sys.exit(not counts["replayed"] or counts["wrong"] > 0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
