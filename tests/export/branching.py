@@ -281,3 +281,50 @@ def range_of_a_size():
         return state
 
     return _resized(program)
+
+
+def branch_at_the_end_of_a_loop():
+    def program(x):
+        while True:
+            x = x * 0.9 if x[0] > 0 else x * 0.8
+            if x.abs().max() < 0.2:
+                return x
+            x = x / 2 if x[1] > x[2] else x / 3
+
+    return _scaled(program)
+
+
+def list_with_no_last_item():
+    def program(x):
+        steps = [x]
+        while x.abs().max() > 0.5:
+            steps.append(x := steps[-1] / 2)
+        return torch.stack(steps, dim=-1)
+
+    return *_scaled(program)[:3], [ones(3) * 1e15, ones(3) * 5, ones(3) * 0]
+
+
+def list_that_is_counted():
+    def program(x):
+        steps = [x]
+        while x.abs().max() > 0.5 and len(steps) < 5:
+            steps.append(x := x / 2)
+        return torch.cat(steps)
+
+    return _scaled(program, ones(3) * 9)
+
+
+def rows_of_a_tensor():
+    cell = nn.RNNCell(2, 2)
+
+    def program(x):
+        states = [torch.zeros(2)]
+        for row in x:
+            states.append(cell(row, states[-1]))
+        return torch.stack(states)
+
+    return _resized(program)
+
+
+def sum_of_a_generator():
+    return _scaled(lambda x: sum((x * i for i in range(int(x[0].clamp(0, 99)))), x))

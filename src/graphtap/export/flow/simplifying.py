@@ -163,10 +163,11 @@ def _share_tails(start: Segment, outside: Outside) -> None:
             continue
         later = set(paths.reachable([point]))
         dominated = later - set(paths.reachable([start], partial(_successors_but, point)))
-        arms: list[Any] = [each for each in segments if each not in dominated]
-        for count in range(_common_length(arms) if len(arms) > 1 else 0, 0, -1):
-            if _Tail(arms, count, outside).share():
-                break
+        for goes_back in (False, True):  # a loop would get a second way in, if these were mixed
+            arms: list[Any] = [each for each in segments if (each in dominated) == goes_back]
+            for count in range(_common_length(arms) if len(arms) > 1 else 0, 0, -1):
+                if _Tail(arms, count, outside).share():
+                    break
 
 
 def _successors_but(excluded: Point, point: Point) -> list[Point]:

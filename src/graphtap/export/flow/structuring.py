@@ -113,6 +113,8 @@ class _Builder:
             if key not in outputs:
                 outputs[key] = self._value(node, variable, scope.pending, values), values
             scope.variables[variable] = outputs[key][0]
+        if len(scope.pending) == 1:
+            scope.variables[NEXT] = self.numbers[scope.pending[0]]
         node.result = node.outputs = tuple(output for output, _ in outputs.values())
         node.regions = tuple(
             Region(arm.nodes, (), tuple(values[i] for _, values in outputs.values()), shapes[i])
