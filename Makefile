@@ -81,9 +81,17 @@ fuzz: install
 	$(BIN)/pytest -n 2 -m slow tests/replay/test_generated_programs.py tests/lowering tests/serialize
 	$(BIN)/pytest -n 2 -m slow tests/compiler/test_random_programs.py tests/compiler/test_growth.py
 
-exports: install
-	$(BIN)/pytest -n 2 -p no:logging -m slow tests/export
+VISION := build/vision
+exports: install $(VISION)/.ready
+	$(BIN)/pytest -n 2 -p no:logging -m slow tests/export tests/cli
+	$(VISION)/bin/python -m pytest -p no:logging -m slow tests/export/test_detection.py
 	$(BIN)/python benchmarks/exports.py
+
+# torchvision is built for one version of torch, so it has an environment of its own.
+$(VISION)/.ready:
+	$(PYTHON) -m venv $(VISION)
+	$(VISION)/bin/$(PIP_INSTALL) torch==2.14.1 torchvision==0.29.1 pytest --editable ".[onnx]"
+	touch $@
 
 # The other Pythons, each with a CPU build of torch from conda-forge: the oldest that we support, and the newest, too.
 PYTHONS := 3.12 3.13 3.14

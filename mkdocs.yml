@@ -26,6 +26,8 @@ nav:
       - guides/training.md
       - guides/accelerators.md
       - guides/export.md
+      - guides/control-flow.md
+      - guides/decoders.md
       - guides/extensions.md
       - guides/functions.md
       - guides/subclasses.md
@@ -47,3 +49,4 @@ nav:
       - internals/native.md
       - internals/kernels.md
       - internals/plan-cache.md
+      - internals/export.md

@@ -211,9 +211,23 @@ def test_bench_fails_on_a_wrong_result(cli, monkeypatch, fault):
 
 
 def test_export(cli):
-    status, out, _ = cli("export net.py:Net -i 3x4 -o m.pt2")
-    assert status == 0 and "verified" in out
-    assert torch.export.load("m.pt2").module()(torch.ones(3, 4)).shape == (3, 2)
+    status, out, _ = cli("export net.py:Net -i 3x4 --dynamic x=rows,_ -o m.pt2")
+    assert status == 0 and "verified" in out and "dimension rows" in out
+    assert torch.export.load("m.pt2").module()(torch.ones(5, 4)).shape == (5, 2)
+
+
+@pytest.mark.slow
+def test_the_export_of_a_hub_model_takes_what_its_tokenizer_makes(cli):
+    import onnxruntime
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    status, out, _ = cli(f"export {name} -o m.onnx --opset 18 --json")
+    assert status == 0 and json.loads(out)["dimensions"]["length"] == [1, 512]
+    session, model = onnxruntime.InferenceSession("m.onnx"), hf.AutoModel.from_pretrained(name)
+    for texts in (["one"], ["a", "longer text, with padding beside it", "b c"]):
+        batch = hf.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+        got = session.run(None, {key: tensor.numpy() for key, tensor in batch.items()})[0]
+        torch.testing.assert_close(torch.tensor(got), model(**batch)[0], rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -236,6 +250,10 @@ def test_export(cli):
         ("show net.py:Net -o absent/g.html", "no folder absent"),
         ("show net.py:Net --depth -1", "0 or more"),
         ("export net.py:Net -o m.html", ".onnx"),
+        ("export net.py:Net -o m.pt2 --dynamic x", "x=batch"),
+        ("export net.py:Net -o m.pt2 -i 3x4 --dynamic y=rows", "the arguments are x"),
+        ("export net.py:Net -o m.pt2 --opset 18", "only ONNX"),
+        ("export net.py:Net -o m.pt2 --static --dynamic x=rows", "contradict"),
         ("run --steps 0 net.py", "the first step is 1"),
         ("run absent.py", "no such file"),
         ("draw", "invalid choice"),
