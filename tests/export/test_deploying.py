@@ -1,6 +1,9 @@
 """What a deployer asks of a file: its names, its opset, and the sizes that it takes."""
 
 import copy
+import math
+import re
+from pathlib import Path
 
 import onnx
 import pytest
@@ -217,3 +220,51 @@ def test_what_is_written_can_be_state_in_core_ml(is_branching, tmp_path):
     for x in (torch.rand(3), -torch.rand(3), torch.rand(3)):
         got = program.predict({"x": x.numpy()}, state)["output"]
         torch.testing.assert_close(torch.tensor(got), model(x, cache), rtol=0, atol=3e-3)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*The other path is not in the file")
+@torch.no_grad()
+def test_greedy_generate_is_one_file(tmp_path):
+    model, path = tiny_llama(), tmp_path / "m.onnx"
+
+    def generate(ids, mask):
+        options = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+        return model.generate(ids, attention_mask=mask, **options)
+
+    ids = torch.randint(1, 30, (2, 5))
+    dynamic = {"*": ["batch", "length"]}
+    graphtap.capture(generate, (ids, torch.ones_like(ids)), dynamic=dynamic).save(path)
+    run, counts = load(path), set()
+    for batch, length in [(1, 1), (3, 9), (2, 20), *[(1, 4)] * 12]:
+        ids, mask = torch.randint(1, 30, (batch, length)), torch.ones(batch, length).long()
+        mask[1:, : length // 2] = 0
+        assert torch.equal(tokens := run(ids, mask)[0], generate(ids, mask))
+        counts.add(tokens.shape[1] - length)
+    assert 12 in counts and len(counts) > 1  # some stop early
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*The other path is not in the file")
+def test_the_guide_to_decoders(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/guides/decoders.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    with torch.no_grad():
+        exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), scope := {})
+    prompt = torch.tensor(scope["tokens"][:, :-8])
+    wanted = scope["generate"](prompt, torch.ones_like(prompt))
+    assert scope["tokens"].tolist() == wanted[:, : prompt.shape[1] + 8].tolist()
+    assert torch.equal(load(tmp_path / "generate.onnx")(prompt, torch.ones_like(prompt))[0], wanted)
+
+
+@slow
+def test_a_size_may_equal_the_one_that_it_is_padded_to(tmp_path):
+    def padded(x):
+        result = x.new_zeros(3, *(math.ceil(size / 4) * 4 for size in x.shape[1:]))
+        result[:, : x.shape[1], : x.shape[2]].copy_(x)
+        return result
+
+    graph = graphtap.capture(padded, torch.rand(3, 5, 6), dynamic={"x": [None, "h", "w"]})
+    graph.save(tmp_path / "m.onnx")
+    for size in [(8, 4), (4, 7), (9, 8)]:
+        assert_runs_like(tmp_path / "m.onnx", padded, torch.rand(3, *size))

@@ -12,6 +12,7 @@ from torch import Tensor
 from graphtap.errors import ExportError
 from graphtap.export import dataflow, extensions
 from graphtap.export.dimensions import Dimensions
+from graphtap.export.flow.paths import RULED_OUT
 from graphtap.export.format import Format
 from graphtap.export.hooks import hook_of
 from graphtap.export.interface import Interface
@@ -101,7 +102,7 @@ def of_unexplored(interface: Interface) -> list[str]:
     found = (
         f"{place_of(node)}: the other path is not in the graph, since {reason}"
         for node, reason in interface.unexplored.items()
-        if node.kind == "check" and not node.args[2:]
+        if node.kind == "check" and not node.args[2:] and reason != RULED_OUT
     )
     return list(dict.fromkeys(found))
 
@@ -138,6 +139,7 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
         f"{place_of(node)}: {what}. The file fails where the program takes another path"
         + unexplored.get(node, "")
         for node, what in checks
+        if tracer.interface.unexplored.get(node) != RULED_OUT
     ]
     found += [
         f"{place_of(node)}: the file goes on where the program raises {node.args[2]}"

@@ -17,6 +17,7 @@ from graphtap.graph.relations import is_relation
 
 _SMALL = 64  # sizes below this are tried one by one, to find the least
 _LARGEST = 2**31 - 1
+_ASK_FOR_STRIDES = ("in meta_copy_", "in _special_op_to_decompose_cia")  # functions of torch's
 
 
 class Dimensions:
@@ -46,7 +47,8 @@ class Dimensions:
             if isinstance(size, sympy.Symbol):
                 self.examples[size] = value.shape[dim]
         shapes = inputs[0].fake_mode.shape_env if self.names else None
-        self._guards = [shapes.replace(guard.expr) for guard in shapes.guards] if shapes else []
+        guards = [guard for guard in shapes.guards if not _is_on_strides(guard)] if shapes else []
+        self._guards = [shapes.replace(guard.expr) for guard in guards] if shapes else []
 
     def _named(self) -> Iterator[tuple[Value, int, object]]:
         for value, shape in zip(self._values, self.shapes):
@@ -130,6 +132,12 @@ class Dimensions:
     def show(self, condition: Any) -> str:
         named = condition.xreplace({size: sympy.Symbol(name) for size, name in self.names.items()})
         return f"{named.lhs} {named.rel_op} {named.rhs}" if named.is_Relational else str(named)
+
+
+def _is_on_strides(guard: Any) -> bool:
+    """Whether it says only that a view is not dense. The ops for that case hold for both."""
+    differs = isinstance(guard.expr, sympy.Ne) and all(x.free_symbols for x in guard.expr.args)
+    return differs and any(name in str(guard.sloc) for name in _ASK_FOR_STRIDES)
 
 
 def _always_holds(condition: object, spans: Mapping[object, tuple[int, int | None]]) -> bool:

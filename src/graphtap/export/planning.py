@@ -28,6 +28,7 @@ from graphtap.export.blocks import (
     Size,
     Type,
     Wire,
+    blocks_of,
     unpacked,
 )
 from graphtap.export.format import Format
@@ -156,7 +157,10 @@ class Planner:
             last = self._fill(first, nodes, _keys(outputs))
             types = [_as_result(last.known(value)) for value in outputs]
             self._close(last, _keys(outputs), hands_on=False)
-        return Body(scope.steps, [last.give(value, type) for value, type in zip(outputs, types)])
+        body = Body(scope.steps, [last.give(value, type) for value, type in zip(outputs, types)])
+        for block in list(blocks_of(body))[1:]:
+            _untie_what_passes_through(block)
+        return body
 
     def checks(self) -> dict[Node, bool]:
         """For each call that assumes something, whether any inputs can break that.
@@ -314,6 +318,19 @@ class Planner:
         wires = _given(open, initial, knowns)
         scope.steps.append(Loop(node, predicate, (body,), outputs, wires, parameters))
         return _OpenBlock(scope, self._outside)
+
+
+def _untie_what_passes_through(block: Block) -> None:
+    """Such a wire may carry the zeros that stand for a result which nothing reads, of any size."""
+    read: set[Value] = set()
+    for step in reversed(block.steps):
+        if isinstance(step, Node):
+            read |= _keys(_reads(step))
+        elif step.value.written_as in read:
+            read |= _keys(leaves(step.source, Value))
+    for i, (value, _, example) in enumerate(block.inputs):
+        if value not in read:
+            example.dims = tuple(name and f"passed{i}_{d}" for d, name in enumerate(example.dims))
 
 
 def _given(open: _OpenBlock, sources: list[Any], knowns: list[Known]) -> list[Wire]:

@@ -14,7 +14,15 @@ from graphtap.errors import ExportError
 from graphtap.export import cases, python_state, reference
 from graphtap.export.flow import relays
 from graphtap.export.flow.forcing import DATA, STATE, Halt, Line, Run, line_of
-from graphtap.export.flow.paths import PREDICATE, Branch, DeadEnd, Point, Segment, Variable
+from graphtap.export.flow.paths import (
+    PREDICATE,
+    RULED_OUT,
+    Branch,
+    DeadEnd,
+    Point,
+    Segment,
+    Variable,
+)
 from graphtap.export.flow.piles import Join
 from graphtap.export.flow.routes import Route
 from graphtap.export.flow.snapshots import Name, Snapshot
@@ -107,6 +115,9 @@ class Explorer:
         """Inputs that may take an arm, and whether to force it if they do not."""
         route, predicate = self._routes[branch], branch.examples[PREDICATE]
         case = route.case
+        if route.has_tested(predicate):
+            branch.arms.setdefault(outcome, DeadEnd(RULED_OUT))
+            return
         # An arm's calls may hold only for the sizes that lead to it.
         if numbers := _sizes_compared(predicate):
             others = cases.other_sizes(self._interface, case, numbers)
@@ -279,7 +290,8 @@ class Explorer:
 
     def _way_on(self, branch: Branch, outcome: bool) -> bool:
         """A run ends where it meets what is known, except that the example's must give a result."""
-        if outcome in branch.arms and not self._is_example:
+        is_known = _is_settled(branch, outcome) or (self._is_forced and outcome in branch.arms)
+        if is_known and not self._is_example:
             raise Halt
         return outcome
 

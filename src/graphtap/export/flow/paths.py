@@ -45,6 +45,9 @@ class Segment(Point):
         return [self.next]
 
 
+RULED_OUT = "an earlier test of the same sizes rules it out"
+
+
 class DeadEnd(NamedTuple):
     """An arm that gives no result."""
 

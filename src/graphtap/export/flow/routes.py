@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +10,7 @@ from graphtap.export.reference import Case
 from graphtap.graph import Graph, Value, evaluator
 from graphtap.graph.modes import current_mode
 from graphtap.graph.restoring import restoring
+from graphtap.graph.trees import map_tree
 
 
 class Route(NamedTuple):
@@ -17,6 +18,10 @@ class Route(NamedTuple):
     outcomes: tuple[bool, ...] = ()  # of the branches on the way
     graph: Graph = Graph()  # of a run that got there
     tests: tuple[tuple[Value, bool], ...] = ()  # the predicates on sizes among them, and outcomes
+
+    def has_tested(self, predicate: Value) -> bool:
+        """Whether a branch on the way asked the same of the same tensors' sizes."""
+        return any(_formula(test) == _formula(predicate) for test, _ in self.tests)
 
     def takes(self, case: Case, predicate: Value, outcome: bool) -> bool:
         """Whether the case has the sizes for the way there, and for that outcome at its end.
@@ -37,3 +42,14 @@ class Route(NamedTuple):
         except Exception:
             return False
         return True
+
+
+def _formula(leaf: Any) -> object:
+    if type(leaf) is not Value:
+        return leaf
+    if leaf.is_tensor:
+        return leaf.first if not leaf.node.writes else leaf
+    node = leaf.node
+    if node.target is None or "random" in node.marks:
+        return leaf
+    return node.target, map_tree(_formula, (node.args, node.kwargs)), node.outputs.index(leaf)

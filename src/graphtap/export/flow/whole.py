@@ -42,6 +42,8 @@ def explored(
             break
         lessons.open_lines |= lines
         best = _joined(interface, exploring.explore(interface, lessons, given))
+    if best is not interface:
+        _require_example(best)
     return best
 
 
@@ -78,7 +80,6 @@ def _joined(original: Interface, explorer: Explorer) -> Interface:
     interface.unexplored, interface.other_cases = reasons, explorer.other_cases
     places = {key: place for run in explorer.runs for key, place in run.journal.places.items()}
     interface.python_state = [(place.read, place.write) for place in places.values()]
-    _require_example(interface)
     return interface
 
 
