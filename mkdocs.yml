@@ -27,6 +27,8 @@ nav:
       - guides/training.md
       - guides/accelerators.md
       - guides/export.md
+      - guides/control-flow.md
+      - guides/decoders.md
       - guides/bundles.md
       - guides/extensions.md
       - guides/functions.md
@@ -49,5 +51,6 @@ nav:
       - internals/native.md
       - internals/kernels.md
       - internals/plan-cache.md
-      - internals/bundles.md
       - internals/cuda.md
+      - internals/export.md
+      - internals/bundles.md
