@@ -23,6 +23,8 @@ from test_cases import CASES
 import graphtap
 from graphtap.backends.cuda import stretches
 
+# The mock's own layer norm is torch's composite one, which is far off here.
+UNLIKE_ON_THE_MOCK = {"contracts.norm_of_a_constant_row"}
 FACTORIES = "arange empty eye full linspace ones rand randint randn randperm tensor zeros".split()
 
 
@@ -72,7 +74,8 @@ def main(device, backend, step="1"):
     for module in ("graphtap.backends.plan_source", "graphtap.lowering.joint"):
         importlib.import_module(module)  # once, and not in each case's process
     counts = Counter()
-    for name in CASES[:: int(step)]:
+    left_out = UNLIKE_ON_THE_MOCK if (device, backend) == ("mock", "cuda") else ()
+    for name in (name for name in CASES[:: int(step)] if name not in left_out):
         verdict, detail = verdict_on(name, backend)
         counts[verdict] += 1
         if verdict != "replayed":

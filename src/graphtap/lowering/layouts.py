@@ -151,7 +151,7 @@ def _needs_trial(op: Op, args: object, kwargs: object) -> bool:
     if facts_of(op).may_draw or op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
         return False
     tensors = leaves((args, kwargs), Tensor)
-    return all(tensor.device.type == "cpu" for tensor in tensors) and not all(
+    return all(tensor.device != _META for tensor in tensors) and not all(
         map(_is_contiguous_now, tensors)
     )
 
@@ -173,7 +173,7 @@ def _tried_on_zeros(op: Op, args: Sequence[object], kwargs: dict[str, object]) -
             return _example(leaf)
         shape, strides = list(map(_example, leaf.shape)), list(map(_example, leaf.stride()))
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
-        return torch.zeros(span, dtype=leaf.dtype, device="cpu").as_strided(shape, strides)
+        return torch.zeros(span, dtype=leaf.dtype, device=leaf.device).as_strided(shape, strides)
 
     with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast(), torch.no_grad():
         try:
