@@ -239,7 +239,8 @@ def test_greedy_generate_is_one_file(tmp_path):
     for batch, length in [(1, 1), (3, 9), (2, 20), *[(1, 4)] * 12]:
         ids, mask = torch.randint(1, 30, (batch, length)), torch.ones(batch, length).long()
         mask[1:, : length // 2] = 0
-        assert torch.equal(tokens := run(ids, mask)[0], generate(ids, mask))
+        tokens = run(ids, mask)[0]
+        assert torch.equal(tokens, generate(ids, mask))
         counts.add(tokens.shape[1] - length)
     assert 12 in counts and len(counts) > 1  # some stop early
 

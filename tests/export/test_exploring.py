@@ -54,6 +54,12 @@ def test_what_an_arm_changes_is_undone(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_an_arm_may_call_a_module_that_the_example_does_not():
+    layer = nn.Linear(3, 3)
+    graph = graphtap.capture(lambda x: x if x.sum() > 0 else nn.Sequential(layer)(x), TAKEN)
+    torch.testing.assert_close(graph.explore()(OTHER), layer(OTHER))
+
+
 def lasting_effects(folder, notes, generator):
     return {
         "open": lambda x: open(folder / "log", "w").close(),
@@ -85,6 +91,23 @@ def test_an_arm_does_nothing_that_would_last(name, tmp_path, caplog):
     torch.testing.assert_close(graph(TAKEN), program(TAKEN))
     with pytest.raises(CheckFailedError, match=r"test_exploring\.py:\d+"):
         graph(OTHER)
+
+
+def test_an_export_leaves_no_trace_of_other_sizes_or_arms(tmp_path, capfd):
+    notes = Notes()
+
+    def program(x):
+        if len(x) > 1:
+            (tmp_path / "log").touch()
+        if x.sum() < 0:
+            print("negative")
+            notes.seen.append(1)
+        return x * 2
+
+    graph = graphtap.capture(program, torch.ones(1), dynamic={"x": ["n"]})
+    with pytest.warns(GraphtapWarning):
+        assert "negated" in graph.save(tmp_path / "m.pt2").variations
+    assert not (tmp_path / "log").exists() and not notes.seen and not capfd.readouterr().out
 
 
 def test_an_arm_that_only_raises_is_an_assertion(tmp_path):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphtap.export import dataflow, reference
-from graphtap.export.flow import whole
+from graphtap.export import cases, dataflow, recapture, reference
+from graphtap.export.flow import trying, whole
 from graphtap.export.flow.exploring import Lessons
 from graphtap.export.format import Format
 from graphtap.export.interface import Interface
@@ -13,6 +13,24 @@ from graphtap.export.planning import Planner
 from graphtap.export.reference import Case
 from graphtap.export.report import reason_of
 from graphtap.graph.ir import Node, all_nodes
+from graphtap.graph.relations import is_relation
+
+
+def at_larger_sizes(interface: Interface) -> Interface | None:
+    """The program captured with 2 for each open size of 0 or 1, if that may matter.
+
+    Such an example often takes a path of its own, as one new token or an empty cache does.
+    """
+    example = cases.example_case(interface)
+    sizes = cases.sizes_of(interface, example)
+    small = {name: 2 for name, size in sizes.items() if size < 2 and not is_relation(name)}
+    may_matter = 0 in sizes.values() or dataflow.count_checks(interface)[1]
+    can_capture = reference.can_run_program(interface) and not interface.graph.has_regions
+    if not (small and may_matter and can_capture):
+        return None
+    case = cases.with_sizes(interface, example, small)
+    is_usable = case is not None and trying.is_harmless(interface, case)
+    return recapture.on_case(interface, case) if case and is_usable else None
 
 
 def whole_programs(interface: Interface, given: list[Case]) -> Iterator[Interface]:

@@ -17,7 +17,8 @@ from graphtap.graph.relations import is_relation
 
 _SMALL = 64  # sizes below this are tried one by one, to find the least
 _LARGEST = 2**31 - 1
-_ASK_FOR_STRIDES = ("in meta_copy_", "in _special_op_to_decompose_cia")  # functions of torch's
+# The functions of torch's in which a write to a view is traced, and then made functional.
+_ASK_FOR_STRIDES = ("in meta_copy_", "in _call_impl", "in _special_op_to_decompose_cia")
 
 
 class Dimensions:

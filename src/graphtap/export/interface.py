@@ -31,6 +31,7 @@ class Interface:
         self.graph = graph
         self.is_told_of_export = False  # whether `is_exporting()` was true when it was recorded
         self.unexplored: dict[Node, str] = {}  # for a check, why its other arm is not in the graph
+        self.refused_arms: list[Exception] = []  # why tracing put checks in place of some
         # From exploring: inputs that take other arms, and how to read and write what arms change.
         self.other_cases: list[list[Tensor]] = []
         self.python_state: list[tuple[Callable[[], object], Callable[[Any], object]]] = []

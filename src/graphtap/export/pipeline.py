@@ -8,7 +8,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -125,7 +125,7 @@ def _most_general(
 ) -> T:
     """A larger example is tried first, for a file that has to take the user's as well."""
     with _quietly():
-        larger = recapture.at_larger_sizes(interface)
+        larger = choosing.at_larger_sizes(interface)
     if larger:
         with suppress(ExportError):
             cases = [example_case(interface), *given]
@@ -137,6 +137,7 @@ def _most_complete(interface: Interface, given: list[Case], attempt: Attempt[T])
     """Where both arms of its branches cannot be exported, a graph keeps its checks."""
     candidates, failures = choosing.whole_programs(interface, given), []
     while True:
+        candidate = None
         try:
             with _quietly():
                 candidate = next(candidates, None)
@@ -147,7 +148,8 @@ def _most_complete(interface: Interface, given: list[Case], attempt: Attempt[T])
             raise
         except Exception as error:
             reraise_interrupt(error)
-            failures.append(error)
+            # If the example takes an arm that was refused, that is the cause.
+            failures += [*(candidate.refused_arms if candidate else ()), error]
     if failures:
         choosing.note_failure(interface, failures[0])
     return attempt(interface, given)
@@ -276,11 +278,15 @@ def _warn(messages: list[str], depth: int = 6) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The converters log advice about their own internals, and draw progress bars."""
+    """The converters log advice and draw progress bars, and the program may print."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
             yield
     finally:
         logging.disable(before)

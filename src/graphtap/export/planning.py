@@ -290,6 +290,7 @@ class Planner:
         """In place of an arm that cannot be exported, a check that fails."""
         check = Node("check", "check", expect, (cond.args[0], not outcome), source=cond.source)
         self._interface.unexplored[check] = reason_of(error)
+        self._interface.refused_arms.append(error)
         return Region([check], results=(None,) * len(cond.outputs))
 
     def _loop(self, open: _OpenBlock, node: Node, live: set[Value]) -> _OpenBlock:

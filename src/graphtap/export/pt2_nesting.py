@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -20,6 +21,7 @@ from graphtap.export import naming
 from graphtap.export.blocks import Block, Body, Cond, Loop, Wire, blocks_of, by_block
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.interface import Interface
+from graphtap.export.numbers import SYMBOLIC
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
@@ -104,6 +106,8 @@ class _Nesting:
             if not (wires and re.search(f"'({wires})'", code))
         ]
         exported.graph_module.graph = graph
+        for symbol in exported.range_constraints.keys() - _symbols_in(exported.graph_module):
+            del exported.range_constraints[symbol]  # or loading warns of it
         del signature.input_specs[len(self._weights) + count :]
         signature.output_specs[:] = [
             OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(op.name), None) for op in results
@@ -216,6 +220,12 @@ class _Nesting:
                 for size, other, own in zip(wire.type.shape, like.type.shape, val.shape)
             ]
             return val.new_empty(shape)
+
+
+def _symbols_in(module: torch.nn.Module) -> set[sympy.Symbol]:
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    vals = pytree.tree_leaves([op.meta.get("val") for graph in graphs for op in graph.nodes])
+    return set(free_symbols([val for val in vals if isinstance(val, (torch.Tensor, *SYMBOLIC))]))
 
 
 def _new_size(mode: Any) -> object:

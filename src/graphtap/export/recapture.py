@@ -14,7 +14,6 @@ from graphtap.export.interface import Interface
 from graphtap.export.reference import Case
 from graphtap.frames import watch
 from graphtap.graph import Graph
-from graphtap.graph.relations import is_relation
 from graphtap.monitor import Hints
 from graphtap.monitor.instructions import Monitor
 from graphtap.monitor.session import capture_under, monitor_for
@@ -75,7 +74,7 @@ def for_export(interface: Interface, tolerance: float) -> Interface:
 
     Raises if it has state in Python.
     """
-    if not reference.can_run_program(interface):
+    if not reference.can_run_program(interface) or interface.graph.has_regions:
         return interface
     example = cases.example_case(interface)
     followed = _capture_stateless(interface, example)
@@ -101,19 +100,8 @@ def for_export(interface: Interface, tolerance: float) -> Interface:
     return best
 
 
-def at_larger_sizes(interface: Interface) -> Interface | None:
-    """The program captured with 2 for each open size of 0 or 1, if it has tested any size.
-
-    Such an example takes a path of its own, as one new token or an empty cache does.
-    """
-    example = cases.example_case(interface)
-    sizes = cases.sizes_of(interface, example)
-    small = {name: 2 for name, size in sizes.items() if size < 2 and not is_relation(name)}
-    is_special = 0 in sizes.values() or dataflow.count_checks(interface)[1]
-    if not (small and is_special and reference.can_run_program(interface)):
-        return None
-    if not (case := cases.with_sizes(interface, example, small)):
-        return None
+def on_case(interface: Interface, case: Case) -> Interface | None:
+    """None unless the program has the same outputs there."""
     with reference.undisturbed(interface):
         found = _capture(interface, case, Following)
     is_alike = found and list(found.interface.outputs) == list(interface.outputs)

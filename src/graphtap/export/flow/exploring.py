@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphtap.errors import ExportError
-from graphtap.export import cases, python_state, reference
+from graphtap.export import cases, python_state
 from graphtap.export.flow import relays
 from graphtap.export.flow.forcing import DATA, STATE, Halt, Line, Run, line_of
 from graphtap.export.flow.paths import (
@@ -32,6 +32,7 @@ from graphtap.export.report import first_line
 from graphtap.frames import cpython
 from graphtap.graph import Value, Varies
 from graphtap.graph.printer import show_tree
+from graphtap.graph.restoring import restoring
 from graphtap.graph.trees import all_leaves, map_tree
 
 MOST_BRANCHES = 400
@@ -68,7 +69,7 @@ def explore(interface: Interface, lessons: Lessons, given: list[Case]) -> Explor
     for _ in range(_MOST_RESTARTS):
         explorer = Explorer(interface, lessons, given)
         try:
-            with reference.undisturbed(interface):  # for what the example's own path may do
+            with restoring(interface.graph):  # the example's own path may draw from any generator
                 explorer.explore()
         except _Restart:
             continue
