@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-CXX_SOURCES := $(wildcard csrc/*) $(wildcard src/graphtap/backends/cpu/kernels/*) $(wildcard examples/*/*.cpp tests/*/*.cpp)
+KERNELS := src/graphtap/backends/cpu/kernels
+CXX_SOURCES := $(wildcard csrc/* $(KERNELS)/*) $(wildcard examples/*/*.cpp tests/*/*.cpp tests/*/*.h)
+CXX_SOURCES += $(wildcard src/graphtap/backends/cuda/*.h src/graphtap/export/bundle/runtime/*)
 export PATH := $(BIN):$(PATH)
 
 # Python compiles the few modules that are imported, once. pip would compile them all.
 PIP_INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test lint docs browser bench zoo gpu ops fuzz soak sanitize exports packages
+.PHONY: demo install test lint docs programs bench zoo gpu ops fuzz soak sanitize exports packages
 .PHONY: pythons matrix matrix-quick clean
 
 demo: $(VENV)/.transformers
@@ -16,7 +18,7 @@ demo: $(VENV)/.transformers
 
 install: $(VENV)/.dev
 
-test: install browser
+test: install programs
 	OMP_WAIT_POLICY=passive pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 lint: install node_modules docs
@@ -26,7 +28,8 @@ lint: install node_modules docs
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only \
 		-isystem "$$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" csrc/*.cpp
-	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only -march=native src/graphtap/backends/cpu/kernels/*.cpp
+	$(CXX) -std=c++20 -Wall -Wextra -Werror -fsyntax-only -march=native $(KERNELS)/*.cpp
+	$(CXX) -std=c++17 -Wall -Wextra -Werror -fsyntax-only -fopenmp -I$(KERNELS) src/graphtap/export/bundle/runtime/*.cpp
 	npm run --silent lint
 
 # The manual, as a site in build/site. A broken link, or a page that mkdocs.yml does not list, fails the build.
@@ -42,6 +45,7 @@ bench: $(VENV)/.bench
 	for mode in train generate varying; do python benchmarks/loops.py $$mode || exit; done
 	PATH="$$(benchmarks/build_llama_cpp.sh $(abspath build/llama)):$$PATH" python benchmarks/llm.py
 	$(BIN)/python benchmarks/encoders.py
+	$(BIN)/python benchmarks/bundles.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/stacks.py
 	$(BIN)/python benchmarks/patching.py
@@ -67,7 +71,7 @@ ops: install
 	$(BIN)/python benchmarks/op_times.py
 
 .PHONY: narrow arm64 viewer
-viewer: install browser
+viewer: install programs
 	$(BIN)/pytest tests/viewer
 	$(BIN)/python benchmarks/pages.py
 
@@ -77,7 +81,6 @@ narrow: install
 
 # Builds the whole library for arm64, and runs some of it. It needs g++-aarch64-linux-gnu and qemu-user.
 ARM64_CXX ?= aarch64-linux-gnu-g++
-KERNELS := src/graphtap/backends/cpu/kernels
 arm64:
 	mkdir -p build
 	$(ARM64_CXX) -std=c++17 -O2 -static -fwrapv -fno-strict-aliasing -Wall -Wextra -Werror -Wno-psabi \
@@ -116,7 +119,7 @@ matrix: test $(PYTHONS:%=test-%)
 matrix-quick: $(PYTHONS:%=extension-%)
 	$(MAKE) --jobs --output-sync $(PYTHONS:%=quick-%)
 
-test-%: build/python-%/.ready browser
+test-%: build/python-%/.ready programs
 	$(WITH) python -m $(PIP_INSTALL) --editable ".[test]"
 	$(WITH) python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
@@ -162,11 +165,12 @@ $(SANITIZED)/c++:
 	mkdir -p $(@D)
 	printf '#!/bin/sh\nunset LD_PRELOAD\nexec $(CXX) "$$@"\n' > $@ && chmod +x $@
 
-# The viewer's tests need Chromium. Without it they are skipped, except in CI.
-browser:
+# The viewer's tests need Chromium, and one of a bundle's needs gfortran. Without them those are skipped, except in CI.
+APT_INSTALL = [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends $(1) >/dev/null
+programs:
 	@command -v chromium chromium-browser google-chrome >/dev/null \
-		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-liberation >/dev/null; } \
-		|| echo "Install Chromium to test the viewer."
+		|| { $(call APT_INSTALL,chromium fonts-liberation); } || echo "Install Chromium to test the viewer."
+	@command -v gfortran >/dev/null || { $(call APT_INSTALL,gfortran); } || echo "Install gfortran to test calls from Fortran."
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
@@ -174,7 +178,7 @@ $(VENV)/.torch:
 	touch $@
 
 # One stamp for each extra. The extension is built again whenever its sources change.
-$(VENV)/.%: $(VENV)/.torch pyproject.toml setup.py $(wildcard csrc/*)
+$(VENV)/.%: $(VENV)/.torch pyproject.toml setup.py $(wildcard csrc/*) $(KERNELS)/team.h
 	$(BIN)/$(PIP_INSTALL) --editable ".[$*]"
 	touch $@
 

@@ -25,6 +25,8 @@ CORE = {
         "_accelerator_setDeviceIndex _accelerator_exchangeDevice _accelerator_maybeExchangeDevice"
     ): "guarding the current accelerator",
     "torch._C: _accelerator_synchronizeDevice _mps_deviceSynchronize": "waiting for it",
+    "torch._C: _construct_storage_from_data_pointer": "naming a CUDA graph's memory",
+    "torch: _foreach_copy_": "copying into a CUDA graph and out of it",
     "torch._C._distributed_c10d: Reducer": "noticing a new DistributedDataParallel",
     (
         "torch._C: DisableTorchFunction _DisableTorchDispatch _DisableFuncTorch _DisableAutocast"

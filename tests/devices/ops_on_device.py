@@ -1,6 +1,7 @@
 """Runs torch's own samples of its ops on an accelerator, replayed and in eager.
 
-usage: python -m devices.ops_on_device DEVICE BACKEND [STEP], from tests/. It takes every STEP-th op.
+usage: python -m devices.ops_on_device DEVICE BACKEND [STEP], from tests/.
+It takes every STEP-th op.
 
 An op's samples are one program, so that they are compiled together. One that eager cannot run on
 the device, or that is not repeatable there, is passed over.
@@ -13,12 +14,14 @@ from collections import Counter
 
 import fallbacks
 import torch
+from cases.run import in_a_child
 from compiler.test_op_samples import TOLERANCES, cases, op_infos
 from devices.cases_on_device import prepare
 
 import graphtap
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64)
+FINE = {"replayed", "right", "passed over"}
 CALLS = 4  # one is recorded, one runs plainly, one is captured, and one launches a graph
 
 
@@ -39,11 +42,7 @@ def runnable_samples(op, device):
 
 
 def verdict_on(op, device, backend):
-    torch.manual_seed(0)
-    samples = list(runnable_samples(op, device))
-    if not samples:
-        return "passed over", ""
-    functions, inputs, expected, dtypes = zip(*samples)
+    functions, inputs, expected, dtypes = zip(*runnable_samples(op, device))
     fast = graphtap.compile(
         lambda inputs: [function(*tensors) for function, tensors in zip(functions, inputs)],
         backend=backend,
@@ -60,18 +59,26 @@ def verdict_on(op, device, backend):
     return "replayed" if graphtap.explain(fast).hits else "right", ""
 
 
+def verdict_in_a_process(op, device, backend):
+    """Eager itself may crash on a device, or leave it unusable."""
+    status, count = in_a_child(lambda: ("ran", len(list(runnable_samples(op, device)))))
+    if status != "ran" or not count:
+        return "passed over", ""
+    return in_a_child(lambda: verdict_on(op, device, backend))
+
+
 def main(device, backend, step="1"):
     prepare(device)
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", graphtap.GraphtapWarning)
     counts = Counter()
     for name, op in list(op_infos().items())[:: int(step)]:
-        verdict, detail = verdict_on(op, device, backend)
+        verdict, detail = verdict_in_a_process(op, device, backend)
         counts[verdict] += 1
-        if verdict == "wrong":
+        if verdict not in FINE:
             print(f"{name}: {detail:.300}", flush=True)
     print(json.dumps(counts))
-    sys.exit(not counts["replayed"] or counts["wrong"] > 0)
+    sys.exit(not counts["replayed"] or not counts.keys() <= FINE)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
 """The kernels that only a bundle has, and whole models. Many ops share one export."""
 
+import runpy
+import warnings
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,3 +123,14 @@ def test_narrow_weights_stay_narrow(bits, share, tmp_path):
     ids = torch.randint(99, (3, 20))
     expected = model(ids).last_hidden_state.float()
     assert (load(path)(ids)[0] - expected).norm() < expected.norm() * (0.02 if bits == 16 else 1e-5)
+
+
+@pytest.mark.slow
+def test_a_bundle_generates_text_from_a_pretrained_model(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/generate_bundle.py"))
+    with warnings.catch_warnings(action="ignore"):  # of a test on sizes that stays a check
+        example["export"](bundle := tmp_path / "text.bundle")
+    generator = hf.pipeline("text-generation", example["NAME"])
+    for prompt in ("Once upon", "The three largest cities in Europe are"):
+        (expected,) = generator(prompt, do_sample=False, max_new_tokens=example["NEW_TOKENS"])
+        assert example["write"](bundle, prompt) == expected["generated_text"]

@@ -75,7 +75,7 @@ def _send_scalars_ahead(graph: fx.Graph, device: torch.device) -> None:
         if users:
             with graph.inserting_before(first):
                 unpinned = graph.call_function(aten.clone.default, (scalar,))
-                options = {"device": device, "non_blocking": True}
+                options: dict[str, Any] = {"device": device, "non_blocking": True}
                 sent = graph.call_function(aten._to_copy.default, (unpinned,), options)
             unpinned.meta["val"] = value
             sent.meta["val"] = users[0].meta["val"].new_empty((), dtype=value.dtype)

@@ -129,7 +129,7 @@ class Driver:
 
 def _stream_for_capturing() -> torch.cuda.Stream:
     """cuBLAS makes a workspace for a stream on first use, which must not be in the pool."""
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         square = torch.zeros(8, 8, dtype=torch.float32, device="cuda")
         torch.addmm(square[0], square @ square, square)

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from graphtap.backends.cuda.driver import Driver
-from graphtap.backends.cuda.render import bits_of
 from graphtap.backends.cuda.target import DeviceNumber
 from graphtap.signals import reraise_interrupt
 
@@ -171,7 +170,7 @@ class _Graph:
 def _form_of(given: Any) -> Hashable:
     if isinstance(given, Tensor):
         return given.shape, given.stride()
-    return (float, bits_of(given)) if isinstance(given, float) else (type(given), given)
+    return repr(given)  # which tells 1 from 1.0, and 0.0 from -0.0
 
 
 def _bytes(things: Sequence[Any]) -> int:

@@ -81,7 +81,7 @@ def _column_sums(
 
     def by_group(rows: torch.Tensor) -> torch.Tensor:
         padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % group))
-        return padded.unflatten(1, (-1, group)).sum(2, dtype=torch.int32).double()
+        return padded.reshape(len(rows), -1, group).sum(2, dtype=torch.int32).double()
 
     sums = by_group(values)
     if zeros is not None:
