@@ -8,12 +8,14 @@ makes on PATH. `billion` is a Llama of 1.1 billion random parameters.
 
 Figures are median milliseconds for a prompt of 256 tokens, and for each of 64 generated tokens, the
 tools taking turns. graphtap's logits must agree with eager's. Beside them is the machine's limit:
-for a token, the time to read the weights, and for a prompt, the time to multiply by them. The last
-line printed is a JSON summary.
+for a token, the time to read the weights, and for a prompt, the time to multiply by them. It also
+prints how much more memory is resident than after eager, and how much of that is packed weights.
+The last line printed is a JSON summary.
 """
 
 import argparse
 import functools
+import gc
 import json
 import os
 import statistics
@@ -23,6 +25,7 @@ import warnings
 from typing import NamedTuple
 
 import gguf
+import psutil
 import torch
 import transformers as hf
 from speed import report, timed
@@ -30,6 +33,8 @@ from torchao import quantization
 
 import graphtap
 from graphtap.backends.cpu import profile
+from graphtap.compiler import sharing
+from graphtap.runtime.memory import release_free_heap
 
 PROMPT, TOKENS, TURNS = 256, 64, 3
 EAGER_TOKENS = 4
@@ -136,11 +141,24 @@ def warmed(model, width):
     return fast
 
 
+def resident_mb():
+    gc.collect()
+    release_free_heap()
+    return psutil.Process().memory_info().rss / 1e6
+
+
 def measure(name, width, path, tools):
     model = load(name, width)
+    generating(model, 2)
+    in_eager = resident_mb()
+    fast = warmed(model, width)
+    packed = sum(weight.nbytes for weight in sharing._alive.values()) / 1e6
+    print(
+        f"{width:10}{'memory_mb':11}beyond eager {resident_mb() - in_eager:.0f}  packed {packed:.0f}"
+    )
     runs = {
         "eager": functools.partial(generating, model, EAGER_TOKENS),
-        "graphtap": functools.partial(generating, warmed(model, width), TOKENS),
+        "graphtap": functools.partial(generating, fast, TOKENS),
         "llama.cpp": functools.partial(llama_cpp, path),
         "limit": functools.partial(limit, model, width),
     }

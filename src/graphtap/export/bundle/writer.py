@@ -31,6 +31,9 @@ from graphtap.export.pipeline import export
 from graphtap.export.report import ExportReport
 from graphtap.graph import Graph
 
+# Names that a bundle's own code has for something else, or that a library which it links has.
+_TAKEN = "c m gomp graphtap std main example opened inputs outputs call count".split()
+
 
 def write(graph: Graph, path: Path, *, name: str = "model", **options: Any) -> ExportReport:
     is_identifier = isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)
@@ -39,10 +42,6 @@ def write(graph: Graph, path: Path, *, name: str = "model", **options: Any) -> E
         raise ExportError(f"a bundle cannot be named {name!r}", remedy=remedy)
     building.require_compiler()
     return export(Bundle(name), graph, path, **options)
-
-
-# By the runtime, or by a library that it links.
-_TAKEN = "c m gomp graphtap team std example main opened inputs outputs call count".split()
 
 
 class Bundle(Format):
