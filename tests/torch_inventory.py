@@ -177,6 +177,7 @@ EXPORT = {
     "torch.utils._sympy.value_ranges: ValueRanges bound_sympy": "the bounds of dimensions",
 }
 ONNX = {
+    "torch.onnx._internal.exporter._fx_passes: decompose_with_registry": "skipping a retrace",
     "torch.onnx._internal.exporter._fx_passes: remove_assertion_nodes": "keeping the file's checks",
     "torch.onnx._internal.exporter._registration: ONNXRegistry": "which ops are translated",
     (

@@ -151,6 +151,14 @@ def onnx_assertions_left_to(step: Callable[[Any], object]) -> AbstractContextMan
     return mock.patch("torch.onnx._internal.exporter._fx_passes.remove_assertion_nodes", step)
 
 
+def onnx_without_decomposing() -> AbstractContextManager[object]:
+    """Meanwhile torch.onnx skips its own retracing, which is half the time of a large export."""
+    from unittest import mock
+
+    step = "torch.onnx._internal.exporter._fx_passes.decompose_with_registry"
+    return mock.patch(step, lambda exported, registry: exported)
+
+
 def onnx_decompositions() -> dict[Any, Callable[..., object]]:
     """How torch.onnx takes apart each op that it has no translation for."""
     from torch.onnx._internal.exporter import _decomp, _registration
@@ -163,8 +171,8 @@ def onnx_translated_names() -> set[str]:
     """Of the ops that torch.onnx translates, such as `torchvision::nms`."""
     from torch.onnx._internal.exporter import _registration
 
-    known = _registration.ONNXRegistry.from_torchlib().functions
-    return {op.name() if isinstance(op, torch._ops.OpOverload) else str(op) for op in known}
+    known: Any = _registration.ONNXRegistry.from_torchlib().functions
+    return {op.name() if hasattr(op, "overloadpacket") else str(op) for op in known}
 
 
 def recurrent_loops() -> list[AbstractContextManager[object]]:

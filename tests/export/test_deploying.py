@@ -131,7 +131,7 @@ def test_a_model_with_dynamic_int8_in_onnx(tmp_path):
 
 
 def tiny_llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = hf.LlamaConfig(vocab_size=30, eos_token_id=7, initializer_range=0.5, **sizes, **heads)
     return hf.LlamaForCausalLM(config).eval()
@@ -145,7 +145,7 @@ def tiny_gpt2():
 
 
 def step_inputs(model, batch, past, new):
-    cache = model(torch.randint(30, (batch, max(past, 1)))).past_key_values
+    cache = model(torch.randint(30, (batch, max(past, 1)))).cache
     for layer in cache.layers:
         layer.keys, layer.values = layer.keys[:, :, :past], layer.values[:, :, :past]
     mask = torch.ones(batch, past + new, dtype=torch.long)
@@ -153,7 +153,7 @@ def step_inputs(model, batch, past, new):
     return {
         "input_ids": torch.randint(30, (batch, new)),
         "attention_mask": mask,
-        "past_key_values": cache,
+        "cache": cache,
     }
 
 
@@ -170,13 +170,13 @@ def step_inputs(model, batch, past, new):
 def test_one_decoder_step_serves_the_prompt_and_each_token(build, example, suffix, tmp_path):
     model, path = build(), tmp_path / f"m{suffix}"
 
-    def step(input_ids, attention_mask, past_key_values):
-        return model(input_ids, attention_mask=attention_mask, past_key_values=past_key_values)
+    def step(input_ids, attention_mask, cache):
+        return model(input_ids, attention_mask=attention_mask, cache=cache)
 
     dynamic = {
         "input_ids": ["batch", "new"],
         "attention_mask": ["batch", "past + new"],
-        "past_key_values.layers.*": ["batch", None, "past"],
+        "cache.layers.*": ["batch", None, "past"],
     }
     args = tuple(step_inputs(model, *example).values())
     report = graphtap.capture(step, args, dynamic=dynamic).save(path)

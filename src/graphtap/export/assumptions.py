@@ -117,7 +117,9 @@ def of_trace(tracer: Tracer, dimensions: Dimensions) -> list[str]:
     for node, holds in requirements.on_sizes:
         condition = holds.node.expr
         if not dimensions.is_told_by_bounds(condition):
-            checks.append((node, f"this path is taken only where {dimensions.show(condition)}"))
+            is_named = condition.free_symbols <= dimensions.examples.keys()
+            where = f"where {dimensions.show(condition)}" if is_named else "at some sizes"
+            checks.append((node, f"this path is taken only {where}"))
     raised = [node for node, _ in checks if node.kind == "check" and node.args[2:]]
     checks = [(node, what) for node, what in checks if node not in raised]
     unexplored = {

@@ -29,7 +29,7 @@ def at_larger_sizes(interface: Interface) -> Interface | None:
     if not (small and may_matter and can_capture):
         return None
     case = cases.with_sizes(interface, example, small)
-    is_usable = case is not None and trying.is_harmless(interface, case)
+    is_usable = case is not None and trying.Trials(interface).is_harmless(case)
     return recapture.on_case(interface, case) if case and is_usable else None
 
 

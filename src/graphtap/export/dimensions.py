@@ -10,10 +10,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from graphtap.export.blocks import Block, by_block
+from graphtap.export.blocks import Block, blocks_of, by_block
 from graphtap.export.interface import Interface
-from graphtap.graph import Value
+from graphtap.graph import Node, Value
 from graphtap.graph.relations import is_relation
+from graphtap.graph.signatures import short_name
 
 _SMALL = 64  # sizes below this are tried one by one, to find the least
 _LARGEST = 2**31 - 1
@@ -49,6 +50,8 @@ class Dimensions:
                 self.examples[size] = value.shape[dim]
         shapes = inputs[0].fake_mode.shape_env if self.names else None
         guards = [guard for guard in shapes.guards if not _is_on_strides(guard)] if shapes else []
+        if interface.body and _is_alike_at_one(block or next(blocks_of(interface.body))):
+            guards = [guard for guard in guards if not _rules_out_one(guard)]
         self._guards = [shapes.replace(guard.expr) for guard in guards] if shapes else []
 
     def _named(self) -> Iterator[tuple[Value, int, object]]:
@@ -139,6 +142,21 @@ def _is_on_strides(guard: Any) -> bool:
     """Whether it says only that a view is not dense. The ops for that case hold for both."""
     differs = isinstance(guard.expr, sympy.Ne) and all(x.free_symbols for x in guard.expr.args)
     return differs and any(name in str(guard.sloc) for name in _ASK_FOR_STRIDES)
+
+
+def _rules_out_one(guard: Any) -> bool:
+    """torch's own code asks whether a size is 1 to learn whether a tensor is dense."""
+    ones = dict.fromkeys(guard.expr.free_symbols, sympy.Integer(1))
+    is_torchs = "graphtap/export" not in str(guard.sloc)
+    return (
+        is_torchs and isinstance(guard.expr, sympy.Ne) and guard.expr.xreplace(ones) is sympy.false
+    )
+
+
+def _is_alike_at_one(block: Block) -> bool:
+    """Whether its calls mean the same where a size is 1. A write may then reach another tensor."""
+    calls = [step for step in block.steps if isinstance(step, Node)]
+    return not any(call.writes or short_name(call.target).startswith("squeeze") for call in calls)
 
 
 def _always_holds(condition: object, spans: Mapping[object, tuple[int, int | None]]) -> bool:

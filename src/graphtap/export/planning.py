@@ -250,7 +250,7 @@ class Planner:
         scope, written = open.scope, _written(node)
         predicate = open.give(node.args[0], PREDICATE)
         self._close(open, live | _keys(node.args[-1]))
-        arms, failures = [], []
+        arms, failures = [], list[ExportError]()
         for outcome, region in zip((True, False), node.regions):
             try:
                 arms.append(self._arm(self._enter(scope, region), region, written, live))

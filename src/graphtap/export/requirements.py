@@ -52,13 +52,17 @@ class Requirements:
     def _holds(self, node: Node, condition: object, expected: object, message: str) -> None:
         if isinstance(condition, torch.SymBool) and condition.node.expr == sympy.true:
             return
-        if isinstance(condition, torch.SymBool) and condition.node.has_hint():
-            self.on_sizes.append((node, condition))
-        elif isinstance(condition, torch.SymBool):  # on a size that depends on data
-            self.on_data.append((node, expected))
-            # Taking the graph apart may lose what `_check` leaves in it.
-            flag = torch.scalar_tensor(condition, dtype=torch.bool)  # type: ignore[arg-type]
-            torch._assert_async(flag, message)
+        if isinstance(condition, torch.SymBool):
+            is_on_data = not condition.node.has_hint()
+            if is_on_data:
+                self.on_data.append((node, expected))
+            else:
+                self.on_sizes.append((node, condition))
+            # What `_check` leaves may be lost: in taking the graph apart, or among the conditions
+            # on strides, which a file leaves out.
+            if is_on_data or (self._format.can_fail and _is_inequality(condition)):
+                flag = torch.scalar_tensor(condition, dtype=torch.bool)  # type: ignore[arg-type]
+                torch._assert_async(flag, message)
         torch._check(condition, lambda: message)
 
     def no_error(self, node: Node, raises: Tensor) -> None:
@@ -73,6 +77,10 @@ class Requirements:
             )
             remedy = "Compute with tensors, and choose with torch.where."
             raise ExportError(cause, place=node.source, remedy=remedy)
+
+
+def _is_inequality(condition: torch.SymBool) -> bool:
+    return bool(condition.node.expr.has(sympy.Ne))
 
 
 def _is_equal(tensor: Tensor, expected: object) -> Tensor:

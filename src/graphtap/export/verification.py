@@ -55,8 +55,9 @@ class Verifier:
         if self.report.runs:
             for case in variants.varied_cases(self.interface):
                 self._compare_variation(run, case, watch)
-            for name in self.report.dimensions:
-                self._compare_at_zero(run, name)
+            named = variants.sizes_of(self.interface, cases[0])
+            for name in filter(named.__contains__, self.report.dimensions):
+                self._try_range(run, name)
         if self.random:
             self._require_randomness(run, cases[0])
             self.report.not_compared += [
@@ -94,19 +95,38 @@ class Verifier:
         if (name := case.name.removeprefix("the example inputs ")) not in self.report.variations:
             self.report.variations.append(name)
 
-    def _compare_at_zero(self, run: Runner, name: str) -> None:
-        """Tracing takes each open size to be 1 or more, so only a run shows that it may be 0."""
+    def _try_range(self, run: Runner, name: str) -> None:
+        """Tracing takes each size to be 1 or more, and does not know what the arms need of it."""
         least, greatest = self.report.dimensions[name]
-        case = variants.with_sizes(self.interface, variants.example_case(self.interface), {name: 0})
-        if least != 1 or not case or not reference.stays_on_known_paths(self.interface, case):
-            return
+        if least == 1 and self.interface.body and self._holds_at(run, {name: 1}) is False:
+            self.report.dimensions[name] = 2, greatest
+        elif least == 1 and self._holds_at(run, {name: 0}):
+            self.report.dimensions[name] = 0, greatest
+        if self.interface.body and greatest is None:
+            example = variants.example_case(self.interface)
+            larger = variants.sizes_of(self.interface, example)[name] + 1
+            if self._holds_at(run, {name: larger}) is False:
+                self.report.assumptions.append(f"the file fails where {name} is {larger}")
+
+    def _holds_at(self, run: Runner, sizes: dict[str, int]) -> bool | None:
+        """False if the file fails there, and None if that cannot be told."""
+        case = variants.with_sizes(self.interface, variants.example_case(self.interface), sizes)
+        if not case or not reference.stays_on_known_paths(self.interface, case):
+            return None
         try:
             expected = self._reference(self.interface, case)
+        except Exception:
+            return None
+        try:
             errors = self._errors(self._run(run, case), expected)
-        except Exception:  # the program has no answer there, or the file says that it has none
-            return
-        if max(errors.values()) <= self.tolerance:
-            self.report.dimensions[name] = 0, greatest
+        except ExportError:
+            return False
+        worst = max(errors, key=errors.__getitem__)
+        if errors[worst] <= self.tolerance * _LENIENCE:
+            return True
+        if all(sizes.values()) and self._noise(case, expected)[worst] * _LENIENCE < errors[worst]:
+            raise ExportError(f"on {case.name}, {worst} differs from the program's")
+        return None
 
     def _noise(self, case: Case, expected: list[Tensor]) -> dict[str, float]:
         """How far the program's own outputs move when its inputs do in their last bits."""

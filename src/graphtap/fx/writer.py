@@ -251,7 +251,6 @@ def run_loop(body: nn.Module, goes_on: object, carried: Any, captured: Any) -> A
     return tuple(carried)
 
 
-_EFFECTS: tuple[Callable[..., object], ...]
-_EFFECTS = (expect, set_data, switch, call_with, run_cond, run_loop)
+_EFFECTS: Any = (expect, set_data, switch, call_with, run_cond, run_loop)
 for _effect in _EFFECTS:  # or eliminate_dead_code() would drop them
     fx.node.has_side_effect(_effect)

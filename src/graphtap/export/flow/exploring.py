@@ -6,7 +6,7 @@ import itertools
 import operator
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,12 +65,15 @@ class _Restart(Halt):
     """A lesson was learnt, which makes all that was recorded out of date."""
 
 
-def explore(interface: Interface, lessons: Lessons, given: list[Case]) -> Explorer:
+def explore(
+    interface: Interface, lessons: Lessons, given: list[Case], is_valid: Callable[[Case], bool]
+) -> Explorer:
+    """`is_valid` says whether the program has a result for a case."""
     for _ in range(_MOST_RESTARTS):
         explorer = Explorer(interface, lessons, given)
         try:
             with restoring(interface.graph):  # the example's own path may draw from any generator
-                explorer.explore()
+                explorer.explore(is_valid)
         except _Restart:
             continue
         return explorer
@@ -94,10 +97,10 @@ class Explorer:
         self._dead: set[Run] = set()  # that came to a dead end, where a file fails
         self._allowed: set[Line | None] = set()
         self._sites: dict[Branch, Hashable] = {}
-        # For a site and an outcome, the names of the cases that did not lead there.
-        self._in_vain: dict[tuple[Hashable, bool], set[str]] = defaultdict(set)
+        # For a site and an outcome, the shapes of the inputs that did not lead there.
+        self._in_vain: dict[tuple[Hashable, bool], set[Hashable]] = defaultdict(set)
 
-    def explore(self) -> None:
+    def explore(self, is_valid: Callable[[Case], bool]) -> None:
         self._routes[self.entry] = Route(cases.example_case(self._interface))
         self._run(self.entry, True, self._routes[self.entry].case, may_force=True)
         if self.output is None:
@@ -107,34 +110,45 @@ class Explorer:
         while branch := next((each for each in self._routes if each not in done), None):
             done.add(branch)
             for outcome in (True, False):
-                attempts = self._attempts(branch, outcome)
+                attempts = self._attempts(branch, outcome, is_valid)
                 while not _is_settled(branch, outcome) and (attempt := next(attempts, None)):
                     self._run(branch, outcome, *attempt)
         self._require_no_state()
 
-    def _attempts(self, branch: Branch, outcome: bool) -> Iterator[tuple[Case, bool]]:
+    def _attempts(
+        self, branch: Branch, outcome: bool, is_valid: Callable[[Case], bool]
+    ) -> Iterator[tuple[Case, bool]]:
         """Inputs that may take an arm, and whether to force it if they do not."""
         route, predicate = self._routes[branch], branch.examples[PREDICATE]
-        case = route.case
-        if route.has_tested(predicate):
-            branch.arms.setdefault(outcome, DeadEnd(RULED_OUT))
-            return
         # An arm's calls may hold only for the sizes that lead to it.
         if numbers := _sizes_compared(predicate):
-            others = cases.other_sizes(self._interface, case, numbers)
-            in_vain = self._in_vain[self._sites[branch], outcome]
-            for other in itertools.chain(self._given, others):
-                if other.name not in in_vain and route.takes(other, predicate, outcome):
+            if route.has_tested(predicate):
+                branch.arms.setdefault(outcome, DeadEnd(RULED_OUT))
+                return
+            failing = []  # with one of these, all that follows the arm might be a dead end
+            for other in self._sizes_that_take(branch, outcome, numbers):
+                if is_valid(other):
                     yield other, False
                 else:
-                    in_vain.add(other.name)
+                    failing.append(other)
+            yield from ((other, False) for other in failing)
             # Most such tests never come out otherwise, and forcing them multiplies the paths.
             if predicate.node.target in _EQUALITIES and max(numbers) <= cases.LARGEST_TRIED:
                 branch.arms.setdefault(outcome, DeadEnd("no sizes were found that lead there"))
                 return
-        yield case, True
-        others = cases.other_values(self._interface, case)
+        yield route.case, True
+        others = cases.other_values(self._interface, route.case)
         yield from ((other, True) for other in itertools.chain(self._given, others))
+
+    def _sizes_that_take(self, branch: Branch, outcome: bool, numbers: list[int]) -> Iterator[Case]:
+        route, in_vain = self._routes[branch], self._in_vain[self._sites[branch], outcome]
+        others = cases.other_sizes(self._interface, route.case, numbers)
+        for other in itertools.chain(self._given, others):
+            shapes = tuple(tensor.shape for tensor in other.tensors)
+            if shapes not in in_vain and route.takes(other, branch.examples[PREDICATE], outcome):
+                yield other
+            else:
+                in_vain.add(shapes)
 
     # One run
 

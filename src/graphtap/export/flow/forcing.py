@@ -219,7 +219,8 @@ class _Monitor(recapture.Exporting):
             is_open = any(map(self._run.opens, (start, stop)))
             name = range_name(frame.f_code, range(start, stop, step or 1))
         elif call.function is itertools.count and len(call.args) <= 2:
-            (start, step), stop = (*call.args, *(0, 1)[len(call.args) :]), None
+            start, step = [*call.args, *[0, 1][len(call.args) :]]
+            stop = None
             is_open, name = True, (itertools.count, frame.f_code)
         else:
             return None

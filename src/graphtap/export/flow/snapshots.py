@@ -183,8 +183,8 @@ class Walker:
         value = entry.value
         kind = value.dtype, value.device, len(value.shape)
         self._note((type(tensor), kind, bool(value.varies), tensor.layout))
-        self._note(value.strides is not None and tensor.is_contiguous())
-        if not value.varies:
+        if not value.varies:  # otherwise the graph checks what the program asks of its layout
+            self._note(value.strides is not None and tensor.is_contiguous())
             self.snapshot.details[name] = value.shape
         self.snapshot.tensors[Variable(name, (*kind, bool(value.varies) or value.shape))] = tensor
         self._items(vars(tensor).items(), name)

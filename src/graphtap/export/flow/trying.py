@@ -11,8 +11,12 @@ from graphtap.export.reference import Case
 from graphtap.graph.restoring import restoring
 
 
-class _Bystander(Explorer):
+class Trials(Explorer):
     """A guide that lets each branch go its own way."""
+
+    def __init__(self, interface: Interface) -> None:
+        super().__init__(interface, Lessons(), [])
+        self._verdicts: dict[object, bool] = {}  # by the shapes of the inputs
 
     def opens(self, line: Line | None, origins: frozenset[object]) -> bool:
         return False
@@ -20,18 +24,20 @@ class _Bystander(Explorer):
     def is_widened(self, name: Name) -> bool:
         return False
 
-    def watch(self, case: Case, is_example: bool) -> None:
+    def is_harmless(self, case: Case) -> bool:
+        """Whether the program gives a result, with no lasting effect that the example lacks."""
+        if not self._verdicts:
+            self._try(cases.example_case(self._interface), is_example=True)
+        shapes = tuple(tensor.shape for tensor in case.tensors)
+        if shapes not in self._verdicts:
+            self._verdicts[shapes] = self._try(case, is_example=False)
+        return self._verdicts[shapes]
+
+    def _try(self, case: Case, is_example: bool) -> bool:
         self._is_example = is_example
-        Run(self._interface, self).start(case)
-
-
-def is_harmless(interface: Interface, case: Case) -> bool:
-    """Whether the program gives a result, with no lasting effect that the example lacks."""
-    guide = _Bystander(interface, Lessons(), [])
-    try:
-        with restoring(interface.graph):
-            guide.watch(cases.example_case(interface), is_example=True)
-            guide.watch(case, is_example=False)
-    except (Halt, Exception, SystemExit):
-        return False
-    return True
+        try:
+            with restoring(self._interface.graph):
+                Run(self._interface, self).start(case)
+        except (Halt, Exception, SystemExit):
+            return False
+        return True

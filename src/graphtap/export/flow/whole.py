@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from graphtap.errors import CheckFailedError, ExportError
 from graphtap.export import cases, reference
-from graphtap.export.flow import exploring, paths, simplifying, structuring
+from graphtap.export.flow import exploring, paths, simplifying, structuring, trying
 from graphtap.export.flow.exploring import Explorer, Lessons
 from graphtap.export.flow.forcing import line_of
 from graphtap.export.flow.paths import Variable
@@ -33,7 +33,7 @@ def explored(
     Most checks on sizes can never fail, and only `judge` can tell which. So each round explores
     those that the last one found to be open.
     """
-    best = interface
+    best, is_valid = interface, trying.Trials(interface).is_harmless
     for _ in range(_MOST_ROUNDS):
         checks = judge(best)
         lines = {line_of(node.source) for node, is_open in checks.items() if is_open}
@@ -41,7 +41,7 @@ def explored(
         if lines <= lessons.open_lines:
             break
         lessons.open_lines |= lines
-        best = _joined(interface, exploring.explore(interface, lessons, given))
+        best = _joined(interface, exploring.explore(interface, lessons, given, is_valid))
     if best is not interface:
         _require_example(best)
     return best

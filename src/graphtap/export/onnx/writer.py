@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from graphtap import torch_details
@@ -88,7 +90,11 @@ class Onnx(Format):
         )
 
         def convert(decomposed: ExportedProgram) -> Any:
-            with torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions):
+            is_ready = interface.body is not None and self._can_translate(decomposed, translations)
+            with (
+                torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions),
+                torch_details.onnx_without_decomposing() if is_ready else nullcontext(),
+            ):
                 return torch.onnx.export(
                     decomposed,
                     custom_translation_table=translations,
@@ -122,6 +128,12 @@ class Onnx(Format):
             if value.const_value
         )
         program.save(path, external_data=size > LARGEST_SINGLE_FILE)
+
+    def _can_translate(self, exported: ExportedProgram, own: dict[Any, Any]) -> bool:
+        """Whether none of its ops has to be taken apart."""
+        targets = {op.target for op in exported.graph.nodes} - own.keys()
+        names = {target.name() for target in targets if isinstance(target, OpOverload)}
+        return names - {"aten::_assert_tensor_metadata"} <= self._translated
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
         import onnx
