@@ -215,7 +215,7 @@ class _Monitor(recapture.Exporting):
             return None
         if call.function is range and 1 <= len(call.args) <= 3:
             ends: Any = (0, *call.args) if len(call.args) == 1 else call.args
-            start, stop, step = (*ends, 1)[:3]
+            start, stop, step = [*ends, 1][:3]
             is_open = any(map(self._run.opens, (start, stop)))
             name = range_name(frame.f_code, range(start, stop, step or 1))
         elif call.function is itertools.count and len(call.args) <= 2:
