@@ -18,13 +18,15 @@ PROGRAMS = {
 }
 REFUSED_BY_CORE_ML = {"padded_if_odd", "elifs_on_a_size"}  # an arm needs certain sizes
 RAISING = {"expert_by_argmax", "function_from_a_dict"}  # for an index that is out of range
-QUICK = {
-    ("nested_ifs_and_early_returns", ".onnx"),
-    ("loop_that_grows_a_tensor", ".onnx"),
-    ("writes_in_place", ".pt2"),
-    ("padded_if_odd", ".pt2"),
-    ("loop_that_the_example_skips", ".mlpackage"),
-}
+QUICK_GRAPHS = (
+    *("nested_ifs_and_early_returns", "flag_that_matters_later", "long_range_with_a_break"),
+    *("branch_at_the_end_of_a_loop", "list_with_no_last_item", "rows_of_a_tensor"),
+)
+QUICK_FILES = {("loop_that_grows_a_tensor", ".onnx"), ("padded_if_odd", ".pt2")}
+
+
+def marks_of(is_quick):
+    return [] if is_quick else [pytest.mark.slow]
 
 
 def assert_agrees(run, program, inputs):
@@ -34,7 +36,9 @@ def assert_agrees(run, program, inputs):
         torch.testing.assert_close(got.to(wanted.dtype), wanted, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=marks_of(name in QUICK_GRAPHS)) for name in PROGRAMS]
+)
 @torch.no_grad()
 def test_an_explored_graph_has_every_path(name):
     program, example, dynamic, later = PROGRAMS[name]()
@@ -46,8 +50,7 @@ def test_an_explored_graph_has_every_path(name):
 def files():
     for name in PROGRAMS:
         for suffix in SUFFIXES:
-            marks = [] if (name, suffix) in QUICK else [pytest.mark.slow]
-            yield pytest.param(name, suffix, marks=marks)
+            yield pytest.param(name, suffix, marks=marks_of((name, suffix) in QUICK_FILES))
 
 
 @pytest.mark.parametrize(("name", "suffix"), list(files()))
@@ -63,3 +66,9 @@ def test_a_file_has_every_path(name, suffix, tmp_path):
         graph.save(path)
     run = load(path)
     assert_agrees(lambda x: run(x)[0], program, [example, *later])
+
+
+@pytest.mark.slow
+def test_twenty_ifs_are_twenty_nodes():
+    program, example, _, _ = branching.twenty_ifs()
+    assert len(graphtap.capture(program, example).explore().find(kind="cond")) == 20

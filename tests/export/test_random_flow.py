@@ -66,7 +66,7 @@ def seeds(quick, count):
     return [pytest.param(i, marks=[] if i < quick else [pytest.mark.slow]) for i in range(count)]
 
 
-@pytest.mark.parametrize("seed", seeds(4, 80))
+@pytest.mark.parametrize("seed", seeds(3, 80))
 def test_an_explored_graph(seed):
     source, program = generated(seed)
     assert_agrees(graphtap.capture(program, torch.randn(3)).explore(), program, source)

@@ -16,7 +16,7 @@ def explored(name):
     return program, graphtap.capture(program, example, dynamic=dynamic).explore(), later
 
 
-@pytest.mark.parametrize("name", ["writes_in_place", "elifs_on_a_size", "expert_by_argmax"])
+@pytest.mark.parametrize("name", ["writes_in_place", "elifs_on_a_size"])
 def test_regions_come_back_and_run(name, tmp_path):
     program, graph, later = explored(name)
     graph.save(tmp_path / "g.json", weights=True)

@@ -80,7 +80,9 @@ def _wire_type(name: str, val: torch.Tensor) -> Any:
 def _start(flag: Any) -> Any:
     """Whether an earlier prediction has set the flag."""
     before = Builder.read_state(input=flag)
-    Builder.coreml_update_state(state=flag, value=Builder.maximum(x=before, y=np.ones(1, np.float16)))
+    Builder.coreml_update_state(
+        state=flag, value=Builder.maximum(x=before, y=np.ones(1, np.float16))
+    )
     return Builder.cast(x=before, dtype="bool")
 
 

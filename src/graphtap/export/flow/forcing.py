@@ -228,9 +228,11 @@ class _Monitor(recapture.Exporting):
         if not step or not (is_open or is_widened):
             return None
         self.numbers.specialise(step)
+        is_fixed = stop is not None and not self.numbers.among((start, stop))
+        has_first = is_fixed and bool(range(start, stop, step))
         if is_widened and id(start) not in self.numbers.followed:
             start = self._run.follow(start, name)
-        return relays.counted(start, stop, step)
+        return relays.counted(start, stop, step, has_first)
 
     def on_load_item(self, _: int, container: Any, key: object) -> Pending:
         if type(key) is not int or key != -1:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 
-def counted(start: int, stop: int | None, step: int, /) -> Iterator[int]:
-    """`range`, or without a stop `itertools.count`."""
-    while stop is None or (start < stop if step > 0 else start > stop):
+def counted(start: int, stop: int | None, step: int, has_first: bool, /) -> Iterator[int]:
+    """`range`, or without a stop `itertools.count`. `has_first` spares the first test."""
+    while has_first or stop is None or (start < stop if step > 0 else start > stop):
+        has_first = False
         yield start
         start = start + step
 
