@@ -233,14 +233,16 @@ def test_greedy_generate_is_one_file(tmp_path):
         return model.generate(ids, attention_mask=mask, **options)
 
     ids = torch.randint(1, 30, (2, 5))
+    model.generation_config.eos_token_id = int(generate(ids[:1], torch.ones(1, 5).long())[0, 8])
     dynamic = {"*": ["batch", "length"]}
     graphtap.capture(generate, (ids, torch.ones_like(ids)), dynamic=dynamic).save(path)
     run, counts = load(path), set()
-    for batch, length in [(1, 1), (3, 9), (2, 20), *[(1, 4)] * 12]:
-        ids, mask = torch.randint(1, 30, (batch, length)), torch.ones(batch, length).long()
+    others = [torch.randint(1, 30, shape) for shape in [(1, 1), (3, 9), (2, 20), *[(1, 4)] * 8]]
+    for prompt in [ids[:1], *others]:
+        length, mask = prompt.shape[1], torch.ones_like(prompt)
         mask[1:, : length // 2] = 0
-        tokens = run(ids, mask)[0]
-        assert torch.equal(tokens, generate(ids, mask))
+        tokens = run(prompt, mask)[0]
+        assert torch.equal(tokens, generate(prompt, mask))
         counts.add(tokens.shape[1] - length)
     assert 12 in counts and len(counts) > 1  # some stop early
 

@@ -215,7 +215,7 @@ def test_dynamic_dimensions_keep_their_names(path):
     ).save(path)
     assert (
         list(report.dimensions) == ["batch", "length"]
-        and report.runs == 2
+        and report.runs == 3
         and not report.assumptions
     )
     assert_runs_like(path, pooled, torch.randn(3, 9, 4), torch.rand(3, 9))
@@ -272,7 +272,7 @@ def test_a_nested_tensor_can_be_dynamic(dynamic, tmp_path):
         program, ({"parts": [torch.randn(2), torch.randn(3, 2)]},), dynamic=dynamic
     )
     path = tmp_path / "m.pt2"
-    assert graph.save(path).dimensions == {"rows": (1, None)}
+    assert graph.save(path).dimensions == {"rows": (0, None)}
     assert_runs_like(path, program, {"parts": [torch.randn(2), torch.randn(7, 2)]})
 
 
