@@ -271,3 +271,11 @@ def test_a_size_may_equal_the_one_that_it_is_padded_to(tmp_path):
     graph.save(tmp_path / "m.onnx")
     for size in [(8, 4), (4, 7), (9, 8)]:
         assert_runs_like(tmp_path / "m.onnx", padded, torch.rand(3, *size))
+
+
+def test_a_range_ends_where_a_table_does(tmp_path):
+    table = torch.randn(1, 40, 2)
+    program, path = lambda x: x + table[:, : x.shape[1]], tmp_path / "m.onnx"
+    graph = graphtap.capture(program, torch.randn(3, 5, 2), dynamic={"x": [None, "n"]})
+    assert graph.save(path).dimensions["n"][1] == 40
+    assert_runs_like(path, program, torch.randn(3, 40, 2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,16 +11,14 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from graphtap.export import dataflow, size_guards
 from graphtap.export.blocks import Block, blocks_of, by_block
 from graphtap.export.interface import Interface
 from graphtap.graph import Node, Value
 from graphtap.graph.relations import is_relation
-from graphtap.graph.signatures import short_name
 
 _SMALL = 64  # sizes below this are tried one by one, to find the least
 _LARGEST = 2**31 - 1
-# The functions of torch's in which a write to a view is traced, and then made functional.
-_ASK_FOR_STRIDES = ("in meta_copy_", "in _call_impl", "in _special_op_to_decompose_cia")
 
 
 class Dimensions:
@@ -49,10 +48,10 @@ class Dimensions:
             if isinstance(size, sympy.Symbol):
                 self.examples[size] = value.shape[dim]
         shapes = inputs[0].fake_mode.shape_env if self.names else None
-        guards = [guard for guard in shapes.guards if not _is_on_strides(guard)] if shapes else []
-        if interface.body and _is_alike_at_one(block or next(blocks_of(interface.body))):
-            guards = [guard for guard in guards if not _rules_out_one(guard)]
-        self._guards = [shapes.replace(guard.expr) for guard in guards] if shapes else []
+        block = block or (next(blocks_of(interface.body)) if interface.body else None)
+        steps = block.steps if block else dataflow.calls_of(interface.graph.nodes)
+        calls = [step for step in steps if isinstance(step, Node)]
+        self._guards = size_guards.needed(shapes, calls) if shapes else []
 
     def _named(self) -> Iterator[tuple[Value, int, object]]:
         for value, shape in zip(self._values, self.shapes):
@@ -79,7 +78,10 @@ class Dimensions:
         if size in self.examples:
             smaller = range(least, min(self.examples[size], _SMALL) + 1)
             least = next((n for n in smaller if self.allows({size: n})), least)
-        return least, int(span.upper) if span.upper.is_Integer and span.upper < 2**31 else None
+        limits = [int(span.upper)] if span.upper.is_Integer and span.upper < 2**31 else []
+        for guard in (guard for guard in self._guards if guard.free_symbols == {size}):
+            limits += _limit_of(guard, size, self.examples[size]) if size in self.examples else []
+        return least, min(limits, default=None)
 
     def all_bounds(self) -> dict[str, tuple[int, int | None]]:
         named = self.names.items()
@@ -138,25 +140,21 @@ class Dimensions:
         return f"{named.lhs} {named.rel_op} {named.rhs}" if named.is_Relational else str(named)
 
 
-def _is_on_strides(guard: Any) -> bool:
-    """Whether it says only that a view is not dense. The ops for that case hold for both."""
-    differs = isinstance(guard.expr, sympy.Ne) and all(x.free_symbols for x in guard.expr.args)
-    return differs and any(name in str(guard.sloc) for name in _ASK_FOR_STRIDES)
+def _limit_of(guard: Any, symbol: object, example: int) -> list[int]:
+    """The greatest size that meets it, if there is one, as for the rows of a table of positions."""
 
+    def fails(size: int) -> bool:
+        try:
+            return guard.xreplace({symbol: sympy.Integer(size)}) is sympy.false
+        except ZeroDivisionError:
+            return True
 
-def _rules_out_one(guard: Any) -> bool:
-    """torch's own code asks whether a size is 1 to learn whether a tensor is dense."""
-    ones = dict.fromkeys(guard.expr.free_symbols, sympy.Integer(1))
-    is_torchs = "graphtap/export" not in str(guard.sloc)
-    return (
-        is_torchs and isinstance(guard.expr, sympy.Ne) and guard.expr.xreplace(ones) is sympy.false
-    )
-
-
-def _is_alike_at_one(block: Block) -> bool:
-    """Whether its calls mean the same where a size is 1. A write may then reach another tensor."""
-    calls = [step for step in block.steps if isinstance(step, Node)]
-    return not any(call.writes or short_name(call.target).startswith("squeeze") for call in calls)
+    # With a remainder in it, it may hold again and again.
+    is_periodic = any("Mod" in type(part).__name__ for part in sympy.preorder_traversal(guard))
+    if is_periodic or not all(map(fails, (2**30, 2**30 + 1, 2**20 * max(example, 1)))):
+        return []
+    greatest = example + bisect_left(range(example + 1, 2**30), True, key=fails)
+    return [greatest] if all(map(fails, range(greatest + 1, greatest + _SMALL))) else []
 
 
 def _always_holds(condition: object, spans: Mapping[object, tuple[int, int | None]]) -> bool:

@@ -44,12 +44,11 @@ def export(
     format: Format,
     graph: Graph,
     path: Path,
+    names: tuple[Names, Names] = (None, None),
     *,
     check_inputs: list[object] | None = None,
     tolerance: float | None = None,
     progress: Callable[[str], object] | None = None,
-    input_names: Names = None,
-    output_names: Names = None,
 ) -> ExportReport:
     tell = progress or (lambda step: None)
     if missing := [name for name in format.packages if not importlib.util.find_spec(name)]:
@@ -60,13 +59,13 @@ def export(
     tolerance = _tolerance(graph, format) if tolerance is None else tolerance
     interface = Interface(graph)
     checks = _user_cases(interface, check_inputs)
-    _names(format, interface, input_names, output_names)  # to refuse bad ones at once
+    _names(format, interface, *names)  # to refuse bad ones at once
     tell("Tracing")
 
     def attempt(interface: Interface, given: list[Case]) -> ExportReport:
         cases = [example_case(interface), *given]
         exported, report = _trace(interface, format)
-        report.inputs, report.outputs = _names(format, interface, input_names, output_names)
+        report.inputs, report.outputs = _names(format, interface, *names)
         tell(f"Converting to {format.title}")
         dimensions = Dimensions(interface, exported)
         _write(format, exported, interface, report, path)

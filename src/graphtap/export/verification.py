@@ -23,6 +23,7 @@ from graphtap.graph.ir import all_nodes
 from graphtap.graph.restoring import generators_of
 from graphtap.graph.signatures import full_name
 
+_LONGEST_TRIED = 1024  # of the sizes at which a range ends
 _LENIENCE = 10  # on variations of the examples, where rounding errors may be larger
 
 
@@ -96,12 +97,18 @@ class Verifier:
             self.report.variations.append(name)
 
     def _try_range(self, run: Runner, name: str) -> None:
-        """Tracing takes each size to be 1 or more, and does not know what the arms need of it."""
+        """Compares at its ends. Tracing takes no size to be 0, and knows no arm's needs."""
         least, greatest = self.report.dimensions[name]
-        if least == 1 and self.interface.body and self._holds_at(run, {name: 1}) is False:
+        if least == 1 and self._holds_at(run, {name: 1}) is False:
             self.report.dimensions[name] = 2, greatest
         elif least == 1 and self._holds_at(run, {name: 0}):
             self.report.dimensions[name] = 0, greatest
+        if (
+            greatest
+            and greatest <= _LONGEST_TRIED
+            and self._holds_at(run, {name: greatest}) is False
+        ):
+            self.report.dimensions[name] = self.report.dimensions[name][0], greatest - 1
         if self.interface.body and greatest is None:
             example = variants.example_case(self.interface)
             larger = variants.sizes_of(self.interface, example)[name] + 1

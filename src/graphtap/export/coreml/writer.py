@@ -23,6 +23,7 @@ from graphtap.export.dimensions import Dimensions
 from graphtap.export.format import Format, NotRunnableError, Runner
 from graphtap.export.interface import Interface, identifiers
 from graphtap.export.pipeline import export
+from graphtap.export.renaming import Names
 from graphtap.export.report import ExportReport
 from graphtap.graph import Graph, Node, Value
 from graphtap.graph.relations import is_relation
@@ -39,6 +40,8 @@ def write(
     *,
     precision: str = "float32",
     state: bool | list[str] = False,
+    input_names: Names = None,
+    output_names: Names = None,
     **options: Any,
 ) -> ExportReport:
     if not isinstance(state, bool | list) or (type(state) is list and {*map(type, state)} - {str}):
@@ -47,7 +50,7 @@ def write(
         raise ExportError(
             f"Core ML has no precision {precision!r}", remedy='Pass "float32" or "float16".'
         )
-    return export(CoreML(precision, state), graph, path, **options)
+    return export(CoreML(precision, state), graph, path, (input_names, output_names), **options)
 
 
 class CoreML(Format):

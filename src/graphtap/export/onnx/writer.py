@@ -25,6 +25,7 @@ from graphtap.export.formulas import table_for
 from graphtap.export.hooks import Lowering
 from graphtap.export.interface import Interface
 from graphtap.export.pipeline import export
+from graphtap.export.renaming import Names
 from graphtap.export.report import ExportReport
 from graphtap.graph import Graph, Node
 from graphtap.graph.signatures import short_name
@@ -36,12 +37,18 @@ LARGEST_SINGLE_FILE = 1536 << 20  # bytes of weights; protobuf stops at 2 GiB
 
 
 def write(
-    graph: Graph, path: Path, *, opset_version: int | None = None, **options: Any
+    graph: Graph,
+    path: Path,
+    *,
+    opset_version: int | None = None,
+    input_names: Names = None,
+    output_names: Names = None,
+    **options: Any,
 ) -> ExportReport:
     if opset_version is not None and (type(opset_version) is not int or opset_version < OLDEST):
         remedy = f"Give a whole number, {OLDEST} or more."
         raise ExportError(f"opset_version is {opset_version!r}", remedy=remedy)
-    return export(Onnx(opset_version), graph, path, **options)
+    return export(Onnx(opset_version), graph, path, (input_names, output_names), **options)
 
 
 class Onnx(Format):
