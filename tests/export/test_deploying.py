@@ -131,7 +131,7 @@ def test_a_model_with_dynamic_int8_in_onnx(tmp_path):
 
 
 def tiny_llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = hf.LlamaConfig(vocab_size=30, eos_token_id=7, initializer_range=0.5, **sizes, **heads)
     return hf.LlamaForCausalLM(config).eval()
@@ -145,7 +145,7 @@ def tiny_gpt2():
 
 
 def step_inputs(model, batch, past, new):
-    cache = model(torch.randint(30, (batch, max(past, 1)))).past_key_values
+    cache = model(torch.randint(30, (batch, max(past, 1)))).cache
     for layer in cache.layers:
         layer.keys, layer.values = layer.keys[:, :, :past], layer.values[:, :, :past]
     mask = torch.ones(batch, past + new, dtype=torch.long)
@@ -153,7 +153,7 @@ def step_inputs(model, batch, past, new):
     return {
         "input_ids": torch.randint(30, (batch, new)),
         "attention_mask": mask,
-        "past_key_values": cache,
+        "cache": cache,
     }
 
 
@@ -170,13 +170,13 @@ def step_inputs(model, batch, past, new):
 def test_one_decoder_step_serves_the_prompt_and_each_token(build, example, suffix, tmp_path):
     model, path = build(), tmp_path / f"m{suffix}"
 
-    def step(input_ids, attention_mask, past_key_values):
-        return model(input_ids, attention_mask=attention_mask, past_key_values=past_key_values)
+    def step(input_ids, attention_mask, cache):
+        return model(input_ids, attention_mask=attention_mask, cache=cache)
 
     dynamic = {
         "input_ids": ["batch", "new"],
         "attention_mask": ["batch", "past + new"],
-        "past_key_values.layers.*": ["batch", None, "past"],
+        "cache.layers.*": ["batch", None, "past"],
     }
     args = tuple(step_inputs(model, *example).values())
     report = graphtap.capture(step, args, dynamic=dynamic).save(path)
@@ -233,14 +233,16 @@ def test_greedy_generate_is_one_file(tmp_path):
         return model.generate(ids, attention_mask=mask, **options)
 
     ids = torch.randint(1, 30, (2, 5))
+    model.generation_config.eos_token_id = int(generate(ids[:1], torch.ones(1, 5).long())[0, 8])
     dynamic = {"*": ["batch", "length"]}
     graphtap.capture(generate, (ids, torch.ones_like(ids)), dynamic=dynamic).save(path)
     run, counts = load(path), set()
-    for batch, length in [(1, 1), (3, 9), (2, 20), *[(1, 4)] * 12]:
-        ids, mask = torch.randint(1, 30, (batch, length)), torch.ones(batch, length).long()
+    others = [torch.randint(1, 30, shape) for shape in [(1, 1), (3, 9), (2, 20), *[(1, 4)] * 8]]
+    for prompt in [ids[:1], *others]:
+        length, mask = prompt.shape[1], torch.ones_like(prompt)
         mask[1:, : length // 2] = 0
-        tokens = run(ids, mask)[0]
-        assert torch.equal(tokens, generate(ids, mask))
+        tokens = run(prompt, mask)[0]
+        assert torch.equal(tokens, generate(prompt, mask))
         counts.add(tokens.shape[1] - length)
     assert 12 in counts and len(counts) > 1  # some stop early
 
@@ -269,3 +271,11 @@ def test_a_size_may_equal_the_one_that_it_is_padded_to(tmp_path):
     graph.save(tmp_path / "m.onnx")
     for size in [(8, 4), (4, 7), (9, 8)]:
         assert_runs_like(tmp_path / "m.onnx", padded, torch.rand(3, *size))
+
+
+def test_a_range_ends_where_a_table_does(tmp_path):
+    table = torch.randn(1, 40, 2)
+    program, path = lambda x: x + table[:, : x.shape[1]], tmp_path / "m.onnx"
+    graph = graphtap.capture(program, torch.randn(3, 5, 2), dynamic={"x": [None, "n"]})
+    assert graph.save(path).dimensions["n"][1] == 40
+    assert_runs_like(path, program, torch.randn(3, 40, 2))

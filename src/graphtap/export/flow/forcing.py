@@ -215,11 +215,12 @@ class _Monitor(recapture.Exporting):
             return None
         if call.function is range and 1 <= len(call.args) <= 3:
             ends: Any = (0, *call.args) if len(call.args) == 1 else call.args
-            start, stop, step = (*ends, 1)[:3]
+            start, stop, step = [*ends, 1][:3]
             is_open = any(map(self._run.opens, (start, stop)))
             name = range_name(frame.f_code, range(start, stop, step or 1))
         elif call.function is itertools.count and len(call.args) <= 2:
-            (start, step), stop = (*call.args, *(0, 1)[len(call.args) :]), None
+            start, step = [*call.args, *[0, 1][len(call.args) :]]
+            stop = None
             is_open, name = True, (itertools.count, frame.f_code)
         else:
             return None
@@ -227,9 +228,11 @@ class _Monitor(recapture.Exporting):
         if not step or not (is_open or is_widened):
             return None
         self.numbers.specialise(step)
+        is_fixed = stop is not None and not self.numbers.among((start, stop))
+        has_first = is_fixed and bool(range(start, stop, step))
         if is_widened and id(start) not in self.numbers.followed:
             start = self._run.follow(start, name)
-        return relays.counted(start, stop, step)
+        return relays.counted(start, stop, step, has_first)
 
     def on_load_item(self, _: int, container: Any, key: object) -> Pending:
         if type(key) is not int or key != -1:

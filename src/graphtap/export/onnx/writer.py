@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from graphtap import torch_details
@@ -23,6 +25,7 @@ from graphtap.export.formulas import table_for
 from graphtap.export.hooks import Lowering
 from graphtap.export.interface import Interface
 from graphtap.export.pipeline import export
+from graphtap.export.renaming import Names
 from graphtap.export.report import ExportReport
 from graphtap.graph import Graph, Node
 from graphtap.graph.signatures import short_name
@@ -34,12 +37,18 @@ LARGEST_SINGLE_FILE = 1536 << 20  # bytes of weights; protobuf stops at 2 GiB
 
 
 def write(
-    graph: Graph, path: Path, *, opset_version: int | None = None, **options: Any
+    graph: Graph,
+    path: Path,
+    *,
+    opset_version: int | None = None,
+    input_names: Names = None,
+    output_names: Names = None,
+    **options: Any,
 ) -> ExportReport:
     if opset_version is not None and (type(opset_version) is not int or opset_version < OLDEST):
         remedy = f"Give a whole number, {OLDEST} or more."
         raise ExportError(f"opset_version is {opset_version!r}", remedy=remedy)
-    return export(Onnx(opset_version), graph, path, **options)
+    return export(Onnx(opset_version), graph, path, (input_names, output_names), **options)
 
 
 class Onnx(Format):
@@ -88,7 +97,11 @@ class Onnx(Format):
         )
 
         def convert(decomposed: ExportedProgram) -> Any:
-            with torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions):
+            is_ready = interface.body is not None and self._can_translate(decomposed, translations)
+            with (
+                torch_details.onnx_assertions_left_to(onnx_checks.keep_assertions),
+                torch_details.onnx_without_decomposing() if is_ready else nullcontext(),
+            ):
                 return torch.onnx.export(
                     decomposed,
                     custom_translation_table=translations,
@@ -122,6 +135,12 @@ class Onnx(Format):
             if value.const_value
         )
         program.save(path, external_data=size > LARGEST_SINGLE_FILE)
+
+    def _can_translate(self, exported: ExportedProgram, own: dict[Any, Any]) -> bool:
+        """Whether none of its ops has to be taken apart."""
+        targets = {op.target for op in exported.graph.nodes} - own.keys()
+        names = {target.name() for target in targets if isinstance(target, OpOverload)}
+        return names - {"aten::_assert_tensor_metadata"} <= self._translated
 
     def load(self, path: Path, interface: Interface, report: ExportReport) -> Runner:
         import onnx
