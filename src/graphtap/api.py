@@ -19,7 +19,6 @@ from graphtap.analysis.diff import Diff
 from graphtap.analysis.profile import Profile, measure
 from graphtap.errors import warn_of_fallback
 from graphtap.graph.evaluator import evaluate
-from graphtap.graph.flattening import flattened
 from graphtap.graph.signatures import as_arguments
 from graphtap.monitor import Hints
 from graphtap.monitor.session import capture_dynamic
@@ -73,15 +72,11 @@ class Graph(ir.Graph):
 
         The options are those of `save("g.html")`.
         """
-        if self.has_regions:
-            return flattened(self).show(depth=depth, profile=profile, diff=diff)
         from graphtap.viewer import page
 
         page.show(page.render(self, depth=depth, profile=profile, diff=diff), repr(self))
 
     def _repr_html_(self) -> str:
-        if self.has_regions:
-            return flattened(self)._repr_html_()
         from graphtap.viewer import page
 
         return page.embed(page.render(self))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from graphtap.errors import GraphtapError
 from graphtap.files.atomic import staged
 from graphtap.graph import Graph
-from graphtap.graph.flattening import flattened
 
 
 class _Writer(NamedTuple):
@@ -53,8 +52,6 @@ def save(graph: Graph, path: str | os.PathLike[str], **options: object) -> objec
         raise TypeError(
             f"{suffix} has no option {strangers[0]!r}. It takes {', '.join(writer.options)}."
         )
-    if suffix in suffixes("viewer"):
-        graph = flattened(graph)
     module = importlib.import_module(f"graphtap.{writer.module}")
     with staged(path) as scratch:
         return module.write(graph, scratch, **options)

@@ -1,6 +1,8 @@
 """Checks an outline's edges and tags against the graph itself."""
 
-from graphtap.graph import Value
+from collections import defaultdict
+
+from graphtap.graph import Value, outward
 from graphtap.viewer.outline import FRAME, Flows, outline_of
 from graphtap.viewer.outline.items import maker_of, value_of
 
@@ -11,13 +13,27 @@ def hands_back(node, value):
 
 def true_makers(graph):
     """For each reader and each of its inputs, the call that last made or wrote that tensor."""
-    latest, found = {}, {}
+    changers, found = defaultdict(list), {}
     for node in graph.nodes:
         for position, value in enumerate(node.inputs):
-            found[node, position] = latest.get(value.first, value.first.node)
-        changed = [*node.writes, *(v for v in node.outputs if not hands_back(node, v))]
-        latest |= dict.fromkeys((value.first for value in changed), node)
+            earlier = (n for n in reversed(changers[value.first]) if not _in_other_arms(n, node))
+            found[node, position] = next(earlier, value.first.node)
+        for value in [*node.writes, *(v for v in node.outputs if not hands_back(node, v))]:
+            changers[value.first].append(node)
     return found
+
+
+def _in_other_arms(a, b):
+    return any(_arms(b).get(branch, arm) != arm for branch, arm in _arms(a).items())
+
+
+def _arms(node):
+    """The arm that it is in, for each branch around it."""
+    scopes = [scope for scope in outward(node.scope) if getattr(scope, "look", "") == "region"]
+    arms = {scope.parent: scope.headline for scope in scopes}
+    if getattr(node, "headline", "") in ("then", "else"):  # it stands for an empty arm
+        arms[node.scope] = node.headline
+    return arms
 
 
 def check_wiring(graph):
@@ -37,7 +53,7 @@ def check_wiring(graph):
             ]
             assert not passed_on, f"{group.name} seems to make {passed_on}"
     joined, calls = 0, {item.node: item for item in root.walk() if item.look != "aten"}
-    for (reader, position), maker in true_makers(graph).items():
+    for (reader, position), maker in true_makers(flows.graph).items():
         if reader in calls and _deserves_an_edge(flows, reader, reader.inputs[position], maker):
             assert maker in _sources(calls[reader], reader.inputs[position], calls), (reader, maker)
             joined += 1

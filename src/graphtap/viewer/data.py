@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from graphtap.files.paths import portable_path
-from graphtap.graph import Node, Scope, Source
+from graphtap.graph import Graph, Node, Scope, Source
 from graphtap.graph.printer import printable
 from graphtap.viewer.facts import Call, Facts
 from graphtap.viewer.layout import Layout, caption, lay_out
@@ -94,8 +94,13 @@ def describe(numbering: Numbering, graphs: Sequence[Flows], opened: set[Item]) -
         "open": sorted(numbering.items[item] for item in opened),
         "parameters": items[0].parameters,
         "complete": all(flows.graph.complete for flows in graphs),
-        "isDynamic": any(value.varies for flows in graphs for value in flows.graph.inputs),
+        "isRenumbered": any(_is_renumbered(flows.original) for flows in graphs),
     }
+
+
+def _is_renumbered(graph: Graph) -> bool:
+    """Arithmetic on sizes, and the calls of other paths, take names that a plain run gives out."""
+    return graph.has_regions or any(value.varies for value in graph.inputs)
 
 
 def _node_names(numbering: Numbering) -> dict[int, str]:

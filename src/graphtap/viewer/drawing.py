@@ -27,7 +27,7 @@ _COLOURS = {
     "state": ("#b68fe6", "#f0e8fa", ""),
     "extension": ("#68b3bd", "#dfeff1", "#f8fbfc"),
     "function": ("#68b3bd", "#dfeff1", "#f8fbfc"),
-    "check": ("#bea267", "#f7f3eb", ""),
+    **dict.fromkeys(["check", "branch", "loop", "junction"], ("#bea267", "#f7f3eb", "#fdfcf9")),
     "input": (_INK, _INK, ""),
     "output": (_INK, _INK, ""),
 }
@@ -37,6 +37,7 @@ _SHAPES = {
     "extension": "shape=component style=filled",
     "function": "style=filled peripheries=2",
     "check": "shape=cds style=filled height=0.55",
+    "junction": "style=filled",
     "state": "shape=cylinder style=filled",
     "repeat": "shape=box3d style=filled",
     "part": 'style="filled,rounded,dashed"',

@@ -50,10 +50,11 @@ def overlays(
             *_spoiled_state(flows, numbering, [node for node, _ in trail]),
         ]
     if diff is not None:
-        is_second = graph is diff.b
+        is_second = flows.original is diff.b
+        drawn = {node.name: node for node in graph.nodes}
         found["drawn"] = "second" if is_second else "first"
         found["differences"] = [
-            places.note(node, d.text) if node else (0, str(d))
+            places.note(drawn.get(node.name, node), d.text) if node else (0, str(d))
             for d in diff.differences
             for node in [d.b if is_second else d.a]
         ]

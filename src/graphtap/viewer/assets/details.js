@@ -83,7 +83,7 @@ function oddInstances(item) {
 function namesFor(item, gives) {
   if (data.report) return [];
   if (isModule(item) && data.names[item] && isFirstCall(item)) return [data.names[item]];
-  if (data.isDynamic) return []; // arithmetic on sizes has taken some of the calls' names
+  if (data.isRenumbered) return [];
   const calls = gives.length ? gives.map((tensor) => data.tensors.maker[tensor]) : [item];
   return [...new Set(calls.map(nodeNameOf))].filter(Boolean).slice(-MOST_NAMES);
 }

@@ -36,6 +36,7 @@ const SHAPES = {
   op: (w, h) => [rounded(w, h, 3)],
   aten: (w, h) => [rounded(w, h, 0)],
   check: (w, h) => [`M10,0H${w - 10}L${w},${h / 2}L${w - 10},${h}H10L0,${h / 2}Z`],
+  junction: (w, h) => [`M0,0H${w}L${w - 8},${h}H8Z`],
   extension: (w, h) => [`M7,0H${w - 7}L${w},7V${h - 7}L${w - 7},${h}H7L0,${h - 7}V7Z`],
   function: (w, h) => [rounded(w, h, 2), `M4,0V${h}M${w - 4},0V${h}`],
   state: (w, h) => [

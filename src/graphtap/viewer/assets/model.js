@@ -40,7 +40,7 @@ import { byId } from "./dom.js";
  * @property {number[]} open
  * @property {number} parameters
  * @property {boolean} complete
- * @property {boolean} isDynamic  Whether it was captured with open sizes.
+ * @property {boolean} isRenumbered  Whether `extract` and `patch` know its calls by other names.
  * @property {[item: number, seconds: number][]} [times]
  * @property {Note[]} [nans]
  * @property {Note[]} [differences]

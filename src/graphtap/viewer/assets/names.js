@@ -18,15 +18,17 @@ export function lineOf(item) {
   return source ? `${source[0].split(/[\\/]/).pop()}:${source[1]}` : "";
 }
 
-/** Its phase, its step of a loop, and its module or the parameter that it updates. @param {number} item */
+/** Its phase, its step of a loop, its module or the parameter that it updates, and its arm. @param {number} item */
 export function whereIs(item) {
   const module = isModule(item) ? 0 : nearest(item, isModule);
   const update = nearest(item, (outer) => get("parameter", outer));
   const step = nearest(parents[item], isStep);
+  const region = nearest(item, (outer) => get("look", outer) === "region");
   const words = [
     step && `${get("headline", boxOf(step)).replace(/ ×\d+$/, "")} ${positionOf(step) + 1}`,
     get("phase", item) !== "forward" && get("phase", item),
     update ? get("parameter", update) : module && data.names[module],
+    region && `${get("headline", parents[region])}: ${get("headline", region)}`,
   ];
   return words.filter((word) => word && word !== titleOf(item)).join(" · ");
 }

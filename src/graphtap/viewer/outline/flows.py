@@ -9,6 +9,7 @@ from graphtap.graph import Graph, Node, Scope, Value
 from graphtap.viewer.outline.headlines import class_of, line_of
 from graphtap.viewer.outline.items import READS, WRITES, Flow, State, maker_of, value_of
 from graphtap.viewer.outline.makers import Makers
+from graphtap.viewer.outline.regions import flattened
 from graphtap.viewer.outline.variables import variable_of
 
 _ATTRIBUTE = re.compile(r"\s*self\.(\w+)\s*=\s*")
@@ -16,7 +17,9 @@ _ATTRIBUTE = re.compile(r"\s*self\.(\w+)\s*=\s*")
 
 class Flows:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.makers = graph, Makers(graph)
+        self.original = graph
+        self.graph = graph = flattened(graph)
+        self.makers = Makers(graph)
         self.reads: dict[Node, list[Flow]] = {}  # as `Makers.reads` gives them
         self.needs: dict[Node, dict[Flow, None]] = {}  # those of the reads that are drawn
         self.last_use: dict[Flow, int] = {}

@@ -16,6 +16,8 @@ Look = Literal[
     "input", "output", "state", "op", "aten", "extension", "function", "check",
     # Groups: a module's call, a function's, a phase, a stretch of a long list.
     "module", "call", "phase", "part",
+    # A cond or a loop holds its regions, arms or a body, and the junctions where paths meet.
+    "branch", "loop", "region", "junction",
     # A repeat's children are its instances; a round is an instance that has no scope of its own.
     "repeat", "round",
     # On the page of `explain`: code that was not replayed.

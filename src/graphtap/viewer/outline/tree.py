@@ -15,6 +15,7 @@ from graphtap.graph.trees import leaves, named_leaves
 from graphtap.viewer.outline import headlines
 from graphtap.viewer.outline.flows import Flows
 from graphtap.viewer.outline.items import Flow, Item, Look, maker_of
+from graphtap.viewer.outline.regions import Enclosure, Junction
 from graphtap.viewer.outline.repeats import arrange
 from graphtap.viewer.outline.tags import place_states
 from graphtap.viewer.outline.wiring import wire
@@ -73,9 +74,8 @@ class _Builder:
             scope = scope.parent
         chain = self._chains[scope]
         for inner in reversed(unknown):
-            is_shown = len(chain) < MOST_LEVELS and not (
-                inner.kind == "function" and _DECORATOR.search(inner.name)
-            )
+            is_decorator = inner.kind == "function" and _DECORATOR.search(inner.name)
+            is_shown = len(chain) < MOST_LEVELS and not is_decorator
             chain = self._chains[inner] = (*chain, inner) if is_shown else chain
         return chain
 
@@ -136,7 +136,10 @@ class _Builder:
             item.parameter = self._parameter_for([*inputs, *node.outputs])
         elif node.phase == "backward" and len(node.outputs) == 1 and node.outputs[0].label:
             item.detail = headlines.last_words(node.outputs[0].label)
-        if node.writes and not item.states:
+        if isinstance(node, Junction):
+            item.look, item.headline, item.detail = "junction", node.headline, node.detail
+            item.memory = 0
+        elif node.writes and not item.states:
             item.tags.append("writes in place")
         item.tags += sorted(node.marks & {"failed", "escape"})
         target = short_name(node.target)
@@ -271,27 +274,36 @@ def _open_to_ops(item: Item, ops: list[Node]) -> None:
 
 
 def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
-    first, is_alone = children[0], len(children) == 1
     if isinstance(owner, _Stretch):
-        group = Item("phase", owner.phase, phase=owner.phase, source=first.source, key=owner.phase)
-        is_model = (
-            len(children) < 4 and children[-1].look in ("module", "call") and children[-1].scope
-        )
-        group.adopt(
-            [*children[:-1], *children[-1].children]
-            if is_model and not children[-1].node
-            else children
-        )
-        group.detail = units.plural(group.calls, "op")
-        group.forward = children[-1].forward if is_model else None
-        return group
+        return _phase_group(owner.phase, children)
     if isinstance(owner, Node):
-        group = Item(
-            "call", headlines.of_node(owner), "gradient", phase="backward", source=owner.source
-        )
-        group.key = (short_name(owner.target), owner.source, "backward")
-        group.forward = owner
-        return group.adopt(children)
+        return _gradient_group(owner, children)
+    if isinstance(owner, Enclosure):
+        key = (owner.headline, owner.place)
+        return Item(owner.look, owner.headline, source=owner.place, key=key).adopt(children)
+    return _scope_group(owner, children)
+
+
+def _phase_group(phase: Phase, children: list[Item]) -> Item:
+    """If it is little more than one model's pass, it opens straight to that model's parts."""
+    *others, last = children
+    group = Item("phase", phase, phase=phase, source=children[0].source, key=phase)
+    is_model = len(others) < 3 and last.look in ("module", "call") and last.scope
+    group.adopt([*others, *last.children] if is_model and not last.node else children)
+    group.detail = units.plural(group.calls, "op")
+    group.forward = last.forward if is_model else None
+    return group
+
+
+def _gradient_group(forward: Node, children: list[Item]) -> Item:
+    group = Item("call", headlines.of_node(forward), "gradient", phase="backward")
+    group.source, group.forward = forward.source, forward
+    group.key = (short_name(forward.target), forward.source, "backward")
+    return group.adopt(children)
+
+
+def _scope_group(owner: Scope, children: list[Item]) -> Item:
+    first, is_alone = children[0], len(children) == 1
     if owner.kind == "function":
         if is_alone and (first.look in ("module", "call") or not first.children):
             return first
@@ -299,24 +311,15 @@ def _group(owner: Scope | _Stretch | Node, children: list[Item]) -> Item:
         group.key = (owner.name, owner.source, first.phase)
     else:
         headline = headlines.of_scope(owner)
-        group = Item(
-            "module",
-            headline,
-            (owner.type if not headline.endswith(owner.type) else ""),
-            owner.name,
-        )
+        detail = "" if headline.endswith(owner.type) else owner.type
+        group = Item("module", headline, detail, owner.name)
         group.key = (owner.type, re.sub(r"\d+", "", owner.name), owner.source, first.phase)
     group.phase, group.source, group.scope = first.phase, owner.source, owner
     group.forward = owner if first.phase == "backward" else None
-    if (
-        is_alone
-        and first.look == "call"
-        and first.scope
-        and not group.detail
-        and first.headline != "forward()"
-    ):
-        group.detail = first.headline
-    group.adopt(first.children if is_alone and first.look == "call" else children)
+    only_calls_a_function = is_alone and first.look == "call"
+    if only_calls_a_function and first.scope and first.headline != "forward()":
+        group.detail = group.detail or first.headline
+    group.adopt(first.children if only_calls_a_function else children)
     if is_alone and first.look == "op" and first.node and owner.kind == "module":
         _merge(group, first, first.node)
     return group
