@@ -33,6 +33,8 @@ def test_modules_containers_repeats_inputs_and_the_result():
 def test_a_dict_gives_the_keys():
     net, x = Net(), example()
     assert_same(graphtap.extract(net, {"body": "hidden"})(x), {"hidden": net.body(x)})
+    with pytest.raises(ValueError, match="the same key"):
+        graphtap.extract(net, {"body": "hidden", "head": "hidden"})
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -80,6 +82,35 @@ def test_every_name_in_the_graph_can_be_asked_for():
     for name in ("writes", "data", "branch", "functional", "tied", "recurrent"):
         names = [node.name for node in graphtap.capture(build(name), example()).nodes]
         assert list(graphtap.extract(build(name), names)(example())) == names
+
+
+def test_keeping_a_gradient_renames_no_op_of_backward():
+    def step(x):
+        layer.zero_grad()
+        layer(x).sum().backward()
+
+    layer, x = nn.Linear(4, 4), example()
+    names = [node.name for node in graphtap.capture(step, x).nodes]
+    values = graphtap.extract(step, names)(x)
+    assert_same(values["backward.detach"], layer.bias.grad)
+    assert_same(values["backward.detach_1"], layer.weight.grad)
+
+
+def test_stopping_early_puts_grad_mode_back():
+    def program(x):
+        torch.set_grad_enabled(False)
+        y = x.sin()
+        torch.set_grad_enabled(True)
+        return y
+
+    def scenario(wrap):
+        extractor = wrap(graphtap.extract(program, "sin"))
+        with torch.enable_grad():
+            results = [(extractor(example()), torch.is_grad_enabled()) for _ in range(3)]
+        assert all(is_enabled for _, is_enabled in results)
+        return results
+
+    as_in_eager(scenario, hits=2, backend="reference")
 
 
 def test_an_unknown_name_suggests_the_nearest():

@@ -1,12 +1,15 @@
 import copy
+import functools
+import operator
 import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 from scenarios import as_in_eager, calls
 from specimens import Reverse, assert_same, build, example
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import graphtap
@@ -123,6 +126,34 @@ def test_a_write_in_place_is_patched_in_place():
     assert_same(*(torch.autograd.grad(y.sum(), x) for y in (result, expected)))
 
 
+@pytest.mark.parametrize("change", [lambda y: y.mean(0), Tensor.double])
+def test_a_patch_in_place_is_not_broadcast_or_converted(change):
+    with pytest.raises(GraphtapError, match="shape or dtype"):
+        graphtap.patch(lambda x: x.exp().add_(1), {"add_": change})(example())
+
+
+@pytest.mark.parametrize(
+    "call", [operator.call, functools.partial(checkpoint, use_reentrant=False)]
+)
+def test_each_call_of_a_block_is_patched_as_by_a_hook(call):
+    class Twice(Net):
+        def forward(self, x):
+            return self.head(call(self.attention, call(self.attention, x)))
+
+    net, x = Twice(), example()
+    patched = graphtap.patch(net, {"attention": torch.sin})
+    expected = hooked(net, "attention", torch.sin)
+    assert_same(gradients(net, patched(x)), gradients(expected, expected(x)))
+    first = graphtap.extract(patched, ["attention", "output"])(x)["attention"]
+    assert_same(first, net.attention(x).sin())
+
+
+def test_a_wrapped_block_is_patched_once():
+    net, x = Net(), example()
+    for wrapped in (graphtap.patch(net, {}), graphtap.compile(net, backend="reference")):
+        assert_same(graphtap.patch(nn.Sequential(wrapped), {"0": double})(x), net(x) * 2)
+
+
 def test_the_model_is_never_changed():
     net, x, seen = Net(), example(), []
     expected = net(x)
@@ -148,6 +179,39 @@ def test_it_stands_for_the_model():
     for other in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
         assert other.head is not net.head
         assert_same(other(example()), patched(example()))
+
+
+def test_a_models_overrides_are_used():
+    class Custom(Net):
+        table = torch.ones(1)
+
+        def _apply(self, function):
+            self.table = function(self.table)
+            return super()._apply(function)
+
+        def get_extra_state(self):
+            return self.table
+
+        def set_extra_state(self, table):
+            self.table = table
+
+        def frozen(self):
+            return self.requires_grad_(False)
+
+    net = Custom()
+    patched = graphtap.patch(net, {"attention": double})
+    assert patched.double().frozen() is patched and net.table.dtype == torch.float64
+    patched.load_state_dict(patched.state_dict() | {"_extra_state": "loaded"})
+    assert net.table == "loaded"
+
+
+def test_a_method_that_is_a_submodules_or_a_partial_is_patched():
+    net, x = Net(), example()
+    wrapper = nn.Sequential(net)
+    wrapper.handed_on, wrapper.bound = net.generate, functools.partial(Net.generate, net)
+    patched = graphtap.patch(wrapper, {"0.attention": double})
+    expected = hooked(net, "attention", double).generate(x)
+    assert_same([patched.handed_on(x), patched.bound(x)], [expected] * 2)
 
 
 def test_methods_are_patched_wherever_they_call_the_model():
@@ -245,6 +309,7 @@ def test_a_name_has_to_be_reached_once():
     [
         ({"attention.sofmax": double}, UnknownNameError, r"Did you mean 'attention\.softmax'"),
         ({"unused": double}, UnknownNameError, "'unused' was not called"),
+        ({"shared.out": double}, UnknownNameError, r"Use 'attention\.out'"),
         ({"head.weight": double}, GraphtapError, "since it is a parameter"),
         ({"head": torch.ones(4)}, TypeError, "lambda _: value"),
         ({0: double}, TypeError, "name of a node"),
@@ -253,7 +318,7 @@ def test_a_name_has_to_be_reached_once():
 )
 def test_mistakes(patches, error, message):
     net = Net()
-    net.unused = nn.ReLU()
+    net.unused, net.shared = nn.ReLU(), net.attention
     with pytest.raises(error, match=message):
         graphtap.patch(net, patches)(example())
 
@@ -308,6 +373,14 @@ def test_a_pure_function_does_not_hide_its_calls():
         return calls(wrap(graphtap.patch(lambda x: inside(x).sin() + 2, {"add": double})))
 
     as_in_eager(scenario, says="graphtap.pure", backend="reference")
+
+
+@pytest.mark.filterwarnings("ignore:__array_wrap__")
+def test_numpy_does_not_hide_its_result():
+    def scenario(wrap):
+        return calls(wrap(graphtap.patch(lambda x: np.sin(x) + 2, {"array_wrap": double})))
+
+    as_in_eager(scenario, says="sin() gets a tensor", backend="reference")
 
 
 def test_a_backend_of_layers_does_not_lose_a_patch_inside_one():

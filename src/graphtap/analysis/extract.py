@@ -24,6 +24,7 @@ def extract(
     listed = [names] if isinstance(names, str) else list(names)
     if not all(isinstance(name, str) for name in listed):
         raise TypeError(f"expected the names of nodes or submodules, not {listed!r:.60}")
-    return Extractor(
-        model, dict(names) if isinstance(names, Mapping) else {name: name for name in listed}
-    )
+    keys = dict(names) if isinstance(names, Mapping) else {name: name for name in listed}
+    if len(set(keys.values())) < len(keys):
+        raise ValueError(f"two names have the same key in {keys!r:.200}")
+    return Extractor(model, keys)

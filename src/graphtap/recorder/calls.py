@@ -20,6 +20,7 @@ from graphtap.frames.watch import mutes
 from graphtap.graph import Node, Value
 from graphtap.graph.ir import Kind, Mark
 from graphtap.graph.modes import is_any_autocast_enabled
+from graphtap.graph.signatures import short_name
 from graphtap.graph.targets import set_data
 from graphtap.graph.trees import leaves
 from graphtap.recorder import meta, ops, transforms
@@ -28,7 +29,7 @@ from graphtap.recorder.marks import marks_of, parts_of
 from graphtap.recorder.patched import is_torchs, original_of
 from graphtap.recorder.recorder import Open, Recorder
 from graphtap.recorder.unwrapping import Unwrapping
-from graphtap.runtime.stacks import without_modes
+from graphtap.runtime.stacks import FUNCTION_MODES, without_modes
 
 _Arguments = tuple[object, ...]
 _Keywords = dict[str, object]
@@ -155,6 +156,11 @@ class Calls(TorchFunctionMode):
         is_sized_by_data: bool = True,
     ) -> object:
         """Record a call as one node, to be made again whatever is inside."""
+        if self._is_beneath_intervention() and leaves((args, kwargs), Tensor):
+            # It would miss the calls inside, and give their names to later ones.
+            cause = f"{short_name(function)}() gets a tensor, and an op is patched or extracted"
+            self.safely(self.recorder.observer.unexplained, cause)
+            return _C.call_muted(function, args, kwargs)
         opened = self.safely(self.recorder.begin_call, "op", function, args, kwargs)
         try:
             with without_modes():
@@ -167,6 +173,13 @@ class Calls(TorchFunctionMode):
         if opened:
             opened.reads_data, opened.node.marks = is_sized_by_data, frozenset(["opaque", *marks])
         return self.safely(self._finish, opened, function, args, result, otherwise=result)
+
+    def _is_beneath_intervention(self) -> bool:
+        """Whether `patch` or `extract` is naming calls, and has not heard of this one."""
+        return self.recorder.interventions > 0 and any(
+            isinstance(mode, Calls) and mode is not self and mode.is_listening()
+            for mode in FUNCTION_MODES.modes()
+        )
 
     def call_transformed(
         self, func: Callable[..., object], args: _Arguments, kwargs: _Keywords

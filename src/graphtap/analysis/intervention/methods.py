@@ -25,10 +25,12 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _Patcher = Callable[[Program], Program]
 
 
-def patched_method(method: MethodType, patches: Patches, patcher: _Patcher) -> MethodType:
-    """`patcher` gives the patched form of a call that the method makes."""
+def patched_method(
+    method: Program, owner: nn.Module, stand_in: nn.Module, patches: Patches, patcher: _Patcher
+) -> MethodType:
+    """`stand_in` is the patched `owner`, and `patcher` gives the patched form of any call."""
 
-    @functools.wraps(method.__func__)
+    @functools.wraps(getattr(method, "__func__", method))
     def patched(model: Any, /, *args: object, **kwargs: object) -> object:
         diverter = _Diverter(model, patcher)
         result = diverter.run(functools.partial(method, *args, **kwargs))
@@ -36,9 +38,9 @@ def patched_method(method: MethodType, patches: Patches, patcher: _Patcher) -> M
             return _resumed(result, diverter, patches)
         if diverter.has_diverted:
             patches.require_reached()
-        return result
+        return stand_in if result is model else result
 
-    return MethodType(patched, method.__self__)
+    return MethodType(patched, owner)
 
 
 def _resumed(

@@ -49,12 +49,14 @@ class Patched(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_model" not in vars(self):
             raise AttributeError(name)
-        found = getattr(self._model, name)
-        if type(found) is not MethodType or found.__self__ is not self._model:
-            return found
-        if isinstance(self._model, nn.Module):
-            return patched_method(found, self._patches, self._part)
-        return Patched(found, self._patches)
+        model = self._model
+        found = getattr(model, name)
+        if not isinstance(model, nn.Module):
+            is_method = type(found) is MethodType and found.__self__ is model
+            return Patched(found, self._patches) if is_method else found
+        if _is_method_of(model, found):
+            return patched_method(found, model, self, self._patches, self._part)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or not isinstance(self._model, nn.Module):
@@ -68,14 +70,42 @@ class Patched(nn.Module):
             self._parts[program] = Patched(self._model, self._patches, program)
         return self._parts[program]
 
+    # A model may override these, or have hooks on them.
+
     def train(self, mode: bool = True) -> Patched:
-        if not isinstance(self._model, nn.Module):
-            return super().train(mode)
-        self._model.train(mode)
+        self._owner().train(mode)
         return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Patched:
+        self._owner()._apply(*args, **kwargs)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._owner().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._owner().load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._owner()._load_from_state_dict(*args, **kwargs)
+
+    def _owner(self) -> Any:
+        """Of the parameters and the training flag."""
+        return self._model if isinstance(self._model, nn.Module) else super()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return Patched, (self._model, self._patches)
+
+
+def _is_method_of(model: nn.Module, thing: object) -> bool:
+    """It may be a submodule's, which a wrapper hands on, or be bound with `partial`."""
+    if type(thing) is MethodType:
+        bound = [thing.__self__]
+    elif type(thing) is functools.partial:
+        bound = [getattr(thing.func, "__self__", None), *thing.args, *thing.keywords.values()]
+    else:
+        return False
+    return any(module is each for module in model.modules() for each in bound)
 
 
 class Extractor(nn.Module):

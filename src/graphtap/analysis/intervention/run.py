@@ -13,12 +13,12 @@ from graphtap import _C
 from graphtap.analysis.intervention.fused import unfused_paths
 from graphtap.analysis.intervention.hearing import Args, Kwargs, Program, call_heard
 from graphtap.analysis.intervention.kept import Kept
+from graphtap.analysis.intervention.names import KnownNames
 from graphtap.analysis.intervention.onlookers import Onlookers
-from graphtap.analysis.intervention.patches import Patches, not_called
+from graphtap.analysis.intervention.patches import Patches
 from graphtap.errors import GraphtapError
 from graphtap.frames import watch
-from graphtap.graph import Graph, Node, trees
-from graphtap.graph.ir import unknown_name
+from graphtap.graph import Graph, Node, outward, trees
 from graphtap.graph.signatures import name_arguments
 from graphtap.monitor.context import Call, Context
 from graphtap.monitor.known.table import row
@@ -101,10 +101,12 @@ class _Run(Observer):
             args, kwargs = self._declare_inputs(model, args, kwargs)
         outside = {"output", *self.reached, *(name for _, name in recorder.scopes.named_state())}
         self._unfused = unfused_paths(modules, self._names - outside)
-        self._may_stop = stops
+        self._may_stop, had_grad = stops, torch.is_grad_enabled()
         try:
             result = call_heard(self, part, args, kwargs, of_calls=has_nodes or bool(self._unfused))
         except _AllFound:
+            if torch.is_grad_enabled() != had_grad:  # the model had yet to switch it back
+                _C.call_watched(watch.relay, (torch.set_grad_enabled, had_grad), {})
             return None
         with without_modes():
             session.declare_result(recorder, result)
@@ -147,7 +149,7 @@ class _Run(Observer):
             self._keep_only(node.name, result)
 
     def returned(self, path: str, result: object) -> None:
-        if self._is_due(path):
+        if (self._is_due(path) or self._is_patched_again(path)) and not self._is_in_twin(path):
             self._due.append((path, None))
         # A leaf module's node has just been named after it: `head`, and then `head_1`.
         for tensor in trees.leaves(result, Tensor)[:1]:
@@ -158,6 +160,19 @@ class _Run(Observer):
 
     def _is_due(self, name: str) -> bool:
         return name in self._names and name not in self.reached and name not in self._kept
+
+    def _is_patched_again(self, path: str) -> bool:
+        """Each call of a leaf module has a name of its own. Any other's path means all of them."""
+        if path not in self._patches.functions:
+            return False
+        module = self.recorder.scopes.modules().get(path)
+        return module is not None and bool(module._modules)
+
+    def _is_in_twin(self, path: str) -> bool:
+        """A patched submodule has the path of the one that it wraps, and is about to return too."""
+        scopes = outward(self.recorder.scopes.current)
+        caller = next((scope for scope in scopes if scope.kind == "module"), None)
+        return caller is not None and (caller.name, caller.type) == (path, "Patched")
 
     # What `call_heard` asks
 
@@ -178,7 +193,11 @@ class _Run(Observer):
         if not torch.is_grad_enabled():
             return function
         self._may_stop = False  # the checkpoint would be left unfinished
-        pending = {name: fs for name, fs in self._patches.functions.items() if self._is_due(name)}
+        pending = {
+            name: functions
+            for name, functions in self._patches.functions.items()
+            if self._is_due(name) or self._is_patched_again(name)
+        }
         if not pending:
             return function
         self.onlookers.refuse("a patched program uses activation checkpointing")
@@ -204,7 +223,7 @@ class _Run(Observer):
             for function in self._patches.functions.get(name, ()):
                 patched = _C.call_watched(watch.relay, (function, result), {})
                 result = result if patched is None else patched
-            if name in self._wanted:
+            if name in self._wanted and name not in self._kept:
                 self._kept[name] = Kept(result, self.onlookers)
         return result
 
@@ -229,13 +248,15 @@ class _Run(Observer):
                     saved.register_hooks(lambda x: x.detach().clone(), lambda x: x)
             if saved is not None:
                 self.onlookers.refuse(f"{name!r} is patched in place, and backward needs it")
-            tensor.copy_(self._reach(name, tensor.clone()))  # type: ignore[arg-type]
+            tensor.copy_(_fitting(self._reach(name, tensor.clone()), tensor, name))
 
     def _keep_only(self, name: str, result: object) -> None:
         """Neither a patch nor a replay can get hold of this one."""
         self.onlookers.refuse(f"{name!r} is not a tensor that a call from Python gives")
         if name in self._wanted:
             with self._apart(name):
+                if self.recorder.scopes.phase == "backward":
+                    result = trees.map_tree(_copy_of_gradient, result)
                 self._kept[name] = Kept(result, self.onlookers)
 
     @contextmanager
@@ -252,20 +273,37 @@ class _Run(Observer):
     def value_of(self, name: str) -> object:
         if name in self._kept:
             return self._kept[name].as_it_was()
-        graph, modules = self.recorder.graph, self.recorder.scopes.modules()
+        graph = self.recorder.graph
         node = next((node for node in graph.nodes if node.name == name), None)
         if node and node.outputs and node.outputs[0] in graph.tensors:
             return graph.tensors[node.outputs[0]]
         for tensor in self._outside:  # a view that was made unseen
             if (entry := self.recorder.tracker.entry(tensor)) and entry.value.first.node is node:
                 return tensor
-        if name in modules:
-            raise not_called(name)
-        raise unknown_name(name, [*(node.name for node in graph.nodes), *modules])
+        known = KnownNames()
+        known.add(graph, self.recorder.scopes.modules())
+        raise known.error_for(name)
 
 
 def _is_in_place(node: Node) -> bool:
     return any(node.outputs[0].first is value.first for value in node.writes)
+
+
+def _fitting(patched: object, tensor: Tensor, name: str) -> Tensor:
+    """`copy_` would broadcast or convert any other, and say nothing."""
+    with without_modes():
+        wanted = tensor.shape, tensor.dtype
+        if isinstance(patched, Tensor) and (patched.shape, patched.dtype) == wanted:
+            return patched
+    raise GraphtapError(
+        f"{name!r} writes in place, so its patch cannot change the tensor's shape or dtype",
+        remedy="Use `expand_as` or `to` in the patch, or patch a later call.",
+    )
+
+
+def _copy_of_gradient(leaf: object) -> object:
+    """If we held the gradient itself, autograd would store it with other ops, of other names."""
+    return leaf.clone() if isinstance(leaf, Tensor) and not leaf.requires_grad else leaf
 
 
 class _Recomputable:
