@@ -55,6 +55,17 @@ def test_passes_run_in_turn_before_a_users_backend_and_may_return_a_new_module()
     assert seen == [(torch.ops.passes_test.sin.default, X.shape)]
 
 
+def test_a_pass_may_return_a_new_graph():
+    def rebuild(module):
+        other = fx.Transformer(module).transform()
+        swap_sin(other)
+        return other.graph
+
+    runs.clear()
+    as_in_eager(lambda wrap: calls(wrap(program), 3, X), hits=2, passes=[rebuild])
+    assert runs == [X.shape] * 2
+
+
 def test_a_plan_is_not_shared_with_the_same_program_without_the_pass():
     plain, fast = graphtap.compile(program), graphtap.compile(program, passes=[swap_sin])
     runs.clear()

@@ -184,3 +184,19 @@ def test_the_page_of_explain(visit, tmp_path):
     with pytest.raises(graphtap.GraphtapError, match=r"End the name in \.html"):
         explanation.save(tmp_path / "explain.svg")
     assert str(pickle.loads(pickle.dumps(explanation))) == str(explanation)
+
+
+def test_only_names_that_patch_takes_are_offered(visit):
+    def program(pair, mask):
+        y = torch.cat(pair)
+        y[0] = 1
+        return y.sin() if mask is None or mask.all() else y
+
+    arguments = [torch.ones(2), torch.ones(2)], torch.ones(2)
+    page, offered = visit(graphtap.capture(program, arguments)), set()
+    assert "bool(mask is None)" not in headlines(page)
+    for _ in headlines(page):
+        press(page, "ArrowDown")
+        offered.update(page.locator("#panel .name code").all_text_contents())
+    assert offered == {"mask", "cat", "all", "sin"}
+    graphtap.patch(program, dict.fromkeys(offered, torch.clone))(*arguments)

@@ -59,7 +59,10 @@ def _run_pass(module: fx.GraphModule, function: Pass) -> fx.GraphModule:
     with interrupts(held=False):
         result = function(module)
     result = getattr(result, "graph_module", result)  # as in a PassResult
-    module = result if isinstance(result, fx.GraphModule) else module
+    if isinstance(result, fx.GraphModule):
+        module = result
+    elif isinstance(result, fx.Graph):
+        module.graph = result
     module.graph.lint()
     module.recompile()
     for node, example in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):

@@ -19,6 +19,7 @@ class Call(NamedTuple):
     marks: str
     arguments: tuple[tuple[str, str | int], ...]
     writes: tuple[int, ...]
+    gives_tensor: bool
 
 
 class _Text(str):
@@ -42,6 +43,7 @@ class Facts:
                 for name, tree in self._arguments(node).items()
             ),
             tuple(inputs.index(value) for value in node.writes if value in inputs),
+            any(value.is_tensor for value in node.outputs),
         )
 
     def _target(self, node: Node) -> tuple[str, str]:

@@ -85,7 +85,13 @@ function namesFor(item, gives) {
   if (isModule(item) && data.names[item] && isFirstCall(item)) return [data.names[item]];
   if (data.isRenumbered) return [];
   const calls = gives.length ? gives.map((tensor) => data.tensors.maker[tensor]) : [item];
-  return [...new Set(calls.map(nodeNameOf))].filter(Boolean).slice(-MOST_NAMES);
+  return [...new Set(calls.filter(givesTensor).map(nodeNameOf))].filter(Boolean).slice(-MOST_NAMES);
+}
+
+/** A check, `bool(x)` and `x[0] = 1` give nothing to read or to change. @param {number} call */
+function givesTensor(call) {
+  const [, , , , , , isTensor = true] = get("call", call) ?? [];
+  return isTensor;
 }
 
 /** @param {number} module */

@@ -7,7 +7,8 @@ import { byId } from "./dom.js";
  * @typedef {[port: number, x: number][]} Ports
  * @typedef {[rows: number[], centres: number[], waysIn: Ports, waysOut: Ports, edges: Edge[]]} View
  * @typedef {[op: string, name: string, runs: string, marks: string,
- *   args: [name: string, textOrRead: string | number][], writes: number[]]} Call
+ *   args: [name: string, textOrRead: string | number][], writes: number[],
+ *   givesTensor: boolean]} Call
  * @typedef {[item: number, note: string]} Note
  * @typedef {object} Form  What an item can share with its twin in another instance.
  * @property {string} look

@@ -51,7 +51,8 @@ def of_node(node: Node) -> str:
         return name
     text = _expression(node.source, name == "setitem")
     if name == "bool" and text and "bool(" not in text:  # an `if` asked
-        return f"bool({text})"
+        # In `a is None or b`, Python 3.11 gives the test of `b` the position of the comparison.
+        return name if " is " in text else f"bool({text})"
     # print(x) makes such a node.
     is_made_on_the_way = re.fullmatch(r"\w+\([^(]*\)", text) and name.strip("_") not in text
     return name if is_made_on_the_way or not text else text

@@ -180,7 +180,9 @@ def _condition(predicate: object) -> str:
     if maker.target is None:
         return maker.name
     text = "" if isinstance(maker, Junction) else headlines.of_node(maker)
-    return "" if text == short_name(maker.target) else text
+    if text == short_name(maker.target):
+        return ""
+    return f"…{text}" if text.startswith(".") else text
 
 
 def _shared_length(chain: list[Scope], other: list[Scope]) -> int:

@@ -174,30 +174,28 @@ class _Builder:
         return {flow: self._flows.last_use[flow] for flow in flows if flow in self._flows.last_use}
 
     def _inputs(self) -> Iterator[Item]:
-        outside = [node for node in self._graph.nodes if node.kind in ("input", "constant")]
+        """The arguments, and in a recorded block the tensors from outside it."""
         named = [
-            (node.name if node.kind == "input" else "tensors", node.outputs[0]) for node in outside
-        ]
-        named = [
-            (name, v) for name, v in named if v.node.kind == "input" or v in self._flows.last_use
+            (node.name if node.kind == "input" else "tensors", node.outputs[0])
+            for node in self._graph.nodes
+            if node.kind == "input"
+            or (node.kind == "constant" and node.outputs[0] in self._flows.last_use)
         ]
         for name, values in _bundle(named, "inputs"):
-            is_input = values[0].node.kind == "input"
-            for part in [values] if is_input or len(values) > 3 else [[value] for value in values]:
-                item = Item(
-                    "input",
-                    name,
-                    ("input" if not name.startswith("input") else ""),
-                    name,
-                    gives={value: self._flows.last_use.get(value, 0) for value in part},
-                )
-                item.node = part[0].node if len(part) == 1 else None
-                if not is_input:
-                    item.headline, item.detail = (
-                        "tensor" + ("s" if len(part) > 1 else ""),
-                        "from outside",
-                    )
-                yield item
+            if values[0].node.kind == "input":
+                yield self._input(name, "" if name.startswith("input") else "input", values)
+            elif len(values) > 3:
+                yield self._input("tensors", "from outside", values)
+            else:
+                yield from (self._input("tensor", "from outside", [value]) for value in values)
+
+    def _input(self, headline: str, detail: str, values: list[Value]) -> Item:
+        item = Item("input", headline, detail)
+        item.gives = {value: self._flows.last_use.get(value, 0) for value in values}
+        if len(values) == 1:
+            item.node = node = values[0].node
+            item.name = node.name if node.kind == "input" else ""
+        return item
 
     def _outputs(self) -> Iterator[Item]:
         if self._graph.output is None:
