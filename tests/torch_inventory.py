@@ -109,6 +109,7 @@ CORE = {
     "storage: _cdata": "telling whether tensors share memory",
     (
         "module: _call_impl _modules _parameters _buffers _replicate_for_data_parallel "
+        "_apply _load_from_state_dict "
         "_non_persistent_buffers_set"
     ): "modules' calls and names",
     "module: _forward_hooks _forward_pre_hooks": "whether `forward` may replay without its hooks",

@@ -59,10 +59,10 @@ def test_every_reader_is_joined_to_its_true_maker(case):
     assert check_wiring(explored(case)) > 20
 
 
-def test_a_diff_is_drawn(graph, visit):
+def test_a_diff_is_drawn(graph, tmp_path):
     plain = graphtap.capture(halving, torch.ones(3))
-    page = visit(graph, diff=graphtap.diff(plain, graph))
-    assert "second graph" in page.text_content("#totals")
+    graph.save(tmp_path / "g.html", diff=graphtap.diff(plain, graph))
+    assert '"drawn":"second"' in (tmp_path / "g.html").read_text()
 
 
 def test_the_page_opens_searches_and_follows_inside_an_arm(graph, visit):
