@@ -16,7 +16,6 @@ from graphtap.cli.output import Output
 from graphtap.errors import GraphtapError
 from graphtap.files.atomic import staged
 from graphtap.graph import Node
-from graphtap.graph.flattening import flattened
 from graphtap.viewer import views
 from graphtap.viewer.outline import Item, outline
 
@@ -56,7 +55,7 @@ def show(options: Namespace, output: Output) -> int:
     models.refuse_unused_flags(options, options.model)
     with output.progress(f"Capturing {options.model}"):
         graph = models.graph_of(options.model, options, values=options.values)
-        root = outline(flattened(graph))
+        root = outline(graph)
     opened = views.open_groups(root, options.depth)
     totals = (
         f"{units.count(root.parameters)} parameters, "

@@ -100,7 +100,7 @@ _OPTIONS: dict[str, _Option] = {
             "help": "keep only these optimizer steps, from 1",
         },
     ),
-    "file": _output(f"write it as one of {' '.join(suffixes('pictures', 'json'))}"),
+    "file": _output(f"write it as one of {' '.join(suffixes('viewer', 'serialize'))}"),
     "page": _output("also write a .html page, coloured by the result"),
     "dynamic": (
         "--dynamic",
