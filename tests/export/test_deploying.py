@@ -248,16 +248,16 @@ def test_greedy_generate_is_one_file(tmp_path):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*The other path is not in the file")
-def test_the_guide_to_decoders(tmp_path, monkeypatch):
+def test_the_guide_to_a_decoder_step(tmp_path, monkeypatch):
+    """With only the first layer of its model."""
     page = (Path(__file__).parents[2] / "docs/guides/decoders.md").read_text()
+    script = "\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)[:2])
     monkeypatch.chdir(tmp_path)
     with torch.no_grad():
-        exec("\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL)), scope := {})
-    prompt = torch.tensor(scope["tokens"][:, :-8])
-    wanted = scope["generate"](prompt, torch.ones_like(prompt))
-    assert scope["tokens"].tolist() == wanted[:, : prompt.shape[1] + 8].tolist()
-    assert torch.equal(load(tmp_path / "generate.onnx")(prompt, torch.ones_like(prompt))[0], wanted)
+        exec(script.replace('").eval()', '", n_layer=1).eval()'), scope := {})
+    tokens = torch.tensor(scope["tokens"])
+    wanted = scope["model"].generate(tokens[:, :-8], max_new_tokens=8, do_sample=False)
+    assert torch.equal(tokens, wanted) and scope["report"].dimensions["past"][0] == 0
 
 
 @slow

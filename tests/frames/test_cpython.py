@@ -174,3 +174,19 @@ def test_one_thread_ending_its_recording_leaves_another_its_events():
     assert fast(torch.tensor(1)) == 2 and graphtap.explain(fast).hits == 1
     state["scale"] = 3
     assert fast(torch.tensor(1)) == 3
+
+
+def test_what_a_suspended_generator_can_still_read():
+    def pairs(items, unused):
+        total = len(unused)
+        for item in items:
+            yield item + total
+
+    generator = pairs([1, 2], [])
+    assert cpython.live_variables(generator.gi_frame) == {"items", "unused"}
+    assert cpython.pending_operands(generator.gi_frame) == []
+    next(generator)
+    assert cpython.live_variables(generator.gi_frame) == {"total"}
+    assert not cpython.keeps_state_in_c(generator.gi_frame)
+    [iterator] = cpython.pending_operands(generator.gi_frame)[:1]
+    assert list(iterator) == [2]

@@ -228,6 +228,14 @@ def instruction_at(code: CodeType, offset: int) -> tuple[dis.Instruction, dis.In
     return found[max(index - 1, 0)], found[index] if index < len(found) else None
 
 
+def _stopped_at(frame: FrameType) -> tuple[dis.Instruction, dis.Instruction | None]:
+    """From 3.13, a generator that is not running has moved past the instruction that left it."""
+    current, following = instruction_at(frame.f_code, frame.f_lasti)
+    previous = instruction_at(frame.f_code, current.offset - 2)[0]
+    has_moved = previous.opname in ("YIELD_VALUE", "RETURN_GENERATOR") and previous is not current
+    return (previous, current) if has_moved else (current, following)
+
+
 @lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
@@ -242,14 +250,14 @@ _HANDS_ON = re.compile(
 
 def keeps_state_in_c(frame: FrameType) -> bool:
     """Whether the instruction that it has stopped at may, as one that unpacks a generator does."""
-    name = instruction_at(frame.f_code, frame.f_lasti)[0].opname
+    name = _stopped_at(frame)[0].opname
     return name != "RETURN_GENERATOR" and not _HANDS_ON.match(name)
 
 
 def pending_operands(frame: FrameType) -> list[object]:
     """What is on a frame's stack, and will still be after its current instruction."""
     code = frame.f_code
-    current, following = instruction_at(code, frame.f_lasti)
+    current, following = _stopped_at(frame)
     if current.opname == "RETURN_GENERATOR" or following is None:
         return []
     before, after = (depths(code)[each.offset // 2] for each in (current, following))
@@ -265,7 +273,7 @@ def pending_operands(frame: FrameType) -> list[object]:
 def live_variables(frame: FrameType) -> frozenset[str]:
     """The variables that the frame may yet read before it assigns them."""
     code = frame.f_code
-    return _liveness(code)[instruction_at(code, frame.f_lasti)[0].offset]
+    return _liveness(code)[_stopped_at(frame)[0].offset]
 
 
 @lru_cache(maxsize=1024)
