@@ -219,8 +219,8 @@ class _Monitor(recapture.Exporting):
             is_open = any(map(self._run.opens, (start, stop)))
             name = range_name(frame.f_code, range(start, stop, step or 1))
         elif call.function is itertools.count and len(call.args) <= 2:
-            start, step = [*call.args, *[0, 1][len(call.args) :]]
-            stop = None
+            start = call.args[0] if call.args else 0
+            stop, step = None, call.args[1] if len(call.args) == 2 else 1
             is_open, name = True, (itertools.count, frame.f_code)
         else:
             return None
@@ -228,8 +228,8 @@ class _Monitor(recapture.Exporting):
         if not step or not (is_open or is_widened):
             return None
         self.numbers.specialise(step)
-        is_fixed = stop is not None and not self.numbers.among((start, stop))
-        has_first = is_fixed and bool(range(start, stop, step))
+        is_fixed = not self.numbers.among((start, stop))
+        has_first = stop is not None and is_fixed and bool(range(start, stop, step))
         if is_widened and id(start) not in self.numbers.followed:
             start = self._run.follow(start, name)
         return relays.counted(start, stop, step, has_first)
