@@ -70,14 +70,14 @@ ops: install
 	$(BIN)/pytest -n 2 -p no:logging -m slow tests/*/test_op_samples.py tests/replay/test_bad_sizes.py
 	$(BIN)/python benchmarks/op_times.py
 
-.PHONY: narrow arm64 viewer
+.PHONY: kernels arm64 viewer
 viewer: install programs
 	$(BIN)/pytest tests/viewer
 	$(BIN)/python benchmarks/pages.py
 
-# The kernels for narrow weights, on each instruction set that this processor has or can imitate.
-narrow: install
-	$(BIN)/pytest -m slow tests/backends/cpu/test_narrow.py
+# The kernels on each instruction set that this processor has or can imitate.
+kernels: install
+	$(BIN)/pytest -n 2 -m slow tests/backends
 
 # Builds the whole library for arm64, and runs some of it. It needs g++-aarch64-linux-gnu and qemu-user.
 ARM64_CXX ?= aarch64-linux-gnu-g++

@@ -58,11 +58,14 @@ def check():
 
 
 def runs():
-    """CI runs every case on the native backend, and a part of them on the other."""
-    for number, case in enumerate(CASES):
-        is_quick = case.startswith("bytecode") or number % 8 == 0
-        yield pytest.param("reference", case, marks=() if is_quick else pytest.mark.slow)
-    yield from (("native", case) for case in CASES)
+    """CI runs each case on one backend. Those about numbers need the native one."""
+    for backend in ("reference", "native"):
+        for number, case in enumerate(CASES):
+            is_native = case.startswith("contracts") or number % 2 == 0
+            is_quick = is_native == (backend == "native")
+            if case.startswith("bytecode"):
+                is_quick = backend == "reference"
+            yield pytest.param(backend, case, marks=() if is_quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("backend", "case"), list(runs()))
@@ -92,13 +95,18 @@ def test_only_the_native_backend_makes_native_plans(check):
 @pytest.mark.parametrize(
     ("sabotage", "compiler", "said"),
     [
-        ("", {"CXX": "/bin/false"}, "without native kernels"),
+        pytest.param("", {"CXX": "/bin/false"}, "without native kernels", marks=pytest.mark.slow),
         (
             "import graphtap.backends.cpu.planner as p; p.compile_plan = None",
             {},
             "native backend failed",
         ),
-        ("import graphtap.monitor.session as s; s._guard_distinct = None", {}, "failed to follow"),
+        pytest.param(
+            "import graphtap.monitor.session as s; s._guard_distinct = None",
+            {},
+            "failed to follow",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["compiler", "planner", "monitor"],
 )

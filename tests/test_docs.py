@@ -111,9 +111,9 @@ def test_the_source_files_that_are_named_exist(name):
     package = ROOT / "src" / "graphtap"
     folders = [ROOT, package, package / "monitor", package / "backends" / "cpu" / "kernels"]
     paths = re.findall(r"`(?:python )?(\w+/[\w/]*(?:\.\w+)?|\w+\.(?:h|cpp))`", PAGES[name])
-    in_the_tree = [
-        path for path in paths if not path.startswith(("build/", "openai-community/", "Python.h"))
-    ]
+    folders.append(package / "export" / "bundle")
+    elsewhere = ("build/", "openai-community/", "Python.h", "model.h", "encoder.h")
+    in_the_tree = [path for path in paths if not path.startswith(elsewhere)]
     assert [
         path for path in in_the_tree if not any((folder / path).exists() for folder in folders)
     ] == []

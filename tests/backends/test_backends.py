@@ -100,7 +100,7 @@ def test_inductor_is_a_backend():
 
 def test_a_bad_backend_or_level_is_refused_at_once():
     with pytest.raises(
-        GraphtapError, match=r"no backend 'inductor'. Use 'native', 'reference' or a function"
+        GraphtapError, match=r"no backend 'inductor'. Use 'native', .*'reference' or a function"
     ):
         graphtap.compile(torch.sin, backend="inductor")
     with pytest.raises(GraphtapError, match="level"):

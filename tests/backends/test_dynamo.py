@@ -27,7 +27,9 @@ def image_model():
     return nn.Sequential(*layers, nn.Flatten()), lambda n: torch.randn(n, 3, 2 * n + 6, 4 * n + 10)
 
 
-@pytest.mark.parametrize("build", [language_model, image_model])
+@pytest.mark.parametrize(
+    "build", [language_model, pytest.param(image_model, marks=pytest.mark.slow)]
+)
 def test_training_and_inference_at_varying_sizes(build):
     torch.manual_seed(0)
     torch.compiler.reset()

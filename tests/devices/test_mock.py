@@ -23,7 +23,7 @@ def test_what_only_accelerators_do(module):
 
 @pytest.mark.parametrize(
     ("backend", "step"),
-    [("native", "8"), *(pytest.param(x, "1", marks=pytest.mark.slow) for x in ("native", "cuda"))],
+    [("native", "12"), *(pytest.param(x, "1", marks=pytest.mark.slow) for x in ("native", "cuda"))],
 )
 def test_the_cases(backend, step):
     python("devices.cases_on_device", "mock", backend, step)

@@ -41,12 +41,11 @@ FAILS_AT_SIZE_ZERO = {"branch_on_an_empty_batch"}  # in Core ML and in a bundle
 
 
 def cases():
-    """CI has the first module in ONNX and in one other format, and the second in one format."""
-    for i, (name, build) in enumerate(PROGRAMS.items()):
-        is_first = build.__module__ == deployed.__name__
-        quick = [".onnx", (".pt2", ".mlpackage")[i % 2]] if is_first else [SUFFIXES[i % 3]]
+    """CI has each program in one format, and none in a bundle, which takes longer to build."""
+    for i, name in enumerate(PROGRAMS):
         for suffix in SUFFIXES:
-            yield pytest.param(name, suffix, marks=[] if suffix in quick else [pytest.mark.slow])
+            is_quick = suffix == SUFFIXES[i % 3]
+            yield pytest.param(name, suffix, marks=[] if is_quick else [pytest.mark.slow])
 
 
 def refusal_of(name, suffix):

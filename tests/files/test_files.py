@@ -100,12 +100,12 @@ def test_linked_weights_are_followed(tmp_path):
     )
 
 
-def test_a_package_is_replaced_whole(tmp_path):
+def test_each_part_of_a_package_is_replaced_whole(tmp_path):
     for name in ("first", "second"):
         with staged(tmp_path / "m.mlpackage") as package:
-            package.mkdir()
-            (package / name).touch()
-    assert [path.name for path in tmp_path.rglob("*")] == ["m.mlpackage", "second"]
+            (package / "Data").mkdir(parents=True)
+            (package / "Data" / name).touch()
+    assert [path.name for path in tmp_path.rglob("*")] == ["m.mlpackage", "Data", "second"]
 
 
 def test_a_pipe_is_not_replaced(tmp_path):

@@ -15,10 +15,16 @@ from graphtap.backends.cpu import toolchain
 BEST_ISA = toolchain.instruction_set()
 _NAMES = list(toolchain.INSTRUCTION_SETS)
 _LACKING = pytest.mark.skip(reason=f"the best instruction set here is {BEST_ISA}")
-ISAS = [
-    pytest.param(isa, marks=[_LACKING] * (isa in _NAMES[: _NAMES.index(BEST_ISA)]))
-    for isa in _NAMES
-]
+
+
+def _marks(isa):
+    """Where the portable library is not the best, it is not built in advance."""
+    if isa in _NAMES[: _NAMES.index(BEST_ISA)]:
+        return [_LACKING]
+    return [pytest.mark.slow] if isa == "portable" != BEST_ISA else []
+
+
+ISAS = [pytest.param(isa, marks=_marks(isa)) for isa in _NAMES]
 every_isa = pytest.mark.parametrize("isa", ISAS)
 
 
