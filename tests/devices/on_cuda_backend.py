@@ -209,6 +209,22 @@ def test_a_cache_that_grows_needs_no_new_graphs(counts):
     assert counts["captures"] <= 6 and counts["graphs"] >= 2 * 25
 
 
+@pytest.mark.slow
+def test_generate_with_its_default_cache(counts):
+    import transformers as hf
+
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=4, initializer_range=0.5)
+    model = hf.LlamaForCausalLM(config).to(DEVICE).eval()
+    fast = graphtap.compile(model, backend="cuda")
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
+    for length in (3, 5, 4, 9):
+        counts.clear()
+        ids = torch.randint(3, 99, (1, length)).to(DEVICE)
+        assert_close(fast.generate(ids, **options), model.generate(ids, **options))
+    assert counts["graphs"] >= 3 * 11
+
+
 @torch.no_grad()
 def test_sizes_that_come_again_get_a_bounded_number_of_graphs(counts):
     model = network()

@@ -16,9 +16,10 @@ def python(*arguments):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("module", ["on_device", "on_cuda_backend"])
-def test_what_only_accelerators_do(module):
-    python("pytest", "-q", "-p", "no:cacheprovider", f"devices/{module}.py")
+def test_what_only_accelerators_do(module, marks):
+    python("pytest", "-q", "-p", "no:cacheprovider", "-m", marks, f"devices/{module}.py")
 
 
 @pytest.mark.parametrize(
