@@ -58,7 +58,6 @@ def assert_agrees(run, model, ids, scale):
 
 
 def copy_of(path, tmp_path):
-    """The loader finds a library by its path, so a copy is loaded afresh."""
     return Path(shutil.copytree(path, tmp_path / path.name))
 
 
@@ -203,6 +202,25 @@ def test_saving_again_keeps_the_users_own_files(tmp_path):
     x = torch.tensor([1.003, -3e38, torch.nan])
     (result,) = loader_of(path).run(x.numpy())
     np.testing.assert_array_equal(result, (x.bfloat16() * 2).float())
+
+
+@pytest.mark.slow
+def test_the_loader_runs_the_newest_export_to_its_folder(tmp_path):
+    path, x = tmp_path / "model.bundle", torch.tensor([1.0, -2.0])
+    graphtap.capture(torch.neg, x).save(path)
+    old = loader_of(path).run
+    assert old(x.numpy())[0].tolist() == [-1, 2]
+    graphtap.capture(torch.abs, x).save(path)
+    assert loader_of(path).run(x.numpy())[0].tolist() == [1, 2]
+    assert old(x.numpy())[0].tolist() == [-1, 2]
+
+
+@pytest.mark.slow
+def test_inputs_and_outputs_take_the_names_that_are_given(tmp_path):
+    path, graph = tmp_path / "named.bundle", graphtap.capture(torch.neg, torch.ones(2))
+    graph.save(path, input_names=["ids"], output_names=["scores"])
+    loader = loader_of(path)
+    assert loader.OUTPUTS == ["scores"] and loader.run(ids=[1, -2])[0].tolist() == [-1, 2]
 
 
 def test_an_op_with_no_kernel_is_refused_by_name_and_line(tmp_path):

@@ -44,6 +44,7 @@ def scattering(x, y):
         x.scatter_add(1, columns, y) + x.scatter(1, columns[:, :1], 3.0),
         x.scatter_reduce(1, columns, y, "amax", include_self=False),
         x.scatter_reduce(1, columns, y, "mean"),
+        (x * 9).long().scatter_reduce(1, columns, (y * 9).long(), "mean"),
         x.T.index_put((columns[:, 0],), y[:, 0], accumulate=True),
     )
 
@@ -68,6 +69,36 @@ def test_ops_that_a_replay_leaves_to_aten(program, tmp_path):
     path = save(program, tuple(torch.randn(2, 6, 4)), dynamic, tmp_path)
     for rows in (3, 37):
         assert_runs_like(path, program, *(torch.randn(2, rows, 4) * 3))
+
+
+@pytest.mark.slow
+def test_16_bit_floats_are_divided_to_the_same_whole_numbers(tmp_path):
+    def program(x, y):
+        pairs = [(x.bfloat16(), y.bfloat16()), (x.half(), y.half()), (x.bfloat16(), 0.3)]
+        modes = ("floor", "trunc")
+        return [torch.div(a, b, rounding_mode=mode).float() for a, b in pairs for mode in modes]
+
+    path = save(program, (torch.randn(2048), torch.randn(2048)), None, tmp_path)
+    x, y = torch.randn(2048) * 30, torch.randn(2048)
+    torch.testing.assert_close(load(path)(x, y), program(x, y), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_size_may_be_zero_if_the_export_was_verified_there(tmp_path):
+    def step(new, cache, mask):
+        keys = torch.cat([cache, new])
+        return (new @ keys.T + mask).softmax(1) @ keys, keys
+
+    def inputs(new, past):
+        return torch.randn(new, 8), torch.randn(past, 8), torch.randn(past + new)
+
+    dynamic = {"new": ["new"], "cache": ["past"], "mask": ["past + new"]}
+    graph, path = graphtap.capture(step, inputs(3, 4), dynamic=dynamic), tmp_path / "x.bundle"
+    assert graph.save(path, check_inputs=[inputs(3, 0)]).dimensions["past"] == (0, None)
+    for sizes in [(1, 0), (5, 0), (1, 5)]:
+        assert_runs_like(path, step, *inputs(*sizes))
+    with pytest.raises(RuntimeError, match=r"new must be 1 or more.*check_inputs"):
+        load(path)(*inputs(0, 2))
 
 
 class Segmenter(nn.Module):

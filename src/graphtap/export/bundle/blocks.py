@@ -16,6 +16,8 @@ from graphtap.export.dimensions import Dimensions
 
 aten = torch.ops.aten
 
+_TO_ALLOW_ZERO = ". To allow 0, export with check_inputs that have that size"
+
 
 class BlockWriter:
     """The function takes the block's inputs, and then a variable for each of its outputs."""
@@ -45,10 +47,16 @@ class BlockWriter:
             arguments = f"{cpp.string(name)}, {dim}, {self._spell(size)}, {reason}"
             self._lines.append(f"{variable}.require_size({arguments});")
 
-    def require_bounds(self) -> None:
-        for size, name in self._dimensions.names.items():
+    def require_bounds(self, may_be_empty: set[str]) -> None:
+        names: dict[Any, str] = self._dimensions.names
+        optional = {size for size, name in names.items() if name in may_be_empty}
+        for size, name in names.items():
             least, greatest = self._dimensions.bounds(size)
-            self._require(f"{self._spell(size)} >= {least}", f"{name} must be {least} or more")
+            holds, message = f"{self._spell(size)} >= {least}", f"{name} must be {least} or more"
+            if size in optional:
+                self._require(f"{holds} || {self._spell(size)} == 0", f"{message}, or 0")
+            elif not size.free_symbols & optional:
+                self._require(holds, message + _TO_ALLOW_ZERO * (least == 1))
             if greatest is not None:
                 holds = f"{self._spell(size)} <= {greatest}"
                 self._require(holds, f"{name} must be {greatest} or less")

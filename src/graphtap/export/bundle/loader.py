@@ -21,9 +21,19 @@ from typing import Any
 
 import numpy as np
 
+
+def _load(library: Path) -> ctypes.CDLL:
+    """For a path that it has seen, dlopen gives the old library even if the file is new.
+
+    So each file gets a path of its own, which spells its inode in steps that lead nowhere.
+    """
+    steps = "".join("./" if bit == "1" else "/" for bit in f"{library.stat().st_ino:b}")
+    return ctypes.CDLL(f"{library.parent}/{steps}{library.name}")
+
+
 _FOLDER = Path(__file__).resolve().parent
 _INTERFACE = json.loads((_FOLDER / "model.json").read_bytes())
-_LIBRARY = ctypes.CDLL(str(_FOLDER / _INTERFACE["library"]))
+_LIBRARY = _load(_FOLDER / _INTERFACE["library"])
 
 INPUTS: list[str] = [tensor["name"] for tensor in _INTERFACE["inputs"]]
 OUTPUTS: list[str] = [tensor["name"] for tensor in _INTERFACE["outputs"]]

@@ -22,8 +22,13 @@ class ProgramWriter:
     """Raises NoKernelError for an op that a bundle cannot run."""
 
     def __init__(
-        self, exported: ExportedProgram, interface: Interface, signature: Signature
+        self,
+        exported: ExportedProgram,
+        interface: Interface,
+        signature: Signature,
+        may_be_empty: set[str],
     ) -> None:
+        self._may_be_empty = may_be_empty
         self._exported, self._interface, self._signature = exported, interface, signature
         ops = {op.name: op for op in exported.graph.nodes}
         tensors = {**exported.state_dict, **exported.constants}
@@ -92,7 +97,7 @@ class ProgramWriter:
             writer.take(inputs, [each.value.name for each in inner.inputs])
         else:
             writer.take(inputs, [slot.name for slot in self._signature.inputs])
-            writer.require_bounds()
+            writer.require_bounds(self._may_be_empty)
         writer.require_conditions()
         needed = parts.needed_by([*outputs, *effects])
         ops = [op for op in self._exported.graph.nodes if op in needed and op.op != "placeholder"]

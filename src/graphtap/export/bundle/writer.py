@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 
 from graphtap.compiler.frontend.translate import NoKernelError
 from graphtap.errors import ExportError
-from graphtap.export import decompositions
+from graphtap.export import cases, decompositions
 from graphtap.export.blocks import blocks_of, by_block
 from graphtap.export.bundle import building, cpp, ops
 from graphtap.export.bundle.program import ProgramWriter
@@ -28,6 +28,7 @@ from graphtap.export.dimensions import Dimensions
 from graphtap.export.format import Format, Runner
 from graphtap.export.interface import Interface, identifiers
 from graphtap.export.pipeline import export
+from graphtap.export.renaming import Names
 from graphtap.export.report import ExportReport
 from graphtap.graph import Graph
 
@@ -35,13 +36,35 @@ from graphtap.graph import Graph
 _TAKEN = "c m gomp graphtap std main example opened inputs outputs call count".split()
 
 
-def write(graph: Graph, path: Path, *, name: str = "model", **options: Any) -> ExportReport:
+def write(
+    graph: Graph,
+    path: Path,
+    *,
+    name: str = "model",
+    input_names: Names = None,
+    output_names: Names = None,
+    **options: Any,
+) -> ExportReport:
     is_identifier = isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)
     if not is_identifier or name in (*RESERVED, *_TAKEN):
         remedy = "Give a word in lower case that C can use as a name, such as 'encoder'."
         raise ExportError(f"a bundle cannot be named {name!r}", remedy=remedy)
     building.require_compiler()
-    return export(Bundle(name), graph, path, **options)
+    bundle = Bundle(name, _seen_empty(graph, options.get("check_inputs")))
+    return export(bundle, graph, path, (input_names, output_names), **options)
+
+
+def _seen_empty(graph: Graph, check_inputs: object) -> set[str]:
+    """The open sizes that are 0 in inputs which the bundle is verified on.
+
+    Tracing does not allow for a size of 0, so no other may be.
+    """
+    interface = Interface(graph)
+    sizes = [pair for x in interface.inputs.values() for pair in zip(x.dims, x.shape)]
+    for i, given in enumerate(check_inputs if isinstance(check_inputs, list) else []):
+        case = cases.user_case(interface, f"check_inputs[{i}]", given)
+        sizes += cases.sizes_of(interface, case).items()
+    return {name for name, size in sizes if name and size == 0}
 
 
 class Bundle(Format):
@@ -50,9 +73,9 @@ class Bundle(Format):
     has_recurrent_ops = False
     calls = ops.CALLS
 
-    def __init__(self, library_name: str) -> None:
+    def __init__(self, library_name: str, may_be_empty: set[str]) -> None:
         super().__init__()
-        self._library_name = library_name
+        self._library_name, self._may_be_empty = library_name, may_be_empty
 
     def names(self, inputs: list[str], outputs: list[str]) -> tuple[list[str], list[str]]:
         return identifiers(inputs, RESERVED), identifiers(outputs, RESERVED)
@@ -69,13 +92,16 @@ class Bundle(Format):
     ) -> None:
         def convert(decomposed: ExportedProgram) -> tuple[ProgramWriter, Signature, Any]:
             signature = self._signature(decomposed, interface, report)
-            writer = ProgramWriter(decomposed, interface, signature)
+            writer = ProgramWriter(decomposed, interface, signature, self._may_be_empty)
             return writer, signature, writer.functions()
 
         writer, signature, functions = decompositions.converted(
             exported, ops.decompositions(), convert, _culprit, "a bundle"
         )
-        report.dimensions = Dimensions(interface, exported).all_bounds()
+        report.dimensions = {
+            name: (0 if name in self._may_be_empty else least, greatest)
+            for name, (least, greatest) in Dimensions(interface, exported).all_bounds().items()
+        }
         shutil.rmtree(path, ignore_errors=True)  # what an earlier attempt has written
         path.mkdir()
         weights = writer.compiled.weights.write(path / "weights.safetensors")

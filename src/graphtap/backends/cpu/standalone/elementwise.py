@@ -15,10 +15,12 @@ from graphtap.compiler.ir.expressions import (
     Expr,
     apply,
     cast,
+    computed_as,
     literal,
     load,
     where,
 )
+from graphtap.compiler.ir.operations import Argument
 from graphtap.compiler.ir.values import Unsupported, View
 
 aten = torch.ops.aten
@@ -46,13 +48,16 @@ def _remainder(a: Expr, b: Expr) -> Expr:
     return where(_has_other_sign(rest, b), rest + b, rest)
 
 
-def _divide(a: Expr, b: Expr, rounding_mode: str | None = "floor") -> Expr:
-    """Of floats. As in Python, the floor is that of the exact quotient, not of the rounded one."""
+def _divide(dtype: torch.dtype, a: Expr, b: Expr, rounding_mode: str | None = "floor") -> Expr:
+    """Of floats, with each step rounded to `dtype`.
+
+    As in Python, the floor is that of the exact quotient, not of the rounded one.
+    """
     if rounding_mode != "floor":
-        return truncated(a / b) if rounding_mode else a / b
+        return truncated(cast(a / b, dtype)) if rounding_mode else a / b
     rest = apply("fmod", a, b)
-    quotient = (a - rest) / b
-    quotient = where(_has_other_sign(rest, b), quotient - 1, quotient)
+    quotient = cast(cast(a - rest, dtype) / b, dtype)
+    quotient = where(_has_other_sign(rest, b), cast(quotient - 1, dtype), quotient)
     whole = floor(quotient)
     nearest = where(quotient - whole > 0.5, whole + 1, whole)
     return where(b.eq(0), a / b, where(quotient.eq(0), apply("copysign", quotient, a / b), nearest))
@@ -65,11 +70,19 @@ RULES = {
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": Rule(_power, 2),
     "fmod.Tensor fmod.Scalar": Rule(_fmod, 2),
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": Rule(_remainder, 2),
-    "floor_divide div.Tensor_mode div.Scalar_mode": Rule(_divide, 2),
     "signbit": Rule(lambda x: apply("copysign", cast(1, x.dtype), x) < 0, 1, "promoted"),
 }
 for _names, _rule in RULES.items():
     lowers_without_aten(*map(op_named, _names.split()))(functools.partial(lower_rule, _rule))
+
+
+@lowers_without_aten(aten.floor_divide.default, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def divide(b: Builder, x: Argument, divisor: Argument, **options: str | None) -> View:
+    """Eager divides a 16-bit float by a single number in float32, and by a tensor in 16 bits."""
+    is_number = not isinstance(divisor, View) or divisor.numel == 1
+    dtype = computed_as(b.meta().dtype) if is_number else b.meta().dtype
+    rule = Rule(functools.partial(_divide, dtype), 2, exact_numbers=True)
+    return lower_rule(rule, b, x, divisor, **options)
 
 
 @lowers_without_aten(aten.floor.default, aten.ceil.default, aten.trunc.default, aten.round.default)

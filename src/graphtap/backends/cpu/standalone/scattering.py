@@ -13,6 +13,7 @@ from graphtap.compiler.frontend.ops.views import axis
 from graphtap.compiler.ir.expressions import (
     Expr,
     Operand,
+    apply,
     cast,
     checked,
     computed_as,
@@ -76,7 +77,9 @@ def scatter_reduce(
         return _along(b, x, dim, index, values, how)
     counts = _along(b, b.full(x.shape, int(include_self), x.dtype), dim, index, 1, "sum")
     totals = _along(b, x, dim, index, values, "sum")
-    return b.pointwise(load(totals) / where(load(counts).eq(0), 1, counts), x.dtype, x.shape)
+    total, count = load(totals), where(load(counts).eq(0), 1, counts)
+    mean = total / count if x.dtype.is_floating_point else apply("floor_divide", total, count)
+    return b.pointwise(mean, x.dtype, x.shape)
 
 
 def _by_slices(b: Builder, x: View, dim: int, index: View, values: View, how: str) -> View:
