@@ -218,9 +218,9 @@ def test_the_loader_runs_the_newest_export_to_its_folder(tmp_path):
 @pytest.mark.slow
 def test_inputs_and_outputs_take_the_names_that_are_given(tmp_path):
     path, graph = tmp_path / "named.bundle", graphtap.capture(torch.neg, torch.ones(2))
-    graph.save(path, input_names=["ids"], output_names=["scores"])
+    graph.save(path, input_names=["ids"], output_names=["int64_t"])
     loader = loader_of(path)
-    assert loader.OUTPUTS == ["scores"] and loader.run(ids=[1, -2])[0].tolist() == [-1, 2]
+    assert loader.OUTPUTS == ["int64_t_"] and loader.run(ids=[1, -2])[0].tolist() == [-1, 2]
 
 
 def test_an_op_with_no_kernel_is_refused_by_name_and_line(tmp_path):

@@ -21,7 +21,7 @@ RESERVED = """
     return short signed sizeof static static_assert static_cast struct switch template this
     thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
     volatile wchar_t while xor xor_eq errno linux unix stdin stdout stderr EOF NULL NAN INFINITY
-    file allow_pickle
+    int8_t int16_t int32_t int64_t uint8_t uint16_t file allow_pickle
 """.split()  # and the two keywords of numpy.savez
 
 
