@@ -183,7 +183,7 @@ _COMMANDS: dict[str, tuple[Callable[..., int], str, str, list[str]]] = {
     ),
     "export": (
         commands.export,
-        "write ONNX, Core ML or .pt2, checked against the model",
+        "write ONNX, Core ML, .pt2 or a C library, checked against the model",
         "model input export dynamic static opset json",
         [
             "model.py:Net --input 2x3x224x224 --dynamic x=batch -o net.onnx",
