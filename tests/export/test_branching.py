@@ -16,7 +16,8 @@ PROGRAMS = {
     for name, build in vars(branching).items()
     if inspect.isfunction(build) and not name.startswith("_")
 }
-REFUSED_BY_CORE_ML = {"padded_if_odd", "elifs_on_a_size"}  # an arm needs certain sizes
+REFUSED_BY_CORE_ML = {"padded_if_odd"}  # an arm needs certain sizes
+FIXED_IN_CORE_ML = {"rows_of_a_tensor"}
 RAISING = {"expert_by_argmax", "function_from_a_dict"}  # for an index that is out of range
 QUICK_GRAPHS = (
     *("nested_ifs_and_early_returns", "flag_that_matters_later", "long_range_with_a_break"),
@@ -61,6 +62,11 @@ def test_a_file_has_every_path(name, suffix, tmp_path):
     if suffix == ".mlpackage" and name in REFUSED_BY_CORE_ML:
         with pytest.raises(ExportError, match="which Core ML cannot check"):
             graph.save(path)
+        return
+    if suffix == ".mlpackage" and name in FIXED_IN_CORE_ML:
+        with pytest.warns(graphtap.GraphtapWarning, match="n is fixed at 6"):
+            graph.save(path)
+        assert_agrees(lambda x: load(path)(x)[0], program, [example * 2])
         return
     with warns_if(suffix == ".mlpackage" and name in RAISING, "goes on where the program raises"):
         graph.save(path)
