@@ -17,7 +17,7 @@ PROGRAMS = {
     if inspect.isfunction(build) and not name.startswith("_")
 }
 REFUSED_BY_CORE_ML = {"padded_if_odd"}  # an arm needs certain sizes
-FIXED_IN_CORE_ML = {"rows_of_a_tensor"}
+NARROWED_IN_CORE_ML = {"rows_of_a_tensor": {}, "elifs_on_a_size": {"n": (4, 10)}}
 RAISING = {"expert_by_argmax", "function_from_a_dict"}  # for an index that is out of range
 QUICK_GRAPHS = (
     *("nested_ifs_and_early_returns", "flag_that_matters_later", "long_range_with_a_break"),
@@ -63,9 +63,9 @@ def test_a_file_has_every_path(name, suffix, tmp_path):
         with pytest.raises(ExportError, match="which Core ML cannot check"):
             graph.save(path)
         return
-    if suffix == ".mlpackage" and name in FIXED_IN_CORE_ML:
-        with pytest.warns(graphtap.GraphtapWarning, match="n is fixed at 6"):
-            graph.save(path)
+    if suffix == ".mlpackage" and name in NARROWED_IN_CORE_ML:
+        with warns_if(not NARROWED_IN_CORE_ML[name], "n is fixed at 6"):
+            assert graph.save(path).dimensions == NARROWED_IN_CORE_ML[name]
         assert_agrees(lambda x: load(path)(x)[0], program, [example * 2])
         return
     with warns_if(suffix == ".mlpackage" and name in RAISING, "goes on where the program raises"):
