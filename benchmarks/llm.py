@@ -33,6 +33,7 @@ from torchao import quantization
 
 import graphtap
 from graphtap.backends.cpu import profile
+from graphtap.backends.cpu.ops.widening import multiplies_bfloat16
 from graphtap.compiler import sharing
 from graphtap.runtime.memory import release_free_heap
 
@@ -123,7 +124,8 @@ def limit(model, width):
     weights = sum(layer.weight.numel() for layer in layers)
     flops = 2 * PROMPT * (weights - model.get_output_embeddings().weight.numel())
     size = int(weights * WIDTHS[width].bytes)
-    peak = profile.peak() * WIDTHS[width].products
+    is_widened = width == "bfloat16" and not multiplies_bfloat16()
+    peak = profile.peak() * (1 if is_widened else WIDTHS[width].products)
     return flops / peak * 1e3, size / profile.bandwidth(size) * 1e3
 
 

@@ -21,6 +21,7 @@ from graphtap.export import naming
 from graphtap.export.blocks import Block, Body, Cond, Loop, Wire, blocks_of, by_block
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.interface import Interface
+from graphtap.export.owners import owners_of
 from graphtap.export.numbers import SYMBOLIC
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
@@ -63,16 +64,11 @@ class _Nesting:
         self._count = 0
 
     def _ops_by_block(self) -> dict[Block, list[fx.Node]]:
-        blocks = list(self._inputs)
-        owners = {op: block for block in blocks for op in self._inputs[block]}
-        found: dict[Block, list[fx.Node]] = {block: [] for block in blocks}
-        for op in self._exported.graph.nodes:
+        found: dict[Block, list[fx.Node]] = {block: [] for block in self._inputs}
+        for op, block in owners_of(self._exported.graph, self._inputs).items():
             if op.op == "call_function":
-                # The assertions that torch adds have no number.
-                index = op.meta.get("custom", {}).pop(naming.BLOCK, 0)
-                earlier = (owners[each] for each in op.all_input_nodes if each in owners)
-                owners[op] = next(earlier, blocks[index])
-                found[owners[op]].append(op)
+                op.meta.get("custom", {}).pop(naming.BLOCK, None)
+                found[block].append(op)
         return found
 
     def nest(self) -> None:

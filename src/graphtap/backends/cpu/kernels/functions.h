@@ -96,6 +96,9 @@ GT_INLINE V square_root(V x) {
 
 template <class V>
 GT_INLINE V round_even(V x) {
+#if GT_AVX512 && !defined(__clang__)
+  if constexpr (kSame<V, Vec>) return __builtin_ia32_rndscaleps_mask(x, 8, x, -1, 4);
+#endif
   constexpr Element<V> kWhole =
       sizeof(x[0]) == 4 ? 0x1p23 : 0x1p52;  // from here on there are no fractions
   const V size = absolute(x);

@@ -218,8 +218,9 @@ GT_INLINE auto convert(V v) {
   } else if constexpr (kSame<From, bool>) {
     return each_as<To>(v & 1);
   } else if constexpr (kFloating<From> && sizeof(To) < 4) {
-    // As eager does, so that values out of range wrap in the same way.
-    if constexpr (kSame<To, uint8_t>)
+    // As eager does, so that values out of range wrap in the same way. A float beyond int32 ends
+    // in a byte of zeros, which is also what x86 makes of it.
+    if constexpr (kSame<To, uint8_t> && !(kSame<From, float> && kLanes > 4))
       return each_as<To>(each_as<int64_t>(v));
     else
       return each_as<To>(each_as<int32_t>(v));
