@@ -151,6 +151,19 @@ def test_writes_reach_inputs_at_any_address_and_views_stay_views(counts):
     assert counts["graphs"] == 3
 
 
+@torch.no_grad()
+def test_an_op_that_reads_beyond_its_tensor_gets_no_graph(counts):
+    model = network()
+
+    def program(x):
+        return model(x.as_strided(x.shape, x.stride(), 0))
+
+    fast = compiled(program)
+    for _ in range(4):
+        assert_close(fast(x := random(4, 16)[1:]), program(x))
+    assert counts["kernels"] and not counts["graphs"]
+
+
 def test_a_training_step_is_one_graph_whatever_its_learning_rate_and_draws(counts):
     def train(wrap, model):
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=DEVICE == "cuda")

@@ -100,7 +100,8 @@ class Driver:
         with torch.cuda.device(self.device):
             if self._side_stream is None:
                 self._side_stream = _stream_for_capturing()
-            self._pool = self._pool or torch.cuda.graph_pool_handle()
+            if self._first_graph is None:
+                self._pool = torch.cuda.graph_pool_handle()
             graph = torch.cuda.CUDAGraph()
             # `torch.cuda.graph` would wait for the device, and empty the allocator's cache.
             with torch.cuda.stream(self._side_stream):
@@ -123,7 +124,7 @@ class Driver:
     def release_pool(self) -> None:
         """Once its graphs are dropped."""
         torch.cuda.synchronize(self.device)
-        self._pool = self._first_graph = None
+        self._first_graph = None
         torch.cuda.empty_cache()
 
 

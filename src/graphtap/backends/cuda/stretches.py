@@ -102,6 +102,8 @@ def _is_free(node: fx.Node) -> bool:
 def _runs(graph: fx.Graph, device: torch.device) -> list[tuple[Kind, list[fx.Node]]]:
     ops = [node for node in graph.nodes if node.op == "call_function" and not _is_free(node)]
     kinds = {op: _kind(op, device) for op in ops if op.target is not operator.getitem}
+    if any(map(schemas.sees_storage, graph.nodes)):  # which a graph's copy of an input lacks
+        return [(Kind.UNCAPTURED, list(kinds))]
     # Write-backs are made as if all at once, so they stay together.
     writes = [op for op in kinds if schemas.is_write_back(op)]
     if writes:
