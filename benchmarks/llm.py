@@ -155,9 +155,8 @@ def measure(name, width, path, tools):
     in_eager = resident_mb()
     fast = warmed(model, width)
     packed = sum(weight.nbytes for weight in sharing._alive.values()) / 1e6
-    print(
-        f"{width:10}{'memory_mb':11}beyond eager {resident_mb() - in_eager:.0f}  packed {packed:.0f}"
-    )
+    beyond = resident_mb() - in_eager
+    print(f"{width:10}{'memory_mb':11}beyond eager {beyond:.0f}  packed {packed:.0f}")
     runs = {
         "eager": functools.partial(generating, model, EAGER_TOKENS),
         "graphtap": functools.partial(generating, fast, TOKENS),

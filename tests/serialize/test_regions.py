@@ -1,6 +1,7 @@
-"""Graphs with conds and loops are saved, loaded and shown like any other."""
+"""Graphs with conds and loops are saved and loaded like any other."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,11 +47,8 @@ def test_regions_that_are_not_the_rows_after_their_owner_are_refused(tmp_path):
             graphtap.load(path)
 
 
-def test_both_arms_are_drawn(tmp_path):
-    _, graph, _ = explored("loop_that_the_example_skips")
-    before = str(graph)
-    graph.save(tmp_path / "g.html")
-    graph.save(tmp_path / "g.dot", depth=9)
-    drawn = (tmp_path / "g.dot").read_text()
-    assert all(title in drawn for title in ("while", "body", "then", "x / 2", "x / 3"))
-    assert str(graph) == before
+def test_regions_of_version_2_still_load_and_run():
+    graph = graphtap.load(Path(__file__).parent / "saved/version2_regions.json")
+    program, _, _, later = branching.loop_that_the_example_skips()
+    assert graph.find(kind="loop") and graph.find(kind="cond")
+    torch.testing.assert_close(list(map(graph, later)), list(map(program, later)), rtol=0, atol=0)

@@ -21,8 +21,8 @@ from graphtap.export import naming
 from graphtap.export.blocks import Block, Body, Cond, Loop, Wire, blocks_of, by_block
 from graphtap.export.dimensions import Dimensions
 from graphtap.export.interface import Interface
-from graphtap.export.owners import owners_of
 from graphtap.export.numbers import SYMBOLIC
+from graphtap.export.owners import owners_of
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
