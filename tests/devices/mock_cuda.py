@@ -87,7 +87,7 @@ class MockDriver(driver.Driver):
         self.sources.append(source)
         launchers = [LAUNCHER.format(name, int(name.startswith("reduction"))) for name in names]
         with tempfile.TemporaryDirectory() as folder:
-            flags = ["-std=c++20", "-ffp-contract=off", "-fwrapv", "-shared", "-fPIC", "-w"]
+            flags = ["-std=c++20", "-ffp-contract=off", "-ftrapv", "-shared", "-fPIC", "-w"]
             command = ["c++", *flags, "-include", HEADER, "-xc++", "-", "-o", f"{folder}/k.so"]
             subprocess.run(command, input="".join([source, *launchers]), text=True, check=True)
             library = ctypes.CDLL(f"{folder}/k.so")

@@ -6,15 +6,16 @@ It uses the mock accelerator, unless GRAPHTAP_TEST_DEVICE is "cuda".
 import copy
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from devices import mock_cuda
-from torch import nn
+from torch import fx, nn
 
 import graphtap
-from graphtap.backends.cuda import driver, graphs
+from graphtap.backends.cuda import driver, graphs, stretches
 from graphtap.backends.cuda.target import Kernel
 
 DEVICE = os.environ.get("GRAPHTAP_TEST_DEVICE", "mock")
@@ -96,6 +97,31 @@ def test_a_long_sum_is_shared_between_blocks_and_keeps_a_nan(counts):
     assert counts["kernels"] > 4
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integers_wrap_around(dtype, counts):
+    def program(x):
+        return x + 1 > x, (x * 48271 - x).long(), (-x).abs()
+
+    limits = torch.iinfo(dtype)
+    fast, x = compiled(program), torch.tensor([limits.max, limits.min, 7], dtype=dtype).to(DEVICE)
+    for _ in range(2):
+        assert_close(fast(x), program(x))
+    assert counts["kernels"]
+
+
+def test_a_reduction_reads_an_input_as_it_was_before_the_kernel_wrote_it(counts):
+    def program(x, total):
+        y = x.mul_(2).softmax(1) * total
+        total.add_(x.sum(1, keepdim=True))
+        return y, x, total
+
+    fast = compiled(program)
+    for _ in range(4):
+        x, total = random(5, 70), random(5, 1)
+        assert_close(fast(x.clone(), total.clone()), program(x, total), rtol=1e-4, atol=1e-4)
+    assert counts["kernels"]
+
+
 @on_the_mock
 def test_an_index_out_of_range_is_an_error():
     fast, x = compiled(lambda x, index: x[index] + 1), random(3, 4)
@@ -151,16 +177,64 @@ def test_writes_reach_inputs_at_any_address_and_views_stay_views(counts):
     assert counts["graphs"] == 3
 
 
+def test_backward_outside_the_call_gets_the_values_of_its_own_forward(counts):
+    model, inputs = network(), [random(3, 16) for _ in range(5)]
+
+    def gradients(forward):
+        losses = [forward(x).square().sum() for x in inputs]
+        return [torch.autograd.grad(loss, list(model.parameters())) for loss in losses]
+
+    fast = compiled(model)
+    for _ in range(2):
+        assert_close(gradients(fast), gradients(model))
+    assert counts["graphs"]
+
+
+def test_a_thread_runs_a_stretch_plainly_before_it_captures_it(counts):
+    model, x = network(), random(3, 16)
+    fast = torch.no_grad()(compiled(model))
+    fast(x), fast(x)
+    with ThreadPoolExecutor(1) as other:
+        for captures in (0, 1):
+            assert_close(other.submit(fast, x).result(), model(x))
+            assert counts["captures"] == captures
+
+
+@torch.no_grad()
+def test_the_gaps_in_an_input_count_towards_what_a_graph_may_copy(monkeypatch, counts):
+    monkeypatch.setattr(graphs, "MOST_COPIED_BYTES", 1000)
+    model, inputs = network(), [random(3, 1000)[:, :16] for _ in range(5)]
+    fast = compiled(model)
+    assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
+    assert counts["kernels"] and not counts["captures"]
+
+
+def test_a_seed_in_uint64_is_copied_without_foreach(monkeypatch):
+    monkeypatch.delattr(torch, "_foreach_copy_")
+    target, seed = (torch.tensor([n, n], dtype=torch.uint64).to(DEVICE) for n in (0, 5))
+    graphs._copy([(target, seed)])
+    assert target.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(("dropout", "is_captured"), [((), True), ((0.0,), True), ((0.1,), False)])
+def test_efficient_attention_with_dropout_is_in_no_graph(dropout, is_captured):
+    graph, op = fx.Graph(), torch.ops.aten._scaled_dot_product_efficient_attention.default
+    x = graph.placeholder("x")
+    x.meta["val"] = value = random(1, 1, 8, 8)
+    node = graph.call_function(op, (x, x, x, None, True, *dropout))
+    assert (stretches.obstacle(node, value.device) is None) == is_captured
+
+
 @torch.no_grad()
 def test_an_op_that_reads_beyond_its_tensor_gets_no_graph(counts):
     model = network()
 
     def program(x):
-        return model(x.as_strided(x.shape, x.stride(), 0))
+        return model(x.as_strided((4, 16), x.stride()))
 
     fast = compiled(program)
     for _ in range(4):
-        assert_close(fast(x := random(4, 16)[1:]), program(x))
+        assert_close(fast(x := random(4, 16)[:3]), program(x))
     assert counts["kernels"] and not counts["graphs"]
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,17 +53,49 @@ class Driver:
         self.device = device
         self._pool: Any = None
         self._first_graph: Any = None
-        self._side_stream: Any = None
         self._last_stream: Any = None
+
+    @functools.cached_property
+    def _context(self) -> object:
+        """The one that torch uses."""
+        from cuda.bindings import driver
+
+        _checked(driver.cuInit(0))
+        device = _checked(driver.cuDeviceGet(self.device.index))
+        return _checked(driver.cuDevicePrimaryCtxRetain(device))
+
+    @contextlib.contextmanager
+    def _in_context(self) -> Iterator[None]:
+        """A new thread, such as autograd's, has none until one of torch's ops needs it."""
+        from cuda.bindings import driver
+
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            _checked(driver.cuCtxPopCurrent())
+
+    @functools.cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        """For capturing only. `torch.cuda.Stream()` gives one that the program may get too.
+
+        Nothing must run on it, so that cuBLAS makes its workspace in the pool. Destroying any graph
+        frees that workspace, and only the pool keeps the memory for the graphs that are left.
+        """
+        from cuda.bindings import driver
+
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        with self._in_context():
+            stream = _checked(driver.cuStreamCreate(flags))
+        return torch.cuda.ExternalStream(int(stream), self.device)
 
     def load(self, source: str, names: Sequence[str]) -> list[Function]:
         from cuda.bindings import driver
 
         cubin = compile_for(source, torch.cuda.get_device_capability(self.device))
-        with torch.cuda.device(self.device):
-            torch.cuda.current_stream().query()  # which makes the device's context current
+        with self._in_context():
             module = _checked(driver.cuModuleLoadData(cubin))
-        found = (_checked(driver.cuModuleGetFunction(module, name.encode())) for name in names)
+            found = [_checked(driver.cuModuleGetFunction(module, name.encode())) for name in names]
         return [functools.partial(self._launch, function) for function in found]
 
     def _launch(self, function: object, blocks: int, shape: Dim2, words: Sequence[int]) -> None:
@@ -70,15 +104,15 @@ class Driver:
 
         array = (ctypes.c_int64 * len(words))(*words)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(array))
-        with torch.cuda.device(self.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            geometry = (blocks, 1, 1, *shape, 1)
-            address = ctypes.addressof(parameters)
+        stream = torch.cuda.current_stream(self.device).cuda_stream
+        geometry, address = (blocks, 1, 1, *shape, 1), ctypes.addressof(parameters)
+        with self._in_context():
             _checked(driver.cuLaunchKernel(function, *geometry, 0, stream, address, 0))
 
     def can_capture(self) -> bool:
         """Not while the user captures a graph of their own."""
-        return not torch.cuda.is_current_stream_capturing()
+        with torch.cuda.device(self.device):
+            return not torch.cuda.is_current_stream_capturing()
 
     def settings(self) -> Hashable:
         """What a graph keeps as it was, though ATen would read it on each call."""
@@ -87,6 +121,12 @@ class Driver:
             matmul.fp32_precision,
             matmul.allow_fp16_reduced_precision_reduction,
             matmul.allow_bf16_reduced_precision_reduction,
+            matmul.allow_fp16_reduced_precision_reduction_split_k,
+            matmul.allow_bf16_reduced_precision_reduction_split_k,
+            matmul.allow_fp16_accumulation,
+            torch.backends.cuda.preferred_blas_library(),
+            cudnn.enabled,
+            cudnn.benchmark,
             cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
             cudnn.deterministic,
             torch.are_deterministic_algorithms_enabled(),
@@ -98,13 +138,11 @@ class Driver:
         What the work allocates comes from a pool that all graphs share.
         """
         with torch.cuda.device(self.device):
-            if self._side_stream is None:
-                self._side_stream = _stream_for_capturing()
             if self._first_graph is None:
                 self._pool = torch.cuda.graph_pool_handle()
             graph = torch.cuda.CUDAGraph()
             # `torch.cuda.graph` would wait for the device, and empty the allocator's cache.
-            with torch.cuda.stream(self._side_stream):
+            with torch.cuda.stream(self._side_stream), _without_collecting():
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     work()
@@ -128,13 +166,16 @@ class Driver:
         torch.cuda.empty_cache()
 
 
-def _stream_for_capturing() -> torch.cuda.Stream:
-    """cuBLAS makes a workspace for a stream on first use, which must not be in the pool."""
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        square = torch.zeros(8, 8, dtype=torch.float32, device="cuda")
-        torch.addmm(square[0], square @ square, square)
-    return stream
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Garbage may hold a graph or an event, and freeing those can spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 # By the type of device.

@@ -24,6 +24,9 @@ MOST_CAPTURES = 12  # of one stretch, for other sizes and for inputs that have m
 MOST_SIGHTINGS = 64  # of sizes that have come once
 MOST_COPIED_BYTES = 256 << 20  # beyond which launches are not what takes the time
 
+# Which CUDA's `_foreach_copy_` refuses. Flash attention returns its seed in one of them.
+_COPIED_SINGLY = (torch.uint16, torch.uint32, torch.uint64, torch.complex32, torch.float8_e8m0fnu)
+
 Plan = Callable[..., Sequence[Any]]
 
 
@@ -64,7 +67,9 @@ class Graphed:
     def __init__(self, plan: Plan, roles: Roles, pool: Pool, note: Callable[[str], None]) -> None:
         self._plan, self._roles, self._pool, self._note = plan, roles, pool, note
         self._graphs: dict[Hashable, _Graph] = {}
-        self._sightings: dict[Hashable, dict[int, int]] = {}  # the address of each input
+        # The address of each input, by thread and key. A thread's first call of cuBLAS or cuDNN
+        # sets them up, which cannot be captured.
+        self._sightings: dict[tuple[int, Hashable], dict[int, int]] = {}
         self._captures_left = MOST_CAPTURES
         pool.members.add(self)
 
@@ -76,7 +81,8 @@ class Graphed:
         pool = self._pool
         if pool.is_closed or not pool.driver.can_capture():
             return self._plan(*inputs)
-        key = pool.driver.settings(), *(_form_of(inputs[i]) for i in self._roles.keyed)
+        forms = (_form_of(inputs[i]) for i in self._roles.keyed)
+        key = pool.driver.settings(), torch.is_inference_mode_enabled(), *forms
         with pool.lock:
             graph = self._graphs.get(key)
             if graph is None or not graph.fits(inputs):
@@ -86,20 +92,23 @@ class Graphed:
                 return graph.run(inputs)
         outputs = self._plan(*inputs)
         if _bytes(outputs) > MOST_COPIED_BYTES:
-            self._sightings.pop(key, None)
+            with pool.lock:
+                self._sightings.pop((threading.get_ident(), key), None)
         return outputs
 
     def _capture(self, key: Hashable, inputs: Sequence[Any]) -> _Graph | None:
         if not self._captures_left:
             return None
-        stale = self._graphs.pop(key, None)
-        before = stale.addresses if stale else self._sightings.pop(key, None)
+        if stale := self._graphs.pop(key, None):
+            self._sightings[stale.thread, key] = stale.addresses
+        sighting = threading.get_ident(), key
+        before = self._sightings.pop(sighting, None)
         now = {i: inputs[i].data_ptr() for i in self._roles.tensors}
         staying = {i: address for i, address in (before or {}).items() if now[i] == address}
         if before is None or _bytes([inputs[i] for i in now.keys() - staying]) > MOST_COPIED_BYTES:
             if len(self._sightings) >= MOST_SIGHTINGS:
                 del self._sightings[next(iter(self._sightings))]
-            self._sightings[key] = now
+            self._sightings[sighting] = now
             return None
         self._captures_left -= 1
         try:
@@ -124,20 +133,22 @@ class _Graph:
         addresses: dict[int, int],
         driver: Driver,
     ) -> None:
-        self.addresses, self._roles = addresses, roles
+        self.addresses, self.thread, self._roles = addresses, threading.get_ident(), roles
         self._copied = [i for i in roles.tensors if i not in addresses]
         self._buffers: dict[int, Tensor] = {}
         self._results: list[Tensor | None] = []
-        self._floats = torch.empty(len(roles.floats), dtype=torch.float64, device=driver.device)
 
         def work() -> None:
             given = list(inputs)
             for i in roles.tensors:
                 given[i] = _borrowed(inputs[i]) if i in addresses else _like(inputs[i])
+            count = len(roles.floats)
+            floats = torch.empty_strided((count,), (1,), dtype=torch.float64, device=driver.device)
             for slot, i in enumerate(roles.floats):
                 given[i] = DeviceNumber(inputs[i])
-                given[i].address = self._floats.data_ptr() + slot * self._floats.itemsize
+                given[i].address = floats.data_ptr() + slot * floats.itemsize
             results = plan(*given)
+            self._floats = _borrowed(floats)
             self._buffers = {i: _distinct(_borrowed(given[i])) for i in self._copied}
             self._results = [None if x is None else _borrowed(x) for x in results]
 
@@ -174,7 +185,13 @@ def _form_of(given: Any) -> Hashable:
 
 
 def _bytes(things: Sequence[Any]) -> int:
-    return sum(x.nbytes for x in things if isinstance(x, Tensor))
+    return sum(_span(x) for x in things if isinstance(x, Tensor))
+
+
+def _span(x: Tensor) -> int:
+    """In bytes, with the gaps between its elements, which a copy has too."""
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
+    return (reach + 1) * x.itemsize if x.numel() else 0
 
 
 def _like(x: Tensor) -> Tensor:
@@ -190,9 +207,7 @@ def _distinct(x: Tensor) -> Tensor:
 
 def _borrowed(x: Tensor) -> Tensor:
     """The same memory, which it does not keep from being freed."""
-    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride()))
-    size = (reach + 1) * x.itemsize if x.numel() else 0
-    storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, size)
+    storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), x.device, _span(x))
     return x.new_empty(0).set_(storage, 0, x.shape, x.stride())
 
 
@@ -200,4 +215,8 @@ def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """In one launch for each dtype, as far as their layouts allow."""
     for dtype in {target.dtype for target, _ in pairs}:
         targets, sources = zip(*(pair for pair in pairs if pair[0].dtype is dtype))
-        torch._foreach_copy_(targets, sources)
+        if dtype in _COPIED_SINGLY:
+            for target, source in zip(targets, sources):
+                target.copy_(source)
+        else:
+            torch._foreach_copy_(targets, sources)

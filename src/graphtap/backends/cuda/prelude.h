@@ -4,6 +4,7 @@
 #define GT_DEVICE static __device__ __forceinline__
 
 typedef long long int64;
+typedef unsigned long long uint64;
 
 struct BFloat16 {
   unsigned short bits;

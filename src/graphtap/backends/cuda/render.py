@@ -64,7 +64,16 @@ _SPELLINGS = {
     "checked": "{0}",  # a kernel in a graph cannot give up
     **{op: f"decode({_ENCODINGS[dtype]})" for dtype, op in ROUNDINGS.items()},
 }
-_ON_INTEGERS = {"abs": "{0} < 0 ? -{0} : {0}", "not": "~{}", "fma": "{} * {} + {}"}
+# Signed overflow is undefined, and a compiler that sees several ops at once may not wrap around.
+_ON_INTEGERS = {
+    "add": "uint64({}) + uint64({})",
+    "sub": "uint64({}) - uint64({})",
+    "mul": "uint64({}) * uint64({})",
+    "fma": "uint64({}) * uint64({}) + uint64({})",
+    "neg": "-uint64({})",
+    "abs": "{0} < 0 ? -uint64({0}) : uint64({0})",
+    "not": "~{}",
+}
 
 
 class Geometry(NamedTuple):

@@ -36,7 +36,18 @@ _WAITING = (
     "_cudnn_ctc",
     "_cudnn_rnn",
     "_embedding_bag",
+    "_fake_quantize_learnable",
+    "_fused_moving_avg_obs_fq_helper",
+    "fake_quantize_per_channel",
+    "index_fill.int_Tensor",
+    "masked_fill.Tensor",
+    "normal.Tensor_Tensor",
+    "normal.float_Tensor",
+    "segment_reduce",
 )
+# With dropout, these pass a seed from forward to backward. It is on the device if the op is being
+# captured and otherwise on the CPU, and backward reads it without looking where it is.
+_PASSING_SEEDS = ("_scaled_dot_product_efficient_attention", "_efficient_attention")
 
 
 class Kind(enum.Enum):
@@ -66,6 +77,8 @@ def obstacle(node: fx.Node, device: torch.device) -> str | None:
         return f"{op} has a tensor on another device"
     if node.kwargs.get("generator") is not None:
         return f"{op} has a generator of its own"
+    if op.__name__.startswith(_PASSING_SEEDS) and _drops_out(op, node):
+        return f"{op} keeps its seed on the CPU"
     if op in _MASKED:
         indices = (index.meta["val"] for index in leaves(node.args[1], fx.Node))
         waits = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
@@ -74,6 +87,11 @@ def obstacle(node: fx.Node, device: torch.device) -> str | None:
         waits = facts_of(op).reads_data or (op.__name__.startswith(_WAITING) and not is_norm)
     is_unsafe = torch.Tag.cudagraph_unsafe in op.tags
     return f"{op} waits for the device" if waits or is_unsafe else None
+
+
+def _drops_out(op: OpOverload, node: fx.Node) -> bool:
+    given = dict(zip((argument.name for argument in op._schema.arguments), node.args))
+    return bool((given | node.kwargs).get("dropout_p"))
 
 
 def _values(node: fx.Node) -> list[Any]:
